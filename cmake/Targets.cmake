@@ -1,0 +1,24 @@
+# packdot_layer(NAME SOURCES ... [USES ...]): one layer of the library, as packdot_NAME. It links
+# only what it names, which keeps the layers in order.
+function(packdot_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  add_library(packdot_${name} STATIC ${arg_SOURCES})
+  target_include_directories(packdot_${name}
+    PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(packdot_${name} PUBLIC ${arg_USES})
+endfunction()
+
+# packdot_test(NAME SOURCES ... USES ... [LABELS ...]): a GoogleTest program, as test_NAME.
+function(packdot_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;LABELS")
+  add_executable(test_${name} ${arg_SOURCES})
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(test_${name} PRIVATE ${arg_USES} GTest::gtest_main)
+  # Optimising assertion macros takes far longer than running them.
+  target_compile_options(test_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  if(NOT arg_LABELS)
+    set(arg_LABELS unit)
+  endif()
+  gtest_discover_tests(test_${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES LABELS "${arg_LABELS}")
+endfunction()

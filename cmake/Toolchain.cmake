@@ -1,0 +1,25 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+find_program(PACKDOT_CCACHE ccache)
+if(PACKDOT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${PACKDOT_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${PACKDOT_CCACHE})
+endif()
+
+# Ops are written with designated initialisers that leave optional operands out.
+set(packdot_warnings -Wall -Wextra -Wno-missing-field-initializers)
+if(PACKDOT_WERROR)
+  list(APPEND packdot_warnings -Werror)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${packdot_warnings}>")
+
+find_package(fmt REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)

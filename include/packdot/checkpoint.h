@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "packdot/format.h"
+#include "packdot/metadata.h"
+
+namespace packdot {
+
+struct CheckpointTensor {
+  std::string name;
+  std::vector<int64_t> shape;  ///< slowest-varying first: a matrix is {rows, cols}
+  std::string type;            ///< a format's name, or that of a type packdot cannot read
+  uint64_t nbytes = 0;
+  /// Gives the data as [product of the leading extents, last extent], mapped where possible.
+  /// Throws, naming the tensor and its type, if that type is unsupported.
+  std::function<PackedMatrix()> read;
+};
+
+/// A model's metadata and tensors, under their GGUF names and in GGUF's row order whatever they
+/// were read from.
+struct Checkpoint {
+  Metadata metadata;
+  std::vector<CheckpointTensor> tensors;
+
+  /// Opens a GGUF file (any part of a split one) or a Hugging Face folder.
+  static Checkpoint open(const std::filesystem::path& path);
+
+  const CheckpointTensor* find(std::string_view name) const;
+};
+
+}  // namespace packdot

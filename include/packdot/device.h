@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "packdot/format.h"
+#include "packdot/matrix.h"
+#include "packdot/ops.h"
+#include "packdot/tensor.h"
+
+namespace packdot {
+
+class Backend;
+class Replay;
+
+struct DeviceInfo {
+  /// What Device::open takes: "reference", "cpu", "cpu:avx2", "cuda:0".
+  std::string name;
+  /// The hardware, or why the device cannot be used.
+  std::string description;
+  bool available = true;
+};
+
+/// Every back end in this build, with each of its devices and SIMD targets.
+std::vector<DeviceInfo> list_devices();
+
+struct DeviceOptions {
+  int threads = 0;  ///< for CPU kernels and for repacking; 0: every core the process may use
+};
+
+/// Where an op runs, for callers that manage their own streams and memory.
+struct Launch {
+  /// A cudaStream_t; null is the device's own stream, so pass cudaStreamLegacy for CUDA's default.
+  void* stream = nullptr;
+  /// U8 [1, at least Device::workspace_bytes], 256-byte aligned, with any contents. If absent the
+  /// device lends its own, which may allocate and serves one call at a time.
+  Tensor workspace;
+};
+
+/// Device memory, freed with the last copy.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(std::shared_ptr<void> memory, const Tensor& tensor)
+      : memory_(std::move(memory)), tensor_(tensor) {}
+
+  const Tensor& tensor() const { return tensor_; }
+  operator const Tensor&() const { return tensor_; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  Tensor tensor_;
+};
+
+/// Ops that were checked and prepared once. It keeps their matrices alive, but not their tensors.
+class Program {
+ public:
+  Program() = default;
+  explicit Program(std::shared_ptr<Replay> replay) : replay_(std::move(replay)) {}
+
+  /// Queues the ops on the device's own stream.
+  void run() const;
+
+ private:
+  std::shared_ptr<Replay> replay_;
+};
+
+/// A back end and one of its devices. Copies share it; use it from one thread at a time.
+///
+/// Work on the device's own stream happens in the order of the calls, and may go on after they
+/// return. Only `download` and `synchronize` wait for it.
+class Device {
+ public:
+  /// Takes a name from list_devices(), a back end's name alone, or "auto" for the fastest.
+  static Device open(std::string_view name = "auto", const DeviceOptions& options = {});
+
+  DeviceInfo info() const;
+
+  /// Uninitialised and contiguous.
+  Buffer allocate(DType type, int64_t rows, int64_t cols) const;
+  /// Copies between host bytes and the whole of a contiguous tensor.
+  void upload(const Tensor& to, std::span<const std::byte> from) const;
+  void download(const Tensor& from, std::span<std::byte> to) const;
+  void synchronize() const;
+
+  /// Repacks weights without loss. The source is not needed afterwards.
+  Matrix load(const PackedMatrix& weights) const;
+  /// Stacks the rows of `parts`, which have one width but may differ in format.
+  Matrix load(std::span<const PackedMatrix> parts) const;
+
+  size_t workspace_bytes(const Op& op) const;
+  /// The kernel that `run` would choose.
+  std::string describe(const Op& op) const;
+  /// Checks and queues one op. Given a workspace it neither allocates nor waits, so it can be
+  /// captured in a CUDA graph.
+  void run(const Op& op, const Launch& launch = {}) const;
+
+  /// Prepares ops for replay. Programs that never run at the same time may share a workspace; if
+  /// it is absent, the program gets its own.
+  Program record(std::vector<Op> ops, const Tensor& workspace = {}) const;
+  /// The row count to record for a batch of `rows`: a device on which recording is costly rounds
+  /// up, so that few programs serve every batch.
+  int64_t batch_bucket(int64_t rows) const;
+
+ private:
+  struct State;
+  explicit Device(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace packdot

@@ -1,0 +1,83 @@
+// Packed weights in host memory, as files store them. docs/formats.md has the layouts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "packdot/tensor.h"
+
+namespace packdot {
+
+// clang-format off
+enum class Format : uint8_t {
+  F32, F16, BF16,
+  Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
+  Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K,
+  IQ4_NL, IQ4_XS, MXFP4, NVFP4,
+  Q1_0, TQ1_0, TQ2_0, Q2_0, PQ2_0, TQ2_0_G128, PTQ1_0,
+  Q1_0_SOA, TERNARY_SOA,  ///< all scales, then all codes
+  Q4_ZP,                  ///< ONNX Runtime's MatMulNBits
+  Q4_ZP_T,                ///< the same values, transposed
+  W8A8,                   ///< int8 rows, multiplied by activations quantised per row
+};
+// clang-format on
+
+struct FormatInfo {
+  Format format;
+  std::string_view name;  ///< lower case: "q4_k"
+  int gguf_id;            ///< the id written to GGUF files; -1 if they cannot hold the format
+  int block_elements;     ///< a row's length is a multiple of this
+  int block_bytes;        ///< 0 where scales lie in arrays of their own (Q4_ZP, Q4_ZP_T, W8A8)
+};
+
+std::span<const FormatInfo> all_formats();
+const FormatInfo& format_info(Format format);
+/// Accepts a name in any letter case; the error for an unknown one lists those that exist.
+Format parse_format(std::string_view name);
+
+/// A matrix of `rows` outputs by `cols` inputs. Copies share the bytes.
+struct PackedMatrix {
+  Format format = Format::F32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::span<const std::byte> data;  ///< any alignment
+
+  std::span<const std::byte> scales;  ///< Q4_ZP, Q4_ZP_T and W8A8 only
+  std::span<const std::byte> zeros;   ///< Q4_ZP and Q4_ZP_T only; empty means 8
+  int group = 0;                      ///< Q4_ZP and Q4_ZP_T only: inputs that share a scale
+  DType scale_type = DType::F16;      ///< Q4_ZP only: F16 or F32
+  DType zero_type = DType::U8;        ///< Q4_ZP only: U8 (two to a byte), F16 or F32
+
+  bool transposed = false;  ///< dense formats only: `data` is [cols, rows]
+  float multiplier = 1.0F;  ///< scales every element; the `.scale` tensor of NVFP4 files
+
+  std::shared_ptr<const void> owner;  ///< keeps the bytes alive; null if the caller does
+
+  size_t nbytes() const { return data.size() + scales.size() + zeros.size(); }
+};
+
+struct QuantizeOptions {
+  int group = 32;   ///< for Q4_ZP and Q4_ZP_T
+  int threads = 0;  ///< 0: every core
+};
+
+/// Packs row-major `values`, which must be finite.
+PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols, Format format,
+                      const QuantizeOptions& options = {});
+/// Converts a packed or dense matrix, a few rows at a time.
+PackedMatrix quantize(const PackedMatrix& source, Format format,
+                      const QuantizeOptions& options = {});
+
+std::vector<float> dequantize(const PackedMatrix& matrix);
+void dequantize_row(const PackedMatrix& matrix, int64_t row, std::span<float> out);
+
+/// Random codes with scales that give the weights a deviation near 0.02, for benchmarks and tests.
+/// Far quicker than quantising random values.
+PackedMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed,
+                           const QuantizeOptions& options = {});
+
+}  // namespace packdot

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "packdot/checkpoint.h"
+#include "packdot/device.h"
+#include "packdot/token.h"
+
+namespace packdot {
+
+struct ModelConfig {
+  std::string architecture;  ///< "llama", "qwen2" or "qwen3"
+  int layers = 0;
+  int width = 0;
+  int ffn_width = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int vocabulary = 0;
+  int trained_context = 0;
+  float norm_eps = 0.0F;
+};
+
+struct ModelOptions {
+  int context = 0;         ///< most tokens in a sequence; 0: the trained context, up to 8192
+  int sequences = 1;       ///< most sequences alive at once
+  int batch_tokens = 512;  ///< most tokens in one pass; longer inputs take several
+};
+
+/// The cached tokens of one conversation. Its pages return to the model when it is destroyed.
+class Sequence {
+ public:
+  Sequence(Sequence&&) noexcept;
+  Sequence& operator=(Sequence&&) noexcept;
+  ~Sequence();
+
+  std::span<const Token> tokens() const;
+  /// Forgets every token from `length` on.
+  void truncate(int64_t length);
+
+ private:
+  friend class LanguageModel;
+  struct State;
+  explicit Sequence(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+/// Which of an input's tokens need a prediction of the next.
+enum class Predict : uint8_t { None, Last, All };
+
+struct ModelInput {
+  Sequence* sequence = nullptr;
+  std::span<const Token> tokens;
+  Predict predict = Predict::Last;
+};
+
+/// A Llama or Qwen decoder on one device.
+class LanguageModel {
+ public:
+  LanguageModel(const Checkpoint& checkpoint, const Device& device,
+                const ModelOptions& options = {});
+  LanguageModel(LanguageModel&&) noexcept;
+  LanguageModel& operator=(LanguageModel&&) noexcept;
+  ~LanguageModel();
+
+  const ModelConfig& config() const;
+  int context() const;
+  size_t weight_bytes() const;
+  size_t kv_bytes_per_token() const;
+
+  Sequence new_sequence();
+
+  /// Appends each input's tokens to its sequence, all in one batch, and returns the logits
+  /// [predictions, vocabulary] in the order of the inputs. A refused batch changes nothing.
+  std::vector<float> logits(std::span<const ModelInput> inputs);
+  /// The same, but returns only the likeliest tokens, chosen on the device.
+  std::vector<Token> greedy(std::span<const ModelInput> inputs);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace packdot

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "packdot/tensor.h"
+
+namespace packdot {
+
+struct MatrixData;
+
+/// Weights resident on a device, in the layout its kernels want. Made by Device::load; copies
+/// share the memory.
+class Matrix {
+ public:
+  Matrix() = default;
+  explicit Matrix(std::shared_ptr<const MatrixData> data) : data_(std::move(data)) {}
+
+  explicit operator bool() const { return data_ != nullptr; }
+  int64_t rows() const;
+  int64_t cols() const;
+  size_t nbytes() const;  ///< device memory held
+  /// False if the stacked parts needed different layouts, which rules out Linear::swiglu.
+  bool uniform() const;
+  /// The activation type that Linear reads fastest, with no loss beyond its own rounding.
+  DType preferred_input() const;
+
+  const MatrixData& data() const { return *data_; }
+
+ private:
+  std::shared_ptr<const MatrixData> data_;
+};
+
+}  // namespace packdot

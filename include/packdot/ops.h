@@ -1,0 +1,129 @@
+// The operations that every back end runs. Each is a struct of named operands, given to
+// Device::run or Device::record.
+//
+// Unless stated, an operand may be F32, F16 or BF16, with any row stride. Values are clamped to
+// ±65504 before they are stored as F16. Indices are I32 vectors in device memory, so a recorded
+// program serves every step; one that is out of range never causes an access out of bounds.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "packdot/matrix.h"
+#include "packdot/tensor.h"
+
+namespace packdot {
+
+/// v[j] · (mean(v²) + eps)^(-1/2) · weight[j]. Skipped where `weight` is absent.
+struct Norm {
+  Tensor weight;  ///< [1, length of v]
+  float eps = 1e-6F;
+};
+
+/// t = norm(x) · weightsᵀ + bias; then, with `swiglu`, t = silu(first half) · second half; then
+/// y = residual + gate · t.
+struct Linear {
+  Tensor x;        ///< [M, K]
+  Matrix weights;  ///< [N, K]
+  Tensor y;        ///< [M, N], or [M, N/2] with `swiglu`; must not overlap x
+  Norm norm;
+  Tensor bias;  ///< [1, N], optional
+  bool swiglu = false;
+  Tensor residual;  ///< shaped like y, optional; may be y itself
+  Tensor gate;      ///< [1, y.cols], optional
+};
+
+/// Normalises each run of norm.weight.cols elements: a whole row, or each head in it.
+struct RmsNorm {
+  Tensor x;
+  Tensor y;  ///< shaped like x; may be x itself
+  Norm norm;
+};
+
+/// y[m, f] = silu(x[m, f]) · x[m, F + f].
+struct SwiGlu {
+  Tensor x;  ///< [M, 2F]
+  Tensor y;  ///< [M, F]
+};
+
+/// y[m] = table[ids[m]], or zeros for an id outside the table.
+struct Embed {
+  Matrix table;  ///< [V, K], uniform
+  Tensor ids;    ///< [1, M]
+  Tensor y;      ///< [M, K]
+};
+
+/// y[m] = x[indices[m]], or zeros for an index outside x.
+struct GatherRows {
+  Tensor x;
+  Tensor indices;  ///< [1, M]
+  Tensor y;        ///< [M, x.cols]
+};
+
+/// The first column that holds each row's largest value. NaN never wins; a row of them gives 0.
+struct Argmax {
+  Tensor x;        ///< [M, N]
+  Tensor indices;  ///< [1, M], written
+};
+
+enum class RopePairing : uint8_t {
+  Adjacent,  ///< elements 2j and 2j + 1 ("normal")
+  Halves,    ///< elements j and j + D/2 ("neox")
+};
+
+/// Normalises each head of q and k, then turns its pair j by the f32 product
+/// positions[m] · frequencies[j] and multiplies it by `magnitude`. Works in place.
+struct QkNormRope {
+  Tensor q;            ///< [M, heads · D]
+  Tensor k;            ///< [M, kv_heads · D]
+  Tensor positions;    ///< [1, M]
+  Tensor frequencies;  ///< F32 [1, D/2], from rope_table() in packdot/rope.h
+  float magnitude = 1.0F;
+  RopePairing pairing = RopePairing::Halves;
+  Norm q_norm;
+  Norm k_norm;
+};
+
+/// One layer's pool of cache pages. Head h of token t in page p is row
+/// (p · kv_heads + h) · page_tokens + t. Rows that hold no token may hold anything, NaN included.
+struct KvPages {
+  Tensor keys;    ///< F16 [pages · kv_heads · page_tokens, D], with D at most 256
+  Tensor values;  ///< shaped like keys
+  int kv_heads = 1;
+  int page_tokens = 64;  ///< a power of two, at least 16
+
+  int64_t head_size() const { return keys.cols; }
+  int64_t pages() const { return keys.rows / (int64_t{kv_heads} * page_tokens); }
+};
+
+/// Stores token m at slots[m] = page · page_tokens + t. A slot outside the pool, such as -1, skips
+/// the token.
+struct KvAppend {
+  Tensor k;      ///< [M, kv_heads · D]
+  Tensor v;      ///< [M, kv_heads · D]
+  Tensor slots;  ///< [1, M]
+  KvPages cache;
+};
+
+/// Softmax attention for a ragged batch of S sequences, whose keys are already in the cache.
+///
+/// Sequence s owns the rows query_starts[s] to query_starts[s + 1] - 1, which are its last tokens:
+/// when causal, query i of n sees the first lengths[s] - n + i + 1 keys. A length is clamped to
+/// what the page table spans, and keys in a page outside the pool are unseen. A query that sees no
+/// key gives zeros and an lse of -inf, as do the padding rows from query_starts[S] on.
+struct Attention {
+  Tensor q;  ///< [M, heads · D]; head h reads KV head h / (heads / kv_heads)
+  KvPages cache;
+  Tensor page_table;    ///< [S, most pages in a sequence]
+  Tensor query_starts;  ///< [1, S + 1], never decreasing, from 0 to at most M
+  Tensor lengths;       ///< [1, S]
+  Tensor y;             ///< shaped like q
+  Tensor lse;           ///< F32 [M, heads], optional: ln Σ exp(score), to merge partial results
+  float scale = 0.0F;   ///< multiplies q · k; 0 stands for 1/√D
+  bool causal = true;
+};
+
+using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
+                        Attention>;
+
+}  // namespace packdot

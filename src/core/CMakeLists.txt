@@ -1,0 +1,1 @@
+packdot_layer(core SOURCES memory.cpp parallel.cpp tensor.cpp USES fmt::fmt OpenMP::OpenMP_CXX)

@@ -1,0 +1,67 @@
+#include "core/memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "core/check.h"
+
+namespace packdot {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+struct Descriptor {
+  int value;
+  ~Descriptor() {
+    if (value >= 0) close(value);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocate_host(size_t bytes) {
+  const bool huge = bytes >= kHugePage;
+  void* memory = nullptr;
+  check(posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) == 0,
+        "out of memory: cannot allocate {} bytes", bytes);
+  // Only whole huge pages are advised, so that the tail does not grow to one.
+  if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), [](std::byte* block) { std::free(block); }};
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  const auto refuse = [&] {
+    const int code = errno;
+    fail("cannot read {}: {}", path.string(), std::generic_category().message(code));
+  };
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+  struct stat status {};
+  if (file.value < 0 || fstat(file.value, &status) != 0) refuse();
+  check(S_ISREG(status.st_mode), "cannot read {}: not a regular file", path.string());
+  size_ = status.st_size;
+  if (size_ == 0) return;
+  void* memory = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.value, 0);
+  if (memory == MAP_FAILED) refuse();
+  data_ = static_cast<std::byte*>(memory);
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void MappedFile::release(std::span<const std::byte> range) const {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t start = range.data() - data_;
+  const size_t first = start / page * page;
+  madvise(data_ + first, start + range.size() - first, MADV_DONTNEED);
+}
+
+}  // namespace packdot

@@ -1,0 +1,37 @@
+#include "core/parallel.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+
+#include "core/check.h"
+
+namespace packdot {
+
+int thread_count(int requested) {
+  constexpr int kMostThreads = 1024;
+  check(requested >= 0 && requested <= kMostThreads, "the thread count must be 0 to {}, not {}",
+        kMostThreads, requested);
+  return requested > 0 ? requested : omp_get_max_threads();
+}
+
+void parallel_for(int64_t count, int64_t grain, int threads,
+                  const std::function<void(int64_t, int64_t)>& body) {
+  const int team = thread_count(threads);
+  std::exception_ptr error;
+  std::atomic_flag failed;
+#pragma omp parallel for schedule(dynamic) num_threads(team) if (count > grain)
+  for (int64_t first = 0; first < count; first += grain) {
+    if (failed.test()) continue;
+    try {
+      body(first, std::min(first + grain, count));
+    } catch (...) {
+      if (!failed.test_and_set()) error = std::current_exception();
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace packdot

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace packdot {
+
+/// `requested`, or if that is 0 the number of cores this process may use.
+int thread_count(int requested);
+
+/// Calls `body(first, end)` on runs of `grain` indices that cover [0, count), on several threads.
+/// If calls throw, one of the exceptions reaches the caller.
+void parallel_for(int64_t count, int64_t grain, int threads,
+                  const std::function<void(int64_t, int64_t)>& body);
+
+}  // namespace packdot

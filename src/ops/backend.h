@@ -1,0 +1,91 @@
+// What a back end provides. Device checks every argument first, so kernels trust their operands'
+// shapes and types, though never the contents of index vectors.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "formats/unpack.h"
+#include "packdot/device.h"
+#include "packdot/ops.h"
+
+namespace packdot {
+
+/// Rows of one layout, repacked by a back end.
+class Weights {
+ public:
+  virtual ~Weights() = default;
+  virtual size_t nbytes() const = 0;
+  virtual DType preferred_input() const { return DType::F32; }
+};
+
+struct MatrixSegment {
+  int64_t first_row;
+  int64_t rows;
+  Layout layout;
+  std::unique_ptr<const Weights> weights;
+};
+
+/// A matrix is a stack of segments, so that q, k and v share one op even in a mixed-type file.
+struct MatrixData {
+  std::shared_ptr<const Backend> backend;
+  int64_t rows;
+  int64_t cols;
+  std::vector<MatrixSegment> segments;
+};
+
+class Replay {
+ public:
+  virtual ~Replay() = default;
+  virtual void run() = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual DeviceInfo info() const = 0;
+
+  /// The result is a Tensor::memory, and stays valid even if the back end is destroyed first.
+  virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// The host bytes may be reused as soon as this returns.
+  virtual void upload(const Tensor& to, std::span<const std::byte> from) = 0;
+  virtual void download(const Tensor& from, std::span<std::byte> to) = 0;
+  virtual void synchronize() = 0;
+
+  virtual std::unique_ptr<const Weights> load(const RowSource& source) = 0;
+
+  virtual size_t workspace_bytes(const Op& op) const = 0;
+  virtual std::string describe(const Op& op) const = 0;
+  /// Runs ops in order. They share `launch.workspace`, which is large enough for each.
+  virtual void run(std::span<const Op> ops, const Launch& launch) = 0;
+
+  /// Something quicker to repeat than `run`, or null. The arguments outlive the result.
+  virtual std::unique_ptr<Replay> prepare(std::span<const Op> /*ops*/,
+                                          const Tensor& /*workspace*/) {
+    return nullptr;
+  }
+  virtual int64_t batch_bucket(int64_t rows) const { return rows; }
+};
+
+/// The memory calls of a back end that computes in host memory.
+class HostBackend : public Backend {
+ public:
+  std::shared_ptr<void> allocate(size_t bytes) override;
+  void upload(const Tensor& to, std::span<const std::byte> from) override;
+  void download(const Tensor& from, std::span<std::byte> to) override;
+  void synchronize() override {}
+};
+
+/// How the runtime finds a back end. Each defines one in its `backend.h`.
+struct BackendFactory {
+  std::string_view name;
+  std::vector<DeviceInfo> (*list)();
+  /// `variant` is what follows the colon of a device's name; empty asks for the best.
+  std::shared_ptr<Backend> (*open)(std::string_view variant, const DeviceOptions& options);
+};
+
+}  // namespace packdot

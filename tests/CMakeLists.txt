@@ -1,0 +1,11 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_subdirectory(core)
+add_subdirectory(formats)
+add_subdirectory(ops)
+add_subdirectory(backends/cpu)
+add_subdirectory(runtime)
+add_subdirectory(io)
+add_subdirectory(text)
+add_subdirectory(models)

@@ -1,0 +1,1 @@
+packdot_test(core SOURCES core_test.cpp USES packdot_core)
