@@ -4,6 +4,7 @@
 // Unless stated, an operand may be F32, F16 or BF16, with any row stride. Values are clamped to
 // ±65504 before they are stored as F16. Indices are I32 vectors in device memory, so a recorded
 // program serves every step; one that is out of range never causes an access out of bounds.
+// An output may not overlap another operand, except where it says so.
 #pragma once
 
 #include <cstdint>
@@ -77,7 +78,7 @@ struct QkNormRope {
   Tensor q;            ///< [M, heads · D]
   Tensor k;            ///< [M, kv_heads · D]
   Tensor positions;    ///< [1, M]
-  Tensor frequencies;  ///< F32 [1, D/2], from rope_table() in packdot/rope.h
+  Tensor frequencies;  ///< F32 [1, D/2], from rope_table() in packdot/rope.h; D is at most 256
   float magnitude = 1.0F;
   RopePairing pairing = RopePairing::Halves;
   Norm q_norm;
@@ -87,7 +88,7 @@ struct QkNormRope {
 /// One layer's pool of cache pages. Head h of token t in page p is row
 /// (p · kv_heads + h) · page_tokens + t. Rows that hold no token may hold anything, NaN included.
 struct KvPages {
-  Tensor keys;    ///< F16 [pages · kv_heads · page_tokens, D], with D at most 256
+  Tensor keys;    ///< F16 [pages · kv_heads · page_tokens, D], contiguous, with D at most 256
   Tensor values;  ///< shaped like keys
   int kv_heads = 1;
   int page_tokens = 64;  ///< a power of two, at least 16

@@ -1,0 +1,51 @@
+#include "backends/reference/kernels.h"
+
+namespace packdot::reference {
+
+void normalize(std::span<double> values, const Norm& norm) {
+  if (!norm.weight) return;
+  const int64_t size = norm.weight.cols;
+  for (size_t first = 0; first < values.size(); first += size) {
+    const std::span<double> head = values.subspan(first, size);
+    const double factor = 1 / std::sqrt(dot(head, head) / static_cast<double>(size) + norm.eps);
+    for (int64_t j = 0; j < size; ++j) head[j] *= factor * get(norm.weight, 0, j);
+  }
+}
+
+void run(const RmsNorm& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.x.rows; ++m) {
+    std::vector<double> row = get_row(op.x, m);
+    normalize(row, op.norm);
+    set_row(op.y, m, row);
+  }
+}
+
+void run(const SwiGlu& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.y.rows; ++m) {
+    for (int64_t f = 0; f < op.y.cols; ++f) {
+      set(op.y, m, f, swiglu(get(op.x, m, f), get(op.x, m, op.y.cols + f)));
+    }
+  }
+}
+
+void run(const GatherRows& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.y.rows; ++m) {
+    const int64_t row = index_at(op.indices, m);
+    const bool known = row >= 0 && row < op.x.rows;
+    set_row(op.y, m, known ? get_row(op.x, row) : std::vector<double>(op.y.cols));
+  }
+}
+
+void run(const Argmax& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.x.rows; ++m) {
+    int32_t best = 0;
+    for (int32_t col = 1; col < op.x.cols; ++col) {
+      const double value = get(op.x, m, col);
+      const double held = get(op.x, m, best);
+      if (value > held || (std::isnan(held) && !std::isnan(value))) best = col;
+    }
+    op.indices.row<int32_t>(0)[m] = best;
+  }
+}
+
+}  // namespace packdot::reference

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "core/floats.h"
+#include "ops/backend.h"
+
+namespace packdot::reference {
+
+std::unique_ptr<const Weights> load(const RowSource& source);
+
+void run(const Linear& op, int threads);
+void run(const RmsNorm& op, int threads);
+void run(const SwiGlu& op, int threads);
+void run(const Embed& op, int threads);
+void run(const GatherRows& op, int threads);
+void run(const Argmax& op, int threads);
+void run(const QkNormRope& op, int threads);
+void run(const KvAppend& op, int threads);
+void run(const Attention& op, int threads);
+
+/// Normalises each run of the weight's length, or does nothing if there is no weight.
+void normalize(std::span<double> values, const Norm& norm);
+
+inline double swiglu(double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }
+
+template <class A, class B>
+double dot(const A& a, const B& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+inline double get(const Tensor& tensor, int64_t row, int64_t col) {
+  return load_float(tensor.row(row), tensor.type, col);
+}
+
+inline void set(const Tensor& tensor, int64_t row, int64_t col, double value) {
+  store_float(tensor.row(row), tensor.type, col, static_cast<float>(value));
+}
+
+inline int64_t index_at(const Tensor& vector, int64_t i) { return vector.row<int32_t>(0)[i]; }
+
+inline std::vector<double> get_row(const Tensor& tensor, int64_t row) {
+  std::vector<double> values(tensor.cols);
+  for (int64_t col = 0; col < tensor.cols; ++col) values[col] = get(tensor, row, col);
+  return values;
+}
+
+template <class Values>
+void set_row(const Tensor& tensor, int64_t row, const Values& values) {
+  for (int64_t col = 0; col < tensor.cols; ++col) set(tensor, row, col, values[col]);
+}
+
+}  // namespace packdot::reference

@@ -1,0 +1,19 @@
+#include "ops/backend.h"
+
+#include <algorithm>
+
+#include "core/memory.h"
+
+namespace packdot {
+
+std::shared_ptr<void> HostBackend::allocate(size_t bytes) { return allocate_host(bytes); }
+
+void HostBackend::upload(const Tensor& to, std::span<const std::byte> from) {
+  std::ranges::copy(from, to.row(0));
+}
+
+void HostBackend::download(const Tensor& from, std::span<std::byte> to) {
+  std::copy_n(from.row(0), to.size(), to.data());
+}
+
+}  // namespace packdot

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "core/check.h"
+#include "packdot/tensor.h"
+
+namespace packdot {
+
+/// Stands for an extent that may be anything.
+inline constexpr int64_t kAny = -1;
+
+/// What an op expects of one tensor.
+struct Operand {
+  std::string_view name;
+  const Tensor* tensor = nullptr;
+  int64_t rows = kAny;
+  int64_t cols = kAny;
+  std::optional<DType> type;  ///< if absent, any float type
+  bool optional = false;
+  /// An input that this output may replace. It must then be the very same view.
+  const Tensor* in_place = nullptr;
+};
+
+/// Checks the operands of one call, and starts every message with the call's name.
+class Operands {
+ public:
+  explicit Operands(std::string_view call) : call_(call) {}
+
+  template <class... Args>
+  void require(bool condition, fmt::format_string<Args...> format, Args&&... args) const {
+    if (!condition) [[unlikely]] {
+      fail("{}: {}", call_, fmt::format(format, std::forward<Args>(args)...));
+    }
+  }
+
+  void reads(const Operand& operand);
+  /// Also checks that the tensor is apart from all those given so far, so outputs come last.
+  void writes(const Operand& operand);
+
+ private:
+  void check_view(const Operand& operand) const;
+
+  std::string_view call_;
+  std::array<Operand, 12> seen_;
+  size_t count_ = 0;
+};
+
+inline bool is_contiguous(const Tensor& tensor) {
+  return tensor.rows <= 1 || tensor.stride == tensor.cols;
+}
+
+}  // namespace packdot

@@ -1,0 +1,71 @@
+// The one place that names the back ends.
+#include "runtime/backends.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <string>
+
+#include "backends/reference/backend.h"
+#include "core/check.h"
+
+#ifdef PACKDOT_WITH_CPU
+#include "backends/cpu/backend.h"
+#endif
+#ifdef PACKDOT_WITH_CUDA
+#include "backends/cuda/backend.h"
+#endif
+
+namespace packdot {
+namespace {
+
+#ifndef PACKDOT_WITH_CUDA
+constexpr const char* kNoCuda = "this build has no CUDA back end (build with -DPACKDOT_CUDA=ON)";
+
+const BackendFactory kCudaBackend = {
+    "cuda",
+    [] {
+      return std::vector<DeviceInfo>{{"cuda", kNoCuda, false}};
+    },
+    [](std::string_view, const DeviceOptions&) -> std::shared_ptr<Backend> {
+      fail("cannot use cuda: {}", kNoCuda);
+    }};
+#endif
+
+/// Fastest first.
+constexpr std::array kFactories = {
+    &kCudaBackend,
+#ifdef PACKDOT_WITH_CPU
+    &kCpuBackend,
+#endif
+    &kReferenceBackend,
+};
+
+}  // namespace
+
+std::vector<DeviceInfo> list_devices() {
+  std::vector<DeviceInfo> devices;
+  for (const BackendFactory* factory : kFactories) {
+    for (DeviceInfo& device : factory->list()) devices.push_back(std::move(device));
+  }
+  return devices;
+}
+
+std::shared_ptr<Backend> open_backend(std::string_view name, const DeviceOptions& options) {
+  std::string lower(name);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const size_t colon = lower.find(':');
+  const std::string variant = colon == std::string::npos ? "" : lower.substr(colon + 1);
+
+  std::string known = "auto";
+  for (const BackendFactory* factory : kFactories) {
+    const bool chosen = lower == "auto"
+                            ? std::ranges::any_of(factory->list(), &DeviceInfo::available)
+                            : lower.substr(0, colon) == factory->name;
+    if (chosen) return factory->open(variant, options);
+    known += fmt::format(", {}", factory->name);
+  }
+  fail("unknown device '{}': choose from {}", name, known);
+}
+
+}  // namespace packdot

@@ -1,0 +1,166 @@
+#include "packdot/device.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/check.h"
+#include "core/memory.h"
+#include "core/parallel.h"
+#include "ops/op.h"
+#include "ops/operands.h"
+#include "runtime/backends.h"
+
+namespace packdot {
+namespace {
+
+/// Owns what a back end's replay refers to, and runs the ops itself if the back end offers none.
+class Recording final : public Replay {
+ public:
+  Recording(std::shared_ptr<Backend> backend, std::vector<Op> ops, Buffer workspace)
+      : backend_(std::move(backend)),
+        ops_(std::move(ops)),
+        workspace_(std::move(workspace)),
+        prepared_(ops_.empty() ? nullptr : backend_->prepare(ops_, workspace_)) {}
+
+  void run() override {
+    if (prepared_) {
+      prepared_->run();
+    } else if (!ops_.empty()) {
+      backend_->run(ops_, {.workspace = workspace_});
+    }
+  }
+
+ private:
+  std::shared_ptr<Backend> backend_;
+  std::vector<Op> ops_;
+  Buffer workspace_;
+  std::unique_ptr<Replay> prepared_;
+};
+
+void check_workspace(std::string_view call, const Tensor& workspace, size_t needed) {
+  check(workspace.type == DType::U8 && workspace.rows == 1 &&
+            workspace.cols >= static_cast<int64_t>(needed),
+        "{}: the workspace must be u8 [1, at least {}], not {} [{}, {}]", call, needed,
+        name_of(workspace.type), workspace.rows, workspace.cols);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(workspace.memory) + workspace.offset;
+  check(start % kAlignment == 0, "{}: the workspace at {:#x} is not aligned to {} bytes", call,
+        start, kAlignment);
+}
+
+void check_copy(std::string_view call, const Tensor& tensor, size_t host_bytes) {
+  check(tensor || host_bytes == 0, "{}: the tensor is missing", call);
+  check(is_contiguous(tensor),
+        "{}: the tensor must be contiguous, but has {} columns and stride {}", call, tensor.cols,
+        tensor.stride);
+  const auto bytes = static_cast<size_t>(tensor.rows) * tensor.cols * size_of(tensor.type);
+  check(bytes == host_bytes, "{}: the tensor has {} bytes, not {}", call, bytes, host_bytes);
+}
+
+}  // namespace
+
+void Program::run() const {
+  check(replay_ != nullptr, "run: the program was never recorded");
+  replay_->run();
+}
+
+struct Device::State {
+  std::shared_ptr<Backend> backend;
+  Buffer lent_workspace;
+};
+
+Device Device::open(std::string_view name, const DeviceOptions& options) {
+  thread_count(options.threads);
+  return Device(std::make_shared<State>(State{open_backend(name, options)}));
+}
+
+DeviceInfo Device::info() const { return state_->backend->info(); }
+
+Buffer Device::allocate(DType type, int64_t rows, int64_t cols) const {
+  constexpr int64_t kMaxElements = std::numeric_limits<int64_t>::max() / 8;
+  check(rows >= 0 && cols >= 0 && (rows == 0 || cols <= kMaxElements / rows),
+        "allocate: [{}, {}] is not a possible shape", rows, cols);
+  // An empty tensor still gets an address, so that it does not read as absent.
+  auto memory = state_->backend->allocate(std::max<int64_t>(rows * cols * size_of(type), 1));
+  const Tensor tensor{memory.get(), type, rows, cols};
+  return {std::move(memory), tensor};
+}
+
+void Device::upload(const Tensor& to, std::span<const std::byte> from) const {
+  check_copy("upload", to, from.size());
+  if (!from.empty()) state_->backend->upload(to, from);
+}
+
+void Device::download(const Tensor& from, std::span<std::byte> to) const {
+  check_copy("download", from, to.size());
+  if (to.empty()) return synchronize();
+  state_->backend->download(from, to);
+}
+
+void Device::synchronize() const { state_->backend->synchronize(); }
+
+Matrix Device::load(const PackedMatrix& weights) const { return load({&weights, 1}); }
+
+Matrix Device::load(std::span<const PackedMatrix> parts) const {
+  check(!parts.empty(), "load: there are no parts");
+  auto data = std::make_shared<MatrixData>(MatrixData{state_->backend, 0, parts.front().cols});
+  for (const PackedMatrix& part : parts) {
+    check(part.rows > 0 && part.cols > 0, "load: [{}, {}] is empty", part.rows, part.cols);
+    check(part.cols == data->cols, "load: parts of {} and {} columns cannot be stacked", data->cols,
+          part.cols);
+  }
+  for (auto first = parts.begin(); first != parts.end();) {
+    const Layout layout = layout_of(*first);
+    const auto end = std::find_if(
+        first, parts.end(), [&](const PackedMatrix& part) { return layout_of(part) != layout; });
+    const RowSource source({first, end});
+    data->segments.push_back({data->rows, source.rows(), layout, state_->backend->load(source)});
+    data->rows += source.rows();
+    first = end;
+  }
+  return Matrix(std::move(data));
+}
+
+size_t Device::workspace_bytes(const Op& op) const {
+  check_op(op, *state_->backend);
+  return rows_of(op) == 0 ? 0 : state_->backend->workspace_bytes(op);
+}
+
+std::string Device::describe(const Op& op) const {
+  check_op(op, *state_->backend);
+  return rows_of(op) == 0 ? "nothing to do" : state_->backend->describe(op);
+}
+
+void Device::run(const Op& op, const Launch& launch) const {
+  const size_t needed = workspace_bytes(op);
+  if (rows_of(op) == 0) return;
+  Launch complete = launch;
+  if (launch.workspace) {
+    check_workspace(name_of(op), launch.workspace, needed);
+  } else if (needed > 0) {
+    Buffer& lent = state_->lent_workspace;
+    if (lent.tensor().cols < static_cast<int64_t>(needed)) {
+      synchronize();  // queued ops may still be using the old one
+      lent = {};
+      lent = allocate(DType::U8, 1, static_cast<int64_t>(needed));
+    }
+    complete.workspace = lent;
+  }
+  state_->backend->run({&op, 1}, complete);
+}
+
+Program Device::record(std::vector<Op> ops, const Tensor& workspace) const {
+  size_t needed = 0;
+  for (const Op& op : ops) needed = std::max(needed, workspace_bytes(op));
+  std::erase_if(ops, [](const Op& op) { return rows_of(op) == 0; });
+  if (workspace) check_workspace("record", workspace, needed);
+  Buffer held =
+      workspace ? Buffer(nullptr, workspace) : allocate(DType::U8, 1, static_cast<int64_t>(needed));
+  return Program(std::make_shared<Recording>(state_->backend, std::move(ops), std::move(held)));
+}
+
+int64_t Device::batch_bucket(int64_t rows) const {
+  check(rows >= 0, "batch_bucket: {} rows are not possible", rows);
+  return rows == 0 ? 0 : state_->backend->batch_bucket(rows);
+}
+
+}  // namespace packdot
