@@ -1,0 +1,6 @@
+packdot_layer(formats
+  SOURCES catalog.cpp planar.cpp quantize.cpp random.cpp rounding.cpp search.cpp unpack.cpp
+  USES packdot_core)
+# Fused multiply-adds would change the quantisers' bytes. Nothing reads the exception flags, and
+# saying so lets loops with comparisons be vectorised.
+target_compile_options(packdot_formats PRIVATE -ffp-contract=off -fno-trapping-math)

@@ -1,0 +1,59 @@
+// What this layer knows about one format. Everything passes through UnpackedRow: decoding is
+// `unpack` then decode_row, and quantising is `quantize` then `pack`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "formats/catalog.h"
+#include "formats/unpack.h"
+
+namespace packdot {
+
+/// The arrays of a matrix that is being written.
+struct PackedArrays {
+  std::byte* data;
+  std::byte* scales;
+  std::byte* zeros;
+};
+
+/// Where a format puts its bits.
+struct Storage {
+  int block_elements;
+  int block_bytes;
+  Layout (*layout)(const PackedMatrix& matrix);
+  PackedSizes (*sizes)(const PackedMatrix& matrix);
+  void (*unpack)(const PackedMatrix& matrix, int64_t row, UnpackedRow& out);
+  /// The zero points of `out` start as zero bytes.
+  void (*pack)(const UnpackedRow& in, const PackedMatrix& matrix, int64_t row, PackedArrays out);
+};
+
+template <class T>
+constexpr Storage storage_of() {
+  return {T::kElements, T::kBytes, T::layout, T::sizes, T::unpack, T::pack};
+}
+
+/// Chooses the codes and scales of one row of finite values, padded with zeros to whole groups.
+using Quantizer = void(Layout layout, std::span<const float> values, UnpackedRow& out);
+
+struct Codec {
+  Format format;
+  std::string_view name;
+  int gguf_id;
+  const Storage& storage;
+  Quantizer* quantize;
+};
+
+const Codec& codec_of(Format format);
+
+/// Fills in one unpacked row.
+using RowMaker = std::function<void(int64_t row, UnpackedRow& out)>;
+
+/// Packs the rows of a new matrix on several threads. Each run of rows calls `start` for a maker of
+/// its own, which can therefore keep scratch memory.
+PackedMatrix build_matrix(Format format, int64_t rows, int64_t cols, const QuantizeOptions& options,
+                          const std::function<RowMaker(Layout)>& start);
+
+}  // namespace packdot

@@ -1,0 +1,64 @@
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/check.h"
+#include "core/math.h"
+#include "core/memory.h"
+#include "core/parallel.h"
+#include "formats/codec.h"
+#include "formats/quantizers.h"
+
+namespace packdot {
+
+PackedMatrix build_matrix(Format format, int64_t rows, int64_t cols, const QuantizeOptions& options,
+                          const std::function<RowMaker(Layout)>& start) {
+  constexpr int64_t kWeightsInRun = 1 << 17;
+  PackedMatrix matrix{.format = format, .rows = rows, .cols = cols};
+  if (format == Format::Q4_ZP || format == Format::Q4_ZP_T) matrix.group = options.group;
+
+  const PackedSizes sizes = packed_sizes(matrix);
+  const auto memory = allocate_host(sizes.data + sizes.scales + sizes.zeros);
+  std::byte* data = memory.get();
+  const PackedArrays arrays{data, data + sizes.data, data + sizes.data + sizes.scales};
+  std::memset(arrays.zeros, 0, sizes.zeros);
+  matrix.data = {arrays.data, sizes.data};
+  matrix.scales = {arrays.scales, sizes.scales};
+  matrix.zeros = {arrays.zeros, sizes.zeros};
+  matrix.owner = memory;
+
+  const Storage& storage = codec_of(format).storage;
+  const Layout layout = storage.layout(matrix);
+  parallel_for(rows, ceil_div(kWeightsInRun, cols), options.threads, [&](int64_t row, int64_t end) {
+    const RowMaker make = start(layout);
+    UnpackedRow unpacked(layout, cols);
+    for (; row < end; ++row) {
+      make(row, unpacked);
+      storage.pack(unpacked, matrix, row, arrays);
+    }
+  });
+  return matrix;
+}
+
+PackedMatrix quantize(const PackedMatrix& source, Format format, const QuantizeOptions& options) {
+  const RowSource rows({source});
+  Quantizer* const quantize_row = codec_of(format).quantize;
+  return build_matrix(format, source.rows, source.cols, options, [&](Layout layout) -> RowMaker {
+    return [&, layout, unpacked = UnpackedRow(rows.layout(), source.cols),
+            values = std::vector<float>(round_up(source.cols, layout.group))](
+               int64_t row, UnpackedRow& out) mutable {
+      rows.unpack(row, unpacked);
+      decode_row(rows.layout(), unpacked, std::span(values).first(source.cols));
+      check(std::isfinite(largest_magnitude(values)),
+            "cannot quantise row {}: it has a weight that is not finite", row);
+      quantize_row(layout, values, out);
+    };
+  });
+}
+
+PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols, Format format,
+                      const QuantizeOptions& options) {
+  return quantize({.rows = rows, .cols = cols, .data = std::as_bytes(values)}, format, options);
+}
+
+}  // namespace packdot

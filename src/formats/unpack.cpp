@@ -1,0 +1,139 @@
+#include "formats/unpack.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/math.h"
+#include "formats/codec.h"
+#include "formats/scales.h"
+
+namespace packdot {
+namespace {
+
+int64_t padded_length(Layout layout, int64_t cols) {
+  return round_up(cols, std::max(layout.group, kSuperGroup));
+}
+
+size_t code_bytes(Layout layout, int64_t count) {
+  const Scheme& scheme = scheme_of(layout.scheme);
+  return count * (scheme.dense() ? scheme.bits / 8 : 1);
+}
+
+template <DType kType>
+void decode_dense(const UnpackedRow& row, std::span<float> out) {
+  const auto* codes = reinterpret_cast<const std::byte*>(row.codes.data());
+  for (size_t i = 0; i < out.size(); ++i)
+    out[i] = load_float(codes, kType, static_cast<int64_t>(i));
+}
+
+template <CodeKind kCode>
+void decode_groups(Layout layout, const UnpackedRow& row, std::span<float> out) {
+  Scheme scheme = scheme_of(layout.scheme);
+  scheme.code = kCode;  // a constant, so that the loops below have no branch
+  for (size_t g = 0, at = 0; at < out.size(); ++g, at += layout.group) {
+    const auto codes =
+        std::span(row.codes).subspan(at, std::min<size_t>(layout.group, out.size() - at));
+    const auto decode = [&](auto weight_of) {
+      std::ranges::transform(codes, &out[at], [=](uint8_t code) {
+        return weight_of(static_cast<float>(level_of(scheme, code)));
+      });
+    };
+    const size_t super = at / kSuperGroup;
+    const float scale =
+        scale_value(scheme.scale, row.scales[g], f16_to_f32(row.super_scales[super]));
+    // Each form rounds as the formats' definitions do, and keeps their signs of zero.
+    if (scheme.offset == OffsetKind::None || is_zero_point(scheme.offset)) {
+      const float zero = zero_point(scheme.offset, row.offsets[g]);
+      decode([=](float level) { return (level - zero) * scale; });
+    } else {
+      const float offset =
+          offset_value(scheme.offset, row.offsets[g], f16_to_f32(row.super_offsets[super]), scale);
+      decode([=](float level) { return scale * level + offset; });
+    }
+  }
+}
+
+}  // namespace
+
+UnpackedRow::UnpackedRow(Layout layout, int64_t cols) {
+  const int64_t length = padded_length(layout, cols);
+  codes.resize(code_bytes(layout, length));
+  scales.resize(length / layout.group);
+  offsets.resize(length / layout.group);
+  super_scales.resize(length / kSuperGroup);
+  super_offsets.resize(length / kSuperGroup);
+}
+
+RowSource::RowSource(std::vector<PackedMatrix> parts) : parts_(std::move(parts)) {
+  check(!parts_.empty(), "there are no matrices to stack");
+  layout_ = layout_of(parts_.front());
+  for (const PackedMatrix& part : parts_) {
+    check(layout_of(part) == layout_, "cannot stack {} and {} matrices whose layouts differ",
+          format_info(parts_.front().format).name, format_info(part.format).name);
+    check(part.cols == cols(), "cannot stack matrices of {} and {} columns", cols(), part.cols);
+    rows_ += part.rows;
+  }
+}
+
+bool RowSource::has_row_scales() const {
+  return layout_.scheme == SchemeId::W8A8 ||
+         std::ranges::any_of(parts_, [](const auto& part) { return part.multiplier != 1.0F; });
+}
+
+void RowSource::unpack(int64_t row, UnpackedRow& out) const {
+  check(row >= 0 && row < rows_, "row {} is outside a matrix of {} rows", row, rows_);
+  const int64_t length = padded_length(layout_, cols());
+  check(out.codes.size() >= code_bytes(layout_, length) &&
+            std::ssize(out.scales) >= length / layout_.group,
+        "the unpacked row was made for another layout or width");
+  const PackedMatrix* part = parts_.data();
+  for (; row >= part->rows; ++part) row -= part->rows;
+  out.row_scale = 1.0F;
+  codec_of(part->format).storage.unpack(*part, row, out);
+  out.row_scale *= part->multiplier;
+}
+
+Layout layout_of(const PackedMatrix& matrix) {
+  validate(matrix);
+  return codec_of(matrix.format).storage.layout(matrix);
+}
+
+void decode_row(Layout layout, const UnpackedRow& row, std::span<float> out) {
+  check(code_bytes(layout, std::ssize(out)) <= row.codes.size(),
+        "cannot decode {} weights from a shorter row", out.size());
+  switch (scheme_of(layout.scheme).code) {
+    case CodeKind::Linear: decode_groups<CodeKind::Linear>(layout, row, out); break;
+    case CodeKind::Sign: decode_groups<CodeKind::Sign>(layout, row, out); break;
+    case CodeKind::TableNl: decode_groups<CodeKind::TableNl>(layout, row, out); break;
+    case CodeKind::TableFp4: decode_groups<CodeKind::TableFp4>(layout, row, out); break;
+    case CodeKind::F32: decode_dense<DType::F32>(row, out); break;
+    case CodeKind::F16: decode_dense<DType::F16>(row, out); break;
+    case CodeKind::BF16: decode_dense<DType::BF16>(row, out); break;
+  }
+  if (const float scale = row.row_scale; scale != 1.0F) {
+    for (float& weight : out) weight *= scale;
+  }
+}
+
+std::vector<float> dequantize(const PackedMatrix& matrix) {
+  const RowSource source({matrix});
+  UnpackedRow unpacked(source.layout(), matrix.cols);
+  std::vector<float> values(matrix.rows * matrix.cols);
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    source.unpack(row, unpacked);
+    decode_row(source.layout(), unpacked,
+               std::span(values).subspan(row * matrix.cols, matrix.cols));
+  }
+  return values;
+}
+
+void dequantize_row(const PackedMatrix& matrix, int64_t row, std::span<float> out) {
+  const RowSource source({matrix});
+  check(std::ssize(out) == matrix.cols, "a row of {} weights does not fit an output of {}",
+        matrix.cols, out.size());
+  UnpackedRow unpacked(source.layout(), matrix.cols);
+  source.unpack(row, unpacked);
+  decode_row(source.layout(), unpacked, out);
+}
+
+}  // namespace packdot
