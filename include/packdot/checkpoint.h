@@ -9,6 +9,7 @@
 
 #include "packdot/format.h"
 #include "packdot/metadata.h"
+#include "packdot/progress.h"
 
 namespace packdot {
 
@@ -18,7 +19,8 @@ struct CheckpointTensor {
   std::string type;            ///< a format's name, or that of a type packdot cannot read
   uint64_t nbytes = 0;
   /// Gives the data as [product of the leading extents, last extent], mapped where possible.
-  /// Throws, naming the tensor and its type, if that type is unsupported.
+  /// Throws, naming the tensor and its type, if that type is unsupported. A tensor `X.scale` is
+  /// already applied to `X.weight`, as its multiplier.
   std::function<PackedMatrix()> read;
 };
 
@@ -30,6 +32,9 @@ struct Checkpoint {
 
   /// Opens a GGUF file (any part of a split one) or a Hugging Face folder.
   static Checkpoint open(const std::filesystem::path& path);
+
+  /// Writes a GGUF file, whole or not at all, holding one tensor in memory at a time.
+  void save(const std::filesystem::path& path, const Progress& progress = {}) const;
 
   const CheckpointTensor* find(std::string_view name) const;
 };

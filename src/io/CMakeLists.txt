@@ -1,0 +1,16 @@
+find_package(nlohmann_json 3.10 REQUIRED)
+
+packdot_layer(io
+  SOURCES
+    checkpoint.cpp
+    gguf_reader.cpp
+    gguf_types.cpp
+    gguf_writer.cpp
+    input_file.cpp
+    json_file.cpp
+    metadata.cpp
+    npy.cpp
+    output_file.cpp
+    quantize.cpp
+    recipe.cpp
+  USES packdot_formats nlohmann_json::nlohmann_json)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+#include "packdot/checkpoint.h"
+#include "packdot/format.h"
+
+namespace packdot {
+
+/// A view of `source` whose matrices are converted as they are read, and whose vectors are F32.
+///
+/// `type` is a format's name or "q4_k_m" (llama.cpp's mix of Q4_K and Q6_K), in any letter case. A
+/// matrix whose rows are not whole blocks of its format gets a similar one with smaller blocks.
+Checkpoint quantize(const Checkpoint& source, std::string_view type,
+                    const QuantizeOptions& options = {});
+
+}  // namespace packdot

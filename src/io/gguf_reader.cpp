@@ -1,0 +1,290 @@
+#include "io/gguf_reader.h"
+
+#include <algorithm>
+#include <bit>
+#include <iterator>
+#include <type_traits>
+#include <unordered_set>
+
+#include "core/check.h"
+#include "core/floats.h"
+#include "core/math.h"
+#include "io/gguf_split.h"
+#include "io/gguf_types.h"
+
+namespace packdot {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "model files are read in place");
+
+// Several times what real models need, and little enough to refuse a bad file quickly.
+constexpr uint64_t kMostKeys = 4096;
+constexpr uint64_t kMostTensors = 1 << 16;
+constexpr uint64_t kMostArrayElements = 1 << 22;  // in all arrays together
+constexpr uint64_t kMostHeaderBytes = 64 << 20;
+
+class HeaderReader {
+ public:
+  explicit HeaderReader(std::span<const std::byte> file) : file_(file) {}
+
+  uint64_t position() const { return position_; }
+
+  std::span<const std::byte> take(uint64_t size) {
+    check(size <= file_.size() - position_,
+          "the file is truncated or corrupt: its header goes on past its end");
+    check(size <= kMostHeaderBytes - position_, "the header is larger than {} MiB",
+          kMostHeaderBytes >> 20);
+    position_ += size;
+    return file_.subspan(position_ - size, size);
+  }
+
+  template <class T>
+  T read() {
+    if constexpr (std::is_same_v<T, std::string>) {
+      return std::string(as_text(take(read<uint64_t>())));
+    } else if constexpr (std::is_same_v<T, bool>) {
+      return read<uint8_t>() != 0;
+    } else {
+      return load_unaligned<T>(take(sizeof(T)).data());
+    }
+  }
+
+  Metadata::Value read_value() {
+    const auto id = read<uint32_t>();
+    const bool array = id == gguf::kArrayId;
+    return read_value<0>(array ? read<uint32_t>() : id, array);
+  }
+
+ private:
+  template <uint32_t kKind>
+  Metadata::Value read_value(uint32_t id, bool array) {
+    if constexpr (kKind < gguf::kScalarKinds) {
+      using T = std::variant_alternative_t<kKind, Metadata::Value>;
+      if (id != gguf::value_id(kKind)) return read_value<kKind + 1>(id, array);
+      return array ? Metadata::Value(read_array<T>()) : Metadata::Value(read<T>());
+    } else {
+      check(id != gguf::kArrayId, "nested arrays are not supported");
+      fail("unknown value type {}", id);
+    }
+  }
+
+  template <class T>
+  std::vector<T> read_array() {
+    const auto count = read<uint64_t>();
+    check(count <= kMostArrayElements - array_elements_,
+          "an array of {} passes the limit of {} elements in all", count, kMostArrayElements);
+    array_elements_ += count;
+    std::vector<T> values;
+    values.reserve(count);
+    for (uint64_t i = 0; i < count; ++i) values.push_back(read<T>());
+    return values;
+  }
+
+  std::span<const std::byte> file_;
+  uint64_t position_ = 0;
+  uint64_t array_elements_ = 0;
+};
+
+struct Record {
+  std::string name;
+  std::vector<int64_t> shape;
+  uint32_t type_id = 0;
+  uint64_t offset = 0;
+  std::span<const std::byte> room;  ///< up to the next tensor or the end of the file
+};
+
+/// One file, before the types of its tensors are settled.
+struct Part {
+  std::string path;
+  std::shared_ptr<const MappedFile> file;
+  Metadata metadata;
+  int64_t alignment = 0;
+  std::vector<Record> records;
+};
+
+void read_preamble(HeaderReader& reader, std::string_view file) {
+  check(file.substr(std::min<size_t>(8, file.size()), 2) != "{\"",
+        "this is a safetensors file; give the folder that holds it and its config.json");
+  check(file.starts_with(gguf::kMagic), "not a GGUF file");
+  reader.take(gguf::kMagic.size());
+  const auto version = reader.read<uint32_t>();
+  check(version == 0 || (version & 0xFFFF) != 0, "big-endian (byte-swapped) GGUF is not supported");
+  check(version == 2 || version == 3, "GGUF version {} is not supported, only 2 and 3", version);
+}
+
+Record read_record(HeaderReader& reader) {
+  Record record{reader.read<std::string>()};
+  check(!record.name.empty() && record.name.size() <= gguf::kMostNameBytes,
+        "a tensor's name has {} bytes, not 1 to {}", record.name.size(), gguf::kMostNameBytes);
+  about("tensor " + record.name, [&] {
+    const auto rank = reader.read<uint32_t>();
+    check(rank <= gguf::kMostRank, "its rank is {}, above {}", rank, gguf::kMostRank);
+    for (uint32_t i = 0; i < rank; ++i) {
+      record.shape.insert(record.shape.begin(), reader.read<int64_t>());
+    }
+    element_count(record.shape);
+    record.type_id = reader.read<uint32_t>();
+    record.offset = reader.read<uint64_t>();
+  });
+  return record;
+}
+
+void assign_rooms(std::vector<Record>& records, std::span<const std::byte> data,
+                  int64_t alignment) {
+  for (size_t i = 0; i < records.size(); ++i) {
+    const auto& [name, shape, type_id, offset, room] = records[i];
+    check(offset % alignment == 0, "tensor {}: its offset {} is not a multiple of the alignment {}",
+          name, offset, alignment);
+    check(i == 0 ? offset == 0 : offset >= records[i - 1].offset,
+          "tensor {}: its offset {} is out of order", name, offset);
+    check(offset <= data.size(), "the file is truncated: it ends before tensor {}", name);
+    records[i].room = data.subspan(offset);
+    if (i > 0) records[i - 1].room = records[i - 1].room.first(offset - records[i - 1].offset);
+  }
+}
+
+Part read_part(const std::string& path) {
+  Part part{path, map_input(path)};
+  const std::span<const std::byte> bytes = part.file->bytes();
+  about(path, [&] {
+    HeaderReader reader(bytes);
+    read_preamble(reader, as_text(bytes));
+    const auto tensors = reader.read<uint64_t>();
+    const auto keys = reader.read<uint64_t>();
+    check(tensors <= kMostTensors, "{} tensors are above the limit of {}", tensors, kMostTensors);
+    check(keys <= kMostKeys, "{} metadata keys are above the limit of {}", keys, kMostKeys);
+    for (uint64_t i = 0; i < keys; ++i) {
+      const auto key = reader.read<std::string>();
+      const std::string subject = fmt::format("metadata key {}", key.substr(0, 200));
+      check(part.metadata.find(key) == nullptr, "duplicate {}", subject);
+      part.metadata.set(key, about(subject, [&] { return reader.read_value(); }));
+    }
+    for (uint64_t i = 0; i < tensors; ++i) part.records.push_back(read_record(reader));
+
+    part.alignment = gguf::alignment(part.metadata);
+    const uint64_t start = round_up(static_cast<int64_t>(reader.position()), part.alignment);
+    assign_rooms(part.records, bytes.subspan(std::min(start, bytes.size())), part.alignment);
+    part.file->release(bytes.first(reader.position()));
+  });
+  return part;
+}
+
+std::vector<Part> read_parts(const std::string& path) {
+  std::vector<Part> parts;
+  parts.push_back(read_part(path));
+  const int64_t count = parts[0].metadata.integer("split.count").value_or(1);
+  if (count <= 1) return parts;
+
+  const std::optional<SplitName> name = SplitName::parse(path);
+  check(name && name->count == count,
+        "{} is one of {} parts, whose names must end as in -00001-of-{:05}.gguf", path, count,
+        count);
+  parts.clear();
+  for (int64_t i = 0; i < count; ++i) {
+    const std::string part_path = name->part(i);
+    check(std::filesystem::exists(part_path), "part {} of {} is missing: {}", i + 1, count,
+          part_path);
+    const Metadata& metadata = parts.emplace_back(read_part(part_path)).metadata;
+    check(metadata.integer("split.no") == i && metadata.integer("split.count") == count,
+          "{} is not part {} of {}, as its name says", part_path, i + 1, count);
+  }
+  return parts;
+}
+
+bool fills(uint64_t nbytes, const Record& record, int64_t alignment) {
+  return nbytes <= record.room.size() && record.room.size() - nbytes < uint64_t(alignment);
+}
+
+/// Whether blocks of 34 bytes, read with the scale at one end, are what a ternary quantiser emits:
+/// a finite scale that is not negative, and no code 3.
+bool looks_ternary(std::span<const std::byte> blocks, bool scale_last) {
+  for (; !blocks.empty(); blocks = blocks.subspan(34)) {
+    if (load_unaligned<uint16_t>(&blocks[scale_last ? 32 : 0]) >= 0x7C00) return false;
+    for (const std::byte codes : blocks.subspan(scale_last ? 0 : 2, 32)) {
+      if ((codes & (codes >> 1) & std::byte{0x55}) != std::byte{0}) return false;
+    }
+  }
+  return true;
+}
+
+bool marked_scale_last(const Metadata& metadata) {
+  const auto* version = std::get_if<std::string>(metadata.find(gguf::kVersionKey));
+  return (version != nullptr && *version == gguf::kScaleLastMark) ||
+         metadata.find("llm.block_count") != nullptr;
+}
+
+/// Which of its three meanings id 42 has: the size of the largest such tensor gives the group, and
+/// the metadata says where the scale is.
+Format shared_ternary_format(const std::vector<Part>& parts) {
+  const Part* home = nullptr;
+  const Record* largest = nullptr;
+  int64_t elements = 0;
+  for (const Part& part : parts) {
+    for (const Record& record : part.records) {
+      if (record.type_id == gguf::kSharedTernaryId && element_count(record.shape) > elements) {
+        std::tie(home, largest, elements) = std::tuple(&part, &record, element_count(record.shape));
+      }
+    }
+  }
+  if (largest == nullptr) return Format::Q2_0;
+
+  const bool marked = marked_scale_last(parts[0].metadata);
+  const bool fits_64 = fills(elements / 64 * 18, *largest, home->alignment);
+  const bool fits_128 = fills(elements / 128 * 34, *largest, home->alignment);
+  if (fits_64 && !(fits_128 && marked)) return Format::Q2_0;
+  check(fits_128,
+        "{}: the file is truncated or corrupt: tensor {} has {} bytes, which fits no layout of "
+        "type 42",
+        home->path, largest->name, largest->room.size());
+
+  // Tools that rewrite metadata can lose the mark, so enough blocks overrule it.
+  constexpr int64_t kSampleBlocks = 256;
+  bool scale_last = marked;
+  if (elements / 128 >= kSampleBlocks) {
+    const auto sample = largest->room.first(kSampleBlocks * 34);
+    if (!looks_ternary(sample, marked) && looks_ternary(sample, !marked)) scale_last = !marked;
+  }
+  return scale_last ? Format::TQ2_0_G128 : Format::PQ2_0;
+}
+
+StoredTensor locate(const Part& part, const Record& record, Format shared_ternary) {
+  const gguf::TensorType type = record.type_id == gguf::kSharedTernaryId
+                                    ? gguf::tensor_type(shared_ternary)
+                                    : gguf::tensor_type(record.type_id);
+  const uint64_t nbytes = type.block_bytes > 0 ? type.nbytes(record.shape) : record.room.size();
+  if (&record == &part.records.back()) {
+    check(nbytes <= record.room.size(),
+          "the file is truncated: it has {} of this tensor's {} bytes", record.room.size(), nbytes);
+  } else {
+    check(fills(nbytes, record, part.alignment), "as {} it takes {} bytes, but its offsets give {}",
+          type.name, nbytes, record.room.size());
+  }
+  return {record.name, record.shape, std::string(type.name), type.format, record.room.first(nbytes),
+          part.file};
+}
+
+}  // namespace
+
+GgufFile read_gguf(const std::filesystem::path& path) {
+  std::vector<Part> parts = read_parts(path);
+  const Format shared_ternary = shared_ternary_format(parts);
+  GgufFile result{std::move(parts[0].metadata)};
+  std::unordered_set<std::string_view> names;
+  for (const Part& part : parts) {
+    for (const Record& record : part.records) {
+      check(names.insert(record.name).second, "{}: duplicate tensor {}", part.path, record.name);
+      result.tensors.push_back(about(fmt::format("{}: tensor {}", part.path, record.name),
+                                     [&] { return locate(part, record, shared_ternary); }));
+    }
+  }
+  const int64_t found = std::ssize(result.tensors);
+  const int64_t promised = result.metadata.integer("split.tensors.count").value_or(found);
+  check(parts.size() == 1 || found == promised, "{}: its parts hold {} tensors, not {}",
+        path.string(), found, promised);
+  for (const char* key : {"split.no", "split.count", "split.tensors.count"}) {
+    result.metadata.erase(key);
+  }
+  return result;
+}
+
+}  // namespace packdot

@@ -1,0 +1,66 @@
+#include "io/gguf_types.h"
+
+#include <array>
+#include <bit>
+#include <utility>
+
+#include "core/check.h"
+#include "io/input_file.h"
+
+namespace packdot::gguf {
+namespace {
+
+constexpr std::array<std::pair<uint32_t, TensorType>, 14> kUnsupportedTypes = {{
+    {9, {"q8_1", 32, 36}},
+    {16, {"iq2_xxs", 256, 66}},
+    {17, {"iq2_xs", 256, 74}},
+    {18, {"iq3_xxs", 256, 98}},
+    {19, {"iq1_s", 256, 50}},
+    {21, {"iq3_s", 256, 110}},
+    {22, {"iq2_s", 256, 82}},
+    {24, {"i8", 1, 1}},
+    {25, {"i16", 1, 2}},
+    {26, {"i32", 1, 4}},
+    {27, {"i64", 1, 8}},
+    {28, {"f64", 1, 8}},
+    {29, {"iq1_m", 256, 56}},
+    {36, {"i2_s", 1, 0}},
+}};
+
+}  // namespace
+
+uint64_t TensorType::nbytes(std::span<const int64_t> shape) const {
+  const int64_t cols = shape.empty() ? 1 : shape.back();
+  check(cols % block_elements == 0, "its rows of {} are not a multiple of the {} block of {}", cols,
+        name, block_elements);
+  return element_count(shape) / block_elements * block_bytes;
+}
+
+TensorType tensor_type(Format format) {
+  const FormatInfo& info = format_info(format);
+  return {info.name, info.block_elements, info.block_bytes, format};
+}
+
+TensorType tensor_type(uint32_t id) {
+  for (const FormatInfo& info : all_formats()) {
+    if (std::cmp_equal(info.gguf_id, id)) return tensor_type(info.format);
+  }
+  for (const auto& [known, type] : kUnsupportedTypes) {
+    if (known == id) return type;
+  }
+  fail("unknown tensor type {}", id);
+}
+
+int64_t alignment(const Metadata& metadata) {
+  const int64_t value = metadata.integer("general.alignment").value_or(32);
+  check(std::in_range<uint32_t>(value) && std::has_single_bit(static_cast<uint32_t>(value)),
+        "general.alignment must be a power of two, not {}", value);
+  return value;
+}
+
+std::string scale_name(std::string_view weight_name) {
+  if (!weight_name.ends_with(".weight")) return {};
+  return fmt::format("{}.scale", weight_name.substr(0, weight_name.rfind('.')));
+}
+
+}  // namespace packdot::gguf

@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <type_traits>
+#include <unordered_set>
+
+#include "core/check.h"
+#include "core/math.h"
+#include "io/gguf_types.h"
+#include "io/input_file.h"
+#include "io/output_file.h"
+#include "packdot/checkpoint.h"
+
+namespace packdot {
+namespace {
+
+class HeaderWriter {
+ public:
+  std::span<const std::byte> bytes() const { return std::as_bytes(std::span(bytes_)); }
+
+  template <class T>
+  requires std::is_arithmetic_v<T>
+  void put(T value) { bytes_.append(reinterpret_cast<const char*>(&value), sizeof(T)); }
+
+  void put(std::string_view text) {
+    put<uint64_t>(text.size());
+    bytes_ += text;
+  }
+
+  template <class T>
+  void put(const std::vector<T>& values) {
+    put<uint64_t>(values.size());
+    for (const T& value : values) put(value);
+  }
+
+  void put_entry(std::string_view key, const Metadata::Value& value) {
+    put(key);
+    if (value.index() >= gguf::kScalarKinds) put(gguf::kArrayId);
+    put(gguf::value_id(value.index() % gguf::kScalarKinds));
+    std::visit([&](const auto& stored) { put(stored); }, value);
+  }
+
+ private:
+  std::string bytes_{gguf::kMagic};
+};
+
+struct Record {
+  const CheckpointTensor* tensor;
+  Format format;
+  int64_t offset;
+  int64_t nbytes;
+};
+
+std::vector<Record> lay_out(const Checkpoint& checkpoint, int64_t alignment) {
+  std::vector<Record> records;
+  std::unordered_set<std::string_view> names;
+  int64_t offset = 0;
+  for (const CheckpointTensor& tensor : checkpoint.tensors) {
+    about("cannot write tensor " + tensor.name, [&] {
+      check(!tensor.name.empty() && tensor.name.size() <= gguf::kMostNameBytes,
+            "its name must have 1 to {} bytes", gguf::kMostNameBytes);
+      check(names.insert(tensor.name).second, "its name is a duplicate");
+      check(tensor.shape.size() <= gguf::kMostRank, "its rank is above {}", gguf::kMostRank);
+      const Format format = parse_format(tensor.type);
+      check(format_info(format).gguf_id >= 0, "GGUF files cannot hold {}", tensor.type);
+      const auto nbytes = static_cast<int64_t>(gguf::tensor_type(format).nbytes(tensor.shape));
+      records.push_back({&tensor, format, offset, nbytes});
+      offset += round_up(nbytes, alignment);
+    });
+  }
+  return records;
+}
+
+/// The metadata, made to say what id 42 means in this file.
+Metadata marked(Metadata metadata, const std::vector<Record>& records) {
+  const auto holds = [&](Format format) {
+    return std::ranges::count(records, format, &Record::format) > 0;
+  };
+  if (holds(Format::TQ2_0_G128)) {
+    check(!holds(Format::Q2_0), "q2_0 and tq2_0_g128 share an id, so one file cannot hold both");
+    metadata.set(gguf::kVersionKey, std::string(gguf::kScaleLastMark));
+  }
+  return metadata;
+}
+
+HeaderWriter header_of(const Metadata& metadata, const std::vector<Record>& records) {
+  HeaderWriter header;
+  header.put<uint32_t>(3);
+  header.put<uint64_t>(records.size());
+  header.put<uint64_t>(metadata.entries().size());
+  for (const auto& [key, value] : metadata.entries()) header.put_entry(key, value);
+  for (const Record& record : records) {
+    const std::vector<int64_t>& shape = record.tensor->shape;
+    header.put(record.tensor->name);
+    header.put<uint32_t>(shape.size());
+    std::for_each(shape.rbegin(), shape.rend(), [&](int64_t extent) { header.put(extent); });
+    header.put<uint32_t>(format_info(record.format).gguf_id);
+    header.put(record.offset);
+  }
+  return header;
+}
+
+}  // namespace
+
+void Checkpoint::save(const std::filesystem::path& path, const Progress& progress) const {
+  const int64_t alignment = gguf::alignment(metadata);
+  const std::vector<Record> records = lay_out(*this, alignment);
+  const int64_t total = records.empty() ? 0 : records.back().offset + records.back().nbytes;
+
+  OutputFile file(path);
+  const auto write_padded = [&](std::span<const std::byte> bytes) {
+    file.write(bytes);
+    file.write(std::vector<std::byte>(round_up(std::ssize(bytes), alignment) - bytes.size()));
+  };
+  write_padded(header_of(marked(metadata, records), records).bytes());
+  for (const auto& [tensor, format, offset, nbytes] : records) {
+    const PackedMatrix matrix = tensor->read();
+    check(matrix.format == format && std::ssize(matrix.data) == nbytes && !matrix.transposed,
+          "cannot write tensor {}: its data does not match its type and shape", tensor->name);
+    check(matrix.multiplier == 1.0F || find(gguf::scale_name(tensor->name)) != nullptr,
+          "cannot write tensor {}: its multiplier needs a .scale tensor", tensor->name);
+    write_padded(matrix.data);
+    if (progress) progress(path.filename().string(), offset + nbytes, total);
+  }
+  file.commit();
+}
+
+}  // namespace packdot

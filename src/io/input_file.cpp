@@ -1,0 +1,49 @@
+#include "io/input_file.h"
+
+#include <algorithm>
+
+#include "core/names.h"
+
+namespace packdot {
+
+std::shared_ptr<const MappedFile> map_input(const std::filesystem::path& path) {
+  auto file = std::make_shared<const MappedFile>(path);
+  const std::string name = path.string();
+  std::string start = lower_case(as_text(file->bytes()).substr(0, 256));
+  check(!start.empty(), "{} is empty", name);
+  start.erase(0, start.find_first_not_of(" \t\r\n\xEF\xBB\xBF"));
+  check(!start.starts_with("version https://git-lfs"),
+        "{} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`", name);
+  check(
+      !start.starts_with("<!doctype") && !start.starts_with("<html") && !start.starts_with("<?xml"),
+      "{} is an HTML or XML page, which a failed download left in place of the file", name);
+  return file;
+}
+
+int64_t element_count(std::span<const int64_t> shape) {
+  constexpr int64_t kMostElements = int64_t{1} << 48;
+  int64_t bound = 1;
+  int64_t count = 1;
+  for (const int64_t extent : shape) {
+    check(extent >= 0 && extent <= kMostElements / bound, "its shape overflows");
+    bound *= std::max<int64_t>(extent, 1);
+    count *= extent;
+  }
+  return count;
+}
+
+PackedMatrix StoredTensor::matrix() const {
+  check(format.has_value(), "tensor {} has the unsupported type {}", name, upper_case(type));
+  const auto release = [file = file, data = data](const void*) { file->release(data); };
+  return {.format = *format,
+          .rows = shape.empty() ? 1 : element_count(std::span(shape).first(shape.size() - 1)),
+          .cols = shape.empty() ? 1 : shape.back(),
+          .data = data,
+          .owner = std::shared_ptr<const void>(data.data(), release)};
+}
+
+CheckpointTensor StoredTensor::lazy() const {
+  return {name, shape, type, data.size(), [tensor = *this] { return tensor.matrix(); }};
+}
+
+}  // namespace packdot

@@ -1,0 +1,55 @@
+// What the readers of model files share.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/check.h"
+#include "core/memory.h"
+#include "packdot/checkpoint.h"
+
+namespace packdot {
+
+inline std::string_view as_text(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+/// Maps a file, refusing what a failed download leaves in its place: an empty file, a Git LFS
+/// pointer or a web page.
+std::shared_ptr<const MappedFile> map_input(const std::filesystem::path& path);
+
+/// Calls `work`, and puts `subject` before the message of any Error that it throws.
+template <class Work>
+auto about(std::string_view subject, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail("{}: {}", subject, error.what());
+  }
+}
+
+/// The product of the extents. Refuses one that is negative or beyond any file.
+int64_t element_count(std::span<const int64_t> shape);
+
+/// A tensor where its file has it.
+struct StoredTensor {
+  std::string name;
+  std::vector<int64_t> shape;    ///< slowest-varying first
+  std::string type;              ///< in lower case: "q4_k", "i8"
+  std::optional<Format> format;  ///< absent if packdot cannot compute with the type
+  std::span<const std::byte> data;
+  std::shared_ptr<const MappedFile> file;
+
+  /// The pages leave the resident set with the last copy of the result, so that loading a model
+  /// never holds both the file and the repacked weights.
+  PackedMatrix matrix() const;
+  CheckpointTensor lazy() const;
+};
+
+}  // namespace packdot
