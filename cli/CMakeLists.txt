@@ -1,0 +1,13 @@
+find_package(CLI11 2.1 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(packdot_cli ${sources})
+set_target_properties(packdot_cli PROPERTIES
+  OUTPUT_NAME packdot RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_property(SOURCE main.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
+# Optimising CLI11 is slow and gains nothing.
+set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
+target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 PkgConfig::utf8proc packdot_io packdot_runtime
+  $<TARGET_NAME_IF_EXISTS:packdot_text> $<TARGET_NAME_IF_EXISTS:packdot_models>)

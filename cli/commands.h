@@ -1,0 +1,18 @@
+// Each command is defined in the file of its name.
+#pragma once
+
+#include "arguments.h"
+
+namespace packdot::cli {
+
+void quantize_command(Arguments& arguments);
+void inspect_command(Arguments& arguments);
+void devices_command(Arguments& arguments);
+
+inline constexpr Command kCommands[] = {
+    {"quantize", "Write a model as a GGUF file of another type", quantize_command},
+    {"inspect", "List a model's metadata and tensors", inspect_command},
+    {"devices", "List the back ends, devices and SIMD targets", devices_command},
+};
+
+}  // namespace packdot::cli

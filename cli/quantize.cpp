@@ -1,0 +1,50 @@
+#include <filesystem>
+
+#include "commands.h"
+#include "core/check.h"
+#include "io/gguf_split.h"
+#include "io/recipe.h"
+#include "options.h"
+#include "terminal.h"
+
+namespace packdot::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Whether `file` is the model at `model`, one of its parts, or a file that its folder needs.
+bool belongs_to(const fs::path& file, const fs::path& model) {
+  std::error_code missing;
+  const auto is = [&](const fs::path& other) { return fs::equivalent(file, other, missing); };
+  if (const auto split = SplitName::parse(model.string())) {
+    for (int64_t i = 0; i < split->count; ++i) {
+      if (is(split->part(i))) return true;
+    }
+  }
+  for (const fs::path& entry : fs::directory_iterator(model, missing)) {
+    if (entry.extension() != ".gguf" && is(entry)) return true;
+  }
+  return is(model);
+}
+
+}  // namespace
+
+void quantize_command(Arguments& arguments) {
+  std::string model;
+  std::string output;
+  std::string type;
+  int threads = 0;
+  add_model(arguments, model);
+  arguments.add("OUT", &output, "The GGUF file to write");
+  arguments.add("--type", &type, "q4_k_m, or one type for all matrices: q8_0, q4_k, ...")
+      .required();
+  add_threads(arguments, threads);
+  arguments.parse();
+
+  check(format_info(Recipe(type).format()).gguf_id >= 0,
+        "GGUF files cannot hold {0}; use --type {0} when you run the model instead", type);
+  check(!belongs_to(output, model), "will not overwrite {}, which is the input", output);
+  open_checkpoint(model, type, threads).save(output, show_progress("writing"));
+}
+
+}  // namespace packdot::cli

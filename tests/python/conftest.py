@@ -1,0 +1,98 @@
+"""Fixtures for the tests that drive the built command.
+
+PACKDOT names the command and PACKDOT_LLAMA_CPP the folder of llama.cpp's programs. A test that
+lacks a download, a module or llama.cpp skips, or fails if PACKDOT_REQUIRE_ALL=1.
+"""
+
+import importlib
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def unavailable(reason):
+    if os.environ.get("PACKDOT_REQUIRE_ALL") == "1":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+class Packdot:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, *arguments, status=0, env=None, **options):
+        """Runs the command and checks its exit status, unless `status` is None.
+
+        `env` adds to the environment. Other options, such as `input`, go to subprocess.run.
+        """
+        options = {"encoding": "utf-8", "timeout": 600, **options}
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        result = subprocess.run(
+            [self.path, *map(str, arguments)],
+            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+            capture_output=True,
+            check=False,
+            **options,
+        )
+        assert status is None or result.returncode == status, result.stderr
+        return result
+
+    def refusal(self, *arguments, status=1, **options):
+        """Runs a command that must be refused, and returns the line that says why."""
+        lines = self(*arguments, status=status, **options).stderr.splitlines()
+        assert len(lines) == 1, lines
+        return lines[0]
+
+
+@pytest.fixture(scope="session")
+def packdot():
+    path = Path(os.environ.get("PACKDOT", Path(__file__).parents[2] / "build/packdot")).resolve()
+    assert path.is_file(), f"{path} is not built"
+    return Packdot(path)
+
+
+@pytest.fixture(scope="session")
+def need():
+    """need("torch") gives that module."""
+
+    def load(module):
+        try:
+            return importlib.import_module(module)
+        except ImportError as error:
+            return unavailable(f"{module} cannot be imported: {error}")
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def real_model(need):
+    """The folder of a small real chat model, in the Hugging Face cache."""
+    hub = need("huggingface_hub")
+    try:
+        return Path(
+            hub.snapshot_download(
+                REAL_MODEL,
+                allow_patterns=[
+                    "config.json",
+                    "generation_config.json",
+                    "*token*.json",
+                    "model.safetensors",
+                ],
+            )
+        )
+    except OSError as error:
+        return unavailable(f"{REAL_MODEL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's programs."""
+    folder = os.environ.get("PACKDOT_LLAMA_CPP")
+    if not folder or not Path(folder).is_dir():
+        unavailable("PACKDOT_LLAMA_CPP does not name the folder of llama.cpp's programs")
+    return Path(folder)
