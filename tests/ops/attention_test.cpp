@@ -1,0 +1,341 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/math.h"
+#include "ops/harness.h"
+#include "support/devices.h"
+
+namespace packdot {
+namespace {
+
+using enum DType;
+using enum Placing;
+using Ops = std::vector<Op>;
+
+constexpr int32_t kLargestIndex = std::numeric_limits<int32_t>::max();
+
+struct Span {
+  int queries;
+  int length;
+};
+
+struct AttentionCase {
+  std::vector<Span> sequences;
+  int heads = 4;
+  int kv_heads = 2;
+  int size = 64;
+  int page_tokens = 64;
+  int padding = 0;
+  DType in = F32;
+  DType out = F32;
+  Placing placing = Packed;
+  bool lse = true;
+  bool causal = true;
+  float scale = 0;
+  double q_size = 3;  ///< 3 gives scores a deviation of 1
+  bool bad_pages = false;
+  int table_pages = 0;  ///< 0: two more than the longest sequence needs
+};
+
+/// A case's operands. Pages are shuffled, and every cache row without a token is NaN.
+struct Batch {
+  explicit Batch(const AttentionCase& test) : test(test) {
+    Random random(test.size + test.sequences.size());
+    int64_t pages = 1;
+    int64_t longest = 0;
+    std::vector<int32_t> row_starts = {0};
+    std::vector<int32_t> key_counts;
+    for (const Span& span : test.sequences) {
+      const int64_t used = ceil_div(std::max(span.length, 0), test.page_tokens);
+      pages += used;
+      longest = std::max(longest, used);
+      row_starts.push_back(row_starts.back() + span.queries);
+      key_counts.push_back(span.length);
+    }
+    starts = Array::indices(row_starts);
+    lengths = Array::indices(key_counts);
+    q = Array::random(random, test.in, row_starts.back() + test.padding, test.heads * test.size,
+                      -test.q_size, test.q_size);
+    std::fill(q.values.begin() + row_starts.back() * q.cols, q.values.end(), NAN);
+    keys = values = Array::poison(F16, pages * test.kv_heads * test.page_tokens, test.size);
+    table = Array::poison(I32, lengths.cols, test.table_pages > 0 ? test.table_pages : longest + 2);
+    fill_pages(random, pages);
+  }
+
+  Attention stage_on(Stage& stage, const Tolerance& y_bound, const Tolerance& lse_bound) const {
+    const Array lse = test.lse ? Array::poison(F32, q.rows, test.heads) : Array{};
+    return {.q = stage.in(q, test.placing),
+            .cache = {stage.in(keys), stage.in(values), test.kv_heads, test.page_tokens},
+            .page_table = stage.in(table, test.placing),
+            .query_starts = stage.in(starts, test.placing),
+            .lengths = stage.in(lengths, test.placing),
+            .y = stage.out(Array::poison(test.out, q.rows, q.cols), test.placing, y_bound),
+            .lse = stage.out(lse, test.placing, lse_bound),
+            .scale = test.scale,
+            .causal = test.causal};
+  }
+
+  AttentionCase test;
+  Array q, keys, values, table, starts, lengths;
+
+ private:
+  void fill_pages(Random& random, int64_t pages) {
+    std::vector<int64_t> unused(pages);
+    std::iota(unused.begin(), unused.end(), 0);
+    for (int64_t i = 1; i < pages; ++i) std::swap(unused[i], unused[random() % (i + 1)]);
+    const int64_t outside[] = {-1, pages, kLargestIndex, -kLargestIndex};
+    for (int64_t s = 0; s < table.rows; ++s) {
+      for (int64_t i = 0; i < table.cols; ++i) {
+        const int64_t tokens = test.sequences[s].length - i * test.page_tokens;
+        if (tokens <= 0) {
+          // Past the end: the one page that is all NaN, or no page.
+          table.at(s, i) = static_cast<double>(i % 2 == 0 ? unused.front() : outside[s % 4]);
+        } else if (test.bad_pages && (s + i) % 3 == 0) {
+          table.at(s, i) = static_cast<double>(outside[(s + i) % 4]);
+        } else {
+          table.at(s, i) = static_cast<double>(unused.back());
+          fill_page(random, unused.back(), std::min<int64_t>(tokens, test.page_tokens));
+          unused.pop_back();
+        }
+      }
+    }
+  }
+
+  void fill_page(Random& random, int64_t page, int64_t tokens) {
+    for (int64_t head = 0; head < test.kv_heads; ++head) {
+      const int64_t first = (page * test.kv_heads + head) * test.page_tokens * test.size;
+      for (Array* array : {&keys, &values}) {
+        std::ranges::copy(Array::random(random, F16, tokens, test.size).values,
+                          array->values.begin() + first);
+      }
+    }
+  }
+};
+
+/// How far rounding can move each head's results, given keys and values within ±1.
+class Bounds {
+ public:
+  Bounds(const Batch& batch, Precision precision) : size_(batch.test.size) {
+    const AttentionCase& test = batch.test;
+    const float scale = test.scale != 0 ? test.scale : 1 / std::sqrt(static_cast<float>(size_));
+    // With q = 0 every probability is exactly 1, and the lse counts the keys.
+    const bool rounds = precision.half_operands && test.q_size > 0;
+    const double noise = kSigmas * (rounds ? rounding_noise(F16) : 0x1p-19);
+    lse_ = Array::of(F32, batch.q.rows, test.heads, [&](int64_t m, int64_t head) {
+      double energy = 0;
+      for (int64_t d = 0; d < size_; ++d) energy += std::pow(batch.q.at(m, head * size_ + d), 2);
+      return noise * (1 + std::abs(scale) * std::sqrt(energy));
+    });
+
+    // Errors in the probabilities p average out as √Σp², and ln Σp² = lse(2·scale) - 2·lse(scale).
+    Stage stage(reference_device());
+    Attention op = batch.stage_on(stage, {}, {});
+    op.lse = stage.out(lse_);
+    const auto lse_at = [&](float factor) {
+      op.scale = factor;
+      reference_device().run(op);
+      return stage.read(op.lse);
+    };
+    const Array once = lse_at(scale);
+    const Array twice = lse_at(2 * scale);
+    y_ = Array::of(F32, lse_.rows, lse_.cols, [&](int64_t m, int64_t head) {
+      if (std::isinf(once.at(m, head))) return 0.0;
+      return lse_.at(m, head) * std::exp(twice.at(m, head) / 2 - once.at(m, head));
+    });
+  }
+
+  Tolerance y() const {
+    return [this](int64_t m, int64_t col) { return y_.at(m, col / size_); };
+  }
+  Tolerance lse() const {
+    return [this](int64_t m, int64_t head) { return lse_.at(m, head); };
+  }
+
+ private:
+  int64_t size_;
+  Array lse_, y_;
+};
+
+void expect_attention(const Device& device, const AttentionCase& test) {
+  std::string spans;
+  for (const Span& span : test.sequences) spans += fmt::format(" {}/{}", span.queries, span.length);
+  SCOPED_TRACE(fmt::format("{} heads on {} of size {}, pages of {}, causal {}, queries/keys{}",
+                           test.heads, test.kv_heads, test.size, test.page_tokens, test.causal,
+                           spans));
+  const Batch batch(test);
+  const Bounds bounds(batch, Precision::of(device));
+  expect_matches_reference(device, [&](Stage& stage) -> Ops {
+    return {batch.stage_on(stage, bounds.y(), bounds.lse())};
+  });
+}
+
+const std::vector<Span> kDecode = {{1, 1}, {1, 64}, {1, 65}, {1, 200}};
+const std::vector<Span> kRagged = {{1, 130}, {37, 37}, {0, 20}, {3, 64}, {0, 0}, {18, 83}, {1, 1}};
+
+PACKDOT_DEVICE_SUITE(AttentionOp);
+
+TEST_P(AttentionOp, HeadRatiosAndSizes) {
+  const std::vector<AttentionCase> cases = {
+      {.heads = 2, .kv_heads = 2, .size = 2, .page_tokens = 16},
+      {.heads = 3, .kv_heads = 1, .size = 7, .in = F16, .out = BF16},
+      {.heads = 7, .kv_heads = 1, .size = 20, .page_tokens = 16, .placing = Misaligned},
+      {.heads = 32, .kv_heads = 1, .size = 32, .in = BF16, .out = F16, .lse = false},
+      {.heads = 9, .kv_heads = 3, .size = 64, .out = BF16, .placing = Strided, .lse = false},
+      {.heads = 2, .kv_heads = 2, .size = 80, .page_tokens = 128, .in = F16, .scale = 0.2F},
+      {.heads = 8, .kv_heads = 2, .size = 128, .placing = Strided},
+      {.heads = 2,
+       .kv_heads = 1,
+       .size = 128,
+       .page_tokens = 16,
+       .in = BF16,
+       .out = BF16,
+       .placing = Misaligned},
+      {.heads = 3, .kv_heads = 1, .size = 200, .scale = -0.05F},
+      {.heads = 4, .kv_heads = 1, .size = 256, .page_tokens = 128, .out = F16}};
+  for (AttentionCase test : cases) {
+    for (const auto& sequences : {kDecode, kRagged}) {
+      test.sequences = sequences;
+      expect_attention(device(), test);
+    }
+  }
+}
+
+TEST_P(AttentionOp, Prefill) {
+  expect_attention(device(), {.sequences = {{300, 300}}, .heads = 2, .kv_heads = 1});
+  expect_attention(device(), {.sequences = {{129, 200}}, .heads = 4, .kv_heads = 1, .size = 128});
+  expect_attention(device(), {.sequences = {{65, 65}, {64, 128}}, .size = 32, .padding = 63});
+}
+
+TEST_P(AttentionOp, LongCaches) {
+  for (const double q_size : {0, 3}) {
+    expect_attention(device(),
+                     {.sequences = {{1, 5000}}, .heads = 8, .size = 128, .q_size = q_size});
+    expect_attention(
+        device(),
+        {.sequences = {{1, 4097}, {1, 3}, {1, 1024}}, .page_tokens = 16, .q_size = q_size});
+    expect_attention(device(), {.sequences = {{19, 5000}, {1, 70}},
+                                .heads = 3,
+                                .kv_heads = 1,
+                                .size = 32,
+                                .q_size = q_size});
+  }
+}
+
+TEST_P(AttentionOp, ManySequences) {
+  AttentionCase test = {.size = 32, .page_tokens = 16, .padding = 6};
+  for (int s = 0; s < 150; ++s) test.sequences.push_back({s % 7 == 0 ? 0 : 1, 1 + s * 13 % 50});
+  expect_attention(device(), test);
+}
+
+TEST_P(AttentionOp, OptionsAndEdges) {
+  const std::vector<AttentionCase> cases = {
+      {.padding = 5},
+      {.causal = false},
+      {.q_size = 0},
+      {.q_size = 150},  // exp overflows unless the largest score is taken out
+      {.page_tokens = 16, .bad_pages = true},
+      {.causal = false, .bad_pages = true},
+      {.page_tokens = 16, .table_pages = 2},  // clamps the lengths
+      {.table_pages = 128}};
+  for (AttentionCase test : cases) {
+    for (const auto& sequences : {kDecode, kRagged}) {
+      test.sequences = sequences;
+      expect_attention(device(), test);
+    }
+  }
+}
+
+TEST_P(AttentionOp, QueriesThatSeeNothing) {
+  expect_attention(device(), {.sequences = {{1, 0}, {1, 9}, {1, -3}}});
+  expect_attention(device(), {.sequences = {{40, 7}, {2, 0}, {3, -70}}});
+  expect_attention(device(), {.sequences = {{40, 7}, {2, 0}}, .causal = false});
+  expect_attention(device(), {.sequences = {{0, 0}, {0, 5}}, .padding = 2});
+}
+
+/// The results are unspecified, so only guards and inputs are checked.
+TEST_P(AttentionOp, WildIndicesStayInBounds) {
+  const auto anything = [](int64_t, int64_t) { return INFINITY; };
+  for (const int queries : {1, 20}) {
+    Batch batch({.sequences = {{queries, 64}, {queries, 64}, {queries, 64}}, .table_pages = 1});
+    batch.lengths = Array::indices({kLargestIndex, -kLargestIndex - 1, 64});
+    for (const auto& starts : {std::vector{0, 1000, 2000, kLargestIndex},
+                               {-5, 2, 1, 3},
+                               {kLargestIndex, -kLargestIndex - 1, kLargestIndex, 0}}) {
+      batch.starts = Array::indices(starts);
+      Stage stage(device());
+      device().run(batch.stage_on(stage, anything, anything));
+      stage.expect_like(stage);
+    }
+  }
+}
+
+TEST_P(AttentionOp, KvAppend) {
+  struct Case {
+    int rows, kv_heads, size, page_tokens;
+    DType type;
+    Placing placing;
+  };
+  constexpr Case kCases[] = {{1, 8, 128, 64, F32, Packed},   {9, 1, 2, 16, F16, Misaligned},
+                             {17, 3, 7, 16, BF16, Strided},  {33, 2, 20, 128, F32, Misaligned},
+                             {129, 3, 64, 64, F32, Strided}, {65, 1, 256, 16, BF16, Packed}};
+  Random random(1);
+  for (const Case& test : kCases) {
+    SCOPED_TRACE(fmt::format("{} rows, head size {}", test.rows, test.size));
+    const int width = test.kv_heads * test.size;
+    const int64_t slot_count = round_up(2 * test.rows, test.page_tokens);
+    const Array kv = Array::random(random, test.type, test.rows, 2 * width, -1e5, 1e5);
+    const Array slots = Array::of(I32, 1, test.rows, [&](int64_t, int64_t m) {
+      const int64_t outside[] = {-1, slot_count, kLargestIndex};
+      return m % 3 == 2 ? outside[m / 3 % 3] : slot_count - 1 - m * 11 % slot_count;
+    });
+    const Array pool = Array::random(random, F16, slot_count * test.kv_heads, test.size);
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      const Tensor both = stage.in(kv, test.placing);
+      return {KvAppend{both.slice_cols(0, width),
+                       both.slice_cols(width, width),
+                       stage.in(slots, test.placing),
+                       {stage.out(pool), stage.out(pool), test.kv_heads, test.page_tokens}}};
+    });
+  }
+}
+
+/// One recording serves batches that differ in everything but their sizes.
+TEST_P(AttentionOp, ProgramsReadIndicesWhenTheyRun) {
+  const std::vector<std::vector<Span>> steps = {
+      {{1, 1}, {1, 1}, {1, 1}}, {{1, 700}, {0, 0}, {1, 66}}, {{2, 65}, {1, 9}, {0, 0}}};
+  for (const int rows : {3, 48}) {
+    const Batch full({.sequences = {{rows - 2, 704}, {1, 704}, {1, 704}}, .size = 32});
+    // Fewer keys leave less to average over, so only the lse's bound holds for every step.
+    const Bounds bounds(full, Precision::of(device()));
+    const auto y_bound = [&](int64_t m, int64_t col) { return bounds.lse()(m, col / 32); };
+    Stage actual(device());
+    Stage expected(reference_device());
+    const Attention recorded = full.stage_on(actual, y_bound, bounds.lse());
+    const Attention direct = full.stage_on(expected, {}, {});
+    const Program program = device().record({recorded});
+    Array table = full.table;
+    for (const auto& step : steps) {
+      const int first = step[0].queries * rows / 3;
+      const int second = first + step[1].queries;
+      const Array starts = Array::indices({0, first, second, second + step[2].queries});
+      const Array lengths = Array::indices({step[0].length, step[1].length, step[2].length});
+      std::ranges::rotate(table.values, table.values.begin() + table.cols);
+      for (const auto& [stage, op] : {std::pair{&actual, &recorded}, {&expected, &direct}}) {
+        stage->write(op->query_starts, starts);
+        stage->write(op->lengths, lengths);
+        stage->write(op->page_table, table);
+      }
+      program.run();
+      reference_device().run(direct);
+      actual.expect_like(expected);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace packdot

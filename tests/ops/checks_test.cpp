@@ -1,0 +1,160 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <vector>
+
+#include "packdot/device.h"
+#include "support/refusal.h"
+
+namespace packdot {
+namespace {
+
+using enum DType;
+
+/// Each test starts from a valid op and breaks one thing at a time.
+class OpChecks : public testing::Test {
+ protected:
+  Tensor tensor(int64_t rows, int64_t cols, DType type = F32) {
+    return buffers_.emplace_back(device_.allocate(type, rows, cols));
+  }
+  Matrix matrix(int64_t rows, int64_t cols) {
+    return device_.load(random_matrix(Format::Q8_0, rows, cols, 1));
+  }
+  Matrix mixed() {
+    return device_.load(
+        std::vector{random_matrix(Format::Q8_0, 3, 32, 1), random_matrix(Format::Q4_0, 3, 32, 1)});
+  }
+  KvPages cache() { return {tensor(64, 8, F16), tensor(64, 8, F16), 2, 16}; }
+
+  /// The message for `op` after `change`, or nothing if it is accepted.
+  template <class T, class Change>
+  std::string verdict(T op, Change change) {
+    change(op);
+    try {
+      device_.describe(op);
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  }
+
+  Device device_ = Device::open("reference");
+  std::vector<Buffer> buffers_;
+};
+
+#define EXPECT_VERDICT(change, message) \
+  EXPECT_EQ(verdict(valid, [&](auto& op) { change; }), message)
+
+TEST_F(OpChecks, Tensors) {
+  const SwiGlu valid = {tensor(3, 8), tensor(3, 4)};
+  EXPECT_VERDICT(op.x = {}, "swiglu: x is missing");
+  EXPECT_VERDICT(op.y.memory = nullptr, "swiglu: y is missing");
+  EXPECT_VERDICT(op.x.type = I32, "swiglu: x must be f32, f16 or bf16, not i32");
+  EXPECT_VERDICT(op.x.rows = -1, "swiglu: x is [-1, 8], but an extent must be 0 to 2147483647");
+  EXPECT_VERDICT(op.y.stride = 3, "swiglu: y cannot have a stride of 3 with 4 columns");
+  EXPECT_VERDICT(op.y.offset = -4, "swiglu: y has a negative offset, -4");
+  EXPECT_VERDICT(op.x.cols = 7, "swiglu: x has 7 columns, which is not a positive multiple of 2");
+  SwiGlu shifted = valid;
+  shifted.y.offset = 2;
+  EXPECT_TRUE(refuses([&] { device_.run(shifted); }, "not aligned to its 4-byte elements"));
+}
+
+TEST_F(OpChecks, OverlapIsJudgedByteByByte) {
+  const Tensor wide = tensor(4, 12);
+  const SwiGlu valid = {wide.slice_cols(0, 8), wide.slice_cols(8, 4)};
+  EXPECT_VERDICT(op.y = wide.slice_cols(8, 4), "");
+  EXPECT_VERDICT(op.y = wide.slice_cols(7, 4), "swiglu: y overlaps x");
+  EXPECT_VERDICT(op.y.stride = 13, "swiglu: y overlaps x");
+  EXPECT_VERDICT(op.y.stride = 24, "");
+}
+
+TEST_F(OpChecks, Linear) {
+  const Linear valid = {tensor(2, 32), matrix(6, 32), tensor(2, 6)};
+  const Device other = Device::open("reference");
+  EXPECT_VERDICT(op.weights = {}, "linear: weights is missing");
+  EXPECT_VERDICT(op.weights = other.load(random_matrix(Format::F16, 6, 32, 1)),
+                 "linear: weights was loaded on another device");
+  EXPECT_VERDICT(op.x = tensor(2, 64), "linear: x must be [2, 32], not [2, 64]");
+  EXPECT_VERDICT(op.y = tensor(3, 6), "linear: y must be [2, 6], not [3, 6]");
+  EXPECT_VERDICT(op.y = op.x.slice_cols(0, 6), "linear: y overlaps x");
+  EXPECT_VERDICT(op.norm.weight = tensor(1, 16),
+                 "linear: norm.weight must be [1, 32], not [1, 16]");
+  EXPECT_VERDICT((op.norm = {tensor(1, 32), -1}),
+                 "linear: eps must be finite and at least 0, not -1");
+  EXPECT_VERDICT(op.bias = tensor(1, 3), "linear: bias must be [1, 6], not [1, 3]");
+  EXPECT_VERDICT(op.gate = tensor(2, 6), "linear: gate must be [1, 6], not [2, 6]");
+  EXPECT_VERDICT(op.gate = op.y.slice_rows(1, 1), "linear: y overlaps gate");
+  EXPECT_VERDICT(op.residual = op.y, "");
+  EXPECT_VERDICT((op.residual = op.y).type = F16, "linear: y overlaps residual");
+  EXPECT_VERDICT(op.swiglu = true, "linear: y must be [2, 3], not [2, 6]");
+  EXPECT_VERDICT((op.swiglu = true, op.weights = matrix(5, 32)),
+                 "linear: swiglu needs an even number of weight rows, not 5");
+  EXPECT_VERDICT((op.swiglu = true, op.weights = mixed()),
+                 "linear: swiglu needs weights of one layout, not 2");
+}
+
+TEST_F(OpChecks, RowOps) {
+  {
+    const RmsNorm valid = {tensor(2, 8), tensor(2, 8), {tensor(1, 4)}};
+    EXPECT_VERDICT(op.y = op.x, "");
+    EXPECT_VERDICT(op.norm = {}, "rms_norm: norm.weight is missing");
+    EXPECT_VERDICT(op.norm.weight.cols = 3,
+                   "rms_norm: x has 8 columns, which is not a positive multiple of 3");
+  }
+  {
+    const Embed valid = {matrix(6, 32), tensor(1, 2, I32), tensor(2, 32)};
+    EXPECT_VERDICT(op.ids.type = F32, "embed: ids must be i32, not f32");
+    EXPECT_VERDICT(op.ids.cols = 1, "embed: y must be [1, 32], not [2, 32]");
+    EXPECT_VERDICT(op.table = mixed(), "embed: table must have one layout, not 2");
+  }
+  {
+    const GatherRows valid = {tensor(5, 4), tensor(1, 2, I32), tensor(2, 4)};
+    EXPECT_VERDICT(op.y = op.x.slice_rows(3, 2), "gather_rows: y overlaps x");
+  }
+  const Argmax valid = {tensor(2, 4), tensor(1, 2, I32)};
+  EXPECT_VERDICT(op.x.cols = 0, "argmax: x has 0 columns");
+  EXPECT_VERDICT(op.indices = tensor(2, 1, I32), "argmax: indices must be [1, 2], not [2, 1]");
+}
+
+TEST_F(OpChecks, QkNormRope) {
+  const QkNormRope valid = {tensor(2, 16), tensor(2, 8), tensor(1, 2, I32), tensor(1, 4)};
+  EXPECT_VERDICT(op.k = op.q, "qk_norm_rope: k overlaps q");
+  EXPECT_VERDICT(op.frequencies.type = F16, "qk_norm_rope: frequencies must be f32, not f16");
+  EXPECT_VERDICT(op.frequencies = tensor(1, 129),
+                 "qk_norm_rope: the head size must be 1 to 256, not 258");
+  EXPECT_VERDICT(op.k.cols = 4,
+                 "qk_norm_rope: k has 4 columns, which is not a positive multiple of 8");
+  EXPECT_VERDICT(op.magnitude = INFINITY, "qk_norm_rope: magnitude must be finite, not inf");
+  EXPECT_VERDICT(op.q_norm.weight = tensor(1, 16),
+                 "qk_norm_rope: q_norm.weight must be [1, 8], not [1, 16]");
+}
+
+TEST_F(OpChecks, KvAppend) {
+  const KvAppend valid = {tensor(2, 16), tensor(2, 16), tensor(1, 2, I32), cache()};
+  EXPECT_VERDICT(op.v.cols = 8, "kv_append: v must be [2, 16], not [2, 8]");
+  EXPECT_VERDICT(op.cache.values = op.cache.keys, "kv_append: cache.values overlaps cache.keys");
+  EXPECT_VERDICT(op.cache.keys.type = BF16, "kv_append: cache.keys must be f16, not bf16");
+  EXPECT_VERDICT(op.cache.kv_heads = 0, "kv_append: cache.kv_heads must be positive, not 0");
+  EXPECT_VERDICT(op.cache.page_tokens = 24,
+                 "kv_append: cache.page_tokens must be a power of two from 16, not 24");
+  EXPECT_VERDICT(
+      op.cache.page_tokens = 64,
+      "kv_append: cache.keys has 64 rows, which is not a positive multiple of a page's 128");
+  EXPECT_VERDICT(
+      op.cache.values.stride = 9,
+      "kv_append: the cache must be contiguous, but its 8 columns have strides of 8 and 9");
+}
+
+TEST_F(OpChecks, Attention) {
+  const Attention valid = {tensor(3, 32),     cache(),           tensor(2, 2, I32),
+                           tensor(1, 3, I32), tensor(1, 2, I32), tensor(3, 32)};
+  EXPECT_VERDICT(op.q.cols = 24, "attention: 3 heads are not a multiple of 2 KV heads");
+  EXPECT_VERDICT(op.y = op.q, "attention: y overlaps q");
+  EXPECT_VERDICT(op.query_starts.cols = 2, "attention: query_starts must be [1, 3], not [1, 2]");
+  EXPECT_VERDICT(op.page_table.cols = 0, "attention: page_table is [2, 0], which is empty");
+  EXPECT_VERDICT(op.lse = tensor(3, 2), "attention: lse must be [3, 4], not [3, 2]");
+  EXPECT_VERDICT(op.scale = INFINITY, "attention: scale must be finite, not inf");
+}
+
+}  // namespace
+}  // namespace packdot
