@@ -1,0 +1,78 @@
+#include "bench.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "terminal.h"
+
+namespace packdot::cli {
+namespace {
+
+constexpr Command kBenchmarks[] = {
+    {"linear", "Time a matrix multiplication on packed weights", bench_linear_command},
+};
+
+std::string json_line(const std::vector<Field>& fields) {
+  nlohmann::ordered_json object;
+  for (const Field& field : fields) {
+    std::visit([&](const auto& value) { object[std::string(field.key)] = value; }, field.value);
+  }
+  return object.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
+}
+
+std::string cell_text(const Field& field) {
+  if (const auto* text = std::get_if<std::string>(&field.value)) return printable(*text);
+  if (const auto* count = std::get_if<int64_t>(&field.value)) return std::to_string(*count);
+  const double real = std::get<double>(field.value);
+  return fmt::format("{:.{}f}", real, real < 1 ? 4 : real < 100 ? 2 : 1);
+}
+
+/// Text goes to the left and numbers to the right, in widths that do not depend on later rows.
+std::string table_line(const std::vector<Field>& fields, bool headings) {
+  std::string line;
+  for (const Field& field : fields) {
+    if (field.heading.empty()) continue;
+    const std::string text = headings ? std::string(field.heading) : cell_text(field);
+    if (std::holds_alternative<std::string>(field.value)) {
+      line += fmt::format("{:<11}  ", text);
+    } else {
+      line += fmt::format("{:>{}}  ", text, std::max<size_t>(field.heading.size(), 7));
+    }
+  }
+  return line.substr(0, line.find_last_not_of(' ') + 1);
+}
+
+}  // namespace
+
+double seconds_of(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double median_of(int repetitions, const std::function<double()>& measure) {
+  std::vector<double> samples(repetitions);
+  std::ranges::generate(samples, measure);
+  std::ranges::sort(samples);
+  return (samples[(repetitions - 1) / 2] + samples[repetitions / 2]) / 2;
+}
+
+Results::Results(Arguments& arguments) {
+  arguments.add("--json", &json_, "Print a JSON object a line, in place of the table");
+}
+
+void Results::print(const std::vector<Field>& fields) {
+  if (!json_ && !started_) fmt::print("{}\n", table_line(fields, true));
+  started_ = true;
+  fmt::print("{}\n", json_ ? json_line(fields) : table_line(fields, false));
+  std::fflush(stdout);
+}
+
+void bench_command(Arguments& arguments) { arguments.dispatch(kBenchmarks); }
+
+}  // namespace packdot::cli

@@ -1,0 +1,43 @@
+// What the benchmarks share. Each is defined in bench_NAME.cpp.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "arguments.h"
+
+namespace packdot::cli {
+
+void bench_model_command(Arguments& arguments);
+void bench_linear_command(Arguments& arguments);
+
+double seconds_of(const std::function<void()>& work);
+
+/// The median of `repetitions` calls.
+double median_of(int repetitions, const std::function<double()>& measure);
+
+struct Field {
+  std::string_view key;      ///< in JSON
+  std::string_view heading;  ///< in the table; if it is empty, only JSON has the field
+  std::variant<std::string, int64_t, double> value;
+};
+
+/// Prints results as they come: the rows of a table, or with --json an object a line.
+class Results {
+ public:
+  explicit Results(Arguments& arguments);
+  Results(const Results&) = delete;
+  Results& operator=(const Results&) = delete;
+
+  void print(const std::vector<Field>& fields);
+
+ private:
+  bool json_ = false;
+  bool started_ = false;
+};
+
+}  // namespace packdot::cli

@@ -1,0 +1,145 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <random>
+
+#include "bench.h"
+#include "core/check.h"
+#include "core/floats.h"
+#include "core/math.h"
+#include "core/names.h"
+#include "formats/catalog.h"
+#include "options.h"
+#include "terminal.h"
+
+namespace packdot::cli {
+namespace {
+
+/// A sample lasts at least this long, so that launching and waiting are no part of it.
+constexpr double kSampleSeconds = 0.02;
+constexpr int64_t kMostCopies = 4096;
+
+bool runs_on_host(const Device& device) {
+  const std::string name = device.info().name;
+  return name.starts_with("cpu") || name == "reference";
+}
+
+/// Weights of this size, read in turn, always come from memory.
+int64_t rotation_bytes(const Device& device) {
+  constexpr int64_t kMegabyte = 1 << 20;
+  if (!runs_on_host(device)) return 256 * kMegabyte;
+  return std::max<int64_t>(96 * kMegabyte, 3 * sysconf(_SC_LEVEL3_CACHE_SIZE));
+}
+
+std::vector<Matrix> load_copies(const Device& device, const PackedMatrix& weights) {
+  std::vector<Matrix> copies = {device.load(weights)};
+  const int64_t count = ceil_div(rotation_bytes(device), static_cast<int64_t>(copies[0].nbytes()));
+  if (count > kMostCopies) report("warning: a matrix this small may stay in cache");
+  while (std::ssize(copies) < std::min(count, kMostCopies)) copies.push_back(device.load(weights));
+  return copies;
+}
+
+Buffer random_activations(const Device& device, DType type, int64_t rows, int64_t cols) {
+  Buffer buffer = device.allocate(type, rows, cols);
+  std::vector<std::byte> bytes(rows * cols * size_of(type));
+  std::minstd_rand random;
+  std::normal_distribution<float> normal;
+  for (int64_t i = 0; i < rows * cols; ++i) store_float(bytes.data(), type, i, normal(random));
+  device.upload(buffer, bytes);
+  return buffer;
+}
+
+double seconds_per_run(const Device& device, const Program& program, int repetitions) {
+  const auto sample = [&](int runs) {
+    const double seconds = seconds_of([&] {
+      for (int run = 0; run < runs; ++run) program.run();
+      device.synchronize();
+    });
+    return seconds / runs;
+  };
+  int runs = 1;
+  sample(runs);
+  while (sample(runs) * runs < kSampleSeconds) runs *= 2;
+  return median_of(repetitions, [&] { return sample(runs); });
+}
+
+std::optional<DType> parse_input(const std::string& name) {
+  if (name.empty()) return std::nullopt;
+  for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
+    if (lower_case(name) == name_of(type)) return type;
+  }
+  throw UsageError(fmt::format("--input must be f32, f16 or bf16, not '{}'", name));
+}
+
+std::vector<Format> parse_formats(std::string_view list) {
+  std::vector<Format> formats;
+  for (size_t first = 0, end = 0; first <= list.size(); first = end + 1) {
+    end = std::min(list.find(',', first), list.size());
+    formats.push_back(parse_format(list.substr(first, end - first)));
+  }
+  return formats;
+}
+
+}  // namespace
+
+void bench_linear_command(Arguments& arguments) {
+  std::string types;
+  std::vector<int> batches = {1};
+  int n = 4096;
+  int k = 4096;
+  std::string input_name;
+  int repetitions = 5;
+  QuantizeOptions options;
+  arguments.add("--type", &types, "Weight formats, separated by commas").required();
+  arguments.add("-m", &batches, "Rows of activations, separated by commas").range(1);
+  arguments.add("-n", &n, "Outputs").range(1);
+  arguments.add("-k", &k, "Inputs").range(1);
+  arguments.add("--input", &input_name,
+                "f32, f16 or bf16, for the output too (default: f32 on a CPU, else the fastest)");
+  arguments.add("--group", &options.group, "Inputs that share a scale in q4_zp and q4_zp_t");
+  arguments.add("-r,--repetitions", &repetitions, "Samples to take the median of").range(1, 1e6);
+  const DeviceArguments device_arguments(arguments);
+  Results results(arguments);
+  arguments.parse();
+
+  const std::optional<DType> input = parse_input(input_name);
+  const std::vector<Format> formats = parse_formats(types);
+  for (const Format format : formats) {
+    packed_sizes({.format = format, .rows = n, .cols = k, .group = options.group});
+  }
+  const Device device = device_arguments.open();
+  options.threads = device_arguments.threads;
+
+  for (const Format format : formats) {
+    const PackedMatrix weights = random_matrix(format, n, k, 1, options);
+    const std::vector<Matrix> copies = load_copies(device, weights);
+    const DType type =
+        input.value_or(runs_on_host(device) ? DType::F32 : copies[0].preferred_input());
+    for (const int64_t m : batches) {
+      const Buffer x = random_activations(device, type, m, k);
+      const Buffer y = device.allocate(type, m, n);
+      std::vector<Op> ops;
+      ops.reserve(copies.size());
+      for (const Matrix& copy : copies) ops.emplace_back(Linear{.x = x, .weights = copy, .y = y});
+      const double seconds = seconds_per_run(device, device.record(ops), repetitions) /
+                             static_cast<double>(ops.size());
+      const auto bytes =
+          static_cast<double>(weights.nbytes() + m * (int64_t{n} + k) * size_of(type));
+      results.print({{"type", "type", std::string(format_info(format).name)},
+                     {"input", "input", std::string(name_of(type))},
+                     {"m", "m", m},
+                     {"n", "n", n},
+                     {"k", "k", k},
+                     {"microseconds", "microseconds", 1e6 * seconds},
+                     {"gigabytes_per_second", "GB/s", 1e-9 * bytes / seconds},
+                     {"tflops", "TFLOPS", 2e-12 * static_cast<double>(m) * n * k / seconds},
+                     {"copies", "", std::ssize(copies)},
+                     {"device", "device", device.info().name},
+                     {"kernel", "kernel", device.describe(ops[0])}});
+    }
+  }
+}
+
+}  // namespace packdot::cli
