@@ -1,0 +1,359 @@
+#include "io/hf_tokenizer.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/check.h"
+#include "io/input_file.h"
+#include "io/json_file.h"
+#include "io/tokenizer_keys.h"
+
+namespace packdot {
+namespace {
+
+namespace fs = std::filesystem;
+namespace keys = tokenizer_keys;
+using keys::TokenType;
+using nlohmann::json;
+
+/// A member, or null if there is none.
+const json& member(const json& object, std::string_view name) {
+  static const json kNull;
+  const auto found = object.find(std::string(name));
+  return found == object.end() ? kNull : *found;
+}
+
+bool is_type(const json& step, const char* type) { return member(step, "type") == type; }
+
+json read_optional(const fs::path& path) {
+  return fs::exists(path) ? read_json_file(path) : json::object();
+}
+
+/// The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened.
+std::vector<json> steps_of(const json& stage, std::string_view children) {
+  if (!is_type(stage, "Sequence")) {
+    return stage.is_null() ? std::vector<json>() : std::vector<json>(1, stage);
+  }
+  std::vector<json> steps;
+  for (const json& child : member(stage, children)) {
+    std::ranges::move(steps_of(child, children), std::back_inserter(steps));
+  }
+  return steps;
+}
+
+[[noreturn]] void refuse(std::string_view stage, const json& step) {
+  fail("the {} {:.300} is not supported", stage, step.dump(-1, ' ', true));
+}
+
+class TokenTable {
+ public:
+  TokenTable(const json& tokenizer, int64_t size)
+      : vocab_(member(member(tokenizer, "model"), "vocab")) {
+    check(size <= keys::kMaxTokens, "the model has {} tokens; the limit is {}", size,
+          keys::kMaxTokens);
+    check(vocab_.is_object(), "model.vocab is missing");
+    spellings_.resize(size);
+    types_.resize(size, TokenType::Unused);
+    for (const auto& [spelling, id] : vocab_.items()) {
+      put(id, spelling, TokenType::Normal);
+    }
+    for (const json& added : member(tokenizer, "added_tokens")) {
+      put(added.at("id"), added.at("content"),
+          member(added, "special") == true ? TokenType::Control : TokenType::UserDefined);
+    }
+  }
+
+  size_t size() const { return spellings_.size(); }
+
+  /// Finds a token of the BPE model, quickly.
+  std::optional<uint32_t> merged(const std::string& spelling) const {
+    const json& id = member(vocab_, spelling);
+    return id.is_null() ? std::nullopt : std::optional(id.get<uint32_t>());
+  }
+
+  /// Finds any token, given as its text or as an object with that "content".
+  std::optional<uint32_t> named(const json& token) const {
+    const json& content = token.is_object() ? member(token, "content") : token;
+    if (!content.is_string() || content == "") {
+      return std::nullopt;
+    }
+    const auto found = std::ranges::find(spellings_, content.get<std::string>());
+    return numbered(found - spellings_.begin());
+  }
+
+  /// Leaves out ids that the model cannot produce: configurations often keep a class's defaults.
+  std::optional<uint32_t> numbered(const json& id) const {
+    const int64_t index = id.is_number_integer() ? id.get<int64_t>() : -1;
+    return index >= 0 && index < std::ssize(spellings_) ? std::optional<uint32_t>(index)
+                                                        : std::nullopt;
+  }
+
+  void retype(std::optional<uint32_t> id, TokenType type) {
+    if (id) {
+      types_[*id] = type;
+    }
+  }
+
+  void write(Metadata& metadata) const {
+    std::vector<std::string> spellings = spellings_;
+    std::vector<int32_t> types;
+    for (size_t id = 0; id < size(); ++id) {
+      types.push_back(static_cast<int32_t>(types_[id]));
+      if (types_[id] == TokenType::Unused) {
+        spellings[id] = fmt::format("[PAD{}]", id);  // llama.cpp needs them to be distinct
+      }
+    }
+    metadata.set(keys::kTokens, std::move(spellings));
+    metadata.set(keys::kTypes, std::move(types));
+  }
+
+ private:
+  void put(const json& id, const std::string& spelling, TokenType type) {
+    const auto index = numbered(id);
+    if (!index) {
+      fail("the token id {} does not fit the model's vocabulary of {}", id.dump(), size());
+    }
+    spellings_[*index] = spelling;
+    types_[*index] = type;
+  }
+
+  const json& vocab_;
+  std::vector<std::string> spellings_;
+  std::vector<TokenType> types_;
+};
+
+/// Older files write a merge as "left right", newer ones as a pair.
+std::pair<std::string, std::string> halves(const json& merge) {
+  if (merge.is_array()) {
+    return {merge.at(0).get<std::string>(), merge.at(1).get<std::string>()};
+  }
+  const auto text = merge.get<std::string>();
+  const size_t space = text.find(' ', 1);
+  check(space != std::string::npos, "a merge is not two tokens");
+  return {text.substr(0, space), text.substr(space + 1)};
+}
+
+const keys::PreTokenizer& recognise(const json& stage) {
+  std::vector<std::string> patterns;
+  for (const json& step : steps_of(stage, "pretokenizers")) {
+    const json& regex = member(member(step, "pattern"), "Regex");
+    if (is_type(step, "ByteLevel") && member(step, "add_prefix_space") != true) {
+      if (member(step, "use_regex") != false) {
+        patterns.emplace_back(keys::kGpt2Pattern);
+      }
+    } else if (is_type(step, "Digits") && member(step, "individual_digits") == true) {
+      patterns.emplace_back(keys::kDigitPattern);
+    } else if (is_type(step, "Split") && regex.is_string() &&
+               member(step, "behavior") == "Isolated" && member(step, "invert") != true) {
+      patterns.push_back(regex);
+    } else {
+      refuse("pre-tokenizer", step);
+    }
+  }
+  for (const keys::PreTokenizer& pre : keys::kPreTokenizers) {
+    patterns.resize(std::max(patterns.size(), pre.patterns.size()));
+    if (std::ranges::equal(patterns, pre.patterns, std::equal_to())) {
+      return pre;
+    }
+  }
+  refuse("pre-tokenizer", stage);
+}
+
+void import_byte_level(const json& tokenizer, Metadata& metadata) {
+  const keys::PreTokenizer& pre = recognise(member(tokenizer, "pre_tokenizer"));
+  metadata.set(keys::kModel, std::string(keys::kByteLevelModel));
+  metadata.set(keys::kPre, std::string(pre.names[0]));
+
+  const std::vector<json> normalizers = steps_of(member(tokenizer, "normalizer"), "normalizers");
+  for (const json& step : normalizers) {
+    if (!is_type(step, "NFC")) {
+      refuse("normalizer", step);
+    }
+  }
+  if (const bool nfc = !normalizers.empty(); nfc != pre.nfc) {
+    metadata.set(keys::kNfc, nfc);
+  }
+  const json& model = member(tokenizer, "model");
+  if (const bool whole = member(model, "ignore_merges") == true; whole != pre.whole_pieces) {
+    metadata.set(keys::kWholePieces, whole);
+  }
+  std::vector<std::string> merges;
+  for (const json& merge : model.at("merges")) {
+    const auto [left, right] = halves(merge);
+    merges.push_back(left + ' ' + right);
+  }
+  metadata.set(keys::kMerges, std::move(merges));
+}
+
+/// Spaces are marked either by normalizers or, in newer files, by a Metaspace pre-tokenizer.
+void import_space_rules(const json& tokenizer, Metadata& metadata) {
+  const std::string mark(keys::kSpaceMark);
+  bool marked = false;
+  bool prefix = false;
+  for (const json& step : steps_of(member(tokenizer, "normalizer"), "normalizers")) {
+    if (is_type(step, "Prepend") && member(step, "prepend") == mark) {
+      prefix = true;
+    } else if (is_type(step, "Replace") && member(member(step, "pattern"), "String") == " " &&
+               member(step, "content") == mark) {
+      marked = true;
+    } else {
+      refuse("normalizer", step);
+    }
+  }
+  const auto spans_words = [&] {
+    const auto& vocab = tokenizer.at("model").at("vocab").get_ref<const json::object_t&>();
+    return std::ranges::any_of(
+        vocab, [&](const auto& token) { return token.first.find(mark, 1) != std::string::npos; });
+  };
+  for (const json& step : steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers")) {
+    if (!is_type(step, "Metaspace") || member(step, "replacement") != mark ||
+        (member(step, "split") != false && spans_words())) {
+      refuse("pre-tokenizer", step);
+    }
+    marked = true;
+    const std::string scheme = step.value("prepend_scheme", "always");
+    if (!prefix && scheme != "never" && member(step, "add_prefix_space") != false) {
+      prefix = true;
+      metadata.set(keys::kPrependScheme, scheme);
+    }
+  }
+  check(marked, "only byte-level and SentencePiece BPE are supported, and this is neither");
+  metadata.set(keys::kAddSpacePrefix, prefix);
+}
+
+void import_sentence_piece(const json& tokenizer, TokenTable& table, Metadata& metadata) {
+  metadata.set(keys::kModel, std::string(keys::kSentencePieceModel));
+  import_space_rules(tokenizer, metadata);
+  const json& model = member(tokenizer, "model");
+  // A token's score is minus the rank of the first merge that forms it.
+  const json& merges = model.at("merges");
+  std::vector<float> scores(table.size(), -static_cast<float>(merges.size()));
+  for (size_t rank = merges.size(); rank-- > 0;) {
+    const auto [left, right] = halves(merges.at(rank));
+    if (const auto id = table.merged(left + right)) {
+      scores[*id] = -static_cast<float>(rank);
+    }
+  }
+  metadata.set(keys::kScores, std::move(scores));
+  for (int byte = 0; byte < 256 && member(model, "byte_fallback") == true; ++byte) {
+    table.retype(table.merged(fmt::format("<0x{:02X}>", byte)), TokenType::Byte);
+  }
+  table.retype(table.named(member(model, "unk_token")), TokenType::Unknown);
+}
+
+/// The token that the post-processor puts before a text, or null.
+json leading_token(const json& tokenizer) {
+  for (const json& step : steps_of(member(tokenizer, "post_processor"), "processors")) {
+    if (is_type(step, "TemplateProcessing")) {
+      return member(member(step.at("single").at(0), "SpecialToken"), "id");
+    }
+  }
+  return {};
+}
+
+void import_special_tokens(const fs::path& folder, const json& tokenizer, const json& config,
+                           const TokenTable& table, Metadata& metadata) {
+  json model = read_optional(folder / "config.json");
+  const json generation = read_optional(folder / "generation_config.json");
+  for (const auto& [name, value] : generation.items()) {
+    if (!value.is_null()) {
+      model[name] = value;
+    }
+  }
+  const auto set = [&](std::string_view key, std::optional<uint32_t> id,
+                       std::optional<uint32_t> otherwise = {}) {
+    if (id || otherwise) {
+      metadata.set(key, id ? *id : *otherwise);
+    }
+  };
+  const json leading = leading_token(tokenizer);
+  set(keys::kBos, table.named(leading.is_null() ? member(config, "bos_token") : leading),
+      table.numbered(member(model, "bos_token_id")));
+  const json& add_bos = member(config, "add_bos_token");
+  metadata.set(keys::kAddBos, add_bos.is_boolean() ? add_bos == true : !leading.is_null());
+  set(keys::kUnknown, table.named(member(member(tokenizer, "model"), "unk_token")),
+      table.named(member(config, "unk_token")));
+  set(keys::kPadding, table.named(member(config, "pad_token")));
+
+  std::vector<int32_t> ends;
+  const auto add_end = [&](std::optional<uint32_t> id) {
+    if (id && std::ranges::count(ends, static_cast<int32_t>(*id)) == 0) {
+      ends.push_back(static_cast<int32_t>(*id));
+    }
+  };
+  add_end(table.named(member(config, "eos_token")));
+  for (const json& id : member(model, "eos_token_id")) {  // a lone number iterates as itself
+    add_end(table.numbered(id));
+  }
+  if (!ends.empty()) {
+    set(keys::kEos, ends.front());
+  }
+  if (ends.size() > 1) {
+    set(keys::kEot, ends.back());
+    metadata.set(keys::kAllEos, std::move(ends));
+  }
+}
+
+void import_chat_template(const fs::path& folder, const json& config, Metadata& metadata) {
+  if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
+    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+    const auto file = map_input(path);
+    std::string_view source = as_text(file->bytes());
+    source.remove_prefix(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+    metadata.set(keys::kChatTemplate, std::string(source));
+    return;
+  }
+  const json own_file = read_optional(folder / "chat_template.json");
+  // Either one template or a list of named ones.
+  for (const json& entry : member(own_file.empty() ? config : own_file, "chat_template")) {
+    if (entry.is_string() || member(entry, "name") == "default") {
+      metadata.set(keys::kChatTemplate,
+                   (entry.is_string() ? entry : entry.at("template")).get<std::string>());
+    }
+  }
+}
+
+TokenTable import_model(const json& tokenizer, int64_t vocabulary, Metadata& metadata) {
+  const json& model = member(tokenizer, "model");
+  if (!is_type(model, "BPE") && !(member(model, "type").is_null() && model.contains("merges"))) {
+    refuse("tokenizer model", member(model, "type"));
+  }
+  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    check(member(model, affix).is_null() || member(model, affix) == "", "{} is not supported",
+          affix);
+  }
+  TokenTable table(tokenizer, vocabulary);
+  if (std::ranges::any_of(steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers"),
+                          [](const json& step) { return is_type(step, "ByteLevel"); })) {
+    import_byte_level(tokenizer, metadata);
+  } else {
+    import_sentence_piece(tokenizer, table, metadata);
+  }
+  table.write(metadata);
+  return table;
+}
+
+}  // namespace
+
+void import_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& metadata) {
+  const fs::path path = folder / "tokenizer.json";
+  if (!fs::exists(path)) {
+    return;
+  }
+  const json tokenizer = read_json_file(path);
+  json config = read_optional(folder / "special_tokens_map.json");
+  config.update(read_optional(folder / "tokenizer_config.json"));
+  try {
+    const TokenTable table =
+        about(path.string(), [&] { return import_model(tokenizer, vocabulary, metadata); });
+    import_special_tokens(folder, tokenizer, config, table, metadata);
+    import_chat_template(folder, config, metadata);
+  } catch (const json::exception& error) {
+    fail("the tokenizer in {} is malformed: {}", folder.string(), error.what());
+  }
+}
+
+}  // namespace packdot

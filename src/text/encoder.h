@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "packdot/metadata.h"
+#include "text/vocabulary.h"
+
+namespace packdot {
+
+/// One family of tokenizers: how it spells tokens, and how it encodes the text between added ones.
+class Encoder {
+ public:
+  Encoder(const Metadata& metadata, Unspell unspell) : vocabulary_(metadata, unspell) {}
+  virtual ~Encoder() = default;
+
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+  /// Whether texts begin with the start token, where the metadata does not say.
+  virtual bool adds_start() const = 0;
+  /// Whether a space is put before a text.
+  virtual bool adds_space() const = 0;
+  /// Appends the tokens of a stretch that is not empty. It is `first` if it begins the whole text.
+  virtual void encode(std::string_view text, bool first, std::vector<Token>& tokens) const = 0;
+
+ private:
+  Vocabulary vocabulary_;
+};
+
+std::unique_ptr<Encoder> byte_level_encoder(const Metadata& metadata);
+std::unique_ptr<Encoder> sentence_piece_encoder(const Metadata& metadata);
+
+}  // namespace packdot

@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <array>
+#include <bitset>
+#include <cmath>
+
+#include "core/check.h"
+#include "text/encoder.h"
+#include "text/merger.h"
+#include "text/unicode.h"
+
+namespace packdot {
+namespace {
+
+namespace keys = tokenizer_keys;
+
+std::string unspell(std::string_view spelling) {
+  return replace_all(spelling, keys::kSpaceMark, " ");
+}
+
+size_t byte_pair(std::string_view text, size_t second) {
+  return static_cast<uint8_t>(text[second - 1]) << 8 | static_cast<uint8_t>(text[second]);
+}
+
+class SentencePieceEncoder final : public Encoder {
+ public:
+  explicit SentencePieceEncoder(const Metadata& metadata)
+      : Encoder(metadata, unspell),
+        scores_(metadata.reals(keys::kScores).value_or(std::vector<float>())),
+        unknown_(vocabulary().named(metadata, keys::kUnknown).value_or(kNoToken)),
+        adds_space_(metadata.boolean(keys::kAddSpacePrefix).value_or(true)),
+        prepend_scheme_(metadata.text(keys::kPrependScheme).value_or("")) {
+    check(std::ssize(scores_) == vocabulary().size(), "{} has {} entries for {} tokens",
+          keys::kScores, scores_.size(), vocabulary().size());
+    byte_tokens_.fill(kNoToken);
+    for (Token token = 0; token < vocabulary().size(); ++token) {
+      check(!std::isnan(scores_[token]), "the score of token {} is not a number", token);
+      const std::string& bytes = vocabulary().bytes(token);
+      if (vocabulary().type(token) == TokenType::Byte) {
+        byte_tokens_[static_cast<uint8_t>(bytes[0])] = token;
+      }
+      for (size_t i = 1; i < bytes.size(); ++i) {
+        joinable_.set(byte_pair(bytes, i));
+      }
+    }
+  }
+
+  bool adds_start() const override { return true; }
+  bool adds_space() const override { return adds_space_; }
+
+  void encode(std::string_view stretch, bool first, std::vector<Token>& tokens) const override {
+    std::string spaced = unspell(stretch);
+    if (adds_space_ &&
+        (prepend_scheme_.empty() || (spaced[0] != ' ' && (first || prepend_scheme_ == "always")))) {
+      spaced.insert(spaced.begin(), ' ');
+    }
+    const std::string_view text = spaced;
+    const auto find = [&](const Symbol& left, const Symbol& right) {
+      const Token token = vocabulary().find(text.substr(left.begin, right.end - left.begin));
+      return token == kNoToken ? std::nullopt : std::optional(Merge{-scores_[token], token});
+    };
+    const auto emit = [&](const Symbol& symbol) {
+      if (symbol.token != kNoToken) {
+        tokens.push_back(symbol.token);
+      } else {
+        fall_back(text.substr(symbol.begin, symbol.end - symbol.begin), tokens);
+      }
+    };
+    Merger merger;
+    for (int32_t begin = 0; begin < std::ssize(text);) {
+      const auto end = static_cast<int32_t>(begin + first_char(text.substr(begin)).size);
+      merger.push({vocabulary().find(text.substr(begin, end - begin)), begin, end});
+      if (end == std::ssize(text) || !joinable_[byte_pair(text, end)]) {
+        merger.merge(find, emit);
+      }
+      begin = end;
+    }
+  }
+
+ private:
+  /// Encodes a character that has no token.
+  void fall_back(std::string_view character, std::vector<Token>& tokens) const {
+    const auto token_of = [&](char byte) { return byte_tokens_[static_cast<uint8_t>(byte)]; };
+    if (std::ranges::count(character, kNoToken, token_of) == 0) {
+      std::ranges::transform(character, std::back_inserter(tokens), token_of);
+      return;
+    }
+    check(unknown_ != kNoToken, "the vocabulary has no token for the byte 0x{:02X}",
+          static_cast<uint8_t>(character[0]));
+    if (tokens.empty() || tokens.back() != unknown_) {
+      tokens.push_back(unknown_);
+    }
+  }
+
+  std::vector<float> scores_;
+  Token unknown_;
+  bool adds_space_;
+  std::string prepend_scheme_;
+  std::array<Token, 256> byte_tokens_{};
+  /// The adjacent bytes found inside tokens. No merge crosses any other pair, so cutting the text
+  /// there changes nothing and keeps the merger's heap small.
+  std::bitset<1 << 16> joinable_;
+};
+
+}  // namespace
+
+std::unique_ptr<Encoder> sentence_piece_encoder(const Metadata& metadata) {
+  return std::make_unique<SentencePieceEncoder>(metadata);
+}
+
+}  // namespace packdot

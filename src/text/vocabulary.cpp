@@ -1,0 +1,138 @@
+#include "text/vocabulary.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <span>
+
+#include "core/check.h"
+
+namespace packdot {
+namespace {
+
+namespace keys = tokenizer_keys;
+
+constexpr size_t kMaxTokenBytes = 4096;
+
+/// Many files name only one of the control tokens with which their model stops.
+constexpr std::array<std::string_view, 6> kEndSpellings = {
+    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"};
+
+std::string byte_of(std::string_view spelling) {
+  uint8_t byte = 0;
+  check(spelling.size() == 6 && spelling.starts_with("<0x") &&
+            std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr == &spelling[5],
+        "the byte token '{}' is not of the form <0xNN>", spelling);
+  return {static_cast<char>(byte)};
+}
+
+}  // namespace
+
+Vocabulary::Vocabulary(const Metadata& metadata, Unspell unspell) {
+  const std::vector<std::string>* spellings = metadata.texts(keys::kTokens);
+  check(spellings != nullptr && !spellings->empty(), "{} is missing", keys::kTokens);
+  check(std::ssize(*spellings) <= keys::kMaxTokens, "{} has {} tokens; the limit is {}",
+        keys::kTokens, spellings->size(), keys::kMaxTokens);
+  bytes_.resize(spellings->size());
+  normal_.reserve(spellings->size());
+  read_types(metadata, *spellings);
+
+  for (Token token = 0; token < size(); ++token) {
+    const std::string& spelling = (*spellings)[token];
+    check(spelling.size() <= kMaxTokenBytes, "token {} has {} bytes; the limit is {}", token,
+          spelling.size(), kMaxTokenBytes);
+    if (type(token) == TokenType::Normal) {
+      bytes_[token] = unspell(spelling);
+      normal_.emplace(bytes_[token], token);
+    } else if (type(token) == TokenType::Byte) {
+      bytes_[token] = byte_of(spelling);
+    } else if (type(token) != TokenType::Unused && !spelling.empty()) {
+      bytes_[token] = spelling;
+      added_.push_back(token);
+      added_first_bytes_.set(static_cast<uint8_t>(spelling[0]));
+    }
+  }
+  std::ranges::stable_sort(added_, [&](Token a, Token b) { return bytes_[a] < bytes_[b]; });
+  read_end_tokens(metadata);
+}
+
+void Vocabulary::read_types(const Metadata& metadata, const std::vector<std::string>& spellings) {
+  types_.assign(size(), TokenType::Normal);
+  if (const auto types = metadata.integers(keys::kTypes)) {
+    check(types->size() == types_.size(), "{} has {} entries for {} tokens", keys::kTypes,
+          types->size(), size());
+    std::ranges::transform(*types, types_.begin(), [](int64_t type) {
+      check(type >= 1 && type <= 6, "{} has the unknown type {}", keys::kTypes, type);
+      return static_cast<TokenType>(type);
+    });
+  }
+  // Some converters leave the start and end markers typed as text.
+  for (const std::string_view key : {keys::kBos, keys::kEos, keys::kEot}) {
+    const auto token = named(metadata, key);
+    if (token && type(*token) != TokenType::Byte && spellings[*token].starts_with('<') &&
+        spellings[*token].ends_with('>')) {
+      types_[*token] = TokenType::Control;
+    }
+  }
+}
+
+void Vocabulary::read_end_tokens(const Metadata& metadata) {
+  for (const std::string_view key : {keys::kEos, keys::kEot, keys::kEom}) {
+    if (const auto token = named(metadata, key)) {
+      end_tokens_.push_back(*token);
+    }
+  }
+  for (const int64_t id : metadata.integers(keys::kAllEos).value_or(std::vector<int64_t>())) {
+    end_tokens_.push_back(checked(id, keys::kAllEos));
+  }
+  for (const Token token : added_) {
+    if (is_control(token) && std::ranges::count(kEndSpellings, bytes_[token]) > 0) {
+      end_tokens_.push_back(token);
+    }
+  }
+  std::ranges::sort(end_tokens_);
+  end_tokens_.erase(std::unique(end_tokens_.begin(), end_tokens_.end()), end_tokens_.end());
+}
+
+Token Vocabulary::checked(int64_t id, std::string_view key) const {
+  check(id >= 0 && id < size(), "{} is {}, outside the vocabulary of {} tokens", key, id, size());
+  return static_cast<Token>(id);
+}
+
+std::optional<Token> Vocabulary::named(const Metadata& metadata, std::string_view key) const {
+  const auto id = metadata.integer(key);
+  // Some writers store -1, signed or not, for "none".
+  if (!id || *id == -1 || *id == UINT32_MAX) {
+    return std::nullopt;
+  }
+  return checked(*id, key);
+}
+
+Token Vocabulary::find(std::string_view bytes) const {
+  const auto found = normal_.find(bytes);
+  return found == normal_.end() ? kNoToken : found->second;
+}
+
+Token Vocabulary::added_prefix(std::string_view text, size_t control_bytes) const {
+  if (!added_first_bytes_[static_cast<uint8_t>(text[0])]) {
+    return kNoToken;
+  }
+  Token longest = kNoToken;
+  // The tokens that agree with the text so far are adjacent, and the shortest comes first.
+  std::span<const Token> matching = added_;
+  for (size_t i = 0; i < text.size() && !matching.empty(); ++i) {
+    const auto byte_at = [&](Token token) {
+      return i < bytes_[token].size() ? static_cast<uint8_t>(bytes_[token][i]) : -1;
+    };
+    const int byte = static_cast<uint8_t>(text[i]);
+    matching = {std::ranges::lower_bound(matching, byte, {}, byte_at),
+                std::ranges::upper_bound(matching, byte, {}, byte_at)};
+    if (!matching.empty() && bytes_[matching[0]].size() == i + 1 &&
+        (i < control_bytes || !is_control(matching[0]))) {
+      longest = matching[0];
+    }
+  }
+  return longest;
+}
+
+}  // namespace packdot
