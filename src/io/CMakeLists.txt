@@ -6,6 +6,8 @@ packdot_layer(io
     gguf_reader.cpp
     gguf_types.cpp
     gguf_writer.cpp
+    hf_config.cpp
+    hf_folder.cpp
     input_file.cpp
     json_file.cpp
     metadata.cpp
@@ -13,4 +15,5 @@ packdot_layer(io
     output_file.cpp
     quantize.cpp
     recipe.cpp
+    safetensors.cpp
   USES packdot_formats nlohmann_json::nlohmann_json)

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "io/gguf_reader.h"
 #include "io/gguf_types.h"
+#include "io/hf_folder.h"
 
 namespace packdot {
 namespace {
@@ -62,7 +63,10 @@ Checkpoint open_gguf(const std::filesystem::path& path) {
 
 }  // namespace
 
-Checkpoint Checkpoint::open(const std::filesystem::path& path) { return open_gguf(path); }
+Checkpoint Checkpoint::open(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  return std::filesystem::is_directory(path, unreadable) ? open_hf_folder(path) : open_gguf(path);
+}
 
 const CheckpointTensor* Checkpoint::find(std::string_view name) const {
   const auto tensor = std::ranges::find(tensors, name, &CheckpointTensor::name);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "formats/catalog.h"
 #include "io/input_file.h"
 
 namespace packdot::gguf {
@@ -42,9 +43,7 @@ TensorType tensor_type(Format format) {
 }
 
 TensorType tensor_type(uint32_t id) {
-  for (const FormatInfo& info : all_formats()) {
-    if (std::cmp_equal(info.gguf_id, id)) return tensor_type(info.format);
-  }
+  if (const auto format = format_from_gguf_id(id)) return tensor_type(*format);
   for (const auto& [known, type] : kUnsupportedTypes) {
     if (known == id) return type;
   }

@@ -1,0 +1,236 @@
+#include "io/hf_config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <numbers>
+#include <optional>
+
+#include "core/check.h"
+#include "io/input_file.h"
+#include "io/json_file.h"
+
+namespace packdot {
+namespace {
+
+using Json = nlohmann::json;
+
+/// The fields of a JSON object. One that is null counts as absent, and one with no default is
+/// required.
+class Fields {
+ public:
+  explicit Fields(const Json& object) : object_(object) {}
+
+  const Json* find(const char* key) const {
+    const auto field = object_.find(key);
+    return field == object_.end() || field->is_null() ? nullptr : &*field;
+  }
+
+  double positive(const char* key, std::optional<double> fallback = {}) const {
+    const auto value = get(key, fallback, &Json::is_number, "a number");
+    check(value > 0 && value <= std::numeric_limits<float>::max(), "{} cannot be {}", key, value);
+    return value;
+  }
+
+  int64_t count(const char* key, std::optional<int64_t> fallback = {}, int64_t least = 1) const {
+    constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+    const auto value = get<double>(key, fallback, &Json::is_number, "a number");
+    check(value >= static_cast<double>(least) && value <= kMost && value == std::trunc(value),
+          "{} must be a whole number from {} to {}, not {}", key, least, kMost, value);
+    return static_cast<int64_t>(value);
+  }
+
+  bool flag(const char* key, bool fallback) const {
+    return get<bool>(key, fallback, &Json::is_boolean, "true or false");
+  }
+
+  std::string text(const char* key, const std::optional<std::string>& fallback = {}) const {
+    return get(key, fallback, &Json::is_string, "a string");
+  }
+
+  /// Refuses any value but the one that packdot implements.
+  void expect(const char* key, double only) const {
+    const double value = positive(key, only);
+    check(std::abs(value - only) <= 1e-6 * only, "{} = {} is not supported, only {}", key, value,
+          only);
+  }
+
+ private:
+  template <class T>
+  T get(const char* key, const std::optional<T>& fallback, bool (Json::*is_kind)() const,
+        const char* kind) const {
+    const Json* field = find(key);
+    if (field == nullptr) {
+      if (!fallback) fail("{} is missing", key);
+      return *fallback;
+    }
+    check((field->*is_kind)(), "{} must be {}", key, kind);
+    return field->get<T>();
+  }
+
+  const Json& object_;
+};
+
+void set_count(HfConfig& config, const char* key, int64_t value) {
+  config.metadata.set(config.architecture + "." + key, static_cast<uint32_t>(value));
+}
+
+void set_real(HfConfig& config, const char* key, double value) {
+  config.metadata.set(config.architecture + "." + key, static_cast<float>(value));
+}
+
+void set_text(HfConfig& config, const char* key, const std::string& value) {
+  config.metadata.set(config.architecture + "." + key, value);
+}
+
+HfConfig read_sizes(const Fields& fields) {
+  HfConfig config{fields.text("model_type")};
+  const bool llama = config.architecture == "llama";
+  const bool qwen2 = config.architecture == "qwen2";
+  const bool qwen3 = config.architecture == "qwen3";
+  check(llama || qwen2 || qwen3,
+        "the architecture {} is not supported, only llama, qwen2 and qwen3", config.architecture);
+  config.layers = fields.count("num_hidden_layers");
+  config.width = fields.count("hidden_size");
+  config.ffn_width = fields.count("intermediate_size");
+  config.heads = fields.count("num_attention_heads");
+  config.kv_heads = fields.count("num_key_value_heads", config.heads);
+  config.head_size = fields.count("head_dim", qwen3 ? 128 : config.width / config.heads);
+  check(config.head_size % 2 == 0 && config.head_size <= 1024,
+        "head_dim must be even and at most 1024, not {}", config.head_size);
+  config.vocabulary = fields.count("vocab_size");
+  config.context = fields.count("max_position_embeddings", llama ? 2048 : 32768);
+  config.tied = fields.flag("tie_word_embeddings", false);
+  config.output_bias = !qwen2 && fields.flag("attention_bias", false);
+  config.qkv_bias = qwen2 || config.output_bias;
+  config.ffn_bias = llama && fields.flag("mlp_bias", false);
+  return config;
+}
+
+void refuse_unsupported(const Fields& fields, const HfConfig& config) {
+  if (const Json* quantization = fields.find("quantization_config")) {
+    fail(
+        "weights with a quantization_config ({}) are not supported: use the float model or a GGUF "
+        "file",
+        Fields(*quantization).text("quant_method", "no quant_method"));
+  }
+  const std::string activation = fields.text("hidden_act", "silu");
+  check(activation == "silu" || activation == "swish", "hidden_act {} is not supported, only silu",
+        activation);
+
+  const bool short_window = fields.count("sliding_window", config.context, 0) < config.context;
+  bool sliding = short_window && (config.architecture == "llama" ||
+                                  (fields.flag("use_sliding_window", false) &&
+                                   fields.count("max_window_layers", 28, 0) < config.layers));
+  if (const Json* types = fields.find("layer_types")) {
+    sliding = false;
+    for (const Json& type : *types) {
+      check(type == "full_attention" || type == "sliding_attention",
+            "layer_types holds {}, which is not supported", type.dump());
+      sliding = sliding || (type == "sliding_attention" && short_window);
+    }
+  }
+  check(!sliding, "sliding-window attention (sliding_window) is not supported");
+}
+
+/// What Llama 3 divides each frequency by: 1 for short wavelengths, and `factor` for long ones.
+std::vector<float> llama3_divisors(const Fields& rope, int64_t head_size, double base,
+                                   int64_t original_context) {
+  const double factor = rope.positive("factor");
+  const double low = rope.positive("low_freq_factor");
+  const double high = rope.positive("high_freq_factor");
+  check(high >= low, "high_freq_factor is below low_freq_factor");
+  std::vector<float> divisors;
+  for (int64_t j = 0; j < head_size; j += 2) {
+    const double frequency =
+        std::pow(base, -static_cast<double>(j) / static_cast<double>(head_size));
+    const double turns = static_cast<double>(original_context) * frequency / (2 * std::numbers::pi);
+    const double kept = turns >= high ? 1 : turns <= low ? 0 : (turns - low) / (high - low);
+    divisors.push_back(static_cast<float>(1 / (kept + (1 - kept) / factor)));
+  }
+  return divisors;
+}
+
+void read_yarn(const Fields& rope, int64_t original_context, HfConfig& config) {
+  const double factor = rope.positive(
+      "factor", static_cast<double>(config.context) / static_cast<double>(original_context));
+  check(factor >= 1, "a YaRN factor of {} is not supported, only 1 and above", factor);
+  rope.expect("attention_factor", 1 + 0.1 * std::log(factor));
+  rope.expect("beta_fast", 32);
+  rope.expect("beta_slow", 1);
+  check(rope.find("mscale") == nullptr || rope.find("mscale_all_dim") == nullptr,
+        "YaRN with mscale and mscale_all_dim is not supported");
+  check(rope.flag("truncate", true), "YaRN without truncate is not supported");
+  set_text(config, "rope.scaling.type", "yarn");
+  set_real(config, "rope.scaling.factor", factor);
+  set_count(config, "rope.scaling.original_context_length", original_context);
+}
+
+/// transformers 4 has rope_theta beside rope_scaling; version 5 has all in rope_parameters.
+void read_rope(const Fields& fields, HfConfig& config) {
+  const Json none = Json::object();
+  const Json* settings = fields.find("rope_scaling");
+  if (settings == nullptr || settings->empty()) settings = fields.find("rope_parameters");
+  if (settings == nullptr) settings = &none;
+  check(settings->is_object() && std::none_of(settings->begin(), settings->end(),
+                                              [](const Json& value) { return value.is_object(); }),
+        "rope_scaling or rope_parameters must be one object for all layers");
+  const Fields rope(*settings);
+  fields.expect("partial_rotary_factor", 1);
+  rope.expect("partial_rotary_factor", 1);
+
+  // A hand-added rope_scaling must not hide the base that version 5 wrote.
+  const Json* parameters = fields.find("rope_parameters");
+  const double base = rope.positive(
+      "rope_theta", Fields(parameters != nullptr ? *parameters : none)
+                        .positive("rope_theta", fields.positive("rope_theta", 10000)));
+  set_real(config, "rope.freq_base", base);
+  set_count(config, "rope.dimension_count", config.head_size);
+
+  const char* const original_key = "original_max_position_embeddings";
+  const int64_t original = fields.count(original_key, rope.count(original_key, config.context));
+  const std::string type = rope.text("rope_type", rope.text("type", "default"));
+  if (type == "llama3") {
+    config.rope_freqs = llama3_divisors(rope, config.head_size, base, original);
+  } else if (type == "yarn") {
+    read_yarn(rope, original, config);
+  } else if (type == "linear") {
+    set_text(config, "rope.scaling.type", type);
+    set_real(config, "rope.scaling.factor", rope.positive("factor"));
+  } else {
+    check(type == "default", "the RoPE type {} is not supported, only linear, llama3 and yarn",
+          type);
+  }
+}
+
+HfConfig read_config(const Fields& fields) {
+  HfConfig config = read_sizes(fields);
+  refuse_unsupported(fields, config);
+  config.metadata.set("general.architecture", config.architecture);
+  set_count(config, "block_count", config.layers);
+  set_count(config, "context_length", config.context);
+  set_count(config, "embedding_length", config.width);
+  set_count(config, "feed_forward_length", config.ffn_width);
+  set_count(config, "vocab_size", config.vocabulary);
+  set_count(config, "attention.head_count", config.heads);
+  set_count(config, "attention.head_count_kv", config.kv_heads);
+  set_count(config, "attention.key_length", config.head_size);
+  set_count(config, "attention.value_length", config.head_size);
+  set_real(config, "attention.layer_norm_rms_epsilon", fields.positive("rms_norm_eps", 1e-6));
+  read_rope(fields, config);
+  return config;
+}
+
+}  // namespace
+
+HfConfig read_hf_config(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / "config.json";
+  check(std::filesystem::exists(path),
+        "{} has no config.json: give a Hugging Face model's folder, or a GGUF file itself",
+        folder.string());
+  const Json json = read_json_file(path);
+  return about(path.string(), [&] { return read_config(Fields(json)); });
+}
+
+}  // namespace packdot
