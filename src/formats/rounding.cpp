@@ -1,5 +1,4 @@
 // The quantisers that follow a fixed rule. The order of their operations decides the bytes.
-#include <array>
 #include <cstring>
 
 #include "formats/quantizers.h"
@@ -47,26 +46,17 @@ uint32_t e8m0_bits(float value, int exponent_bias) {
 
 /// Picks the lowest code with the least error.
 void set_fp4_codes(const Group& group, float scale) {
-  constexpr size_t kRun = 16;
-  for (size_t at = 0; at < group.values.size(); at += kRun) {
-    const float* values = &group.values[at];
-    std::array<float, kRun> least;
-    std::array<int, kRun> best{};
-    for (size_t i = 0; i < kRun; ++i) least[i] = std::abs(values[i]);
+  group.set_codes([=](float x) {
+    float least = std::abs(x);
+    int best = 0;
     // A level of the other sign never beats zero, so only the magnitudes compete.
     for (int code = 1; code < 8; ++code) {
-      const float level = static_cast<float>(kFp4Levels[code]) * scale;
-#pragma GCC unroll 1
-      for (size_t i = 0; i < kRun; ++i) {
-        const float error = std::abs(level - std::abs(values[i]));
-        best[i] = error < least[i] ? code : best[i];
-        least[i] = std::min(least[i], error);
-      }
+      const float error = std::abs(static_cast<float>(kFp4Levels[code]) * scale - std::abs(x));
+      best = error < least ? code : best;
+      least = std::min(least, error);
     }
-    for (size_t i = 0; i < kRun; ++i) {
-      group.codes[at + i] = best[i] + ((best[i] != 0) & (values[i] < 0.0F)) * 8;
-    }
-  }
+    return x < 0.0F && best != 0 ? best + 8 : best;
+  });
 }
 
 }  // namespace

@@ -91,7 +91,7 @@ struct Fit {
 Fit fit_scale(std::span<const float> values, const auto& grid, std::span<const float> targets) {
   const float peak = peak_of(values);
   if (peak == 0.0F) return {};
-  const Sample s(values, peak, [](Lanes x, float rms) { return x * x + 0.125F * rms * rms; });
+  const Sample s(values, peak, [](Lanes x, float rms) { return x * x + 0.5F * rms * rms; });
   float best_scale = 0.0F;
   float best_gain = 0.0F;
   for (const float target : targets) {
@@ -121,7 +121,7 @@ Fit fit_scale_and_drop(std::span<const float> values, const LinearGrid& grid,
   const float span = range.high / unit - low;
   if (span == 0.0F) return {.drop = unit};
 
-  const Sample s(values, unit, [](Lanes x, float rms) { return (x < 0.0F ? -x : x) + rms; });
+  const Sample s(values, unit, [](Lanes x, float rms) { return (x < 0.0F ? -x : x) + 2.0F * rms; });
   Lanes sum_w{}, sum_x{};
   for (int i = 0; i < s.count; ++i) {
     sum_w += s.weight[i];
@@ -132,10 +132,10 @@ Fit fit_scale_and_drop(std::span<const float> values, const LinearGrid& grid,
 
   Fit best{span / grid.highest, -low};
   float best_gain = 0.0F;
-  for (const float target : targets) {
+  const auto consider = [&](float drop, float inverse) {
     Lanes sum_l{}, sum_ll{}, sum_lx{};
     for (int i = 0; i < s.count; ++i) {
-      const Lanes level = grid.levels((s.x[i] - low) * (target / span));
+      const Lanes level = grid.levels((s.x[i] + drop) * inverse);
       const Lanes weighted = s.weight[i] * level;
       sum_l += weighted;
       sum_ll += weighted * level;
@@ -154,7 +154,10 @@ Fit fit_scale_and_drop(std::span<const float> values, const LinearGrid& grid,
       best = fit;
       best_gain = gain;
     }
-  }
+  };
+  for (const float target : targets) consider(-low, target / span);
+  // Those grids all start at the lowest value; these are free to leave it.
+  for (const float stretch : {1.0F, 1.02F, 0.98F, 1.0F}) consider(best.drop, stretch / best.scale);
   return {best.scale * unit, best.drop * unit};
 }
 
@@ -236,7 +239,7 @@ void search_linear(Layout layout, std::span<const float> values, UnpackedRow& ou
 
 void search_min_max(Layout layout, std::span<const float> values, UnpackedRow& out) {
   const LinearGrid grid(scheme_of(layout.scheme));
-  const auto targets = steps_from<21>(grid.highest - 1.0F, 0.1F);
+  const auto targets = steps_from<16>(grid.highest - 0.8F, 0.125F);
   search_supers(
       layout, values, grid, [&](auto group) { return fit_scale_and_drop(group, grid, targets); },
       out);
