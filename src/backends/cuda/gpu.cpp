@@ -1,0 +1,99 @@
+#include "backends/cuda/gpu.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "backends/cuda/kernels/elementwise.h"
+#include "core/check.h"
+
+namespace packdot::cuda {
+
+void check_cuda(cudaError_t status, std::string_view doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next caller to ask would be told of it again
+  fail("cuda: {} while {}", cudaGetErrorString(status), doing);
+}
+
+DeviceScope::DeviceScope(int index) : index_(index) {
+  check_cuda(cudaGetDevice(&previous_), "finding the current device");
+  if (previous_ != index) check_cuda(cudaSetDevice(index), "selecting the device");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != index_) cudaSetDevice(previous_);
+}
+
+Gpu::Gpu(int index) : index_(index) {
+  const DeviceScope scope(index);
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, index), "querying the device");
+    return value;
+  };
+  multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
+  most_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  // The code's version decides, not the device's: kernels built for an older one do not wait.
+  cudaFuncAttributes code{};
+  check_cuda(cudaFuncGetAttributes(&code, argmax_kernel().function), "loading the kernels");
+  overlaps_launches_ = code.ptxVersion >= 90;
+  check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+}
+
+Gpu::~Gpu() { cudaStreamDestroy(stream_); }
+
+std::shared_ptr<void> Gpu::allocate(size_t bytes) const {
+  const DeviceScope scope(index_);
+  void* memory = nullptr;
+  check_cuda(cudaMalloc(&memory, std::max<size_t>(bytes, 1)),
+             fmt::format("allocating {} bytes on the device", bytes));
+  return {memory, cudaFree};
+}
+
+void Gpu::upload(void* to, std::span<const std::byte> from) const {
+  const DeviceScope scope(index_);
+  check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, stream_),
+             "copying to the device");
+  // Pageable memory has been staged by now, but pinned memory is read later.
+  cudaPointerAttributes source{};
+  check_cuda(cudaPointerGetAttributes(&source, from.data()), "copying to the device");
+  if (source.type != cudaMemoryTypeUnregistered) synchronize();
+}
+
+void Gpu::download(const void* from, std::span<std::byte> to) const {
+  const DeviceScope scope(index_);
+  check_cuda(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream_),
+             "copying from the device");
+  synchronize();
+}
+
+void Gpu::synchronize() const { check_cuda(cudaStreamSynchronize(stream_), "running kernels"); }
+
+void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
+                 cudaStream_t stream) const {
+  check(grid.blocks <= std::numeric_limits<int>::max(), "cuda: {} blocks are too many for one op",
+        grid.blocks);
+  if (!configured_.contains(kernel)) {
+    cudaFuncAttributes fixed{};
+    check_cuda(cudaFuncGetAttributes(&fixed, kernel), "loading a kernel");
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    most_shared_bytes_ - static_cast<int>(fixed.sharedSizeBytes)),
+               "configuring a kernel");
+    // Kernels share a multiprocessor only if they divide it alike between L1 and shared memory.
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
+               "configuring a kernel");
+    configured_.insert(kernel);
+  }
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream,
+                                  .attrs = &overlap,
+                                  .numAttrs = overlaps_launches_ ? 1U : 0U};
+  void* pointers[] = {const_cast<void*>(args)};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, pointers), "launching a kernel");
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,93 @@
+#include <utility>
+
+#include "backends/cuda/kernels/attention.cuh"
+
+namespace packdot::cuda {
+namespace {
+
+__global__ void __launch_bounds__(kAppendThreads) append(const __grid_constant__ AppendArgs args) {
+  const PagePool& pool = args.pool;
+  const int quads = (pool.head_size + 3) / 4;
+  const int64_t index = int64_t{blockIdx.x} * kAppendThreads + threadIdx.x;
+  const int64_t token = index / quads / pool.kv_heads;
+  const int head = static_cast<int>(index / quads % pool.kv_heads);
+  const int col = static_cast<int>(index % quads) * 4;
+  const int count = pool.head_size - col;
+  start_next_kernel();
+  wait_for_previous_kernel();
+  if (token >= args.tokens) return;
+
+  const int slot = args.slots[token];
+  const Quad k = load_quad(args.k, token, head * pool.head_size + col, count);
+  const Quad v = load_quad(args.v, token, head * pool.head_size + col, count);
+  const int page = slot >> pool.page_shift;
+  if (page < 0 || page >= pool.pages) return;
+  store_quad(pool.keys, pool.row(page, head, slot), col, count, k);
+  store_quad(pool.values, pool.row(page, head, slot), col, count, v);
+}
+
+template <int ShapeIndex>
+__global__ void __launch_bounds__(AttentionBlock<ShapeIndex>::kThreads)
+    attention(const __grid_constant__ AttentionArgs args) {
+  extern __shared__ __align__(16) std::byte shared[];
+  __shared__ typename AttentionBlock<ShapeIndex>::RunEnds run_ends;
+  start_next_kernel();
+  wait_for_previous_kernel();
+  AttentionBlock<ShapeIndex>(args, shared, run_ends).run();
+}
+
+__global__ void __launch_bounds__(kMergeWarps* kWarp)
+    merge(const __grid_constant__ MergeArgs args) {
+  const int lane = threadIdx.x % kWarp;
+  const int64_t warp = int64_t{blockIdx.x} * kMergeWarps + threadIdx.x / kWarp;
+  const int64_t token = warp / args.heads;
+  const int64_t head = warp % args.heads;
+  start_next_kernel();
+  wait_for_previous_kernel();
+  if (token >= args.tokens) return;
+
+  const auto partial = [&](const Rows& rows, int split) {
+    return reinterpret_cast<const float*>(rows.row(token * args.splits + split));
+  };
+  const float lse = lane < args.splits ? partial(args.partial.lse, lane)[head] : -INFINITY;
+  const float largest = reduce_lanes(lse, Max());
+  const float share = lse == -INFINITY ? 0.0F : __expf(lse - largest);
+  const float total = reduce_lanes(share, Sum());
+  const float weight = total == 0.0F ? 0.0F : share / total;
+  // A short sequence leaves the last splits empty.
+  const int used = kWarp - __clz(__ballot_sync(kAllLanes, weight != 0.0F));
+
+  for (int first = 0; first < args.head_size; first += 4 * kWarp) {
+    const int64_t start = head * args.head_size + first + lane;
+    const int count = args.head_size - first - lane;
+    float y[4] = {};
+#pragma unroll 8
+    for (int split = 0; split < used; ++split) {
+      const float* from = partial(args.partial.y, split) + start;
+      const float factor = __shfl_sync(kAllLanes, weight, split);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) y[i] += i * kWarp < count ? factor * from[i * kWarp] : 0.0F;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i * kWarp < count) store_element(args.out.y, token, start + i * kWarp, y[i]);
+    }
+  }
+  if (lane == 0 && args.out.lse) store_element(args.out.lse, token, head, largest + logf(total));
+}
+
+template <size_t... Shapes>
+auto attention_kernels(std::index_sequence<Shapes...>) {
+  return std::array{make_kernel<AttentionArgs>(attention<Shapes>, "attention")...};
+}
+
+}  // namespace
+
+Kernel<AppendArgs> append_kernel() { return make_kernel<AppendArgs>(append, "append"); }
+Kernel<MergeArgs> merge_kernel() { return make_kernel<MergeArgs>(merge, "merge"); }
+
+Kernel<AttentionArgs> attention_kernel(size_t shape) {
+  return attention_kernels(std::make_index_sequence<kAttentionShapes.size()>())[shape];
+}
+
+}  // namespace packdot::cuda

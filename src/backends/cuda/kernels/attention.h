@@ -1,0 +1,110 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cuda/kernels/kernel.h"
+#include "backends/cuda/layout.h"
+
+namespace packdot::cuda {
+
+/// KvPages, as kernels take it.
+struct PagePool {
+  Rows keys;
+  Rows values;
+  int64_t pages;
+  int kv_heads;
+  int head_size;
+  int page_shift;  ///< log2 of the tokens in a page
+  bool aligned;    ///< whether rows can be copied 16 bytes at a time
+
+  constexpr int64_t row(int page, int head, int token) const {
+    return ((int64_t{page} * kv_heads + head) << page_shift) + (token & ((1 << page_shift) - 1));
+  }
+};
+
+inline constexpr int kAppendThreads = 256;
+
+/// A thread copies four elements of a key and of its value.
+struct AppendArgs {
+  Rows k;
+  Rows v;
+  int64_t tokens;
+  const int32_t* slots;
+  PagePool pool;
+};
+
+/// A block takes some *queries* of one sequence and KV head: its tokens times the heads that share
+/// that KV head, so that those heads fill the tensor cores' rows and read each key once. Warps
+/// divide the queries when there are many, and each stage's keys when there are few.
+struct AttentionShape {
+  int head_size;  ///< smaller heads are padded with zeros
+  int query_warps;
+  int key_warps;
+  int keys;  ///< in a stage
+
+  static constexpr int kStages = 2;
+
+  constexpr int threads() const { return query_warps * key_warps * kWarp; }
+  constexpr int queries() const { return 16 * query_warps; }
+  /// Bytes; the padding keeps ldmatrix free of bank conflicts.
+  constexpr int key_pitch() const { return 2 * head_size + 16; }
+  /// Floats: a warp's weighted sum for one query, then its largest score and its total weight.
+  constexpr int state_pitch() const { return head_size + 8; }
+  constexpr int shared_bytes() const {
+    return std::max(kStages * 2 * keys * key_pitch(), queries() * key_warps * state_pitch() * 4);
+  }
+};
+
+inline constexpr std::array<AttentionShape, 6> kAttentionShapes = {{
+    {.head_size = 64, .query_warps = 1, .key_warps = 4, .keys = 64},
+    {.head_size = 64, .query_warps = 4, .key_warps = 1, .keys = 64},
+    {.head_size = 128, .query_warps = 1, .key_warps = 4, .keys = 64},
+    {.head_size = 128, .query_warps = 4, .key_warps = 1, .keys = 64},
+    {.head_size = 256, .query_warps = 1, .key_warps = 2, .keys = 32},
+    {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 32},
+}};
+
+/// A lane of the merge holds one split's weight.
+inline constexpr int kMostSplits = kWarp;
+
+/// Results for `splits` disjoint runs of keys: split s of token m is row m · splits + s.
+struct AttentionResults {
+  Rows y;
+  Rows lse;
+};
+
+struct AttentionArgs {
+  Rows q;
+  int tokens;
+  int heads_per_kv_head;
+  PagePool pool;
+  Rows page_table;
+  int most_keys;  ///< what the page table spans
+  const int32_t* query_starts;
+  const int32_t* lengths;
+  int sequences;
+  float scale;
+  bool causal;
+  int tiles;  ///< of queries: an upper bound, since the true counts are on the device
+  int splits;
+  AttentionResults out;
+};
+
+inline constexpr int kMergeWarps = 4;
+
+/// A warp takes one head of one token.
+struct MergeArgs {
+  AttentionResults partial;
+  AttentionResults out;
+  int tokens;
+  int heads;
+  int head_size;
+  int splits;
+};
+
+Kernel<AppendArgs> append_kernel();
+Kernel<AttentionArgs> attention_kernel(size_t shape);
+Kernel<MergeArgs> merge_kernel();
+
+}  // namespace packdot::cuda

@@ -1,0 +1,133 @@
+#include "backends/cuda/kernels/elements.cuh"
+#include "backends/cuda/kernels/elementwise.h"
+
+namespace packdot::cuda {
+namespace {
+
+/// Like Max, but NaN wins, so that quantising does not hide it.
+struct MaxMagnitude {
+  PACKDOT_DEVICE float operator()(float a, float b) const {
+    return __uint_as_float(max(__float_as_uint(a) & 0x7FFFFFFF, __float_as_uint(b) & 0x7FFFFFFF));
+  }
+};
+
+__global__ void __launch_bounds__(kReductionThreads) norm(const __grid_constant__ NormArgs args) {
+  const int64_t row = blockIdx.x / args.vectors_per_row;
+  const int64_t start = blockIdx.x % args.vectors_per_row * args.length;
+  const int64_t own = 4 * threadIdx.x;
+  const int64_t step = 4 * blockDim.x;
+  start_next_kernel();
+  if (args.weight && own < args.length) {
+    prefetch_to_l2(args.weight.data + own * size_of(args.weight.type));
+  }
+  wait_for_previous_kernel();
+
+  // A thread's first quad stays in registers; a longer vector is read again in each pass.
+  const auto read_x = [&](int64_t i) { return load_quad(args.x, row, start + i, args.length - i); };
+  const auto read_weight = [&](int64_t i) {
+    return args.weight ? load_quad(args.weight, 0, i, args.length - i) : Quad{{1, 1, 1, 1}};
+  };
+  const Quad own_x = read_x(own);
+  const Quad own_weight = read_weight(own);
+
+  float inverse_rms = 1.0F;
+  if (args.weight) {
+    float squares = 0.0F;
+    for (int64_t i = own; i < args.length; i += step) {
+      for (const float v : (i == own ? own_x : read_x(i)).v) squares = fmaf(v, v, squares);
+    }
+    inverse_rms = rsqrtf(reduce_block(squares, Sum()) / static_cast<float>(args.length) + args.eps);
+  }
+  const auto normed = [&](int64_t i) {
+    Quad x = i == own ? own_x : read_x(i);
+    const Quad weight = i == own ? own_weight : read_weight(i);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) x.v[j] = x.v[j] * inverse_rms * weight.v[j];
+    return x;
+  };
+
+  const bool quantizes = args.operand == Operand::Int8;
+  float divisor = 1.0F;
+  if (args.scales) {
+    float largest = 0.0F;
+    for (int64_t i = own; i < args.length; i += step) {
+      for (const float v : normed(i).v) largest = MaxMagnitude()(largest, v);
+    }
+    largest = reduce_block(largest, MaxMagnitude());
+    divisor = !quantizes ? f16_range_divisor(largest) : largest == 0.0F ? 127.0F : largest;
+    if (threadIdx.x == 0) {
+      args.scales[blockIdx.x] = !isfinite(largest) ? NAN : quantizes ? divisor / 127.0F : divisor;
+    }
+  }
+
+  for (int64_t i = own; i < args.padded_length; i += step) {
+    Quad y = normed(i);
+    if (args.scales) {
+      for (float& v : y.v) v = quantizes ? roundf(v * 127.0F / divisor) : v / divisor;
+    }
+    store_quad(args.y, row, start + i, args.padded_length - i, y);
+  }
+}
+
+/// Stores `compute(row, col, count)` in this thread's quad of y.
+template <class Compute>
+PACKDOT_DEVICE void map_quads(const RowMapArgs& args, Compute compute) {
+  start_next_kernel();
+  wait_for_previous_kernel();
+  const int64_t quads = (args.cols + 3) / 4;
+  const int64_t index = int64_t{blockIdx.x} * kElementwiseThreads + threadIdx.x;
+  const int64_t row = index / quads;
+  const int64_t col = index % quads * 4;
+  if (row >= args.rows) return;
+  store_quad(args.y, row, col, args.cols - col, compute(row, col, args.cols - col));
+}
+
+__global__ void swiglu(const __grid_constant__ RowMapArgs args) {
+  map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
+    Quad gate = load_quad(args.x, row, col, count);
+    const Quad up = load_quad(args.x, row, args.cols + col, count);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) gate.v[i] = silu(gate.v[i]) * up.v[i];
+    return gate;
+  });
+}
+
+__global__ void gather(const __grid_constant__ RowMapArgs args) {
+  map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
+    const int index = args.indices[row];
+    return index >= 0 && index < args.x_rows ? load_quad(args.x, index, col, count) : Quad{};
+  });
+}
+
+/// A key that orders by value, then by the earlier column. NaN's is zero, below all others.
+PACKDOT_DEVICE uint64_t rank(float value, uint32_t col) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // the sum makes -0 equal to +0
+  const uint32_t ordered = bits & 0x80000000 ? ~bits : bits | 0x80000000;
+  return isnan(value) ? 0 : uint64_t{ordered} << 32 | ~col;
+}
+
+__global__ void __launch_bounds__(kReductionThreads)
+    argmax(const __grid_constant__ ArgmaxArgs args) {
+  start_next_kernel();
+  wait_for_previous_kernel();
+  const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
+  const std::byte* row = args.x.row(blockIdx.x);
+  uint64_t best = 0;
+  with_constant_type(args.x.type, [&](DType type) {
+#pragma unroll 16
+    for (uint32_t col = threadIdx.x; col < args.cols; col += kReductionThreads) {
+      best = larger(best, rank(load_element(row, type, col), col));
+    }
+  });
+  best = reduce_block(best, larger);
+  if (threadIdx.x == 0) args.indices[blockIdx.x] = best == 0 ? 0 : ~static_cast<uint32_t>(best);
+}
+
+}  // namespace
+
+Kernel<NormArgs> norm_kernel() { return make_kernel<NormArgs>(norm, "norm"); }
+Kernel<RowMapArgs> swiglu_kernel() { return make_kernel<RowMapArgs>(swiglu, "swiglu"); }
+Kernel<RowMapArgs> gather_kernel() { return make_kernel<RowMapArgs>(gather, "gather"); }
+Kernel<ArgmaxArgs> argmax_kernel() { return make_kernel<ArgmaxArgs>(argmax, "argmax"); }
+
+}  // namespace packdot::cuda

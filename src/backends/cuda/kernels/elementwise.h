@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/kernel.h"
+#include "backends/cuda/layout.h"
+
+namespace packdot::cuda {
+
+inline constexpr int kElementwiseThreads = 256;
+inline constexpr int kReductionThreads = 1024;
+
+/// RMSNorm, and the matmul's prologue. A block takes one vector of `length` elements.
+struct NormArgs {
+  Rows x;
+  Rows y;
+  int64_t length;
+  int64_t padded_length;  ///< y is zero from `length` to here
+  int64_t vectors_per_row;
+  Rows weight;  ///< absent: no norm
+  float eps;
+  /// If not null, each vector is divided by a scale as `operand` needs, which is stored here.
+  float* scales;
+  Operand operand;
+
+  /// A thread for every four elements, so that most vectors stay in registers.
+  int threads() const {
+    return static_cast<int>(std::min<int64_t>((length + 127) / 128 * kWarp, kReductionThreads));
+  }
+};
+
+/// SwiGLU and GatherRows. A thread writes four elements of y.
+struct RowMapArgs {
+  Rows x;
+  Rows y;
+  int64_t rows;
+  int64_t cols;
+  const int32_t* indices;
+  int64_t x_rows;
+};
+
+/// A block takes one row.
+struct ArgmaxArgs {
+  Rows x;
+  int64_t cols;
+  int32_t* indices;
+};
+
+Kernel<NormArgs> norm_kernel();
+Kernel<RowMapArgs> swiglu_kernel();
+Kernel<RowMapArgs> gather_kernel();
+Kernel<ArgmaxArgs> argmax_kernel();
+
+}  // namespace packdot::cuda

@@ -1,0 +1,113 @@
+// The kernels that read packed weights, and the block shapes of the matmul.
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/kernels/kernel.h"
+#include "backends/cuda/layout.h"
+
+namespace packdot::cuda {
+
+/// How a block's warps divide its work. Each warp multiplies `warp_tiles` tiles by all of the
+/// block's tokens. Warps that divide K instead of rows keep every multiprocessor busy on a small
+/// product, and add their sums in a fixed order.
+struct BlockShape {
+  int tokens;
+  int warp_tiles;
+  int row_warps;
+  int k_warps;
+  int warp_bits;  ///< a warp takes enough slabs a stage to hold about this many bits a column
+  int resident;   ///< blocks meant to share a multiprocessor
+
+  constexpr int threads() const { return row_warps * k_warps * kWarp; }
+  constexpr int tiles() const { return warp_tiles * row_warps; }
+  constexpr int rows() const { return tiles() * kTileRows; }
+};
+
+inline constexpr std::array<BlockShape, 6> kBlockShapes = {{
+    {.tokens = 8, .warp_tiles = 1, .row_warps = 1, .k_warps = 8, .warp_bits = 12, .resident = 4},
+    {.tokens = 16, .warp_tiles = 2, .row_warps = 1, .k_warps = 8, .warp_bits = 1, .resident = 2},
+    {.tokens = 32, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 2},
+    {.tokens = 64, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 1},
+    {.tokens = 128, .warp_tiles = 2, .row_warps = 4, .k_warps = 2, .warp_bits = 1, .resident = 1},
+    {.tokens = 128, .warp_tiles = 2, .row_warps = 8, .k_warps = 1, .warp_bits = 8, .resident = 1},
+}};
+
+/// A block's shared memory: a ring of stages, each with `cols` columns of its tiles and tokens.
+/// When K is done, the warps' partial sums take its place.
+struct Pipeline {
+  BlockShape shape;
+  int warp_slabs;
+  int cols;
+  int groups_at;  ///< bytes from the start of a staged tile
+  int supers_at;
+  int tile_bytes;
+  int stages;
+
+  constexpr Pipeline(const Scheme& scheme, const BlockShape& block) : shape(block) {
+    const Geometry geometry = geometry_of(scheme);
+    const int slabs = block.warp_bits / scheme.bits;
+    warp_slabs = slabs >= 4 ? 4 : slabs >= 2 ? 2 : 1;
+    if (block.tokens > 8) warp_slabs = std::min(warp_slabs, 2);
+    cols = block.k_warps * warp_slabs * kSlab;
+    groups_at = cols / kSlab * geometry.slab_bytes();
+    supers_at = groups_at + std::max(cols / scheme.granule, 1) * geometry.group_bytes();
+    tile_bytes = supers_at + std::max(cols / kSuperGroup, 1) * geometry.super_group_bytes();
+    constexpr int kBudget = 216 * 1024;
+    stages = std::clamp(kBudget / block.resident / stage_bytes(1), 2, 4);
+  }
+
+  /// 16 bytes of padding put the eight rows that ldmatrix reads in different banks.
+  constexpr int token_pitch() const { return cols * 2 + 16; }
+  /// The narrowest shape stores only the tokens there are, which leaves room for more blocks.
+  constexpr int stage_bytes(int tokens) const {
+    const int stored = shape.tokens == 8 && tokens < 8 ? tokens : shape.tokens;
+    return shape.tiles() * tile_bytes + stored * token_pitch();
+  }
+  /// In floats; the padding again avoids bank conflicts.
+  constexpr int sums_pitch() const { return shape.rows() + 4; }
+  constexpr int shared_bytes(int tokens) const {
+    return std::max(stages * stage_bytes(tokens), shape.k_warps * shape.tokens * sums_pitch() * 4);
+  }
+};
+
+/// What follows the product, as Linear describes it. Columns count from the segment's first row.
+struct Epilogue {
+  const float* token_scales;  ///< null if all are 1
+  Rows bias;
+  Rows gate;
+  Rows residual;
+  Rows y;
+  bool swiglu;
+};
+
+struct MatmulArgs {
+  TiledMatrix weights;
+  Rows x;  ///< in the scheme's Operand; aligned, and zero from the last column to a multiple of 8
+  int tokens;
+  Epilogue epilogue;
+};
+
+inline constexpr int kEmbedThreads = 128;
+
+/// A thread decodes a quarter of one slab of one token's row.
+struct EmbedArgs {
+  TiledMatrix table;
+  const int32_t* ids;
+  int64_t tokens;
+  Rows y;
+};
+
+struct SchemeKernels {
+  std::array<Kernel<MatmulArgs>, kBlockShapes.size()> matmul;
+  Kernel<EmbedArgs> embed;
+};
+
+/// The schemes are dealt out to this many translation units, which compile side by side.
+inline constexpr int kShards = PACKDOT_CUDA_SHARDS;
+
+/// The kernels of a scheme whose number, modulo kShards, is `Shard`.
+template <int Shard>
+SchemeKernels kernels_in_shard(SchemeId id);
+
+}  // namespace packdot::cuda

@@ -1,0 +1,138 @@
+// The PTX instructions that the kernels use, each under a name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#define PACKDOT_DEVICE __device__ __forceinline__
+
+namespace packdot::cuda {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Launches overlap from sm_90 on. Every kernel lets the next one start at once, and waits before it
+// touches anything but weights. No block may leave without waiting: a kernel's end has to imply the
+// end of all those before it.
+
+PACKDOT_DEVICE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+PACKDOT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Safe before the wait even on data still being written, since L2 is coherent.
+PACKDOT_DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+PACKDOT_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Starts to copy 16 bytes to shared memory, or to write zeros there if not `valid`.
+PACKDOT_DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+PACKDOT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's committed copies but the last `Pending` groups.
+template <int Pending>
+PACKDOT_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Loads four 8 × 8 matrices of 16-bit values. Lane 8i + r gives row r of matrix i.
+PACKDOT_DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+PACKDOT_DEVICE void load_matrices_transposed(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+/// c[16 × 8] += a[16 × 16] · b[16 × 8]. Lane 4g + t holds columns 2t and 2t + 1 of rows g and g
+/// + 8.
+PACKDOT_DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+PACKDOT_DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// (value & mask) ^ other in one instruction; given two constants the compiler would use two.
+PACKDOT_DEVICE uint32_t mask_xor(uint32_t value, uint32_t mask, uint32_t other) {
+  uint32_t out;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(out) : "r"(value), "r"(mask), "r"(other));
+  return out;
+}
+
+PACKDOT_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t out;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
+  return out;
+}
+
+PACKDOT_DEVICE uint32_t pack_bf16x2(float low, float high) {
+  uint32_t out;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+  return out;
+}
+
+PACKDOT_DEVICE uint32_t pack_f16x2(float low, float high) {
+  uint32_t out;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+  return out;
+}
+
+PACKDOT_DEVICE uint16_t half_of(uint32_t pair, int index) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  return index == 0 ? low : high;
+}
+
+/// One half of a pair in both places. It folds into the operand of a 16-bit instruction.
+PACKDOT_DEVICE uint32_t broadcast_half(uint32_t pair, int index) {
+  uint32_t out;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(out) : "h"(half_of(pair, index)));
+  return out;
+}
+
+PACKDOT_DEVICE float widen_f16(uint32_t pair, int index = 0) {
+  float out;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(half_of(pair, index)));
+  return out;
+}
+
+PACKDOT_DEVICE float widen_bf16(uint32_t pair, int index = 0) {
+  return __uint_as_float(index == 0 ? pair << 16 : pair & 0xFFFF0000);
+}
+
+PACKDOT_DEVICE float fast_exp2(float value) {
+  float out;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(value));
+  return out;
+}
+
+}  // namespace packdot::cuda

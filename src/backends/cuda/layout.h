@@ -1,0 +1,112 @@
+// Where a matrix's bits lie in device memory. The repacker and the kernels both include this.
+//
+// Weights are the 16-row operand of the tensor cores' m16n8k16 product, stored in the order in
+// which a warp's lanes hold that operand, so that they go from memory to the MMA with no shuffle.
+// wgmma takes the same fragments from registers.
+//
+// A *tile* is 16 rows: rows 8j to 8j + 7 of the matrix's first half, then the same rows of its
+// second half. A lane thus holds a gate row and its up row, and any matrix can end in SwiGLU.
+// A tile is three runs of bytes, each in the order of K:
+//   codes    for each *slab* of 64 columns, `bits` words a lane
+//   groups   for each group, the 16 rows' scale fields, then their offset fields
+//   supers   for each super-group, the 16 rows' f16 scales, each with its f16 offset if it has one
+// The fields of rows g and g + 8 are neighbours, since one lane reads both.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/scheme.h"
+
+namespace packdot::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kTileRows = 16;
+inline constexpr int kSlab = 64;
+/// A lane's share of a slab, in registers of two 16-bit values: four for each 16 columns. Pair p of
+/// lane 4g + t is row g + 8 · (p % 2), columns 8 · (p / 2) + 2t and the next.
+inline constexpr int kSlabPairs = 16;
+
+/// How activations reach the tensor cores.
+enum class Operand : uint8_t {
+  Bf16,       ///< rounded; has the range of f32, so a producer can write it with no pass between
+  ScaledF16,  ///< each row divided by a power of two first; keeps the precision of f16 weights
+  Int8,       ///< quantised per row, and held in bf16, where the integers are exact
+};
+
+constexpr Operand operand_of(SchemeId id) {
+  if (id == SchemeId::W8A8) return Operand::Int8;
+  return id == SchemeId::F16 || id == SchemeId::F32 ? Operand::ScaledF16 : Operand::Bf16;
+}
+
+/// Some of each code's bits. A pair's two fields lie at the same place in the halves of a word,
+/// so one mask extracts both; codes of 3, 5 and 6 bits take two planes to keep that so.
+struct Plane {
+  int width;      ///< bits of a code, and also words a lane
+  int first_bit;  ///< in the code, and also the words a lane has in the plane before
+
+  constexpr int word(int pair, int element) const {
+    return width == 32 ? 2 * pair + element : pair / (16 / width);
+  }
+  constexpr int bit(int pair, int element) const {
+    return width == 32 ? 0 : pair % (16 / width) * width + 16 * element;
+  }
+  /// Lanes are interleaved in vectors of up to 16 bytes, which read without bank conflicts.
+  constexpr int vector_words() const { return std::min(width, 4); }
+  constexpr int slab_word(int lane, int word) const {
+    const int vector = vector_words();
+    return (first_bit + word / vector * vector) * kWarp + lane * vector + word % vector;
+  }
+};
+
+/// The sizes that a scheme implies.
+struct Geometry {
+  Plane low;
+  Plane high;        ///< of width 0 if one plane is enough
+  int scale_bytes;   ///< a row's scale field. Sub4 and Sub8 offsets lie in its upper half
+  int offset_bytes;  ///< a row's offset field
+  int super_bytes;   ///< a row's part of a super-group
+
+  constexpr int slab_bytes() const { return (low.width + high.width) * kWarp * 4; }
+  constexpr int group_bytes() const { return (scale_bytes + offset_bytes) * kTileRows; }
+  constexpr int super_group_bytes() const { return super_bytes * kTileRows; }
+};
+
+constexpr Geometry geometry_of(const Scheme& scheme) {
+  const int low = scheme.bits == 3 ? 2 : scheme.bits == 5 || scheme.bits == 6 ? 4 : scheme.bits;
+  Geometry geometry{{low, 0}, {scheme.bits - low, low}, 1, 0, scheme.has_supers() ? 2 : 0};
+  switch (scheme.scale) {
+    case ScaleKind::None: geometry.scale_bytes = 0; break;
+    case ScaleKind::F16: geometry.scale_bytes = 2; break;
+    case ScaleKind::F32: geometry.scale_bytes = 4; break;
+    default: break;
+  }
+  switch (scheme.offset) {
+    case OffsetKind::None: break;
+    case OffsetKind::Sub8: geometry.scale_bytes = 2; [[fallthrough]];
+    case OffsetKind::Sub4: geometry.super_bytes = 4; break;
+    case OffsetKind::ZeroU8: geometry.offset_bytes = 1; break;
+    case OffsetKind::F16: geometry.offset_bytes = 2; break;
+    case OffsetKind::ZeroF32: geometry.offset_bytes = 4; break;
+  }
+  return geometry;
+}
+
+/// A repacked matrix, as kernels take it.
+struct TiledMatrix {
+  const std::byte* tiles;
+  const float* row_scales;  ///< null if all are 1
+  int rows;
+  int cols;
+  int group_shift;  ///< log2 of the group
+  int groups_at;    ///< bytes from the start of a tile
+  int supers_at;
+  int tile_bytes;
+
+  constexpr int half_rows() const { return rows - rows / 2; }
+  constexpr int tile_count() const { return (half_rows() + 7) / 8; }
+  constexpr const std::byte* tile(int index) const { return tiles + int64_t{index} * tile_bytes; }
+};
+
+}  // namespace packdot::cuda

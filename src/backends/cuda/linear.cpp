@@ -1,0 +1,120 @@
+#include "backends/cuda/kernels/linear.h"
+
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include "backends/cuda/encoder.h"
+#include "backends/cuda/kernels/elementwise.h"
+#include "backends/cuda/repack.h"
+#include "core/check.h"
+
+namespace packdot::cuda {
+namespace {
+
+SchemeKernels kernels_of(SchemeId id) {
+  constexpr auto kFinders = []<int... Shard>(std::integer_sequence<int, Shard...>) {
+    return std::array{kernels_in_shard<Shard>...};
+  }
+  (std::make_integer_sequence<int, kShards>());
+  return kFinders[static_cast<size_t>(id) % kShards](id);
+}
+
+int64_t count_blocks(const BlockShape& shape, const TiledMatrix& weights, int tokens) {
+  return ceil_div(weights.tile_count(), shape.tiles()) * ceil_div(tokens, shape.tokens);
+}
+
+/// The shape with the least estimated time on the busiest multiprocessor.
+size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& weights, int tokens) {
+  // Cycles of a multiprocessor for 16 columns: to decode a tile, to multiply it by 8 tokens, and to
+  // bring a token's activations from L2.
+  constexpr double kDecode = 6.0;
+  constexpr double kMultiply = 1.5;
+  constexpr double kFetch = 0.8;
+  size_t best = 0;
+  double least = std::numeric_limits<double>::infinity();
+  for (size_t index = 0; index < kBlockShapes.size(); ++index) {
+    const BlockShape& shape = kBlockShapes[index];
+    if (Pipeline(scheme, shape).shared_bytes(tokens) > gpu.most_shared_bytes()) continue;
+    const double block = shape.tiles() * (kDecode + kMultiply * shape.tokens / 8) +
+                         kFetch * std::min(tokens, shape.tokens);
+    const int64_t waves = ceil_div(count_blocks(shape, weights, tokens), gpu.multiprocessors());
+    if (const double time = block * static_cast<double>(waves); time < least) {
+      least = time;
+      best = index;
+    }
+  }
+  return best;
+}
+
+/// Activations as the matmul reads them.
+struct Activations {
+  Operand operand;
+  Rows x;
+  const float* scales;
+};
+
+Activations prepare(Encoder& encoder, const Linear& op, Operand operand) {
+  const Rows x = rows_of(op.x);
+  const bool scaled = operand != Operand::Bf16;
+  if (!scaled && !op.norm.weight && x.type == DType::BF16 && x.aligned() && op.x.cols % 8 == 0) {
+    return {operand, x, nullptr};
+  }
+  const int64_t padded = round_up(op.x.cols, 8);
+  const NormArgs args{.x = x,
+                      .y = {.data = encoder.take_workspace<std::byte>(op.x.rows * padded * 2),
+                            .pitch = padded * 2,
+                            .type = operand == Operand::ScaledF16 ? DType::F16 : DType::BF16},
+                      .length = op.x.cols,
+                      .padded_length = padded,
+                      .vectors_per_row = 1,
+                      .weight = rows_of(op.norm.weight),
+                      .eps = op.norm.eps,
+                      .scales = scaled ? encoder.take_workspace<float>(op.x.rows) : nullptr,
+                      .operand = operand};
+  encoder.launch(norm_kernel(), {op.x.rows, args.threads()}, args);
+  return {operand, args.y, args.scales};
+}
+
+Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float* token_scales) {
+  const auto own = [&](const Tensor& tensor) {
+    return rows_of(tensor ? tensor.slice_cols(segment.first_row, tensor.cols - segment.first_row)
+                          : tensor);
+  };
+  return {token_scales, own(op.bias), own(op.gate), own(op.residual), own(op.y), op.swiglu};
+}
+
+}  // namespace
+
+void encode(Encoder& encoder, const Linear& op) {
+  constexpr int64_t kMostTokens = int64_t{1} << 30;
+  check(op.x.rows <= kMostTokens, "linear: {} rows exceed the limit of {} on cuda", op.x.rows,
+        kMostTokens);
+  const auto tokens = static_cast<int>(op.x.rows);
+  std::optional<Activations> activations;
+  for (const MatrixSegment& segment : op.weights.data().segments) {
+    const SchemeId id = segment.layout.scheme;
+    if (!activations || activations->operand != operand_of(id)) {
+      activations = prepare(encoder, op, operand_of(id));
+    }
+    const TiledMatrix& weights = tiled(segment);
+    const size_t index = choose_shape(encoder.gpu(), scheme_of(id), weights, tokens);
+    const BlockShape& shape = kBlockShapes[index];
+    encoder.launch(
+        kernels_of(id).matmul[index],
+        {count_blocks(shape, weights, tokens), shape.threads(),
+         Pipeline(scheme_of(id), shape).shared_bytes(tokens)},
+        {weights, activations->x, tokens, epilogue_of(op, segment, activations->scales)});
+    encoder.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
+  }
+}
+
+void encode(Encoder& encoder, const Embed& op) {
+  const MatrixSegment& segment = op.table.data().segments.front();
+  const int64_t threads = op.y.rows * ceil_div(op.y.cols, kSlab) * 4;
+  encoder.launch(kernels_of(segment.layout.scheme).embed,
+                 {ceil_div(threads, kEmbedThreads), kEmbedThreads},
+                 {tiled(segment), op.ids.row<int32_t>(0), op.y.rows, rows_of(op.y)});
+}
+
+}  // namespace packdot::cuda
