@@ -4,5 +4,27 @@ pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
 
 packdot_layer(text
   SOURCES
-    byte_level.cpp pattern.cpp sentence_piece.cpp tokenizer.cpp unicode.cpp vocabulary.cpp
+    byte_level.cpp
+    chat.cpp
+    jinja/budget.cpp
+    jinja/evaluator.cpp
+    jinja/filters.cpp
+    jinja/functions.cpp
+    jinja/lexer.cpp
+    jinja/methods.cpp
+    jinja/operators.cpp
+    jinja/parser.cpp
+    jinja/print.cpp
+    jinja/tests.cpp
+    jinja/text.cpp
+    jinja/value.cpp
+    pattern.cpp
+    sampler.cpp
+    sentence_piece.cpp
+    tokenizer.cpp
+    unicode.cpp
+    vocabulary.cpp
   USES packdot_io PkgConfig::pcre2 PkgConfig::utf8proc)
+
+# Fused multiply-adds would make a seed give other tokens on other processors.
+set_source_files_properties(sampler.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

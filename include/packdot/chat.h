@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "packdot/metadata.h"
+#include "packdot/tokenizer.h"
+
+namespace packdot {
+
+struct ChatMessage {
+  std::string role;  ///< "system", "user" or "assistant"
+  std::string content;
+};
+
+struct ChatOptions {
+  /// Ends with the opening of the assistant's turn.
+  bool add_generation_prompt = true;
+  /// For models that can reason before they answer. Absent, the template decides.
+  std::optional<bool> enable_thinking;
+};
+
+/// A model's Jinja chat template. Copies share it, and any thread may use it.
+class ChatTemplate {
+ public:
+  ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer);
+
+  /// The text that transformers' apply_chat_template gives.
+  std::string render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;
+  /// That text as a prompt. It has the start token once if the model needs one, and control tokens
+  /// spelled in a message's content stay text.
+  std::vector<Token> encode(std::span<const ChatMessage> messages,
+                            const ChatOptions& options = {}) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace packdot

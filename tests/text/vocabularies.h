@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/tokenizer_keys.h"
+#include "packdot/metadata.h"
+#include "text/unicode.h"
+
+namespace packdot {
+
+namespace keys = tokenizer_keys;
+
+/// Tokens 0 to 255 are the bytes. Then come these, then one token for each merge.
+enum : int32_t { kStart = 256, kEnd, kThink, kFirstMerged };
+
+inline Metadata byte_level_metadata(const std::string& pre,
+                                    const std::vector<std::string>& merges = {}) {
+  std::vector<std::string> tokens(256);
+  for (char32_t byte = 0, next = 256; byte < 256; ++byte) {
+    const bool hidden = byte <= ' ' || (byte >= 127 && byte <= 160) || byte == 173;
+    append_utf8(tokens[byte], hidden ? next++ : byte);
+  }
+  tokens.insert(tokens.end(), {"<s>", "<|im_end|>", "<think>"});
+  for (const std::string& merge : merges) {
+    tokens.push_back(replace_all(merge, " ", ""));
+  }
+  std::vector<int32_t> types(tokens.size(), 1);
+  types[kStart] = types[kEnd] = 3;
+  types[kThink] = 4;
+  Metadata metadata;
+  metadata.set(keys::kModel, std::string("gpt2"));
+  metadata.set(keys::kPre, pre);
+  metadata.set(keys::kTokens, tokens);
+  metadata.set(keys::kTypes, types);
+  metadata.set(keys::kMerges, merges);
+  metadata.set(keys::kBos, uint32_t{kStart});
+  metadata.set(keys::kEos, uint32_t{kEnd});
+  return metadata;
+}
+
+}  // namespace packdot
