@@ -44,18 +44,19 @@ uint32_t e8m0_bits(float value, int exponent_bias) {
   return static_cast<uint32_t>(std::max(0.0F, std::floor(std::log2(value)) + exponent_bias));
 }
 
-/// Picks the lowest code with the least error.
+/// Picks the lowest code with the least error. It has no branch, so that it is vectorised.
 void set_fp4_codes(const Group& group, float scale) {
   group.set_codes([=](float x) {
     float least = std::abs(x);
     int best = 0;
     // A level of the other sign never beats zero, so only the magnitudes compete.
+#pragma GCC unroll 7
     for (int code = 1; code < 8; ++code) {
       const float error = std::abs(static_cast<float>(kFp4Levels[code]) * scale - std::abs(x));
-      best = error < least ? code : best;
-      least = std::min(least, error);
+      best = std::max(best, error < least ? code : 0);
+      least = error < least ? error : least;
     }
-    return x < 0.0F && best != 0 ? best + 8 : best;
+    return best + (x < 0.0F ? 8 : 0) * std::min(best, 1);
   });
 }
 

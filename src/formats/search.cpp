@@ -232,7 +232,7 @@ int extreme_sub_scale(SchemeId scheme) {
 
 void search_linear(Layout layout, std::span<const float> values, UnpackedRow& out) {
   const LinearGrid grid(scheme_of(layout.scheme));
-  const auto targets = steps_from<10>(grid.lowest - 0.9F, 0.2F);
+  const auto targets = steps_from<8>(grid.lowest - 0.875F, 0.25F);
   search_supers(
       layout, values, grid, [&](auto group) { return fit_scale(group, grid, targets); }, out);
 }
