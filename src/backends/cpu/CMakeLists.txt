@@ -1,0 +1,22 @@
+find_package(hwy 1.0.3 CONFIG REQUIRED)
+
+packdot_layer(cpu SOURCES backend.cpp repack.cpp team.cpp USES packdot_ops)
+target_link_libraries(packdot_cpu PRIVATE OpenMP::OpenMP_CXX)
+
+# Compiles the kernels into the namespace `name`. No -m flag is involved: simd.h widens the
+# instruction set for the kernels alone, so shared inline functions stay fit for any processor.
+function(packdot_cpu_target name)
+  add_library(packdot_cpu_${name} OBJECT
+    attention.cpp elementwise.cpp embed.cpp linear.cpp linear_dense.cpp linear_integer.cpp rope.cpp
+    target.cpp)
+  target_compile_definitions(packdot_cpu_${name} PRIVATE PACKDOT_TARGET=${name} ${ARGN})
+  target_link_libraries(packdot_cpu_${name} PRIVATE packdot_ops hwy::hwy)
+  target_sources(packdot_cpu PRIVATE $<TARGET_OBJECTS:packdot_cpu_${name}>)
+endfunction()
+
+packdot_cpu_target(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  packdot_cpu_target(avx2 PACKDOT_AVX2)
+  packdot_cpu_target(avx512 PACKDOT_AVX512)
+endif()
+target_link_libraries(packdot_cpu PRIVATE hwy::hwy)

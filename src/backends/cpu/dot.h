@@ -1,0 +1,193 @@
+// The byte instructions that Highway lacks. A new instruction set needs a section here, no more.
+//
+// Dot<kWide> sums the products of unsigned codes and signed activations over a run of quads,
+// separately in each 32-bit lane. kWide says that codes may exceed 127.
+//
+//   kVectors                   registers in a Sum
+//   longest_run(peak)          the most weights in a run, given the largest |code - zero|
+//   prepare(words)             codes in the form that `add` takes
+//   bias(x, count, zero)       the value for `start` that subtracts `zero` from every code of a run
+//   add(sum, codes, x)         adds the products with one quad of activations
+//   finish(sum, factor(ints))  the sum in 32 bits, times a factor from -128 to 127 for each lane
+#pragma once
+
+#include <bit>
+
+#include "backends/cpu/simd.h"
+
+#if defined(PACKDOT_AVX2) || defined(PACKDOT_AVX512)
+#include <immintrin.h>
+#endif
+
+PACKDOT_SIMD_BEGIN
+
+#if defined(PACKDOT_AVX2) || defined(PACKDOT_AVX512)
+
+/// Replaces each byte, which is below 16, by that entry of the table.
+HWY_INLINE Words look_up(const uint8_t* table, Words indices) {
+  const hn::ScalableTag<uint8_t> bytes;
+  return hn::BitCast(
+      kU32, hn::TableLookupBytes(hn::LoadDup128(bytes, table), hn::BitCast(bytes, indices)));
+}
+
+/// For a multiple of 16 activations.
+HWY_INLINE int32_t sum_of(const int8_t* x, int count) {
+  __m128i sums = _mm_setzero_si128();
+  for (int i = 0; i < count; i += 16) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x + i));
+    const __m128i raised = _mm_xor_si128(bytes, _mm_set1_epi8(-128));
+    sums = _mm_add_epi32(sums, _mm_sad_epu8(raised, _mm_setzero_si128()));
+  }
+  return _mm_cvtsi128_si32(sums) + _mm_extract_epi32(sums, 2) - 128 * count;
+}
+
+#else
+
+HWY_INLINE Words look_up(const uint8_t* table, Words indices) {
+  uint32_t lanes[kLanes];
+  hn::StoreU(indices, kU32, lanes);
+  for (uint8_t& byte : std::span(reinterpret_cast<uint8_t*>(lanes), sizeof(lanes))) {
+    byte = table[byte];
+  }
+  return hn::LoadU(kU32, lanes);
+}
+
+HWY_INLINE int32_t sum_of(const int8_t* x, int count) {
+  int32_t sum = 0;
+  for (int i = 0; i < count; ++i) sum += x[i];
+  return sum;
+}
+
+#endif
+
+#ifdef PACKDOT_AVX2
+
+template <bool kWide>
+struct Dot;
+
+/// Keeps two 16-bit sums in each lane. They may wrap around on the way: since the bias is there
+/// from the start, only the true result has to fit.
+template <>
+struct Dot<false> {
+  using Codes = Words;
+  using Sum = Ints;
+  static constexpr int kVectors = 1;
+
+  static constexpr int longest_run(int peak) {
+    return std::bit_floor(2U * INT16_MAX / (127 * peak));
+  }
+
+  static HWY_INLINE Codes prepare(Words codes) { return codes; }
+
+  static HWY_INLINE int32_t bias(const int8_t* x, int count, int zero) {
+    __m128i sums = _mm_setzero_si128();
+    for (int i = 0; i < count; i += 16) {
+      const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x + i));
+      sums = _mm_sub_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(static_cast<char>(zero)), bytes));
+    }
+    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+    return _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_srli_si128(sums, 4)));
+  }
+
+  static HWY_INLINE Sum start(int32_t bias) { return hn::Set(kI32, bias); }
+
+  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x) {
+    const __m256i quad = _mm256_set1_epi32(load_unaligned<int32_t>(x));
+    __m256i result = _mm256_add_epi16(sum.raw, _mm256_maddubs_epi16(codes.raw, quad));
+    // Otherwise compilers put off the additions, and run out of registers for the products.
+    asm("" : "+x"(result));
+    return {result};
+  }
+
+  static HWY_INLINE Ints factor(Ints values) {
+    const __m256i low_half_twice = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13));
+    return {_mm256_shuffle_epi8(values.raw, low_half_twice)};
+  }
+
+  static HWY_INLINE Ints finish(Sum sum, Ints factor) {
+    return {_mm256_madd_epi16(sum.raw, factor.raw)};
+  }
+  static HWY_INLINE Ints finish(Sum sum) { return finish(sum, {_mm256_set1_epi16(1)}); }
+};
+
+/// Whole bytes would saturate maddubs, so each nibble has a sum of its own.
+template <>
+struct Dot<true> {
+  using Nibble = Dot<false>;
+  struct Codes {
+    Words low, high;
+  };
+  struct Sum {
+    Ints low, high;
+  };
+  static constexpr int kVectors = 2;
+
+  static constexpr int longest_run(int /*peak*/) { return Nibble::longest_run(15); }
+
+  static HWY_INLINE Codes prepare(Words codes) {
+    const Words mask = hn::Set(kU32, 0x0F0F0F0F);
+    return {codes & mask, hn::ShiftRight<4>(codes) & mask};
+  }
+
+  /// `zero` is a multiple of 16.
+  static HWY_INLINE int32_t bias(const int8_t* x, int count, int zero) {
+    return Nibble::bias(x, count, zero / 16);
+  }
+
+  static HWY_INLINE Sum start(int32_t bias) { return {Nibble::start(0), Nibble::start(bias)}; }
+
+  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x) {
+    return {Nibble::add(sum.low, codes.low, x), Nibble::add(sum.high, codes.high, x)};
+  }
+
+  static HWY_INLINE Ints factor(Ints values) { return Nibble::factor(values); }
+
+  static HWY_INLINE Ints finish(Sum sum, Ints factor) {
+    return Nibble::finish(sum.low, factor) +
+           Nibble::finish(sum.high, {_mm256_slli_epi16(factor.raw, 4)});
+  }
+  static HWY_INLINE Ints finish(Sum sum) { return finish(sum, {_mm256_set1_epi16(1)}); }
+};
+
+#else
+
+/// Sums in 32 bits, where no run is too long and no code too wide.
+template <bool kWide>
+struct Dot {
+  using Codes = Words;
+  using Sum = Ints;
+  static constexpr int kVectors = 1;
+
+  /// Runs are unrolled, so this only bounds the size of the code.
+  static constexpr int longest_run(int /*peak*/) { return kLanes == 16 ? 128 : 32; }
+
+  static HWY_INLINE Codes prepare(Words codes) { return codes; }
+
+  static HWY_INLINE int32_t bias(const int8_t* x, int count, int zero) {
+    return -zero * sum_of(x, count);
+  }
+
+  static HWY_INLINE Sum start(int32_t bias) { return hn::Set(kI32, bias); }
+
+  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x) {
+#ifdef PACKDOT_AVX512
+    return {_mm512_dpbusd_epi32(sum.raw, codes.raw, _mm512_set1_epi32(load_unaligned<int32_t>(x)))};
+#else
+    PACKDOT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Words code = hn::ShiftRightSame(codes, 8 * i) & hn::Set(kU32, 0xFF);
+      sum = sum + hn::BitCast(kI32, code) * hn::Set(kI32, x[i]);
+    }
+    return sum;
+#endif
+  }
+
+  static HWY_INLINE Ints factor(Ints values) { return values; }
+  static HWY_INLINE Ints finish(Sum sum, Ints factor) { return sum * factor; }
+  static HWY_INLINE Ints finish(Sum sum) { return sum; }
+};
+
+#endif
+
+PACKDOT_SIMD_END

@@ -1,0 +1,81 @@
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "backends/cpu/kernels.h"
+
+PACKDOT_SIMD_BEGIN
+
+namespace {
+
+int32_t first_largest(Row row) {
+  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+  Floats best = splat(-HUGE_VALF);
+  for (int64_t i = 0; i < row.size; i += kLanes) {
+    const Floats values = row.get(i, kNan);
+    best = hn::IfThenElse(values > best, values, best);
+  }
+  best = splat(max_of(best));
+  for (int64_t i = 0; i < row.size; i += kLanes) {
+    const intptr_t lane = hn::FindFirstTrue(kF32, row.get(i, kNan) == best);
+    if (lane >= 0) return static_cast<int32_t>(i + lane);
+  }
+  return 0;
+}
+
+}  // namespace
+
+void copy(Row from, Row to) {
+  for (int64_t i = 0; i < from.size; i += kLanes) to.set(i, from.get(i));
+}
+
+void clear(Row row) { std::memset(row.data, 0, row.size * size_of(row.type)); }
+
+void normalize(Row from, const Norm& norm, Row to) {
+  if (!norm.weight) return copy(from, to);
+  Floats squares = splat(0);
+  for (int64_t i = 0; i < from.size; i += kLanes) {
+    const Floats values = from.get(i);
+    squares = hn::MulAdd(values, values, squares);
+  }
+  const Floats scale = splat(1 / std::sqrt(sum_of(squares) / from.size + norm.eps));
+  const Row weight = row_of(norm.weight, 0);
+  for (int64_t i = 0; i < from.size; i += kLanes) to.set(i, from.get(i) * scale * weight.get(i));
+}
+
+void run(const RmsNorm& op, Worker& worker) {
+  const int64_t size = op.norm.weight.cols;
+  for (const int64_t m : worker.share(op.x.rows)) {
+    for (int64_t first = 0; first < op.x.cols; first += size) {
+      normalize(row_of(op.x, m).slice(first, size), op.norm, row_of(op.y, m).slice(first, size));
+    }
+  }
+}
+
+void run(const SwiGlu& op, Worker& worker) {
+  for (const int64_t m : worker.share(op.x.rows)) {
+    const Row y = row_of(op.y, m);
+    const Row gate = row_of(op.x, m).slice(0, y.size);
+    const Row up = row_of(op.x, m).slice(y.size, y.size);
+    for (int64_t i = 0; i < y.size; i += kLanes) y.set(i, swiglu(gate.get(i), up.get(i)));
+  }
+}
+
+void run(const GatherRows& op, Worker& worker) {
+  for (const int64_t m : worker.share(op.y.rows)) {
+    const int32_t index = op.indices.row<int32_t>(0)[m];
+    if (index >= 0 && index < op.x.rows) {
+      copy(row_of(op.x, index), row_of(op.y, m));
+    } else {
+      clear(row_of(op.y, m));
+    }
+  }
+}
+
+void run(const Argmax& op, Worker& worker) {
+  for (const int64_t m : worker.share(op.x.rows)) {
+    op.indices.row<int32_t>(0)[m] = first_largest(row_of(op.x, m));
+  }
+}
+
+PACKDOT_SIMD_END

@@ -1,0 +1,110 @@
+// How weights lie in memory. The same layout serves every batch size.
+//
+// Rows are interleaved in tiles two vectors tall, one row to each 32-bit lane. Kernels therefore
+// broadcast activations, and never add across lanes. A tile is a series of blocks: a group, or a
+// super-group where the scheme has them. A block is a series of fields, and each field holds one
+// value for every row of the tile:
+//
+//   super scale, super offset, scale of each group, offset of each group, words of codes
+//
+// A dense tile has just one field for each column.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "formats/unpack.h"
+#include "ops/backend.h"
+
+namespace packdot::cpu {
+
+constexpr int stored_bytes(ScaleKind kind) {
+  if (kind == ScaleKind::None) return 0;
+  return kind == ScaleKind::F32 ? 4 : kind == ScaleKind::F16 ? 2 : 1;
+}
+
+/// A Sub4 offset takes no room: it is the high half of its scale's byte.
+constexpr int stored_bytes(OffsetKind kind) {
+  if (kind == OffsetKind::None || kind == OffsetKind::Sub4) return 0;
+  return kind == OffsetKind::ZeroF32 ? 4 : kind == OffsetKind::F16 ? 2 : 1;
+}
+
+/// Where a block's fields start, in bytes for each row of the tile.
+struct BlockFields {
+  constexpr explicit BlockFields(const Scheme& scheme)
+      : groups(scheme.has_supers() ? kSuperGroup / scheme.granule : 1),
+        super_offset(scheme.has_supers() ? 2 : 0),
+        scales(scheme.offset == OffsetKind::None ? super_offset : 2 * super_offset),
+        offsets(scales + groups * stored_bytes(scheme.scale)),
+        codes(offsets + groups * stored_bytes(scheme.offset)) {}
+
+  int groups;
+  int super_scale = 0;
+  int super_offset;
+  int scales;
+  int offsets;
+  int codes;
+};
+
+/// Four consecutive codes make a quad, which a dot instruction takes as the four bytes of a lane.
+/// Eight quads make a chunk, which fills as many 32-bit words as a code has bits.
+inline constexpr int kQuad = 4;
+inline constexpr int kChunkQuads = 8;
+inline constexpr int kChunk = kQuad * kChunkQuads;
+
+/// Some of the bits of each code in a chunk. Codes of 3, 5 and 6 bits are cut into two planes, so
+/// that no code straddles a byte.
+struct Plane {
+  int first_bit;
+  int width;
+
+  static constexpr Plane low(unsigned bits) { return {0, static_cast<int>(std::bit_floor(bits))}; }
+  static constexpr Plane high(int bits) { return {low(bits).width, bits - low(bits).width}; }
+
+  /// The plane's bits in a quad of whole codes.
+  constexpr uint32_t mask() const { return (((1U << width) - 1) << first_bit) * 0x01010101U; }
+  /// The word of the chunk that holds `quad`, and the bit of each byte at which it starts.
+  constexpr int word(int quad) const { return first_bit + quad * width / 8; }
+  constexpr int shift(int quad) const { return quad * width % 8; }
+};
+
+class TiledWeights final : public Weights {
+ public:
+  TiledWeights(const RowSource& source, int tile_rows, int threads);
+
+  size_t nbytes() const override { return bytes_; }
+
+  Layout layout() const { return layout_; }
+  int64_t cols() const { return cols_; }
+  const std::byte* tile(int64_t index) const { return data_.get() + index * tile_bytes_; }
+  /// F32 [1, rows], or absent if all are 1.
+  const Tensor& row_scales() const { return row_scales_; }
+
+  /// The exact weights of a row. Not for several threads at once.
+  void decode(int64_t row, std::span<float> out) const;
+
+ private:
+  /// Copies a row into its tile or out of it.
+  template <class Direction>
+  void transfer(int64_t row, UnpackedRow& unpacked) const;
+
+  Layout layout_;
+  int64_t cols_;
+  int tile_rows_;
+  int block_cols_;
+  int64_t block_bytes_;
+  int64_t tile_bytes_;
+  std::shared_ptr<std::byte> data_;
+  size_t bytes_;
+  Tensor row_scales_;            ///< in `data_`, after the tiles
+  mutable UnpackedRow decoded_;  ///< kept so that `decode` need not allocate
+};
+
+inline const TiledWeights& tiles_of(const MatrixSegment& segment) {
+  return static_cast<const TiledWeights&>(*segment.weights);
+}
+
+}  // namespace packdot::cpu

@@ -1,0 +1,210 @@
+// What all schemes share: the prologue, the division of work, and the epilogue.
+#include "backends/cpu/linear.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cpu/kernels.h"
+#include "core/math.h"
+
+PACKDOT_SIMD_BEGIN
+
+namespace {
+
+/// A task computes this many columns of y, for at most kTaskTokens tokens.
+constexpr int64_t kStrip = 32;
+constexpr int64_t kTaskTokens = 256;
+/// No kernel's batch is larger.
+constexpr int64_t kLargestBatch = 8;
+/// With SwiGLU a token has the sums of a strip of gate rows and then those of the up rows, which
+/// may start anywhere in a tile.
+constexpr int64_t kMostSums = 2 * kStrip + kTileRows;
+static_assert(kStrip % kTileRows == 0);
+
+const LinearKernel& kernel_of(const MatrixSegment& segment) {
+  const SchemeId scheme = segment.layout.scheme;
+  return scheme_of(scheme).dense() ? dense_kernel(scheme) : integer_kernel(scheme);
+}
+
+/// How many tokens go through the kernel in batches, with any padding. The rest go one by one.
+int64_t batched_tokens(const LinearKernel& kernel, int64_t tokens) {
+  const int64_t rest = tokens % kernel.batch;
+  return tokens - rest + (rest >= kernel.worth_padding ? kernel.batch : 0);
+}
+
+struct Buffers {
+  Buffers(const Linear& op, Workspace& workspace) {
+    for (const MatrixSegment& segment : op.weights.data().segments) {
+      const InputFormat& format = *kernel_of(segment).input;
+      input_stride = std::max(input_stride, ceil_div(op.x.cols, format.span) * format.span_bytes);
+    }
+    // An odd number of lines spreads the tokens over the sets of the cache.
+    input_stride = round_up(input_stride, kCacheLine) | kCacheLine;
+    row = workspace.own<float>(round_up(op.x.cols, kSuperGroup));
+    sums = workspace.own<float>((std::min(op.x.rows, kTaskTokens) + kLargestBatch) * kMostSums);
+    input = workspace.own<std::byte>(input_stride);
+    if (op.x.rows > 1)
+      input = workspace.shared<std::byte>((op.x.rows + kLargestBatch) * input_stride);
+  }
+
+  float* row;
+  float* sums;
+  /// Each thread converts a lone token for itself, which is quicker than waiting for another.
+  std::byte* input;
+  int64_t input_stride = 0;
+};
+
+void convert_token(const Linear& op, int64_t token, const InputFormat& format,
+                   const Buffers& buffers) {
+  const int64_t spans = ceil_div(op.x.cols, format.span);
+  normalize(row_of(op.x, token), op.norm, row_of(buffers.row, op.x.cols));
+  std::fill(buffers.row + op.x.cols, buffers.row + spans * format.span, 0.0F);
+  format.convert(buffers.row, spans, buffers.input + token * buffers.input_stride);
+}
+
+void convert_input(const Linear& op, const InputFormat& format, const Buffers& buffers,
+                   Worker& worker) {
+  if (op.x.rows == 1) return convert_token(op, 0, format, buffers);
+  for (const int64_t token : worker.share(op.x.rows + kLargestBatch)) {
+    if (token < op.x.rows) {
+      convert_token(op, token, format, buffers);
+    } else {
+      std::memset(buffers.input + token * buffers.input_stride, 0, buffers.input_stride);
+    }
+  }
+}
+
+/// The part of y that one segment of the weights gives.
+class SegmentProduct {
+ public:
+  SegmentProduct(const Linear& op, const MatrixSegment& segment, const Buffers& buffers,
+                 int threads)
+      : op_(op),
+        segment_(segment),
+        weights_(tiles_of(segment)),
+        kernel_(kernel_of(segment)),
+        buffers_(buffers),
+        outputs_(op.swiglu ? segment.rows / 2 : segment.rows),
+        strips_(ceil_div(outputs_, kStrip)),
+        sums_stride_(op.swiglu ? kMostSums : kStrip) {
+    // Every task unpacks its weights anew, so tokens are divided only as far as balance needs.
+    constexpr int64_t kTasksPerThread = 8;
+    constexpr int64_t kFewestTokens = 32;
+    const int64_t parts =
+        std::max(ceil_div(op.x.rows, kTaskTokens),
+                 std::min(kTasksPerThread * threads / strips_, op.x.rows / kFewestTokens));
+    task_tokens_ = round_up(ceil_div(op.x.rows, parts), kernel_.batch);
+  }
+
+  int64_t tasks() const { return strips_ * ceil_div(op_.x.rows, task_tokens_); }
+
+  void compute(int64_t task) const {
+    const int64_t token = task / strips_ * task_tokens_;
+    const int64_t tokens = std::min(task_tokens_, op_.x.rows - token);
+    const int64_t first = task % strips_ * kStrip;
+    const int64_t count = std::min(kStrip, outputs_ - first);
+
+    std::fill_n(buffers_.sums, round_up(tokens, kernel_.batch) * sums_stride_, 0.0F);
+    const Strip gates = multiply(first, count, token, tokens, buffers_.sums);
+    const Strip ups = op_.swiglu
+                          ? multiply(outputs_ + first, count, token, tokens, buffers_.sums + kStrip)
+                          : gates;
+
+    const int64_t column = segment_.first_row + first;
+    for (int64_t t = 0; t < tokens; ++t) {
+      const Row y = row_of(op_.y, token + t).slice(column, count);
+      for (int64_t i = 0; i < count; i += kLanes) {
+        Floats value = finished(gates, t, i);
+        if (op_.swiglu) value = swiglu(value, finished(ups, t, i));
+        if (op_.gate) value = value * row_of(op_.gate, 0).get(column + i);
+        if (op_.residual)
+          value = value + row_of(op_.residual, token + t).slice(column, count).get(i);
+        y.set(i, value);
+      }
+    }
+  }
+
+ private:
+  /// The sums of some rows of the segment, with what remains to be applied to them.
+  struct Strip {
+    const float* sums;
+    Row scales;
+    Row bias;
+  };
+
+  Strip multiply(int64_t row, int64_t rows, int64_t token, int64_t tokens, float* sums) const {
+    const int64_t batched = batched_tokens(kernel_, tokens);
+    const int64_t first_tile = row / kTileRows;
+    for (int64_t tile = first_tile; tile * kTileRows < row + rows; ++tile) {
+      float* const tile_sums = sums + (tile - first_tile) * kTileRows;
+      if (batched > 0) kernel_.multiply_batches(job(tile, token, batched, tile_sums));
+      for (int64_t t = batched; t < tokens; ++t) {
+        kernel_.multiply_one(job(tile, token + t, 1, tile_sums + t * sums_stride_));
+      }
+    }
+    Strip strip = {.sums = sums + row % kTileRows};
+    if (weights_.row_scales()) strip.scales = row_of(weights_.row_scales(), 0).slice(row, rows);
+    if (op_.bias) strip.bias = row_of(op_.bias, 0).slice(segment_.first_row + row, rows);
+    return strip;
+  }
+
+  TileJob job(int64_t tile, int64_t token, int64_t tokens, float* sums) const {
+    return {.weights = weights_,
+            .tile = tile,
+            .input = buffers_.input + token * buffers_.input_stride,
+            .input_stride = buffers_.input_stride,
+            .tokens = tokens,
+            .sums = sums,
+            .sums_stride = sums_stride_};
+  }
+
+  HWY_INLINE Floats finished(const Strip& strip, int64_t token, int64_t index) const {
+    Floats value = load(strip.sums + token * sums_stride_ + index);
+    if (strip.scales.data != nullptr) value = value * strip.scales.get(index);
+    if (strip.bias.data != nullptr) value = value + strip.bias.get(index);
+    return value;
+  }
+
+  const Linear& op_;
+  const MatrixSegment& segment_;
+  const TiledWeights& weights_;
+  const LinearKernel& kernel_;
+  const Buffers& buffers_;
+  int64_t outputs_;
+  int64_t strips_;
+  int64_t sums_stride_;
+  int64_t task_tokens_;
+};
+
+}  // namespace
+
+void reserve(const Linear& op, Workspace& workspace) { Buffers(op, workspace); }
+
+std::string details(const Linear& op) {
+  std::string text;
+  for (const MatrixSegment& segment : op.weights.data().segments) {
+    const LinearKernel& kernel = kernel_of(segment);
+    const int tokens = batched_tokens(kernel, op.x.rows) > 0 ? kernel.batch : 1;
+    text +=
+        fmt::format("{}{} by {}, tile {}x{}", text.empty() ? "" : "; ",
+                    scheme_of(segment.layout.scheme).name, kernel.input->name, tokens, kTileRows);
+  }
+  return text;
+}
+
+void run(const Linear& op, Worker& worker, Workspace& workspace) {
+  const Buffers buffers(op, workspace);
+  const InputFormat* converted = nullptr;
+  for (const MatrixSegment& segment : op.weights.data().segments) {
+    if (const InputFormat* format = kernel_of(segment).input; format != converted) {
+      convert_input(op, *format, buffers, worker);
+      converted = format;
+    }
+    const SegmentProduct product(op, segment, buffers, workspace.threads());
+    for (const int64_t task : worker.share(product.tasks())) product.compute(task);
+  }
+}
+
+PACKDOT_SIMD_END

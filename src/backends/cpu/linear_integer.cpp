@@ -1,0 +1,190 @@
+// Packed weights times int8 activations. One multiply loop serves every scheme and batch size.
+#include <array>
+#include <utility>
+
+#include "backends/cpu/linear.h"
+#include "backends/cpu/span.h"
+#include "core/math.h"
+
+PACKDOT_SIMD_BEGIN
+
+namespace {
+
+/// Unpacked weights that stay in the first-level cache while all tokens pass.
+constexpr size_t kCachedBytes = 22 << 10;
+
+/// The sums of one tile for kTokens tokens, in registers as far as they fit.
+template <SchemeId kId, int kTokens>
+class Sums {
+  using Traits = Integer<kId>;
+  using Dots = typename Traits::Dots;
+  using Input = QuantizedSpan<Traits::kInput>;
+
+ public:
+  HWY_INLINE Sums(const TileJob& job, int64_t token)
+      : input_(job.input + token * job.input_stride),
+        input_stride_(job.input_stride),
+        memory_(job.sums + token * job.sums_stride),
+        memory_stride_(job.sums_stride) {
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount; ++i) sums_[i] = load(place(i));
+  }
+
+  template <class Span>
+  HWY_INLINE void add(const Span& weights, int64_t span) {
+    Ints totals[kCount];
+    PACKDOT_UNROLL
+    for (Ints& total : totals) total = hn::Zero(kI32);
+    _Pragma("GCC unroll 1") for (int step = 0; step < Traits::kSpan / Traits::kStep; ++step) {
+      weights.prefetch(step);
+      PACKDOT_UNROLL
+      for (int run = 0; run < Traits::kStep / Traits::kRun; ++run)
+        add_run(weights, span, step, run, totals);
+    }
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (Traits::kExact) {
+        sums_[i] = hn::BitCast(kF32, hn::BitCast(kI32, sums_[i]) + totals[i]);
+      } else {
+        const Floats scale = weights.scale(i % kPanels) * splat(input(i, span).scale);
+        sums_[i] = hn::MulAdd(hn::ConvertTo(kF32, totals[i]), scale, sums_[i]);
+      }
+    }
+    if constexpr (Traits::kOffsets) subtract_offsets(weights, span);
+  }
+
+  /// W8A8's sums stay integers until the `last` span has been added.
+  HWY_INLINE void save(bool last) {
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (Traits::kExact && last) {
+        sums_[i] = hn::ConvertTo(kF32, hn::BitCast(kI32, sums_[i])) * splat(input(i, 0).scale);
+      }
+      store(sums_[i], place(i));
+    }
+  }
+
+ private:
+  /// Sum i belongs to token i / kPanels and panel i % kPanels.
+  static constexpr int kCount = kTokens * kPanels;
+
+  HWY_INLINE float* place(int i) const {
+    return memory_ + i / kPanels * memory_stride_ + i % kPanels * kLanes;
+  }
+  HWY_INLINE const Input& input(int i, int64_t span) const {
+    return reinterpret_cast<const Input*>(input_ + i / kPanels * input_stride_)[span];
+  }
+
+  template <class Span>
+  HWY_INLINE void add_run(const Span& weights, int64_t span, int step, int run,
+                          Ints* totals) const {
+    constexpr int kQuads = Traits::kRun / kQuad;
+    const int part = step * (Traits::kStep / Traits::kRun) + run;
+    const int64_t first = int64_t{part} * Traits::kRun;
+    typename Dots::Sum dots[kCount];
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (Traits::kOffsets) {
+        dots[i] = Dots::start(0);
+      } else {
+        dots[i] = Dots::start(input(i, span).terms[part]);
+      }
+    }
+    PACKDOT_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      typename Dots::Codes codes[kPanels];
+      PACKDOT_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel)
+        codes[panel] = weights.codes(panel, step, run * kQuads + quad);
+      PACKDOT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        dots[i] =
+            Dots::add(dots[i], codes[i % kPanels], input(i, span).codes + first + quad * kQuad);
+      }
+    }
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (Traits::kScheme.has_supers()) {
+        const int group =
+            step * (Traits::kStep / Traits::kGroup) + run * Traits::kRun / Traits::kGroup;
+        totals[i] = totals[i] + Dots::finish(dots[i], weights.factor(i % kPanels, group));
+      } else {
+        totals[i] = totals[i] + Dots::finish(dots[i]);
+      }
+    }
+  }
+
+  template <class Span>
+  HWY_INLINE void subtract_offsets(const Span& weights, int64_t span) {
+    _Pragma("GCC unroll 2") for (int group = 0; group < Traits::kGroups; ++group) {
+      PACKDOT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const Floats sum = splat(input(i, span).terms[group]);
+        sums_[i] = hn::NegMulAdd(weights.offset(i % kPanels, group), sum, sums_[i]);
+      }
+    }
+  }
+
+  const std::byte* input_;
+  int64_t input_stride_;
+  float* memory_;
+  int64_t memory_stride_;
+  Floats sums_[kCount];
+};
+
+template <SchemeId kId>
+void multiply_one(const TileJob& job) {
+  const int64_t spans = ceil_div(job.weights.cols(), Integer<kId>::kSpan);
+  Sums<kId, 1> sums(job, 0);
+  for (int64_t span = 0; span < spans; ++span) {
+    sums.add(PackedSpan<kId>(job.weights, job.tile, span), span);
+  }
+  sums.save(true);
+}
+
+/// Half the registers hold running dot products.
+template <SchemeId kId>
+constexpr int kBatch = kRegisters / 2 / kPanels / Integer<kId>::Dots::kVectors;
+
+template <SchemeId kId>
+void multiply_batches(const TileJob& job) {
+  constexpr int64_t kCachedSpans = kCachedBytes / sizeof(UnpackedSpan<kId>);
+  const int64_t spans = ceil_div(job.weights.cols(), Integer<kId>::kSpan);
+  UnpackedSpan<kId> unpacked[kCachedSpans];
+  for (int64_t first = 0; first < spans; first += kCachedSpans) {
+    const int64_t count = std::min(kCachedSpans, spans - first);
+    for (int64_t i = 0; i < count; ++i) {
+      unpacked[i].unpack(PackedSpan<kId>(job.weights, job.tile, first + i));
+    }
+    for (int64_t token = 0; token < job.tokens; token += kBatch<kId>) {
+      Sums<kId, kBatch<kId>> sums(job, token);
+      for (int64_t i = 0; i < count; ++i) sums.add(unpacked[i], first + i);
+      sums.save(first + count == spans);
+    }
+  }
+}
+
+template <SchemeId kId>
+constexpr LinearKernel kernel_of() {
+  if constexpr (scheme_of(kId).dense()) {
+    return {};
+  } else {
+    return {&kQuantizedInput<Integer<kId>::kInput>, multiply_one<kId>, multiply_batches<kId>,
+            kBatch<kId>, kBatch<kId> / 2 + 1};
+  }
+}
+
+template <size_t... kIds>
+constexpr std::array<LinearKernel, sizeof...(kIds)> kernels_of(std::index_sequence<kIds...>) {
+  return {kernel_of<static_cast<SchemeId>(kIds)>()...};
+}
+
+constexpr auto kKernels = kernels_of(std::make_index_sequence<kSchemes.size()>());
+
+}  // namespace
+
+const LinearKernel& integer_kernel(SchemeId scheme) {
+  return kKernels[static_cast<size_t>(scheme)];
+}
+
+PACKDOT_SIMD_END

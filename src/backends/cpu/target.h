@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "backends/cpu/team.h"
+#include "packdot/ops.h"
+
+namespace packdot::cpu {
+
+/// The kernels, compiled for one instruction set.
+struct Target {
+  int tile_rows;
+  /// Takes from the workspace what `run` will.
+  void (*reserve)(const Op& op, Workspace& workspace);
+  std::string (*describe)(const Op& op);
+  Team::Kernel run;
+};
+
+// clang-format off
+namespace portable { extern const Target kTarget; }
+namespace avx2 { extern const Target kTarget; }
+namespace avx512 { extern const Target kTarget; }
+// clang-format on
+
+}  // namespace packdot::cpu
