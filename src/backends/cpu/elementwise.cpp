@@ -8,6 +8,21 @@ PACKDOT_SIMD_BEGIN
 
 namespace {
 
+/// Sums in two levels, which keeps the rounding error of a long row small.
+float sum_of_squares(Row row) {
+  constexpr int64_t kPart = 32 * kLanes;
+  Floats total = splat(0);
+  for (int64_t first = 0; first < row.size; first += kPart) {
+    Floats part = splat(0);
+    for (int64_t i = first; i < std::min(first + kPart, row.size); i += kLanes) {
+      const Floats values = row.get(i);
+      part = hn::MulAdd(values, values, part);
+    }
+    total = total + part;
+  }
+  return sum_of(total);
+}
+
 int32_t first_largest(Row row) {
   constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
   Floats best = splat(-HUGE_VALF);
@@ -33,12 +48,7 @@ void clear(Row row) { std::memset(row.data, 0, row.size * size_of(row.type)); }
 
 void normalize(Row from, const Norm& norm, Row to) {
   if (!norm.weight) return copy(from, to);
-  Floats squares = splat(0);
-  for (int64_t i = 0; i < from.size; i += kLanes) {
-    const Floats values = from.get(i);
-    squares = hn::MulAdd(values, values, squares);
-  }
-  const Floats scale = splat(1 / std::sqrt(sum_of(squares) / from.size + norm.eps));
+  const Floats scale = splat(1 / std::sqrt(sum_of_squares(from) / from.size + norm.eps));
   const Row weight = row_of(norm.weight, 0);
   for (int64_t i = 0; i < from.size; i += kLanes) to.set(i, from.get(i) * scale * weight.get(i));
 }
