@@ -7,6 +7,8 @@ namespace packdot::cli {
 
 void quantize_command(Arguments& arguments);
 void inspect_command(Arguments& arguments);
+void logits_command(Arguments& arguments);
+void eval_command(Arguments& arguments);
 void devices_command(Arguments& arguments);
 void bench_command(Arguments& arguments);
 void synthesize_command(Arguments& arguments);
@@ -14,6 +16,8 @@ void synthesize_command(Arguments& arguments);
 inline constexpr Command kCommands[] = {
     {"quantize", "Write a model as a GGUF file of another type", quantize_command},
     {"inspect", "List a model's metadata and tensors", inspect_command},
+    {"logits", "Write the logits of some token ids to a .npy file", logits_command},
+    {"eval", "Measure perplexity on a text, or the distance from another model", eval_command},
     {"devices", "List the back ends, devices and SIMD targets", devices_command},
     {"bench", "Measure speed", bench_command},
     {"synthesize", "Write a model with random weights, for benchmarks", synthesize_command},

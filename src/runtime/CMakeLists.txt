@@ -1,4 +1,4 @@
-packdot_layer(runtime SOURCES backends.cpp device.cpp USES packdot_reference)
+packdot_layer(runtime SOURCES backends.cpp device.cpp page_pool.cpp USES packdot_reference)
 
 foreach(backend cpu cuda)
   if(TARGET packdot_${backend})

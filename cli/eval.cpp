@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <optional>
+
+#include "commands.h"
+#include "core/check.h"
+#include "models/evaluation.h"
+#include "options.h"
+#include "packdot/tokenizer.h"
+#include "terminal.h"
+#include "text_file.h"
+
+namespace packdot::cli {
+namespace {
+
+struct Figure {
+  std::string_view name;
+  double value;
+};
+
+void print(const std::vector<Figure>& figures, bool json) {
+  std::string members;
+  for (const auto& [name, value] : figures) {
+    if (json) {
+      members += fmt::format("{}\"{}\": {}", members.empty() ? "" : ", ", name,
+                             std::isfinite(value) ? fmt::format("{}", value) : "null");
+    } else {
+      fmt::print("{:<22}{:.8g}\n", name, value);
+    }
+  }
+  if (json) fmt::print("{{{}}}\n", members);
+}
+
+void show_chunk(const Evaluation& so_far) {
+  fmt::print(stderr, "chunk {} of {}: perplexity {:.4f}\n", so_far.chunks, so_far.total_chunks,
+             so_far.perplexity);
+}
+
+}  // namespace
+
+void eval_command(Arguments& arguments) {
+  ModelArguments source(arguments);
+  std::string file;
+  int context = 512;
+  EvaluationOptions options;
+  std::string reference_name;
+  std::string reference_device;
+  bool json = false;
+  arguments.add("-f,--file", &file, "The text to score; - is standard input").required();
+  arguments.add("-c,--context", &context, "Tokens in a chunk, whose second half is scored")
+      .range(2);
+  arguments.add("--chunks", &options.chunks, "Most chunks to score (default: all)").range(0);
+  arguments.add("--reference", &reference_name, "A model to compare with, loaded as it is stored");
+  arguments.add("--reference-device", &reference_device, "Its device (default: the same)");
+  arguments.add("--json", &json, "Print one JSON object");
+  arguments.parse();
+  const bool compare = arguments.given(&reference_name);
+  if (!compare && arguments.given(&reference_device)) {
+    throw UsageError("--reference-device needs --reference");
+  }
+
+  const Device device = source.device.open();
+  const std::string text = read_text_file(file);
+  const Checkpoint checkpoint = source.open();
+  const Tokenizer tokenizer(checkpoint.metadata);
+  const std::vector<Token> tokens = tokenizer.encode(text, {.start = true});
+  check(tokens.size() >= 2, "{} has too little text to score", file);
+  const ModelOptions sizes = {.context =
+                                  static_cast<int>(std::min<size_t>(context, tokens.size()))};
+
+  std::optional<LanguageModel> reference;
+  if (compare) {
+    const Device other = reference_device.empty()
+                             ? device
+                             : Device::open(reference_device, {.threads = source.device.threads});
+    const Checkpoint stored = open_checkpoint(reference_name);
+    check(Tokenizer(stored.metadata).encode(text, {.start = true}) == tokens,
+          "the reference splits the text into other tokens, so the two cannot be compared");
+    options.reference = &reference.emplace(stored, other, sizes);
+  }
+  LanguageModel model(checkpoint, device, sizes);
+  if (sizes.context < context) {
+    report(fmt::format("warning: the text has only {} tokens, which make one short chunk",
+                       tokens.size()));
+  }
+  options.start_token = tokenizer.start_token();
+  options.threads = source.device.threads;
+  const Evaluation result = evaluate(model, tokens, options, show_chunk);
+
+  std::vector<Figure> figures = {
+      {"perplexity", result.perplexity},
+      {"perplexity_error", result.perplexity_error},
+      {"chunks", static_cast<double>(result.chunks)},
+      {"scored_tokens", static_cast<double>(result.scored_tokens)},
+      {"kv_bytes_per_token", static_cast<double>(model.kv_bytes_per_token())}};
+  if (compare) {
+    figures.insert(figures.end(), {{"reference_perplexity", result.reference_perplexity},
+                                   {"kl_divergence", result.kl_divergence},
+                                   {"top1_agreement", result.top1_agreement}});
+  }
+  print(figures, json);
+}
+
+}  // namespace packdot::cli

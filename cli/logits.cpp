@@ -1,0 +1,25 @@
+#include "commands.h"
+#include "io/npy.h"
+#include "options.h"
+#include "packdot/language_model.h"
+
+namespace packdot::cli {
+
+void logits_command(Arguments& arguments) {
+  ModelArguments source(arguments);
+  std::vector<Token> tokens;
+  std::string output;
+  arguments.add("--tokens", &tokens, "Token ids, separated by commas").required();
+  arguments.add("-o,--output", &output, "The .npy file to write: f32 [tokens, vocabulary]")
+      .required();
+  arguments.parse();
+  if (tokens.empty()) throw UsageError("--tokens needs at least one id");
+
+  const Device device = source.device.open();
+  LanguageModel model(source.open(), device, {.context = static_cast<int>(tokens.size())});
+  Sequence sequence = model.new_sequence();
+  write_npy(output, model.logits({{{&sequence, tokens, Predict::All}}}),
+            {std::ssize(tokens), model.config().vocabulary});
+}
+
+}  // namespace packdot::cli

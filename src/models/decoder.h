@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "models/decoder_weights.h"
+#include "runtime/page_pool.h"
+#include "runtime/program_cache.h"
+
+namespace packdot {
+
+/// Consecutive tokens of one sequence.
+struct Piece {
+  std::span<const Token> tokens;
+  int64_t position = 0;            ///< of the first
+  std::span<const int32_t> pages;  ///< enough for the last
+  int64_t predictions = 0;         ///< how many of the last tokens need one
+};
+
+/// The sizes of one pass through a decoder.
+struct PassSize {
+  int64_t tokens = 0;
+  int64_t sequences = 0;
+  int64_t predictions = 0;
+
+  bool operator==(const PassSize&) const = default;
+};
+
+/// A decoder's forward pass, as recorded programs over a fixed arena.
+class Decoder {
+ public:
+  /// Takes options whose defaults are filled in.
+  Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device& device,
+          const ModelOptions& options);
+
+  const DecoderSettings& settings() const { return settings_; }
+  size_t weight_bytes() const { return weights_.nbytes; }
+  const std::shared_ptr<PagePool>& pool() const { return pool_; }
+  /// What the pieces of one pass may add up to.
+  const PassSize& capacity() const { return capacity_; }
+
+  /// Both cache the pieces' tokens and append the predictions to `out`.
+  void run(std::span<const Piece> pieces, std::vector<float>& out);
+  void run(std::span<const Piece> pieces, std::vector<Token>& out);
+
+ private:
+  /// What tells one program from another.
+  struct Plan {
+    PassSize rows;        ///< padded to the device's buckets
+    bool gather = false;  ///< the predicted rows are not simply the first ones
+    bool greedy = false;
+
+    bool operator==(const Plan&) const = default;
+  };
+  struct Indices;
+
+  /// Returns the number of predictions.
+  int64_t launch(std::span<const Piece> pieces, bool greedy);
+  void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
+  std::vector<Op> ops_for(const Plan& plan) const;
+  Linear project(const Projection& projection, const Tensor& x, const Tensor& y) const;
+  void add_feed_forward(const DecoderLayer& layer, const Tensor& x, std::vector<Op>& ops) const;
+
+  Device device_;
+  DecoderSettings settings_;
+  int64_t table_pages_;
+  PassSize capacity_;
+  DecoderWeights weights_;
+  std::shared_ptr<PagePool> pool_;
+
+  std::vector<int32_t> host_indices_;
+  Buffer indices_;
+  Buffer residual_;
+  Buffer qkv_;
+  Buffer attended_;
+  Buffer gate_up_;  ///< only if some layer cannot fuse its SwiGLU
+  Buffer hidden_;
+  Buffer picked_residual_;
+  Buffer picked_attended_;
+  Buffer logits_;
+  Buffer choices_;
+  ProgramCache<Plan> programs_;
+};
+
+}  // namespace packdot

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "packdot/checkpoint.h"
+#include "packdot/language_model.h"
+#include "packdot/rope.h"
+
+namespace packdot {
+
+/// Everything about a decoder but its weights.
+struct DecoderSettings : ModelConfig {
+  /// Refuses other architectures, and settings that the decoder would not honour.
+  explicit DecoderSettings(const Checkpoint& checkpoint);
+
+  int64_t q_width() const { return int64_t{heads} * head_size; }
+  int64_t kv_width() const { return int64_t{kv_heads} * head_size; }
+
+  RopeSettings rope;
+  RopePairing pairing = RopePairing::Halves;
+  bool qk_norm = false;
+};
+
+}  // namespace packdot
