@@ -14,6 +14,7 @@ namespace packdot::cli {
 namespace {
 
 constexpr Command kBenchmarks[] = {
+    {"model", "Time a language model's prefill and decode", bench_model_command},
     {"linear", "Time a matrix multiplication on packed weights", bench_linear_command},
 };
 

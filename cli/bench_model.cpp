@@ -1,0 +1,103 @@
+#include <algorithm>
+#include <random>
+
+#include "bench.h"
+#include "core/check.h"
+#include "options.h"
+#include "packdot/language_model.h"
+
+namespace packdot::cli {
+namespace {
+
+/// Several sequences that advance together from a cache of random tokens.
+class Workload {
+ public:
+  Workload(LanguageModel& model, int sequences, int depth) : model_(model), depth_(depth) {
+    for (int i = 0; i < sequences; ++i) sequences_.push_back(model.new_sequence());
+    if (depth > 0) advance(random_tokens(depth));
+  }
+
+  /// The time that `steps` steps take. The first gives each sequence `tokens` tokens, and each
+  /// later one gives it the token that it has just predicted.
+  double seconds(int tokens, int steps) {
+    for (Sequence& sequence : sequences_) sequence.truncate(depth_);
+    std::vector<Token> next = random_tokens(tokens);
+    return seconds_of([&] {
+      for (int step = 0; step < steps; ++step) next = advance(next);
+    });
+  }
+
+ private:
+  std::vector<Token> random_tokens(int each) {
+    std::uniform_int_distribution<Token> any(0, model_.config().vocabulary - 1);
+    std::vector<Token> tokens(sequences_.size() * each);
+    std::ranges::generate(tokens, [&] { return any(random_); });
+    return tokens;
+  }
+
+  /// Gives each sequence an equal share of `tokens`, and waits for their predictions.
+  std::vector<Token> advance(std::span<const Token> tokens) {
+    const size_t each = tokens.size() / sequences_.size();
+    inputs_.clear();
+    for (Sequence& sequence : sequences_) {
+      inputs_.push_back({&sequence, tokens.subspan(inputs_.size() * each, each)});
+    }
+    return model_.greedy(inputs_);
+  }
+
+  LanguageModel& model_;
+  int depth_;
+  std::vector<Sequence> sequences_;
+  std::vector<ModelInput> inputs_;
+  std::minstd_rand random_;
+};
+
+}  // namespace
+
+void bench_model_command(Arguments& arguments) {
+  constexpr double kMostTokens = 1 << 24;
+  constexpr int kWarmUpSteps = 4;
+  int prompt = 512;
+  int steps = 128;
+  int depth = 0;
+  int repetitions = 3;
+  ModelOptions options;
+  const ModelArguments model_arguments(arguments);
+  arguments.add("-p,--prompt", &prompt, "Tokens to prefill; 0 skips that").range(0, kMostTokens);
+  arguments.add("-n,--steps", &steps, "Tokens to decode; 0 skips that").range(0, kMostTokens);
+  arguments.add("-d,--depth", &depth, "Tokens in the cache beforehand").range(0, kMostTokens);
+  arguments.add("-b,--sequences", &options.sequences, "Sequences in a batch").range(1);
+  arguments.add("--batch-tokens", &options.batch_tokens, "Most tokens in one pass").range(1);
+  arguments.add("-r,--repetitions", &repetitions, "Runs to take the median of").range(1, 1e6);
+  Results results(arguments);
+  arguments.parse();
+  if (prompt == 0 && steps == 0) throw UsageError("with -p 0 and -n 0 there is nothing to time");
+
+  options.context = depth + std::max(prompt, steps);
+  const Device device = model_arguments.device.open();
+  LanguageModel model(model_arguments.open(), device, options);
+  Workload workload(model, options.sequences, depth);
+  const auto tokens_per_second = [&](int tokens, int count) {
+    workload.seconds(tokens, std::min(count, kWarmUpSteps));
+    const double seconds = median_of(repetitions, [&] { return workload.seconds(tokens, count); });
+    return static_cast<double>(options.sequences) * tokens * count / seconds;
+  };
+
+  std::vector<Field> fields = {
+      {"model", "", model_arguments.name},
+      {"device", "device", device.info().name},
+      {"weight_gigabytes", "weights GB", 1e-9 * static_cast<double>(model.weight_bytes())},
+      {"sequences", "sequences", options.sequences},
+      {"depth", "depth", depth}};
+  if (prompt > 0) {
+    fields.push_back({"prefill_tokens", "prefill", prompt});
+    fields.push_back({"prefill_tokens_per_second", "tokens/s", tokens_per_second(prompt, 1)});
+  }
+  if (steps > 0) {
+    fields.push_back({"decode_tokens", "decode", steps});
+    fields.push_back({"decode_tokens_per_second", "tokens/s", tokens_per_second(1, steps)});
+  }
+  results.print(fields);
+}
+
+}  // namespace packdot::cli

@@ -1,0 +1,86 @@
+"""`packdot bench`, `packdot synthesize` and bench/compare.py."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COMPARE = Path(__file__).parents[2] / "bench/compare.py"
+LINEAR = ("bench", "linear", "--device", "cpu", "-t", 1, "-r", 1, "-n", 512, "-k", 1024)
+
+
+@pytest.fixture(scope="module")
+def synthetic(packdot, tmp_path_factory):
+    path = tmp_path_factory.mktemp("synthetic") / "one-layer.gguf"
+    packdot("synthesize", "Qwen3-1.7B", path, "--type", "q4_k_m", "--layers", 1)
+    return path
+
+
+def objects(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_linear_times_each_type_at_each_batch_size(packdot):
+    rows = objects(packdot(*LINEAR, "--type", "Q4_K,w8a8", "-m", "1,3", "--json"))
+    assert [(row["type"], row["m"]) for row in rows] == [
+        (name, m) for name in ("q4_k", "w8a8") for m in (1, 3)
+    ]
+    for row in rows:
+        assert row["input"] == "f32"
+        assert row["tflops"] * row["microseconds"] == pytest.approx(2e-6 * row["m"] * 512 * 1024)
+        assert row["copies"] * 512 * 1024 > 90e6
+
+
+def test_linear_prints_a_table(packdot):
+    heading, row = packdot(*LINEAR, "--type", "f16", "--input", "bf16").stdout.splitlines()
+    assert heading.split()[:6] == ["type", "input", "m", "n", "k", "microseconds"]
+    assert row.split()[:5] == ["f16", "bf16", "1", "512", "1024"]
+
+
+def test_linear_refuses_before_it_measures(packdot):
+    assert "'q9'" in packdot.refusal(*LINEAR, "--type", "q4_0,q9")
+    assert "multiple of 256" in packdot.refusal("bench", "linear", "--type", "f16,q4_k", "-k", 96)
+    assert "'i8'" in packdot.refusal(*LINEAR, "--type", "q4_0", "--input", "i8", status=2)
+
+
+def test_synthetic_model_has_the_mix_and_finite_logits(packdot, synthetic, need, tmp_path):
+    tensors = {tensor.name: tensor for tensor in need("gguf").GGUFReader(synthetic).tensors}
+    assert "output.weight" not in tensors
+    assert tensors["token_embd.weight"].tensor_type.name == "Q6_K"
+    assert tensors["blk.0.ffn_up.weight"].tensor_type.name == "Q4_K"
+    assert list(tensors["blk.0.ffn_up.weight"].shape) == [2048, 6144]
+    assert tensors["output_norm.weight"].data.std() > 0.2
+
+    packdot("logits", synthetic, "--tokens", "1,2", "-o", tmp_path / "logits.npy")
+    assert 0.1 < need("numpy").load(tmp_path / "logits.npy").std() < 10
+
+
+def test_synthesize_refuses_without_writing(packdot, tmp_path):
+    out = tmp_path / "out.gguf"
+    assert "qwen3-8b" in packdot.refusal("synthesize", "gpt", out, "--type", "q4_0")
+    assert "cannot hold w8a8" in packdot.refusal("synthesize", "qwen3-8b", out, "--type", "w8a8")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("prompt", "steps", "phases"),
+    [(5, 2, {"prefill", "decode"}), (0, 2, {"decode"}), (5, 0, {"prefill"})],
+)
+def test_model_reports_the_phases_asked_for(packdot, synthetic, prompt, steps, phases):
+    flags = ("-p", prompt, "-n", steps, "-d", 3, "-b", 2, "-r", 2, "--json")
+    (row,) = objects(packdot("bench", "model", synthetic, *flags))
+    rates = {key: value for key, value in row.items() if key.endswith("_per_second")}
+    assert set(rates) == {f"{phase}_tokens_per_second" for phase in phases}
+    assert all(rate > 0 for rate in rates.values())
+
+
+def test_compare_runs_both_programs_on_a_synthetic_model(packdot, synthetic, llama_cpp):
+    command = [sys.executable, COMPARE, llama_cpp / "llama-bench", synthetic, "--packdot"]
+    flags = ["-p", "4", "-n", "1", "-r", "1", "-t", "1"]
+    table = subprocess.check_output([*command, packdot.path, *flags], encoding="utf-8", timeout=300)
+    name, *cells = table.splitlines()[2].strip("| ").split(" | ")
+    assert name == "one-layer"
+    assert len(cells) == 6
+    assert all(float(cell.replace(",", "")) > 0 for cell in cells)
