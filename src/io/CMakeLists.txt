@@ -16,4 +16,4 @@ packdot_layer(io
     quantize.cpp
     recipe.cpp
     safetensors.cpp
-  USES packdot_formats nlohmann_json::nlohmann_json)
+  USES packdot_ops nlohmann_json::nlohmann_json)

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
-#include <numbers>
 #include <optional>
 
 #include "core/check.h"
 #include "io/input_file.h"
 #include "io/json_file.h"
+#include "packdot/rope.h"
 
 namespace packdot {
 namespace {
@@ -134,24 +134,6 @@ void refuse_unsupported(const Fields& fields, const HfConfig& config) {
   check(!sliding, "sliding-window attention (sliding_window) is not supported");
 }
 
-/// What Llama 3 divides each frequency by: 1 for short wavelengths, and `factor` for long ones.
-std::vector<float> llama3_divisors(const Fields& rope, int64_t head_size, double base,
-                                   int64_t original_context) {
-  const double factor = rope.positive("factor");
-  const double low = rope.positive("low_freq_factor");
-  const double high = rope.positive("high_freq_factor");
-  check(high >= low, "high_freq_factor is below low_freq_factor");
-  std::vector<float> divisors;
-  for (int64_t j = 0; j < head_size; j += 2) {
-    const double frequency =
-        std::pow(base, -static_cast<double>(j) / static_cast<double>(head_size));
-    const double turns = static_cast<double>(original_context) * frequency / (2 * std::numbers::pi);
-    const double kept = turns >= high ? 1 : turns <= low ? 0 : (turns - low) / (high - low);
-    divisors.push_back(static_cast<float>(1 / (kept + (1 - kept) / factor)));
-  }
-  return divisors;
-}
-
 void read_yarn(const Fields& rope, int64_t original_context, HfConfig& config) {
   const double factor = rope.positive(
       "factor", static_cast<double>(config.context) / static_cast<double>(original_context));
@@ -192,7 +174,9 @@ void read_rope(const Fields& fields, HfConfig& config) {
   const int64_t original = fields.count(original_key, rope.count(original_key, config.context));
   const std::string type = rope.text("rope_type", rope.text("type", "default"));
   if (type == "llama3") {
-    config.rope_freqs = llama3_divisors(rope, config.head_size, base, original);
+    config.rope_freqs = llama3_divisors(static_cast<int>(config.head_size), base,
+                                        {rope.positive("factor"), rope.positive("low_freq_factor"),
+                                         rope.positive("high_freq_factor"), original});
   } else if (type == "yarn") {
     read_yarn(rope, original, config);
   } else if (type == "linear") {

@@ -1,0 +1,3 @@
+packdot_test(models
+  SOURCES evaluation_test.cpp language_model_test.cpp tiny_model.cpp
+  USES packdot_models)

@@ -1,0 +1,1 @@
+packdot_test(runtime SOURCES runtime_test.cpp USES packdot_runtime)

@@ -39,10 +39,13 @@ class OnEveryDevice : public DeviceTest, public testing::WithParamInterface<Devi
   void SetUp() override { open(GetParam()); }
 };
 
+inline std::string device_name(const testing::TestParamInfo<DeviceInfo>& each) {
+  return test_name(each.param.name);
+}
+
 /// Declares a suite whose TEST_Ps run on every device of list_devices().
-#define PACKDOT_DEVICE_SUITE(Suite)                                    \
-  class Suite : public OnEveryDevice {};                               \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(list_devices()), \
-                           [](const auto& each) { return test_name(each.param.name); })
+#define PACKDOT_DEVICE_SUITE(Suite)      \
+  class Suite : public OnEveryDevice {}; \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(list_devices()), device_name)
 
 }  // namespace packdot

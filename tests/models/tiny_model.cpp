@@ -1,0 +1,84 @@
+#include "models/tiny_model.h"
+
+#include <memory>
+#include <random>
+
+namespace packdot {
+
+void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,
+                const std::vector<float>& values) {
+  const auto owner = std::make_shared<std::vector<float>>(values);
+  const PackedMatrix matrix = {.rows = std::ssize(values) / shape.back(),
+                               .cols = shape.back(),
+                               .data = std::as_bytes(std::span(*owner)),
+                               .owner = owner};
+  std::erase_if(checkpoint.tensors, [&](const auto& tensor) { return tensor.name == name; });
+  checkpoint.tensors.push_back({name, shape, "f32", matrix.nbytes(), [matrix] { return matrix; }});
+}
+
+Checkpoint TinyModel::checkpoint() const {
+  constexpr uint32_t kLayers = 2, kWidth = 256, kFfnWidth = 256, kHeads = 4, kKvHeads = 2;
+  const uint32_t head_size = architecture == "qwen3" ? 128 : 64;
+  Checkpoint result;
+  const auto set = [&](const char* key, Metadata::Value value) {
+    result.metadata.set(architecture + "." + key, std::move(value));
+  };
+  result.metadata.set("general.architecture", architecture);
+  set("block_count", kLayers);
+  set("context_length", 320U);
+  set("embedding_length", kWidth);
+  set("feed_forward_length", kFfnWidth);
+  set("attention.head_count", kHeads);
+  set("attention.head_count_kv", kKvHeads);
+  set("attention.key_length", head_size);
+  set("attention.layer_norm_rms_epsilon", 1e-5F);
+
+  std::mt19937_64 random(seed);
+  const auto add = [&](const std::string& name, const std::vector<int64_t>& shape, float centre,
+                       float spread) {
+    std::vector<float> values(shape.size() == 1 ? shape[0] : shape[0] * shape[1]);
+    for (float& value : values) {
+      value = centre + spread * (static_cast<float>(random() >> 40) * 0x1p-23F - 1);
+    }
+    set_tensor(result, name, shape, values);
+  };
+  // Outputs then have about the size of inputs, so scores and logits have a deviation near 1.
+  const auto matrix = [&](const std::string& name, int64_t rows, int64_t cols) {
+    add(name + ".weight", {rows, cols}, 0, 0.1F);
+  };
+  const auto norm = [&](const std::string& name, int64_t size) {
+    add(name + ".weight", {size}, 1, 0.5F);
+  };
+
+  matrix("token_embd", kVocabulary, kWidth);
+  for (uint32_t layer = 0; layer < kLayers; ++layer) {
+    const std::string block = "blk." + std::to_string(layer) + ".";
+    for (const auto& [name, heads] :
+         {std::pair{"attn_q", kHeads}, {"attn_k", kKvHeads}, {"attn_v", kKvHeads}}) {
+      matrix(block + name, heads * head_size, kWidth);
+      if (architecture == "qwen2") add(block + name + ".bias", {heads * head_size}, 0, 0.3F);
+    }
+    if (architecture == "qwen3") {
+      norm(block + "attn_q_norm", head_size);
+      norm(block + "attn_k_norm", head_size);
+    }
+    norm(block + "attn_norm", kWidth);
+    matrix(block + "attn_output", kWidth, kHeads * head_size);
+    norm(block + "ffn_norm", kWidth);
+    matrix(block + "ffn_gate", kFfnWidth, kWidth);
+    matrix(block + "ffn_up", kFfnWidth, kWidth);
+    matrix(block + "ffn_down", kWidth, kFfnWidth);
+  }
+  norm("output_norm", kWidth);
+  if (!tied) matrix("output", kVocabulary, kWidth);
+  return result;
+}
+
+std::vector<Token> random_tokens(int count, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<Token> tokens(count);
+  for (Token& token : tokens) token = static_cast<Token>(random() % TinyModel::kVocabulary);
+  return tokens;
+}
+
+}  // namespace packdot

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "packdot/checkpoint.h"
+#include "packdot/token.h"
+
+namespace packdot {
+
+/// A two-layer model with random F32 weights. Its widths suit every format.
+struct TinyModel {
+  static constexpr int kVocabulary = 200;
+
+  std::string architecture = "llama";  ///< qwen2 has biases, and qwen3 norms of q and k
+  bool tied = false;
+  uint64_t seed = 1;
+
+  Checkpoint checkpoint() const;
+};
+
+/// Adds a tensor of F32 values, or replaces the one of that name.
+void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,
+                const std::vector<float>& values);
+
+std::vector<Token> random_tokens(int count, uint64_t seed = 1);
+
+}  // namespace packdot
