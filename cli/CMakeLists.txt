@@ -9,5 +9,5 @@ set_target_properties(packdot_cli PROPERTIES
 set_property(SOURCE main.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.
 set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
-target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 PkgConfig::utf8proc packdot_io packdot_runtime
+target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 PkgConfig::utf8proc packdot_hub packdot_runtime
   $<TARGET_NAME_IF_EXISTS:packdot_text> $<TARGET_NAME_IF_EXISTS:packdot_models>)

@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/names.h"
 #include "io/recipe.h"
+#include "packdot/hub.h"
 #include "packdot/quantize.h"
 #include "terminal.h"
 
@@ -39,7 +40,9 @@ void add_threads(Arguments& arguments, int& threads) {
   arguments.add("-t,--threads", &threads, "CPU threads (default: every core)").range(0, 1024);
 }
 
-Checkpoint open_checkpoint(const std::string& name) { return Checkpoint::open(name); }
+Checkpoint open_checkpoint(const std::string& name) {
+  return Checkpoint::open(locate_model(name, show_progress("downloading")));
+}
 
 Checkpoint open_checkpoint(const std::string& name, const std::string& type, int threads) {
   // A mistyped type is refused before a long download.

@@ -17,3 +17,5 @@ packdot_layer(io
     recipe.cpp
     safetensors.cpp
   USES packdot_ops nlohmann_json::nlohmann_json)
+
+add_subdirectory(hub)

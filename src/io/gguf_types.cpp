@@ -31,7 +31,7 @@ constexpr std::array<std::pair<uint32_t, TensorType>, 14> kUnsupportedTypes = {{
 }  // namespace
 
 uint64_t TensorType::nbytes(std::span<const int64_t> shape) const {
-  const int64_t cols = shape.empty() ? 1 : shape.back();
+  const int64_t cols = row_length(shape);
   check(cols % block_elements == 0, "its rows of {} are not a multiple of the {} block of {}", cols,
         name, block_elements);
   return element_count(shape) / block_elements * block_bytes;

@@ -36,8 +36,8 @@ PackedMatrix StoredTensor::matrix() const {
   check(format.has_value(), "tensor {} has the unsupported type {}", name, upper_case(type));
   const auto release = [file = file, data = data](const void*) { file->release(data); };
   return {.format = *format,
-          .rows = shape.empty() ? 1 : element_count(std::span(shape).first(shape.size() - 1)),
-          .cols = shape.empty() ? 1 : shape.back(),
+          .rows = row_count(shape),
+          .cols = row_length(shape),
           .data = data,
           .owner = std::shared_ptr<const void>(data.data(), release)};
 }

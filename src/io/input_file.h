@@ -37,6 +37,14 @@ auto about(std::string_view subject, const Work& work) {
 /// The product of the extents. Refuses one that is negative or beyond any file.
 int64_t element_count(std::span<const int64_t> shape);
 
+/// A tensor of any rank is a matrix whose rows run along its last extent.
+inline int64_t row_length(std::span<const int64_t> shape) {
+  return shape.empty() ? 1 : shape.back();
+}
+inline int64_t row_count(std::span<const int64_t> shape) {
+  return shape.empty() ? 1 : element_count(shape.first(shape.size() - 1));
+}
+
 /// A tensor where its file has it.
 struct StoredTensor {
   std::string name;

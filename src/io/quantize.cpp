@@ -9,7 +9,7 @@ namespace packdot {
 
 Checkpoint quantize(const Checkpoint& source, std::string_view type,
                     const QuantizeOptions& options) {
-  return Recipe(type).apply(source, [options](const CheckpointTensor& tensor, Format format) {
+  const auto convert = [options](const CheckpointTensor& tensor, Format format) {
     PackedMatrix matrix = tensor.read();
     if (matrix.format == format && !matrix.transposed) return matrix;
     // The `.scale` tensor stays in the checkpoint, so it must stay out of the codes.
@@ -17,7 +17,8 @@ Checkpoint quantize(const Checkpoint& source, std::string_view type,
     matrix = about("tensor " + tensor.name, [&] { return quantize(matrix, format, options); });
     matrix.multiplier *= multiplier;
     return matrix;
-  });
+  };
+  return Recipe(type).apply(source, convert, options.group);
 }
 
 }  // namespace packdot

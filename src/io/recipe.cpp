@@ -5,7 +5,9 @@
 
 #include "core/check.h"
 #include "core/names.h"
+#include "formats/catalog.h"
 #include "io/gguf_types.h"
+#include "io/input_file.h"
 
 namespace packdot {
 namespace {
@@ -99,7 +101,7 @@ Recipe::Recipe(std::string_view type) : mixed_(lower_case(type) == "q4_k_m") {
   }
 }
 
-Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce) const {
+Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce, int group) const {
   Checkpoint result{source.metadata};
   result.metadata.set(gguf::kVersionKey, uint32_t{2});
   result.metadata.erase("general.file_type");
@@ -111,9 +113,15 @@ Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce) cons
     const Format wanted = mixed_ ? mix.format_of(tensor.name) : format_;
     const Format format =
         tensor.shape.size() < 2 ? Format::F32 : fitted(wanted, tensor.shape.back());
-    const gguf::TensorType type = gguf::tensor_type(format);
-    result.tensors.push_back({tensor.name, tensor.shape, std::string(type.name),
-                              type.nbytes(tensor.shape), [=] { return produce(tensor, format); }});
+    const uint64_t nbytes = about("tensor " + tensor.name, [&] {
+      const PackedSizes sizes = packed_sizes({.format = format,
+                                              .rows = row_count(tensor.shape),
+                                              .cols = row_length(tensor.shape),
+                                              .group = group});
+      return sizes.data + sizes.scales + sizes.zeros;
+    });
+    result.tensors.push_back({tensor.name, tensor.shape, std::string(format_info(format).name),
+                              nbytes, [=] { return produce(tensor, format); }});
   }
   return result;
 }

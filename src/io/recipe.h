@@ -20,7 +20,8 @@ class Recipe {
   using Producer = std::function<PackedMatrix(const CheckpointTensor& source, Format format)>;
   /// A copy of `source` with the new types and the metadata that goes with them, whose tensors call
   /// `produce` when they are read. Only the names and shapes of the source's tensors are used.
-  Checkpoint apply(const Checkpoint& source, const Producer& produce) const;
+  Checkpoint apply(const Checkpoint& source, const Producer& produce,
+                   int group = QuantizeOptions().group) const;
 
  private:
   Format format_ = Format::Q4_K;

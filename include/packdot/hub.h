@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "packdot/progress.h"
+
+namespace packdot {
+
+/// The path to give Checkpoint::open for `name`, which is one of:
+///
+/// - a file or folder that exists, returned as it is;
+/// - OWNER/NAME, a repository on the Hugging Face hub;
+/// - OWNER/NAME:TYPE, the GGUF file in it with that type in its name, or with that whole name.
+///
+/// What the cache of huggingface_hub lacks is downloaded into it, as that library's environment
+/// variables direct. If the hub cannot be reached, the cache alone is used.
+std::filesystem::path locate_model(std::string_view name, const Progress& progress = {});
+
+}  // namespace packdot

@@ -1,0 +1,7 @@
+find_package(CURL 7.83 REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
+# Apart from packdot_io, so that the library itself needs no network code.
+packdot_layer(hub
+  SOURCES blob.cpp http.cpp locate.cpp repository.cpp settings.cpp
+  USES packdot_io CURL::libcurl OpenSSL::Crypto)

@@ -1,0 +1,152 @@
+#include "io/hub/blob.h"
+
+#include <fcntl.h>
+#include <openssl/evp.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <system_error>
+
+#include "core/check.h"
+#include "core/memory.h"
+
+namespace packdot::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+class AppendedFile {
+ public:
+  explicit AppendedFile(fs::path path) : path_(std::move(path)) {
+    std::error_code error;
+    fs::create_directories(path_.parent_path(), error);
+    check(!error, "cannot create {}: {}", path_.parent_path().string(), error.message());
+    descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    require(descriptor_ >= 0);
+  }
+  AppendedFile(const AppendedFile&) = delete;
+  AppendedFile& operator=(const AppendedFile&) = delete;
+  ~AppendedFile() { close(descriptor_); }
+
+  const fs::path& path() const { return path_; }
+  uint64_t size() const { return lseek(descriptor_, 0, SEEK_END); }
+  void clear() const { require(ftruncate(descriptor_, 0) == 0); }
+  void sync() const { require(fsync(descriptor_) == 0); }
+
+  void append(std::string_view bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
+      require(written >= 0 || errno == EINTR);
+      if (written > 0) bytes.remove_prefix(written);
+    }
+  }
+
+  /// The kind of lock that huggingface_hub takes. On a file system without locks, the hash is what
+  /// catches two writers.
+  void lock() const {
+    while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
+  }
+
+ private:
+  void require(bool succeeded) const {
+    const int code = errno;
+    if (!succeeded)
+      fail("cannot write {}: {}", path_.string(), std::generic_category().message(code));
+  }
+
+  fs::path path_;
+  int descriptor_ = -1;
+};
+
+/// True also for an etag that is neither kind of hash, as a mirror may give.
+bool has_hash(const fs::path& path, const std::string& etag) {
+  const bool git = etag.size() == 40;
+  if ((!git && etag.size() != 64) || etag.find_first_not_of("0123456789abcdef") != etag.npos) {
+    return true;
+  }
+  const MappedFile file(path);
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  check(EVP_DigestInit(state.get(), git ? EVP_sha1() : EVP_sha256()) == 1, "cannot start a hash");
+  if (git) {
+    const std::string header = fmt::format("blob {}", file.bytes().size());
+    EVP_DigestUpdate(state.get(), header.c_str(), header.size() + 1);
+  }
+  for (auto rest = file.bytes(); !rest.empty();) {
+    const auto piece = rest.first(std::min<size_t>(rest.size(), 16 << 20));
+    EVP_DigestUpdate(state.get(), piece.data(), piece.size());
+    file.release(piece);
+    rest = rest.subspan(piece.size());
+  }
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  EVP_DigestFinal(state.get(), digest.data(), nullptr);
+  std::string hex;
+  for (size_t i = 0; i < etag.size() / 2; ++i) hex += fmt::format("{:02x}", digest[i]);
+  return hex == etag;
+}
+
+void complete(Http& http, const Blob& blob, const AppendedFile& file,
+              const std::function<void(uint64_t)>& progress) {
+  const auto sink = [&](uint64_t position, std::string_view bytes) {
+    const bool too_long = position + bytes.size() > blob.size;
+    if (position == 0 || too_long) file.clear();
+    check(!too_long, "the server sent more than the size it stated, {} bytes", blob.size);
+    file.append(bytes);
+    progress(position + bytes.size());
+  };
+  // An attempt that gets further starts the count of retries afresh.
+  while (file.size() < blob.size) {
+    with_retries([&, before = file.size()] {
+      try {
+        http.get(blob.url_path, file.size(), sink);
+      } catch (const TransientError&) {
+        if (file.size() <= before) throw;
+      }
+      if (file.size() <= before) {
+        throw TransientError(fmt::format("the server sent {} bytes of the size it stated, {}",
+                                         file.size(), blob.size));
+      }
+    });
+  }
+}
+
+}  // namespace
+
+Blob describe_blob(Http& http, const std::string& url_path) {
+  std::map<std::string, std::string> headers;
+  with_retries([&] { headers = http.head(url_path); });
+  const auto either = [&](const char* first, const char* second) {
+    return headers[headers.contains(first) ? first : second];
+  };
+  Blob blob{url_path, either("x-linked-etag", "etag")};
+  if (blob.etag.starts_with("W/")) blob.etag.erase(0, 2);
+  std::erase(blob.etag, '"');
+  const std::string size = either("x-linked-size", "content-length");
+  check(std::from_chars(size.data(), size.data() + size.size(), blob.size).ec == std::errc(),
+        "the server does not state its size");
+  return blob;
+}
+
+void download_blob(Http& http, const Blob& blob, const fs::path& target, const fs::path& lock,
+                   const std::function<void(uint64_t)>& progress) {
+  const AppendedFile guard(lock);
+  guard.lock();
+  if (fs::exists(target) && fs::file_size(target) == blob.size) return;
+
+  const AppendedFile partial(target.string() + ".incomplete");
+  if (partial.size() > blob.size) partial.clear();
+  // What an earlier run left may be the bad part, so a resumed download gets a second chance.
+  for (bool resumed = partial.size() > 0;; resumed = false) {
+    complete(http, blob, partial, progress);
+    if (has_hash(partial.path(), blob.etag)) break;
+    partial.clear();
+    check(resumed, "the download is corrupt: its hash is not {}", blob.etag);
+  }
+  partial.sync();
+  fs::rename(partial.path(), target);
+}
+
+}  // namespace packdot::hub

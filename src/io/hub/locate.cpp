@@ -1,0 +1,138 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "core/check.h"
+#include "core/names.h"
+#include "io/gguf_split.h"
+#include "io/hf_config.h"
+#include "io/hub/repository.h"
+#include "io/input_file.h"
+#include "io/safetensors.h"
+#include "packdot/hub.h"
+
+namespace packdot {
+namespace {
+
+namespace fs = std::filesystem;
+using hub::Repository;
+
+constexpr std::array kTokenizerFiles = {"generation_config.json", "tokenizer.json",
+                                        "tokenizer_config.json",  "special_tokens_map.json",
+                                        "chat_template.jinja",    "chat_template.json"};
+
+bool is_hub_word(std::string_view word) {
+  return !word.empty() && word.size() <= 96 && word[0] != '.' && word[0] != '-' &&
+         word.find("--") == word.npos && word.find("..") == word.npos &&
+         lower_case(word).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789._-") == word.npos;
+}
+
+bool is_hub_id(std::string_view id) {
+  const size_t slash = id.find('/');
+  return slash != id.npos && is_hub_word(id.substr(0, slash)) && is_hub_word(id.substr(slash + 1));
+}
+
+/// The GGUF files that are models: not later parts, and not the projectors of vision models.
+std::vector<std::string> gguf_models(const Repository& repository) {
+  std::vector<std::string> models;
+  for (const std::string& file : repository.files()) {
+    const auto split = SplitName::parse(file);
+    const std::string name = lower_case(file);
+    if (name.ends_with(".gguf") && name.find("mmproj") == name.npos &&
+        (!split || split->index == 0)) {
+      models.push_back(file);
+    }
+  }
+  return models;
+}
+
+/// Whether `type` is a whole word in the file's name: Q6_K is not in m-Q6_K_L, nor F16 in m-BF16.
+bool has_type(std::string_view file, std::string_view type) {
+  const std::string name = "/" + lower_case(file) + "/";
+  const std::string word = lower_case(type);
+  for (size_t at = name.find(word, 1); at != name.npos; at = name.find(word, at + 1)) {
+    const auto one_of = [](std::string_view marks, char c) { return marks.find(c) != marks.npos; };
+    if (one_of("/.-_", name[at - 1]) && one_of("/.-", name[at + word.size()])) return true;
+  }
+  return false;
+}
+
+std::string choose_gguf(const std::vector<std::string>& models, std::string_view type) {
+  if (std::ranges::count(models, type) > 0) return std::string(type);
+  if (type.empty() && models.size() == 1) return models[0];
+  const std::string_view wanted = type.empty() ? "Q4_K_M" : type;
+  std::vector<std::string> matches = models;
+  std::erase_if(matches, [&](const std::string& file) { return !has_type(file, wanted); });
+  check(matches.size() == 1, "{} GGUF file has {} in its name; after the colon, name one of {}",
+        matches.empty() ? "no" : "more than one", wanted,
+        fmt::join(matches.empty() ? models : matches, ", "));
+  return matches[0];
+}
+
+fs::path fetch_gguf(Repository& repository, std::string_view type) {
+  const std::vector<std::string> models = gguf_models(repository);
+  check(!models.empty(), "there is no GGUF file, {}",
+        type.empty() ? "and no config.json with safetensors weights"
+                     : "so leave out the colon and the type, and quantise with --type");
+  const std::string file = choose_gguf(models, type);
+  if (const auto split = SplitName::parse(file)) {
+    for (int64_t i = 0; i < split->count; ++i) repository.fetch(split->part(i));
+  }
+  return repository.fetch(file);
+}
+
+fs::path fetch_folder(Repository& repository) {
+  fs::path folder = repository.fetch("config.json").parent_path();
+  // An unsupported model is refused before its weights are downloaded.
+  read_hf_config(folder);
+  for (const char* file : kTokenizerFiles) {
+    if (repository.files().contains(file)) repository.fetch(file);
+  }
+  if (repository.files().contains(kSafetensorsFile)) {
+    repository.fetch(kSafetensorsFile);
+  } else {
+    for (const std::string& shard : safetensors_shards(repository.fetch(kSafetensorsIndex))) {
+      repository.fetch(shard);
+    }
+  }
+  return folder;
+}
+
+fs::path fetch_model(Repository& repository, std::string_view type) {
+  const auto has = [&](const char* file) { return repository.files().contains(file); };
+  const bool folder =
+      type.empty() && has("config.json") && (has(kSafetensorsFile) || has(kSafetensorsIndex));
+  fs::path path = folder ? fetch_folder(repository) : fetch_gguf(repository, type);
+  repository.keep();
+  return path;
+}
+
+}  // namespace
+
+fs::path locate_model(std::string_view name, const Progress& progress) {
+  std::error_code error;
+  if (fs::exists(name, error)) return name;
+  check(!error, "cannot read {}: {}", name, error.message());
+
+  const size_t colon = name.find(':');
+  const std::string id(name.substr(0, colon));
+  const std::string_view type = colon == name.npos ? "" : name.substr(colon + 1);
+  const bool file_name =
+      colon == name.npos && (id.ends_with(".gguf") || id.ends_with(".safetensors"));
+  check(!file_name, "cannot read {}: no such file", name);
+  check(is_hub_id(id), "cannot read {}: no such file or folder, and a hub name is OWNER/NAME",
+        name);
+
+  try {
+    Repository repository = about(id, [&] { return Repository(hub::Settings(), id, progress); });
+    const std::string& reason = repository.offline_reason();
+    return about(reason.empty() ? id : fmt::format("{} (from the cache alone: {})", id, reason),
+                 [&] { return fetch_model(repository, type); });
+  } catch (const fs::filesystem_error& failure) {
+    fail("cannot use {}: {}", failure.path1().string(), failure.code().message());
+  }
+}
+
+}  // namespace packdot

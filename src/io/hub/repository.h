@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+
+#include "io/hub/http.h"
+#include "packdot/progress.h"
+
+namespace packdot::hub {
+
+/// The newest snapshot of a model's repository, kept in the cache as huggingface_hub keeps it:
+///
+///     models--OWNER--NAME/refs/main               the commit
+///     models--OWNER--NAME/blobs/ETAG              a file's contents
+///     models--OWNER--NAME/snapshots/COMMIT/FILE   a link to its blob
+class Repository {
+ public:
+  /// `id` is OWNER/NAME. If the hub cannot list its files, they are those in the cache.
+  Repository(const Settings& settings, const std::string& id, Progress progress);
+
+  const std::set<std::string>& files() const { return files_; }
+  /// Why the hub is not in use, or empty if it is.
+  const std::string& offline_reason() const { return offline_reason_; }
+
+  /// The path of a file in the snapshot, downloaded if it was missing.
+  std::filesystem::path fetch(const std::string& file);
+  /// Makes this the snapshot that is used offline. Call it once all that a model needs is there.
+  void keep() const;
+
+ private:
+  void list_hub(bool cached);
+  void list_cache();
+  std::filesystem::path snapshot() const { return folder_ / "snapshots" / commit_; }
+  std::string cached_commit() const;
+
+  std::string id_;
+  Progress progress_;
+  Settings settings_;
+  Http http_;
+  std::filesystem::path folder_;
+  std::string commit_;
+  std::set<std::string> files_;
+  std::string offline_reason_;
+};
+
+}  // namespace packdot::hub
