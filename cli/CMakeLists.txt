@@ -1,6 +1,4 @@
 find_package(CLI11 2.1 REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(packdot_cli ${sources})
@@ -9,5 +7,5 @@ set_target_properties(packdot_cli PROPERTIES
 set_property(SOURCE main.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.
 set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
-target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 PkgConfig::utf8proc packdot_hub packdot_runtime
-  $<TARGET_NAME_IF_EXISTS:packdot_text> $<TARGET_NAME_IF_EXISTS:packdot_models>)
+target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 packdot_hub packdot_text packdot_runtime
+  $<TARGET_NAME_IF_EXISTS:packdot_models>)

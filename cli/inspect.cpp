@@ -7,6 +7,7 @@
 #include "commands.h"
 #include "io/input_file.h"
 #include "options.h"
+#include "packdot/hub.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -62,8 +63,8 @@ void print_tally(std::string_view name, const Tally& tally) {
              tally.tensors, tally.parameters, readable_size(tally.bytes), tally.bits_per_weight());
 }
 
-void print_text(const Checkpoint& checkpoint, const Tally& total) {
-  fmt::print("Metadata\n");
+void print_text(const std::string& path, const Checkpoint& checkpoint, const Tally& total) {
+  fmt::print("{}\n\nMetadata\n", printable(path));
   for (const auto& [key, value] : checkpoint.metadata.entries()) {
     fmt::print("  {:<44} {}\n", printable(key), std::visit(Summarise(), value));
   }
@@ -83,8 +84,9 @@ void print_text(const Checkpoint& checkpoint, const Tally& total) {
   print_tally("total", total);
 }
 
-void print_json(const Checkpoint& checkpoint, const Tally& total) {
-  Json result = {{"parameters", total.parameters},
+void print_json(const std::string& path, const Checkpoint& checkpoint, const Tally& total) {
+  Json result = {{"path", path},
+                 {"parameters", total.parameters},
                  {"bytes", total.bytes},
                  {"bits_per_weight", total.bits_per_weight()},
                  {"metadata", Json::object()},
@@ -111,10 +113,11 @@ void inspect_command(Arguments& arguments) {
   arguments.add("--json", &json, "Print one JSON object, with every value in full");
   arguments.parse();
 
-  const Checkpoint checkpoint = open_checkpoint(model);
+  const std::string path = locate_model(model, show_progress("downloading"));
+  const Checkpoint checkpoint = Checkpoint::open(path);
   Tally total;
   for (const CheckpointTensor& tensor : checkpoint.tensors) total.add(tensor);
-  (json ? print_json : print_text)(checkpoint, total);
+  (json ? print_json : print_text)(path, checkpoint, total);
 }
 
 }  // namespace packdot::cli

@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "io/gguf_split.h"
 #include "io/recipe.h"
+#include "io/tokenizer_keys.h"
 #include "options.h"
 #include "terminal.h"
 
@@ -44,7 +45,11 @@ void quantize_command(Arguments& arguments) {
   check(format_info(Recipe(type).format()).gguf_id >= 0,
         "GGUF files cannot hold {0}; use --type {0} when you run the model instead", type);
   check(!belongs_to(output, model), "will not overwrite {}, which is the input", output);
-  open_checkpoint(model, type, threads).save(output, show_progress("writing"));
+  const Checkpoint checkpoint = open_checkpoint(model, type, threads);
+  if (const auto refusal = checkpoint.metadata.text(tokenizer_keys::kRefusal)) {
+    report(fmt::format("warning: the file will have no tokenizer: {}", *refusal));
+  }
+  checkpoint.save(output, show_progress("writing"));
 }
 
 }  // namespace packdot::cli

@@ -8,6 +8,7 @@ packdot_layer(io
     gguf_writer.cpp
     hf_config.cpp
     hf_folder.cpp
+    hf_tokenizer.cpp
     input_file.cpp
     json_file.cpp
     metadata.cpp

@@ -8,7 +8,9 @@
 #include "core/check.h"
 #include "core/memory.h"
 #include "io/hf_config.h"
+#include "io/hf_tokenizer.h"
 #include "io/safetensors.h"
+#include "io/tokenizer_keys.h"
 
 namespace packdot {
 namespace {
@@ -126,6 +128,18 @@ CheckpointTensor vector_tensor(const std::string& name, std::span<const float> v
   return {name, {matrix.cols}, "f32", matrix.nbytes(), [matrix] { return matrix; }};
 }
 
+/// A tokenizer that cannot be read must not stop the commands that need none.
+void add_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& metadata) {
+  metadata.set(tokenizer_keys::kModel, std::string("none"));
+  try {
+    Metadata whole = metadata;
+    import_tokenizer(folder, vocabulary, whole);
+    metadata = std::move(whole);
+  } catch (const Error& error) {
+    metadata.set(tokenizer_keys::kRefusal, std::string(error.what()));
+  }
+}
+
 }  // namespace
 
 Checkpoint open_hf_folder(const fs::path& folder) {
@@ -136,6 +150,7 @@ Checkpoint open_hf_folder(const fs::path& folder) {
   if (!config.rope_freqs.empty()) {
     checkpoint.tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
   }
+  add_tokenizer(folder, config.vocabulary, checkpoint.metadata);
   return checkpoint;
 }
 

@@ -30,6 +30,8 @@ constexpr std::string_view kPrependScheme = "tokenizer.packdot.prepend_scheme";
 /// Present where they differ from the pre-tokenizer's own.
 constexpr std::string_view kNfc = "tokenizer.packdot.nfc";
 constexpr std::string_view kWholePieces = "tokenizer.packdot.whole_pieces";
+/// Why a folder's tokenizer could not be read, for whatever needs one to say.
+constexpr std::string_view kRefusal = "tokenizer.packdot.refusal";
 
 constexpr std::string_view kByteLevelModel = "gpt2";
 constexpr std::string_view kSentencePieceModel = "llama";

@@ -16,6 +16,7 @@ constexpr size_t kMaxTextBytes = size_t{1} << 29;
 constexpr std::string_view kReplacementChar = "\xEF\xBF\xBD";
 
 std::unique_ptr<Encoder> make_encoder(const Metadata& metadata) {
+  if (const auto refusal = metadata.text(keys::kRefusal)) fail("{}", *refusal);
   const std::string model = metadata.text(keys::kModel).value_or("none");
   if (model == keys::kByteLevelModel) {
     return byte_level_encoder(metadata);

@@ -5,6 +5,7 @@ lacks a download, a module or llama.cpp skips, or fails if PACKDOT_REQUIRE_ALL=1
 """
 
 import importlib
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -70,23 +71,12 @@ def need():
 
 
 @pytest.fixture(scope="session")
-def real_model(need):
+def real_model(packdot):
     """The folder of a small real chat model, in the Hugging Face cache."""
-    hub = need("huggingface_hub")
-    try:
-        return Path(
-            hub.snapshot_download(
-                REAL_MODEL,
-                allow_patterns=[
-                    "config.json",
-                    "generation_config.json",
-                    "*token*.json",
-                    "model.safetensors",
-                ],
-            )
-        )
-    except OSError as error:
-        return unavailable(f"{REAL_MODEL} cannot be downloaded: {error}")
+    result = packdot("inspect", REAL_MODEL, "--json", status=None)
+    if result.returncode != 0:
+        unavailable(result.stderr.strip())
+    return Path(json.loads(result.stdout)["path"])
 
 
 @pytest.fixture(scope="session")

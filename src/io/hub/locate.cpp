@@ -50,7 +50,7 @@ std::vector<std::string> gguf_models(const Repository& repository) {
 
 /// Whether `type` is a whole word in the file's name: Q6_K is not in m-Q6_K_L, nor F16 in m-BF16.
 bool has_type(std::string_view file, std::string_view type) {
-  const std::string name = "/" + lower_case(file) + "/";
+  const std::string name = fmt::format("/{}/", lower_case(file));
   const std::string word = lower_case(type);
   for (size_t at = name.find(word, 1); at != name.npos; at = name.find(word, at + 1)) {
     const auto one_of = [](std::string_view marks, char c) { return marks.find(c) != marks.npos; };
