@@ -7,5 +7,4 @@ set_target_properties(packdot_cli PROPERTIES
 set_property(SOURCE main.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.
 set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
-target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 packdot_hub packdot_text packdot_runtime
-  $<TARGET_NAME_IF_EXISTS:packdot_models>)
+target_link_libraries(packdot_cli PRIVATE CLI11::CLI11 packdot_hub packdot_models packdot_text)
