@@ -5,8 +5,11 @@
 
 namespace packdot::cli {
 
+void run_command(Arguments& arguments);
+void chat_command(Arguments& arguments);
 void quantize_command(Arguments& arguments);
 void inspect_command(Arguments& arguments);
+void tokenize_command(Arguments& arguments);
 void logits_command(Arguments& arguments);
 void eval_command(Arguments& arguments);
 void devices_command(Arguments& arguments);
@@ -14,8 +17,11 @@ void bench_command(Arguments& arguments);
 void synthesize_command(Arguments& arguments);
 
 inline constexpr Command kCommands[] = {
+    {"run", "Answer a prompt", run_command},
+    {"chat", "Hold a conversation", chat_command},
     {"quantize", "Write a model as a GGUF file of another type", quantize_command},
     {"inspect", "List a model's metadata and tensors", inspect_command},
+    {"tokenize", "Print the token ids of a text or a chat", tokenize_command},
     {"logits", "Write the logits of some token ids to a .npy file", logits_command},
     {"eval", "Measure perplexity on a text, or the distance from another model", eval_command},
     {"devices", "List the back ends, devices and SIMD targets", devices_command},

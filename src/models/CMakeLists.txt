@@ -4,5 +4,6 @@ packdot_layer(models
     decoder_settings.cpp
     decoder_weights.cpp
     evaluation.cpp
+    generate.cpp
     language_model.cpp
   USES packdot_io packdot_runtime packdot_text)

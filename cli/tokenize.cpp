@@ -1,0 +1,77 @@
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "conversation.h"
+#include "core/check.h"
+#include "io/json_file.h"
+#include "text_file.h"
+
+namespace packdot::cli {
+namespace {
+
+std::vector<ChatMessage> parse_messages(std::string_view text, std::string_view source) {
+  const nlohmann::json list = parse_json(text, source);
+  check(list.is_array(), "{} does not hold a JSON list of messages", source);
+  std::vector<ChatMessage> messages;
+  for (const nlohmann::json& message : list) {
+    const auto has = [&](const char* key) {
+      return message.contains(key) && message[key].is_string();
+    };
+    check(has("role") && has("content") && message.size() == 2,
+          R"(message {} of {} must have just the strings "role" and "content")",
+          messages.size() + 1, source);
+    messages.push_back({message["role"], message["content"]});
+  }
+  return messages;
+}
+
+void write_ids(const std::vector<Token>& tokens) {
+  std::string line;
+  for (const Token token : tokens)
+    line.append(line.empty() ? "" : " ").append(std::to_string(token));
+  write_text(line + '\n');
+}
+
+}  // namespace
+
+void tokenize_command(Arguments& arguments) {
+  std::string model;
+  std::string text;
+  std::string file;
+  bool no_control = false;
+  bool chat = false;
+  bool render = false;
+  bool no_generation_prompt = false;
+  add_model(arguments, model);
+  arguments.add("-p,--prompt", &text, "The text");
+  arguments.add("-f,--file", &file, "A file that holds the text; -: standard input");
+  arguments.add("--no-control", &no_control, "Treat spellings such as <|im_end|> as plain text");
+  arguments.add("--chat", &chat, "The text is a JSON list of messages: give the prompt's ids");
+  arguments.add("--render", &render, "Like --chat, but print the prompt as text");
+  arguments.add("--no-generation-prompt", &no_generation_prompt,
+                "Do not open the assistant's turn");
+  TemplateArguments chat_template(arguments);
+  arguments.parse();
+  if (arguments.given(&text) == arguments.given(&file)) {
+    throw UsageError("give the text with either -p or -f");
+  }
+  if (arguments.given(&file)) text = read_text_file(file);
+
+  const Metadata metadata = open_checkpoint(model).metadata;
+  const Tokenizer tokenizer(metadata);
+  if (!chat && !render) {
+    write_ids(tokenizer.encode(text, {.control = !no_control}));
+    return;
+  }
+  const auto messages = parse_messages(text, file.empty() ? "the prompt" : file);
+  const ChatTemplate opened = chat_template.open(metadata, tokenizer);
+  ChatOptions options = chat_template.options();
+  options.add_generation_prompt = !no_generation_prompt;
+  if (render) {
+    write_text(opened.render(messages, options));
+  } else {
+    write_ids(opened.encode(messages, options));
+  }
+}
+
+}  // namespace packdot::cli

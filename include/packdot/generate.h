@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "packdot/language_model.h"
+#include "packdot/sampler.h"
+#include "packdot/tokenizer.h"
+
+namespace packdot {
+
+enum class StopReason : uint8_t { EndToken, Limit, ContextFull, Cancelled };
+
+/// As in "end token".
+std::string_view stop_reason_name(StopReason reason);
+
+struct GenerationOptions {
+  std::optional<int64_t> max_tokens;
+  /// The answer goes on from the prompt's last word, rather than opening a turn; see TextStream.
+  bool continues = false;
+  /// Gets the answer as it grows, in pieces of whole UTF-8.
+  std::function<void(std::string_view)> on_text;
+  /// Asked before each pass of the model, also within a long prompt.
+  std::function<bool()> cancelled;
+};
+
+struct Generation {
+  std::string text;
+  std::vector<Token> tokens;  ///< without the end token
+  StopReason reason = StopReason::EndToken;
+
+  int64_t reused_tokens = 0;   ///< of the prompt, found in the cache
+  int64_t prefill_tokens = 0;  ///< of the prompt, computed
+  double prefill_seconds = 0;
+  int64_t decode_steps = 0;
+  double decode_seconds = 0;
+};
+
+/// Answers a prompt. Whatever `sequence` has in common with the start of it is not computed again,
+/// so pass the same one for every turn of a conversation. The prompt and the answer together stay
+/// within the model's context, and a prompt that leaves no room is refused.
+Generation generate(LanguageModel& model, Sequence& sequence, const Tokenizer& tokenizer,
+                    Sampler& sampler, std::span<const Token> prompt,
+                    const GenerationOptions& options = {});
+
+}  // namespace packdot
