@@ -1,0 +1,173 @@
+"""The command line itself, `quantize`, `inspect` and `devices`."""
+
+import json
+import re
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny_folder import random_weights, write_folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_folder(tmp_path / "model")
+
+
+def commands(packdot, *words):
+    """Every command that --help leads to, with the help of each."""
+    text = packdot(*words, "--help").stdout
+    if "Commands:" not in text:
+        return {" ".join(words): text}
+    found = {}
+    for name in re.findall(r"^  (\w+)", text, re.MULTILINE):
+        found |= commands(packdot, *words, name)
+    return found
+
+
+def test_the_manual_has_every_command_and_only_real_options(packdot):
+    manual = (Path(__file__).parents[2] / "docs/command.md").read_text()
+    options = {"--help", "--version"}
+    for command, text in commands(packdot).items():
+        assert f"packdot {command}" in manual
+        options |= set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", text, re.MULTILINE))
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", manual)) <= options
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "a command is needed"),
+        ("frobnicate", "unknown command 'frobnicate'"),
+        ("inspect", "MODEL is required"),
+        ("inspect a --colour", "--colour"),
+        ("devices extra", "extra"),
+        ("quantize a b", "--type is required"),
+        ("quantize a b --type f16 -t two", "a whole number, not 'two'"),
+        ("quantize a b --type f16 -t -1", "at least 0"),
+        ("quantize a b --type f16 -t 99999999999", "99999999999"),
+        ("logits a -o b --tokens 1,,2", "a whole number, not ''"),
+        ("logits a -o b --tokens 1,2,", "a whole number, not ''"),
+    ],
+)
+def test_bad_usage_is_one_line_and_status_2(packdot, words, cause):
+    assert cause in packdot.refusal(*words.split(), status=2)
+
+
+def test_devices_lists_the_back_ends(packdot):
+    names = {line.split()[0].split(":")[0] for line in packdot("devices").stdout.splitlines()}
+    assert names >= {"cpu", "cuda", "reference"}
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "q5_1", "Q8_0", "BF16"])
+def test_quantize_writes_the_bytes_of_the_gguf_package(packdot, need, folder, tmp_path, name):
+    gguf = need("gguf")
+    result = packdot("quantize", folder, tmp_path / "out.gguf", "--type", name)
+    assert result.stdout == ""
+    assert "100%" in result.stderr
+    reader = gguf.GGUFReader(tmp_path / "out.gguf")
+    assert (
+        reader.fields["general.file_type"].contents()
+        == gguf.LlamaFileType[f"MOSTLY_{name.upper()}"]
+    )
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    assert tensors["output_norm.weight"].tensor_type.name == "F32"
+    source = random_weights()["model.layers.1.mlp.down_proj.weight"]
+    expected = gguf.quantize(source, gguf.GGMLQuantizationType[name.upper()])
+    assert tensors["blk.1.ffn_down.weight"].data.tobytes() == expected.tobytes()
+
+
+def test_type_at_load_equals_the_written_file_whatever_the_threads(packdot, folder, tmp_path):
+    packdot("quantize", folder, tmp_path / "out.gguf", "--type", "q4_k_m", "-t", 3)
+    common = ["--tokens", "5,6,7", "-t", 1, "-o"]
+    packdot("logits", tmp_path / "out.gguf", *common, tmp_path / "a.npy")
+    packdot("logits", folder, "--type", "Q4_K_M", "--kv", "F16", *common, tmp_path / "b.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), np.load(tmp_path / "b.npy"))
+    assert "'q9'" in packdot.refusal("logits", folder, "--kv", "q9", *common, tmp_path / "c.npy")
+
+
+def test_quantize_warns_only_when_requantising(packdot, folder, tmp_path):
+    first, second = tmp_path / "a.gguf", tmp_path / "b.gguf"
+    assert "warning" not in packdot("quantize", folder, first, "--type", "q8_0").stderr
+    assert "warning" not in packdot("quantize", first, second, "--type", "f16").stderr
+    assert "requantising" in packdot("quantize", first, second, "--type", "q4_0").stderr
+
+
+def test_quantize_refusals(packdot, folder, tmp_path):
+    out, link = tmp_path / "out.gguf", tmp_path / "link.gguf"
+    assert "unknown type 'q7'" in packdot.refusal("quantize", folder, out, "--type", "q7")
+    assert "cannot hold w8a8" in packdot.refusal("quantize", folder, out, "--type", "w8a8")
+    assert "cannot write" in packdot.refusal("quantize", folder, out / "x", "--type", "f16")
+    packdot("quantize", folder, out, "--type", "f16")
+    link.symlink_to(out)
+    for source, target in [(out, out), (out, link), (folder, folder / "model.safetensors")]:
+        assert "is the input" in packdot.refusal("quantize", source, target, "--type", "q8_0")
+
+
+def test_a_failed_write_keeps_the_old_file(packdot, folder, tmp_path):
+    out = tmp_path / "out.gguf"
+    out.write_text("old")
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    message = packdot.refusal("quantize", folder, out, "--type", "f32", preexec_fn=limit)
+    assert "cannot write" in message
+    assert out.read_text() == "old"
+    assert sorted(tmp_path.iterdir()) == [folder, out]
+
+
+def test_an_interrupted_quantize_leaves_nothing(packdot, tmp_path):
+    folder = write_folder(tmp_path / "model", random_weights(32768), intermediate_size=32768)
+    out = tmp_path / "out"
+    out.mkdir()
+    command = [packdot.path, "quantize", folder, out / "m.gguf", "--type", "iq4_nl", "-t", "1"]
+    with subprocess.Popen(command) as process:
+        descriptors = Path(f"/proc/{process.pid}/fd")
+        while process.poll() is None and not any(
+            out in link.resolve().parents for link in descriptors.iterdir()
+        ):
+            time.sleep(0.005)
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+    assert list(out.iterdir()) == []
+
+
+def test_inspect_lists_everything_and_passes_no_escapes(packdot, need, tmp_path):
+    gguf = need("gguf")
+    path = tmp_path / "m.gguf"
+    nasty = "é\x1b[2J\x07\x9b1m\n"
+    writer = gguf.GGUFWriter(path, "other")
+    writer.add_string(f"key{nasty}", nasty)
+    writer.add_array("words", [nasty] * 9)
+    writer.add_tensor(f"a{nasty}", np.zeros((2, 128), np.float16))
+    writer.add_tensor("b", np.zeros((1, 66), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ2_XXS)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    text, as_json = packdot("inspect", path).stdout, packdot("inspect", path, "--json").stdout
+    assert "é\\x1b[2J" in text
+    assert "iq2_xxs" in text
+    assert all(line.isprintable() for line in (text + as_json).split("\n"))
+    summary = json.loads(as_json)
+    assert summary["metadata"]["words"] == [nasty] * 9
+    assert summary["tensors"][1] == {"name": "b", "type": "iq2_xxs", "shape": [1, 256], "bytes": 66}
+    assert summary["bits_per_weight"] == (16 + 66 / 32) / 2
+    assert "IQ2_XXS" in packdot.refusal("quantize", path, tmp_path / "out.gguf", "--type", "f16")
+    assert packdot.refusal("inspect", tmp_path / nasty).isprintable()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_text_files_may_have_a_byte_order_mark(packdot, real_model, tmp_path, encoding):
+    text = "Grüße, 世界 🌍\n"
+    path = tmp_path / "text"
+    path.write_bytes(f"\ufeff{text}".encode(encoding))
+    expected = packdot("tokenize", real_model, "-f", "-", input=text).stdout
+    assert len(expected.split()) > 5
+    assert packdot("tokenize", real_model, "-f", path).stdout == expected
