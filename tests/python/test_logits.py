@@ -1,0 +1,112 @@
+"""`packdot logits` against transformers, on tiny random models of every architecture."""
+
+import pytest
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+# name: architecture, weight type, sharded, settings
+MODELS = {
+    "llama": ("llama", "float32", False, {"num_key_value_heads": 6}),
+    "llama3_tied": (
+        "llama",
+        "bfloat16",
+        True,
+        {"rope_scaling": LLAMA3, "tie_word_embeddings": True},
+    ),
+    "llama_linear_biases": (
+        "llama",
+        "float16",
+        False,
+        {"rope_scaling": LINEAR, "attention_bias": True, "mlp_bias": True},
+    ),
+    "qwen2_tied": ("qwen2", "bfloat16", False, {"tie_word_embeddings": True, "rope_theta": 1e6}),
+    "qwen2_yarn": ("qwen2", "float32", True, {"rope_scaling": YARN}),
+    "qwen3": ("qwen3", "float32", False, {"head_dim": 40, "num_key_value_heads": 1}),
+    "qwen3_yarn_tied": (
+        "qwen3",
+        "bfloat16",
+        True,
+        {"head_dim": 32, "rope_scaling": YARN, "tie_word_embeddings": True},
+    ),
+}
+VOCABULARY = 131
+TOKENS = [(7 * i * i + 3 * i) % VOCABULARY for i in range(150)]
+
+
+@pytest.fixture(scope="session")
+def devices(packdot):
+    lines = packdot("devices").stdout.splitlines()
+    return [line.split()[0] for line in lines if "unavailable" not in line]
+
+
+def save_model(need, folder, architecture, dtype, sharded, settings):
+    """Writes a random model, and returns the logits that transformers gives in f32."""
+    torch, transformers = need("torch"), need("transformers")
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "rms_norm_eps": 1e-3,
+        "tie_word_embeddings": False,
+    }
+    torch.manual_seed(1)
+    config = transformers.AutoConfig.for_model(architecture, **{**sizes, **settings})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        # The defaults leave biases 0, norms 1 and attention flat, which would hide mistakes.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1 if parameter.ndim == 2 else 0.3)
+            parameter.copy_(parameter.to(getattr(torch, dtype)))
+        logits = model(torch.tensor([TOKENS])).logits[0].numpy()
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size="100KB" if sharded else "1GB"
+    )
+    assert (folder / "model.safetensors.index.json").exists() == sharded
+    return logits
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_those_of_transformers(packdot, need, devices, tmp_path, name):
+    numpy = need("numpy")
+    folder, gguf, output = tmp_path / "model", tmp_path / "model.gguf", tmp_path / "logits.npy"
+    expected = save_model(need, folder, *MODELS[name])
+    dtype = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[MODELS[name][1]]
+    packdot("quantize", folder, gguf, "--type", dtype)
+    for device in devices:
+        # The logits have a deviation near 1. The cache rounds keys and values to f16, and CUDA
+        # also rounds the activations: to bf16, which is 8 times coarser, for bf16 weights.
+        bound = 0.01
+        if device.startswith("cuda"):
+            bound = 0.1 if dtype == "bf16" else 0.02
+        for model in (folder, gguf):
+            ids = ",".join(map(str, TOKENS))
+            packdot("logits", model, "--tokens", ids, "-o", output, "--device", device)
+            actual = numpy.load(output)
+            assert actual.dtype == numpy.float32 and actual.shape == expected.shape
+            assert numpy.abs(actual - expected).max() < bound, (device, model.name)
+
+
+def test_refusals_write_nothing(packdot, need, tmp_path):
+    folder, output = tmp_path / "model", tmp_path / "logits.npy"
+    save_model(need, folder, *MODELS["llama"])
+
+    def refusal(tokens, *options, status=1):
+        arguments = ["logits", folder, "--tokens", tokens, "-o", output, *options]
+        return packdot.refusal(*arguments, status=status)
+
+    assert "token 131 is outside the vocabulary of 131" in refusal("1,131")
+    assert "--tokens" in refusal("", status=2)
+    assert "unknown device 'tpu'" in refusal("1", "--device", "tpu")
+    assert not output.exists()
