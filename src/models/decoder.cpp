@@ -205,7 +205,8 @@ void Decoder::add_feed_forward(const DecoderLayer& layer, const Tensor& x,
 
 std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   const DecoderSettings& s = settings_;
-  const auto [tokens, sequences, predictions] = plan.rows;
+  const int64_t tokens = plan.rows.tokens;
+  const int64_t predictions = plan.rows.predictions;
   const Indices indices(indices_, plan.rows, table_pages_);
   const Tensor qkv = view(qkv_, tokens);
   const Tensor q = qkv.slice_cols(0, s.q_width());

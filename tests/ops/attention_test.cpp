@@ -324,7 +324,7 @@ TEST_P(AttentionOp, ProgramsReadIndicesWhenTheyRun) {
       const int second = first + step[1].queries;
       const Array starts = Array::indices({0, first, second, second + step[2].queries});
       const Array lengths = Array::indices({step[0].length, step[1].length, step[2].length});
-      std::ranges::rotate(table.values, table.values.begin() + table.cols);
+      std::rotate(table.values.begin(), table.values.begin() + table.cols, table.values.end());
       for (const auto& [stage, op] : {std::pair{&actual, &recorded}, {&expected, &direct}}) {
         stage->write(op->query_starts, starts);
         stage->write(op->lengths, lengths);
