@@ -28,6 +28,11 @@ bool belongs_to(const fs::path& file, const fs::path& model) {
   return is(model);
 }
 
+bool runs_in_llama_cpp(Format format) {
+  return format != Format::Q8_K && format != Format::PQ2_0 && format != Format::TQ2_0_G128 &&
+         format != Format::PTQ1_0;
+}
+
 }  // namespace
 
 void quantize_command(Arguments& arguments) {
@@ -42,13 +47,15 @@ void quantize_command(Arguments& arguments) {
   add_threads(arguments, threads);
   arguments.parse();
 
-  check(format_info(Recipe(type).format()).gguf_id >= 0,
+  const Format format = Recipe(type).format();
+  check(format_info(format).gguf_id >= 0,
         "GGUF files cannot hold {0}; use --type {0} when you run the model instead", type);
   check(!belongs_to(output, model), "will not overwrite {}, which is the input", output);
   const Checkpoint checkpoint = open_checkpoint(model, type, threads);
   if (const auto refusal = checkpoint.metadata.text(tokenizer_keys::kRefusal)) {
     report(fmt::format("warning: the file will have no tokenizer: {}", *refusal));
   }
+  if (!runs_in_llama_cpp(format)) report(fmt::format("warning: llama.cpp does not run {}", type));
   checkpoint.save(output, show_progress("writing"));
 }
 

@@ -90,11 +90,12 @@ def test_type_at_load_equals_the_written_file_whatever_the_threads(packdot, fold
     assert "'q9'" in packdot.refusal("logits", folder, "--kv", "q9", *common, tmp_path / "c.npy")
 
 
-def test_quantize_warns_only_when_requantising(packdot, folder, tmp_path):
+def test_quantize_warnings(packdot, folder, tmp_path):
     first, second = tmp_path / "a.gguf", tmp_path / "b.gguf"
     assert "warning" not in packdot("quantize", folder, first, "--type", "q8_0").stderr
     assert "warning" not in packdot("quantize", first, second, "--type", "f16").stderr
     assert "requantising" in packdot("quantize", first, second, "--type", "q4_0").stderr
+    assert "llama.cpp" in packdot("quantize", folder, second, "--type", "ptq1_0").stderr
 
 
 def test_quantize_refusals(packdot, folder, tmp_path):
