@@ -19,6 +19,22 @@ namespace fs = std::filesystem;
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
+constexpr const char* kEmbedding = "model.embed_tokens.weight";
+constexpr const char* kHead = "lm_head.weight";
+
+/// Keeps little of either in memory.
+bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
+  constexpr size_t kPiece = 16 << 20;
+  bool same = a.data.size() == b.data.size();
+  for (size_t at = 0; same && at < a.data.size(); at += kPiece) {
+    const size_t size = std::min(kPiece, a.data.size() - at);
+    same = as_text(a.data.subspan(at, size)) == as_text(b.data.subspan(at, size));
+    a.file->release(a.data.subspan(at, size));
+    b.file->release(b.data.subspan(at, size));
+  }
+  return same;
+}
+
 StoredTensors read_weights(const fs::path& folder) {
   std::vector<std::string> files = {kSafetensorsFile};
   if (!fs::exists(folder / kSafetensorsFile)) {
@@ -60,22 +76,31 @@ class Importer {
 
   std::vector<CheckpointTensor> import() && {
     const std::vector<int64_t> table = {config_.vocabulary, config_.width};
-    // Tied tables may be saved under either name, or under both.
-    const bool head_only = config_.tied && !stored_.contains("model.embed_tokens.weight") &&
-                           stored_.contains("lm_head.weight");
-    take(head_only ? "lm_head.weight" : "model.embed_tokens.weight", "token_embd.weight", table);
+    const bool tied = config_.tied && merge_tables();
+    take(kEmbedding, "token_embd.weight", table);
     for (int64_t layer = 0; layer < config_.layers; ++layer) take_layer(layer);
     take("model.norm.weight", "output_norm.weight", {config_.width});
-    if (!config_.tied) take("lm_head.weight", "output.weight", table);
+    if (!tied) take(kHead, "output.weight", table);
 
     for (const auto& [name, tensor] : stored_) {
-      check(name == "lm_head.weight" || name.ends_with(".rotary_emb.inv_freq"),
+      check(name.ends_with(".rotary_emb.inv_freq"),
             "tensor {} has no place in the model that config.json describes", name);
     }
     return std::move(tensors_);
   }
 
  private:
+  /// Tied tables may be saved under either name, or under both. Two that differ stay apart whatever
+  /// the config says, as they do in transformers.
+  bool merge_tables() {
+    const auto head = stored_.find(kHead);
+    if (head == stored_.end()) return true;
+    const auto [embedding, added] = stored_.emplace(kEmbedding, head->second);
+    if (!added && !same_bytes(embedding->second, head->second)) return false;
+    stored_.erase(head);
+    return true;
+  }
+
   void take(const std::string& from, const std::string& to, const std::vector<int64_t>& shape,
             bool interleave = false) {
     const auto node = stored_.extract(from);
@@ -124,7 +149,7 @@ class Importer {
 };
 
 CheckpointTensor vector_tensor(const std::string& name, std::span<const float> values) {
-  const PackedMatrix matrix = quantize(values, 1, std::ssize(values), Format::F32);
+  PackedMatrix matrix = quantize(values, 1, std::ssize(values), Format::F32);
   return {name, {matrix.cols}, "f32", matrix.nbytes(), [matrix] { return matrix; }};
 }
 

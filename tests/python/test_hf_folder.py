@@ -58,6 +58,11 @@ def test_tied_tables_become_one(convert, dropped):
     np.testing.assert_array_equal(tensors["token_embd.weight"], table)
 
 
+def test_tied_tables_that_differ_stay_apart(convert):
+    tensors = convert(tie_word_embeddings=True)
+    np.testing.assert_array_equal(tensors["output.weight"], random_weights()["lm_head.weight"])
+
+
 def test_llama3_scaling_becomes_a_tensor(convert):
     rope = {**YARN, "rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
     turns = 128 * 10000 ** (-np.arange(8) / 8) / (2 * np.pi)
