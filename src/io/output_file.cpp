@@ -39,6 +39,20 @@ fs::path destination(const fs::path& path) {
 
 }  // namespace
 
+void check_written(bool succeeded, const fs::path& path) {
+  if (succeeded) return;
+  const std::string reason = std::generic_category().message(errno);
+  fail("cannot write {}: {}", path.string(), reason);
+}
+
+void write_fully(int descriptor, std::span<const std::byte> bytes, const fs::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    check_written(written >= 0 || errno == EINTR, path);
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+}
+
 OutputFile::OutputFile(const fs::path& path) : path_(destination(path)) {
   const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
   temporary_ = folder / fmt::format(".packdot-{:08x}.tmp", std::random_device()());
@@ -48,7 +62,7 @@ OutputFile::OutputFile(const fs::path& path) : path_(destination(path)) {
   }
   if (descriptor_ < 0) {
     descriptor_ = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
-    require(descriptor_ >= 0);
+    check_written(descriptor_ >= 0, path_);
     named_ = true;
   }
   replace_temporary(nullptr, temporary_.c_str());
@@ -60,22 +74,18 @@ OutputFile::~OutputFile() {
   replace_temporary(temporary_.c_str(), nullptr);
 }
 
-void OutputFile::write(std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
-    require(written >= 0 || errno == EINTR);
-    if (written > 0) bytes = bytes.subspan(written);
-  }
-}
+void OutputFile::write(std::span<const std::byte> bytes) { write_fully(descriptor_, bytes, path_); }
 
 void OutputFile::commit() {
-  require(fsync(descriptor_) == 0);
+  check_written(fsync(descriptor_) == 0, path_);
   if (!named_) {
     const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
-    require(linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
+    check_written(
+        linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0,
+        path_);
     named_ = true;
   }
-  require(rename(temporary_.c_str(), path_.c_str()) == 0);
+  check_written(rename(temporary_.c_str(), path_.c_str()) == 0, path_);
   named_ = false;
 }
 
@@ -83,12 +93,6 @@ void OutputFile::abandon_all() {
   for (const auto& slot : temporaries) {
     if (const char* path = slot.load()) unlink(path);
   }
-}
-
-void OutputFile::require(bool succeeded) const {
-  const int code = errno;
-  if (!succeeded)
-    fail("cannot write {}: {}", path_.string(), std::generic_category().message(code));
 }
 
 }  // namespace packdot

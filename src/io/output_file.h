@@ -7,6 +7,11 @@
 
 namespace packdot {
 
+/// Unless a system call on the file `succeeded`, fails with the reason in errno.
+void check_written(bool succeeded, const std::filesystem::path& path);
+void write_fully(int descriptor, std::span<const std::byte> bytes,
+                 const std::filesystem::path& path);
+
 /// A file that is written whole or not at all: until `commit`, the path keeps what it had.
 ///
 /// The bytes go to a file with no name, so that even a killed process leaves nothing behind. Where
@@ -25,8 +30,6 @@ class OutputFile {
   static void abandon_all();
 
  private:
-  void require(bool succeeded) const;
-
   std::filesystem::path path_;
   std::string temporary_;
   int descriptor_ = -1;

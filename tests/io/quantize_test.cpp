@@ -10,7 +10,7 @@ namespace packdot {
 namespace {
 
 CheckpointTensor dense(const std::string& name, const std::vector<int64_t>& shape) {
-  const PackedMatrix matrix =
+  PackedMatrix matrix =
       random_matrix(Format::BF16, shape.size() == 1 ? 1 : shape[0], shape.back(), 1);
   return {name, shape, "bf16", matrix.nbytes(), [matrix] { return matrix; }};
 }
@@ -104,7 +104,7 @@ TEST(Quantize, AMultiplierStaysOutOfTheCodes) {
 TEST(Quantize, RefusalsNameTheTypeOrTheTensor) {
   EXPECT_TRUE(refuses([] { quantize(Checkpoint(), "q5_k_m"); }, "q5_k_m"));
   const std::vector<float> values(32, NAN);
-  const PackedMatrix matrix{.rows = 1, .cols = 32, .data = std::as_bytes(std::span(values))};
+  PackedMatrix matrix{.rows = 1, .cols = 32, .data = std::as_bytes(std::span(values))};
   const Checkpoint source{{}, {{"w", {1, 32}, "f32", 128, [&] { return matrix; }}}};
   EXPECT_TRUE(refuses(quantize(source, "q8_0").tensors[0].read, "tensor w"));
 }

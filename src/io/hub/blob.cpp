@@ -13,6 +13,7 @@
 
 #include "core/check.h"
 #include "core/memory.h"
+#include "io/output_file.h"
 
 namespace packdot::hub {
 namespace {
@@ -26,7 +27,7 @@ class AppendedFile {
     fs::create_directories(path_.parent_path(), error);
     check(!error, "cannot create {}: {}", path_.parent_path().string(), error.message());
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    require(descriptor_ >= 0);
+    check_written(descriptor_ >= 0, path_);
   }
   AppendedFile(const AppendedFile&) = delete;
   AppendedFile& operator=(const AppendedFile&) = delete;
@@ -34,15 +35,11 @@ class AppendedFile {
 
   const fs::path& path() const { return path_; }
   uint64_t size() const { return lseek(descriptor_, 0, SEEK_END); }
-  void clear() const { require(ftruncate(descriptor_, 0) == 0); }
-  void sync() const { require(fsync(descriptor_) == 0); }
+  void clear() const { check_written(ftruncate(descriptor_, 0) == 0, path_); }
+  void sync() const { check_written(fsync(descriptor_) == 0, path_); }
 
   void append(std::string_view bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-      require(written >= 0 || errno == EINTR);
-      if (written > 0) bytes.remove_prefix(written);
-    }
+    write_fully(descriptor_, std::as_bytes(std::span(bytes)), path_);
   }
 
   /// The kind of lock that huggingface_hub takes. On a file system without locks, the hash is what
@@ -52,12 +49,6 @@ class AppendedFile {
   }
 
  private:
-  void require(bool succeeded) const {
-    const int code = errno;
-    if (!succeeded)
-      fail("cannot write {}: {}", path_.string(), std::generic_category().message(code));
-  }
-
   fs::path path_;
   int descriptor_ = -1;
 };
