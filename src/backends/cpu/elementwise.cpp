@@ -41,6 +41,10 @@ int32_t first_largest(Row row) {
 }  // namespace
 
 void copy(Row from, Row to) {
+  if (from.type == DType::F32 && to.type == DType::F32) {
+    std::memmove(to.data, from.data, from.size * sizeof(float));
+    return;
+  }
   for (int64_t i = 0; i < from.size; i += kLanes) to.set(i, from.get(i));
 }
 

@@ -10,11 +10,13 @@
 // A dense tile has just one field for each column.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "formats/unpack.h"
 #include "ops/backend.h"
@@ -41,7 +43,7 @@ struct BlockFields {
         offsets(scales + groups * stored_bytes(scheme.scale)),
         codes(offsets + groups * stored_bytes(scheme.offset)) {}
 
-  int groups;
+  int groups;  ///< in a block
   int super_scale = 0;
   int super_offset;
   int scales;
@@ -71,6 +73,13 @@ struct Plane {
   constexpr int shift(int quad) const { return quad * width % 8; }
 };
 
+/// `PerScheme<id>::kValue` for each scheme, indexed by id.
+template <template <SchemeId> class PerScheme>
+inline constexpr auto kSchemeTable = []<size_t... kIds>(std::index_sequence<kIds...>) {
+  return std::array{PerScheme<static_cast<SchemeId>(kIds)>::kValue...};
+}
+(std::make_index_sequence<kSchemes.size()>());
+
 class TiledWeights final : public Weights {
  public:
   TiledWeights(const RowSource& source, int tile_rows, int threads);
@@ -87,15 +96,11 @@ class TiledWeights final : public Weights {
   void decode(int64_t row, std::span<float> out) const;
 
  private:
-  /// Copies a row into its tile or out of it.
-  template <class Direction>
-  void transfer(int64_t row, UnpackedRow& unpacked) const;
+  std::byte* tile_of(int64_t row) const { return data_.get() + row / tile_rows_ * tile_bytes_; }
 
   Layout layout_;
   int64_t cols_;
   int tile_rows_;
-  int block_cols_;
-  int64_t block_bytes_;
   int64_t tile_bytes_;
   std::shared_ptr<std::byte> data_;
   size_t bytes_;

@@ -14,14 +14,14 @@ PACKDOT_SIMD_BEGIN
 namespace {
 
 /// A task computes this many columns of y, for at most kTaskTokens tokens.
-constexpr int64_t kStrip = 32;
+constexpr int64_t kStripWidth = 32;
 constexpr int64_t kTaskTokens = 256;
 /// No kernel's batch is larger.
 constexpr int64_t kLargestBatch = 8;
 /// With SwiGLU a token has the sums of a strip of gate rows and then those of the up rows, which
 /// may start anywhere in a tile.
-constexpr int64_t kMostSums = 2 * kStrip + kTileRows;
-static_assert(kStrip % kTileRows == 0);
+constexpr int64_t kMostSums = 2 * kStripWidth + kTileRows;
+static_assert(kStripWidth % kTileRows == 0);
 
 const LinearKernel& kernel_of(const MatrixSegment& segment) {
   const SchemeId scheme = segment.layout.scheme;
@@ -76,6 +76,57 @@ void convert_input(const Linear& op, const InputFormat& format, const Buffers& b
   }
 }
 
+/// The tokens of a task, and the number of its columns.
+struct Extent {
+  int64_t first_token;
+  int64_t tokens;
+  int64_t width;
+};
+
+/// A task's results on their way through the epilogue. Each step is a short loop of its own.
+struct Strip : Extent {
+  float* data;
+  int64_t stride;
+
+  /// Either vector may be absent.
+  HWY_INLINE void scale_and_shift(const Tensor& scales, int64_t first_scale, const Tensor& shifts,
+                                  int64_t first_shift) const {
+    if (!scales && !shifts) return;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats scale = scales ? row_of(scales, 0).get(first_scale + i) : splat(1);
+      const Floats shift = shifts ? row_of(shifts, 0).get(first_shift + i) : splat(0);
+      for (int64_t t = 0; t < tokens; ++t)
+        store(hn::MulAdd(load(at(t, i)), scale, shift), at(t, i));
+    }
+  }
+
+  HWY_INLINE void apply_swiglu(const Strip& ups) const {
+    for (int64_t t = 0; t < tokens; ++t) {
+      for (int64_t i = 0; i < width; i += kLanes)
+        store(swiglu(load(at(t, i)), load(ups.at(t, i))), at(t, i));
+    }
+  }
+
+  HWY_INLINE void write(Tensor y, Tensor residual, int64_t column) const {
+    // Rows of y lie too far apart for the hardware to fetch them ahead.
+    constexpr int64_t kTokensAhead = 8;
+    for (int64_t t = 0; t < tokens; ++t) {
+      const Row later = row_of(y, first_token + std::min(t + kTokensAhead, tokens - 1));
+      __builtin_prefetch(later.at(column), 1);
+      __builtin_prefetch(later.at(column + width - 1), 1);
+      const Row to = row_of(y, first_token + t).slice(column, width);
+      if (residual) {
+        const Row from = row_of(residual, first_token + t).slice(column, width);
+        for (int64_t i = 0; i < width; i += kLanes) to.set(i, from.get(i) + load(at(t, i)));
+      } else {
+        for (int64_t i = 0; i < width; i += kLanes) to.set(i, load(at(t, i)));
+      }
+    }
+  }
+
+  HWY_INLINE float* at(int64_t token, int64_t index) const { return data + token * stride + index; }
+};
+
 /// The part of y that one segment of the weights gives.
 class SegmentProduct {
  public:
@@ -87,8 +138,8 @@ class SegmentProduct {
         kernel_(kernel_of(segment)),
         buffers_(buffers),
         outputs_(op.swiglu ? segment.rows / 2 : segment.rows),
-        strips_(ceil_div(outputs_, kStrip)),
-        sums_stride_(op.swiglu ? kMostSums : kStrip) {
+        strips_(ceil_div(outputs_, kStripWidth)),
+        sums_stride_(op.swiglu ? kMostSums : kStripWidth) {
     // Every task unpacks its weights anew, so tokens are divided only as far as balance needs.
     constexpr int64_t kTasksPerThread = 8;
     constexpr int64_t kFewestTokens = 32;
@@ -102,52 +153,34 @@ class SegmentProduct {
 
   void compute(int64_t task) const {
     const int64_t token = task / strips_ * task_tokens_;
-    const int64_t tokens = std::min(task_tokens_, op_.x.rows - token);
-    const int64_t first = task % strips_ * kStrip;
-    const int64_t count = std::min(kStrip, outputs_ - first);
+    const int64_t row = task % strips_ * kStripWidth;
+    const Extent extent = {token, std::min(task_tokens_, op_.x.rows - token),
+                           std::min(kStripWidth, outputs_ - row)};
+    const int64_t column = segment_.first_row + row;
 
-    std::fill_n(buffers_.sums, round_up(tokens, kernel_.batch) * sums_stride_, 0.0F);
-    const Strip gates = multiply(first, count, token, tokens, buffers_.sums);
-    const Strip ups = op_.swiglu
-                          ? multiply(outputs_ + first, count, token, tokens, buffers_.sums + kStrip)
-                          : gates;
-
-    const int64_t column = segment_.first_row + first;
-    for (int64_t t = 0; t < tokens; ++t) {
-      const Row y = row_of(op_.y, token + t).slice(column, count);
-      for (int64_t i = 0; i < count; i += kLanes) {
-        Floats value = finished(gates, t, i);
-        if (op_.swiglu) value = swiglu(value, finished(ups, t, i));
-        if (op_.gate) value = value * row_of(op_.gate, 0).get(column + i);
-        if (op_.residual)
-          value = value + row_of(op_.residual, token + t).slice(column, count).get(i);
-        y.set(i, value);
-      }
-    }
+    std::fill_n(buffers_.sums, round_up(extent.tokens, kernel_.batch) * sums_stride_, 0.0F);
+    const Strip sums = multiply(extent, row, buffers_.sums);
+    if (op_.swiglu)
+      sums.apply_swiglu(multiply(extent, outputs_ + row, buffers_.sums + kStripWidth));
+    if (op_.gate) sums.scale_and_shift(op_.gate, column, {}, 0);
+    sums.write(op_.y, op_.residual, column);
   }
 
  private:
-  /// The sums of some rows of the segment, with what remains to be applied to them.
-  struct Strip {
-    const float* sums;
-    Row scales;
-    Row bias;
-  };
-
-  Strip multiply(int64_t row, int64_t rows, int64_t token, int64_t tokens, float* sums) const {
-    const int64_t batched = batched_tokens(kernel_, tokens);
+  /// The strip that starts at a row of the segment, with its row scales and bias applied.
+  Strip multiply(const Extent& extent, int64_t row, float* memory) const {
+    const int64_t batched = batched_tokens(kernel_, extent.tokens);
     const int64_t first_tile = row / kTileRows;
-    for (int64_t tile = first_tile; tile * kTileRows < row + rows; ++tile) {
-      float* const tile_sums = sums + (tile - first_tile) * kTileRows;
-      if (batched > 0) kernel_.multiply_batches(job(tile, token, batched, tile_sums));
-      for (int64_t t = batched; t < tokens; ++t) {
-        kernel_.multiply_one(job(tile, token + t, 1, tile_sums + t * sums_stride_));
+    for (int64_t tile = first_tile; tile * kTileRows < row + extent.width; ++tile) {
+      float* const sums = memory + (tile - first_tile) * kTileRows;
+      if (batched > 0) kernel_.multiply_batches(job(tile, extent.first_token, batched, sums));
+      for (int64_t t = batched; t < extent.tokens; ++t) {
+        kernel_.multiply_one(job(tile, extent.first_token + t, 1, sums + t * sums_stride_));
       }
     }
-    Strip strip = {.sums = sums + row % kTileRows};
-    if (weights_.row_scales()) strip.scales = row_of(weights_.row_scales(), 0).slice(row, rows);
-    if (op_.bias) strip.bias = row_of(op_.bias, 0).slice(segment_.first_row + row, rows);
-    return strip;
+    const Strip sums = {extent, memory + row % kTileRows, sums_stride_};
+    sums.scale_and_shift(weights_.row_scales(), row, op_.bias, segment_.first_row + row);
+    return sums;
   }
 
   TileJob job(int64_t tile, int64_t token, int64_t tokens, float* sums) const {
@@ -158,13 +191,6 @@ class SegmentProduct {
             .tokens = tokens,
             .sums = sums,
             .sums_stride = sums_stride_};
-  }
-
-  HWY_INLINE Floats finished(const Strip& strip, int64_t token, int64_t index) const {
-    Floats value = load(strip.sums + token * sums_stride_ + index);
-    if (strip.scales.data != nullptr) value = value * strip.scales.get(index);
-    if (strip.bias.data != nullptr) value = value + strip.bias.get(index);
-    return value;
   }
 
   const Linear& op_;

@@ -1,6 +1,5 @@
 // Packed weights times int8 activations. One multiply loop serves every scheme and batch size.
-#include <array>
-#include <utility>
+#include <algorithm>
 
 #include "backends/cpu/linear.h"
 #include "backends/cpu/span.h"
@@ -174,17 +173,15 @@ constexpr LinearKernel kernel_of() {
   }
 }
 
-template <size_t... kIds>
-constexpr std::array<LinearKernel, sizeof...(kIds)> kernels_of(std::index_sequence<kIds...>) {
-  return {kernel_of<static_cast<SchemeId>(kIds)>()...};
-}
-
-constexpr auto kKernels = kernels_of(std::make_index_sequence<kSchemes.size()>());
+template <SchemeId kId>
+struct KernelOf {
+  static constexpr LinearKernel kValue = kernel_of<kId>();
+};
 
 }  // namespace
 
 const LinearKernel& integer_kernel(SchemeId scheme) {
-  return kKernels[static_cast<size_t>(scheme)];
+  return kSchemeTable<KernelOf>[static_cast<size_t>(scheme)];
 }
 
 PACKDOT_SIMD_END

@@ -1,4 +1,4 @@
-// Moves rows into the tiles of layout.h, and back.
+// Moves rows into the tiles of layout.h, and back. One walk over the fields serves both directions.
 #include <algorithm>
 #include <cstring>
 #include <type_traits>
@@ -12,64 +12,66 @@
 namespace packdot::cpu {
 namespace {
 
-/// One row's values in the fields of a block.
-struct Lane {
-  std::byte* block;
-  int tile_rows;
-  int row;
+template <int kBytes>
+using Unsigned =
+    std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
-  template <class T>
-  std::byte* at(int64_t field) const {
-    return block + field * tile_rows + row * sizeof(T);
-  }
+/// One row's place in a tile. Fields are counted in bytes for each row.
+struct Lane {
+  std::byte* tile;
+  int64_t tile_rows;
+  int64_t row;
+
+  std::byte* at(int64_t field, int bytes) const { return tile + field * tile_rows + row * bytes; }
 };
 
-struct IntoTile {
-  template <class Stored, class T>
-  static void field(const Lane& lane, int64_t start, const T& value) {
-    store_unaligned(lane.at<Stored>(start), static_cast<Stored>(value));
+struct IntoTile : Lane {
+  template <int kBytes>
+  void value(int64_t field, uint32_t value) const {
+    store_unaligned(at(field, kBytes), static_cast<Unsigned<kBytes>>(value));
   }
 
-  static void nibbles(const Lane& lane, int start, uint32_t low, uint32_t high) {
-    field<uint8_t>(lane, start, low | high << 4);
+  void nibbles(int64_t field, uint32_t low, uint32_t high) const {
+    value<1>(field, low | high << 4);
   }
 
-  template <class T>
-  static void element(const Lane& lane, int64_t start, const uint8_t* value) {
-    std::memcpy(lane.at<T>(start), value, sizeof(T));
+  template <int kBytes>
+  void element(int64_t field, const uint8_t* bytes) const {
+    std::memcpy(at(field, kBytes), bytes, kBytes);
   }
 
   template <Plane kPlane>
-  static void word(const Lane& lane, int start, const uint8_t* codes) {
+  void word(int64_t field, const uint8_t* codes) const {
     uint32_t word = 0;
     for (int quad = 0; quad < 8 / kPlane.width; ++quad) {
       const uint32_t bits = load_unaligned<uint32_t>(codes + quad * kQuad) & kPlane.mask();
       word |= bits >> kPlane.first_bit << kPlane.shift(quad);
     }
-    field<uint32_t>(lane, start, word);
+    value<4>(field, word);
   }
 };
 
-struct OutOfTile {
-  template <class Stored, class T>
-  static void field(const Lane& lane, int64_t start, T& value) {
-    value = load_unaligned<Stored>(lane.at<Stored>(start));
+struct OutOfTile : Lane {
+  template <int kBytes, class T>
+  void value(int64_t field, T& value) const {
+    value = load_unaligned<Unsigned<kBytes>>(at(field, kBytes));
   }
 
-  static void nibbles(const Lane& lane, int start, uint32_t& low, uint32_t& high) {
-    field<uint8_t>(lane, start, low);
+  void nibbles(int64_t field, uint32_t& low, uint32_t& high) const {
+    value<1>(field, low);
     high = low >> 4;
     low &= 15;
   }
 
-  template <class T>
-  static void element(const Lane& lane, int64_t start, uint8_t* value) {
-    std::memcpy(value, lane.at<T>(start), sizeof(T));
+  template <int kBytes>
+  void element(int64_t field, uint8_t* bytes) const {
+    std::memcpy(bytes, at(field, kBytes), kBytes);
   }
 
+  /// The low plane comes first.
   template <Plane kPlane>
-  static void word(const Lane& lane, int start, uint8_t* codes) {
-    const auto word = load_unaligned<uint32_t>(lane.at<uint32_t>(start));
+  void word(int64_t field, uint8_t* codes) const {
+    const auto word = load_unaligned<uint32_t>(at(field, 4));
     for (int quad = 0; quad < 8 / kPlane.width; ++quad, codes += kQuad) {
       const uint32_t lower = kPlane.first_bit == 0 ? 0 : load_unaligned<uint32_t>(codes);
       const uint32_t bits = (word >> kPlane.shift(quad) << kPlane.first_bit) & kPlane.mask();
@@ -78,131 +80,125 @@ struct OutOfTile {
   }
 };
 
-/// The field of `bytes` bytes, which may be none.
-template <class Direction>
-void transfer_field(const Lane& lane, int start, int bytes, uint32_t& value) {
-  if (bytes == 1) Direction::template field<uint8_t>(lane, start, value);
-  if (bytes == 2) Direction::template field<uint16_t>(lane, start, value);
-  if (bytes == 4) Direction::template field<uint32_t>(lane, start, value);
+constexpr int block_cols(const Scheme& scheme, int group) {
+  return scheme.has_supers() ? kSuperGroup : scheme.variable_group ? group : scheme.granule;
 }
 
-template <class Direction>
-void transfer_scales(const Scheme& scheme, const BlockFields& fields, const Lane& lane,
-                     int64_t block, UnpackedRow& row) {
-  if (scheme.has_supers()) {
-    Direction::template field<uint16_t>(lane, fields.super_scale, row.super_scales[block]);
-    if (scheme.offset != OffsetKind::None) {
-      Direction::template field<uint16_t>(lane, fields.super_offset, row.super_offsets[block]);
-    }
-  }
-  const int scale_bytes = stored_bytes(scheme.scale);
-  const int offset_bytes = stored_bytes(scheme.offset);
-  if (scale_bytes == 0) return;
-  for (int i = 0; i < fields.groups; ++i) {
-    const int64_t group = block * fields.groups + i;
-    const int scale = fields.scales + i * scale_bytes;
-    if (scheme.offset == OffsetKind::Sub4) {
-      Direction::nibbles(lane, scale, row.scales[group], row.offsets[group]);
-      continue;
-    }
-    transfer_field<Direction>(lane, scale, scale_bytes, row.scales[group]);
-    if (offset_bytes == 0) continue;
-    transfer_field<Direction>(lane, fields.offsets + i * offset_bytes, offset_bytes,
-                              row.offsets[group]);
-  }
+/// The bytes of one row in a block.
+constexpr int64_t block_bytes(const Scheme& scheme, int group) {
+  return BlockFields(scheme).codes + int64_t{block_cols(scheme, group)} * scheme.bits / 8;
 }
 
-template <class Direction, int kBits, Plane kPlane>
-void transfer_plane(const Lane& lane, int start, uint8_t* codes, int count) {
-  if constexpr (kPlane.width > 0) {
-    for (unsigned quad = 0; quad < count / unsigned{kQuad}; quad += 8 / kPlane.width) {
-      const int word = quad / kChunkQuads * kBits + kPlane.word(quad % kChunkQuads);
-      Direction::template word<kPlane>(lane, start + 4 * word, codes + quad * kQuad);
+template <SchemeId kId, class Direction>
+class Transfer {
+  static constexpr Scheme kScheme = scheme_of(kId);
+  static constexpr BlockFields kFields{kScheme};
+  /// Groups of 16 codes have a block to themselves, and so only half a chunk.
+  static constexpr int kPiece = std::min(kChunk, block_cols(kScheme, kScheme.granule));
+
+ public:
+  static void row(const Direction lane, int group, int64_t cols, UnpackedRow& row) {
+    uint8_t* codes = row.codes.data();
+    if constexpr (kScheme.dense()) {
+      constexpr int kBytes = kScheme.bits / 8;
+      for (int64_t byte = 0; byte < cols * kBytes; byte += kBytes) {
+        lane.template element<kBytes>(byte, codes + byte);
+      }
+    } else {
+      const int count = block_cols(kScheme, group);
+      for (int64_t block = 0; block * count < cols; ++block) {
+        const int64_t start = block * block_bytes(kScheme, group);
+        header(lane, start, block, row);
+        for (int64_t piece = 0; piece < count / kPiece; ++piece, codes += kPiece) {
+          const int64_t words = start + kFields.codes + piece * (kPiece * kScheme.bits / 8);
+          plane<Plane::low(kScheme.bits)>(lane, words, codes);
+          plane<Plane::high(kScheme.bits)>(lane, words, codes);
+        }
+      }
     }
   }
-}
 
-/// The `count` codes of one block.
-template <class Direction, int kBits>
-void transfer_codes(Lane lane, int start, uint8_t* codes, int count) {
-  if constexpr (kBits >= 16) {
-    using Element = std::conditional_t<kBits == 16, uint16_t, uint32_t>;
-    for (int64_t byte = 0; byte < count * kBits / 8; byte += kBits / 8) {
-      Direction::template element<Element>(lane, byte, codes + byte);
+ private:
+  static void header(const Direction lane, int64_t start, int64_t block, UnpackedRow& row) {
+    constexpr int kScaleBytes = stored_bytes(kScheme.scale);
+    constexpr int kOffsetBytes = stored_bytes(kScheme.offset);
+    if constexpr (kScheme.has_supers()) {
+      lane.template value<2>(start + kFields.super_scale, row.super_scales[block]);
+      if constexpr (kScheme.offset != OffsetKind::None) {
+        lane.template value<2>(start + kFields.super_offset, row.super_offsets[block]);
+      }
     }
-  } else {
-    transfer_plane<Direction, kBits, Plane::low(kBits)>(lane, start, codes, count);
-    transfer_plane<Direction, kBits, Plane::high(kBits)>(lane, start, codes, count);
+    uint32_t* const scales = row.scales.data() + block * kFields.groups;
+    uint32_t* const offsets = row.offsets.data() + block * kFields.groups;
+    for (int i = 0; i < kFields.groups; ++i) {
+      if constexpr (kScheme.offset == OffsetKind::Sub4) {
+        lane.nibbles(start + kFields.scales + i, scales[i], offsets[i]);
+      } else if constexpr (kScaleBytes > 0) {
+        lane.template value<kScaleBytes>(start + kFields.scales + i * kScaleBytes, scales[i]);
+      }
+      if constexpr (kOffsetBytes > 0) {
+        lane.template value<kOffsetBytes>(start + kFields.offsets + i * kOffsetBytes, offsets[i]);
+      }
+    }
   }
-}
 
-template <class Direction>
-auto* code_transfer(int bits) {
-  switch (bits) {
-    case 1: return &transfer_codes<Direction, 1>;
-    case 2: return &transfer_codes<Direction, 2>;
-    case 3: return &transfer_codes<Direction, 3>;
-    case 4: return &transfer_codes<Direction, 4>;
-    case 5: return &transfer_codes<Direction, 5>;
-    case 6: return &transfer_codes<Direction, 6>;
-    case 8: return &transfer_codes<Direction, 8>;
-    case 16: return &transfer_codes<Direction, 16>;
-    default: return &transfer_codes<Direction, 32>;
+  template <Plane kPlane>
+  static void plane(const Direction lane, int64_t words, uint8_t* codes) {
+    if constexpr (kPlane.width > 0) {
+      for (int quad = 0; quad < kPiece / kQuad; quad += 8 / kPlane.width) {
+        lane.template word<kPlane>(words + 4 * kPlane.word(quad), codes + quad * kQuad);
+      }
+    }
   }
+};
+
+template <SchemeId kId>
+struct Packer {
+  static constexpr auto kValue = &Transfer<kId, IntoTile>::row;
+};
+
+template <SchemeId kId>
+struct Unpacker {
+  static constexpr auto kValue = &Transfer<kId, OutOfTile>::row;
+};
+
+int64_t row_bytes(Layout layout, int64_t cols) {
+  const Scheme& scheme = scheme_of(layout.scheme);
+  if (scheme.dense()) return cols * scheme.bits / 8;
+  return ceil_div(cols, block_cols(scheme, layout.group)) * block_bytes(scheme, layout.group);
 }
 
 }  // namespace
-
-template <class Direction>
-void TiledWeights::transfer(int64_t row, UnpackedRow& unpacked) const {
-  const Scheme& scheme = scheme_of(layout_.scheme);
-  const BlockFields fields(scheme);
-  auto* const codes = code_transfer<Direction>(scheme.bits);
-  const int64_t code_bytes = scheme.dense() ? scheme.bits / 8 : 1;
-  Lane lane = {data_.get() + row / tile_rows_ * tile_bytes_, tile_rows_,
-               static_cast<int>(row % tile_rows_)};
-  for (int64_t block = 0; block * block_cols_ < cols_; ++block, lane.block += block_bytes_) {
-    const int64_t first = block * block_cols_;
-    const int count = scheme.dense() ? std::min<int64_t>(block_cols_, cols_ - first) : block_cols_;
-    transfer_scales<Direction>(scheme, fields, lane, block, unpacked);
-    codes(lane, fields.codes, unpacked.codes.data() + first * code_bytes, count);
-  }
-}
 
 TiledWeights::TiledWeights(const RowSource& source, int tile_rows, int threads)
     : layout_(source.layout()),
       cols_(source.cols()),
       tile_rows_(tile_rows),
+      tile_bytes_(row_bytes(layout_, cols_) * tile_rows),
       decoded_(layout_, cols_) {
-  const Scheme& scheme = scheme_of(layout_.scheme);
-  block_cols_ = scheme.has_supers() ? kSuperGroup : layout_.group;
-  block_bytes_ = (BlockFields(scheme).codes + int64_t{block_cols_} * scheme.bits / 8) * tile_rows;
-  tile_bytes_ = scheme.dense() ? cols_ * scheme.bits / 8 * tile_rows
-                               : ceil_div(cols_, block_cols_) * block_bytes_;
-
   const int64_t tiles = ceil_div(source.rows(), tile_rows);
   const int64_t scaled_rows = source.has_row_scales() ? source.rows() : 0;
   const int64_t scales_start = round_up(tiles * tile_bytes_, sizeof(float));
   bytes_ = scales_start + scaled_rows * sizeof(float);
   data_ = allocate_host(bytes_);
   if (scaled_rows > 0) row_scales_ = {data_.get() + scales_start, DType::F32, 1, scaled_rows};
-  if (source.rows() % tile_rows != 0) {
-    std::memset(data_.get() + (tiles - 1) * tile_bytes_, 0, tile_bytes_);
-  }
+  if (source.rows() % tile_rows != 0) std::memset(tile_of(source.rows() - 1), 0, tile_bytes_);
 
-  constexpr int64_t kRowsAtOnce = 256;  // whole tiles, so that threads share no cache line
+  constexpr int64_t kRowsAtOnce = 128;  // whole tiles, so that threads share no cache line
+  const auto pack = kSchemeTable<Packer>[static_cast<size_t>(layout_.scheme)];
   parallel_for(source.rows(), kRowsAtOnce, threads, [&](int64_t first, int64_t end) {
     UnpackedRow unpacked(layout_, cols_);
     for (int64_t row = first; row < end; ++row) {
       source.unpack(row, unpacked);
-      transfer<IntoTile>(row, unpacked);
+      pack({{tile_of(row), tile_rows, row % tile_rows}}, layout_.group, cols_, unpacked);
       if (row_scales_) row_scales_.row<float>(0)[row] = unpacked.row_scale;
     }
   });
 }
 
 void TiledWeights::decode(int64_t row, std::span<float> out) const {
-  transfer<OutOfTile>(row, decoded_);
+  const auto unpack = kSchemeTable<Unpacker>[static_cast<size_t>(layout_.scheme)];
+  unpack({{tile_of(row), tile_rows_, row % tile_rows_}}, layout_.group, cols_, decoded_);
   decoded_.row_scale = row_scales_ ? row_scales_.row<float>(0)[row] : 1.0F;
   decode_row(layout_, decoded_, out);
 }

@@ -84,13 +84,14 @@ HWY_INLINE Ints load_ints(const std::byte* from) {
 /// Highway's emulated f16 conversions lose infinities and NaN, and do not round to nearest.
 inline constexpr bool kNativeF16 = HWY_TARGET <= HWY_AVX2;
 
-HWY_INLINE Floats load_by_lane(const std::byte* from, DType type, int64_t count, float padding) {
+HWY_NOINLINE inline Floats load_by_lane(const std::byte* from, DType type, int64_t count,
+                                        float padding) {
   float values[kLanes];
   for (int i = 0; i < kLanes; ++i) values[i] = i < count ? load_float(from, type, i) : padding;
   return load(values);
 }
 
-HWY_INLINE void store_by_lane(Floats values, std::byte* to, DType type, int64_t count) {
+HWY_NOINLINE inline void store_by_lane(Floats values, std::byte* to, DType type, int64_t count) {
   float lanes[kLanes];
   store(values, lanes);
   for (int i = 0; i < kLanes && i < count; ++i) store_float(to, type, i, lanes[i]);
@@ -99,7 +100,11 @@ HWY_INLINE void store_by_lane(Floats values, std::byte* to, DType type, int64_t 
 HWY_INLINE Floats load(const std::byte* from, DType type) {
   if (type == DType::F32) return load(reinterpret_cast<const float*>(from));
   if (type == DType::BF16) return hn::BitCast(kF32, hn::ShiftLeft<16>(load_ints<uint16_t>(from)));
-  if constexpr (!kNativeF16) return load_by_lane(from, type, kLanes, 0);
+  if constexpr (!kNativeF16) {
+    float values[kLanes];
+    for (int i = 0; i < kLanes; ++i) values[i] = load_float(from, DType::F16, i);
+    return load(values);
+  }
   const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
   return hn::PromoteTo(kF32, hn::LoadU(Narrow<hwy::float16_t>(), halves));
 }
@@ -108,7 +113,16 @@ HWY_INLINE Floats load(const std::byte* from, DType type) {
 HWY_INLINE void store(Floats values, std::byte* to, DType type) {
   if (type == DType::F32) {
     store(values, reinterpret_cast<float*>(to));
-  } else if (type == DType::F16 && kNativeF16) {
+  } else if (type == DType::BF16) {
+    const Words bits = hn::BitCast(kU32, values);
+    const Words odd = hn::ShiftRight<16>(bits) & hn::Set(kU32, 1);
+    const Words rounded =
+        hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(values)), bits | hn::Set(kU32, 1 << 22),
+                       bits + odd + hn::Set(kU32, 0x7FFF));
+    const Narrow<uint16_t> u16;
+    hn::StoreU(hn::DemoteTo(u16, hn::BitCast(kI32, hn::ShiftRight<16>(rounded))), u16,
+               reinterpret_cast<uint16_t*>(to));
+  } else if (kNativeF16) {
     const Floats limit = splat(kF16Max);
     values = hn::IfThenElse(hn::Abs(values) > limit, hn::CopySign(limit, values), values);
     const Narrow<hwy::float16_t> f16;
@@ -127,24 +141,17 @@ struct Row {
   HWY_INLINE Row slice(int64_t first, int64_t count) const { return {at(first), type, count}; }
 
   HWY_INLINE Floats get(int64_t index, float padding = 0) const {
-    return HWY_LIKELY(index + kLanes <= size) ? load(at(index), type) : get_tail(index, padding);
+    if (HWY_LIKELY(index + kLanes <= size)) return load(at(index), type);
+    return load_by_lane(at(index), type, size - index, padding);
   }
 
   HWY_INLINE void set(int64_t index, Floats values) const {
     if (HWY_LIKELY(index + kLanes <= size)) return store(values, at(index), type);
-    set_tail(index, values);
+    store_by_lane(values, at(index), type, size - index);
   }
 
- private:
   HWY_INLINE std::byte* at(int64_t index) const {
     return data + index * (type == DType::F32 ? 4 : 2);
-  }
-
-  HWY_NOINLINE Floats get_tail(int64_t index, float padding) const {
-    return load_by_lane(at(index), type, size - index, padding);
-  }
-  HWY_NOINLINE void set_tail(int64_t index, Floats values) const {
-    store_by_lane(values, at(index), type, size - index);
   }
 };
 
