@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -42,17 +44,15 @@ class Merger {
       }
       const Symbol& right = nodes_[nodes_[left].next].symbol;
       if (const std::optional<Merge> merge = find(nodes_[left].symbol, right)) {
-        heap_.push_back({*merge, left, right.end});
-        std::push_heap(heap_.begin(), heap_.end());
+        enqueue({*merge, left, right.end});
       }
     };
+    horizon_ = count > kLongWord ? -INFINITY : INFINITY;
     for (int32_t i = 0; i < count; ++i) {
       offer(i);
     }
-    while (!heap_.empty()) {
-      std::pop_heap(heap_.begin(), heap_.end());
-      const Offer best = heap_.back();
-      heap_.pop_back();
+    while (!heap_.empty() || !later_.empty()) {
+      const Offer best = dequeue();
       Node& left = nodes_[best.left];
       if (left.next == count || nodes_[left.next].symbol.end != best.end) {
         continue;  // one of the two has been joined since
@@ -89,8 +89,36 @@ class Merger {
     }
   };
 
+  void enqueue(const Offer& offer) {
+    if (offer.merge.rank > horizon_) {
+      later_[offer.merge.rank].push_back(offer);
+      return;
+    }
+    heap_.push_back(offer);
+    std::push_heap(heap_.begin(), heap_.end());
+  }
+
+  Offer dequeue() {
+    if (heap_.empty()) {
+      auto next = later_.extract(later_.begin());
+      horizon_ = next.key();
+      heap_ = std::move(next.mapped());
+      std::make_heap(heap_.begin(), heap_.end());
+    }
+    std::pop_heap(heap_.begin(), heap_.end());
+    const Offer best = heap_.back();
+    heap_.pop_back();
+    return best;
+  }
+
+  /// A heap of all the offers in a longer word would outgrow the cache. Those with a rank past the
+  /// horizon then wait in `later_`.
+  static constexpr int32_t kLongWord = 1 << 14;
+
   std::vector<Node> nodes_;
   std::vector<Offer> heap_;
+  std::map<float, std::vector<Offer>> later_;
+  float horizon_ = 0;
 };
 
 }  // namespace packdot

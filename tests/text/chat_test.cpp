@@ -76,6 +76,7 @@ TEST(Chat, RefusesByNameWhatIsNotSupported) {
   EXPECT_TRUE(refused("{{ lipsum() }}", "the undefined 'lipsum'"));
   EXPECT_TRUE(refused("{{ 1 | tojson(default=2) }}", "the argument 'default'"));
   EXPECT_TRUE(refused("{% for a in [] recursive %}{% endfor %}", "recursive loops"));
+  EXPECT_TRUE(refused("{% for a in [1] %}{{ loop.depth }}{% endfor %}", "'loop.depth'"));
   EXPECT_TRUE(refused("{{ '%d' % 1 }}", "'%' is not supported between a string"));
 }
 
@@ -117,6 +118,8 @@ TEST(Chat, StopsAtItsLimits) {
   EXPECT_TRUE(refused(loop + "{% set n.v = [n.v] %}{% endfor %}", "values nest deeper"));
   EXPECT_TRUE(refused(loop + "{% set n.v = n %}{% endfor %}", "a namespace inside"));
   EXPECT_TRUE(refused(loop + "{% for j in range(999) %}{% endfor %}{% endfor %}", "steps"));
+  EXPECT_TRUE(
+      refused("{% set s = 'a' * 10 ** 6 %}" + loop + "{{ [] | select(s) }}{% endfor %}", "steps"));
   EXPECT_TRUE(refused("{{ 'a' * 500000 ~ 'b' in 'a' * 1000000 }}", "steps"));
 }
 

@@ -39,15 +39,20 @@ struct Scope {
     variables[at] = {name, std::move(value)};
   }
 
-  /// Jinja's `loop`.
-  Value loop() const {
+  /// An attribute of Jinja's `loop`.
+  Value loop(std::string_view name) const {
     const auto size = int64_t{std::ssize(*elements)};
     const auto at = [&](int64_t i) { return i >= 0 && i < size ? (*elements)[i] : Value(); };
-    return Dict{{U"index0", index},          {U"index", index + 1},
-                {U"first", index == 0},      {U"last", index == size - 1},
-                {U"length", size},           {U"revindex0", size - index - 1},
-                {U"revindex", size - index}, {U"previtem", at(index - 1)},
-                {U"nextitem", at(index + 1)}};
+    if (name == "index0") return index;
+    if (name == "index") return index + 1;
+    if (name == "first") return index == 0;
+    if (name == "last") return index == size - 1;
+    if (name == "length") return size;
+    if (name == "revindex0") return size - index - 1;
+    if (name == "revindex") return size - index;
+    if (name == "previtem") return at(index - 1);
+    if (name == "nextitem") return at(index + 1);
+    fail("'loop.{}' is not supported", name);
   }
 };
 
@@ -147,11 +152,21 @@ class Evaluator {
       if (const size_t at = scope->position(name); at < scope->variables.size()) {
         return scope->variables[at].second;
       }
-      if (scope->elements != nullptr && name == "loop") {
-        return scope->loop();
-      }
+      check(scope->elements == nullptr || name != "loop",
+            "'loop' is supported only before an attribute, as in 'loop.index'");
     }
     return find_function(name) != nullptr ? Value(Function{name}) : Undefined{name};
+  }
+
+  /// The turn of a loop that an Item asks about, if it is an attribute of `loop`.
+  static const Scope* turn_of(const Node& item, const Scope* scope) {
+    if (item.name.empty() || item[0].type != Type::Variable || item[0].name != "loop") {
+      return nullptr;
+    }
+    while (scope != nullptr && scope->elements == nullptr) {
+      scope = scope->outer;
+    }
+    return scope;
   }
 
   Arguments arguments(const Node& call, const Scope& scope) {
@@ -255,6 +270,10 @@ class Evaluator {
       case Type::Conditional:
         return evaluate(node[evaluate(node[0], scope).truthy() ? 1 : 2], scope);
       case Type::Capture: return capture(node[0], scope);
+      case Type::Item: {
+        const Scope* turn = turn_of(node, &scope);
+        return turn != nullptr ? turn->loop(node.name) : combine(node, scope);
+      }
       default: return combine(node, scope);
     }
   }

@@ -26,6 +26,7 @@ Value attribute(Value value, const Value& path) {
 std::pair<std::string, Arguments> forwarded(const Arguments& arguments, size_t index) {
   check(index < arguments.positional.size(), "the name of a filter or test is missing");
   const auto name = arguments.positional.begin() + static_cast<ptrdiff_t>(index);
+  spend(name->text().size() * kStepCost);
   return {to_utf8(name->text()), {{name + 1, arguments.positional.end()}, arguments.named}};
 }
 
@@ -55,6 +56,7 @@ Value select(const Value& self, const Arguments& arguments) {
       tested ? forwarded(arguments, kByAttribute) : std::pair<std::string, Arguments>();
   List list = self.truthy() ? self.elements().list() : List();
   std::erase_if(list, [&](const Value& element) {
+    spend(kStepCost * (2 + arguments.positional.size()));
     const Value subject = attribute(element, kByAttribute ? arguments.positional[0] : Value());
     return (tested ? call_test(test.first, subject, test.second) : subject.truthy()) != kKeep;
   });
@@ -254,11 +256,11 @@ constexpr std::string_view kStringMethodFilters[] = {"capitalize", "lower", "rep
 }  // namespace
 
 Value call_filter(std::string_view name, const Value& self, const Arguments& arguments) {
-  spend(kStepCost);
+  spend(kStepCost * (1 + arguments.positional.size()));
   if (const Builtin filter = find_builtin(kFilters, name)) {
     return filter(self, arguments);
   }
-  check(std::ranges::count(kStringMethodFilters, name) > 0, "the filter '{}' is not supported",
+  check(std::ranges::count(kStringMethodFilters, name) > 0, "the filter '{:.40}' is not supported",
         name);
   return call_method(name, to_string(self), arguments);
 }

@@ -68,7 +68,7 @@ void Arguments::bind(std::span<const std::string_view> names, std::span<Value> v
         positional.size(), names.size());
   std::ranges::copy(positional, values.begin());
   for (const auto& [name, value] : named) {
-    spend(names.size() * name.size());
+    spend(kStepCost + names.size() * name.size());
     const auto found = std::ranges::find(names, name);
     check(found != names.end(), "the argument '{}' is not supported", name);
     values[found - names.begin()] = value;

@@ -76,7 +76,7 @@ bool call_test(std::string_view name, const Value& self, const Arguments& argume
       return compare(names[0], self, arguments.get("other")[0]);
     }
   }
-  fail("the test '{}' is not supported", name);
+  fail("the test '{:.40}' is not supported", name);
 }
 
 }  // namespace packdot::jinja

@@ -10,7 +10,7 @@ namespace packdot::jinja {
 namespace {
 
 /// What a shared string or container takes beside its contents.
-constexpr size_t kHeaderCost = 64;
+constexpr size_t kHeaderCost = 144;
 
 void check_containable(const Value& part) {
   // This rules out cycles, and lets every value know its depth when it is built.
