@@ -53,7 +53,12 @@ messages | rejectattr('role') | list, 'a\n\nb\n' | indent, 'a\nb' | indent(2, tr
 {'b': [1, {'c': []}], 'a': {}} | tojson(indent=2), {'b': 1, 'a': 2} | tojson(sort_keys=true)
 'é🙂\x7f' | tojson(ensure_ascii=true), [1, {'a': 2}] | tojson(separators=(',', ':')), x is defined
 x is undefined, none is none, x is not none, 'a' is string, 1 is number, true is integer
-1.0 is float, true is boolean, 1 is true, false is false, {} is mapping, 'a' is iterable, 1 is iterable, x is iterable, none is iterable, {} is sequence, 3 is odd, 3 is even, 6 is divisibleby 3, 1 is eq 1, 1 is ne(2), 1 is in [1], 1 is sameas true, none is sameas none, range is callable, not x is defined, tools, documents, add_generation_prompt, enable_thinking is defined, bos_token, eos_token, strftime_now is defined, strftime_now('%Y') | int > 2000, strftime_now('%d %b') | length
+1.0 is float, true is boolean, 1 is true, false is false, {} is mapping, 'a' is iterable
+1 is iterable, x is iterable, none is iterable, {} is sequence, 3 is odd, 3 is even
+6 is divisibleby 3, 1 is eq 1, 1 is ne(2), 1 is in [1], 1 is sameas true, none is sameas none
+range is callable, not x is defined, tools, documents, add_generation_prompt
+enable_thinking is defined, bos_token, eos_token, strftime_now is defined
+strftime_now('%Y') | int > 2000, strftime_now('%d %b') | length
 """.strip().splitlines()
 
 STATEMENTS = {
