@@ -1,12 +1,27 @@
 #include "backends/cuda/gpu.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
+#include <string>
 
 #include "backends/cuda/kernels/elementwise.h"
+#include "backends/cuda/kernels/linear.h"
 #include "core/check.h"
 
 namespace packdot::cuda {
+namespace {
+
+std::optional<size_t> shape_from_environment() {
+  const char* text = std::getenv("PACKDOT_CUDA_SHAPE");
+  if (text == nullptr || *text == '\0') return std::nullopt;
+  for (size_t index = 0; index < kBlockShapes.size(); ++index) {
+    if (text == std::to_string(index)) return index;
+  }
+  fail("PACKDOT_CUDA_SHAPE must be 0 to {}, not {}", kBlockShapes.size() - 1, text);
+}
+
+}  // namespace
 
 void check_cuda(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
@@ -23,7 +38,7 @@ DeviceScope::~DeviceScope() {
   if (previous_ != index_) cudaSetDevice(previous_);
 }
 
-Gpu::Gpu(int index) : index_(index) {
+Gpu::Gpu(int index) : index_(index), preferred_shape_(shape_from_environment()) {
   const DeviceScope scope(index);
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <unordered_set>
@@ -44,6 +45,8 @@ class Gpu {
   int multiprocessors() const { return multiprocessors_; }
   int most_shared_bytes() const { return most_shared_bytes_; }
   cudaStream_t stream() const { return stream_; }
+  /// The matmul's block shape that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.
+  std::optional<size_t> preferred_shape() const { return preferred_shape_; }
 
   std::shared_ptr<void> allocate(size_t bytes) const;
   void upload(void* to, std::span<const std::byte> from) const;
@@ -59,6 +62,7 @@ class Gpu {
   int most_shared_bytes_ = 0;
   /// Whether a kernel may start while the one before it still runs.
   bool overlaps_launches_ = false;
+  std::optional<size_t> preferred_shape_;
   cudaStream_t stream_ = nullptr;
   mutable std::unordered_set<const void*> configured_;
 };

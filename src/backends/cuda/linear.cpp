@@ -24,18 +24,28 @@ int64_t count_blocks(const BlockShape& shape, const TiledMatrix& weights, int to
   return ceil_div(weights.tile_count(), shape.tiles()) * ceil_div(tokens, shape.tokens);
 }
 
+constexpr bool every_product_has_a_shape(int shared_bytes) {
+  return std::ranges::all_of(kSchemes, [&](const Scheme& scheme) {
+    return std::ranges::any_of(kBlockShapes, [&](const BlockShape& shape) {
+      return Pipeline(scheme, shape).shared_bytes(shape.tokens) <= shared_bytes;
+    });
+  });
+}
+static_assert(every_product_has_a_shape(99 * 1024), "sm_86 and sm_89 have no more shared memory");
+
 /// The shape with the least estimated time on the busiest multiprocessor.
 size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& weights, int tokens) {
-  // Cycles of a multiprocessor for 16 columns: to decode a tile, to multiply it by 8 tokens, and to
-  // bring a token's activations from L2.
-  constexpr double kDecode = 6.0;
-  constexpr double kMultiply = 1.5;
-  constexpr double kFetch = 0.8;
+  // A multiprocessor's cycles for 16 columns, fitted to Q4_K on an H100: to fetch and decode a
+  // tile, to multiply it by 8 tokens, and to fetch a token's activations.
+  constexpr double kDecode = 10.5;
+  constexpr double kMultiply = 1.8;
+  constexpr double kFetch = 1.0;
   size_t best = 0;
   double least = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < kBlockShapes.size(); ++index) {
     const BlockShape& shape = kBlockShapes[index];
     if (Pipeline(scheme, shape).shared_bytes(tokens) > gpu.most_shared_bytes()) continue;
+    if (index == gpu.preferred_shape()) return index;
     const double block = shape.tiles() * (kDecode + kMultiply * shape.tokens / 8) +
                          kFetch * std::min(tokens, shape.tokens);
     const int64_t waves = ceil_div(count_blocks(shape, weights, tokens), gpu.multiprocessors());

@@ -16,7 +16,7 @@ struct BlockShape {
   int warp_tiles;
   int row_warps;
   int k_warps;
-  int warp_bits;  ///< a warp takes enough slabs a stage to hold about this many bits a column
+  int warp_bits;  ///< a warp takes this many slabs a stage, over the bits of a code
   int resident;   ///< blocks meant to share a multiprocessor
 
   constexpr int threads() const { return row_warps * k_warps * kWarp; }
@@ -24,12 +24,14 @@ struct BlockShape {
   constexpr int rows() const { return tiles() * kTileRows; }
 };
 
-inline constexpr std::array<BlockShape, 6> kBlockShapes = {{
-    {.tokens = 8, .warp_tiles = 1, .row_warps = 1, .k_warps = 8, .warp_bits = 12, .resident = 4},
-    {.tokens = 16, .warp_tiles = 2, .row_warps = 1, .k_warps = 8, .warp_bits = 1, .resident = 2},
+inline constexpr std::array<BlockShape, 8> kBlockShapes = {{
+    {.tokens = 8, .warp_tiles = 1, .row_warps = 1, .k_warps = 8, .warp_bits = 32, .resident = 2},
+    {.tokens = 8, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 12, .resident = 2},
+    {.tokens = 16, .warp_tiles = 2, .row_warps = 1, .k_warps = 8, .warp_bits = 12, .resident = 1},
+    {.tokens = 16, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 12, .resident = 2},
     {.tokens = 32, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 2},
     {.tokens = 64, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 1},
-    {.tokens = 128, .warp_tiles = 2, .row_warps = 4, .k_warps = 2, .warp_bits = 1, .resident = 1},
+    {.tokens = 128, .warp_tiles = 2, .row_warps = 4, .k_warps = 2, .warp_bits = 12, .resident = 1},
     {.tokens = 128, .warp_tiles = 2, .row_warps = 8, .k_warps = 1, .warp_bits = 8, .resident = 1},
 }};
 
@@ -53,13 +55,14 @@ struct Pipeline {
     groups_at = cols / kSlab * geometry.slab_bytes();
     supers_at = groups_at + std::max(cols / scheme.granule, 1) * geometry.group_bytes();
     tile_bytes = supers_at + std::max(cols / kSuperGroup, 1) * geometry.super_group_bytes();
-    constexpr int kBudget = 216 * 1024;
+    // Sized for Hopper; shapes that a smaller GPU cannot hold go unused there.
+    constexpr int kBudget = 192 * 1024;
     stages = std::clamp(kBudget / block.resident / stage_bytes(1), 2, 4);
   }
 
   /// 16 bytes of padding put the eight rows that ldmatrix reads in different banks.
   constexpr int token_pitch() const { return cols * 2 + 16; }
-  /// The narrowest shape stores only the tokens there are, which leaves room for more blocks.
+  /// The narrowest shapes store only the tokens there are, which leaves room for more blocks.
   constexpr int stage_bytes(int tokens) const {
     const int stored = shape.tokens == 8 && tokens < 8 ? tokens : shape.tokens;
     return shape.tiles() * tile_bytes + stored * token_pitch();

@@ -124,15 +124,17 @@ class MatmulBlock {
     std::byte* to = stage + kTiles * kTileBytes + own * kTokenPitch;
 #pragma unroll
     for (int token = 0; token < kTokens; token += kStep, from += kStep * args_.x.pitch) {
-      if (token + own >= tokens_) break;
+      // Zeros for a missing token cost less than a branch, where it has a row to put them in.
+      const bool present = token + own < tokens_;
+      if (kTokens == 8 && !present) break;
       copy_run<2 * kCols, kTeam>(to + token * kTokenPitch, from, threadIdx.x % kTeam,
-                                 2 * (args_.weights.cols - col));
+                                 present ? 2 * (args_.weights.cols - col) : 0);
     }
   }
 
   PACKDOT_DEVICE void multiply(const std::byte* stage) {
     const std::byte* tiles = stage + warp_tile() * kTileBytes;
-    // Columns of the product past the last token hold whatever they read, and are dropped.
+    // Tokens with no row of their own repeat the last one, and their sums are dropped.
     const int token = kTokens == 8 ? min(lane() % 8, tokens_ - 1) : lane() % 8;
     const std::byte* x =
         stage + kTiles * kTileBytes + token * kTokenPitch + 2 * warp_col() + lane() / 8 * 16;

@@ -1,0 +1,123 @@
+// What a caller with its own streams, graphs and memory relies on.
+#include <cuda_runtime_api.h>
+
+#include "backends/cuda/cuda_test.h"
+#include "core/floats.h"
+#include "ops/linear_case.h"
+#include "support/refusal.h"
+
+namespace packdot {
+namespace {
+
+/// Ops that each need the one before, and that reuse buffers and the workspace as a model does.
+std::vector<Op> chain(Stage& stage) {
+  constexpr int64_t kWidth = 2048;
+  Random random(1);
+  const Tensor x = stage.out(activations(DType::F32, 2, kWidth));
+  const Tensor hidden = stage.out(Array::poison(DType::BF16, 2, kWidth));
+  const Norm norm = {stage.in(Array::random(random, DType::F32, 1, kWidth, 0.5, 1.5))};
+  const Matrix up = stage.device().load(random_matrix(Format::Q4_K, 2 * kWidth, kWidth, 1));
+  const Matrix down = stage.device().load(random_matrix(Format::Q6_K, kWidth, kWidth, 2));
+  std::vector<Op> ops;
+  for (int layer = 0; layer < 20; ++layer) {
+    ops.emplace_back(Linear{.x = x, .weights = up, .y = hidden, .norm = norm, .swiglu = true});
+    ops.emplace_back(Linear{.x = hidden, .weights = down, .y = x, .residual = x});
+  }
+  return ops;
+}
+
+/// The bytes that the ops leave when no two kernels of different ops can overlap.
+auto run_one_by_one(const Stage& stage, const std::vector<Op>& ops) {
+  for (const Op& op : ops) {
+    stage.device().run(op);
+    stage.device().synchronize();
+  }
+  auto result = stage.snapshot();
+  stage.reset();
+  stage.device().synchronize();
+  return result;
+}
+
+TEST_F(OnCuda, OverlappedLaunchesKeepTheirOrder) {
+  Stage stage(device());
+  const std::vector<Op> ops = chain(stage);
+  const auto expected = run_one_by_one(stage, ops);
+  const Program program = device().record(ops);
+  for (int i = 0; i < 10; ++i) {
+    stage.reset();
+    program.run();
+    ASSERT_TRUE(stage.snapshot() == expected);
+  }
+}
+
+TEST_F(OnCuda, OpsCanBeCapturedOnTheCallersStream) {
+  Stage stage(device());
+  const std::vector<Op> ops = chain(stage);
+  const auto expected = run_one_by_one(stage, ops);
+  const auto untouched = stage.snapshot();
+  const auto bytes = static_cast<int64_t>(device().workspace_bytes(ops.front()));
+  const Buffer workspace = device().allocate(DType::U8, 1, bytes);
+
+  cudaStream_t stream = nullptr;
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  ASSERT_EQ(cudaStreamCreate(&stream), cudaSuccess);
+  // In this mode, allocating or waiting anywhere in the process breaks the capture.
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+  for (const Op& op : ops) device().run(op, {stream, workspace});
+  ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+  EXPECT_TRUE(stage.snapshot() == untouched);
+
+  ASSERT_EQ(cudaGraphInstantiate(&executable, graph, 0), cudaSuccess);
+  ASSERT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+  ASSERT_EQ(cudaStreamSynchronize(stream), cudaSuccess);
+  EXPECT_TRUE(stage.snapshot() == expected);
+  cudaGraphExecDestroy(executable);
+  cudaGraphDestroy(graph);
+  cudaStreamDestroy(stream);
+}
+
+TEST_F(OnCuda, PinnedMemoryMayBeReusedAfterAnUpload) {
+  constexpr int64_t kBytes = 1 << 24;
+  const Buffer buffer = device().allocate(DType::U8, 1, kBytes);
+  void* pinned = nullptr;
+  ASSERT_EQ(cudaMallocHost(&pinned, kBytes), cudaSuccess);
+  const std::span host(static_cast<std::byte*>(pinned), kBytes);
+  std::ranges::fill(host, std::byte{1});
+  device().upload(buffer, host);
+  host.back() = std::byte{2};
+  device().download(buffer, host);
+  EXPECT_EQ(host.back(), std::byte{1});
+  cudaFreeHost(pinned);
+}
+
+TEST_F(OnCuda, OutputsMayNumberMoreThanTwoToThe31) {
+  constexpr int64_t kRows = 33000, kOutputs = 66000, kInputs = 64;
+  size_t free = 0, total = 0;
+  ASSERT_EQ(cudaMemGetInfo(&free, &total), cudaSuccess);
+  if (free < size_t{5} << 30) GTEST_SKIP() << "needs 5 GiB of free device memory";
+  const Buffer x = device().allocate(DType::F32, kRows, kInputs);
+  const Buffer y = device().allocate(DType::BF16, kRows, kOutputs);
+  std::vector<float> one_hot(kRows * kInputs);
+  for (int64_t m = 0; m < kRows; ++m) one_hot[m * kInputs + m % kInputs] = 1;
+  device().upload(x, std::as_bytes(std::span(one_hot)));
+  const PackedMatrix weights = random_matrix(Format::BF16, kOutputs, kInputs, 1);
+  device().run(Linear{x, device().load(weights), y});
+
+  std::vector<uint16_t> last(kOutputs);
+  device().download(y.tensor().slice_rows(kRows - 1, 1), std::as_writable_bytes(std::span(last)));
+  const std::vector<float> values = dequantize(weights);
+  for (int64_t n = 0; n < kOutputs; ++n) {
+    ASSERT_EQ(bf16_to_f32(last[n]), values[n * kInputs + (kRows - 1) % kInputs]) << n;
+  }
+}
+
+TEST_F(OnCuda, RefusalsLeaveTheDeviceUsable) {
+  EXPECT_TRUE(refuses([&] { device().allocate(DType::U8, 1 << 22, 1 << 22); }, "out of memory"));
+  EXPECT_TRUE(refuses([] { Device::open("cuda:99"); }, "there is no device cuda:99"));
+  EXPECT_NO_THROW(device().allocate(DType::U8, 1, 1));
+  EXPECT_NO_THROW(device().synchronize());
+}
+
+}  // namespace
+}  // namespace packdot
