@@ -195,12 +195,18 @@ bool fills(uint64_t nbytes, const Record& record, int64_t alignment) {
   return nbytes <= record.room.size() && record.room.size() - nbytes < uint64_t(alignment);
 }
 
-/// Whether blocks of 34 bytes, read with the scale at one end, are what a ternary quantiser emits:
-/// a finite scale that is not negative, and no code 3.
-bool looks_ternary(std::span<const std::byte> blocks, bool scale_last) {
-  for (; !blocks.empty(); blocks = blocks.subspan(34)) {
-    if (load_unaligned<uint16_t>(&blocks[scale_last ? 32 : 0]) >= 0x7C00) return false;
-    for (const std::byte codes : blocks.subspan(scale_last ? 0 : 2, 32)) {
+/// Whether the first blocks, read in one of the layouts of id 42, are what a ternary quantiser
+/// emits: a finite scale that is not negative, and no code 3. Too few blocks prove nothing.
+bool looks_ternary(std::span<const std::byte> data, int64_t elements, Format layout) {
+  constexpr int64_t kSampleElements = 256 * 128;
+  if (elements < kSampleElements) return false;
+  const FormatInfo& info = format_info(layout);
+  const bool scale_last = layout == Format::TQ2_0_G128;
+  const size_t code_bytes = info.block_elements / 4;
+  for (int64_t i = 0; i < kSampleElements / info.block_elements; ++i) {
+    const auto block = data.subspan(i * info.block_bytes, info.block_bytes);
+    if (load_unaligned<uint16_t>(&block[scale_last ? code_bytes : 0]) >= 0x7C00) return false;
+    for (const std::byte codes : scale_last ? block.first(code_bytes) : block.last(code_bytes)) {
       if ((codes & (codes >> 1) & std::byte{0x55}) != std::byte{0}) return false;
     }
   }
@@ -214,7 +220,7 @@ bool marked_scale_last(const Metadata& metadata) {
 }
 
 /// Which of its three meanings id 42 has: the size of the largest such tensor gives the group, and
-/// the metadata says where the scale is.
+/// the metadata says where the scale is, unless the blocks themselves show otherwise.
 Format shared_ternary_format(const std::vector<Part>& parts) {
   const Part* home = nullptr;
   const Record* largest = nullptr;
@@ -228,23 +234,22 @@ Format shared_ternary_format(const std::vector<Part>& parts) {
   }
   if (largest == nullptr) return Format::Q2_0;
 
-  const bool marked = marked_scale_last(parts[0].metadata);
-  const bool fits_64 = fills(elements / 64 * 18, *largest, home->alignment);
-  const bool fits_128 = fills(elements / 128 * 34, *largest, home->alignment);
-  if (fits_64 && !(fits_128 && marked)) return Format::Q2_0;
-  check(fits_128,
+  using enum Format;
+  std::vector<Format> layouts = {Q2_0, PQ2_0, TQ2_0_G128};
+  if (marked_scale_last(parts[0].metadata)) std::ranges::reverse(layouts);
+  std::erase_if(layouts, [&](Format layout) {
+    const FormatInfo& info = format_info(layout);
+    return !fills(elements / info.block_elements * info.block_bytes, *largest, home->alignment);
+  });
+  check(!layouts.empty(),
         "{}: the file is truncated or corrupt: tensor {} has {} bytes, which fits no layout of "
         "type 42",
         home->path, largest->name, largest->room.size());
 
-  // Tools that rewrite metadata can lose the mark, so enough blocks overrule it.
-  constexpr int64_t kSampleBlocks = 256;
-  bool scale_last = marked;
-  if (elements / 128 >= kSampleBlocks) {
-    const auto sample = largest->room.first(kSampleBlocks * 34);
-    if (!looks_ternary(sample, marked) && looks_ternary(sample, !marked)) scale_last = !marked;
-  }
-  return scale_last ? Format::TQ2_0_G128 : Format::PQ2_0;
+  // Tools that rewrite metadata can lose the mark, and a large alignment can hide the size.
+  const auto sensible = std::ranges::find_if(
+      layouts, [&](Format layout) { return looks_ternary(largest->room, elements, layout); });
+  return sensible != layouts.end() ? *sensible : layouts.front();
 }
 
 StoredTensor locate(const Part& part, const Record& record, Format shared_ternary) {

@@ -58,6 +58,12 @@ def packdot():
 
 
 @pytest.fixture(scope="session")
+def devices(packdot):
+    lines = packdot("devices").stdout.splitlines()
+    return [line.split()[0] for line in lines if "unavailable" not in line]
+
+
+@pytest.fixture(scope="session")
 def need():
     """need("torch") gives that module."""
 

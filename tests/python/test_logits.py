@@ -41,12 +41,6 @@ VOCABULARY = 131
 TOKENS = [(7 * i * i + 3 * i) % VOCABULARY for i in range(150)]
 
 
-@pytest.fixture(scope="session")
-def devices(packdot):
-    lines = packdot("devices").stdout.splitlines()
-    return [line.split()[0] for line in lines if "unavailable" not in line]
-
-
 def save_model(need, folder, architecture, dtype, sharded, settings):
     """Writes a random model, and returns the logits that transformers gives in f32."""
     torch, transformers = need("torch"), need("transformers")
