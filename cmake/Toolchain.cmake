@@ -7,6 +7,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
+# An enclosing project that names no build type would get kernels too slow to use.
+add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 
 find_program(PACKDOT_CCACHE ccache)
 if(PACKDOT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cmath>
 #include <string>
 
 #include "core/check.h"
+#include "core/names.h"
 #include "formats/block_storage.h"
 #include "formats/planar.h"
 #include "formats/quantizers.h"
@@ -85,10 +85,10 @@ const FormatInfo& format_info(Format format) {
 }
 
 Format parse_format(std::string_view name) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  const std::string lower = lower_case(name);
   std::string known;
   for (const Codec& codec : kCodecs) {
-    if (std::ranges::equal(name, codec.name, {}, lower)) return codec.format;
+    if (lower == codec.name) return codec.format;
     known.append(known.empty() ? "" : ", ").append(codec.name);
   }
   fail("unknown type '{}'; the types are {}", name, known);

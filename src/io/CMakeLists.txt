@@ -19,4 +19,6 @@ packdot_layer(io
     safetensors.cpp
   USES packdot_ops nlohmann_json::nlohmann_json)
 
-add_subdirectory(hub)
+if(PACKDOT_HUB OR PACKDOT_COMMAND)
+  add_subdirectory(hub)
+endif()

@@ -3,15 +3,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <string>
 
+#include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "core/check.h"
+#include "core/names.h"
 
-#ifdef PACKDOT_WITH_CPU
-#include "backends/cpu/backend.h"
-#endif
 #ifdef PACKDOT_WITH_CUDA
 #include "backends/cuda/backend.h"
 #endif
@@ -33,13 +31,7 @@ const BackendFactory kCudaBackend = {
 #endif
 
 /// Fastest first.
-constexpr std::array kFactories = {
-    &kCudaBackend,
-#ifdef PACKDOT_WITH_CPU
-    &kCpuBackend,
-#endif
-    &kReferenceBackend,
-};
+constexpr std::array kFactories = {&kCudaBackend, &kCpuBackend, &kReferenceBackend};
 
 }  // namespace
 
@@ -52,8 +44,7 @@ std::vector<DeviceInfo> list_devices() {
 }
 
 std::shared_ptr<Backend> open_backend(std::string_view name, const DeviceOptions& options) {
-  std::string lower(name);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string lower = lower_case(name);
   const size_t colon = lower.find(':');
   const std::string variant = colon == std::string::npos ? "" : lower.substr(colon + 1);
 

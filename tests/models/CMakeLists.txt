@@ -11,4 +11,10 @@ file(CONFIGURE OUTPUT library_example.cpp CONTENT "@CMAKE_MATCH_1@" @ONLY)
 add_executable(library_example ${CMAKE_CURRENT_BINARY_DIR}/library_example.cpp)
 target_link_libraries(library_example PRIVATE packdot_models)
 add_test(NAME Manual.LibraryExample COMMAND library_example)
-set_tests_properties(Manual.LibraryExample PROPERTIES LABELS unit)
+add_test(NAME Manual.AsASubdirectory COMMAND ${CMAKE_CTEST_COMMAND}
+  --build-and-test ${PROJECT_SOURCE_DIR}/tests/consumer ${PROJECT_BINARY_DIR}/consumer
+  --build-generator ${CMAKE_GENERATOR} --build-target example
+  --build-options -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DPACKDOT_CUDA=${PACKDOT_HAS_CUDA}
+    -DEXAMPLE=${CMAKE_CURRENT_BINARY_DIR}/library_example.cpp
+    -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON -DCMAKE_DISABLE_FIND_PACKAGE_CURL=ON)
+set_tests_properties(Manual.LibraryExample Manual.AsASubdirectory PROPERTIES LABELS unit)
