@@ -14,6 +14,7 @@ namespace {
 /// What --help shows beside an option: the kind of its value and any default.
 struct Describe {
   std::string operator()(const std::vector<int>*) const { return "N,N,..."; }
+  std::string operator()(const std::vector<std::string>*) const { return "TEXT,TEXT,..."; }
   std::string operator()(const std::string* text) const {
     return text->empty() ? "TEXT" : "TEXT=" + *text;
   }
@@ -57,25 +58,26 @@ T Option::number(std::string_view text) const {
   return value;
 }
 
+template <class T>
+void Option::read(std::string_view text, T& target) const {
+  if constexpr (std::is_same_v<T, bool>) {
+    target = text != "false" && text != "0";
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    target = text;
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    target = number<T>(text);
+  } else {
+    target.clear();
+    for (size_t start = 0, end = 0; start <= text.size(); start = end + 1) {
+      end = std::min(text.find(',', start), text.size());
+      read(CLI::detail::trim_copy(std::string(text, start, end - start)), target.emplace_back());
+    }
+  }
+}
+
 void Option::assign(std::string_view text) {
   given_ = true;
-  const auto store = [&]<class T>(T* target) {
-    if constexpr (std::is_same_v<T, bool>) {
-      *target = text != "false" && text != "0";
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      *target = text;
-    } else if constexpr (std::is_same_v<T, std::vector<int>>) {
-      target->clear();
-      for (size_t start = 0, end = 0; end < text.size() || start == 0; start = end + 1) {
-        end = std::min(text.find(',', start), text.size());
-        target->push_back(
-            number<int>(CLI::detail::trim_copy(std::string(text, start, end - start))));
-      }
-    } else {
-      *target = number<T>(text);
-    }
-  };
-  std::visit(store, target_);
+  std::visit([&](auto* target) { read(text, *target); }, target_);
 }
 
 Option& Arguments::add(std::string_view names, Option::Target target, std::string_view help) {

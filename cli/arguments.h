@@ -36,8 +36,8 @@ class Option {
  public:
   /// Where the value goes; what is there already is the default. A bool makes a flag, and a vector
   /// takes a list separated by commas.
-  using Target = std::variant<bool*, int*, int64_t*, uint64_t*, float*, double*, std::string*,
-                              std::vector<int>*>;
+  using Target = std::variant<bool*, int*, int64_t*, uint64_t*, float*, std::string*,
+                              std::vector<int>*, std::vector<std::string>*>;
 
   Option(std::string_view names, Target target, std::string_view help)
       : names_(names), target_(target), help_(help) {}
@@ -50,6 +50,8 @@ class Option {
   friend class Arguments;
 
   void assign(std::string_view text);
+  template <class T>
+  void read(std::string_view text, T& target) const;
   template <class T>
   T number(std::string_view text) const;
 

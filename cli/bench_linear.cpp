@@ -73,19 +73,10 @@ std::optional<DType> parse_input(const std::string& name) {
   throw UsageError(fmt::format("--input must be f32, f16 or bf16, not '{}'", name));
 }
 
-std::vector<Format> parse_formats(std::string_view list) {
-  std::vector<Format> formats;
-  for (size_t first = 0, end = 0; first <= list.size(); first = end + 1) {
-    end = std::min(list.find(',', first), list.size());
-    formats.push_back(parse_format(list.substr(first, end - first)));
-  }
-  return formats;
-}
-
 }  // namespace
 
 void bench_linear_command(Arguments& arguments) {
-  std::string types;
+  std::vector<std::string> types;
   std::vector<int> batches = {1};
   int n = 4096;
   int k = 4096;
@@ -105,8 +96,9 @@ void bench_linear_command(Arguments& arguments) {
   arguments.parse();
 
   const std::optional<DType> input = parse_input(input_name);
-  const std::vector<Format> formats = parse_formats(types);
-  for (const Format format : formats) {
+  std::vector<Format> formats;
+  for (const std::string& type : types) {
+    const Format format = formats.emplace_back(parse_format(type));
     packed_sizes({.format = format, .rows = n, .cols = k, .group = options.group});
   }
   const Device device = device_arguments.open();

@@ -13,8 +13,9 @@
 namespace packdot::cli {
 namespace {
 
-double rate(int64_t count, double seconds) {
-  return seconds > 0 ? static_cast<double>(count) / seconds : 0;
+/// Empty if nothing was timed.
+std::string speed(int64_t tokens, double seconds) {
+  return tokens > 0 ? fmt::format(", {:.1f} tokens/s", static_cast<double>(tokens) / seconds) : "";
 }
 
 }  // namespace
@@ -67,7 +68,9 @@ Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoin
       sampler_(arguments.sampling),
       tokenizer_(std::move(tokenizer)),
       model_(checkpoint, arguments.model.device.open(), {.context = arguments.context}),
-      sequence_(model_.new_sequence()) {}
+      sequence_(model_.new_sequence()) {
+  warn_of_long_context(model_);
+}
 
 Generation Answerer::answer(std::span<const Token> prompt, GenerationOptions options) {
   if (arguments_.max_tokens >= 0) options.max_tokens = arguments_.max_tokens;
@@ -81,10 +84,9 @@ void Answerer::summarise(const Generation& generation) const {
   std::string line = fmt::format("prompt: {} tokens", generation.prefill_tokens);
   if (generation.reused_tokens > 0)
     line += fmt::format(" after {} cached", generation.reused_tokens);
-  line += fmt::format(", {:.1f} tokens/s; answer: {} tokens, {:.1f} tokens/s; ",
-                      rate(generation.prefill_tokens, generation.prefill_seconds),
-                      generation.tokens.size(),
-                      rate(generation.decode_steps, generation.decode_seconds));
+  line += fmt::format(
+      "{}; answer: {} tokens{}; ", speed(generation.prefill_tokens, generation.prefill_seconds),
+      generation.tokens.size(), speed(generation.decode_steps, generation.decode_seconds));
   if (!sampler_.is_greedy()) line += fmt::format("seed: {}; ", arguments_.sampling.seed);
   line += fmt::format("stopped: {}", stop_reason_name(generation.reason));
   if (generation.reason == StopReason::ContextFull) {

@@ -71,15 +71,14 @@ void eval_command(Arguments& arguments) {
 
   std::optional<LanguageModel> reference;
   if (compare) {
-    const Device other = reference_device.empty()
-                             ? device
-                             : Device::open(reference_device, {.threads = source.device.threads});
+    const Device other = reference_device.empty() ? device : source.device.open(reference_device);
     const Checkpoint stored = open_checkpoint(reference_name);
     check(Tokenizer(stored.metadata).encode(text, {.start = true}) == tokens,
           "the reference splits the text into other tokens, so the two cannot be compared");
     options.reference = &reference.emplace(stored, other, sizes);
   }
   LanguageModel model(checkpoint, device, sizes);
+  warn_of_long_context(model);
   if (sizes.context < context) {
     report(fmt::format("warning: the text has only {} tokens, which make one short chunk",
                        tokens.size()));

@@ -13,7 +13,7 @@ void logits_command(Arguments& arguments) {
   arguments.add("-o,--output", &output, "The .npy file to write: f32 [tokens, vocabulary]")
       .required();
   arguments.parse();
-  if (tokens.empty()) throw UsageError("--tokens needs at least one id");
+  check_output(output, source.name);
 
   const Device device = source.device.open();
   LanguageModel model(source.open(), device, {.context = static_cast<int>(tokens.size())});

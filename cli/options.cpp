@@ -1,9 +1,13 @@
 #include "options.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "core/check.h"
 #include "core/names.h"
+#include "core/parallel.h"
+#include "io/gguf_split.h"
+#include "io/output_file.h"
 #include "io/recipe.h"
 #include "packdot/hub.h"
 #include "packdot/quantize.h"
@@ -11,6 +15,23 @@
 
 namespace packdot::cli {
 namespace {
+
+namespace fs = std::filesystem;
+
+/// Whether `file` is the model at `model`, one of its parts, or a file that its folder needs.
+bool belongs_to(const fs::path& file, const fs::path& model) {
+  std::error_code missing;
+  const auto is = [&](const fs::path& other) { return fs::equivalent(file, other, missing); };
+  if (const auto split = SplitName::parse(model.string())) {
+    for (int64_t i = 0; i < split->count; ++i) {
+      if (is(split->part(i))) return true;
+    }
+  }
+  for (const fs::path& entry : fs::directory_iterator(model, missing)) {
+    if (entry.extension() != ".gguf" && is(entry)) return true;
+  }
+  return is(model);
+}
 
 void warn_of_requantising(const Checkpoint& source, const Checkpoint& converted) {
   for (size_t i = 0; i < source.tensors.size(); ++i) {
@@ -53,9 +74,29 @@ Checkpoint open_checkpoint(const std::string& name, const std::string& type, int
   return converted;
 }
 
+void check_output(const std::string& output, const std::string& model) {
+  check(!belongs_to(output, model), "will not overwrite {}, which is the input", output);
+  const OutputFile trial(output);
+}
+
+void warn_of_long_context(const LanguageModel& model) {
+  if (model.context() <= model.config().trained_context) return;
+  report(fmt::format("warning: the model was trained for {} tokens, and degrades beyond them",
+                     model.config().trained_context));
+}
+
 DeviceArguments::DeviceArguments(Arguments& arguments) {
   arguments.add("--device", &name, "auto, cpu, cuda, reference, or a name from `packdot devices`");
   add_threads(arguments, threads);
+}
+
+Device DeviceArguments::open(const std::string& other) const {
+  // Threads that wait for each other after every op crawl when they have to share cores.
+  if (threads > core_count()) {
+    report(
+        fmt::format("warning: using {} threads, one for each core, not {}", core_count(), threads));
+  }
+  return Device::open(other, {.threads = std::min(threads, core_count())});
 }
 
 ModelArguments::ModelArguments(Arguments& arguments) : device(arguments) {

@@ -7,6 +7,7 @@
 #include "arguments.h"
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
+#include "packdot/language_model.h"
 
 namespace packdot::cli {
 
@@ -18,13 +19,19 @@ Checkpoint open_checkpoint(const std::string& name);
 /// The same, converted to `type` as it is read.
 Checkpoint open_checkpoint(const std::string& name, const std::string& type, int threads);
 
+/// Refuses, before any long work, an output that cannot be written or would replace the model.
+void check_output(const std::string& output, const std::string& model);
+void warn_of_long_context(const LanguageModel& model);
+
 /// --device and -t.
 struct DeviceArguments {
   explicit DeviceArguments(Arguments& arguments);
   DeviceArguments(const DeviceArguments&) = delete;
   DeviceArguments& operator=(const DeviceArguments&) = delete;
 
-  Device open() const { return Device::open(name, {.threads = threads}); }
+  Device open() const { return open(name); }
+  /// Another device, with the same threads.
+  Device open(const std::string& other) const;
 
   std::string name = "auto";
   int threads = 0;

@@ -4,6 +4,8 @@
 #include "conversation.h"
 #include "core/check.h"
 #include "io/json_file.h"
+#include "packdot/hub.h"
+#include "terminal.h"
 #include "text_file.h"
 
 namespace packdot::cli {
@@ -57,7 +59,8 @@ void tokenize_command(Arguments& arguments) {
   }
   if (arguments.given(&file)) text = read_text_file(file);
 
-  const Metadata metadata = open_checkpoint(model).metadata;
+  const Metadata metadata =
+      Checkpoint::open_metadata(locate_metadata(model, show_progress("downloading")));
   const Tokenizer tokenizer(metadata);
   if (!chat && !render) {
     write_ids(tokenizer.encode(text, {.control = !no_control}));

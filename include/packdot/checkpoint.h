@@ -32,6 +32,8 @@ struct Checkpoint {
 
   /// Opens a GGUF file (any part of a split one) or a Hugging Face folder.
   static Checkpoint open(const std::filesystem::path& path);
+  /// Only its metadata, for which a folder needs no weights.
+  static Metadata open_metadata(const std::filesystem::path& path);
 
   /// Writes a GGUF file, whole or not at all, holding one tensor in memory at a time.
   void save(const std::filesystem::path& path, const Progress& progress = {}) const;

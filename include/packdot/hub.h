@@ -17,4 +17,7 @@ namespace packdot {
 /// variables direct. If the hub cannot be reached, the cache alone is used.
 std::filesystem::path locate_model(std::string_view name, const Progress& progress = {});
 
+/// The same for Checkpoint::open_metadata: safetensors weights are not downloaded.
+std::filesystem::path locate_metadata(std::string_view name, const Progress& progress = {});
+
 }  // namespace packdot

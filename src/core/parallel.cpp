@@ -10,6 +10,8 @@
 
 namespace packdot {
 
+int core_count() { return omp_get_num_procs(); }
+
 int thread_count(int requested) {
   constexpr int kMostThreads = 1024;
   check(requested >= 0 && requested <= kMostThreads, "the thread count must be 0 to {}, not {}",

@@ -5,7 +5,9 @@
 
 namespace packdot {
 
-/// `requested`, or if that is 0 the number of cores this process may use.
+/// The cores that this process may use.
+int core_count();
+/// `requested`, or if that is 0 what OMP_NUM_THREADS says, or else one for each core.
 int thread_count(int requested);
 
 /// Calls `body(first, end)` on runs of `grain` indices that cover [0, count), on several threads.

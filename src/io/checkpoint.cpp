@@ -61,11 +61,19 @@ Checkpoint open_gguf(const std::filesystem::path& path) {
   return checkpoint;
 }
 
+bool is_folder(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  return std::filesystem::is_directory(path, unreadable);
+}
+
 }  // namespace
 
 Checkpoint Checkpoint::open(const std::filesystem::path& path) {
-  std::error_code unreadable;
-  return std::filesystem::is_directory(path, unreadable) ? open_hf_folder(path) : open_gguf(path);
+  return is_folder(path) ? open_hf_folder(path) : open_gguf(path);
+}
+
+Metadata Checkpoint::open_metadata(const std::filesystem::path& path) {
+  return is_folder(path) ? read_hf_metadata(path) : open_gguf(path).metadata;
 }
 
 const CheckpointTensor* Checkpoint::find(std::string_view name) const {

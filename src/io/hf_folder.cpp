@@ -154,14 +154,16 @@ CheckpointTensor vector_tensor(const std::string& name, std::span<const float> v
 }
 
 /// A tokenizer that cannot be read must not stop the commands that need none.
-void add_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& metadata) {
+Metadata with_tokenizer(const fs::path& folder, const HfConfig& config) {
+  Metadata metadata = config.metadata;
   metadata.set(tokenizer_keys::kModel, std::string("none"));
   try {
     Metadata whole = metadata;
-    import_tokenizer(folder, vocabulary, whole);
-    metadata = std::move(whole);
+    import_tokenizer(folder, config.vocabulary, whole);
+    return whole;
   } catch (const Error& error) {
     metadata.set(tokenizer_keys::kRefusal, std::string(error.what()));
+    return metadata;
   }
 }
 
@@ -170,13 +172,15 @@ void add_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& metadat
 Checkpoint open_hf_folder(const fs::path& folder) {
   const HfConfig config = read_hf_config(folder);
   Importer importer(config, read_weights(folder));
-  Checkpoint checkpoint{config.metadata,
-                        about(folder.string(), [&] { return std::move(importer).import(); })};
+  auto tensors = about(folder.string(), [&] { return std::move(importer).import(); });
   if (!config.rope_freqs.empty()) {
-    checkpoint.tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
+    tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
   }
-  add_tokenizer(folder, config.vocabulary, checkpoint.metadata);
-  return checkpoint;
+  return {with_tokenizer(folder, config), std::move(tensors)};
+}
+
+Metadata read_hf_metadata(const fs::path& folder) {
+  return with_tokenizer(folder, read_hf_config(folder));
 }
 
 }  // namespace packdot

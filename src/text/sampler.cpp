@@ -111,7 +111,7 @@ Sampler::Sampler(const SamplingOptions& options) : options_(options), random_sta
   check(options.temperature >= 0 && std::isfinite(options.temperature),
         "the temperature must be finite and at least 0, not {}", options.temperature);
   check(options.top_k >= 0, "top-k must be at least 0, not {}", options.top_k);
-  check(options.top_p > 0 && options.top_p <= 1, "top-p must be above 0 and at most 1, not {}",
+  check(options.top_p >= 0 && options.top_p <= 1, "top-p must be from 0 to 1, not {}",
         options.top_p);
   check(options.min_p >= 0 && options.min_p <= 1, "min-p must be from 0 to 1, not {}",
         options.min_p);

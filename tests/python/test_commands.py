@@ -1,6 +1,7 @@
 """The command line itself, `quantize`, `inspect` and `devices`."""
 
 import json
+import os
 import re
 import resource
 import signal
@@ -92,8 +93,8 @@ def test_type_at_load_equals_the_written_file_whatever_the_threads(packdot, fold
 
 def test_quantize_warnings(packdot, folder, tmp_path):
     first, second = tmp_path / "a.gguf", tmp_path / "b.gguf"
-    assert "warning" not in packdot("quantize", folder, first, "--type", "q8_0").stderr
-    assert "warning" not in packdot("quantize", first, second, "--type", "f16").stderr
+    assert "no tokenizer" in packdot("quantize", folder, first, "--type", "q8_0").stderr
+    assert "requantising" not in packdot("quantize", first, second, "--type", "f16").stderr
     assert "requantising" in packdot("quantize", first, second, "--type", "q4_0").stderr
     assert "llama.cpp" in packdot("quantize", folder, second, "--type", "ptq1_0").stderr
 
@@ -107,6 +108,28 @@ def test_quantize_refusals(packdot, folder, tmp_path):
     link.symlink_to(out)
     for source, target in [(out, out), (out, link), (folder, folder / "model.safetensors")]:
         assert "is the input" in packdot.refusal("quantize", source, target, "--type", "q8_0")
+
+
+def test_outputs_are_checked_before_any_work(packdot, folder, tmp_path):
+    weights, nowhere = folder / "model.safetensors", tmp_path / "absent/out"
+    before = weights.read_bytes()
+    assert "is the input" in packdot.refusal("logits", folder, "--tokens", 1, "-o", weights)
+    assert weights.read_bytes() == before
+    assert "cannot write" in packdot.refusal("logits", "absent.gguf", "--tokens", 1, "-o", nowhere)
+    assert "cannot write" in packdot.refusal("quantize", "absent.gguf", nowhere, "--type", "f16")
+
+
+def test_threads_are_limited_to_the_cores(packdot, folder, tmp_path):
+    def logits(threads):
+        output = tmp_path / "logits.npy"
+        result = packdot("logits", folder, "--tokens", "5,6", "-o", output, "-t", threads)
+        return result.stderr, output.read_bytes()
+
+    cores = len(os.sched_getaffinity(0))
+    (silence, expected), (warning, actual) = logits(cores), logits(cores + 1)
+    assert silence == ""
+    assert f"using {cores} threads" in warning
+    assert actual == expected
 
 
 def test_a_failed_write_keeps_the_old_file(packdot, folder, tmp_path):

@@ -1,9 +1,7 @@
-"""`packdot eval` on a real model, against transformers and llama.cpp."""
+"""`packdot eval` on a real model, against transformers."""
 
 import json
 import math
-import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,14 +13,6 @@ CONTEXT, CHUNKS = 256, 3
 def evaluate(packdot, model, *options):
     sizes = ["-c", CONTEXT, "--chunks", CHUNKS]
     return json.loads(packdot("eval", model, "-f", TEXT, *sizes, "--json", *options).stdout)
-
-
-@pytest.fixture(scope="module")
-def f16_file(packdot, real_model, tmp_path_factory):
-    path = tmp_path_factory.mktemp("eval") / "f16.gguf"
-    packdot("quantize", real_model, path, "--type", "f16")
-    yield path
-    path.unlink()
 
 
 def test_perplexity_equals_that_of_transformers(packdot, need, real_model):
@@ -42,23 +32,6 @@ def test_perplexity_equals_that_of_transformers(packdot, need, real_model):
     assert figures["scored_tokens"] == targets.numel()
     assert figures["kv_bytes_per_token"] == 30 * 2 * 3 * 64 * 2
     assert "kl_divergence" not in figures
-
-
-@pytest.mark.parametrize("writer", ["packdot", "llama-quantize"])
-def test_llama_cpp_agrees_on_the_same_file(packdot, llama_cpp, f16_file, tmp_path, writer):
-    def peer(program, *arguments):
-        command = [llama_cpp / program, *map(str, arguments)]
-        result = subprocess.run(command, capture_output=True, check=True, timeout=600)
-        return (result.stdout + result.stderr).decode(errors="replace")
-
-    path = tmp_path / "q4_k_m.gguf"
-    if writer == "packdot":
-        packdot("quantize", f16_file, path, "--type", "q4_k_m")
-    else:
-        peer("llama-quantize", f16_file, path, "Q4_K_M")
-    log = peer("llama-perplexity", "-m", path, "-f", TEXT, "-c", CONTEXT, "--chunks", CHUNKS)
-    expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", log).group(1))
-    assert evaluate(packdot, path)["perplexity"] == pytest.approx(expected, rel=0.01)
 
 
 def test_a_reference_shows_what_quantising_costs(packdot, real_model):

@@ -60,6 +60,19 @@ def test_a_seed_repeats_an_answer(packdot, model):
     assert packdot(*story, "--seed", 1).stdout != packdot(*story, "--seed", 2).stdout
 
 
+def test_top_p_of_zero_is_greedy(packdot, model):
+    story = ["run", model, "-p", LONG_TASK, "-n", 8]
+    assert packdot(*story, "--temp", 5, "--top-p", 0).stdout == packdot(*story, "--temp", 0).stdout
+
+
+def test_a_context_beyond_the_trained_one_is_warned_of(packdot, model):
+    def log(context):
+        return packdot("run", model, "-p", QUESTION, "-n", 0, "-c", context, "--temp", 0).stderr
+
+    assert log(8192) == "prompt: 0 tokens; answer: 0 tokens; stopped: token limit\n"
+    assert "trained for 8192 tokens" in log(8193)
+
+
 def test_refusals(packdot, model):
     line = packdot.refusal("run", model, "--raw", "-p", " a" * 40, "-c", 32)
     assert "40 tokens" in line

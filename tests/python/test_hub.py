@@ -91,6 +91,22 @@ def test_downloads_only_what_is_needed_and_missing(hub, locate, cache):
     assert locate(HF_HUB_OFFLINE=1).name == hub.commit
 
 
+def test_tokenize_needs_no_weights(packdot, hub, locate):
+    def ids(**env):
+        return packdot("tokenize", REPOSITORY, "-p", "aba", env=env).stdout
+
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
+    tokenizer = {"model": model, "pre_tokenizer": {"type": "ByteLevel"}}
+    hub.files["tokenizer.json"] = json.dumps(tokenizer).encode()
+    assert ids() == ids(HF_HUB_OFFLINE=1) == "2 0\n"
+    assert hub.downloads() == []
+
+    whole = locate()
+    hub.commit = "d1" * 20
+    assert ids() == "2 0\n"
+    assert locate(HF_HUB_OFFLINE=1) == whole
+
+
 def test_huggingface_hub_uses_our_cache(hub, locate, need, cache):
     library = need("huggingface_hub")
     folder = locate()

@@ -85,7 +85,7 @@ TEST(Sampler, RefusesBadSettingsAndLogits) {
   EXPECT_TRUE(refuses([] { Sampler({.temperature = -1}); }, "temperature"));
   EXPECT_TRUE(refuses([] { Sampler({.temperature = NAN}); }, "temperature"));
   EXPECT_TRUE(refuses([] { Sampler({.top_k = -1}); }, "top-k"));
-  EXPECT_TRUE(refuses([] { Sampler({.top_p = 0}); }, "top-p"));
+  EXPECT_TRUE(refuses([] { Sampler({.top_p = -0.1F}); }, "top-p"));
   EXPECT_TRUE(refuses([] { Sampler({.min_p = 1.5F}); }, "min-p"));
   EXPECT_TRUE(refuses([] { Sampler().sample({}); }, "0 logits"));
   for (const float temperature : {0.0F, 1.0F}) {

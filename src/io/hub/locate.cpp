@@ -83,14 +83,19 @@ fs::path fetch_gguf(Repository& repository, std::string_view type) {
   return repository.fetch(file);
 }
 
-fs::path fetch_folder(Repository& repository) {
+fs::path fetch_settings(Repository& repository) {
   fs::path folder = repository.fetch("config.json").parent_path();
   // An unsupported model is refused before its weights are downloaded.
   read_hf_config(folder);
   for (const char* file : kTokenizerFiles) {
-    if (repository.files().contains(file)) repository.fetch(file);
+    if (repository.has(file)) repository.fetch(file);
   }
-  if (repository.files().contains(kSafetensorsFile)) {
+  return folder;
+}
+
+fs::path fetch_folder(Repository& repository) {
+  fs::path folder = fetch_settings(repository);
+  if (repository.has(kSafetensorsFile)) {
     repository.fetch(kSafetensorsFile);
   } else {
     for (const std::string& shard : safetensors_shards(repository.fetch(kSafetensorsIndex))) {
@@ -101,17 +106,25 @@ fs::path fetch_folder(Repository& repository) {
 }
 
 fs::path fetch_model(Repository& repository, std::string_view type) {
-  const auto has = [&](const char* file) { return repository.files().contains(file); };
-  const bool folder =
-      type.empty() && has("config.json") && (has(kSafetensorsFile) || has(kSafetensorsIndex));
+  const bool folder = type.empty() && repository.has("config.json") &&
+                      (repository.has(kSafetensorsFile) || repository.has(kSafetensorsIndex));
   fs::path path = folder ? fetch_folder(repository) : fetch_gguf(repository, type);
   repository.keep();
   return path;
 }
 
-}  // namespace
+fs::path fetch_metadata(Repository& repository, std::string_view type) {
+  if (!type.empty() || !repository.has("config.json") || !repository.has("tokenizer.json")) {
+    return fetch_model(repository, type);
+  }
+  fs::path folder = fetch_settings(repository);
+  // Offline, an older snapshot with its weights is worth more than this one.
+  if (repository.cached_commit().empty()) repository.keep();
+  return folder;
+}
 
-fs::path locate_model(std::string_view name, const Progress& progress) {
+fs::path locate(std::string_view name, const Progress& progress,
+                fs::path (*fetch)(Repository&, std::string_view type)) {
   std::error_code error;
   if (fs::exists(name, error)) return name;
   check(!error, "cannot read {}: {}", name, error.message());
@@ -129,10 +142,20 @@ fs::path locate_model(std::string_view name, const Progress& progress) {
     Repository repository = about(id, [&] { return Repository(hub::Settings(), id, progress); });
     const std::string& reason = repository.offline_reason();
     return about(reason.empty() ? id : fmt::format("{} (from the cache alone: {})", id, reason),
-                 [&] { return fetch_model(repository, type); });
+                 [&] { return fetch(repository, type); });
   } catch (const fs::filesystem_error& failure) {
     fail("cannot use {}: {}", failure.path1().string(), failure.code().message());
   }
+}
+
+}  // namespace
+
+fs::path locate_model(std::string_view name, const Progress& progress) {
+  return locate(name, progress, fetch_model);
+}
+
+fs::path locate_metadata(std::string_view name, const Progress& progress) {
+  return locate(name, progress, fetch_metadata);
 }
 
 }  // namespace packdot

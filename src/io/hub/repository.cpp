@@ -68,7 +68,7 @@ Repository::Repository(const Settings& settings, const std::string& id, Progress
 }
 
 fs::path Repository::fetch(const std::string& file) {
-  check(files_.contains(file), "the file {} is missing", file);
+  check(has(file), "the file {} is missing", file);
   check(stays_inside(file), "the file name {} leads out of the cache", file);
   fs::path path = snapshot() / file;
   if (fs::exists(path)) return path;

@@ -20,6 +20,7 @@ class Repository {
   Repository(const Settings& settings, const std::string& id, Progress progress);
 
   const std::set<std::string>& files() const { return files_; }
+  bool has(const std::string& file) const { return files_.contains(file); }
   /// Why the hub is not in use, or empty if it is.
   const std::string& offline_reason() const { return offline_reason_; }
 
@@ -27,12 +28,13 @@ class Repository {
   std::filesystem::path fetch(const std::string& file);
   /// Makes this the snapshot that is used offline. Call it once all that a model needs is there.
   void keep() const;
+  /// The commit of that snapshot, or empty if there is none.
+  std::string cached_commit() const;
 
  private:
   void list_hub(bool cached);
   void list_cache();
   std::filesystem::path snapshot() const { return folder_ / "snapshots" / commit_; }
-  std::string cached_commit() const;
 
   std::string id_;
   Progress progress_;
