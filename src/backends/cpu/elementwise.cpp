@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -30,7 +31,10 @@ int32_t first_largest(Row row) {
     const Floats values = row.get(i, kNan);
     best = hn::IfThenElse(values > best, values, best);
   }
-  best = splat(max_of(best));
+  // Not max_of: when emulated, it gives a finite number for lanes that are all -inf.
+  float lanes[kLanes];
+  store(best, lanes);
+  best = splat(*std::max_element(lanes, lanes + kLanes));
   for (int64_t i = 0; i < row.size; i += kLanes) {
     const intptr_t lane = hn::FindFirstTrue(kF32, row.get(i, kNan) == best);
     if (lane >= 0) return static_cast<int32_t>(i + lane);
