@@ -51,7 +51,7 @@ class CpuBackend final : public HostBackend {
   }
 
   std::unique_ptr<const Weights> load(const RowSource& source) override {
-    return std::make_unique<TiledWeights>(source, target_.tile_rows, team_.size());
+    return std::make_unique<TiledWeights>(source, target_.lanes, team_.size());
   }
 
   size_t workspace_bytes(const Op& op) const override {

@@ -1,13 +1,16 @@
 // How weights lie in memory. The same layout serves every batch size.
 //
-// Rows are interleaved in tiles two vectors tall, one row to each 32-bit lane. Kernels therefore
-// broadcast activations, and never add across lanes. A tile is a series of blocks: a group, or a
+// Rows are interleaved in panels one vector tall, a row to each 32-bit lane. Kernels therefore
+// broadcast activations, and never add across lanes. A panel is a series of blocks: a group, or a
 // super-group where the scheme has them. A block is a series of fields, and each field holds one
-// value for every row of the tile:
+// value for every row of the panel:
 //
 //   super scale, super offset, scale of each group, offset of each group, words of codes
 //
-// A dense tile has just one field for each column.
+// A dense panel has just one field for each column.
+//
+// Kernels work on tiles of two panels. The first panels of all tiles come before the second ones,
+// because a core reads two distant streams from memory faster than one.
 #pragma once
 
 #include <array>
@@ -23,6 +26,8 @@
 
 namespace packdot::cpu {
 
+inline constexpr int kPanels = 2;  ///< in a tile
+
 constexpr int stored_bytes(ScaleKind kind) {
   if (kind == ScaleKind::None) return 0;
   return kind == ScaleKind::F32 ? 4 : kind == ScaleKind::F16 ? 2 : 1;
@@ -34,7 +39,7 @@ constexpr int stored_bytes(OffsetKind kind) {
   return kind == OffsetKind::ZeroF32 ? 4 : kind == OffsetKind::F16 ? 2 : 1;
 }
 
-/// Where a block's fields start, in bytes for each row of the tile.
+/// Where a block's fields start, in bytes for each row of the panel.
 struct BlockFields {
   constexpr explicit BlockFields(const Scheme& scheme)
       : groups(scheme.has_supers() ? kSuperGroup / scheme.granule : 1),
@@ -82,13 +87,16 @@ inline constexpr auto kSchemeTable = []<size_t... kIds>(std::index_sequence<kIds
 
 class TiledWeights final : public Weights {
  public:
-  TiledWeights(const RowSource& source, int tile_rows, int threads);
+  TiledWeights(const RowSource& source, int lanes, int threads);
 
   size_t nbytes() const override { return bytes_; }
 
   Layout layout() const { return layout_; }
   int64_t cols() const { return cols_; }
-  const std::byte* tile(int64_t index) const { return data_.get() + index * tile_bytes_; }
+  /// The tile's first panel.
+  const std::byte* tile(int64_t index) const { return data_.get() + index * panel_bytes_; }
+  /// Bytes from one panel of a tile to the next.
+  int64_t panel_stride() const { return panel_stride_; }
   /// F32 [1, rows], or absent if all are 1.
   const Tensor& row_scales() const { return row_scales_; }
 
@@ -96,12 +104,13 @@ class TiledWeights final : public Weights {
   void decode(int64_t row, std::span<float> out) const;
 
  private:
-  std::byte* tile_of(int64_t row) const { return data_.get() + row / tile_rows_ * tile_bytes_; }
+  std::byte* panel_of(int64_t row) const;
 
   Layout layout_;
   int64_t cols_;
-  int tile_rows_;
-  int64_t tile_bytes_;
+  int lanes_;
+  int64_t panel_bytes_;
+  int64_t panel_stride_;
   std::shared_ptr<std::byte> data_;
   size_t bytes_;
   Tensor row_scales_;            ///< in `data_`, after the tiles

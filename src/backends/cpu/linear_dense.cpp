@@ -27,8 +27,9 @@ void multiply(const TileJob& job) {
       multiply_add<kTokens, kPanels, kType, kTokens == 1>({
           .a = reinterpret_cast<const float*>(job.input) + token * stride + first,
           .a_stride = stride,
-          .b = job.weights.tile(job.tile) + first * kTileRows * size_of(kType),
-          .b_stride = kTileRows,
+          .b = job.weights.tile(job.tile) + first * kLanes * size_of(kType),
+          .b_stride = kLanes,
+          .b_step = job.weights.panel_stride() / size_of(kType),
           .c = job.sums + token * job.sums_stride,
           .c_stride = job.sums_stride,
           .depth = std::min(kCachedCols, cols - first),

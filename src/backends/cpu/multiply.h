@@ -12,16 +12,16 @@ struct Product {
   int64_t a_step = 1;  ///< from one k to the next
   const void* b;
   int64_t b_stride;
+  int64_t b_step = kLanes;  ///< from one vector of a row to the next
   float* c;
   int64_t c_stride;
   int64_t depth;
 };
 
 /// Computes kRows by kVectors · kLanes elements of c in registers. kStream says that b is
-/// contiguous, and not yet in the cache.
+/// not yet in the cache.
 template <int kRows, int kVectors, DType kType = DType::F32, bool kStream = false>
 HWY_INLINE void multiply_add(const Product& product) {
-  constexpr int kVectorBytes = kLanes * size_of(kType);
   Floats sums[kRows][kVectors];
   PACKDOT_UNROLL
   for (int i = 0; i < kRows; ++i) {
@@ -32,10 +32,12 @@ HWY_INLINE void multiply_add(const Product& product) {
   for (int64_t k = 0; k < product.depth; ++k) {
     const auto* from =
         static_cast<const std::byte*>(product.b) + k * product.b_stride * size_of(kType);
-    if constexpr (kStream) prefetch_ahead(from, kVectors * kVectorBytes);
     Floats b[kVectors];
     PACKDOT_UNROLL
-    for (int j = 0; j < kVectors; ++j) b[j] = load(from + j * kVectorBytes, kType);
+    for (int j = 0; j < kVectors; ++j, from += product.b_step * size_of(kType)) {
+      if constexpr (kStream) prefetch_ahead(from, 1);
+      b[j] = load(from, kType);
+    }
     PACKDOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const Floats a = splat(product.a[i * product.a_stride + k * product.a_step]);

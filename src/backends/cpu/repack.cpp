@@ -1,4 +1,5 @@
-// Moves rows into the tiles of layout.h, and back. One walk over the fields serves both directions.
+// Moves rows into the panels of layout.h, and back. One walk over the fields serves both
+// directions.
 #include <algorithm>
 #include <cstring>
 #include <type_traits>
@@ -16,16 +17,16 @@ template <int kBytes>
 using Unsigned =
     std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
-/// One row's place in a tile. Fields are counted in bytes for each row.
+/// One row's place in a panel. Fields are counted in bytes for each row.
 struct Lane {
-  std::byte* tile;
-  int64_t tile_rows;
+  std::byte* panel;
+  int64_t lanes;
   int64_t row;
 
-  std::byte* at(int64_t field, int bytes) const { return tile + field * tile_rows + row * bytes; }
+  std::byte* at(int64_t field, int bytes) const { return panel + field * lanes + row * bytes; }
 };
 
-struct IntoTile : Lane {
+struct IntoPanel : Lane {
   template <int kBytes>
   void value(int64_t field, uint32_t value) const {
     store_unaligned(at(field, kBytes), static_cast<Unsigned<kBytes>>(value));
@@ -51,7 +52,7 @@ struct IntoTile : Lane {
   }
 };
 
-struct OutOfTile : Lane {
+struct OutOfPanel : Lane {
   template <int kBytes, class T>
   void value(int64_t field, T& value) const {
     value = load_unaligned<Unsigned<kBytes>>(at(field, kBytes));
@@ -154,12 +155,12 @@ class Transfer {
 
 template <SchemeId kId>
 struct Packer {
-  static constexpr auto kValue = &Transfer<kId, IntoTile>::row;
+  static constexpr auto kValue = &Transfer<kId, IntoPanel>::row;
 };
 
 template <SchemeId kId>
 struct Unpacker {
-  static constexpr auto kValue = &Transfer<kId, OutOfTile>::row;
+  static constexpr auto kValue = &Transfer<kId, OutOfPanel>::row;
 };
 
 int64_t row_bytes(Layout layout, int64_t cols) {
@@ -170,19 +171,22 @@ int64_t row_bytes(Layout layout, int64_t cols) {
 
 }  // namespace
 
-TiledWeights::TiledWeights(const RowSource& source, int tile_rows, int threads)
+TiledWeights::TiledWeights(const RowSource& source, int lanes, int threads)
     : layout_(source.layout()),
       cols_(source.cols()),
-      tile_rows_(tile_rows),
-      tile_bytes_(row_bytes(layout_, cols_) * tile_rows),
+      lanes_(lanes),
+      panel_bytes_(row_bytes(layout_, cols_) * lanes),
+      panel_stride_(ceil_div(source.rows(), kPanels * lanes) * panel_bytes_),
       decoded_(layout_, cols_) {
-  const int64_t tiles = ceil_div(source.rows(), tile_rows);
   const int64_t scaled_rows = source.has_row_scales() ? source.rows() : 0;
-  const int64_t scales_start = round_up(tiles * tile_bytes_, sizeof(float));
+  const int64_t scales_start = round_up(kPanels * panel_stride_, sizeof(float));
   bytes_ = scales_start + scaled_rows * sizeof(float);
   data_ = allocate_host(bytes_);
   if (scaled_rows > 0) row_scales_ = {data_.get() + scales_start, DType::F32, 1, scaled_rows};
-  if (source.rows() % tile_rows != 0) std::memset(tile_of(source.rows() - 1), 0, tile_bytes_);
+  const int64_t padded_rows = round_up(source.rows(), kPanels * lanes);
+  for (int64_t row = source.rows() / lanes * lanes; row < padded_rows; row += lanes) {
+    std::memset(panel_of(row), 0, panel_bytes_);
+  }
 
   constexpr int64_t kRowsAtOnce = 128;  // whole tiles, so that threads share no cache line
   const auto pack = kSchemeTable<Packer>[static_cast<size_t>(layout_.scheme)];
@@ -190,15 +194,20 @@ TiledWeights::TiledWeights(const RowSource& source, int tile_rows, int threads)
     UnpackedRow unpacked(layout_, cols_);
     for (int64_t row = first; row < end; ++row) {
       source.unpack(row, unpacked);
-      pack({{tile_of(row), tile_rows, row % tile_rows}}, layout_.group, cols_, unpacked);
+      pack({{panel_of(row), lanes, row % lanes}}, layout_.group, cols_, unpacked);
       if (row_scales_) row_scales_.row<float>(0)[row] = unpacked.row_scale;
     }
   });
 }
 
+std::byte* TiledWeights::panel_of(int64_t row) const {
+  const int64_t panel = row / lanes_;
+  return data_.get() + panel % kPanels * panel_stride_ + panel / kPanels * panel_bytes_;
+}
+
 void TiledWeights::decode(int64_t row, std::span<float> out) const {
   const auto unpack = kSchemeTable<Unpacker>[static_cast<size_t>(layout_.scheme)];
-  unpack({{tile_of(row), tile_rows_, row % tile_rows_}}, layout_.group, cols_, decoded_);
+  unpack({{panel_of(row), lanes_, row % lanes_}}, layout_.group, cols_, decoded_);
   decoded_.row_scale = row_scales_ ? row_scales_.row<float>(0)[row] : 1.0F;
   decode_row(layout_, decoded_, out);
 }

@@ -22,6 +22,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cpu/layout.h"
 #include "backends/cpu/team.h"
 #include "core/floats.h"
 #include "packdot/tensor.h"
@@ -55,7 +56,6 @@ template <class T>
 using Narrow = hn::Rebind<T, hn::ScalableTag<float>>;
 
 inline constexpr int kLanes = HWY_LANES(float);
-inline constexpr int kPanels = 2;  ///< vectors in the height of a tile
 inline constexpr int kTileRows = kPanels * kLanes;
 inline constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 
@@ -67,7 +67,7 @@ HWY_INLINE float max_of(Floats values) { return hn::GetLane(hn::MaxOfLanes(kF32,
 
 /// Asks for the `bytes` that a sequential reader, now at `from`, will soon need.
 HWY_INLINE void prefetch_ahead(const std::byte* from, int bytes) {
-  constexpr uintptr_t kDistance = 2048;
+  constexpr uintptr_t kDistance = 768;
   PACKDOT_UNROLL
   for (int line = 0; line < bytes; line += kCacheLine) {
     __builtin_prefetch(

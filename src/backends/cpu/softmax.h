@@ -205,7 +205,7 @@ class HeadsInLanes {
     for (int64_t byte = first_key * row_bytes; byte < (first_key + kKeys) * row_bytes;
          byte += kCacheLine) {
       __builtin_prefetch(block.values + byte);
-      prefetch_ahead(block.keys + byte, kCacheLine);
+      prefetch_ahead(block.keys + kKeys * row_bytes + byte, kCacheLine);
     }
     const std::byte* keys[kKeys];
     Floats sums[kKeys][kQueries];

@@ -63,11 +63,12 @@ class PackedSpan {
   using Traits = Integer<kId>;
   static constexpr Scheme kScheme = Traits::kScheme;
   static constexpr BlockFields kFields{kScheme};
-  static constexpr int kCodeBytes = Traits::kSpan * kScheme.bits / 8 * kTileRows;
-  static constexpr int kHeaderBytes = kFields.codes * kTileRows;
+  static constexpr int kCodeBytes = Traits::kSpan * kScheme.bits / 8 * kLanes;
+  static constexpr int kHeaderBytes = kFields.codes * kLanes;
 
  public:
-  HWY_INLINE PackedSpan(const TiledWeights& weights, int64_t tile, int64_t span) {
+  HWY_INLINE PackedSpan(const TiledWeights& weights, int64_t tile, int64_t span)
+      : panel_stride_(weights.panel_stride()) {
     // A group that is longer than the scheme's smallest is a block of several spans.
     const int shift = kScheme.variable_group
                           ? std::countr_zero<unsigned>(weights.layout().group / Traits::kSpan)
@@ -80,17 +81,19 @@ class PackedSpan {
   /// Spreads the requests for later weights evenly over the steps.
   HWY_INLINE void prefetch(int step) const {
     constexpr int kStepBytes = (kHeaderBytes + kCodeBytes) / (Traits::kSpan / Traits::kStep);
-    prefetch_ahead(codes_ + step * kStepBytes, kStepBytes);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      prefetch_ahead(codes_ + panel * panel_stride_ + step * kStepBytes, kStepBytes);
+    }
   }
 
   HWY_INLINE typename Traits::Dots::Codes codes(int panel, int step, int quad) const {
     const int chunk = step * (Traits::kStep / kChunk) + quad / kChunkQuads;
-    const std::byte* words = codes_ + (chunk * kScheme.bits * kTileRows + panel * kLanes) * 4;
+    const std::byte* words = codes_ + panel * panel_stride_ + chunk * kScheme.bits * kLanes * 4;
     return Traits::Dots::prepare(levels(words, quad % kChunkQuads));
   }
 
   HWY_INLINE Ints factor(int panel, int group) const {
-    const std::byte* from = field<uint8_t>(kFields.scales + group, panel);
+    const std::byte* from = field(kFields.scales + group, panel);
     return Traits::Dots::factor(kScheme.scale == ScaleKind::Sub8
                                     ? load_ints<int8_t>(from)
                                     : load_ints<uint8_t>(from) & hn::Set(kI32, 15));
@@ -124,18 +127,17 @@ class PackedSpan {
   }
 
  private:
-  template <class T>
   HWY_INLINE const std::byte* field(int start, int panel) const {
-    return header_ + start * kTileRows + panel * kLanes * sizeof(T);
+    return header_ + panel * panel_stride_ + start * kLanes;
   }
   HWY_INLINE Ints bytes(int start, int panel) const {
-    return load_ints<uint8_t>(field<uint8_t>(start, panel));
+    return load_ints<uint8_t>(field(start, panel));
   }
   HWY_INLINE Floats halves(int start, int panel) const {
-    return load(field<uint16_t>(start, panel), DType::F16);
+    return load(field(start, panel), DType::F16);
   }
   HWY_INLINE Floats floats(int start, int panel) const {
-    return load(field<float>(start, panel), DType::F32);
+    return load(field(start, panel), DType::F32);
   }
 
   static HWY_INLINE Floats from_e8m0(Ints bits) {
@@ -154,7 +156,7 @@ class PackedSpan {
 
   /// A plane's bits for one quad, moved `raise` bits above their place in a code.
   static HWY_INLINE Words plane_bits(const std::byte* words, Plane plane, int quad, int raise = 0) {
-    const auto* from = reinterpret_cast<const uint32_t*>(words) + plane.word(quad) * kTileRows;
+    const auto* from = reinterpret_cast<const uint32_t*>(words) + plane.word(quad) * kLanes;
     const Words word = hn::LoadU(kU32, from);
     const int down = plane.shift(quad) - plane.first_bit - raise;
     const Words moved = down >= 0 ? hn::ShiftRightSame(word, down) : hn::ShiftLeftSame(word, -down);
@@ -174,6 +176,7 @@ class PackedSpan {
     return low;
   }
 
+  int64_t panel_stride_;
   const std::byte* header_;
   const std::byte* codes_;
 };

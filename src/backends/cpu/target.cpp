@@ -46,6 +46,6 @@ void run_any(const Op& any, Worker& worker, Workspace workspace) {
 
 }  // namespace
 
-const Target kTarget = {kTileRows, reserve_any, describe_any, run_any};
+const Target kTarget = {kLanes, reserve_any, describe_any, run_any};
 
 }  // namespace packdot::cpu::PACKDOT_TARGET

@@ -9,7 +9,7 @@ namespace packdot::cpu {
 
 /// The kernels, compiled for one instruction set.
 struct Target {
-  int tile_rows;
+  int lanes;  ///< of 32 bits in a vector
   /// Takes from the workspace what `run` will.
   void (*reserve)(const Op& op, Workspace& workspace);
   std::string (*describe)(const Op& op);
