@@ -27,15 +27,23 @@
 #include "core/floats.h"
 #include "packdot/tensor.h"
 
-#ifdef PACKDOT_AVX512
-#define PACKDOT_SIMD_ATTRIBUTES HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",avx512vnni")
+// The pragmas come last in these macros, since g++ 14 drops whatever follows them there.
+#if defined(PACKDOT_AVX512)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",avx512vnni")
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
+#elif defined(HWY_TARGET_STR)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR)
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
 #else
-#define PACKDOT_SIMD_ATTRIBUTES HWY_BEFORE_NAMESPACE();
+#define PACKDOT_SIMD_PUSH
+#define PACKDOT_SIMD_POP
 #endif
-#define PACKDOT_SIMD_BEGIN PACKDOT_SIMD_ATTRIBUTES namespace packdot::cpu::PACKDOT_TARGET {
+#define PACKDOT_SIMD_BEGIN                 \
+  namespace packdot::cpu::PACKDOT_TARGET { \
+  PACKDOT_SIMD_PUSH
 #define PACKDOT_SIMD_END \
   }                      \
-  HWY_AFTER_NAMESPACE();
+  PACKDOT_SIMD_POP
 
 /// For loops whose indices must become constants, such as those over arrays of registers.
 #define PACKDOT_UNROLL _Pragma("GCC unroll 32")
