@@ -188,6 +188,6 @@ def test_an_unreadable_tokenizer_fails_only_what_needs_it(packdot, tmp_path):
     packdot("logits", folder, "--tokens", "1,2", "-o", tmp_path / "logits.npy")
     assert np.load(tmp_path / "logits.npy").shape == (2, 96)
     result = packdot("quantize", folder, tmp_path / "out.gguf", "--type", "q8_0")
-    assert "will have no tokenizer" in result.stderr
+    assert "the file has no tokenizer" in result.stderr
     message = packdot.refusal("tokenize", folder, "-f", folder / "config.json")
     assert "tokenizer.json is truncated" in message
