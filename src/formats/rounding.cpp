@@ -110,8 +110,10 @@ void round_min_max(Layout layout, std::span<const float> values, UnpackedRow& ou
     const float inverse = reciprocal(scale);
     group.scale = checked_f16(scale);
     group.offset = checked_f16(range.low);
-    group.set_codes(
-        [=](float x) { return std::min(top, static_cast<int>((x - range.low) * inverse + 0.5F)); });
+    group.set_codes([=](float x) {
+      // NOLINTNEXTLINE(bugprone-incorrect-roundings): ggml's bytes come from this very rounding
+      return std::min(top, static_cast<int>((x - range.low) * inverse + 0.5F));
+    });
   });
 }
 

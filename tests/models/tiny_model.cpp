@@ -8,10 +8,10 @@ namespace packdot {
 void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,
                 const std::vector<float>& values) {
   const auto owner = std::make_shared<std::vector<float>>(values);
-  const PackedMatrix matrix = {.rows = std::ssize(values) / shape.back(),
-                               .cols = shape.back(),
-                               .data = std::as_bytes(std::span(*owner)),
-                               .owner = owner};
+  PackedMatrix matrix = {.rows = std::ssize(values) / shape.back(),
+                         .cols = shape.back(),
+                         .data = std::as_bytes(std::span(*owner)),
+                         .owner = owner};
   std::erase_if(checkpoint.tensors, [&](const auto& tensor) { return tensor.name == name; });
   checkpoint.tensors.push_back({name, shape, "f32", matrix.nbytes(), [matrix] { return matrix; }});
 }

@@ -16,7 +16,7 @@ struct BlockShape {
   int warp_tiles;
   int row_warps;
   int k_warps;
-  int warp_bits;  ///< a warp takes this many slabs a stage, over the bits of a code
+  int warp_bits;  ///< a warp takes up to warp_bits / Scheme::bits slabs of a stage
   int resident;   ///< blocks meant to share a multiprocessor
 
   constexpr int threads() const { return row_warps * k_warps * kWarp; }
