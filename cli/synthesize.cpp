@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/names.h"
 #include "io/recipe.h"
+#include "io/tokenizer_keys.h"
 #include "options.h"
 #include "terminal.h"
 
@@ -47,7 +48,7 @@ Metadata metadata_of(const Shape& shape) {
   metadata.set("qwen3.attention.value_length", kHeadSize);
   metadata.set("qwen3.attention.layer_norm_rms_epsilon", 1e-6F);
   metadata.set("qwen3.rope.freq_base", 1e6F);
-  metadata.set("tokenizer.ggml.model", std::string("none"));
+  metadata.set(tokenizer_keys::kModel, std::string("none"));
   return metadata;
 }
 

@@ -2,11 +2,12 @@
 
 #include <fmt/core.h>
 #include <unistd.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+
+#include "text/unicode.h"
 
 namespace packdot::cli {
 namespace {
@@ -24,18 +25,17 @@ void write_error_stream(const std::string& text) { std::fputs(text.c_str(), stde
 std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
-    utf8proc_int32_t code = 0;
-    const utf8proc_ssize_t length = utf8proc_iterate(
-        reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
-    const bool plain = length > 0 && utf8proc_category(code) != UTF8PROC_CATEGORY_CC;
+    const Utf8Char next = first_char(text);
+    const bool control = next.code < 0x20 || (next.code >= 0x7F && next.code < 0xA0);
+    const bool plain = next.valid && !control;
     if (plain) {
-      result += text.substr(0, length);
+      result += text.substr(0, next.size);
     } else if (text[0] == '\n') {
       result += "\\n";
     } else {
       result += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
     }
-    text.remove_prefix(plain ? length : 1);
+    text.remove_prefix(plain ? next.size : 1);
   }
   return result;
 }

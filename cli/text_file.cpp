@@ -1,7 +1,5 @@
 #include "text_file.h"
 
-#include <utf8proc.h>
-
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -10,6 +8,7 @@
 #include <system_error>
 
 #include "core/check.h"
+#include "text/unicode.h"
 
 namespace packdot::cli {
 namespace {
@@ -47,9 +46,9 @@ std::string from_utf16(std::string_view bytes, const std::string& path) {
       at += 2;
       code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
     }
-    check(utf8proc_codepoint_valid(code), "{} is not valid UTF-16: see byte {}", path, at);
-    std::array<utf8proc_uint8_t, 4> encoded{};
-    text.append(encoded.begin(), encoded.begin() + utf8proc_encode_char(code, encoded.data()));
+    const bool lone_surrogate = code >= 0xD800 && code < 0xE000;
+    check(!lone_surrogate, "{} is not valid UTF-16: see byte {}", path, at);
+    append_utf8(text, code);
   }
   return text;
 }

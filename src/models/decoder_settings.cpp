@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/check.h"
+#include "io/tokenizer_keys.h"
 #include "ops/op.h"
 
 namespace packdot {
@@ -85,7 +86,7 @@ int vocabulary_of(const Checkpoint& checkpoint) {
   const int64_t rows = table->shape.size() == 2 ? table->shape[0] : 0;
   check(rows >= 1 && rows <= kMostVocabulary,
         "tensor token_embd.weight must be a matrix of 1 to {} rows", kMostVocabulary);
-  if (const auto* tokens = checkpoint.metadata.texts("tokenizer.ggml.tokens")) {
+  if (const auto* tokens = checkpoint.metadata.texts(tokenizer_keys::kTokens)) {
     check(std::ssize(*tokens) <= rows,
           "the vocabulary has {} tokens, but tensor token_embd.weight only {} rows", tokens->size(),
           rows);
