@@ -1,6 +1,7 @@
 packdot_layer(formats
   SOURCES catalog.cpp planar.cpp quantize.cpp random.cpp rounding.cpp search.cpp unpack.cpp
-          kv/decode.cpp kv/layout.cpp kv/names.cpp kv/transforms.cpp
+          kv/decode.cpp kv/encode.cpp kv/encode_low_rank.cpp kv/encode_lut.cpp kv/encode_scaled.cpp
+          kv/layout.cpp kv/names.cpp kv/svd.cpp kv/transforms.cpp
   USES packdot_core)
 # Fused multiply-adds would change the quantisers' bytes. Nothing reads the exception flags, and
 # saying so lets loops with comparisons be vectorised.
