@@ -9,7 +9,9 @@
 
 #include <cstdint>
 #include <variant>
+#include <vector>
 
+#include "packdot/kv_format.h"
 #include "packdot/matrix.h"
 #include "packdot/tensor.h"
 
@@ -106,12 +108,36 @@ struct KvAppend {
   KvPages cache;
 };
 
+/// One layer's pool of compressed pages, beside a KvPages that gives their shape. Head h of page p
+/// is row p · kv_heads + h. Every page in use is full, and rows are 4-byte aligned.
+struct PackedPages {
+  Tensor keys;    ///< U8 [pages · kv_heads, page_bytes of key_format]
+  Tensor values;  ///< U8 [pages · kv_heads, page_bytes of value_format]
+  PageFormat key_format;
+  PageFormat value_format;
+  /// F16 [pages · kv_heads, 2D], optional: the least key in each channel, then the greatest.
+  Tensor bounds;
+};
+
+/// Encodes page sources[i] of `cache` as page targets[i] of `packed`, unless either is outside its
+/// pool. No target may appear twice.
+struct KvCompress {
+  KvPages cache;
+  PackedPages packed;
+  Tensor sources;  ///< [1, M]
+  Tensor targets;  ///< [1, M]
+};
+
 /// Softmax attention for a ragged batch of S sequences, whose keys are already in the cache.
 ///
 /// Sequence s owns the rows query_starts[s] to query_starts[s + 1] - 1, which are its last tokens:
 /// when causal, query i of n sees the first lengths[s] - n + i + 1 keys. A length is clamped to
 /// what the page table spans, and keys in a page outside the pool are unseen. A query that sees no
 /// key gives zeros and an lse of -inf, as do the padding rows from query_starts[S] on.
+///
+/// With `packed`, a page may be in either pool or in both. Of two copies, a query reads the exact
+/// one for the page of its last key and the `exact_pages` before it, and otherwise the compressed
+/// one. So a prompt reads just what it would have read token by token.
 struct Attention {
   Tensor q;  ///< [M, heads · D]; head h reads KV head h / (heads / kv_heads)
   KvPages cache;
@@ -122,9 +148,64 @@ struct Attention {
   Tensor lse;           ///< F32 [M, heads], optional: ln Σ exp(score), to merge partial results
   float scale = 0.0F;   ///< multiplies q · k; 0 stands for 1/√D
   bool causal = true;
+  PackedPages packed;   ///< optional
+  Tensor packed_table;  ///< shaped like page_table
+  int exact_pages = 0;
+  /// [M, kv_heads · k], optional: the only pages that a token's queries see in each KV head, by
+  /// their places in the sequence. Others, such as -1, are skipped. None may appear twice.
+  Tensor selected;
+};
+
+/// Ranks the pages of a ragged batch, as in Attention, for TopBlocks: a page gets the largest q · k
+/// that its bounds allow, summed over the queries that share the KV head. A page outside the pool
+/// gets +inf, and those from valid[m] on are left alone.
+struct PageRelevance {
+  Tensor q;       ///< [M, heads · D]
+  Tensor bounds;  ///< as in PackedPages
+  int kv_heads = 1;
+  Tensor page_table;    ///< [S, B]
+  Tensor query_starts;  ///< [1, S + 1]
+  Tensor valid;         ///< [1, M]
+  Tensor y;             ///< F32 [kv_heads · B, M]
+};
+
+/// For each head and query, lists k of the first valid[m] blocks in ascending order, then -1: the
+/// first `force_begin`, the last `force_end`, and those with the highest scores. Of equal scores
+/// the lower block wins, and NaN counts as -inf.
+struct TopBlocks {
+  Tensor scores;  ///< F32 [heads · B, M]
+  int heads = 1;
+  Tensor valid;  ///< [1, M], optional; clamped to 0 to B
+  int force_begin = 0;
+  int force_end = 0;
+  Tensor y;  ///< I32 [M, heads · k]
+};
+
+/// Compressed pages of one shape, each in memory of its own.
+struct PageRun {
+  PageShape shape;
+  std::vector<Tensor> pages;  ///< each U8 [1, page_bytes(shape)], 4-byte aligned
+  Tensor basis;               ///< F16 [groups · rank, group], just for ProjectBasis::SvdShared
+
+  int64_t tokens() const { return std::ssize(pages) * shape.tokens; }
+};
+
+/// y[m, t] = q[m] · key t, with no mask and no scale.
+struct ScorePages {
+  Tensor q;  ///< [M, D]
+  PageRun keys;
+  Tensor y;  ///< [M, keys.tokens()]
+};
+
+/// y[m] = residual[m] + Σ weights[m, t] · value t.
+struct MixPages {
+  Tensor weights;  ///< [M, values.tokens()]
+  PageRun values;
+  Tensor y;         ///< [M, D]
+  Tensor residual;  ///< shaped like y, optional; may be y itself
 };
 
 using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
-                        Attention>;
+                        Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages>;
 
 }  // namespace packdot

@@ -1,1 +1,3 @@
-packdot_layer(ops SOURCES backend.cpp matrix.cpp op.cpp operands.cpp rope.cpp USES packdot_formats)
+packdot_layer(ops
+  SOURCES backend.cpp compress.cpp matrix.cpp op.cpp operands.cpp rope.cpp
+  USES packdot_formats)

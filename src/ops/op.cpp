@@ -4,6 +4,7 @@
 #include <bit>
 #include <variant>
 
+#include "formats/kv/layout.h"
 #include "ops/backend.h"
 #include "ops/operands.h"
 
@@ -11,8 +12,9 @@ namespace packdot {
 namespace {
 
 constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
-    "linear", "rms_norm",     "swiglu",    "embed",    "gather_rows",
-    "argmax", "qk_norm_rope", "kv_append", "attention"};
+    "linear",         "rms_norm",     "swiglu",      "embed",     "gather_rows",
+    "argmax",         "qk_norm_rope", "kv_append",   "attention", "kv_compress",
+    "page_relevance", "top_blocks",   "score_pages", "mix_pages"};
 
 /// One overload for each op.
 class OpChecker : Operands {
@@ -107,18 +109,18 @@ class OpChecker : Operands {
     pages(op.cache);
     reads(keys_of(op.cache));
     reads(values_of(op.cache));
-    reads({"q", &op.q});
-    whole_heads("q", op.q, op.cache.head_size());
-    const int64_t heads = op.q.cols / op.cache.head_size();
-    require(heads % op.cache.kv_heads == 0, "{} heads are not a multiple of {} KV heads", heads,
-            op.cache.kv_heads);
+    const int64_t heads = ragged_batch(op, op.cache.head_size(), op.cache.kv_heads);
     require(std::isfinite(op.scale), "scale must be finite, not {}", op.scale);
-    reads({"page_table", &op.page_table, kAny, kAny, DType::I32});
-    const int64_t sequences = op.page_table.rows;
-    require(op.q.rows == 0 || (sequences > 0 && op.page_table.cols > 0),
-            "page_table is [{}, {}], which is empty", sequences, op.page_table.cols);
-    indices("query_starts", op.query_starts, sequences + 1);
-    indices("lengths", op.lengths, sequences);
+    indices("lengths", op.lengths, op.page_table.rows);
+    if (op.packed.keys || op.packed.values || op.packed_table) {
+      for (const Operand& operand : packed_pages(op.packed, op.cache)) reads(operand);
+      reads({"packed_table", &op.packed_table, op.page_table.rows, op.page_table.cols, DType::I32});
+      require(op.exact_pages >= 0, "exact_pages must be at least 0, not {}", op.exact_pages);
+    }
+    if (op.selected) {
+      reads({"selected", &op.selected, op.q.rows, kAny, DType::I32});
+      whole_heads("selected", op.selected, op.cache.kv_heads);
+    }
     writes({"y", &op.y, op.q.rows, op.q.cols});
     writes({.name = "lse",
             .tensor = &op.lse,
@@ -126,6 +128,55 @@ class OpChecker : Operands {
             .cols = heads,
             .type = DType::F32,
             .optional = true});
+  }
+
+  void operator()(const KvCompress& op) {
+    pages(op.cache);
+    reads(keys_of(op.cache));
+    reads(values_of(op.cache));
+    indices("sources", op.sources, kAny);
+    indices("targets", op.targets, op.sources.cols);
+    for (const Operand& operand : packed_pages(op.packed, op.cache)) writes(operand);
+  }
+
+  void operator()(const PageRelevance& op) {
+    reads({"bounds", &op.bounds, kAny, kAny, DType::F16});
+    whole_heads("bounds", op.bounds, 2);
+    head_size(op.bounds.cols / 2);
+    require(op.kv_heads > 0, "kv_heads must be positive, not {}", op.kv_heads);
+    whole_rows("bounds", op.bounds, op.kv_heads);
+    ragged_batch(op, op.bounds.cols / 2, op.kv_heads);
+    indices("valid", op.valid, op.q.rows);
+    writes({"y", &op.y, op.kv_heads * op.page_table.cols, op.q.rows, DType::F32});
+  }
+
+  void operator()(const TopBlocks& op) {
+    reads({"scores", &op.scores, kAny, kAny, DType::F32});
+    require(op.heads > 0, "heads must be positive, not {}", op.heads);
+    whole_rows("scores", op.scores, op.heads);
+    if (op.valid) indices("valid", op.valid, op.scores.cols);
+    writes({"y", &op.y, op.scores.cols, kAny, DType::I32});
+    whole_heads("y", op.y, op.heads);
+    const int64_t k = op.y.cols / op.heads;
+    require(op.force_begin >= 0 && op.force_end >= 0 && int64_t{op.force_begin} + op.force_end <= k,
+            "cannot force the first {} and the last {} blocks into a list of {}", op.force_begin,
+            op.force_end, k);
+  }
+
+  void operator()(const ScorePages& op) {
+    page_run(op.keys, op.y);
+    reads({"q", &op.q, kAny, op.keys.shape.head_size});
+    writes({"y", &op.y, op.q.rows, op.keys.tokens()});
+  }
+
+  void operator()(const MixPages& op) {
+    page_run(op.values, op.y);
+    for_values(op.values.shape.format);
+    reads({"weights", &op.weights, kAny, op.values.tokens()});
+    const int64_t rows = op.weights.rows;
+    const int64_t size = op.values.shape.head_size;
+    if (op.residual) reads({"residual", &op.residual, rows, size});
+    writes({.name = "y", .tensor = &op.y, .rows = rows, .cols = size, .in_place = &op.residual});
   }
 
  private:
@@ -162,6 +213,74 @@ class OpChecker : Operands {
             "{} has {} columns, which is not a positive multiple of {}", name, tensor.cols, size);
   }
 
+  void whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const {
+    require(tensor.rows > 0 && tensor.rows % count == 0,
+            "{} has {} rows, which is not a positive multiple of {}", name, tensor.rows, count);
+  }
+
+  /// Checks q, page_table and query_starts, and returns the number of query heads.
+  int64_t ragged_batch(const auto& op, int64_t size, int kv_heads) {
+    reads({"q", &op.q});
+    whole_heads("q", op.q, size);
+    const int64_t heads = op.q.cols / size;
+    require(heads % kv_heads == 0, "{} heads are not a multiple of {} KV heads", heads, kv_heads);
+    reads({"page_table", &op.page_table, kAny, kAny, DType::I32});
+    const int64_t sequences = op.page_table.rows;
+    require(op.q.rows == 0 || (sequences > 0 && op.page_table.cols > 0),
+            "page_table is [{}, {}], which is empty", sequences, op.page_table.cols);
+    indices("query_starts", op.query_starts, sequences + 1);
+    return heads;
+  }
+
+  kv::PageLayout layout_of(const PageShape& shape) const {
+    try {
+      return kv::PageLayout(shape);
+    } catch (const Error& error) {
+      fail("{}: {}", call(), error.what());
+    }
+  }
+
+  void for_values(const PageFormat& format) const {
+    require(holds_values(format), "{} pages hold only keys", name_of(format));
+  }
+
+  void word_aligned(std::string_view name, const Tensor& pages) const {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(pages.memory) + pages.offset;
+    require(start % 4 == 0 && (pages.rows <= 1 || pages.stride % 4 == 0),
+            "{} at {:#x} with a stride of {} is not aligned to 4 bytes", name, start, pages.stride);
+  }
+
+  std::array<Operand, 3> packed_pages(const PackedPages& packed, const KvPages& cache) const {
+    const int64_t size = cache.head_size();
+    const auto pool = [&](std::string_view name, const Tensor& pages, const PageFormat& format) {
+      require(static_cast<bool>(pages), "{} is missing", name);
+      const kv::PageLayout layout = layout_of(shape_of(cache, format));
+      require(!layout.shares_basis(), "{} cannot share a basis: a pool has no place for it", name);
+      whole_rows(name, pages, cache.kv_heads);
+      word_aligned(name, pages);
+      return Operand{name, &pages, packed.keys.rows, layout.bytes, DType::U8};
+    };
+    for_values(packed.value_format);
+    return {pool("packed.keys", packed.keys, packed.key_format),
+            pool("packed.values", packed.values, packed.value_format),
+            {"packed.bounds", &packed.bounds, packed.keys.rows, 2 * size, DType::F16, true}};
+  }
+
+  void page_run(const PageRun& run, const Tensor& y) {
+    const kv::PageLayout layout = layout_of(run.shape);
+    require(!run.pages.empty(), "there are no pages");
+    for (const Tensor& page : run.pages) {
+      Operands pair(call());
+      pair.reads({"a page", &page, 1, layout.bytes, DType::U8});
+      pair.writes({"y", &y});
+      word_aligned("a page", page);
+    }
+    if (!layout.shares_basis()) return require(!run.basis, "only svd_shared pages take a basis");
+    reads({"basis", &run.basis, int64_t{layout.groups} * layout.format.rank, layout.format.group,
+           DType::F16});
+    require(is_contiguous(run.basis), "basis must be contiguous");
+  }
+
   void pages(const KvPages& cache) const {
     require(static_cast<bool>(cache.keys), "cache.keys is missing");
     head_size(cache.head_size());
@@ -188,7 +307,11 @@ std::string_view name_of(const Op& op) { return kNames[op.index()]; }
 int64_t rows_of(const Op& op) {
   return std::visit(
       [](const auto& each) {
-        if constexpr (requires { each.y; }) {
+        if constexpr (requires { each.q.rows; }) {
+          return each.q.rows;
+        } else if constexpr (requires { each.targets; }) {
+          return each.targets.cols;
+        } else if constexpr (requires { each.y; }) {
           return each.y.rows;
         } else if constexpr (requires { each.k; }) {
           return each.k.rows;

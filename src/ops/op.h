@@ -27,4 +27,8 @@ inline float score_scale(const Attention& op) {
   return op.scale != 0 ? op.scale : 1 / std::sqrt(static_cast<float>(op.cache.head_size()));
 }
 
+inline PageShape shape_of(const KvPages& cache, const PageFormat& format) {
+  return {format, cache.page_tokens, static_cast<int>(cache.head_size())};
+}
+
 }  // namespace packdot

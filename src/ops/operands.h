@@ -42,11 +42,13 @@ class Operands {
   /// Also checks that the tensor is apart from all those given so far, so outputs come last.
   void writes(const Operand& operand);
 
+  std::string_view call() const { return call_; }
+
  private:
   void check_view(const Operand& operand) const;
 
   std::string_view call_;
-  std::array<Operand, 12> seen_;
+  std::array<Operand, 16> seen_;
   size_t count_ = 0;
 };
 

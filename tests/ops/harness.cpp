@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/math.h"
+#include "formats/kv/encode.h"
 
 namespace packdot {
 namespace {
@@ -23,11 +24,14 @@ double unit_roundoff(DType type) {
 
 double load(const std::byte* row, DType type, int64_t col) {
   if (type == DType::I32) return load_unaligned<int32_t>(row + 4 * col);
+  if (type == DType::U8) return std::to_integer<int>(row[col]);
   return load_float(row, type, col);
 }
 
 void store(std::byte* row, DType type, int64_t col, double value) {
   if (type == DType::I32) return store_unaligned(row + 4 * col, static_cast<int32_t>(value));
+  if (type == DType::U8)
+    return store_unaligned(row + col, static_cast<uint8_t>(static_cast<int>(value)));
   store_float(row, type, col, static_cast<float>(value));
 }
 
@@ -108,6 +112,24 @@ Array Array::poison(DType type, int64_t rows, int64_t cols) {
 
 Array Array::indices(const std::vector<int32_t>& values) {
   return {DType::I32, 1, std::ssize(values), {values.begin(), values.end()}};
+}
+
+Array random_pages(Random& random, const PageShape& shape, int64_t count) {
+  const kv::PageLayout layout(shape);
+  Array pages = Array::poison(DType::U8, count, layout.bytes);
+  std::vector<float> values(int64_t{shape.tokens} * shape.head_size);
+  std::vector<std::byte> bytes(layout.bytes);
+  for (int64_t page = 0; page < count; ++page) {
+    for (float& value : values) value = static_cast<float>(uniform(random, -1, 1));
+    kv::encode_page(layout, values, bytes.data());
+    for (int array = 0; array < kv::kArrays; ++array) {
+      for (int64_t i = 0; i < layout.sizes[array]; ++i) {
+        const int64_t at = layout.offsets[array] + i;
+        pages.at(page, at) = std::to_integer<int>(bytes[at]);
+      }
+    }
+  }
+  return pages;
 }
 
 Tensor Stage::in(const Array& array, Placing placing) { return place(array, placing, false, {}); }

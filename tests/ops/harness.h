@@ -55,6 +55,9 @@ struct Array {
   double& at(int64_t row, int64_t col) { return values[row * cols + col]; }
 };
 
+/// U8 [count, page_bytes(shape)]: pages encoded from values within ±1, with NaN in their padding.
+Array random_pages(Random& random, const PageShape& shape, int64_t count);
+
 enum class Placing : uint8_t {
   Packed,
   Strided,     ///< rows are 16-byte aligned, with gaps between them

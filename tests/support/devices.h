@@ -39,13 +39,23 @@ class OnEveryDevice : public DeviceTest, public testing::WithParamInterface<Devi
   void SetUp() override { open(GetParam()); }
 };
 
+/// For compressed and selected KV pages.
+class OnDevicesWithPackedPages : public OnEveryDevice {
+ protected:
+  void SetUp() override {
+    if (GetParam().name.starts_with("cuda")) GTEST_SKIP() << "cuda does not read compressed pages";
+    OnEveryDevice::SetUp();
+  }
+};
+
 inline std::string device_name(const testing::TestParamInfo<DeviceInfo>& each) {
   return test_name(each.param.name);
 }
 
 /// Declares a suite whose TEST_Ps run on every device of list_devices().
-#define PACKDOT_DEVICE_SUITE(Suite)      \
-  class Suite : public OnEveryDevice {}; \
+#define PACKDOT_DEVICE_SUITE(Suite) PACKDOT_DEVICE_SUITE_OF(Suite, OnEveryDevice)
+#define PACKDOT_DEVICE_SUITE_OF(Suite, Base) \
+  class Suite : public Base {};              \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(list_devices()), device_name)
 
 }  // namespace packdot

@@ -1,10 +1,14 @@
-// Walks the page table and divides the work; softmax.h has the arithmetic.
+// Walks the page table and divides the work; the two softmax headers have the arithmetic.
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <optional>
+#include <utility>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/packed_softmax.h"
 #include "backends/cpu/softmax.h"
 #include "core/math.h"
 #include "ops/op.h"
@@ -33,21 +37,26 @@ struct Buffers {
       : most_tasks(workspace.threads() == 1 ? 0 : kTasksPerThread * workspace.threads()),
         softmax(workspace.own<SoftmaxMemory>(1)),
         partials(workspace.shared<Partial>(most_tasks * op.q.cols / op.cache.head_size() /
-                                           op.cache.kv_heads)) {}
+                                           op.cache.kv_heads)) {
+    if (op.packed.keys) packed.emplace(op, workspace);
+  }
 
   int64_t most_tasks;  ///< when keys are split
   SoftmaxMemory* softmax;
   Partial* partials;  ///< [M, heads, splits]
+  std::optional<PackedSoftmax> packed;
 };
 
 /// For one KV head, a sequence's queries are numbered token by token, and cut into tiles. A task is
 /// a KV head, a token and a split of the keys; it computes the tiles that start in that token.
 class AttentionTasks {
  public:
-  AttentionTasks(const Attention& op, const Buffers& buffers)
+  AttentionTasks(const Attention& op, Buffers& buffers)
       : op_(op),
         cache_(op.cache),
         buffers_(buffers),
+        exact_pool_(cache_.pages()),
+        packed_pool_(op.packed.keys.rows / cache_.kv_heads),
         size_(static_cast<int>(cache_.head_size())),
         heads_(op.q.cols / size_),
         sharing_(heads_ / cache_.kv_heads),
@@ -67,37 +76,23 @@ class AttentionTasks {
     const Sequence sequence = sequence_of(token);
     const int64_t end = (sequence.end - sequence.start) * sharing_;
     const int64_t own = (token - sequence.start) * sharing_;
-    for (tile.first = round_up(own, kTileRows); tile.first < own + sharing_;
-         tile.first += kTileRows) {
-      Queries queries;
-      queries.count = static_cast<int>(std::min<int64_t>(kTileRows, end - tile.first));
-      queries.head_size = size_;
-      queries.scale = score_scale(op_);
-      for (int q = 0; q < queries.count; ++q) {
-        const Place place = place_of(sequence, tile, q);
-        queries.rows[q] = row_of(op_.q, place.token).slice(place.head * size_, size_);
-        queries.visible[q] = sequence.length - (op_.causal ? sequence.end - 1 - place.token : 0);
-      }
-      if (HeadsInLanes::suits(queries.count, size_)) {
-        attend<HeadsInLanes>(sequence, tile, queries);
-      } else {
-        attend<QueriesInLanes>(sequence, tile, queries);
+    for (int64_t first = round_up(own, kTileRows); first < own + sharing_; first += kTileRows) {
+      const int64_t last = std::min(first + kTileRows, end);
+      for (tile.first = first; tile.first < last;) {
+        const Queries queries = queries_of(sequence, tile, last);
+        if (HeadsInLanes::suits(queries.count, size_)) {
+          attend<HeadsInLanes>(sequence, tile, queries);
+        } else {
+          attend<QueriesInLanes>(sequence, tile, queries);
+        }
+        tile.first += queries.count;
       }
     }
   }
 
-  /// Merges the splits of one query, always in the same order.
   void merge(int64_t query) const {
-    const std::span<const Partial> partials(buffers_.partials + query * splits_, splits_);
-    float weighted[kMaxHeadSize] = {};
-    SoftmaxState state = {-FLT_MAX, 0, weighted, 1};
-    for (const Partial& partial : partials) state.largest = std::max(state.largest, partial.lse);
-    for (const Partial& partial : partials) {
-      const float share = std::exp(partial.lse - state.largest);
-      state.total += share;
-      for (int d = 0; d < size_; ++d) weighted[d] += share * partial.output[d];
-    }
-    write({query / heads_, query % heads_}, finish(state));
+    write({query / heads_, query % heads_},
+          merged(std::span(buffers_.partials + query * splits_, splits_)));
   }
 
  private:
@@ -106,6 +101,13 @@ class AttentionTasks {
     int64_t end;
     int64_t length;
     const int32_t* pages;
+    const int32_t* packed_pages;
+  };
+  /// Where a query reads one page of its sequence: in at most one of the pools.
+  struct Source {
+    int64_t place = 0;
+    int64_t exact = -1;
+    int64_t packed = -1;
   };
   struct Tile {
     int64_t kv_head;
@@ -126,12 +128,12 @@ class AttentionTasks {
   /// result contains `token` and lies within q.
   Sequence sequence_of(int64_t token) const {
     const int32_t* starts = op_.query_starts.row<int32_t>(0);
-    const int64_t sequences = op_.page_table.rows;
-    const int64_t s = std::upper_bound(starts, starts + sequences + 1, token) - starts - 1;
-    if (s < 0 || s == sequences) return {token, token + 1, 0, nullptr};
+    const int64_t s = sequence_at(op_.query_starts, token);
+    if (s < 0) return {token, token + 1, 0, nullptr, nullptr};
     return {std::clamp<int64_t>(starts[s], 0, token),
             std::clamp<int64_t>(starts[s + 1], token + 1, op_.q.rows), length(s),
-            op_.page_table.row<int32_t>(s)};
+            op_.page_table.row<int32_t>(s),
+            op_.packed_table ? op_.packed_table.row<int32_t>(s) : nullptr};
   }
 
   Place place_of(const Sequence& sequence, const Tile& tile, int q) const {
@@ -139,30 +141,101 @@ class AttentionTasks {
     return {sequence.start + query / sharing_, tile.kv_head * sharing_ + query % sharing_};
   }
 
+  /// The queries from tile.first on, and before `last`, that read the same copies of their pages.
+  Queries queries_of(const Sequence& sequence, const Tile& tile, int64_t last) const {
+    const auto visible = [&](int64_t token) {
+      return sequence.length - (op_.causal ? sequence.end - 1 - token : 0);
+    };
+    const int64_t token = place_of(sequence, tile, 0).token;
+    if (op_.selected || op_.packed_table) {
+      const int64_t tokens = op_.selected ? 1 : 1 + (-visible(token) & (cache_.page_tokens - 1));
+      last = std::min(last, (token - sequence.start + tokens) * sharing_);
+    }
+    Queries queries;
+    queries.count = static_cast<int>(last - tile.first);
+    queries.head_size = size_;
+    queries.scale = score_scale(op_);
+    for (int q = 0; q < queries.count; ++q) {
+      const Place place = place_of(sequence, tile, q);
+      queries.rows[q] = row_of(op_.q, place.token).slice(place.head * size_, size_);
+      queries.visible[q] = visible(place.token);
+    }
+    return queries;
+  }
+
+  /// `places` is the number of pages that the query can see.
+  Source source_of(const Sequence& sequence, int64_t place, int64_t places) const {
+    if (place < 0 || place >= places) return {};
+    const int64_t exact = sequence.pages[place];
+    const bool has_exact = exact >= 0 && exact < exact_pool_;
+    const int64_t packed = op_.packed_table ? sequence.packed_pages[place] : -1;
+    const bool recent = places - 1 - place <= op_.exact_pages;
+    if (packed >= 0 && packed < packed_pool_ && !(has_exact && recent)) return {place, -1, packed};
+    return {place, has_exact ? exact : -1, -1};
+  }
+
+  PageBytes bytes_of(const Tensor& pool, int64_t kv_head, int64_t page, int64_t next) const {
+    return {pool.row(page * cache_.kv_heads + kv_head),
+            pool.row((next < 0 ? page : next) * cache_.kv_heads + kv_head)};
+  }
+
   template <class Softmax>
   void attend(const Sequence& sequence, const Tile& tile, const Queries& queries) const {
     Softmax softmax(queries, *buffers_.softmax);
+    std::optional<PackedSoftmax>& packed = buffers_.packed;
+    if (packed) packed->start(queries);
+
     const int64_t keys = std::max<int64_t>(queries.visible[queries.count - 1], 0);
-    const int64_t step = std::min(kBlockKeys, cache_.page_tokens);
-    const int64_t split_keys = round_up(ceil_div(keys, splits_), step);
-    const int64_t end = std::min(keys, (tile.split + 1) * split_keys);
-    const int64_t pages = cache_.pages();
-    for (int64_t first = tile.split * split_keys; first < end; first += step) {
-      const int64_t page = sequence.pages[first / cache_.page_tokens];
-      if (page < 0 || page >= pages) continue;
-      const int64_t row = cache_row(cache_, page, tile.kv_head, first % cache_.page_tokens);
-      softmax.add({cache_.keys.row(row), cache_.values.row(row), first,
-                   static_cast<int>(std::min(step, end - first))});
-    }
-    for (int q = 0; q < queries.count; ++q) {
-      const Place place = place_of(sequence, tile, q);
-      if (split()) {
-        buffers_.partials[(place.token * heads_ + place.head) * splits_ + tile.split] =
-            finish(softmax.result(q));
-      } else {
-        write(place, finish(softmax.result(q)));
+    const int64_t places = ceil_div(keys, cache_.page_tokens);
+    const int64_t entries = op_.selected ? op_.selected.cols / cache_.kv_heads : places;
+    const int32_t* const list =
+        op_.selected
+            ? op_.selected.row<int32_t>(place_of(sequence, tile, 0).token) + tile.kv_head * entries
+            : nullptr;
+    const int64_t end = (tile.split + 1) * entries / splits_;
+    const auto source_at = [&](int64_t entry) {
+      return entry < end ? source_of(sequence, list ? list[entry] : entry, places) : Source();
+    };
+    int64_t entry = tile.split * entries / splits_;
+    for (Source next = source_at(entry); entry < end;) {
+      const Source source = std::exchange(next, source_at(++entry));
+      const int64_t first = source.place * cache_.page_tokens;
+      const auto count = static_cast<int>(std::min<int64_t>(cache_.page_tokens, keys - first));
+      if (packed && source.packed >= 0) {
+        packed->add({bytes_of(op_.packed.keys, tile.kv_head, source.packed, next.packed),
+                     bytes_of(op_.packed.values, tile.kv_head, source.packed, next.packed), first,
+                     count});
+      }
+      for (int token = 0; source.exact >= 0 && token < count; token += kBlockKeys) {
+        const int64_t row = cache_row(cache_, source.exact, tile.kv_head, token);
+        softmax.add({cache_.keys.row(row), cache_.values.row(row), first + token,
+                     std::min(kBlockKeys, count - token)});
       }
     }
+
+    for (int q = 0; q < queries.count; ++q) {
+      Partial partial = finish(softmax.result(q));
+      if (packed) partial = merged(std::array{partial, finish(packed->result(q))});
+      const Place place = place_of(sequence, tile, q);
+      if (split()) {
+        buffers_.partials[(place.token * heads_ + place.head) * splits_ + tile.split] = partial;
+      } else {
+        write(place, partial);
+      }
+    }
+  }
+
+  /// Always in the same order, whichever threads computed them.
+  Partial merged(std::span<const Partial> partials) const {
+    float weighted[kMaxHeadSize] = {};
+    SoftmaxState state = {-FLT_MAX, 0, weighted, 1};
+    for (const Partial& partial : partials) state.largest = std::max(state.largest, partial.lse);
+    for (const Partial& partial : partials) {
+      const float share = std::exp(partial.lse - state.largest);
+      state.total += share;
+      for (int d = 0; d < size_; ++d) weighted[d] += share * partial.output[d];
+    }
+    return finish(state);
   }
 
   Partial finish(const SoftmaxState& state) const {
@@ -183,7 +256,9 @@ class AttentionTasks {
 
   const Attention& op_;
   const KvPages& cache_;
-  const Buffers& buffers_;
+  Buffers& buffers_;
+  int64_t exact_pool_;  ///< pages in each pool
+  int64_t packed_pool_;
   int size_;
   int64_t heads_;
   int64_t sharing_;  ///< query heads for each KV head
@@ -211,14 +286,19 @@ void reserve(const Attention& op, Workspace& workspace) { Buffers(op, workspace)
 
 std::string details(const Attention& op) {
   const int64_t size = op.cache.head_size();
-  return fmt::format("tiles of {} queries{}", kTileRows,
-                     HeadsInLanes::suits(1, size)
-                         ? ", or fewer with heads across the lanes"
-                         : ", padded: the head is no whole number of vectors");
+  std::string exact = fmt::format("tiles of {} queries{}", kTileRows,
+                                  HeadsInLanes::suits(1, size)
+                                      ? ", or fewer with heads across the lanes"
+                                      : ", padded: the head is no whole number of vectors");
+  if (!op.packed.keys) return exact;
+  Workspace measure(1);
+  const PackedSoftmax packed(op, measure);
+  return fmt::format("{}; keys {}; values {}", exact, packed.keys().description(),
+                     packed.values().description());
 }
 
 void run(const Attention& op, Worker& worker, Workspace& workspace) {
-  const Buffers buffers(op, workspace);
+  Buffers buffers(op, workspace);
   const AttentionTasks tasks(op, buffers);
   for (const int64_t task : worker.share(tasks.count())) tasks.compute(task);
   if (!tasks.split()) return;

@@ -1,6 +1,7 @@
 // What the units of one target offer each other. Every thread of the team calls `run`.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "backends/cpu/simd.h"
@@ -15,21 +16,39 @@ void run(const GatherRows& op, Worker& worker);
 void run(const Argmax& op, Worker& worker);
 void run(const QkNormRope& op, Worker& worker);
 void run(const KvAppend& op, Worker& worker);
+void run(const PageRelevance& op, Worker& worker);
 
 void run(const Linear& op, Worker& worker, Workspace& workspace);
 void run(const Embed& op, Worker& worker, Workspace& workspace);
 void run(const Attention& op, Worker& worker, Workspace& workspace);
+void run(const KvCompress& op, Worker& worker, Workspace& workspace);
+void run(const TopBlocks& op, Worker& worker, Workspace& workspace);
+void run(const ScorePages& op, Worker& worker, Workspace& workspace);
+void run(const MixPages& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
 void reserve(const Attention& op, Workspace& workspace);
+void reserve(const KvCompress& op, Workspace& workspace);
+void reserve(const TopBlocks& op, Workspace& workspace);
+void reserve(const ScorePages& op, Workspace& workspace);
+void reserve(const MixPages& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Attention& op);
+std::string details(const ScorePages& op);
+std::string details(const MixPages& op);
 
 void copy(Row from, Row to);
 void clear(Row row);
 /// Only copies if the norm is absent. `to` may be `from`.
 void normalize(Row from, const Norm& norm, Row to);
+
+/// The sequence of a ragged batch that owns a row, or -1.
+inline int64_t sequence_at(const Tensor& query_starts, int64_t row) {
+  const int32_t* starts = query_starts.row<int32_t>(0);
+  const int64_t after = std::upper_bound(starts, starts + query_starts.cols, row) - starts;
+  return after == query_starts.cols ? -1 : after - 1;
+}
 
 PACKDOT_SIMD_END

@@ -54,4 +54,11 @@ HWY_INLINE void multiply_add(const Product& product) {
   }
 }
 
+/// `b` is read up to a whole number of vectors, and must be finite that far.
+HWY_INLINE float inner_product(Row a, const float* b) {
+  Floats sum = splat(0);
+  for (int64_t i = 0; i < a.size; i += kLanes) sum = hn::MulAdd(a.get(i), load(b + i), sum);
+  return sum_of(sum);
+}
+
 PACKDOT_SIMD_END

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <span>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/multiply.h"
@@ -54,6 +55,32 @@ struct SoftmaxMemory {
     std::fill_n(totals, kTileRows, 0.0F);
   }
 };
+
+/// Turns one query's next scores, a whole number of vectors, into exp(score - largest), or 0 from
+/// `visible` on. If they raise `largest`, the query's earlier sums shrink to match.
+HWY_INLINE void exponentiate(std::span<float> scores, int64_t visible, float& largest, float& total,
+                             std::span<float> weighted) {
+  std::fill(scores.begin() + visible, scores.end(), -HUGE_VALF);
+  const float before = largest;
+  Floats lanes = splat(before);
+  for (size_t key = 0; key < scores.size(); key += kLanes)
+    lanes = hn::Max(lanes, load(&scores[key]));
+  const float most = max_of(lanes);
+  Floats shares = splat(0);
+  for (size_t key = 0; key < scores.size(); key += kLanes) {
+    const Floats share = exp_nonpositive(load(&scores[key]) - splat(most));
+    store(share, &scores[key]);
+    shares = shares + share;
+  }
+  if (most != before) {
+    const Floats decay = exp_nonpositive(splat(before - most));
+    for (size_t d = 0; d < weighted.size(); d += kLanes)
+      store(load(&weighted[d]) * decay, &weighted[d]);
+    total *= hn::GetLane(decay);
+    largest = most;
+  }
+  total += sum_of(shares);
+}
 
 /// One query to each lane: both products are matrix multiplications, and the softmax needs no sums
 /// across lanes. Takes any head size, and as long for one query as for a full tile.
@@ -188,8 +215,10 @@ class HeadsInLanes {
       score<kQueries>(first, block, key);
     for (int q = 0; q < kQueries; ++q) {
       const int64_t visible = queries_.visible[first + q] - block.first;
-      exponentiate(first + q, memory_.scores + q * kBlockKeys,
-                   std::clamp<int64_t>(visible, 0, block.count));
+      exponentiate({memory_.scores + q * kBlockKeys, kBlockKeys},
+                   std::clamp<int64_t>(visible, 0, block.count), memory_.largest[first + q],
+                   memory_.totals[first + q],
+                   {memory_.weighted + (first + q) * size_, static_cast<size_t>(size_)});
     }
     constexpr int kWidth = kAtOnce<kQueries> * kLanes;
     int d = 0;
@@ -231,28 +260,6 @@ class HeadsInLanes {
       for (int q = 0; q < kQueries; ++q)
         memory_.scores[q * kBlockKeys + first_key + k] = sum_of(sums[k][q]);
     }
-  }
-
-  void exponentiate(int q, float* scores, int64_t visible) {
-    std::fill(scores + visible, scores + kBlockKeys, -HUGE_VALF);
-    const float before = memory_.largest[q];
-    Floats lanes = splat(before);
-    for (int key = 0; key < kBlockKeys; key += kLanes) lanes = hn::Max(lanes, load(scores + key));
-    const float largest = max_of(lanes);
-    Floats total = splat(0);
-    for (int key = 0; key < kBlockKeys; key += kLanes) {
-      const Floats share = exp_nonpositive(load(scores + key) - splat(largest));
-      store(share, scores + key);
-      total = total + share;
-    }
-    if (largest != before) {
-      const Floats decay = exp_nonpositive(splat(before - largest));
-      float* const weighted = memory_.weighted + q * size_;
-      for (int d = 0; d < size_; d += kLanes) store(load(weighted + d) * decay, weighted + d);
-      memory_.totals[q] *= hn::GetLane(decay);
-      memory_.largest[q] = largest;
-    }
-    memory_.totals[q] += sum_of(total);
   }
 
   template <int kQueries, int kVectors>

@@ -41,6 +41,8 @@ void encode(Encoder& encoder, const KvAppend& op) {
 }
 
 void encode(Encoder& encoder, const Attention& op) {
+  check(!op.packed.keys && !op.selected,
+        "attention: cuda has no kernel for compressed or selected pages; use the cpu device");
   const PagePool pool = pool_of(op.cache);
   const int64_t tokens = op.q.rows;
   const int64_t heads = op.q.cols / pool.head_size;

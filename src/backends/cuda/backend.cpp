@@ -61,6 +61,18 @@ DeviceInfo describe_device(int index) {
           supported};
 }
 
+void encode_any(Encoder& encoder, const Op& op) {
+  std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { encode(encoder, each); }) {
+          encode(encoder, each);
+        } else {
+          fail("{}: cuda has no kernel for this op; use the cpu device", name_of(op));
+        }
+      },
+      op);
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int index, const DeviceOptions& options) : gpu_(index), threads_(options.threads) {}
@@ -88,7 +100,7 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = launch.stream ? static_cast<cudaStream_t>(launch.stream) : gpu_.stream();
     for (const Op& op : ops) {
       Encoder encoder(gpu_, stream, launch.workspace.row(0));
-      std::visit([&](const auto& each) { encode(encoder, each); }, op);
+      encode_any(encoder, op);
     }
   }
 
@@ -105,7 +117,7 @@ class CudaBackend final : public Backend {
  private:
   Encoder dry_run(const Op& op) const {
     Encoder encoder(gpu_);
-    std::visit([&](const auto& each) { encode(encoder, each); }, op);
+    encode_any(encoder, op);
     return encoder;
   }
 

@@ -1,3 +1,3 @@
 packdot_layer(reference
-  SOURCES attention.cpp backend.cpp elementwise.cpp linear.cpp rope.cpp
+  SOURCES attention.cpp backend.cpp elementwise.cpp linear.cpp pages.cpp rope.cpp shortlist.cpp
   USES packdot_ops)

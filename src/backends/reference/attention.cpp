@@ -12,52 +12,84 @@ int64_t cache_row(const KvPages& cache, int64_t slot, int64_t head) {
   return (page * cache.kv_heads + head) * cache.page_tokens + slot % cache.page_tokens;
 }
 
-/// The cache slots that row `m` attends to.
-std::vector<int64_t> visible_slots(const Attention& op, int64_t m) {
-  const int64_t page_tokens = op.cache.page_tokens;
-  std::vector<int64_t> slots;
-  for (int64_t s = 0; s < op.page_table.rows; ++s) {
-    const int64_t end = index_at(op.query_starts, s + 1);
-    if (m < index_at(op.query_starts, s) || m >= end) continue;
-    const int64_t length = std::min(index_at(op.lengths, s), op.page_table.cols * page_tokens);
-    const int64_t later_queries = op.causal ? end - 1 - m : 0;
-    for (int64_t t = 0; t < length - later_queries; ++t) {
-      const int64_t page = op.page_table.row<int32_t>(s)[t / page_tokens];
-      if (page >= 0 && page < op.cache.pages())
-        slots.push_back(page * page_tokens + t % page_tokens);
-    }
-    break;
-  }
-  return slots;
+/// The keys and values that some queries see, as [tokens, D].
+struct Seen {
+  std::vector<float> keys;
+  std::vector<float> values;
+};
+
+bool is_selected(const Attention& op, int64_t m, int64_t kv_head, int64_t place) {
+  if (!op.selected) return true;
+  const int64_t count = op.selected.cols / op.cache.kv_heads;
+  const int32_t* list = op.selected.row<int32_t>(m) + kv_head * count;
+  return std::find(list, list + count, place) != list + count;
 }
 
-void attend(const Attention& op, int64_t m, int64_t head, std::span<const int64_t> slots) {
+Seen visible_tokens(const Attention& op, int64_t m, int64_t kv_head) {
   const KvPages& cache = op.cache;
-  const int64_t size = cache.head_size();
-  const int64_t kv_head = head / (op.q.cols / size / cache.kv_heads);
+  const int64_t page_tokens = cache.page_tokens;
+  const int64_t s = sequence_of(op.query_starts, m);
+  if (s < 0) return {};
+  const int64_t length = std::min(index_at(op.lengths, s), op.page_table.cols * page_tokens);
+  const int64_t visible = length - (op.causal ? index_at(op.query_starts, s + 1) - 1 - m : 0);
+
+  Seen seen;
+  for (int64_t place = 0; place * page_tokens < visible; ++place) {
+    if (!is_selected(op, m, kv_head, place)) continue;
+    const int64_t exact = op.page_table.row<int32_t>(s)[place];
+    const int64_t packed = op.packed_table ? op.packed_table.row<int32_t>(s)[place] : -1;
+    const bool has_exact = exact >= 0 && exact < cache.pages();
+    const bool has_packed = packed >= 0 && packed < op.packed.keys.rows / cache.kv_heads;
+    if (!has_exact && !has_packed) continue;
+    const bool recent = (visible - 1) / page_tokens - place <= op.exact_pages;
+    const int64_t count = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
+    const auto add = [&](std::vector<float>& to, const Tensor& rows, const Tensor& pages,
+                         const PageFormat& format) {
+      if (has_exact && (recent || !has_packed)) {
+        const std::byte* first = rows.row(cache_row(cache, exact * page_tokens, kv_head));
+        for (int64_t i = 0; i < count; ++i) to.push_back(load_float(first, DType::F16, i));
+      } else {
+        const auto page =
+            decode(shape_of(cache, format), pages.row(packed * cache.kv_heads + kv_head));
+        to.insert(to.end(), page.begin(), page.begin() + count);
+      }
+    };
+    add(seen.keys, cache.keys, op.packed.keys, op.packed.key_format);
+    add(seen.values, cache.values, op.packed.values, op.packed.value_format);
+  }
+  return seen;
+}
+
+void attend(const Attention& op, int64_t m, int64_t head, const Seen& seen) {
+  const int64_t size = op.cache.head_size();
   const std::vector<double> query = get_row(op.q.slice_cols(head * size, size), m);
 
   std::vector<double> scores;
   double top = -HUGE_VAL;
-  for (const int64_t slot : slots) {
-    const std::vector<double> key = get_row(cache.keys, cache_row(cache, slot, kv_head));
-    scores.push_back(score_scale(op) * dot(query, key));
+  for (size_t first = 0; first < seen.keys.size(); first += size) {
+    scores.push_back(score_scale(op) * dot(query, std::span(seen.keys).subspan(first)));
     top = std::max(top, scores.back());
   }
   double total = 0;
   for (const double score : scores) total += std::exp(score - top);
 
   std::vector<double> result(size);
-  for (size_t t = 0; t < slots.size(); ++t) {
+  for (size_t t = 0; t < scores.size(); ++t) {
     const double share = std::exp(scores[t] - top) / total;
-    const int64_t row = cache_row(cache, slots[t], kv_head);
-    for (int64_t d = 0; d < size; ++d) result[d] += share * get(cache.values, row, d);
+    for (int64_t d = 0; d < size; ++d) result[d] += share * seen.values[t * size + d];
   }
   set_row(op.y.slice_cols(head * size, size), m, result);
   if (op.lse) set(op.lse, m, head, top + std::log(total));
 }
 
 }  // namespace
+
+int64_t sequence_of(const Tensor& query_starts, int64_t m) {
+  for (int64_t s = 0; s + 1 < query_starts.cols; ++s) {
+    if (m >= index_at(query_starts, s) && m < index_at(query_starts, s + 1)) return s;
+  }
+  return -1;
+}
 
 void run(const KvAppend& op, int /*threads*/) {
   const KvPages& cache = op.cache;
@@ -74,10 +106,12 @@ void run(const KvAppend& op, int /*threads*/) {
 }
 
 void run(const Attention& op, int threads) {
-  const int64_t heads = op.q.cols / op.cache.head_size();
+  const int64_t sharing = op.q.cols / op.cache.head_size() / op.cache.kv_heads;
   parallel_for(op.q.rows, 1, threads, [&](int64_t m, int64_t /*end*/) {
-    const std::vector<int64_t> slots = visible_slots(op, m);
-    for (int64_t head = 0; head < heads; ++head) attend(op, m, head, slots);
+    for (int64_t kv_head = 0; kv_head < op.cache.kv_heads; ++kv_head) {
+      const Seen seen = visible_tokens(op, m, kv_head);
+      for (int64_t i = 0; i < sharing; ++i) attend(op, m, kv_head * sharing + i, seen);
+    }
   });
 }
 

@@ -23,6 +23,18 @@ void run(const Argmax& op, int threads);
 void run(const QkNormRope& op, int threads);
 void run(const KvAppend& op, int threads);
 void run(const Attention& op, int threads);
+void run(const KvCompress& op, int threads);
+void run(const PageRelevance& op, int threads);
+void run(const TopBlocks& op, int threads);
+void run(const ScorePages& op, int threads);
+void run(const MixPages& op, int threads);
+
+/// A compressed page as [tokens, head_size].
+std::vector<float> decode(const PageShape& shape, const std::byte* page,
+                          const std::byte* shared_basis = nullptr);
+
+/// The sequence of a ragged batch that owns row `m`, or -1.
+int64_t sequence_of(const Tensor& query_starts, int64_t m);
 
 /// Normalises each run of the weight's length, or does nothing if there is no weight.
 void normalize(std::span<double> values, const Norm& norm);

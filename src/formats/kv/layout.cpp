@@ -100,10 +100,7 @@ PageLayout::PageLayout(const PageShape& shape)
   const int64_t cells = int64_t{rows} * groups;
   const int64_t parts = int64_t{groups} * format.segments;
   if (mode == PageMode::Escape) {
-    const int size = format.escape == EscapeType::F32   ? 4
-                     : format.escape == EscapeType::F16 ? 2
-                                                        : 1;
-    set(Array::Escape, int64_t{rows} * cols * size);
+    set(Array::Escape, rows * row_stride());
     if (format.escape == EscapeType::Int8) set(Array::Scales, 2 * cells);
   } else if (low_rank()) {
     set(Array::Coeffs, 2 * cells * format.rank);

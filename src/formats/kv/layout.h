@@ -25,6 +25,10 @@ enum class Array : uint8_t {
 };
 inline constexpr int kArrays = 8;
 
+constexpr int element_bytes(EscapeType type) {
+  return type == EscapeType::F32 ? 4 : type == EscapeType::F16 ? 2 : 1;
+}
+
 struct PageLayout {
   /// Throws if no such page is possible.
   explicit PageLayout(const PageShape& shape);
@@ -59,8 +63,9 @@ struct PageLayout {
     return static_cast<int>((int64_t{segment} * rows + format.segments - 1) / format.segments);
   }
 
-  /// Bytes from one row's codes to the next row's, and from one group's to the next group's.
+  /// Bytes from one row's codes or numbers to the next row's, and likewise for groups.
   int64_t row_stride() const {
+    if (format.mode == PageMode::Escape) return int64_t{cols} * element_bytes(format.escape);
     return int64_t{4} * words * (format.order == PayloadOrder::GroupMajor ? 1 : groups);
   }
   int64_t group_stride() const {

@@ -1,0 +1,325 @@
+// The inner loops of PageReader. A decoder turns the bytes of a strip, which is four vectors' worth
+// of one row, into floats; each of the two loops serves every decoder.
+//
+// A lane takes four neighbouring codes, so vector i of a strip holds its columns i, i + 4, and so
+// on. That spares all shuffles in the loops: the short float operands are reordered instead.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/page_reader.h"
+#include "core/math.h"
+
+PACKDOT_SIMD_BEGIN
+
+inline constexpr int kChunkRows = 64;
+
+/// Up to kChunkRows rows of a page, all in one segment. A value is scale · decoded + bias.
+struct Chunk {
+  const std::byte* data;
+  int64_t row_stride;
+  int64_t group_stride;
+  ptrdiff_t to_next_page;
+  int rows;
+  int groups;
+  int group;
+  /// Both [groups, kChunkRows], with zeros after the rows.
+  const float* scales;
+  const float* biases;
+  const std::byte* tables;
+  int64_t table_stride;  ///< bytes from one group's table to the next
+};
+
+#if HWY_TARGET != HWY_SCALAR
+
+template <int kWidth>
+using FloatTag = hn::CappedTag<float, kWidth>;
+template <int kWidth>
+using IntTag = hn::CappedTag<int32_t, kWidth>;
+template <int kWidth>
+using Strip = std::array<hn::Vec<FloatTag<kWidth>>, 4>;
+
+/// Codes 4j to 4j + 3 in the low bits of lane j, and anything above them.
+template <int kBits, int kWidth>
+HWY_INLINE hn::Vec<IntTag<kWidth>> load_quads(const std::byte* from) {
+  const IntTag<kWidth> ints;
+  if constexpr (kBits == 8) {
+    return hn::LoadU(ints, reinterpret_cast<const int32_t*>(from));
+  } else if constexpr (kBits != 3) {
+    using Quad = std::conditional_t<kBits == 4, uint16_t, uint8_t>;
+    const hn::Rebind<Quad, IntTag<kWidth>> quads;
+    return hn::PromoteTo(ints, hn::LoadU(quads, reinterpret_cast<const Quad*>(from)));
+  } else if constexpr (kWidth == 16) {
+    return hn::Combine(ints, load_quads<3, 8>(from + 12), load_quads<3, 8>(from));
+  } else {
+    // Lane j starts at bit 12j: in byte 3j / 2, and for odd j half a byte in.
+    static constexpr uint32_t kPairs[] = {0x100, 0x201, 0x403, 0x504, 0x706, 0x807, 0xA09, 0xB0A};
+    static constexpr uint32_t kShifts[] = {0, 4, 0, 4, 0, 4, 0, 4};
+    const hn::RebindToUnsigned<IntTag<kWidth>> words;
+    const auto bytes = hn::LoadDup128(words, reinterpret_cast<const uint32_t*>(from));
+    const auto pairs = hn::TableLookupBytes(bytes, hn::LoadU(words, kPairs));
+    return hn::BitCast(ints, pairs >> hn::LoadU(words, kShifts));
+  }
+}
+
+/// Codes that stand for themselves. Each is masked where it lies, and `weight` undoes that.
+template <int kBits, int kLanesUsed>
+struct Levels {
+  static constexpr int kWidth = kLanesUsed;
+  static constexpr int kBytes = kWidth * kBits / 2;
+  static constexpr bool kInterleaved = true;
+
+  static constexpr float weight(int i) { return i * kBits == 24 ? 1 : 1.0F / (1 << i * kBits); }
+
+  explicit Levels(const std::byte* /*table*/) {}
+
+  HWY_INLINE Strip<kWidth> operator()(const std::byte* from) const {
+    const IntTag<kWidth> ints;
+    const auto quads = load_quads<kBits, kWidth>(from);
+    Strip<kWidth> strip;
+    PACKDOT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      // In place, the top byte would read as signed.
+      const auto code = i * kBits == 24
+                            ? hn::ShiftRight<24>(quads) & hn::Set(ints, 0xFF)
+                            : quads & hn::Set(ints, ((1 << kBits) - 1) << (i * kBits % 24));
+      strip[i] = hn::ConvertTo(FloatTag<kWidth>(), code);
+    }
+    return strip;
+  }
+};
+
+/// Codes that index a table, which is held in registers.
+template <int kBits, int kLanesUsed>
+class Lookup {
+ public:
+  static constexpr int kWidth = kLanesUsed;
+  static constexpr int kBytes = kWidth * kBits / 2;
+  static constexpr bool kInterleaved = true;
+
+  static constexpr float weight(int /*i*/) { return 1; }
+
+  explicit Lookup(const std::byte* table) {
+    float levels[kParts * kWidth] = {};
+    if constexpr (kNativeF16) {
+      const hn::CappedTag<float, 1 << kBits> floats;
+      const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
+      for (size_t i = 0; i < 1 << kBits; i += hn::Lanes(floats)) {
+        const auto* from = reinterpret_cast<const hwy::float16_t*>(table) + i;
+        hn::StoreU(hn::PromoteTo(floats, hn::LoadU(halves, from)), floats, levels + i);
+      }
+    } else {
+      for (int i = 0; i < 1 << kBits; ++i) levels[i] = load_float(table, DType::F16, i);
+    }
+    for (int i = 0; i < kParts; ++i) parts_[i] = hn::LoadU(FloatTag<kWidth>(), levels + i * kWidth);
+  }
+
+  HWY_INLINE Strip<kWidth> operator()(const std::byte* from) const {
+    const auto quads = load_quads<kBits, kWidth>(from);
+    return {find(quads), find(hn::ShiftRight<kBits>(quads)), find(hn::ShiftRight<2 * kBits>(quads)),
+            find(hn::ShiftRight<3 * kBits>(quads))};
+  }
+
+ private:
+  static constexpr int kEntries = std::min(1 << kBits, kWidth);  ///< in one register
+  static constexpr int kParts = (1 << kBits) / kEntries;
+
+  /// Looks among `kCount` registers, starting with `kFirst`.
+  template <int kFirst = 0, int kCount = kParts>
+  HWY_INLINE hn::Vec<FloatTag<kWidth>> find(hn::Vec<IntTag<kWidth>> code) const {
+    const FloatTag<kWidth> floats;
+    const IntTag<kWidth> ints;
+    if constexpr (kCount == 1) {
+      const auto lane = code & hn::Set(ints, kEntries - 1);
+      return hn::TableLookupLanes(parts_[kFirst], hn::IndicesFromVec(floats, lane));
+    } else {
+      constexpr int kHalf = kCount / 2;
+      const auto upper = hn::RebindMask(floats, hn::TestBit(code, hn::Set(ints, kHalf * kEntries)));
+      return hn::IfThenElse(upper, find<kFirst + kHalf, kHalf>(code), find<kFirst, kHalf>(code));
+    }
+  }
+
+  hn::Vec<FloatTag<kWidth>> parts_[kParts];
+};
+
+/// The elements of an escape page, in their own order.
+template <EscapeType kType>
+struct Numbers {
+  static constexpr int kWidth = kLanes;
+  static constexpr int kBytes = 4 * kWidth * kv::element_bytes(kType);
+  static constexpr bool kInterleaved = false;
+
+  static constexpr float weight(int /*i*/) { return 1; }
+
+  explicit Numbers(const std::byte* /*table*/) {}
+
+  HWY_INLINE Strip<kWidth> operator()(const std::byte* from) const {
+    Strip<kWidth> strip;
+    PACKDOT_UNROLL
+    for (int i = 0; i < 4; ++i, from += kBytes / 4) {
+      strip[i] = kType == EscapeType::Int8
+                     ? hn::ConvertTo(kF32, load_ints<int8_t>(from))
+                     : load(from, kType == EscapeType::F16 ? DType::F16 : DType::F32);
+    }
+    return strip;
+  }
+};
+
+template <class Decoder>
+class StripLoops {
+  static constexpr int kWidth = Decoder::kWidth;
+  static constexpr int kColumns = 4 * kWidth;
+  /// Four vectors for each query must stay in registers, beside the strip and its constants.
+  static constexpr int kMostQueries = kRegisters / 8;
+  static constexpr FloatTag<kWidth> kTag = {};
+
+ public:
+  /// out[q][row] += Σ in[q][col] · value[row][col]
+  template <int kQueries = kMostQueries>
+  static void dot(const Chunk& chunk, Vectors in, Vectors out, int queries) {
+    int q = 0;
+    for (; q + kQueries <= queries; q += kQueries)
+      dot_for<kQueries>(chunk, in.from(q), out.from(q));
+    if constexpr (kQueries > 1) dot<kQueries - 1>(chunk, in.from(q), out.from(q), queries - q);
+  }
+
+  /// out[q][col] += Σ in[q][row] · value[row][col]
+  template <int kQueries = kMostQueries>
+  static void combine(const Chunk& chunk, Vectors in, Vectors out, int queries) {
+    int q = 0;
+    for (; q + kQueries <= queries; q += kQueries)
+      combine_for<kQueries>(chunk, in.from(q), out.from(q));
+    if constexpr (kQueries > 1) combine<kQueries - 1>(chunk, in.from(q), out.from(q), queries - q);
+  }
+
+ private:
+  static HWY_INLINE Strip<kWidth> decode(const Decoder& decoder, const std::byte* from,
+                                         ptrdiff_t to_next_page) {
+    PACKDOT_UNROLL
+    for (int line = 0; line < Decoder::kBytes; line += kCacheLine)
+      __builtin_prefetch(from + to_next_page + line);
+    return decoder(from);
+  }
+
+  static HWY_INLINE Strip<kWidth> load_in_strip_order(const float* from) {
+    Strip<kWidth> strip;
+    if constexpr (Decoder::kInterleaved) {
+      hn::LoadInterleaved4(kTag, from, strip[0], strip[1], strip[2], strip[3]);
+    } else {
+      for (int i = 0; i < 4; ++i) strip[i] = hn::LoadU(kTag, from + i * kWidth);
+    }
+    return strip;
+  }
+
+  static HWY_INLINE void add_in_column_order(Strip<kWidth> strip, float* to) {
+    if constexpr (Decoder::kInterleaved) {
+      float ordered[kColumns];
+      hn::StoreInterleaved4(strip[0], strip[1], strip[2], strip[3], kTag, ordered);
+      for (int i = 0; i < 4; ++i) strip[i] = hn::LoadU(kTag, ordered + i * kWidth);
+    }
+    for (int i = 0; i < 4; ++i, to += kWidth) hn::StoreU(hn::LoadU(kTag, to) + strip[i], kTag, to);
+  }
+
+  /// Adds up each of `rows` runs of kWidth floats. Halving them all together takes three
+  /// instructions a run, where a sum across lanes would take eight.
+  static HWY_INLINE void add_run_sums(float* runs, int rows, float* to) {
+    for (int size = rows * kWidth / 2; size >= rows; size /= 2) {
+      for (int i = 0; i < size; i += kLanes) {
+        const Floats low = load(runs + 2 * i);
+        const Floats high = load(runs + 2 * i + kLanes);
+        store(hn::ConcatEven(kF32, high, low) + hn::ConcatOdd(kF32, high, low), runs + i);
+      }
+    }
+    for (int i = 0; i < rows; i += kLanes) store(load(to + i) + load(runs + i), to + i);
+  }
+
+  template <int kQueries>
+  static HWY_NOINLINE void dot_for(const Chunk chunk, Vectors in, Vectors out) {
+    const auto padded_rows = static_cast<int>(round_up(chunk.rows, kLanes));
+    HWY_ALIGN float runs[kQueries][kChunkRows * kWidth];
+    for (auto& run : runs) {
+      for (int i = 0; i < padded_rows * kWidth; i += kLanes) store(splat(0), run + i);
+    }
+    for (int group = 0; group < chunk.groups; ++group) {
+      const Decoder decoder(chunk.tables + group * chunk.table_stride);
+      const float* const scales = chunk.scales + group * kChunkRows;
+      const float* const biases = chunk.biases + group * kChunkRows;
+      for (int strip = 0; strip < chunk.group / kColumns; ++strip) {
+        Strip<kWidth> factors[kQueries];
+        PACKDOT_UNROLL
+        for (int q = 0; q < kQueries; ++q) {
+          Strip<kWidth>& own = factors[q];
+          own = load_in_strip_order(in[q] + group * chunk.group + strip * kColumns);
+          const Floats total =
+              splat(hn::GetLane(hn::SumOfLanes(kTag, (own[0] + own[1]) + (own[2] + own[3]))));
+          for (int row = 0; row < padded_rows; row += kLanes)
+            store(hn::MulAdd(total, load(biases + row), load(out[q] + row)), out[q] + row);
+          PACKDOT_UNROLL
+          for (int i = 1; i < 4; ++i) own[i] = own[i] * hn::Set(kTag, Decoder::weight(i));
+        }
+        const std::byte* from = chunk.data + group * chunk.group_stride + strip * Decoder::kBytes;
+        for (int row = 0; row < chunk.rows; ++row, from += chunk.row_stride) {
+          const Strip<kWidth> values = decode(decoder, from, chunk.to_next_page);
+          const auto scale = hn::Set(kTag, scales[row]);
+          PACKDOT_UNROLL
+          for (int q = 0; q < kQueries; ++q) {
+            auto sum = values[0] * factors[q][0];
+            PACKDOT_UNROLL
+            for (int i = 1; i < 4; ++i) sum = hn::MulAdd(values[i], factors[q][i], sum);
+            float* const run = runs[q] + row * kWidth;
+            hn::Store(hn::MulAdd(sum, scale, hn::Load(kTag, run)), kTag, run);
+          }
+        }
+      }
+    }
+    for (int q = 0; q < kQueries; ++q) add_run_sums(runs[q], padded_rows, out[q]);
+  }
+
+  template <int kQueries>
+  static HWY_NOINLINE void combine_for(const Chunk chunk, Vectors in, Vectors out) {
+    for (int group = 0; group < chunk.groups; ++group) {
+      const Decoder decoder(chunk.tables + group * chunk.table_stride);
+      HWY_ALIGN float factors[kQueries][kChunkRows];
+      float shifts[kQueries];
+      PACKDOT_UNROLL
+      for (int q = 0; q < kQueries; ++q) {
+        Floats shift = splat(0);
+        for (int row = 0; row < chunk.rows; row += kLanes) {
+          const Floats factor = load(in[q] + row);
+          store(factor * load(chunk.scales + group * kChunkRows + row), factors[q] + row);
+          shift = hn::MulAdd(factor, load(chunk.biases + group * kChunkRows + row), shift);
+        }
+        shifts[q] = sum_of(shift);
+      }
+      for (int strip = 0; strip < chunk.group / kColumns; ++strip) {
+        Strip<kWidth> sums[kQueries];
+        PACKDOT_UNROLL
+        for (Strip<kWidth>& own : sums) own.fill(hn::Zero(kTag));
+        const std::byte* from = chunk.data + group * chunk.group_stride + strip * Decoder::kBytes;
+        for (int row = 0; row < chunk.rows; ++row, from += chunk.row_stride) {
+          const Strip<kWidth> values = decode(decoder, from, chunk.to_next_page);
+          PACKDOT_UNROLL
+          for (int q = 0; q < kQueries; ++q) {
+            const auto factor = hn::Set(kTag, factors[q][row]);
+            PACKDOT_UNROLL
+            for (int i = 0; i < 4; ++i) sums[q][i] = hn::MulAdd(factor, values[i], sums[q][i]);
+          }
+        }
+        PACKDOT_UNROLL
+        for (int q = 0; q < kQueries; ++q) {
+          PACKDOT_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            sums[q][i] =
+                hn::MulAdd(sums[q][i], hn::Set(kTag, Decoder::weight(i)), hn::Set(kTag, shifts[q]));
+          }
+          add_in_column_order(sums[q], out[q] + group * chunk.group + strip * kColumns);
+        }
+      }
+    }
+  }
+};
+
+#endif
+
+PACKDOT_SIMD_END
