@@ -1,7 +1,8 @@
 packdot_layer(formats
   SOURCES catalog.cpp planar.cpp quantize.cpp random.cpp rounding.cpp search.cpp unpack.cpp
           kv/decode.cpp kv/encode.cpp kv/encode_low_rank.cpp kv/encode_lut.cpp kv/encode_scaled.cpp
-          kv/layout.cpp kv/names.cpp kv/svd.cpp kv/transforms.cpp
+          kv/layout.cpp kv/names.cpp kv/page.cpp kv/page_arrays.cpp kv/page_encode.cpp
+          kv/policy.cpp kv/statistics.cpp kv/svd.cpp kv/transforms.cpp
   USES packdot_core)
 # Fused multiply-adds would change the quantisers' bytes. Nothing reads the exception flags, and
 # saying so lets loops with comparisons be vectorised.
