@@ -51,8 +51,7 @@ TEST_F(kv_page, RoundTripsThroughArraysAndBytes) {
 TEST_F(kv_page, OneTokenOfOneChannel) {
   for (const std::string_view name : kPageFormats) {
     const KvPage page = KvPage::encode(header_of(name, 1, 1), std::array{-3.0F});
-    // The turbo3 table is not symmetric, and so bends a short vector.
-    EXPECT_NEAR(page.decode()[0], -3, name.starts_with("turbo3") ? 0.1 : 0.01) << name;
+    EXPECT_NEAR(page.decode()[0], -3, 0.01) << name;
   }
 }
 

@@ -62,11 +62,13 @@ std::vector<float> stored_matrix(const PageLayout& layout, std::span<const float
 }
 
 bool store_halves(std::span<const float> values, std::byte* halves) {
-  for (size_t i = 0; i < values.size(); ++i) {
-    store_unaligned(halves + 2 * i, f32_to_f16(bounded(values[i], kF16Max)));
-  }
   constexpr float kRoundsToInfinity = 65520.0F;
-  return largest_magnitude(values) < kRoundsToInfinity;
+  const bool fits = largest_magnitude(values) < kRoundsToInfinity;
+  // Only the loop without a limit is vectorised, and the compiler makes a copy for each case.
+  for (size_t i = 0; i < values.size(); ++i) {
+    store_unaligned(halves + 2 * i, f32_to_f16(fits ? values[i] : bounded(values[i], kF16Max)));
+  }
+  return fits;
 }
 
 PageWriter::PageWriter(const PageLayout& layout, std::byte* page) : layout_(layout), page_(page) {

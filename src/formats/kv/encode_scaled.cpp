@@ -75,7 +75,7 @@ void encode_affine(std::span<float> matrix, PageWriter& page) {
 }
 
 void encode_int8(std::span<float> matrix, PageWriter& page) {
-  constexpr float kReach = 127;
+  constexpr int kReach = 127;
   const size_t size = page.layout().cols;
   std::vector<float> scales(page.layout().rows);
   for (size_t row = 0; row < scales.size(); ++row) {
@@ -84,8 +84,8 @@ void encode_int8(std::span<float> matrix, PageWriter& page) {
     const float stored = f16_to_f32(f32_to_f16(std::min(scales[row], kF16Max)));
     if (stored == 0) continue;
     std::ranges::transform(values, page[Array::Escape] + row * size, [=](float x) {
-      const float level = round_even(std::min(kReach, std::max(-kReach, x / stored)));
-      return static_cast<std::byte>(static_cast<int>(level));
+      const auto level = static_cast<int>(round_even(x / stored));
+      return static_cast<std::byte>(std::clamp(level, -kReach, kReach));
     });
   }
   page.put_halves(Array::Scales, scales);
