@@ -1,7 +1,8 @@
 find_package(CLI11 2.1 REQUIRED)
 
 add_executable(packdot_cli
-  arguments.cpp bench.cpp bench_linear.cpp bench_model.cpp chat.cpp conversation.cpp devices.cpp
+  arguments.cpp bench.cpp bench_attention.cpp
+  bench_linear.cpp bench_model.cpp chat.cpp conversation.cpp devices.cpp
   eval.cpp inspect.cpp logits.cpp main.cpp options.cpp quantize.cpp run.cpp synthesize.cpp
   terminal.cpp text_file.cpp tokenize.cpp)
 set_target_properties(packdot_cli PROPERTIES

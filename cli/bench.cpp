@@ -1,21 +1,28 @@
 #include "bench.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "commands.h"
+#include "core/floats.h"
 #include "terminal.h"
 
 namespace packdot::cli {
 namespace {
 
+/// A sample lasts at least this long, so that launching and waiting are no part of it.
+constexpr double kSampleSeconds = 0.02;
+
 constexpr Command kBenchmarks[] = {
     {"model", "Time a language model's prefill and decode", bench_model_command},
     {"linear", "Time a matrix multiplication on packed weights", bench_linear_command},
+    {"attention", "Time one decode step of attention on a KV cache", bench_attention_command},
 };
 
 std::string json_line(const std::vector<Field>& fields) {
@@ -61,6 +68,41 @@ double median_of(int repetitions, const std::function<double()>& measure) {
   std::ranges::generate(samples, measure);
   std::ranges::sort(samples);
   return (samples[(repetitions - 1) / 2] + samples[repetitions / 2]) / 2;
+}
+
+bool runs_on_host(const Device& device) {
+  const std::string name = device.info().name;
+  return name.starts_with("cpu") || name == "reference";
+}
+
+int64_t rotation_bytes(const Device& device) {
+  constexpr int64_t kMegabyte = 1 << 20;
+  if (!runs_on_host(device)) return 256 * kMegabyte;
+  return std::max<int64_t>(96 * kMegabyte, 3 * sysconf(_SC_LEVEL3_CACHE_SIZE));
+}
+
+Buffer random_activations(const Device& device, DType type, int64_t rows, int64_t cols) {
+  Buffer buffer = device.allocate(type, rows, cols);
+  std::vector<std::byte> bytes(rows * cols * size_of(type));
+  std::minstd_rand random;
+  std::normal_distribution<float> normal;
+  for (int64_t i = 0; i < rows * cols; ++i) store_float(bytes.data(), type, i, normal(random));
+  device.upload(buffer, bytes);
+  return buffer;
+}
+
+double seconds_per_run(const Device& device, const Program& program, int repetitions) {
+  const auto sample = [&](int runs) {
+    const double seconds = seconds_of([&] {
+      for (int run = 0; run < runs; ++run) program.run();
+      device.synchronize();
+    });
+    return seconds / runs;
+  };
+  int runs = 1;
+  sample(runs);
+  while (sample(runs) * runs < kSampleSeconds) runs *= 2;
+  return median_of(repetitions, [&] { return sample(runs); });
 }
 
 Results::Results(Arguments& arguments) {

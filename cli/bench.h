@@ -9,16 +9,26 @@
 #include <vector>
 
 #include "arguments.h"
+#include "packdot/device.h"
 
 namespace packdot::cli {
 
 void bench_model_command(Arguments& arguments);
 void bench_linear_command(Arguments& arguments);
+void bench_attention_command(Arguments& arguments);
 
 double seconds_of(const std::function<void()>& work);
 
 /// The median of `repetitions` calls.
 double median_of(int repetitions, const std::function<double()>& measure);
+
+/// The median of `repetitions` samples.
+double seconds_per_run(const Device& device, const Program& program, int repetitions);
+
+bool runs_on_host(const Device& device);
+/// Operands of this size, read in turn, always come from memory.
+int64_t rotation_bytes(const Device& device);
+Buffer random_activations(const Device& device, DType type, int64_t rows, int64_t cols);
 
 struct Field {
   std::string_view key;      ///< in JSON

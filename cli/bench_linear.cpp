@@ -1,13 +1,8 @@
-#include <unistd.h>
-
 #include <algorithm>
-#include <cmath>
 #include <optional>
-#include <random>
 
 #include "bench.h"
 #include "core/check.h"
-#include "core/floats.h"
 #include "core/math.h"
 #include "core/names.h"
 #include "formats/catalog.h"
@@ -17,21 +12,7 @@
 namespace packdot::cli {
 namespace {
 
-/// A sample lasts at least this long, so that launching and waiting are no part of it.
-constexpr double kSampleSeconds = 0.02;
 constexpr int64_t kMostCopies = 4096;
-
-bool runs_on_host(const Device& device) {
-  const std::string name = device.info().name;
-  return name.starts_with("cpu") || name == "reference";
-}
-
-/// Weights of this size, read in turn, always come from memory.
-int64_t rotation_bytes(const Device& device) {
-  constexpr int64_t kMegabyte = 1 << 20;
-  if (!runs_on_host(device)) return 256 * kMegabyte;
-  return std::max<int64_t>(96 * kMegabyte, 3 * sysconf(_SC_LEVEL3_CACHE_SIZE));
-}
 
 std::vector<Matrix> load_copies(const Device& device, const PackedMatrix& weights) {
   std::vector<Matrix> copies = {device.load(weights)};
@@ -39,30 +20,6 @@ std::vector<Matrix> load_copies(const Device& device, const PackedMatrix& weight
   if (count > kMostCopies) report("warning: a matrix this small may stay in cache");
   while (std::ssize(copies) < std::min(count, kMostCopies)) copies.push_back(device.load(weights));
   return copies;
-}
-
-Buffer random_activations(const Device& device, DType type, int64_t rows, int64_t cols) {
-  Buffer buffer = device.allocate(type, rows, cols);
-  std::vector<std::byte> bytes(rows * cols * size_of(type));
-  std::minstd_rand random;
-  std::normal_distribution<float> normal;
-  for (int64_t i = 0; i < rows * cols; ++i) store_float(bytes.data(), type, i, normal(random));
-  device.upload(buffer, bytes);
-  return buffer;
-}
-
-double seconds_per_run(const Device& device, const Program& program, int repetitions) {
-  const auto sample = [&](int runs) {
-    const double seconds = seconds_of([&] {
-      for (int run = 0; run < runs; ++run) program.run();
-      device.synchronize();
-    });
-    return seconds / runs;
-  };
-  int runs = 1;
-  sample(runs);
-  while (sample(runs) * runs < kSampleSeconds) runs *= 2;
-  return median_of(repetitions, [&] { return sample(runs); });
 }
 
 std::optional<DType> parse_input(const std::string& name) {

@@ -20,7 +20,11 @@ class Workload {
   /// The time that `steps` steps take. The first gives each sequence `tokens` tokens, and each
   /// later one gives it the token that it has just predicted.
   double seconds(int tokens, int steps) {
-    for (Sequence& sequence : sequences_) sequence.truncate(depth_);
+    for (Sequence& sequence : sequences_) {
+      sequence.truncate(depth_);
+      // A cut inside a compressed page leaves work that is no part of the steps.
+      model_.greedy({{{&sequence, {}, Predict::None}}});
+    }
     std::vector<Token> next = random_tokens(tokens);
     return seconds_of([&] {
       for (int step = 0; step < steps; ++step) next = advance(next);
@@ -75,7 +79,7 @@ void bench_model_command(Arguments& arguments) {
 
   options.context = depth + std::max(prompt, steps);
   const Device device = model_arguments.device.open();
-  LanguageModel model(model_arguments.open(), device, options);
+  LanguageModel model = model_arguments.load(model_arguments.open(), device, options);
   Workload workload(model, options.sequences, depth);
   const auto tokens_per_second = [&](int tokens, int count) {
     workload.seconds(tokens, std::min(count, kWarmUpSteps));
@@ -87,6 +91,7 @@ void bench_model_command(Arguments& arguments) {
       {"model", "", model_arguments.name},
       {"device", "device", device.info().name},
       {"weight_gigabytes", "weights GB", 1e-9 * static_cast<double>(model.weight_bytes())},
+      {"kv", "kv", model_arguments.cache.preset},
       {"sequences", "sequences", options.sequences},
       {"depth", "depth", depth}};
   if (prompt > 0) {

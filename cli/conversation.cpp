@@ -67,7 +67,8 @@ Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoin
     : arguments_(arguments),
       sampler_(arguments.sampling),
       tokenizer_(std::move(tokenizer)),
-      model_(checkpoint, arguments.model.device.open(), {.context = arguments.context}),
+      model_(arguments.model.load(checkpoint, arguments.model.device.open(),
+                                  {.context = arguments.context})),
       sequence_(model_.new_sequence()) {
   warn_of_long_context(model_);
 }

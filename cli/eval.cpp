@@ -51,7 +51,8 @@ void eval_command(Arguments& arguments) {
   arguments.add("-c,--context", &context, "Tokens in a chunk, whose second half is scored")
       .range(2);
   arguments.add("--chunks", &options.chunks, "Most chunks to score (default: all)").range(0);
-  arguments.add("--reference", &reference_name, "A model to compare with, loaded as it is stored");
+  arguments.add("--reference", &reference_name,
+                "A model to compare with, as it is stored and with an f16 cache");
   arguments.add("--reference-device", &reference_device, "Its device (default: the same)");
   arguments.add("--json", &json, "Print one JSON object");
   arguments.parse();
@@ -77,7 +78,7 @@ void eval_command(Arguments& arguments) {
           "the reference splits the text into other tokens, so the two cannot be compared");
     options.reference = &reference.emplace(stored, other, sizes);
   }
-  LanguageModel model(checkpoint, device, sizes);
+  LanguageModel model = source.load(checkpoint, device, sizes);
   warn_of_long_context(model);
   if (sizes.context < context) {
     report(fmt::format("warning: the text has only {} tokens, which make one short chunk",

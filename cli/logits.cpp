@@ -16,7 +16,8 @@ void logits_command(Arguments& arguments) {
   check_output(output, source.name);
 
   const Device device = source.device.open();
-  LanguageModel model(source.open(), device, {.context = static_cast<int>(tokens.size())});
+  LanguageModel model =
+      source.load(source.open(), device, {.context = static_cast<int>(tokens.size())});
   Sequence sequence = model.new_sequence();
   write_npy(output, model.logits({{{&sequence, tokens, Predict::All}}}),
             {std::ssize(tokens), model.config().vocabulary});

@@ -4,7 +4,6 @@
 #include <filesystem>
 
 #include "core/check.h"
-#include "core/names.h"
 #include "core/parallel.h"
 #include "io/gguf_split.h"
 #include "io/output_file.h"
@@ -17,6 +16,8 @@ namespace packdot::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr int kShortlistPages = 16;
 
 /// Whether `file` is the model at `model`, one of its parts, or a file that its folder needs.
 bool belongs_to(const fs::path& file, const fs::path& model) {
@@ -99,15 +100,60 @@ Device DeviceArguments::open(const std::string& other) const {
   return Device::open(other, {.threads = std::min(threads, core_count())});
 }
 
-ModelArguments::ModelArguments(Arguments& arguments) : device(arguments) {
+CacheArguments::CacheArguments(Arguments& arguments) {
+  arguments.add("--kv", &preset,
+                "The KV cache: f16, compact, affine8, affine4, affine3, affine2, lut4 or turbo3");
+  arguments.add("--kv-keys", &keys, "Another format for its keys, such as sketch or project:svd");
+  arguments.add("--kv-values", &values, "Another format for its values");
+  arguments.add("--kv-window", &window, "Recent tokens to read as f16 (default: the preset's)")
+      .range(0);
+  arguments.add("--kv-sink", &sink, "First tokens to keep as f16 (default: the preset's)").range(0);
+}
+
+KvOptions CacheArguments::options() const {
+  KvOptions options = kv_preset(preset);
+  if (!keys.empty()) options.keys = parse_page_format(keys);
+  if (!values.empty()) options.values = parse_page_format(values);
+  check(holds_values(options.values), "--kv-values cannot be {}, which holds only keys", values);
+  if (window >= 0) options.window = window;
+  if (sink >= 0) options.sink = sink;
+  return options;
+}
+
+ModelArguments::ModelArguments(Arguments& arguments) : device(arguments), cache(arguments) {
+  arguments.add("--kv-exact-layers", &exact_layers, "Layers that stay f16, separated by commas")
+      .range(0);
+  arguments.add("--shortlist", &use_shortlist, "Attend only to the pages likeliest to matter");
+  arguments
+      .add("--shortlist-pages", &shortlist.pages,
+           fmt::format("How many of those to choose (default: {}); implies --shortlist",
+                       kShortlistPages))
+      .range(1);
+  arguments.add("--shortlist-sink", &shortlist.sink, "First tokens that a shortlist always has")
+      .range(0);
+  arguments.add("--shortlist-recent", &shortlist.recent, "Latest tokens that it always has")
+      .range(0);
   add_model(arguments, name);
   arguments.add("--type", &type, "Quantise while loading: q4_k_m, q8_0, q4_zp, w8a8, ...");
-  arguments.add("--kv", &kv, "The format of the KV cache");
 }
 
 Checkpoint ModelArguments::open() const {
-  check(lower_case(kv) == "f16", "unknown KV cache preset '{}': choose f16", kv);
+  // A mistyped format is refused before a long download.
+  cache.options();
   return type.empty() ? open_checkpoint(name) : open_checkpoint(name, type, device.threads);
+}
+
+LanguageModel ModelArguments::load(const Checkpoint& checkpoint, const Device& on,
+                                   ModelOptions options) const {
+  options.kv = cache.options();
+  for (const int layer : exact_layers) options.kv.layers.push_back({layer});
+  options.kv.shortlist = shortlist;
+  if (use_shortlist && shortlist.pages == 0) options.kv.shortlist.pages = kShortlistPages;
+  LanguageModel model(checkpoint, on, options);
+  for (const std::string& kernel : model.attention_kernels()) {
+    if (kernel.find("slowly") != std::string::npos) report("warning: " + kernel);
+  }
+  return model;
 }
 
 }  // namespace packdot::cli

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "arguments.h"
 #include "packdot/checkpoint.h"
@@ -37,17 +38,37 @@ struct DeviceArguments {
   int threads = 0;
 };
 
-/// MODEL, --type and --kv, with --device and -t.
+/// --kv, and the options that change its formats, window and sink.
+struct CacheArguments {
+  explicit CacheArguments(Arguments& arguments);
+  CacheArguments(const CacheArguments&) = delete;
+  CacheArguments& operator=(const CacheArguments&) = delete;
+
+  KvOptions options() const;
+
+  std::string preset = "f16";
+  std::string keys;
+  std::string values;
+  int window = -1;
+  int sink = -1;
+};
+
+/// MODEL, --type, the options of the KV cache, --device and -t.
 struct ModelArguments {
   explicit ModelArguments(Arguments& arguments);
 
   /// With --type applied.
   Checkpoint open() const;
+  /// With the options of the KV cache applied. Warns if they are slow on the device.
+  LanguageModel load(const Checkpoint& checkpoint, const Device& on, ModelOptions options) const;
 
   std::string name;
   std::string type;
-  std::string kv = "f16";
   DeviceArguments device;
+  CacheArguments cache;
+  std::vector<int> exact_layers;
+  bool use_shortlist = false;
+  Shortlist shortlist;
 };
 
 }  // namespace packdot::cli

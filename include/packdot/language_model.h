@@ -8,6 +8,7 @@
 
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
+#include "packdot/kv_options.h"
 #include "packdot/token.h"
 
 namespace packdot {
@@ -29,6 +30,7 @@ struct ModelOptions {
   int context = 0;         ///< most tokens in a sequence; 0: the trained context, up to 8192
   int sequences = 1;       ///< most sequences alive at once
   int batch_tokens = 512;  ///< most tokens in one pass; longer inputs take several
+  KvOptions kv;
 };
 
 /// The cached tokens of one conversation. Its pages return to the model when it is destroyed.
@@ -39,7 +41,8 @@ class Sequence {
   ~Sequence();
 
   std::span<const Token> tokens() const;
-  /// Forgets every token from `length` on.
+  /// Forgets every token from `length` on. A cut inside a compressed or shared page makes the next
+  /// batch compute that page's tokens again.
   void truncate(int64_t length);
 
  private:
@@ -71,9 +74,16 @@ class LanguageModel {
   const ModelConfig& config() const;
   int context() const;
   size_t weight_bytes() const;
+  /// In a sequence that fills the context, with its exact pages.
   size_t kv_bytes_per_token() const;
+  /// What all sequences hold now. A shared page counts once.
+  size_t kv_bytes_in_use() const;
+  /// What Device::describe says of each kind of attention in a decode step.
+  std::vector<std::string> attention_kernels() const;
 
   Sequence new_sequence();
+  /// A new sequence with the tokens of `prefix`, whose full pages the two then share.
+  Sequence fork(const Sequence& prefix);
 
   /// Appends each input's tokens to its sequence, all in one batch, and returns the logits
   /// [predictions, vocabulary] in the order of the inputs. A refused batch changes nothing.

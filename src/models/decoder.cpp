@@ -54,28 +54,43 @@ void check_finite(std::span<const float> logits) {
 
 /// The index operands of a pass, side by side so that one upload serves them all.
 struct Decoder::Indices {
-  static int64_t size(const PassSize& rows, int64_t table_pages) {
-    return 3 * rows.tokens + rows.predictions + (2 + table_pages) * rows.sequences + 1;
-  }
-
-  Indices(const Tensor& all, const PassSize& rows, int64_t table_pages) {
-    int64_t used = 0;
-    const auto take = [&](int64_t count) {
-      used += count;
-      return all.slice_cols(used - count, count);
+  /// With no memory in `all`, it only finds the size.
+  Indices(const Decoder& decoder, const PassSize& rows, const Tensor& all = {}) {
+    const auto take = [&](int64_t count, int64_t lines = 1) {
+      const Tensor taken = {all.memory, DType::I32, lines,
+                            count,      count,      size_of(DType::I32) * size};
+      size += lines * count;
+      return taken;
     };
+    const int64_t pages = decoder.table_pages_;
+    const bool packed = decoder.pool_->compresses();
+    const int64_t filled =
+        packed ? std::min(rows.tokens, rows.tokens / kPageTokens + rows.sequences) : 0;
     ids = take(rows.tokens);
     positions = take(rows.tokens);
     slots = take(rows.tokens);
     picks = take(rows.predictions);
+    sources = take(filled);
+    targets = take(filled);
+    reach = take(packed ? rows.tokens : 0);
     starts = take(rows.sequences + 1);
     lengths = take(rows.sequences);
-    const Tensor flat = take(rows.sequences * table_pages);
-    table = {flat.memory, DType::I32, rows.sequences, table_pages, table_pages, flat.offset};
+    const Tensor tables = take(packed ? 2 * pages : pages, rows.sequences);
+    table = tables.slice_cols(0, pages);
+    if (packed) packed_table = tables.slice_cols(pages, pages);
   }
 
-  Tensor ids, positions, slots, picks, starts, lengths, table;
+  int64_t size = 0;
+  Tensor ids, positions, slots, picks, starts, lengths, table, packed_table;
+  Tensor sources, targets;  ///< of the pages that the pass fills
+  Tensor reach;             ///< the number of pages up to each token's own
 };
+
+PoolShape pool_shape(const ModelConfig& config, const ModelOptions& options) {
+  return {config.layers,     config.kv_heads,
+          config.head_size,  ceil_div(options.context, kPageTokens),
+          options.sequences, options.batch_tokens};
+}
 
 Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
                  const Device& device, const ModelOptions& options)
@@ -84,10 +99,8 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
       table_pages_(ceil_div(options.context, kPageTokens)),
       capacity_(capacity_for(options, settings.vocabulary)),
       weights_(load_decoder_weights(checkpoint, settings, device)),
-      pool_(std::make_shared<PagePool>(
-          device, PoolShape{settings.layers, settings.kv_heads, settings.head_size,
-                            table_pages_ * options.sequences})),
-      host_indices_(Indices::size(capacity_, table_pages_)),
+      pool_(std::make_shared<PagePool>(device, pool_shape(settings, options), options.kv)),
+      host_indices_(Indices(*this, capacity_).size),
       programs_(device) {
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
@@ -97,6 +110,18 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   device.upload(indices_, std::as_bytes(std::span(host_indices_)));
   residual_ = floats(tokens, settings.width);
   qkv_ = floats(tokens, settings.q_width() + 2 * settings.kv_width());
+  const Shortlist& shortlist = options.kv.shortlist;
+  const int64_t first =
+      std::max<int64_t>(ceil_div(shortlist.sink, kPageTokens), pool_->sink_pages());
+  const int64_t last = ceil_div(shortlist.recent, kPageTokens) + 1;
+  if (const int64_t listed = first + shortlist.pages + last;
+      shortlist.pages > 0 && listed < table_pages_) {
+    shortlist_ = {.heads = settings.kv_heads,
+                  .force_begin = static_cast<int>(first),
+                  .force_end = static_cast<int>(last)};
+    relevance_ = floats(settings.kv_heads * table_pages_, tokens);
+    selected_ = device.allocate(DType::I32, tokens, settings.kv_heads * listed);
+  }
   attended_ = floats(tokens, settings.q_width());
   const auto fused = [](const DecoderLayer& layer) { return layer.gate_up.weights.uniform(); };
   if (!std::ranges::all_of(weights_.layers, fused)) {
@@ -130,6 +155,16 @@ void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
   }
 }
 
+std::vector<std::string> Decoder::attention_kernels() const {
+  std::vector<std::string> kernels;
+  for (const Op& op : ops_for({.rows = {1, 1, 1}})) {
+    if (!std::holds_alternative<Attention>(op)) continue;
+    std::string kernel = device_.describe(op);
+    if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(std::move(kernel));
+  }
+  return kernels;
+}
+
 int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   PassSize size = {.sequences = std::ssize(pieces)};
   for (const Piece& piece : pieces) {
@@ -150,8 +185,7 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
 }
 
 void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows) {
-  const Indices host({host_indices_.data(), DType::I32, 1, std::ssize(host_indices_)}, rows,
-                     table_pages_);
+  const Indices host(*this, rows, {host_indices_.data()});
   const auto data = [](const Tensor& tensor) { return tensor.row<int32_t>(0); };
   // -1 makes padding rows embed as zeros and stay out of the cache.
   std::fill(data(host.ids), data(host.starts), -1);
@@ -160,22 +194,30 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
 
   int32_t row = 0;
   int32_t* pick = data(host.picks);
+  int64_t filled = 0;
   int32_t* end = data(host.table);
   for (int64_t s = 0; s < std::ssize(pieces); ++s) {
     const Piece& piece = pieces[s];
-    auto position = static_cast<int32_t>(piece.position);
+    const PageList& pages = *piece.pages;
+    auto position = static_cast<int32_t>(pages.tokens() - std::ssize(piece.tokens));
     data(host.starts)[s] = row;
     for (const Token token : piece.tokens) {
+      const int32_t place = position / kPageTokens;
       data(host.ids)[row] = token;
       data(host.positions)[row] = position;
-      data(host.slots)[row] =
-          piece.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+      data(host.slots)[row] = pages.slot_of(position);
+      if (host.packed_table) data(host.reach)[row] = place + 1;
       ++row;
-      ++position;
+      if (++position % kPageTokens == 0 && pages.packed()[place] >= 0) {
+        data(host.sources)[filled] = pages.exact()[place];
+        data(host.targets)[filled++] = pages.packed()[place];
+      }
     }
     for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
     data(host.lengths)[s] = position;
-    end = std::ranges::copy(piece.pages, host.table.row<int32_t>(s)).out;
+    end = std::ranges::copy(pages.exact(), host.table.row<int32_t>(s)).out;
+    if (host.packed_table)
+      end = std::ranges::copy(pages.packed(), host.packed_table.row<int32_t>(s)).out;
   }
   std::fill(data(host.starts) + pieces.size(), data(host.lengths), row);
 
@@ -186,6 +228,18 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
 
 Linear Decoder::project(const Projection& projection, const Tensor& x, const Tensor& y) const {
   return {x, projection.weights, y, {projection.norm, settings_.norm_eps}, projection.bias};
+}
+
+void Decoder::add_shortlist(const Indices& indices, Attention& attention,
+                            std::vector<Op>& ops) const {
+  const Tensor& all = relevance_;
+  TopBlocks top = shortlist_;
+  top.scores = {all.memory, all.type, all.rows, attention.q.rows};
+  top.valid = indices.reach;
+  top.y = attention.selected = view(selected_, attention.q.rows, DType::I32);
+  ops.emplace_back(PageRelevance{attention.q, attention.packed.bounds, top.heads,
+                                 indices.packed_table, indices.starts, top.valid, top.scores});
+  ops.emplace_back(top);
 }
 
 void Decoder::add_feed_forward(const DecoderLayer& layer, const Tensor& x,
@@ -207,7 +261,7 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   const DecoderSettings& s = settings_;
   const int64_t tokens = plan.rows.tokens;
   const int64_t predictions = plan.rows.predictions;
-  const Indices indices(indices_, plan.rows, table_pages_);
+  const Indices indices(*this, plan.rows, indices_);
   const Tensor qkv = view(qkv_, tokens);
   const Tensor q = qkv.slice_cols(0, s.q_width());
   const Tensor k = qkv.slice_cols(s.q_width(), s.kv_width());
@@ -217,7 +271,8 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   std::vector<Op> ops = {Embed{weights_.embedding, indices.ids, x}};
   for (int i = 0; i < s.layers; ++i) {
     const DecoderLayer& layer = weights_.layers[i];
-    const KvPages cache = pool_->layer(i);
+    const KvPages cache = pool_->exact(i);
+    const PackedPages packed = pool_->packed(i);
     const bool last = i + 1 == s.layers;
     ops.emplace_back(project(layer.qkv, x, qkv));
     ops.emplace_back(QkNormRope{.q = q,
@@ -229,10 +284,21 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
                                 .q_norm = {layer.q_norm, s.norm_eps},
                                 .k_norm = {layer.k_norm, s.norm_eps}});
     ops.emplace_back(KvAppend{k, v, indices.slots, cache});
+    if (packed.keys) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
     // From here on, the last layer matters only to the rows that are predicted.
     if (last && predictions == 0) return ops;
     Tensor attended = view(attended_, tokens, layer.output.weights.preferred_input());
-    ops.emplace_back(Attention{q, cache, indices.table, indices.starts, indices.lengths, attended});
+    Attention attention = {.q = q,
+                           .cache = cache,
+                           .page_table = indices.table,
+                           .query_starts = indices.starts,
+                           .lengths = indices.lengths,
+                           .y = attended,
+                           .packed = packed,
+                           .packed_table = indices.packed_table,
+                           .exact_pages = pool_->window_pages()};
+    if (selected_.tensor()) add_shortlist(indices, attention, ops);
+    ops.emplace_back(attention);
     if (last && plan.gather) {
       const auto pick = [&](const Tensor& from, const Tensor& buffer) {
         const Tensor picked = view(buffer, predictions, from.type);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "models/decoder_weights.h"
@@ -14,9 +15,8 @@ namespace packdot {
 /// Consecutive tokens of one sequence.
 struct Piece {
   std::span<const Token> tokens;
-  int64_t position = 0;            ///< of the first
-  std::span<const int32_t> pages;  ///< enough for the last
-  int64_t predictions = 0;         ///< how many of the last tokens need one
+  PageList* pages = nullptr;  ///< grown to end with the tokens
+  int64_t predictions = 0;    ///< how many of the last tokens need one
 };
 
 /// The sizes of one pass through a decoder.
@@ -27,6 +27,9 @@ struct PassSize {
 
   bool operator==(const PassSize&) const = default;
 };
+
+/// The pool that a decoder makes for these options, whose defaults are filled in.
+PoolShape pool_shape(const ModelConfig& config, const ModelOptions& options);
 
 /// A decoder's forward pass, as recorded programs over a fixed arena.
 class Decoder {
@@ -40,6 +43,8 @@ class Decoder {
   const std::shared_ptr<PagePool>& pool() const { return pool_; }
   /// What the pieces of one pass may add up to.
   const PassSize& capacity() const { return capacity_; }
+
+  std::vector<std::string> attention_kernels() const;
 
   /// Both cache the pieces' tokens and append the predictions to `out`.
   void run(std::span<const Piece> pieces, std::vector<float>& out);
@@ -61,6 +66,8 @@ class Decoder {
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
   std::vector<Op> ops_for(const Plan& plan) const;
   Linear project(const Projection& projection, const Tensor& x, const Tensor& y) const;
+  /// Adds the ops that choose the pages for `attention`, and makes it use them.
+  void add_shortlist(const Indices& indices, Attention& attention, std::vector<Op>& ops) const;
   void add_feed_forward(const DecoderLayer& layer, const Tensor& x, std::vector<Op>& ops) const;
 
   Device device_;
@@ -69,11 +76,14 @@ class Decoder {
   PassSize capacity_;
   DecoderWeights weights_;
   std::shared_ptr<PagePool> pool_;
+  TopBlocks shortlist_;  ///< without operands
 
   std::vector<int32_t> host_indices_;
   Buffer indices_;
   Buffer residual_;
   Buffer qkv_;
+  Buffer relevance_;  ///< these two only with a shortlist that can leave pages out
+  Buffer selected_;
   Buffer attended_;
   Buffer gate_up_;  ///< only if some layer cannot fuse its SwiGLU
   Buffer hidden_;

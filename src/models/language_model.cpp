@@ -14,7 +14,7 @@ constexpr int kMostContext = 1 << 24;  // positions are exact in f32 up to here
 constexpr int kMostSequences = 1 << 16;
 constexpr int kMostBatchTokens = 1 << 16;
 
-ModelOptions completed(ModelOptions options, const ModelConfig& config) {
+ModelOptions completed(ModelOptions options, const ModelConfig& config, const Device& device) {
   const auto check_range = [](std::string_view name, int value, int most) {
     check(value >= 1 && value <= most, "{} must be 1 to {}, not {}", name, most, value);
   };
@@ -22,6 +22,7 @@ ModelOptions completed(ModelOptions options, const ModelConfig& config) {
   check_range("the context", options.context, kMostContext);
   check_range("the number of sequences", options.sequences, kMostSequences);
   check_range("the number of tokens in a batch", options.batch_tokens, kMostBatchTokens);
+  check_kv_options(options.kv, pool_shape(config, options), device);
   return options;
 }
 
@@ -34,8 +35,10 @@ int64_t predictions_of(const ModelInput& input) {
 
 struct Sequence::State {
   explicit State(std::shared_ptr<PagePool> pool) : pages(std::move(pool)) {}
+  State(const PageList& prefix, std::vector<Token> tokens)
+      : pages(prefix, prefix.tokens()), tokens(std::move(tokens)) {}
 
-  PageList pages;
+  PageList pages;  ///< may end before the tokens do
   std::vector<Token> tokens;
   uint64_t last_batch = 0;
 };
@@ -53,21 +56,20 @@ void Sequence::truncate(int64_t length) {
   check(length >= 0, "a sequence cannot be cut to {} tokens", length);
   if (length >= std::ssize(tokens())) return;
   state_->tokens.resize(length);
-  state_->pages.resize(length);
+  state_->pages.truncate(length);
 }
 
 struct LanguageModel::State {
   State(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device& device,
         const ModelOptions& requested)
-      : options(completed(requested, settings)), decoder(checkpoint, settings, device, options) {}
+      : options(completed(requested, settings, device)),
+        decoder(checkpoint, settings, device, options) {}
 
   void check_inputs(std::span<const ModelInput> inputs) {
     const int vocabulary = decoder.settings().vocabulary;
     ++batches;
     for (const auto& [sequence, tokens, predict] : inputs) {
-      check(sequence != nullptr && sequence->state_ != nullptr, "an input has no sequence");
-      Sequence::State& state = *sequence->state_;
-      check(state.pages.pool() == decoder.pool().get(), "a sequence belongs to another model");
+      Sequence::State& state = state_of(sequence);
       check(std::exchange(state.last_batch, batches) != batches,
             "a sequence appears twice in one batch");
       check(!tokens.empty() || predict != Predict::Last, "an input has no token to predict from");
@@ -87,24 +89,25 @@ struct LanguageModel::State {
     PassSize room = decoder.capacity();
     const auto flush = [&] {
       if (!pieces.empty()) decoder.run(pieces, out);
+      for (const Piece& piece : pieces) piece.pages->retire();
       pieces.clear();
       room = decoder.capacity();
     };
     pieces.clear();
     for (const ModelInput& input : inputs) {
-      const Sequence::State& state = *input.sequence->state_;
-      int64_t position = std::ssize(state.tokens);
-      for (auto rest = input.tokens; !rest.empty();) {
+      auto& [pages, tokens, last_batch] = *input.sequence->state_;
+      const int64_t first_predicted = std::ssize(tokens) - predictions_of(input);
+      // This starts before the input's tokens if the cache has lost some of the sequence's.
+      while (pages.tokens() < std::ssize(tokens)) {
         if (room.tokens == 0 || room.sequences == 0 || room.predictions == 0) flush();
-        const bool all = input.predict == Predict::All;
+        const int64_t first = pages.tokens();
+        const int64_t unpredicted = std::max<int64_t>(first_predicted - first, 0);
         const int64_t count =
-            std::min({std::ssize(rest), room.tokens, all ? room.predictions : room.tokens});
-        const bool ends = count == std::ssize(rest);
-        const int64_t predictions = all ? count : ends ? predictions_of(input) : 0;
-        pieces.push_back({rest.first(count), position, state.pages.pages(), predictions});
+            std::min({std::ssize(tokens) - first, room.tokens, unpredicted + room.predictions});
+        const int64_t predictions = std::max<int64_t>(count - unpredicted, 0);
+        pages.grow(count);
+        pieces.push_back({std::span(tokens).subspan(first, count), &pages, predictions});
         room = {room.tokens - count, room.sequences - 1, room.predictions - predictions};
-        position += count;
-        rest = rest.subspan(count);
       }
     }
     flush();
@@ -121,26 +124,46 @@ struct LanguageModel::State {
 
     // An input may be a view of some sequence's own tokens, so none grows before all are copied.
     appended.clear();
+    before.clear();
+    for (const auto& [sequence, tokens, predict] : inputs) {
+      appended.insert(appended.end(), tokens.begin(), tokens.end());
+      before.push_back({std::ssize(sequence->tokens()), sequence->state_->pages.tokens()});
+    }
     try {
+      auto next = appended.begin();
       for (const auto& [sequence, tokens, predict] : inputs) {
-        sequence->state_->pages.resize(std::ssize(sequence->tokens()) + std::ssize(tokens));
-        appended.insert(appended.end(), tokens.begin(), tokens.end());
+        std::vector<Token>& held = sequence->state_->tokens;
+        held.insert(held.end(), next, next + std::ssize(tokens));
+        next += std::ssize(tokens);
       }
       run_passes(inputs, out);
     } catch (...) {
-      for (const ModelInput& input : inputs) {
-        input.sequence->state_->pages.resize(std::ssize(input.sequence->tokens()));
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        inputs[i].sequence->state_->tokens.resize(before[i].tokens);
+        inputs[i].sequence->state_->pages.truncate(before[i].cached);
       }
       throw;
     }
-    auto next = appended.begin();
-    for (const auto& [sequence, tokens, predict] : inputs) {
-      std::vector<Token>& held = sequence->state_->tokens;
-      held.insert(held.end(), next, next + std::ssize(tokens));
-      next += std::ssize(tokens);
-    }
     return out;
   }
+
+  Sequence::State& state_of(const Sequence* sequence) const {
+    check(sequence != nullptr && sequence->state_ != nullptr, "an input has no sequence");
+    check(sequence->state_->pages.pool() == decoder.pool().get(),
+          "a sequence belongs to another model");
+    return *sequence->state_;
+  }
+
+  void check_room_for_sequence() const {
+    check(decoder.pool()->lists() < options.sequences,
+          "all {} of the model's sequences are in use; raise ModelOptions::sequences",
+          options.sequences);
+  }
+
+  struct Lengths {
+    int64_t tokens;
+    int64_t cached;
+  };
 
   ModelOptions options;
   Decoder decoder;
@@ -148,6 +171,7 @@ struct LanguageModel::State {
   // Kept between calls for their memory.
   std::vector<Piece> pieces;
   std::vector<Token> appended;
+  std::vector<Lengths> before;
 };
 
 LanguageModel::LanguageModel(const Checkpoint& checkpoint, const Device& device,
@@ -168,12 +192,21 @@ size_t LanguageModel::kv_bytes_per_token() const {
   return state_->decoder.pool()->bytes_per_token();
 }
 
+size_t LanguageModel::kv_bytes_in_use() const { return state_->decoder.pool()->bytes_in_use(); }
+
+std::vector<std::string> LanguageModel::attention_kernels() const {
+  return state_->decoder.attention_kernels();
+}
+
 Sequence LanguageModel::new_sequence() {
-  const auto& pool = state_->decoder.pool();
-  check(pool->lists() < state_->options.sequences,
-        "all {} of the model's sequences are in use; raise ModelOptions::sequences",
-        state_->options.sequences);
-  return Sequence(std::make_unique<Sequence::State>(pool));
+  state_->check_room_for_sequence();
+  return Sequence(std::make_unique<Sequence::State>(state_->decoder.pool()));
+}
+
+Sequence LanguageModel::fork(const Sequence& prefix) {
+  const Sequence::State& state = state_->state_of(&prefix);
+  state_->check_room_for_sequence();
+  return Sequence(std::make_unique<Sequence::State>(state.pages, state.tokens));
 }
 
 std::vector<float> LanguageModel::logits(std::span<const ModelInput> inputs) {

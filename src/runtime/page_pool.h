@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "packdot/device.h"
+#include "packdot/kv_options.h"
 
 namespace packdot {
 
@@ -16,27 +17,79 @@ struct PoolShape {
   int layers = 0;
   int kv_heads = 0;
   int head_size = 0;
-  int64_t pages = 0;
+  int64_t pages = 0;  ///< most in one sequence
+  int64_t sequences = 1;
+  int64_t pass_tokens = 1;  ///< most that all sequences gain between two calls of PageList::retire
+};
+
+/// Throws unless a model of this shape can use the options on the device. It needs little memory,
+/// so it can come before the weights are loaded.
+void check_kv_options(const KvOptions& options, const PoolShape& shape, const Device& device);
+
+/// The numbers of one kind of page, each with a count of its holders. -1 stands for no page.
+class PageNumbers {
+ public:
+  explicit PageNumbers(int64_t count = 0);
+
+  int64_t count() const { return std::ssize(holders_); }
+  int64_t unused() const { return std::ssize(free_); }
+  bool is_shared(int32_t page) const { return holders_[page] > 1; }
+
+  int32_t take();
+  int32_t share(int32_t page);
+  /// Also sets `page` to -1.
+  void release(int32_t& page) noexcept;
+
+ private:
+  std::vector<int32_t> holders_;
+  /// Taken from the back, so that pages that were touched before are used again first. Host memory
+  /// is committed when it is first touched, so the pool grows with its use.
+  std::vector<int32_t> free_;
 };
 
 /// The KV cache of a model. A page's number stands for that page of every layer.
+///
+/// Tokens are written to exact pages. If the options compress, a full page also gets a packed copy,
+/// and its exact one is given up once it has left the window.
 class PagePool {
  public:
-  PagePool(const Device& device, const PoolShape& shape);
+  PagePool(const Device& device, const PoolShape& shape, const KvOptions& options = {});
 
-  KvPages layer(int index) const;
+  KvPages exact(int layer) const;
+  /// Absent unless the pool compresses.
+  PackedPages packed(int layer) const;
+
+  bool compresses() const { return !packed_memory_.empty(); }
+  int window_pages() const { return window_pages_; }
+  int sink_pages() const { return sink_pages_; }
+
+  /// Of a sequence that is as long as it may be.
   size_t bytes_per_token() const;
-  int64_t free_pages() const { return std::ssize(free_); }
+  size_t bytes_in_use() const;
   /// How many PageLists use the pool.
   int lists() const { return lists_; }
 
  private:
   friend class PageList;
 
+  struct PackedLayer {
+    PackedPages pages;
+    Buffer memory;
+    Buffer bounds;
+  };
+
+  /// The most full pages of one sequence that stay exact between passes.
+  int64_t resting_pages() const;
+  size_t bytes_of(int64_t exact_pages, int64_t packed_pages) const;
+
   PoolShape shape_;
-  Buffer memory_;
-  /// Taken from the back, so that pages that were touched before are used again first.
-  std::vector<int32_t> free_;
+  int window_pages_;
+  int sink_pages_;
+  size_t packed_page_bytes_ = 0;
+  Buffer exact_memory_;
+  std::vector<PackedLayer> packed_memory_;
+  PageNumbers exact_;
+  PageNumbers packed_;
   int lists_ = 0;
 };
 
@@ -44,20 +97,37 @@ class PagePool {
 class PageList {
  public:
   explicit PageList(std::shared_ptr<PagePool> pool);
+  /// Shares the whole pages among the first `tokens` of `other`.
+  PageList(const PageList& other, int64_t tokens);
   PageList(const PageList&) = delete;
   PageList& operator=(const PageList&) = delete;
   ~PageList();
 
   const PagePool* pool() const { return pool_.get(); }
-  std::span<const int32_t> pages() const { return pages_; }
-  /// Takes or returns pages, to hold just `tokens`. If the pool has too few, nothing changes.
-  void resize(int64_t tokens);
+  int64_t tokens() const { return tokens_; }
+  /// Equally long, with -1 where a page has no such copy.
+  std::span<const int32_t> exact() const { return exact_; }
+  std::span<const int32_t> packed() const { return packed_; }
+
+  /// Where KvAppend stores the token at `position`.
+  int32_t slot_of(int64_t position) const {
+    return exact_[position / kPageTokens] * kPageTokens +
+           static_cast<int32_t>(position % kPageTokens);
+  }
+
+  /// Takes exact pages for `count` more tokens, and packed ones for the pages that they fill.
+  void grow(int64_t count);
+  /// Gives up the exact pages that the next token will not read.
+  void retire() noexcept;
+  /// Keeps at most `tokens`. A page that is shared or only packed cannot be written again, so a cut
+  /// inside one drops all of it.
+  void truncate(int64_t tokens) noexcept;
 
  private:
-  void shrink(int64_t pages) noexcept;
-
   std::shared_ptr<PagePool> pool_;
-  std::vector<int32_t> pages_;
+  std::vector<int32_t> exact_;
+  std::vector<int32_t> packed_;
+  int64_t tokens_ = 0;
 };
 
 }  // namespace packdot

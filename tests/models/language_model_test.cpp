@@ -6,6 +6,7 @@
 #include <cmath>
 #include <optional>
 
+#include "models/logits.h"
 #include "models/tiny_model.h"
 #include "packdot/quantize.h"
 #include "support/devices.h"
@@ -14,9 +15,6 @@
 namespace packdot {
 namespace {
 
-using Logits = std::vector<float>;
-using Tokens = std::span<const Token>;
-
 constexpr int kVocabulary = TinyModel::kVocabulary;
 
 // The logits have a deviation near 1. Rounding activations to int8 or bf16 adds up to 0.7% at each
@@ -24,30 +22,9 @@ constexpr int kVocabulary = TinyModel::kVocabulary;
 // misplaced token moves logits by more than 1.
 constexpr float kBound = 0.13F;
 
-Logits run(LanguageModel& model, Sequence& sequence, Tokens tokens,
-           Predict predict = Predict::All) {
-  return model.logits({{{&sequence, tokens, predict}}});
-}
-
-Logits run_alone(LanguageModel& model, Tokens tokens, Predict predict = Predict::All) {
-  Sequence sequence = model.new_sequence();
-  return run(model, sequence, tokens, predict);
-}
-
 Logits reference_logits(const Checkpoint& checkpoint, Tokens tokens) {
   LanguageModel model(checkpoint, Device::open("reference"));
   return run_alone(model, tokens);
-}
-
-std::span<const float> rows(const Logits& logits, size_t first, size_t count = 1) {
-  return std::span(logits).subspan(first * kVocabulary, count * kVocabulary);
-}
-
-float distance(std::span<const float> a, std::span<const float> b) {
-  if (a.size() != b.size()) return INFINITY;
-  float largest = 0;
-  for (size_t i = 0; i < a.size(); ++i) largest = std::max(largest, std::abs(a[i] - b[i]));
-  return largest;
 }
 
 void set_format(Checkpoint& checkpoint, std::string_view name, Format format) {

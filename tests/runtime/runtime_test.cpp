@@ -4,7 +4,6 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/page_pool.h"
 #include "runtime/program_cache.h"
 #include "support/devices.h"
 #include "support/refusal.h"
@@ -121,30 +120,6 @@ TEST_P(Runtime, AProgramOutlivesItsDeviceAndMatrices) {
   program.run();
   program = {};
   EXPECT_EQ(download(device(), y), (std::vector<float>{11, 25}));
-}
-
-TEST(PagePool, ListsTakeAndReturnPages) {
-  const auto pool = std::make_shared<PagePool>(
-      Device::open("reference"), PoolShape{.layers = 2, .kv_heads = 3, .head_size = 8, .pages = 4});
-  EXPECT_EQ(pool->bytes_per_token(), 2 * 2 * 3 * 8 * 2);
-  EXPECT_EQ(pool->layer(1).pages(), 4);
-  const auto pages = [](const PageList& list) {
-    return std::vector(list.pages().begin(), list.pages().end());
-  };
-  PageList first(pool);
-  first.resize(65);
-  {
-    PageList second(pool);
-    second.resize(1);
-    first.resize(64);
-    second.resize(129);
-    EXPECT_EQ(pages(second), (std::vector{2, 1, 3}));
-    EXPECT_TRUE(refuses([&] { first.resize(65); }, "the KV cache is full"));
-    EXPECT_EQ(pages(first), std::vector{0});
-    EXPECT_EQ(pool->lists(), 2);
-  }
-  EXPECT_EQ(pool->free_pages(), 3);
-  EXPECT_EQ(pool->lists(), 1);
 }
 
 TEST(ProgramCache, ForgetsTheLeastRecentlyUsed) {

@@ -1,0 +1,37 @@
+// How a language model keeps its KV cache. docs/kv-cache.md helps to choose.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "packdot/kv_format.h"
+
+namespace packdot {
+
+struct LayerFormats {
+  int layer = 0;
+  PageFormat keys;
+  PageFormat values;
+};
+
+/// Limits each token's attention to the pages whose keys are likeliest to matter.
+struct Shortlist {
+  int pages = 0;      ///< how many to choose, besides those below; 0: attend to every page
+  int sink = 256;     ///< the first tokens, which are always seen
+  int recent = 1024;  ///< the latest tokens, which are always seen
+};
+
+/// A page of 64 tokens is compressed when it fills. Counts of tokens are rounded up to whole pages.
+struct KvOptions {
+  PageFormat keys;
+  PageFormat values;
+  int window = 0;  ///< recent tokens that are read as f16, besides the page being filled
+  int sink = 0;    ///< first tokens that stay f16
+  std::vector<LayerFormats> layers;  ///< those that differ from the rest
+  Shortlist shortlist;
+};
+
+/// "compact", or the name of a page format for both keys and values, in any letter case.
+KvOptions kv_preset(std::string_view name);
+
+}  // namespace packdot

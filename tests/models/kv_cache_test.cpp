@@ -1,0 +1,174 @@
+// A language model on compressed, shortlisted and shared pages.
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "models/logits.h"
+#include "support/devices.h"
+#include "support/refusal.h"
+
+namespace packdot {
+namespace {
+
+// With F32 weights, devices differ by f32 rounding, and by the rare key or code that it tips to its
+// neighbour. Reading one page from the wrong copy moves logits by more than 0.02.
+constexpr float kBound = 0.01F;
+
+KvOptions options_of(std::string_view preset, int window = 0, int sink = 0) {
+  KvOptions options = kv_preset(preset);
+  options.window = window;
+  options.sink = sink;
+  return options;
+}
+
+KvOptions shortlisted(std::string_view preset, int pages) {
+  KvOptions options = kv_preset(preset);
+  options.shortlist = {pages, 1, 0};
+  return options;
+}
+
+double deviation(std::span<const float> a, std::span<const float> b) {
+  const auto square = [](double x, double y) { return (x - y) * (x - y); };
+  const double sum = std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus(), square);
+  return std::sqrt(sum / static_cast<double>(a.size()));
+}
+
+class KvCache : public OnDevicesWithPackedPages {
+ protected:
+  LanguageModel model_with(const KvOptions& kv, int batch_tokens = 512) const {
+    return {checkpoint_, device(), {.sequences = 2, .batch_tokens = batch_tokens, .kv = kv}};
+  }
+  Logits logits_with(const KvOptions& kv) const {
+    LanguageModel model = model_with(kv);
+    return run_alone(model, tokens_);
+  }
+  /// The reference does the same sums however a batch is cut.
+  float bound() const { return GetParam().name == "reference" ? 0 : kBound; }
+
+  Checkpoint checkpoint_ = TinyModel{"qwen2"}.checkpoint();
+  const std::vector<Token> tokens_ = random_tokens(270);
+};
+
+INSTANTIATE_TEST_SUITE_P(, KvCache, testing::ValuesIn(list_devices()), device_name);
+
+TEST_P(KvCache, APromptReadsWhatDecodingWouldRead) {
+  for (const KvOptions& kv : {options_of("affine2", 64, 1), shortlisted("turbo3", 1)}) {
+    const Logits expected = logits_with(kv);
+    for (const int batch_tokens : {1, 50}) {
+      LanguageModel model = model_with(kv, batch_tokens);
+      EXPECT_LE(distance(run_alone(model, tokens_), expected), bound()) << batch_tokens;
+    }
+  }
+}
+
+TEST_P(KvCache, LossStartsWhereTheExactPagesEnd) {
+  const Logits exact = logits_with({});
+  for (const auto& [window, sink, first] : {std::tuple(0, 0, 64), {65, 0, 192}, {64, 100, 256}}) {
+    const Logits logits = logits_with(options_of("affine2", window, sink));
+    EXPECT_LE(distance(rows(logits, 0, first), rows(exact, 0, first)), bound());
+    EXPECT_GT(distance(rows(logits, first), rows(exact, first)), 2 * kBound);
+  }
+}
+
+TEST_P(KvCache, MoreBitsAndExactLayersLoseLess) {
+  const Logits exact = logits_with({});
+  const auto loss = [&](const KvOptions& kv) { return deviation(logits_with(kv), exact); };
+  KvOptions kv = kv_preset("affine3");
+  const double three_bits = loss(kv);
+  EXPECT_LT(loss(kv_preset("affine8")), three_bits / 16);
+  kv.layers = {{0}};
+  EXPECT_LT(loss(kv), 0.8 * three_bits);
+  kv.layers = {{0}, {1}};
+  EXPECT_EQ(loss(kv), 0);
+}
+
+TEST_P(KvCache, CompactSurvivesKeysWithABiasOfNorm600) {
+  // As in Qwen2.5, the bias is in the channels that RoPE turns slowest.
+  checkpoint_.metadata.set("qwen2.rope.freq_base", 1e6F);
+  std::vector<float> bias(128);
+  for (const int channel : {30, 31, 62, 63}) bias[channel] = bias[64 + channel] = 300;
+  for (const char* name : {"blk.0.attn_k.bias", "blk.1.attn_k.bias"}) {
+    set_tensor(checkpoint_, name, {128}, bias);
+  }
+  const Logits exact = logits_with({});
+  const double compact = deviation(logits_with(options_of("compact")), exact);
+  EXPECT_LT(compact, 0.1);
+  EXPECT_GT(deviation(logits_with(options_of("affine4")), exact), 5 * compact);
+}
+
+TEST_P(KvCache, AShortlistIsExactUntilItLeavesAPageOut) {
+  const Logits exact = logits_with({});
+  const Logits logits = logits_with(shortlisted("f16", 1));
+  EXPECT_LE(distance(rows(logits, 0, 192), rows(exact, 0, 192)), bound());
+  EXPECT_GT(distance(rows(logits, 192), rows(exact, 192)), 2 * kBound);
+  EXPECT_LE(distance(logits_with(shortlisted("f16", 3)), exact), bound());
+}
+
+TEST_P(KvCache, ACutInsideACompressedPageIsComputedAgain) {
+  const KvOptions kv = kv_preset("affine3");
+  const Logits expected = logits_with(kv);
+  LanguageModel model = model_with(kv, 40);
+  Sequence sequence = model.new_sequence();
+  run(model, sequence, Tokens(tokens_).first(100), Predict::None);
+  run(model, sequence, random_tokens(120, 2), Predict::None);
+  sequence.truncate(100);
+  EXPECT_LE(distance(run(model, sequence, Tokens(tokens_).subspan(100)), rows(expected, 100, 170)),
+            bound());
+  EXPECT_TRUE(std::ranges::equal(sequence.tokens(), tokens_));
+}
+
+TEST_P(KvCache, ForksShareTheirPrefix) {
+  for (const KvOptions& kv : {KvOptions(), options_of("compact", 64)}) {
+    const Logits expected = logits_with(kv);
+    LanguageModel model = model_with(kv);
+    {
+      Sequence parent = model.new_sequence();
+      run(model, parent, Tokens(tokens_).first(200), Predict::None);
+      const size_t bytes = model.kv_bytes_in_use();
+      Sequence child = model.fork(parent);
+      EXPECT_EQ(model.kv_bytes_in_use(), bytes);
+      EXPECT_TRUE(refuses([&] { model.fork(parent); }, "sequences are in use"));
+      parent.truncate(130);
+      const Logits logits = model.logits({{{&parent, random_tokens(90, 2), Predict::None},
+                                           {&child, Tokens(tokens_).subspan(200), Predict::All}}});
+      EXPECT_LE(distance(logits, rows(expected, 200, 70)), bound());
+    }
+    EXPECT_EQ(model.kv_bytes_in_use(), 0);
+  }
+}
+
+TEST(KvOptions, CompactTakesAtMost36PercentAt4096Tokens) {
+  const Checkpoint checkpoint = TinyModel{}.checkpoint();
+  const Device device = Device::open("cpu");
+  const LanguageModel f16(checkpoint, device, {.context = 4096});
+  LanguageModel compact(checkpoint, device, {.context = 4096, .kv = kv_preset("Compact")});
+  Sequence sequence = compact.new_sequence();
+  const std::vector<Token> tokens = random_tokens(4096);
+  run(compact, sequence, Tokens(tokens).first(4095), Predict::None);
+  EXPECT_LE(compact.kv_bytes_in_use(), 0.36 * 4095 * f16.kv_bytes_per_token());
+  run(compact, sequence, Tokens(tokens).last(1), Predict::None);
+  EXPECT_EQ(compact.kv_bytes_in_use() / 4096, compact.kv_bytes_per_token());
+}
+
+TEST(KvOptions, AreRefusedBeforeAnyMatrixIsRead) {
+  Checkpoint checkpoint = TinyModel{}.checkpoint();
+  for (CheckpointTensor& tensor : checkpoint.tensors) {
+    tensor.read = []() -> PackedMatrix { throw Error("was read"); };
+  }
+  const auto refused = [&](const KvOptions& kv, std::string_view cause) {
+    return refuses([&] { LanguageModel(checkpoint, Device::open("cpu"), {.kv = kv}); }, cause);
+  };
+  const PageFormat sketch = parse_page_format("sketch");
+  EXPECT_TRUE(refused({.window = -1}, "window of the KV cache must be at least 0, not -1"));
+  EXPECT_TRUE(refused({.values = sketch}, "sketch pages hold only keys"));
+  EXPECT_TRUE(refused({.keys = {PageMode::Affine, 5}}, "2, 3, 4 or 8 bits, not 5"));
+  EXPECT_TRUE(refused({.keys = parse_page_format("project:svd-shared")}, "cannot share a basis"));
+  EXPECT_TRUE(refused({.layers = {{2}}}, "layer 2, but the layers are 0 to 1"));
+  EXPECT_TRUE(refused({.layers = {{1}, {1}}}, "layer 1 twice"));
+  EXPECT_TRUE(refused({.keys = sketch}, "was read"));
+  EXPECT_TRUE(refuses([] { kv_preset("q4_0"); }, "'q4_0' is neither compact nor a page format"));
+  EXPECT_TRUE(refuses([] { kv_preset("M2"); }, "holds only keys"));
+}
+
+}  // namespace
+}  // namespace packdot
