@@ -4,19 +4,28 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
+#include <cstdlib>
 #include <exception>
 
+#include "core/cgroup.h"
 #include "core/check.h"
 
 namespace packdot {
 
-int core_count() { return omp_get_num_procs(); }
+int core_count() {
+  static const double quota = std::ceil(cpu_quota().value_or(HUGE_VAL));
+  return static_cast<int>(std::min<double>(omp_get_num_procs(), quota));
+}
 
 int thread_count(int requested) {
   constexpr int kMostThreads = 1024;
   check(requested >= 0 && requested <= kMostThreads, "the thread count must be 0 to {}, not {}",
         kMostThreads, requested);
-  return requested > 0 ? requested : omp_get_max_threads();
+  if (requested > 0) return requested;
+  // OpenMP's own default follows the affinity mask, but knows nothing of quotas.
+  const int threads = omp_get_max_threads();
+  return std::getenv("OMP_NUM_THREADS") != nullptr ? threads : std::min(threads, core_count());
 }
 
 void parallel_for(int64_t count, int64_t grain, int threads,

@@ -5,7 +5,8 @@
 
 namespace packdot {
 
-/// The cores that this process may use.
+/// The cores that this process may use: those of its affinity mask, or fewer if its container's
+/// quota of time, rounded up, is lower.
 int core_count();
 /// `requested`, or if that is 0 what OMP_NUM_THREADS says, or else one for each core.
 int thread_count(int requested);

@@ -1,1 +1,1 @@
-packdot_test(core SOURCES core_test.cpp USES packdot_core)
+packdot_test(core SOURCES cgroup_test.cpp core_test.cpp USES packdot_io)
