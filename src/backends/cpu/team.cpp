@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <thread>
 
 namespace packdot::cpu {
@@ -9,6 +10,9 @@ namespace {
 
 /// A few microseconds. A longer wait suggests that the thread we wait for needs our core.
 constexpr int kSpinsBeforeYielding = 256;
+/// A thread takes one part in this many of a queue's remaining tasks. An atomic operation stalls
+/// the stream of weights, so they are rare until the end, where single tasks even out the finish.
+constexpr int64_t kShareOfRest = 3;
 
 void relax() {
 #if defined(__x86_64__)
@@ -40,14 +44,20 @@ Worker::Round Worker::share(int64_t tasks) {
 }
 
 int64_t Worker::next() {
+  if (held_ < held_end_) return held_++;
   for (; emptied_ < count_; ++emptied_) {
     const int owner = (index_ + emptied_) % count_;
     const int64_t first = tasks_ * owner / count_;
     const int64_t size = tasks_ * (owner + 1) / count_ - first;
     std::atomic<int64_t>& taken = team_.queues_[owner].taken[rounds_ % 2];
-    if (size == 0 || taken.load(std::memory_order_relaxed) >= size) continue;
-    const int64_t place = taken.fetch_add(1, std::memory_order_relaxed);
-    if (place < size) return first + place;
+    const int64_t left = size == 0 ? 0 : size - taken.load(std::memory_order_relaxed);
+    if (left <= 0) continue;
+    const int64_t wanted = ceil_div(left, kShareOfRest);
+    const int64_t place = taken.fetch_add(wanted, std::memory_order_relaxed);
+    if (place >= size) continue;
+    held_ = first + place;
+    held_end_ = first + std::min(place + wanted, size);
+    return held_++;
   }
   wait_for_all();
   return -1;

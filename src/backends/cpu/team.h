@@ -109,7 +109,9 @@ class Worker {
   int count_;
   int64_t rounds_ = 0;
   int64_t tasks_ = 0;
-  int emptied_ = 0;  ///< parts found empty in this round
+  int emptied_ = 0;   ///< parts found empty in this round
+  int64_t held_ = 0;  ///< the tasks from here to `held_end_` are taken but not begun
+  int64_t held_end_ = 0;
 };
 
 }  // namespace packdot::cpu
