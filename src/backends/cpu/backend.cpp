@@ -1,5 +1,9 @@
 #include "backends/cpu/backend.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "backends/cpu/layout.h"
 #include "backends/cpu/target.h"
 #include "backends/cpu/team.h"
@@ -34,6 +38,9 @@ std::vector<Variant> variants() {
   return {{"avx512", "AVX-512 with VNNI", has_avx512, &avx512::kTarget},
           {"avx2", "AVX2 with FMA", has_avx2, &avx2::kTarget},
           anywhere};
+#elif defined(__aarch64__) && defined(__linux__)
+  const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  return {{"neon", "NEON with dot products", has_dot, &neon::kTarget}, anywhere};
 #else
   return {anywhere};
 #endif

@@ -7,7 +7,7 @@
 //   longest_run(peak)          the most weights in a run, given the largest |code - zero|
 //   prepare(words)             codes in the form that `add` takes
 //   bias(x, count, zero)       the value for `start` that subtracts `zero` from every code of a run
-//   add(sum, codes, x)         adds the products with one quad of activations
+//   add(sum, codes, x, quad)   adds the products with one quad of a run's activations
 //   finish(sum, factor(ints))  the sum in 32 bits, times a factor from -128 to 127 for each lane
 #pragma once
 
@@ -21,17 +21,25 @@
 
 PACKDOT_SIMD_BEGIN
 
-#if defined(PACKDOT_AVX2) || defined(PACKDOT_AVX512)
-
 /// Replaces each byte, which is below 16, by that entry of the table.
 HWY_INLINE Words look_up(const uint8_t* table, Words indices) {
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
+  uint32_t lanes[kLanes];
+  hn::StoreU(indices, kU32, lanes);
+  for (uint8_t& byte : std::span(reinterpret_cast<uint8_t*>(lanes), sizeof(lanes))) {
+    byte = table[byte];
+  }
+  return hn::LoadU(kU32, lanes);
+#else
   const hn::ScalableTag<uint8_t> bytes;
   return hn::BitCast(
       kU32, hn::TableLookupBytes(hn::LoadDup128(bytes, table), hn::BitCast(bytes, indices)));
+#endif
 }
 
 /// For a multiple of 16 activations.
 HWY_INLINE int32_t sum_of(const int8_t* x, int count) {
+#if defined(PACKDOT_AVX2) || defined(PACKDOT_AVX512)
   __m128i sums = _mm_setzero_si128();
   for (int i = 0; i < count; i += 16) {
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(x + i));
@@ -39,24 +47,43 @@ HWY_INLINE int32_t sum_of(const int8_t* x, int count) {
     sums = _mm_add_epi32(sums, _mm_sad_epu8(raised, _mm_setzero_si128()));
   }
   return _mm_cvtsi128_si32(sums) + _mm_extract_epi32(sums, 2) - 128 * count;
+#else
+  int32_t sum = 0;
+  for (int i = 0; i < count; ++i) sum += x[i];
+  return sum;
+#endif
+}
+
+#if defined(PACKDOT_AVX512) || defined(PACKDOT_NEON)
+/// One instruction multiplies bytes and adds them to a 32-bit sum. It is slow to finish, and shares
+/// its ports with every other multiplication.
+inline constexpr bool kFusedDot = true;
+#else
+inline constexpr bool kFusedDot = false;
+#endif
+
+/// For a word that holds several quads. A compiler would read it again for each, and half of these
+/// reads straddle two cache lines if a vector is as long as a line.
+HWY_INLINE Words load_once(const uint32_t* from) {
+  Words words = hn::LoadU(kU32, from);
+#ifdef PACKDOT_AVX512
+  asm("" : "+v"(words.raw));
+#endif
+  return words;
+}
+
+#ifdef PACKDOT_AVX512
+
+inline constexpr bool kPairDot = true;
+
+/// Adds the products of each lane's two signed halves with the two numbers at `x`.
+HWY_INLINE Ints add_pair(Ints sum, Ints halves, const int16_t* x) {
+  return {_mm512_dpwssd_epi32(sum.raw, halves.raw, _mm512_set1_epi32(load_unaligned<int32_t>(x)))};
 }
 
 #else
 
-HWY_INLINE Words look_up(const uint8_t* table, Words indices) {
-  uint32_t lanes[kLanes];
-  hn::StoreU(indices, kU32, lanes);
-  for (uint8_t& byte : std::span(reinterpret_cast<uint8_t*>(lanes), sizeof(lanes))) {
-    byte = table[byte];
-  }
-  return hn::LoadU(kU32, lanes);
-}
-
-HWY_INLINE int32_t sum_of(const int8_t* x, int count) {
-  int32_t sum = 0;
-  for (int i = 0; i < count; ++i) sum += x[i];
-  return sum;
-}
+inline constexpr bool kPairDot = false;
 
 #endif
 
@@ -91,9 +118,9 @@ struct Dot<false> {
 
   static HWY_INLINE Sum start(int32_t bias) { return hn::Set(kI32, bias); }
 
-  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x) {
-    const __m256i quad = _mm256_set1_epi32(load_unaligned<int32_t>(x));
-    __m256i result = _mm256_add_epi16(sum.raw, _mm256_maddubs_epi16(codes.raw, quad));
+  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x, int quad) {
+    const __m256i four = _mm256_set1_epi32(load_unaligned<int32_t>(x + quad * kQuad));
+    __m256i result = _mm256_add_epi16(sum.raw, _mm256_maddubs_epi16(codes.raw, four));
     // Otherwise compilers put off the additions, and run out of registers for the products.
     asm("" : "+x"(result));
     return {result};
@@ -137,8 +164,8 @@ struct Dot<true> {
 
   static HWY_INLINE Sum start(int32_t bias) { return {Nibble::start(0), Nibble::start(bias)}; }
 
-  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x) {
-    return {Nibble::add(sum.low, codes.low, x), Nibble::add(sum.high, codes.high, x)};
+  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x, int quad) {
+    return {Nibble::add(sum.low, codes.low, x, quad), Nibble::add(sum.high, codes.high, x, quad)};
   }
 
   static HWY_INLINE Ints factor(Ints values) { return Nibble::factor(values); }
@@ -152,6 +179,17 @@ struct Dot<true> {
 
 #else
 
+#ifdef PACKDOT_NEON
+/// In assembly, because clang before 16 offers the intrinsic only with a -march flag.
+template <int kLane>
+HWY_INLINE Ints add_lane(Ints sum, Words codes, int8x16_t quads) {
+  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.4b[%3]"
+      : "+w"(sum.raw)
+      : "w"(codes.raw), "w"(quads), "i"(kLane));
+  return sum;
+}
+#endif
+
 /// Sums in 32 bits, where no run is too long and no code too wide.
 template <bool kWide>
 struct Dot {
@@ -159,25 +197,45 @@ struct Dot {
   using Sum = Ints;
   static constexpr int kVectors = 1;
 
+  /// Arm's instructions take signed codes, so wide ones are lowered by 128.
+  static constexpr bool kLowered = kWide && HWY_ARCH_ARM_A64;
+
   /// Runs are unrolled, so this only bounds the size of the code.
   static constexpr int longest_run(int /*peak*/) { return kLanes == 16 ? 128 : 32; }
 
-  static HWY_INLINE Codes prepare(Words codes) { return codes; }
+  static HWY_INLINE Codes prepare(Words codes) {
+    return kLowered ? codes ^ hn::Set(kU32, 0x80808080) : codes;
+  }
 
   static HWY_INLINE int32_t bias(const int8_t* x, int count, int zero) {
-    return -zero * sum_of(x, count);
+    return ((kLowered ? 128 : 0) - zero) * sum_of(x, count);
   }
 
   static HWY_INLINE Sum start(int32_t bias) { return hn::Set(kI32, bias); }
 
-  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x) {
-#ifdef PACKDOT_AVX512
+  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x, int quad) {
+#ifdef PACKDOT_NEON
+    // One load serves four quads.
+    const int8x16_t quads = vld1q_s8(x + quad / 4 * 16);
+    switch (quad % 4) {
+      case 0: return add_lane<0>(sum, codes, quads);
+      case 1: return add_lane<1>(sum, codes, quads);
+      case 2: return add_lane<2>(sum, codes, quads);
+      default: return add_lane<3>(sum, codes, quads);
+    }
+#elif HWY_ARCH_ARM_A64
+    const auto four = vreinterpretq_s8_s32(vdupq_n_s32(load_unaligned<int32_t>(x + quad * kQuad)));
+    const int8x16_t bytes = vreinterpretq_s8_u32(codes.raw);
+    const int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(bytes), vget_low_s8(four)));
+    return sum + Ints(vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(bytes, four))));
+#elif defined(PACKDOT_AVX512)
+    x += quad * kQuad;
     return {_mm512_dpbusd_epi32(sum.raw, codes.raw, _mm512_set1_epi32(load_unaligned<int32_t>(x)))};
 #else
     PACKDOT_UNROLL
     for (int i = 0; i < 4; ++i) {
       const Words code = hn::ShiftRightSame(codes, 8 * i) & hn::Set(kU32, 0xFF);
-      sum = sum + hn::BitCast(kI32, code) * hn::Set(kI32, x[i]);
+      sum = sum + hn::BitCast(kI32, code) * hn::Set(kI32, x[quad * kQuad + i]);
     }
     return sum;
 #endif

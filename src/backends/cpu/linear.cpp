@@ -30,6 +30,7 @@ const LinearKernel& kernel_of(const MatrixSegment& segment) {
 
 /// How many tokens go through the kernel in batches, with any padding. The rest go one by one.
 int64_t batched_tokens(const LinearKernel& kernel, int64_t tokens) {
+  if (tokens == 1) return 0;
   const int64_t rest = tokens % kernel.batch;
   return tokens - rest + (rest >= kernel.worth_padding ? kernel.batch : 0);
 }
@@ -59,9 +60,13 @@ struct Buffers {
 void convert_token(const Linear& op, int64_t token, const InputFormat& format,
                    const Buffers& buffers) {
   const int64_t spans = ceil_div(op.x.cols, format.span);
+  std::byte* const records = buffers.input + token * buffers.input_stride;
+  if (op.x.type == DType::F32 && !op.norm.weight && spans * format.span == op.x.cols) {
+    return format.convert(op.x.row<float>(token), spans, records);
+  }
   normalize(row_of(op.x, token), op.norm, row_of(buffers.row, op.x.cols));
   std::fill(buffers.row + op.x.cols, buffers.row + spans * format.span, 0.0F);
-  format.convert(buffers.row, spans, buffers.input + token * buffers.input_stride);
+  format.convert(buffers.row, spans, records);
 }
 
 void convert_input(const Linear& op, const InputFormat& format, const Buffers& buffers,
@@ -212,7 +217,10 @@ std::string details(const Linear& op) {
   std::string text;
   for (const MatrixSegment& segment : op.weights.data().segments) {
     const LinearKernel& kernel = kernel_of(segment);
-    const int tokens = batched_tokens(kernel, op.x.rows) > 0 ? kernel.batch : 1;
+    const int64_t batched = batched_tokens(kernel, op.x.rows);
+    const int tokens = batched == 0                     ? 1
+                       : batched < kernel.largest_batch ? kernel.batch
+                                                        : kernel.largest_batch;
     text +=
         fmt::format("{}{} by {}, tile {}x{}", text.empty() ? "" : "; ",
                     scheme_of(segment.layout.scheme).name, kernel.input->name, tokens, kTileRows);

@@ -38,6 +38,8 @@ struct LinearKernel {
   int batch;
   /// From this many tokens on, padding them to a batch is quicker than taking them one by one.
   int worth_padding;
+  /// How many tokens share a load of weights, where there are enough of them.
+  int largest_batch = batch;
 };
 
 const LinearKernel& dense_kernel(SchemeId scheme);

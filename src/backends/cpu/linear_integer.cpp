@@ -11,6 +11,9 @@ namespace {
 
 /// Unpacked weights that stay in the first-level cache while all tokens pass.
 constexpr size_t kCachedBytes = 22 << 10;
+/// Nothing is multiplied while a tile is unpacked. With a fused dot, fewer tokens than this do
+/// better to decode it again for each batch.
+constexpr int64_t kWorthUnpacking = 48;
 
 /// The sums of one tile for kTokens tokens, in registers as far as they fit.
 template <SchemeId kId, int kTokens>
@@ -49,7 +52,11 @@ class Sums {
         sums_[i] = hn::MulAdd(hn::ConvertTo(kF32, totals[i]), scale, sums_[i]);
       }
     }
-    if constexpr (Traits::kOffsets) subtract_offsets(weights, span);
+    if constexpr (Traits::kIntegerOffsets) {
+      subtract_integer_offsets(weights, span);
+    } else if constexpr (Traits::kOffsets) {
+      subtract_offsets(weights, span);
+    }
   }
 
   /// W8A8's sums stay integers until the `last` span has been added.
@@ -80,35 +87,49 @@ class Sums {
     constexpr int kQuads = Traits::kRun / kQuad;
     const int part = step * (Traits::kStep / Traits::kRun) + run;
     const int64_t first = int64_t{part} * Traits::kRun;
-    typename Dots::Sum dots[kCount];
+    // With few tokens, quads take turns among several sums, so that none waits for the one before.
+    constexpr int kChains = !kFusedDot || kTokens > 2 || kQuads < kChunkQuads ? 1
+                            : Span::kRaise == 1                               ? 4
+                                                                              : 2;
+    // With neither a bias nor a factor, a run can go on where the last one stopped.
+    constexpr bool kContinues = kFusedDot && Traits::kOffsets && !Span::kFactors;
+    typename Dots::Sum dots[kChains][kCount];
     PACKDOT_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if constexpr (Traits::kOffsets) {
-        dots[i] = Dots::start(0);
-      } else {
-        dots[i] = Dots::start(input(i, span).terms[part]);
-      }
+      PACKDOT_UNROLL
+      for (auto& chain : dots) chain[i] = Dots::start(0);
+      if constexpr (kContinues) dots[0][i] = totals[i];
+      if constexpr (!Traits::kOffsets) dots[0][i] = Dots::start(input(i, span).terms[part]);
     }
     PACKDOT_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       typename Dots::Codes codes[kPanels];
       PACKDOT_UNROLL
       for (int panel = 0; panel < kPanels; ++panel)
-        codes[panel] = weights.codes(panel, step, run * kQuads + quad);
+        codes[panel] =
+            weights.codes(panel, step, run * kQuads + quad, quad % kChains * Span::kRaise);
       PACKDOT_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        dots[i] =
-            Dots::add(dots[i], codes[i % kPanels], input(i, span).codes + first + quad * kQuad);
+        auto& dot = dots[quad % kChains][i];
+        dot = Dots::add(dot, codes[i % kPanels], input(i, span).codes + first, quad);
       }
     }
     PACKDOT_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if constexpr (Traits::kScheme.has_supers()) {
+      auto dot = dots[0][i];
+      if constexpr (kChains > 1) {
+        PACKDOT_UNROLL
+        for (int chain = 1; chain < kChains; ++chain)
+          dot = dot + hn::ShiftRightSame(dots[chain][i], chain * Span::kRaise);
+      }
+      if constexpr (kContinues) {
+        totals[i] = dot;
+      } else if constexpr (Span::kFactors) {
         const int group =
             step * (Traits::kStep / Traits::kGroup) + run * Traits::kRun / Traits::kGroup;
-        totals[i] = totals[i] + Dots::finish(dots[i], weights.factor(i % kPanels, group));
+        totals[i] = totals[i] + Dots::finish(dot, weights.factor(i % kPanels, group));
       } else {
-        totals[i] = totals[i] + Dots::finish(dots[i]);
+        totals[i] = totals[i] + Dots::finish(dot);
       }
     }
   }
@@ -124,6 +145,21 @@ class Sums {
     }
   }
 
+  template <class Span>
+  HWY_INLINE void subtract_integer_offsets(const Span& weights, int64_t span) {
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      Ints total = hn::Zero(kI32);
+      PACKDOT_UNROLL
+      for (int pair = 0; pair < Traits::kGroups / 2; ++pair) {
+        total = add_pair(total, weights.offset_pair(i % kPanels, pair),
+                         &input(i, span).terms[2 * pair]);
+      }
+      const Floats scale = weights.offset_scale(i % kPanels) * splat(input(i, span).scale);
+      sums_[i] = hn::NegMulAdd(hn::ConvertTo(kF32, total), scale, sums_[i]);
+    }
+  }
+
   const std::byte* input_;
   int64_t input_stride_;
   float* memory_;
@@ -131,22 +167,27 @@ class Sums {
   Floats sums_[kCount];
 };
 
-template <SchemeId kId>
-void multiply_one(const TileJob& job) {
+/// Decodes the weights in registers, while they stream in.
+template <SchemeId kId, int kTokens>
+void multiply_packed(const TileJob& job, int64_t token) {
   const int64_t spans = ceil_div(job.weights.cols(), Integer<kId>::kSpan);
-  Sums<kId, 1> sums(job, 0);
+  Sums<kId, kTokens> sums(job, token);
   for (int64_t span = 0; span < spans; ++span) {
     sums.add(PackedSpan<kId>(job.weights, job.tile, span), span);
   }
   sums.save(true);
 }
 
-/// Half the registers hold running dot products.
+/// Running dot products take half of 16 registers. Of 32 they take 12, and their totals 12 more.
 template <SchemeId kId>
-constexpr int kBatch = kRegisters / 2 / kPanels / Integer<kId>::Dots::kVectors;
+constexpr int kBatch = kFusedDot ? 6 : kRegisters / 2 / kPanels / Integer<kId>::Dots::kVectors;
+/// For the tokens that fill no whole batch.
+template <SchemeId kId>
+constexpr int kSmallBatch = kFusedDot ? 2 : kBatch<kId>;
 
+/// Decodes the weights once for the job's first `tokens` tokens, which make whole batches.
 template <SchemeId kId>
-void multiply_batches(const TileJob& job) {
+void multiply_unpacked(const TileJob& job, int64_t tokens) {
   constexpr int64_t kCachedSpans = kCachedBytes / sizeof(UnpackedSpan<kId>);
   const int64_t spans = ceil_div(job.weights.cols(), Integer<kId>::kSpan);
   UnpackedSpan<kId> unpacked[kCachedSpans];
@@ -155,10 +196,35 @@ void multiply_batches(const TileJob& job) {
     for (int64_t i = 0; i < count; ++i) {
       unpacked[i].unpack(PackedSpan<kId>(job.weights, job.tile, first + i));
     }
-    for (int64_t token = 0; token < job.tokens; token += kBatch<kId>) {
+    for (int64_t token = 0; token < tokens; token += kBatch<kId>) {
       Sums<kId, kBatch<kId>> sums(job, token);
       for (int64_t i = 0; i < count; ++i) sums.add(unpacked[i], first + i);
       sums.save(first + count == spans);
+    }
+  }
+}
+
+template <SchemeId kId>
+void multiply_one(const TileJob& job) {
+  multiply_packed<kId, 1>(job, 0);
+}
+
+template <SchemeId kId>
+void multiply_batches(const TileJob& job) {
+  if constexpr (!kFusedDot) {
+    multiply_unpacked<kId>(job, job.tokens);
+  } else {
+    const int64_t whole = job.tokens - job.tokens % kBatch<kId>;
+    int64_t token = 0;
+    if constexpr (scheme_of(kId).bits < 8) {
+      if (whole >= kWorthUnpacking) {
+        multiply_unpacked<kId>(job, whole);
+        token = whole;
+      }
+    }
+    for (; token < whole; token += kBatch<kId>) multiply_packed<kId, kBatch<kId>>(job, token);
+    for (; token < job.tokens; token += kSmallBatch<kId>) {
+      multiply_packed<kId, kSmallBatch<kId>>(job, token);
     }
   }
 }
@@ -168,8 +234,12 @@ constexpr LinearKernel kernel_of() {
   if constexpr (scheme_of(kId).dense()) {
     return {};
   } else {
-    return {&kQuantizedInput<Integer<kId>::kInput>, multiply_one<kId>, multiply_batches<kId>,
-            kBatch<kId>, kBatch<kId> / 2 + 1};
+    return {.input = &kQuantizedInput<Integer<kId>::kInput>,
+            .multiply_one = multiply_one<kId>,
+            .multiply_batches = multiply_batches<kId>,
+            .batch = kSmallBatch<kId>,
+            .worth_padding = kFusedDot ? 1 : kBatch<kId> / 2 + 1,
+            .largest_batch = kBatch<kId>};
   }
 }
 

@@ -10,13 +10,20 @@
 
 PACKDOT_SIMD_BEGIN
 
+/// What comes with each part of a span.
+enum class Term : uint8_t {
+  Bias,        ///< Dot::bias
+  Sum,         ///< the sum of its quantised values, for weights with offsets and no `zero`
+  SumOfCodes,  ///< the same before scaling
+};
+
 /// Schemes that agree on this share their quantised activations.
 struct Quantization {
   int span;  ///< activations that share a scale
   int part;  ///< activations that share a bias or a sum
   int zero;  ///< what the biases subtract from each code
   bool wide;
-  bool sums;     ///< for weights with offsets, which have no `zero`
+  Term term;
   bool per_row;  ///< one scale for the whole row, and W8A8's rounding
 };
 
@@ -26,8 +33,9 @@ struct QuantizedSpan {
 
   int8_t codes[kHow.span];
   float scale;
-  /// Dot::bias of each part, or the sum of its quantised values.
-  std::conditional_t<kHow.sums, float, int32_t> terms[kParts];
+  std::conditional_t<kHow.term == Term::Sum, float,
+                     std::conditional_t<kHow.term == Term::Bias, int32_t, int16_t>>
+      terms[kParts];
 };
 
 /// NaN if there is one among the values, whose count is a multiple of 16.
@@ -71,8 +79,10 @@ void quantize_row(const float* row, int64_t count, std::byte* records) {
   for (auto& span : spans) {
     for (int part = 0; part < span.kParts; ++part) {
       const int8_t* codes = span.codes + part * kHow.part;
-      if constexpr (kHow.sums) {
+      if constexpr (kHow.term == Term::Sum) {
         span.terms[part] = span.scale * static_cast<float>(sum_of(codes, kHow.part));
+      } else if constexpr (kHow.term == Term::SumOfCodes) {
+        span.terms[part] = static_cast<int16_t>(sum_of(codes, kHow.part));
       } else {
         span.terms[part] = Dot<kHow.wide>::bias(codes, kHow.part, kHow.zero);
       }

@@ -13,6 +13,9 @@
 #else
 // The layout of weights needs a vector length that is known when compiling.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+// Otherwise Highway marks its Arm functions as needing AES, and g++ cannot inline them into the
+// constructors that it generates.
+#define TOOLCHAIN_MISS_SYS_AUXV_H
 #endif
 
 #include <hwy/highway.h>
@@ -30,6 +33,9 @@
 // The pragmas come last in these macros, since g++ 14 drops whatever follows them there.
 #if defined(PACKDOT_AVX512)
 #define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",avx512vnni")
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
+#elif defined(PACKDOT_NEON) && !defined(__ARM_FEATURE_DOTPROD) && !defined(__clang__)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("arch=armv8.2-a+dotprod")
 #define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
 #elif defined(HWY_TARGET_STR)
 #define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR)
@@ -74,12 +80,11 @@ HWY_INLINE float sum_of(Floats values) { return hn::GetLane(hn::SumOfLanes(kF32,
 HWY_INLINE float max_of(Floats values) { return hn::GetLane(hn::MaxOfLanes(kF32, values)); }
 
 /// Asks for the `bytes` that a sequential reader, now at `from`, will soon need.
-HWY_INLINE void prefetch_ahead(const std::byte* from, int bytes) {
-  constexpr uintptr_t kDistance = 768;
+HWY_INLINE void prefetch_ahead(const std::byte* from, int bytes, uintptr_t distance = 768) {
   PACKDOT_UNROLL
   for (int line = 0; line < bytes; line += kCacheLine) {
     __builtin_prefetch(
-        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + kDistance + line));
+        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + distance + line));
   }
 }
 
@@ -90,7 +95,8 @@ HWY_INLINE Ints load_ints(const std::byte* from) {
 }
 
 /// Highway's emulated f16 conversions lose infinities and NaN, and do not round to nearest.
-inline constexpr bool kNativeF16 = HWY_TARGET <= HWY_AVX2;
+inline constexpr bool kNativeF16 =
+    HWY_TARGET <= HWY_AVX2 || (HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON);
 
 HWY_NOINLINE inline Floats load_by_lane(const std::byte* from, DType type, int64_t count,
                                         float padding) {

@@ -2,9 +2,11 @@
 // from the layout, or unpacked beforehand. Both kinds offer, for each panel of the tile,
 //
 //   codes(panel, step, quad)  a quad of unsigned levels, counted from the start of a step
-//   factor(panel, group)      the integer scale of a group, where the scheme has super-groups
+//   factor(panel, group)      the integer scale of a group, if kFactors says that one is due
 //   scale(panel)              the f32 scale of the span
 //   offset(panel, group)      what to subtract from each weight of a group
+//   offset_pair(panel, pair)  or, with kIntegerOffsets, two groups' offsets in the halves of a lane
+//   offset_scale(panel)       and the f32 scale of those
 #pragma once
 
 #include <algorithm>
@@ -44,11 +46,19 @@ struct Integer {
   static constexpr int kStep = std::max(kRun, std::min(kChunk, kSpan));
   static constexpr int kGroups = kSpan / kGroup;
 
+  /// Applying small integers two at a time halves the multiplications.
+  static constexpr bool kIntegerOffsets = kPairDot && kOffsets && kScheme.has_supers();
+  /// A code times its group's scale fits a byte, so unpacking can do that product for all tokens.
+  static constexpr bool kFoldable =
+      kFusedDot && kOffsets && kScheme.scale == ScaleKind::Sub4 && kPeak * 15 <= INT8_MAX;
+
   static constexpr Quantization kInput = {.span = kSpan,
                                           .part = kOffsets ? kGroup : kRun,
                                           .zero = kZero,
                                           .wide = kWide,
-                                          .sums = kOffsets,
+                                          .term = kIntegerOffsets ? Term::SumOfCodes
+                                                  : kOffsets      ? Term::Sum
+                                                                  : Term::Bias,
                                           .per_row = kExact};
 };
 
@@ -67,6 +77,10 @@ class PackedSpan {
   static constexpr int kHeaderBytes = kFields.codes * kLanes;
 
  public:
+  static constexpr bool kFactors = kScheme.has_supers();
+  /// Neighbouring quads lie this many bits apart in a word. Left there, they share one shift.
+  static constexpr int kRaise = kScheme.bits <= 2 ? kScheme.bits : 0;
+
   HWY_INLINE PackedSpan(const TiledWeights& weights, int64_t tile, int64_t span)
       : panel_stride_(weights.panel_stride()) {
     // A group that is longer than the scheme's smallest is a block of several spans.
@@ -81,15 +95,19 @@ class PackedSpan {
   /// Spreads the requests for later weights evenly over the steps.
   HWY_INLINE void prefetch(int step) const {
     constexpr int kStepBytes = (kHeaderBytes + kCodeBytes) / (Traits::kSpan / Traits::kStep);
+    // The best distances on Zen 5 with AVX-512, and on Zen 3 with AVX2.
+    constexpr uintptr_t kDistance = kLanes == 16 ? 4096 : 768;
     for (int panel = 0; panel < kPanels; ++panel) {
-      prefetch_ahead(codes_ + panel * panel_stride_ + step * kStepBytes, kStepBytes);
+      prefetch_ahead(codes_ + panel * panel_stride_ + step * kStepBytes, kStepBytes, kDistance);
     }
   }
 
-  HWY_INLINE typename Traits::Dots::Codes codes(int panel, int step, int quad) const {
+  /// `raise` multiplies the levels by that power of two.
+  HWY_INLINE typename Traits::Dots::Codes codes(int panel, int step, int quad,
+                                                int raise = 0) const {
     const int chunk = step * (Traits::kStep / kChunk) + quad / kChunkQuads;
     const std::byte* words = codes_ + panel * panel_stride_ + chunk * kScheme.bits * kLanes * 4;
-    return Traits::Dots::prepare(levels(words, quad % kChunkQuads));
+    return Traits::Dots::prepare(levels(words, quad % kChunkQuads, raise));
   }
 
   HWY_INLINE Ints factor(int panel, int group) const {
@@ -114,11 +132,8 @@ class PackedSpan {
     switch (kScheme.offset) {
       case OffsetKind::F16: return hn::Neg(halves(kFields.offsets, panel));
       case OffsetKind::Sub4:
-        return hn::ConvertTo(kF32, hn::ShiftRight<4>(bytes(kFields.scales + group, panel))) *
-               halves(kFields.super_offset, panel);
       case OffsetKind::Sub8:
-        return hn::ConvertTo(kF32, bytes(kFields.offsets + group, panel)) *
-               halves(kFields.super_offset, panel);
+        return hn::ConvertTo(kF32, sub_offset(panel, group)) * offset_scale(panel);
       case OffsetKind::ZeroU8:
         return hn::ConvertTo(kF32, bytes(kFields.offsets, panel)) * scale(panel);
       case OffsetKind::ZeroF32: return floats(kFields.offsets, panel) * scale(panel);
@@ -126,7 +141,16 @@ class PackedSpan {
     }
   }
 
+  HWY_INLINE Ints offset_pair(int panel, int pair) const {
+    return sub_offset(panel, 2 * pair) | hn::ShiftLeft<16>(sub_offset(panel, 2 * pair + 1));
+  }
+  HWY_INLINE Floats offset_scale(int panel) const { return halves(kFields.super_offset, panel); }
+
  private:
+  HWY_INLINE Ints sub_offset(int panel, int group) const {
+    if (kScheme.offset == OffsetKind::Sub8) return bytes(kFields.offsets + group, panel);
+    return hn::ShiftRight<4>(bytes(kFields.scales + group, panel));
+  }
   HWY_INLINE const std::byte* field(int start, int panel) const {
     return header_ + panel * panel_stride_ + start * kLanes;
   }
@@ -157,16 +181,17 @@ class PackedSpan {
   /// A plane's bits for one quad, moved `raise` bits above their place in a code.
   static HWY_INLINE Words plane_bits(const std::byte* words, Plane plane, int quad, int raise = 0) {
     const auto* from = reinterpret_cast<const uint32_t*>(words) + plane.word(quad) * kLanes;
-    const Words word = hn::LoadU(kU32, from);
+    const Words word = load_once(from);
     const int down = plane.shift(quad) - plane.first_bit - raise;
     const Words moved = down >= 0 ? hn::ShiftRightSame(word, down) : hn::ShiftLeftSame(word, -down);
     return plane.width == 8 ? word : moved & hn::Set(kU32, plane.mask() << raise);
   }
 
-  static HWY_INLINE Words levels(const std::byte* words, int quad) {
+  static HWY_INLINE Words levels(const std::byte* words, int quad, int raise) {
     constexpr Plane kLow = Plane::low(kScheme.bits);
     constexpr Plane kHigh = Plane::high(kScheme.bits);
-    const Words low = plane_bits(words, kLow, quad, kScheme.code == CodeKind::Sign ? 1 : 0);
+    const Words low =
+        plane_bits(words, kLow, quad, raise + (kScheme.code == CodeKind::Sign ? 1 : 0));
     if constexpr (kHigh.width > 0) return low | plane_bits(words, kHigh, quad);
     if constexpr (kScheme.code == CodeKind::TableNl || kScheme.code == CodeKind::TableFp4) {
       alignas(16) static constexpr std::array<uint8_t, 16> kTable =
@@ -189,37 +214,62 @@ class UnpackedSpan {
   static constexpr int kQuads = Traits::kStep / kQuad;
 
  public:
+  static constexpr bool kFactors = Traits::kScheme.has_supers() && !Traits::kFoldable;
+  static constexpr int kRaise = 0;
+
   HWY_INLINE void unpack(const PackedSpan<kId>& packed) {
     for (int step = 0; step < kSteps; ++step) {
       packed.prefetch(step);
       for (int panel = 0; panel < kPanels; ++panel) {
         PACKDOT_UNROLL
         for (int quad = 0; quad < kQuads; ++quad) {
-          codes_[step][quad][panel] = packed.codes(panel, step, quad);
+          Codes codes = packed.codes(panel, step, quad);
+          if constexpr (Traits::kFoldable) {
+            const int group = (step * Traits::kStep + quad * kQuad) / Traits::kGroup;
+            codes = codes * hn::BitCast(kU32, packed.factor(panel, group));
+          }
+          codes_[step][quad][panel] = codes;
         }
       }
     }
     for (int panel = 0; panel < kPanels; ++panel) {
       scales_[panel] = packed.scale(panel);
-      for (int group = 0; group < Traits::kGroups; ++group) {
-        if constexpr (Traits::kScheme.has_supers())
+      if constexpr (kFactors) {
+        for (int group = 0; group < Traits::kGroups; ++group)
           factors_[group][panel] = packed.factor(panel, group);
-        if constexpr (Traits::kOffsets) offsets_[group][panel] = packed.offset(panel, group);
+      }
+      if constexpr (Traits::kIntegerOffsets) {
+        offsets_[0][panel] = packed.offset_scale(panel);
+        for (int pair = 0; pair < kPairs; ++pair)
+          offset_pairs_[pair][panel] = packed.offset_pair(panel, pair);
+      } else if constexpr (Traits::kOffsets) {
+        for (int group = 0; group < Traits::kGroups; ++group)
+          offsets_[group][panel] = packed.offset(panel, group);
       }
     }
   }
 
   HWY_INLINE void prefetch(int /*step*/) const {}
-  HWY_INLINE Codes codes(int panel, int step, int quad) const { return codes_[step][quad][panel]; }
+  HWY_INLINE Codes codes(int panel, int step, int quad, int /*raise*/) const {
+    return codes_[step][quad][panel];
+  }
   HWY_INLINE Ints factor(int panel, int group) const { return factors_[group][panel]; }
   HWY_INLINE Floats scale(int panel) const { return scales_[panel]; }
   HWY_INLINE Floats offset(int panel, int group) const { return offsets_[group][panel]; }
+  HWY_INLINE Ints offset_pair(int panel, int pair) const { return offset_pairs_[pair][panel]; }
+  HWY_INLINE Floats offset_scale(int panel) const { return offsets_[0][panel]; }
 
  private:
+  static constexpr int kPairs = Traits::kIntegerOffsets ? Traits::kGroups / 2 : 0;
+  static constexpr int kFloatOffsets = Traits::kIntegerOffsets ? 1
+                                       : Traits::kOffsets      ? Traits::kGroups
+                                                               : 0;
+
   Codes codes_[kSteps][kQuads][kPanels];
   Floats scales_[kPanels];
-  Ints factors_[Traits::kGroups][kPanels];
-  Floats offsets_[Traits::kGroups][kPanels];
+  std::array<Ints[kPanels], kFactors ? Traits::kGroups : 0> factors_;
+  std::array<Floats[kPanels], kFloatOffsets> offsets_;
+  std::array<Ints[kPanels], kPairs> offset_pairs_;
 };
 
 PACKDOT_SIMD_END

@@ -20,6 +20,7 @@ struct Target {
 namespace portable { extern const Target kTarget; }
 namespace avx2 { extern const Target kTarget; }
 namespace avx512 { extern const Target kTarget; }
+namespace neon { extern const Target kTarget; }
 // clang-format on
 
 }  // namespace packdot::cpu
