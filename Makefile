@@ -3,6 +3,7 @@
 #   make          builds build/packdot
 #   make demo     gets a small chat model, quantises it and streams an answer
 #   make test     builds and runs every test
+#   make test-arm cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
 #   make lint     checks formatting, and runs clang-tidy, ruff and mypy
 #   make clean
 #
@@ -19,7 +20,7 @@ python_groups := test $(if $(filter 1,$(ORACLES)),oracles)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
 sources = $(shell find cli include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build configure demo test lint clean
+.PHONY: build configure demo test test-arm lint clean
 .NOTPARALLEL:
 
 build: configure
@@ -46,6 +47,9 @@ test: configure
 	  test "$$PACKDOT_REQUIRE_ALL" != 1; \
 	fi
 
+test-arm:
+	scripts/test-arm -DPACKDOT_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF)
+
 lint: configure
 	@scripts/install-packages lint
 	@scripts/install-python "$(VENV)" lint
@@ -56,4 +60,4 @@ lint: configure
 	run-clang-tidy -quiet -p build -j "$$(nproc)" '\.cpp$$'
 
 clean:
-	rm -rf build build-sanitize .venv
+	rm -rf build build-arm build-sanitize .venv
