@@ -23,6 +23,7 @@ constexpr Command kBenchmarks[] = {
     {"model", "Time a language model's prefill and decode", bench_model_command},
     {"linear", "Time a matrix multiplication on packed weights", bench_linear_command},
     {"attention", "Time one decode step of attention on a KV cache", bench_attention_command},
+    {"memory", "Time the reading of host memory, which bounds decode", bench_memory_command},
 };
 
 std::string json_line(const std::vector<Field>& fields) {

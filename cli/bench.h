@@ -16,6 +16,7 @@ namespace packdot::cli {
 void bench_model_command(Arguments& arguments);
 void bench_linear_command(Arguments& arguments);
 void bench_attention_command(Arguments& arguments);
+void bench_memory_command(Arguments& arguments);
 
 double seconds_of(const std::function<void()>& work);
 

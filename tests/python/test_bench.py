@@ -45,6 +45,13 @@ def test_linear_refuses_before_it_measures(packdot):
     assert "'i8'" in packdot.refusal(*LINEAR, "--type", "q4_0", "--input", "i8", status=2)
 
 
+def test_memory_reports_a_read_rate(packdot):
+    (row,) = objects(packdot("bench", "memory", "--megabytes", 8, "-t", 3, "-r", 1, "--json"))
+    assert row["threads"] == 3
+    assert 0 < row["gigabytes_per_second"] < 1e4
+    assert "--megabytes" in packdot.refusal("bench", "memory", "--megabytes", 0, status=2)
+
+
 def test_synthetic_model_has_the_mix_and_finite_logits(packdot, synthetic, need, tmp_path):
     tensors = {tensor.name: tensor for tensor in need("gguf").GGUFReader(synthetic).tensors}
     assert "output.weight" not in tensors
@@ -84,3 +91,26 @@ def test_compare_runs_both_programs_on_a_synthetic_model(packdot, synthetic, lla
     assert name == "one-layer"
     assert len(cells) == 6
     assert all(float(cell.replace(",", "")) > 0 for cell in cells)
+
+
+def fake_peer(path: Path, rate: str) -> Path:
+    """A llama-bench that decodes at `rate`, a shell expression of its last argument."""
+    line = f'[{{\\"n_prompt\\": 0, \\"avg_ts\\": $(({rate}))}}]'
+    path.write_text(f'#!/bin/sh\nfor last; do :; done\necho "{line}"\n')
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("rate", "shown"), [("3 + last", "4.0"), ("3 - last", "3.0"), ("1 / 0", "fails")]
+)
+def test_compare_shows_the_second_peer_at_its_best(packdot, synthetic, tmp_path, rate, shown):
+    first, second = fake_peer(tmp_path / "first", "2"), fake_peer(tmp_path / "second", rate)
+    command = [sys.executable, COMPARE, first, synthetic, "--ik", second, "--packdot", packdot.path]
+    flags = ["-p", "0", "-n", "1", "-r", "1", "--bandwidth"]
+    table = subprocess.check_output([*command, *flags], encoding="utf-8", timeout=300)
+    _, ours, llama, ratio, ik, _, bandwidth, share = table.splitlines()[2][2:-2].split(" | ")
+    assert (llama, ik) == ("2.0", shown)
+    assert float(ratio) == pytest.approx(float(ours.replace(",", "")) / 2, abs=0.04)
+    assert float(bandwidth) > 0
+    assert share.endswith("%")
