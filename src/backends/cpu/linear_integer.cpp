@@ -74,6 +74,13 @@ class Sums {
   /// Sum i belongs to token i / kPanels and panel i % kPanels.
   static constexpr int kCount = kTokens * kPanels;
 
+  /// With few tokens, the quads of a long run take turns among several sums, so that no fused dot
+  /// waits for the one before. Raised levels must stay below 128.
+  static constexpr int chains(int raise) {
+    if (!kFusedDot || kTokens > 2 || Traits::kRun < kChunk) return 1;
+    return raise == 1 ? 4 : 2;
+  }
+
   HWY_INLINE float* place(int i) const {
     return memory_ + i / kPanels * memory_stride_ + i % kPanels * kLanes;
   }
@@ -87,10 +94,7 @@ class Sums {
     constexpr int kQuads = Traits::kRun / kQuad;
     const int part = step * (Traits::kStep / Traits::kRun) + run;
     const int64_t first = int64_t{part} * Traits::kRun;
-    // With few tokens, quads take turns among several sums, so that none waits for the one before.
-    constexpr int kChains = !kFusedDot || kTokens > 2 || kQuads < kChunkQuads ? 1
-                            : Span::kRaise == 1                               ? 4
-                                                                              : 2;
+    constexpr int kChains = chains(Span::kRaise);
     // With neither a bias nor a factor, a run can go on where the last one stopped.
     constexpr bool kContinues = kFusedDot && Traits::kOffsets && !Span::kFactors;
     typename Dots::Sum dots[kChains][kCount];
@@ -103,14 +107,14 @@ class Sums {
     }
     PACKDOT_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
+      const int chain = quad % kChains;
       typename Dots::Codes codes[kPanels];
       PACKDOT_UNROLL
       for (int panel = 0; panel < kPanels; ++panel)
-        codes[panel] =
-            weights.codes(panel, step, run * kQuads + quad, quad % kChains * Span::kRaise);
+        codes[panel] = weights.codes(panel, step, run * kQuads + quad, chain * Span::kRaise);
       PACKDOT_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        auto& dot = dots[quad % kChains][i];
+        auto& dot = dots[chain][i];
         dot = Dots::add(dot, codes[i % kPanels], input(i, span).codes + first, quad);
       }
     }

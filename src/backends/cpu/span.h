@@ -239,7 +239,7 @@ class UnpackedSpan {
           factors_[group][panel] = packed.factor(panel, group);
       }
       if constexpr (Traits::kIntegerOffsets) {
-        offsets_[0][panel] = packed.offset_scale(panel);
+        offset_scales_[0][panel] = packed.offset_scale(panel);
         for (int pair = 0; pair < kPairs; ++pair)
           offset_pairs_[pair][panel] = packed.offset_pair(panel, pair);
       } else if constexpr (Traits::kOffsets) {
@@ -257,19 +257,19 @@ class UnpackedSpan {
   HWY_INLINE Floats scale(int panel) const { return scales_[panel]; }
   HWY_INLINE Floats offset(int panel, int group) const { return offsets_[group][panel]; }
   HWY_INLINE Ints offset_pair(int panel, int pair) const { return offset_pairs_[pair][panel]; }
-  HWY_INLINE Floats offset_scale(int panel) const { return offsets_[0][panel]; }
+  HWY_INLINE Floats offset_scale(int panel) const { return offset_scales_[0][panel]; }
 
  private:
   static constexpr int kPairs = Traits::kIntegerOffsets ? Traits::kGroups / 2 : 0;
-  static constexpr int kFloatOffsets = Traits::kIntegerOffsets ? 1
-                                       : Traits::kOffsets      ? Traits::kGroups
-                                                               : 0;
+  static constexpr int kFloatOffsets = Traits::kOffsets && kPairs == 0 ? Traits::kGroups : 0;
 
   Codes codes_[kSteps][kQuads][kPanels];
   Floats scales_[kPanels];
+  // What a scheme does not use takes no room in the cache.
   std::array<Ints[kPanels], kFactors ? Traits::kGroups : 0> factors_;
   std::array<Floats[kPanels], kFloatOffsets> offsets_;
   std::array<Ints[kPanels], kPairs> offset_pairs_;
+  std::array<Floats[kPanels], kPairs == 0 ? 0 : 1> offset_scales_;
 };
 
 PACKDOT_SIMD_END

@@ -19,6 +19,8 @@ class CpuTarget : public OnEveryDevice {};
 INSTANTIATE_TEST_SUITE_P(, CpuTarget, testing::ValuesIn(kCpuBackend.list()), device_name);
 
 constexpr int64_t kCols = 1280;
+/// The most tokens that are never divided among tasks. Every target unpacks a tile for so many.
+constexpr int64_t kUndivided = 63;
 
 Tensor view(std::vector<float>& values, int64_t cols) {
   return {values.data(), DType::F32, std::ssize(values) / cols, cols};
@@ -72,6 +74,9 @@ TEST_P(CpuTarget, ATokensResultDependsOnNeitherBatchNorThreads) {
     const PackedMatrix packed = random_matrix(format.format, kRows, kCols, 1);
     const std::vector<float> together = multiply(three, three.load(packed), x);
     const Matrix weights = one.load(packed);
+    EXPECT_EQ(multiply(one, weights, x.slice_rows(0, kUndivided)),
+              std::vector(together.begin(), together.begin() + kUndivided * kRows))
+        << format.name;
     for (const int64_t m : {0, 41, 66}) {
       const auto row = together.begin() + m * kRows;
       EXPECT_EQ(multiply(one, weights, x.slice_rows(m, 1)), std::vector(row, row + kRows))
@@ -99,7 +104,7 @@ TEST_P(CpuTarget, ActivationsThatAreNotFiniteSpoilTheirTokenAlone) {
 /// Equal activations quantise to ±127 exactly, and equal bytes give a group the same extreme code
 /// throughout, so the 16-bit sums reach their limits.
 TEST_P(CpuTarget, ExtremeCodesDoNotOverflow) {
-  std::vector<float> x(9 * kCols, 1.0F);
+  std::vector<float> x(kUndivided * kCols, 1.0F);
   std::fill_n(x.begin(), 4 * kCols, -1.0F);
   for (const FormatInfo& format : all_formats()) {
     if (format.block_elements == 1 && format.block_bytes > 0) continue;
