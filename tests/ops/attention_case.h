@@ -164,7 +164,15 @@ class Bounds {
     const float scale = test.scale != 0 ? test.scale : 1 / std::sqrt(static_cast<float>(size_));
     // With q = 0 every probability is exactly 1, and the lse counts the keys.
     const bool rounds = precision.half_operands && test.q_size > 0;
-    const double noise = kSigmas * (rounds ? rounding_noise(DType::F16) : 0x1p-19);
+    const auto narrow = [](const PageFormat& format) {
+      return format.mode == PageMode::Affine && format.bits <= 4;
+    };
+    // A factor is off by 2^-16 of the largest, about twice the usual one, and meets up to 2.
+    const bool rounds_factors =
+        precision.int16_page_factors && (narrow(batch.key_format) || narrow(batch.value_format));
+    const double noise = kSigmas * (rounds           ? rounding_noise(DType::F16)
+                                    : rounds_factors ? 0x1p-14 / std::sqrt(3.0)
+                                                     : 0x1p-19);
     lse_ = Array::of(DType::F32, batch.q.rows, test.heads, [&](int64_t m, int64_t head) {
       double energy = 0;
       for (int64_t d = 0; d < size_; ++d) energy += std::pow(batch.q.at(m, head * size_ + d), 2);

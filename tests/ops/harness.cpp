@@ -78,7 +78,8 @@ double rounding_noise(DType type) { return unit_roundoff(type) / std::sqrt(3.0);
 
 Precision Precision::of(const Device& device) {
   const std::string name = device.info().name;
-  if (name.starts_with("cpu")) return {.int8_activations = true};
+  if (name.starts_with("cpu"))
+    return {.int8_activations = true, .int16_page_factors = name.starts_with("cpu:avx")};
   if (name.starts_with("cuda")) return {.half_operands = true};
   check(name == "reference", "the precision of {} is not stated", name);
   return {};

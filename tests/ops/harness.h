@@ -29,6 +29,9 @@ struct Precision {
   /// Activations, group scales, offsets and decoded weights are each rounded to bf16, or to f16 for
   /// F16 and F32 weights. Attention rounds q and the probabilities to f16.
   bool half_operands = false;
+  /// Attention on affine pages of up to 4 bits rounds q or the probabilities, times the page's
+  /// scales, to 16-bit integers.
+  bool int16_page_factors = false;
 
   static Precision of(const Device& device);
 };

@@ -19,8 +19,8 @@ struct PackedBlock {
 class PackedSoftmax {
  public:
   PackedSoftmax(const Attention& op, Workspace& workspace)
-      : keys_(shape_of(op.cache, op.packed.key_format), workspace),
-        values_(shape_of(op.cache, op.packed.value_format), workspace),
+      : keys_(shape_of(op.cache, op.packed.key_format), workspace, true),
+        values_(shape_of(op.cache, op.packed.value_format), workspace, true),
         page_tokens_(op.cache.page_tokens),
         queries_(take_vectors(keys_.channels(), workspace)),
         scores_(take_vectors(std::max(keys_.tokens(), values_.tokens()), workspace)),

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/multiply.h"
+#include "backends/cpu/page_pairs.h"
 #include "backends/cpu/page_strips.h"
 #include "formats/kv/decode.h"
 #include "formats/kv/transforms.h"
@@ -62,6 +63,23 @@ Kernels choose_kernels(const PageFormat& format) {
 
 #endif
 
+/// Null where there is none.
+template <int kWidth = kLanes>
+PageReader::Kernel rounding_combine([[maybe_unused]] const kv::PageLayout& layout) {
+#if defined(PACKDOT_AVX2) || defined(PACKDOT_AVX512)
+  const PageFormat& format = layout.format;
+  if (format.mode != PageMode::Affine || layout.rows % 2 != 0) return nullptr;
+  if (format.group % (4 * kWidth) == 0) {
+    if (format.bits == 2) return PairLoop<2, kWidth>::template combine<>;
+    if (format.bits == 3) return PairLoop<3, kWidth>::template combine<>;
+    if (format.bits == 4) return PairLoop<4, kWidth>::template combine<>;
+  } else if constexpr (kWidth > 8) {
+    return rounding_combine<kWidth / 2>(layout);
+  }
+#endif
+  return nullptr;
+}
+
 /// Turns [rows, groups] into [groups, kChunkRows], for a whole number of vectors of rows.
 void transpose(const float* from, int rows, int groups, float* to) {
   for (int row = 0; row < rows; row += kLanes, from += groups * kLanes) {
@@ -87,8 +105,10 @@ bool is_plain_float(const PageFormat& format) {
 
 }  // namespace
 
-PageReader::PageReader(const PageShape& shape, Workspace& workspace) : layout_(shape) {
+PageReader::PageReader(const PageShape& shape, Workspace& workspace, bool may_round)
+    : layout_(shape) {
   std::tie(dot_, combine_) = choose_kernels(layout_.format);
+  if (const Kernel quicker = rounding_combine(layout_); quicker && may_round) combine_ = quicker;
   const int64_t factors = dot_ != nullptr ? layout_.groups * kChunkRows : 0;
   const int64_t basis = layout_.fixed_basis() ? layout_.format.rank * layout_.format.group : 0;
   scratch_ = workspace.own<float>(std::max<int64_t>(factors, layout_.padded_cols()) + kLanes);
@@ -127,8 +147,7 @@ void PageReader::score(const PageBytes& page, int tokens, Vectors queries, Vecto
                        int count) const {
   if (layout_.format.per_channel) return combine(page, layout_.rows, queries, logits, count);
   if (!layout_.low_rank()) return dot(page, tokens, queries, logits, count);
-  for (int64_t line = 0; line < layout_.bytes; line += kCacheLine)
-    __builtin_prefetch(page.next + line);
+  for (int64_t line = 0; line < layout_.bytes; line += kCacheLine) prefetch_page(page.next + line);
   for (int q = 0; q < count; ++q) score_low_rank(page, tokens, queries[q], logits[q]);
 }
 
@@ -235,7 +254,7 @@ void PageReader::widen_factors(const PageBytes& page, Array array, int first, in
   const auto padded_rows = static_cast<int>(round_up(rows, kLanes));
   float* const widened = groups == 1 ? to : scratch_;
   for (int i = 0; i < padded_rows * groups; i += kLanes) {
-    __builtin_prefetch(factors.at(i) + (page.next - page.bytes));
+    prefetch_page(factors.at(i) + (page.next - page.bytes));
     store(i < factors.size ? factors.get(i) : splat(0), widened + i);
   }
   if (groups > 1) transpose(widened, padded_rows, groups, to);

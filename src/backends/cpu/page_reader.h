@@ -47,7 +47,8 @@ class PageReader {
  public:
   using Kernel = void (*)(const Chunk& chunk, Vectors in, Vectors out, int queries);
 
-  PageReader(const PageShape& shape, Workspace& workspace);
+  /// `may_round` lets the products of an operand and a page's scales be rounded to 16 bits.
+  PageReader(const PageShape& shape, Workspace& workspace, bool may_round = false);
 
   /// The format, and how it is read.
   std::string description() const;

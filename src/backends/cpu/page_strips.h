@@ -13,7 +13,7 @@
 
 PACKDOT_SIMD_BEGIN
 
-inline constexpr int kChunkRows = 64;
+inline constexpr int kChunkRows = 128;
 
 /// Up to kChunkRows rows of a page, all in one segment. A value is scale · decoded + bias.
 struct Chunk {
@@ -30,6 +30,9 @@ struct Chunk {
   const std::byte* tables;
   int64_t table_stride;  ///< bytes from one group's table to the next
 };
+
+/// The next page is a whole page's work away, so the second-level cache is near enough.
+HWY_INLINE void prefetch_page(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
 
 #if HWY_TARGET != HWY_SCALAR
 
@@ -166,6 +169,31 @@ struct Numbers {
   }
 };
 
+/// Multiplies `in` by one group's scales, and returns its product with the group's biases.
+HWY_INLINE float scale_factors(const Chunk& chunk, int group, const float* in, float* scaled) {
+  const float* const scales = chunk.scales + group * kChunkRows;
+  const float* const biases = chunk.biases + group * kChunkRows;
+  Floats shift = splat(0);
+  for (int row = 0, rows = chunk.rows; row < rows; row += kLanes) {
+    const Floats factor = load(in + row);
+    store(factor * load(scales + row), scaled + row);
+    shift = hn::MulAdd(factor, load(biases + row), shift);
+  }
+  return sum_of(shift);
+}
+
+template <int kWidth, bool kInterleaved>
+HWY_INLINE void add_strip(Strip<kWidth> strip, float* to) {
+  const FloatTag<kWidth> floats;
+  if constexpr (kInterleaved) {
+    float ordered[4 * kWidth];
+    hn::StoreInterleaved4(strip[0], strip[1], strip[2], strip[3], floats, ordered);
+    for (int i = 0; i < 4; ++i) strip[i] = hn::LoadU(floats, ordered + i * kWidth);
+  }
+  for (int i = 0; i < 4; ++i, to += kWidth)
+    hn::StoreU(hn::LoadU(floats, to) + strip[i], floats, to);
+}
+
 template <class Decoder>
 class StripLoops {
   static constexpr int kWidth = Decoder::kWidth;
@@ -198,7 +226,7 @@ class StripLoops {
                                          ptrdiff_t to_next_page) {
     PACKDOT_UNROLL
     for (int line = 0; line < Decoder::kBytes; line += kCacheLine)
-      __builtin_prefetch(from + to_next_page + line);
+      prefetch_page(from + to_next_page + line);
     return decoder(from);
   }
 
@@ -210,15 +238,6 @@ class StripLoops {
       for (int i = 0; i < 4; ++i) strip[i] = hn::LoadU(kTag, from + i * kWidth);
     }
     return strip;
-  }
-
-  static HWY_INLINE void add_in_column_order(Strip<kWidth> strip, float* to) {
-    if constexpr (Decoder::kInterleaved) {
-      float ordered[kColumns];
-      hn::StoreInterleaved4(strip[0], strip[1], strip[2], strip[3], kTag, ordered);
-      for (int i = 0; i < 4; ++i) strip[i] = hn::LoadU(kTag, ordered + i * kWidth);
-    }
-    for (int i = 0; i < 4; ++i, to += kWidth) hn::StoreU(hn::LoadU(kTag, to) + strip[i], kTag, to);
   }
 
   /// Adds up each of `rows` runs of kWidth floats. Halving them all together takes three
@@ -283,15 +302,7 @@ class StripLoops {
       HWY_ALIGN float factors[kQueries][kChunkRows];
       float shifts[kQueries];
       PACKDOT_UNROLL
-      for (int q = 0; q < kQueries; ++q) {
-        Floats shift = splat(0);
-        for (int row = 0; row < chunk.rows; row += kLanes) {
-          const Floats factor = load(in[q] + row);
-          store(factor * load(chunk.scales + group * kChunkRows + row), factors[q] + row);
-          shift = hn::MulAdd(factor, load(chunk.biases + group * kChunkRows + row), shift);
-        }
-        shifts[q] = sum_of(shift);
-      }
+      for (int q = 0; q < kQueries; ++q) shifts[q] = scale_factors(chunk, group, in[q], factors[q]);
       for (int strip = 0; strip < chunk.group / kColumns; ++strip) {
         Strip<kWidth> sums[kQueries];
         PACKDOT_UNROLL
@@ -313,7 +324,8 @@ class StripLoops {
             sums[q][i] =
                 hn::MulAdd(sums[q][i], hn::Set(kTag, Decoder::weight(i)), hn::Set(kTag, shifts[q]));
           }
-          add_in_column_order(sums[q], out[q] + group * chunk.group + strip * kColumns);
+          add_strip<kWidth, Decoder::kInterleaved>(sums[q],
+                                                   out[q] + group * chunk.group + strip * kColumns);
         }
       }
     }
