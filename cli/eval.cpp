@@ -26,7 +26,7 @@ void print(const std::vector<Figure>& figures, bool json) {
       members += fmt::format("{}\"{}\": {}", members.empty() ? "" : ", ", name,
                              std::isfinite(value) ? fmt::format("{}", value) : "null");
     } else {
-      fmt::print("{:<22}{:.8g}\n", name, value);
+      fmt::print("{:<30}{:.8g}\n", name, value);
     }
   }
   if (json) fmt::print("{{{}}}\n", members);
@@ -96,6 +96,8 @@ void eval_command(Arguments& arguments) {
       {"kv_bytes_per_token", static_cast<double>(model.kv_bytes_per_token())}};
   if (compare) {
     figures.insert(figures.end(), {{"reference_perplexity", result.reference_perplexity},
+                                   {"reference_kv_bytes_per_token",
+                                    static_cast<double>(reference->kv_bytes_per_token())},
                                    {"kl_divergence", result.kl_divergence},
                                    {"top1_agreement", result.top1_agreement}});
   }
