@@ -12,3 +12,11 @@ add_subdirectory(runtime)
 add_subdirectory(io)
 add_subdirectory(text)
 add_subdirectory(models)
+
+# A program may include every public header at once, and needs no other folder for it.
+file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/packdot/*.h)
+list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"")
+list(JOIN headers "\n" includes)
+file(CONFIGURE OUTPUT public_headers.cpp CONTENT "@includes@\n" @ONLY)
+add_library(public_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/public_headers.cpp)
+target_include_directories(public_headers PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -94,7 +94,7 @@ enum class Relevance : uint8_t {
 
 /// Which pages one query attends to. A count of 0 turns its rule off, and if no rule selects a
 /// page, all are selected.
-struct Shortlist {
+struct ShortlistRules {
   int64_t sink = 0;    ///< the pages that hold a position below this
   int64_t recent = 0;  ///< the pages that hold one of this many last positions
   int top_k = 0;       ///< this many of the other pages, by relevance; the first wins a tie
@@ -141,13 +141,13 @@ class PageAttention {
 
   /// One number for each page. A sketch larger than 4 has to score the pages.
   std::vector<float> relevance(std::span<const float> query, std::span<const KvPage> keys,
-                               const Shortlist& shortlist, KvTrace* trace = nullptr);
+                               const ShortlistRules& shortlist, KvTrace* trace = nullptr);
   /// Indices in `keys`, ascending. The query may be empty when top_k is 0.
   std::vector<size_t> select(std::span<const float> query, std::span<const KvPage> keys,
-                             const Shortlist& shortlist, KvTrace* trace = nullptr);
+                             const ShortlistRules& shortlist, KvTrace* trace = nullptr);
   /// The output over the selected pages.
   std::vector<float> attend_shortlist(std::span<const float> query, const HeadPages& head,
-                                      const Shortlist& shortlist, KvTrace* trace = nullptr);
+                                      const ShortlistRules& shortlist, KvTrace* trace = nullptr);
 
   /// Uploads pages ahead of their use, which would otherwise do it.
   void prepare(std::span<const KvPage> pages, KvTrace* trace = nullptr);

@@ -1,6 +1,6 @@
 packdot_layer(runtime
   SOURCES backends.cpp device.cpp kv_options.cpp page_pool.cpp
-          kv/attention.cpp kv/page_cache.cpp kv/page_reader.cpp kv/shortlist.cpp kv/steps.cpp
+          kv/attention.cpp kv/page_cache.cpp kv/page_call.cpp kv/shortlist.cpp kv/steps.cpp
           kv/trace.cpp
   USES packdot_cpu packdot_reference)
 

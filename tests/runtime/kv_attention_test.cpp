@@ -141,7 +141,7 @@ TEST_P(kv_attention, MixAddsTheAccumulator) {
 
 TEST_P(kv_attention, AShortlistReadsOnlyItsPagesAndScoresEachOnce) {
   const HeadPages head = pages(20);
-  const Shortlist shortlist = {.sink = 1, .recent = 9, .top_k = 5, .refine_k = 2};
+  const ShortlistRules shortlist = {.sink = 1, .recent = 9, .top_k = 5, .refine_k = 2};
   HeadPages chosen;
   for (const size_t i : PageAttention(device()).select(query_, head.keys, shortlist)) {
     chosen.keys.push_back(head.keys[i]);
@@ -169,7 +169,7 @@ TEST_P(kv_attention, DerivedStatisticsAreExactForPagesOfOneToken) {
   const AttentionResult dense = expected(query_, head);
   PageAttention attention(device());
   for (const Relevance relevance : {Relevance::Envelope, Relevance::Sketch}) {
-    const Shortlist shortlist = {.top_k = 1, .relevance = relevance, .approximate_rest = true};
+    const ShortlistRules shortlist = {.top_k = 1, .relevance = relevance, .approximate_rest = true};
     EXPECT_TRUE(same_sums(attention.relevance(query_, head.keys, shortlist), dense.logits));
     EXPECT_TRUE(same_sums(attention.attend_shortlist(query_, head, shortlist), dense.output));
   }
@@ -244,12 +244,13 @@ TEST_P(kv_attention, RefusalsLeaveTheCacheAndTheTrace) {
   EXPECT_TRUE(
       refuses([&] { attention.select({}, head.keys, {.top_k = 1}, &trace); }, "needs a query"));
   EXPECT_TRUE(refuses([&] { attention.relevance(weights, head.keys, {}, &trace); }, "[1, 50]"));
-  const std::pair<Shortlist, const char*> shortlists[] = {{{.sink = -1}, "sink"},
-                                                          {{.recent = -1}, "recent"},
-                                                          {{.top_k = -1}, "top_k"},
-                                                          {{.refine_k = -1}, "refine_k"},
-                                                          {{.relevance = Relevance{2}}, "unknown"},
-                                                          {{.sketch_size = 0}, "sketch_size"}};
+  const std::pair<ShortlistRules, const char*> shortlists[] = {
+      {{.sink = -1}, "sink"},
+      {{.recent = -1}, "recent"},
+      {{.top_k = -1}, "top_k"},
+      {{.refine_k = -1}, "refine_k"},
+      {{.relevance = Relevance{2}}, "unknown"},
+      {{.sketch_size = 0}, "sketch_size"}};
   for (const auto& each : shortlists) {
     EXPECT_TRUE(refuses([&] { attention.attend_shortlist(query_, head, each.first, &trace); },
                         each.second));

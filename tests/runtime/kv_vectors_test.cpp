@@ -89,7 +89,7 @@ TEST_P(kv_attention_vectors, EachHeadAndEachQuery) {
   });
 }
 
-Shortlist shortlist_of(const nlohmann::json& run) {
+ShortlistRules shortlist_of(const nlohmann::json& run) {
   return {.sink = run.at("sink"),
           .recent = run.at("recent"),
           .top_k = run.at("top_k"),
@@ -106,7 +106,7 @@ TEST_P(kv_attention_vectors, Shortlists) {
     PageAttention attention(device());
     for (int64_t run = 0; run < file.number("runs"); ++run) {
       const std::string name = fmt::format("run.{}", run);
-      const Shortlist shortlist = shortlist_of(file.json(name));
+      const ShortlistRules shortlist = shortlist_of(file.json(name));
       const std::vector<float> relevance = file.floats(name + ".relevance");
       const std::vector<float> output = file.floats(name + ".output");
       const auto selected = file.elements<uint8_t>(name + ".selected");

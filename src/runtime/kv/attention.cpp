@@ -56,7 +56,7 @@ class Arguments {
     }
   }
 
-  void shortlist(const Shortlist& rules, std::span<const float> query) const {
+  void shortlist(const ShortlistRules& rules, std::span<const float> query) const {
     const auto at_least = [&](std::string_view name, int64_t value, int least) {
       check(value >= least, "{}: {} must be at least {}, not {}", call_, name, least, value);
     };
@@ -85,11 +85,11 @@ class Arguments {
 };
 
 /// Calls `step` with each KV head and its queries.
-void for_each_head(kv::PageReader& reader, QueryRows queries, std::span<const HeadPages> heads,
+void for_each_head(kv::PageCall& call, QueryRows queries, std::span<const HeadPages> heads,
                    auto step) {
   for (const HeadPages& head : heads) {
-    reader.hold(head.keys, head.ready_logits);
-    reader.hold(head.values);
+    call.hold(head.keys, head.ready_logits);
+    call.hold(head.values);
   }
   const size_t size = queries.values.size() / heads.size();
   for (size_t i = 0; i < heads.size(); ++i) {
@@ -113,11 +113,11 @@ void check_kernels(const Device& device) {
 struct PageAttention::State {
   kv::PageCache cache;
 
-  /// Gives `work` a reader, and adds to the trace only if it returns.
-  auto call(KvTrace* trace, auto work) {
-    kv::PageReader reader(cache, trace);
-    auto result = work(reader);
-    reader.report();
+  /// Gives `work` a PageCall, and adds to the trace only if it returns.
+  auto run(KvTrace* trace, auto work) {
+    kv::PageCall call(cache, trace);
+    auto result = work(call);
+    call.report();
     return result;
   }
 };
@@ -133,9 +133,9 @@ PageAttention::~PageAttention() = default;
 
 std::vector<float> PageAttention::score(QueryRows queries, Pages keys, KvTrace* trace) {
   Arguments("score").scoring(queries, keys);
-  return state_->call(trace, [&](kv::PageReader& reader) {
-    reader.hold(keys);
-    return reader.score(queries, keys);
+  return state_->run(trace, [&](kv::PageCall& call) {
+    call.hold(keys);
+    return call.score(queries, keys);
   });
 }
 
@@ -146,11 +146,11 @@ std::vector<float> PageAttention::mix(QueryRows weights, Pages values,
   arguments.matrix("the weights", weights, kv::tokens_of(values));
   const int64_t cols = values[0].head_size();
   if (!accumulator.empty()) arguments.matrix("the accumulator", {accumulator, weights.rows}, cols);
-  return state_->call(trace, [&](kv::PageReader& reader) {
+  return state_->run(trace, [&](kv::PageCall& call) {
     std::vector<float> sums(accumulator.begin(), accumulator.end());
     sums.resize(weights.rows * cols);
-    reader.hold(values);
-    reader.mix(weights, values, sums);
+    call.hold(values);
+    call.mix(weights, values, sums);
     return sums;
   });
 }
@@ -158,13 +158,13 @@ std::vector<float> PageAttention::mix(QueryRows weights, Pages values,
 AttentionResult PageAttention::attend(QueryRows queries, std::span<const HeadPages> heads,
                                       KvTrace* trace) {
   Arguments("attend").step(queries, heads);
-  return state_->call(trace, [&](kv::PageReader& reader) {
-    ++reader.counts().steps[heads.size() > 1   ? "grouped"
-                            : queries.rows > 1 ? "multi_query"
-                                               : "single_query"];
+  return state_->run(trace, [&](kv::PageCall& call) {
+    ++call.counts().steps[heads.size() > 1   ? "grouped"
+                          : queries.rows > 1 ? "multi_query"
+                                             : "single_query"];
     AttentionResult result;
-    for_each_head(reader, queries, heads, [&](QueryRows own, const HeadPages& head) {
-      kv::attend_head(reader, own, head, result);
+    for_each_head(call, queries, heads, [&](QueryRows own, const HeadPages& head) {
+      kv::attend_head(call, own, head, result);
     });
     return result;
   });
@@ -174,12 +174,12 @@ std::vector<float> PageAttention::attend_streaming(QueryRows queries,
                                                    std::span<const HeadPages> heads,
                                                    KvTrace* trace) {
   Arguments("attend_streaming").step(queries, heads);
-  return state_->call(trace, [&](kv::PageReader& reader) {
-    ++reader.counts().steps["streaming"];
+  return state_->run(trace, [&](kv::PageCall& call) {
+    ++call.counts().steps["streaming"];
     std::vector<float> output;
-    for_each_head(reader, queries, heads, [&](QueryRows own, const HeadPages& head) {
+    for_each_head(call, queries, heads, [&](QueryRows own, const HeadPages& head) {
       kv::RunningSoftmax softmax(own);
-      softmax.add(reader, head);
+      softmax.add(call, head);
       softmax.finish(output);
     });
     return output;
@@ -187,44 +187,45 @@ std::vector<float> PageAttention::attend_streaming(QueryRows queries,
 }
 
 std::vector<float> PageAttention::relevance(std::span<const float> query, Pages keys,
-                                            const Shortlist& shortlist, KvTrace* trace) {
+                                            const ShortlistRules& shortlist, KvTrace* trace) {
   Arguments arguments("relevance");
   arguments.shortlist(shortlist, query);
   arguments.scoring({query}, keys);
-  return state_->call(trace, [&](kv::PageReader& reader) {
-    return kv::Shortlister(reader, query, keys, shortlist).relevance();
+  return state_->run(trace, [&](kv::PageCall& call) {
+    return kv::Shortlister(call, query, keys, shortlist).relevance();
   });
 }
 
 std::vector<size_t> PageAttention::select(std::span<const float> query, Pages keys,
-                                          const Shortlist& shortlist, KvTrace* trace) {
+                                          const ShortlistRules& shortlist, KvTrace* trace) {
   Arguments arguments("select");
   arguments.shortlist(shortlist, query);
   arguments.pages(keys, PageKind::Key);
   if (!query.empty()) arguments.matrix("the query", {query}, keys[0].head_size());
-  return state_->call(trace, [&](kv::PageReader& reader) {
+  return state_->run(trace, [&](kv::PageCall& call) {
     kv::ReadyLogits ready;
-    return kv::Shortlister(reader, query, keys, shortlist).select(ready);
+    return kv::Shortlister(call, query, keys, shortlist).select(ready);
   });
 }
 
 std::vector<float> PageAttention::attend_shortlist(std::span<const float> query,
                                                    const HeadPages& head,
-                                                   const Shortlist& shortlist, KvTrace* trace) {
+                                                   const ShortlistRules& shortlist,
+                                                   KvTrace* trace) {
   Arguments arguments("attend_shortlist");
   arguments.shortlist(shortlist, query);
   arguments.step({query}, {&head, 1});
-  return state_->call(trace, [&](kv::PageReader& reader) {
-    ++reader.counts().steps["shortlist"];
-    return kv::Shortlister(reader, query, head.keys, shortlist).attend(head);
+  return state_->run(trace, [&](kv::PageCall& call) {
+    ++call.counts().steps["shortlist"];
+    return kv::Shortlister(call, query, head.keys, shortlist).attend(head);
   });
 }
 
 void PageAttention::prepare(Pages pages, KvTrace* trace) {
-  kv::PageReader reader(state_->cache, trace);
-  reader.hold(pages);
-  for (const KvPage& page : pages) reader.fetch(page);
-  reader.report();
+  kv::PageCall call(state_->cache, trace);
+  call.hold(pages);
+  for (const KvPage& page : pages) call.fetch(page);
+  call.report();
 }
 
 void PageAttention::release(Pages pages) {

@@ -71,8 +71,8 @@ void Shortlister::score(std::span<const size_t> indices, ReadyLogits& ready) {
   for (const size_t i : indices) {
     if (!ready.contains(i)) pages.push_back(keys_[i]);
   }
-  reader_.hold(pages);
-  const std::vector<float> logits = reader_.score({query_}, pages);
+  call_.hold(pages);
+  const std::vector<float> logits = call_.score({query_}, pages);
   auto next = logits.begin();
   for (const size_t i : indices) {
     if (ready.contains(i)) continue;
@@ -132,10 +132,10 @@ std::vector<float> Shortlister::attend(const HeadPages& head) {
     chosen.keys.push_back(head.keys[i]);
     chosen.values.push_back(head.values[i]);
   }
-  reader_.hold(chosen.keys, chosen.ready_logits);
-  reader_.hold(chosen.values);
+  call_.hold(chosen.keys, chosen.ready_logits);
+  call_.hold(chosen.values);
   RunningSoftmax softmax({query_});
-  softmax.add(reader_, chosen);
+  softmax.add(call_, chosen);
 
   std::vector<float> mean(query_.size());
   for (size_t i = 0; rules_.approximate_rest && i < keys_.size(); ++i) {

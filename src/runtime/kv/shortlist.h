@@ -4,15 +4,15 @@
 #include <span>
 #include <vector>
 
-#include "runtime/kv/page_reader.h"
+#include "runtime/kv/page_call.h"
 
 namespace packdot::kv {
 
 /// Chooses pages for one query. Its arguments have been checked, and outlive it.
 class Shortlister {
  public:
-  Shortlister(PageReader& reader, std::span<const float> query, Pages keys, const Shortlist& rules)
-      : reader_(reader), query_(query), keys_(keys), rules_(rules) {}
+  Shortlister(PageCall& call, std::span<const float> query, Pages keys, const ShortlistRules& rules)
+      : call_(call), query_(query), keys_(keys), rules_(rules) {}
 
   /// Computed on first use.
   const std::vector<float>& relevance();
@@ -25,10 +25,10 @@ class Shortlister {
   /// Adds to `ready` the logits of those of these pages that lack them.
   void score(std::span<const size_t> indices, ReadyLogits& ready);
 
-  PageReader& reader_;
+  PageCall& call_;
   std::span<const float> query_;
   Pages keys_;
-  const Shortlist& rules_;
+  const ShortlistRules& rules_;
   std::vector<float> relevance_;
 };
 

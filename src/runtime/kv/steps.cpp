@@ -23,12 +23,12 @@ double exponentiate(std::span<float> logits, float peak) {
 
 }  // namespace
 
-void attend_head(PageReader& reader, QueryRows queries, const HeadPages& head,
+void attend_head(PageCall& call, QueryRows queries, const HeadPages& head,
                  AttentionResult& result) {
-  std::vector<float> weights = reader.score(queries, head.keys, head.ready_logits);
+  std::vector<float> weights = call.score(queries, head.keys, head.ready_logits);
   result.logits.insert(result.logits.end(), weights.begin(), weights.end());
   {
-    const StageScope scope(reader.counts(), &KvTrace::softmax, std::ssize(head.keys));
+    const StageScope scope(call.counts(), &KvTrace::softmax, std::ssize(head.keys));
     for (int64_t query = 0; query < queries.rows; ++query) {
       const std::span<float> row = row_of(weights, queries.rows, query);
       const auto total = static_cast<float>(exponentiate(row, std::ranges::max(row)));
@@ -37,8 +37,8 @@ void attend_head(PageReader& reader, QueryRows queries, const HeadPages& head,
   }
   result.weights.insert(result.weights.end(), weights.begin(), weights.end());
   result.output.resize(result.output.size() + queries.values.size());
-  reader.mix({weights, queries.rows}, head.values,
-             std::span(result.output).last(queries.values.size()));
+  call.mix({weights, queries.rows}, head.values,
+           std::span(result.output).last(queries.values.size()));
 }
 
 RunningSoftmax::RunningSoftmax(QueryRows queries)
@@ -47,20 +47,20 @@ RunningSoftmax::RunningSoftmax(QueryRows queries)
       totals_(queries.rows),
       sums_(queries.values.size()) {}
 
-void RunningSoftmax::add(PageReader& reader, const HeadPages& head) {
+void RunningSoftmax::add(PageCall& call, const HeadPages& head) {
   for (size_t first = 0; first < head.keys.size(); first += kMostRunPages) {
     const size_t count = std::min(kMostRunPages, head.keys.size() - first);
     std::vector<float> weights =
-        reader.score(queries_, Pages(head.keys).subspan(first, count), head.ready_logits, first);
+        call.score(queries_, Pages(head.keys).subspan(first, count), head.ready_logits, first);
     {
-      const StageScope scope(reader.counts(), &KvTrace::softmax, static_cast<int64_t>(count));
+      const StageScope scope(call.counts(), &KvTrace::softmax, static_cast<int64_t>(count));
       for (size_t query = 0; query < peaks_.size(); ++query) {
         const std::span<float> row = row_of(weights, peaks_.size(), query);
         raise_peak(query, std::ranges::max(row));
         totals_[query] += exponentiate(row, peaks_[query]);
       }
     }
-    reader.mix({weights, queries_.rows}, Pages(head.values).subspan(first, count), sums_);
+    call.mix({weights, queries_.rows}, Pages(head.values).subspan(first, count), sums_);
   }
 }
 

@@ -5,20 +5,19 @@
 #include <span>
 #include <vector>
 
-#include "runtime/kv/page_reader.h"
+#include "runtime/kv/page_call.h"
 
 namespace packdot::kv {
 
 /// Appends this head's rows to each array of `result`.
-void attend_head(PageReader& reader, QueryRows queries, const HeadPages& head,
-                 AttentionResult& result);
+void attend_head(PageCall& call, QueryRows queries, const HeadPages& head, AttentionResult& result);
 
 /// A softmax-weighted sum for each query, to which tokens are added in any order.
 class RunningSoftmax {
  public:
   explicit RunningSoftmax(QueryRows queries);
 
-  void add(PageReader& reader, const HeadPages& head);
+  void add(PageCall& call, const HeadPages& head);
   /// Adds `tokens` tokens with one logit and one value, for the only query.
   void add_alike(int tokens, float logit, std::span<const float> value);
   /// Appends [queries, head_size] to `output`.

@@ -1,4 +1,4 @@
-#include "runtime/kv/page_reader.h"
+#include "runtime/kv/page_call.h"
 
 #include <algorithm>
 
@@ -42,24 +42,24 @@ int64_t tokens_of(Pages pages) {
   return tokens;
 }
 
-PageReader::PageReader(PageCache& cache, KvTrace* trace)
+PageCall::PageCall(PageCache& cache, KvTrace* trace)
     : cache_(cache), trace_(trace), counts_{.timed = trace != nullptr && trace->timed} {}
 
-void PageReader::hold(Pages pages, const ReadyLogits& ready) {
+void PageCall::hold(Pages pages, const ReadyLogits& ready) {
   for (size_t i = 0; i < pages.size(); ++i) {
     if (ready.contains(i) || held_.contains(pages[i].id())) continue;
     if (auto hit = cache_.find(pages[i], counts_)) held_.emplace(pages[i].id(), std::move(*hit));
   }
 }
 
-PreparedPage PageReader::fetch(const KvPage& page) {
+PreparedPage PageCall::fetch(const KvPage& page) {
   const auto found = held_.find(page.id());
   return found != held_.end() ? found->second : cache_.fetch(page, counts_);
 }
 
 template <class Product>
-std::vector<float> PageReader::launch(QueryRows input, Pages pages, int64_t cols,
-                                      KvTrace::Stage KvTrace::*stage) {
+std::vector<float> PageCall::launch(QueryRows input, Pages pages, int64_t cols,
+                                    KvTrace::Stage KvTrace::*stage) {
   std::vector<PreparedPage> prepared;
   PageRun run = {pages[0].header().shape};
   for (const KvPage& page : pages) run.pages.push_back(prepared.emplace_back(fetch(page)).bytes);
@@ -87,8 +87,8 @@ std::vector<float> PageReader::launch(QueryRows input, Pages pages, int64_t cols
   return result;
 }
 
-std::vector<float> PageReader::score(QueryRows queries, Pages keys, const ReadyLogits& ready,
-                                     size_t first) {
+std::vector<float> PageCall::score(QueryRows queries, Pages keys, const ReadyLogits& ready,
+                                   size_t first) {
   const int64_t tokens = tokens_of(keys);
   std::vector<float> logits(queries.rows * tokens);
   for (float* column = logits.data(); !keys.empty();) {
@@ -107,7 +107,7 @@ std::vector<float> PageReader::score(QueryRows queries, Pages keys, const ReadyL
   return logits;
 }
 
-void PageReader::mix(QueryRows weights, Pages values, std::span<float> sums) {
+void PageCall::mix(QueryRows weights, Pages values, std::span<float> sums) {
   const int64_t tokens = std::ssize(weights.values) / weights.rows;
   std::vector<float> slice;
   for (const float* column = weights.values.data(); !values.empty();) {
@@ -123,7 +123,7 @@ void PageReader::mix(QueryRows weights, Pages values, std::span<float> sums) {
   }
 }
 
-void PageReader::report() {
+void PageCall::report() {
   if (trace_ != nullptr) *trace_ += counts_;
 }
 

@@ -20,10 +20,10 @@ using ReadyLogits = std::map<size_t, std::vector<float>>;
 int64_t tokens_of(Pages pages);
 
 /// Runs the kernels of one call, whose arguments have been checked, over runs of like pages.
-class PageReader {
+class PageCall {
  public:
   /// `trace` may be null.
-  PageReader(PageCache& cache, KvTrace* trace);
+  PageCall(PageCache& cache, KvTrace* trace);
 
   /// Keeps those that are on the device there until the call ends. Done for all its pages at the
   /// start, this stops its misses from evicting what would have been its hits.
