@@ -70,7 +70,7 @@ class SharedBasis {
 };
 
 /// Each mode reads only the fields that name it.
-struct EncodeOptions {
+struct PageEncodeOptions {
   bool statistics = false;  ///< keep PageStatistics of the original values, for shortlisting
 
   int refine_steps = 6;  ///< Lut
@@ -105,7 +105,7 @@ class KvPage {
   /// Compresses `values`, [tokens, head_size]. Refuses a value that is not finite or that would
   /// overflow a stored f16.
   static KvPage encode(const PageHeader& header, std::span<const float> values,
-                       const EncodeOptions& options = {});
+                       const PageEncodeOptions& options = {});
   /// Copies and checks what arrays() gave. Their shapes set the rank and the segment count. With
   /// `basis`, the page shares that one and needs no "basis" array.
   static KvPage from_arrays(const PageHeader& header, const PageArrays& arrays,

@@ -13,7 +13,7 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 class kv_page : public testing::Test {
  protected:
-  KvPage encode(std::string_view format, const EncodeOptions& options = {}) const {
+  KvPage encode(std::string_view format, const PageEncodeOptions& options = {}) const {
     return KvPage::encode(header_of(format, 13, 50), values_, options);
   }
 
@@ -22,7 +22,7 @@ class kv_page : public testing::Test {
 };
 
 double error_of(std::string_view format, std::span<const float> values,
-                const EncodeOptions& options = {}) {
+                const PageEncodeOptions& options = {}) {
   return rms_error(KvPage::encode(header_of(format, 64, 128), values, options).decode(), values);
 }
 

@@ -32,8 +32,8 @@ PageFormat requested_format(const nlohmann::json& request, const PageFormat& res
   return format;
 }
 
-EncodeOptions requested_options(const nlohmann::json& request, const KvPage& stored) {
-  const EncodeOptions usual;
+PageEncodeOptions requested_options(const nlohmann::json& request, const KvPage& stored) {
+  const PageEncodeOptions usual;
   return {.statistics = stored.arrays().contains("stat_min"),
           .refine_steps = request.value("refine_steps", usual.refine_steps),
           .tanh = request.value("preconditioner", "") == "tanh",

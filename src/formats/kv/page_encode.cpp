@@ -49,7 +49,7 @@ Errors errors_of(const PageShape& shape, std::span<const float> values,
                     relative[static_cast<size_t>(std::ceil(place))], place - std::floor(place))};
 }
 
-void check_options(const EncodeOptions& options) {
+void check_options(const PageEncodeOptions& options) {
   check(options.refine_steps >= 0, "encode: refine_steps must be at least 0, not {}",
         options.refine_steps);
   check(options.tanh_strength >= 1e-3F && options.tanh_strength <= 1e3F,
@@ -63,7 +63,7 @@ void check_options(const EncodeOptions& options) {
 
 class Encoder {
  public:
-  Encoder(std::span<const float> values, const EncodeOptions& options)
+  Encoder(std::span<const float> values, const PageEncodeOptions& options)
       : values_(values), options_(options) {}
 
   Page encode(const PageHeader& header) const {
@@ -136,7 +136,7 @@ class Encoder {
   }
 
   std::span<const float> values_;
-  const EncodeOptions& options_;
+  const PageEncodeOptions& options_;
 };
 
 }  // namespace
@@ -155,7 +155,7 @@ SharedBasis SharedBasis::fit(const PageShape& shape, std::span<const float> keys
 }
 
 KvPage KvPage::encode(const PageHeader& header, std::span<const float> values,
-                      const EncodeOptions& options) {
+                      const PageEncodeOptions& options) {
   const kv::PageLayout layout(header.shape);
   kv::check_matrix("encode", "the values", values, layout.tokens, layout.head_size);
   check_options(options);
