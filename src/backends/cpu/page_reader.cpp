@@ -34,22 +34,21 @@ Kernels kernels_of() {
   return {StripLoops<Decoder>::template dot<>, StripLoops<Decoder>::template combine<>};
 }
 
-template <template <int, int> class Decoder, int kWidth>
+template <template <int, int> class Decoder, int kRows>
 Kernels kernels_for_bits(int bits) {
-  if (bits == 2) return kernels_of<Decoder<2, kWidth> >();
-  return bits == 3 ? kernels_of<Decoder<3, kWidth> >() : kernels_of<Decoder<4, kWidth> >();
+  if (bits == 2) return kernels_of<Decoder<2, kRows> >();
+  return bits == 3 ? kernels_of<Decoder<3, kRows> >() : kernels_of<Decoder<4, kRows> >();
 }
 
-template <int kWidth = kLanes>
+template <int kRows = 1>
 Kernels kernels_for_codes(const PageFormat& format) {
-  if (format.group % (4 * kWidth) != 0) {
-    // The usual group of 32 fills only half of the widest vectors.
-    if constexpr (kWidth > 8) return kernels_for_codes<kWidth / 2>(format);
+  if (format.group % (4 * kLanes / kRows) != 0) {
+    if constexpr (kLanes / kRows > 8) return kernels_for_codes<2>(format);
     return {};
   }
-  if (format.mode != PageMode::Affine) return kernels_for_bits<Lookup, kWidth>(format.bits);
-  return format.bits == 8 ? kernels_of<Levels<8, kWidth> >()
-                          : kernels_for_bits<Levels, kWidth>(format.bits);
+  if (format.mode != PageMode::Affine) return kernels_for_bits<Lookup, kRows>(format.bits);
+  return format.bits == 8 ? kernels_of<Levels<8, kRows> >()
+                          : kernels_for_bits<Levels, kRows>(format.bits);
 }
 
 Kernels choose_kernels(const PageFormat& format) {
@@ -112,12 +111,11 @@ PageReader::PageReader(const PageShape& shape, Workspace& workspace, bool may_ro
   const int64_t factors = dot_ != nullptr ? layout_.groups * kChunkRows : 0;
   const int64_t basis = layout_.fixed_basis() ? layout_.format.rank * layout_.format.group : 0;
   scratch_ = workspace.own<float>(std::max<int64_t>(factors, layout_.padded_cols()) + kLanes);
-  scales_ = workspace.own<float>(factors);
+  scales_ = workspace.own<float>(factors + kLanes);
   biases_ = workspace.own<float>(factors);
   basis_ = workspace.own<float>(basis);
   if (scratch_ == nullptr) return;  // the workspace is only being measured
   // These stay, in a format that stores none.
-  std::fill_n(scales_, factors, 1.0F);
   std::fill_n(biases_, factors, 0.0F);
   if (basis > 0) kv::fixed_basis(layout_.format, std::span(basis_, basis));
 }
@@ -225,12 +223,22 @@ Chunk PageReader::chunk_at(const PageBytes& page, int first, int rows) const {
   const int segment = lut ? layout_.segment_of(first) : 0;
   const int count =
       std::min(kChunkRows, std::min(rows, lut ? layout_.segment_start(segment + 1) : rows) - first);
-  if (layout_.has(Array::Scales)) widen_factors(page, Array::Scales, first, count, scales_);
+  if (layout_.has(Array::Scales)) {
+    widen_factors(page, Array::Scales, first, count, scales_);
+  } else {
+    for (int row = 0; row < count; row += kLanes) {
+      const Floats ones = hn::IfThenElseZero(hn::FirstN(kF32, count - row), splat(1));
+      for (int group = 0; group < layout_.groups; ++group)
+        store(ones, scales_ + group * kChunkRows + row);
+    }
+  }
   if (layout_.has(Array::Bias)) widen_factors(page, Array::Bias, first, count, biases_);
   if (format.symmetric) {
     const Floats lowest = splat(static_cast<float>(1 - (1 << (format.bits - 1))));
-    for (int i = 0; i < layout_.groups * kChunkRows; i += kLanes)
-      store(load(scales_ + i) * lowest, biases_ + i);
+    for (int group = 0; group < layout_.groups; ++group) {
+      for (int i = group * kChunkRows; i < group * kChunkRows + count; i += kLanes)
+        store(load(scales_ + i) * lowest, biases_ + i);
+    }
   }
   const int64_t table_bytes = lut ? 2 << format.bits : 0;
   const Array data = format.mode == PageMode::Escape ? Array::Escape : Array::Payload;

@@ -1,5 +1,6 @@
 // The inner loops of PageReader. A decoder turns the bytes of a strip, which is four vectors' worth
-// of one row, into floats; each of the two loops serves every decoder.
+// of one row, into floats; each of the two loops serves every decoder. Where a group is too short
+// for that, as 32 codes are with AVX-512, the halves of each vector come from two rows.
 //
 // A lane takes four neighbouring codes, so vector i of a strip holds its columns i, i + 4, and so
 // on. That spares all shuffles in the loops: the short float operands are reordered instead.
@@ -7,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "backends/cpu/page_reader.h"
 #include "core/math.h"
@@ -66,104 +68,107 @@ HWY_INLINE hn::Vec<IntTag<kWidth>> load_quads(const std::byte* from) {
   }
 }
 
-/// Codes that stand for themselves. Each is masked where it lies, and `weight` undoes that.
-template <int kBits, int kLanesUsed>
-struct Levels {
-  static constexpr int kWidth = kLanesUsed;
-  static constexpr int kBytes = kWidth * kBits / 2;
+/// What the decoders of codes have in common.
+template <int kBits, int kStripRows>
+struct Codes {
+  static constexpr int kRows = kStripRows;
+  static constexpr int kBytes = kLanes / kRows * kBits / 2;  ///< in one row
   static constexpr bool kInterleaved = true;
 
+  static HWY_INLINE Ints quads_at(const std::byte* row, const std::byte* second_row) {
+    if constexpr (kRows == 1) {
+      return load_quads<kBits, kLanes>(row);
+    } else {
+      return hn::Combine(kI32, load_quads<kBits, kLanes / kRows>(second_row),
+                         load_quads<kBits, kLanes / kRows>(row));
+    }
+  }
+};
+
+/// Codes that stand for themselves. Each is masked where it lies, and `weight` undoes that.
+template <int kBits, int kRows>
+struct Levels : Codes<kBits, kRows> {
   static constexpr float weight(int i) { return i * kBits == 24 ? 1 : 1.0F / (1 << i * kBits); }
 
   explicit Levels(const std::byte* /*table*/) {}
 
-  HWY_INLINE Strip<kWidth> operator()(const std::byte* from) const {
-    const IntTag<kWidth> ints;
-    const auto quads = load_quads<kBits, kWidth>(from);
-    Strip<kWidth> strip;
+  HWY_INLINE Strip<kLanes> operator()(const std::byte* row, const std::byte* second_row) const {
+    const Ints quads = this->quads_at(row, second_row);
+    Strip<kLanes> strip;
     PACKDOT_UNROLL
     for (int i = 0; i < 4; ++i) {
       // In place, the top byte would read as signed.
-      const auto code = i * kBits == 24
-                            ? hn::ShiftRight<24>(quads) & hn::Set(ints, 0xFF)
-                            : quads & hn::Set(ints, ((1 << kBits) - 1) << (i * kBits % 24));
-      strip[i] = hn::ConvertTo(FloatTag<kWidth>(), code);
+      const Ints code = i * kBits == 24
+                            ? hn::ShiftRight<24>(quads) & hn::Set(kI32, 0xFF)
+                            : quads & hn::Set(kI32, ((1 << kBits) - 1) << (i * kBits % 24));
+      strip[i] = hn::ConvertTo(kF32, code);
     }
     return strip;
   }
 };
 
 /// Codes that index a table, which is held in registers.
-template <int kBits, int kLanesUsed>
-class Lookup {
+template <int kBits, int kRows>
+class Lookup : public Codes<kBits, kRows> {
  public:
-  static constexpr int kWidth = kLanesUsed;
-  static constexpr int kBytes = kWidth * kBits / 2;
-  static constexpr bool kInterleaved = true;
-
   static constexpr float weight(int /*i*/) { return 1; }
 
   explicit Lookup(const std::byte* table) {
-    float levels[kParts * kWidth] = {};
-    if constexpr (kNativeF16) {
-      const hn::CappedTag<float, 1 << kBits> floats;
-      const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
-      for (size_t i = 0; i < 1 << kBits; i += hn::Lanes(floats)) {
-        const auto* from = reinterpret_cast<const hwy::float16_t*>(table) + i;
-        hn::StoreU(hn::PromoteTo(floats, hn::LoadU(halves, from)), floats, levels + i);
-      }
-    } else {
-      for (int i = 0; i < 1 << kBits; ++i) levels[i] = load_float(table, DType::F16, i);
-    }
-    for (int i = 0; i < kParts; ++i) parts_[i] = hn::LoadU(FloatTag<kWidth>(), levels + i * kWidth);
+    std::byte padded[2 * kParts * kLanes];
+    for (size_t i = 0; i < sizeof(padded); i += 2 << kBits)
+      std::copy_n(table, 2 << kBits, padded + i);
+    for (int i = 0; i < kParts; ++i) parts_[i] = load(padded + 2 * i * kLanes, DType::F16);
   }
 
-  HWY_INLINE Strip<kWidth> operator()(const std::byte* from) const {
-    const auto quads = load_quads<kBits, kWidth>(from);
+  HWY_INLINE Strip<kLanes> operator()(const std::byte* row, const std::byte* second_row) const {
+    const Ints quads = this->quads_at(row, second_row);
     return {find(quads), find(hn::ShiftRight<kBits>(quads)), find(hn::ShiftRight<2 * kBits>(quads)),
             find(hn::ShiftRight<3 * kBits>(quads))};
   }
 
  private:
-  static constexpr int kEntries = std::min(1 << kBits, kWidth);  ///< in one register
-  static constexpr int kParts = (1 << kBits) / kEntries;
+  static constexpr int kParts = std::max((1 << kBits) / kLanes, 1);
 
   /// Looks among `kCount` registers, starting with `kFirst`.
   template <int kFirst = 0, int kCount = kParts>
-  HWY_INLINE hn::Vec<FloatTag<kWidth>> find(hn::Vec<IntTag<kWidth>> code) const {
-    const FloatTag<kWidth> floats;
-    const IntTag<kWidth> ints;
+  HWY_INLINE Floats find(Ints code) const {
     if constexpr (kCount == 1) {
-      const auto lane = code & hn::Set(ints, kEntries - 1);
-      return hn::TableLookupLanes(parts_[kFirst], hn::IndicesFromVec(floats, lane));
+      // A short table is repeated to fill the register, and x86 ignores the higher bits of an
+      // index.
+#if HWY_TARGET <= HWY_AVX2
+      return hn::TableLookupLanes(parts_[kFirst], {code.raw});
+#else
+      return hn::TableLookupLanes(parts_[kFirst],
+                                  hn::IndicesFromVec(kF32, code & hn::Set(kI32, kLanes - 1)));
+#endif
     } else {
       constexpr int kHalf = kCount / 2;
-      const auto upper = hn::RebindMask(floats, hn::TestBit(code, hn::Set(ints, kHalf * kEntries)));
+      const auto upper = hn::RebindMask(kF32, hn::TestBit(code, hn::Set(kI32, kHalf * kLanes)));
       return hn::IfThenElse(upper, find<kFirst + kHalf, kHalf>(code), find<kFirst, kHalf>(code));
     }
   }
 
-  hn::Vec<FloatTag<kWidth>> parts_[kParts];
+  Floats parts_[kParts];
 };
 
 /// The elements of an escape page, in their own order.
 template <EscapeType kType>
 struct Numbers {
-  static constexpr int kWidth = kLanes;
-  static constexpr int kBytes = 4 * kWidth * kv::element_bytes(kType);
+  static constexpr int kRows = 1;
+  static constexpr int kBytes = 4 * kLanes * kv::element_bytes(kType);
   static constexpr bool kInterleaved = false;
 
   static constexpr float weight(int /*i*/) { return 1; }
 
   explicit Numbers(const std::byte* /*table*/) {}
 
-  HWY_INLINE Strip<kWidth> operator()(const std::byte* from) const {
-    Strip<kWidth> strip;
+  HWY_INLINE Strip<kLanes> operator()(const std::byte* row, const std::byte* /*second_row*/) const {
+    Strip<kLanes> strip;
     PACKDOT_UNROLL
-    for (int i = 0; i < 4; ++i, from += kBytes / 4) {
+    for (int i = 0; i < 4; ++i, row += kBytes / 4) {
       strip[i] = kType == EscapeType::Int8
-                     ? hn::ConvertTo(kF32, load_ints<int8_t>(from))
-                     : load(from, kType == EscapeType::F16 ? DType::F16 : DType::F32);
+                     ? hn::ConvertTo(kF32, load_ints<int8_t>(row))
+                     : load(row, kType == EscapeType::F16 ? DType::F16 : DType::F32);
     }
     return strip;
   }
@@ -196,7 +201,8 @@ HWY_INLINE void add_strip(Strip<kWidth> strip, float* to) {
 
 template <class Decoder>
 class StripLoops {
-  static constexpr int kWidth = Decoder::kWidth;
+  static constexpr int kRows = Decoder::kRows;
+  static constexpr int kWidth = kLanes / kRows;
   static constexpr int kColumns = 4 * kWidth;
   /// Four vectors for each query must stay in registers, beside the strip and its constants.
   static constexpr int kMostQueries = kRegisters / 8;
@@ -222,12 +228,36 @@ class StripLoops {
   }
 
  private:
-  static HWY_INLINE Strip<kWidth> decode(const Decoder& decoder, const std::byte* from,
-                                         ptrdiff_t to_next_page) {
+  /// A last row without a partner is read twice, and the scale after it is 0.
+  static HWY_INLINE Strip<kLanes> decode(const Decoder& decoder, const Chunk& chunk,
+                                         const std::byte* from, int row) {
     PACKDOT_UNROLL
     for (int line = 0; line < Decoder::kBytes; line += kCacheLine)
-      prefetch_page(from + to_next_page + line);
-    return decoder(from);
+      prefetch_page(from + chunk.to_next_page + line);
+    return decoder(from, from + (row + 1 < chunk.rows ? chunk.row_stride : 0));
+  }
+
+  /// Gives each row's lanes that row's factor. It may read a whole vector.
+  static HWY_INLINE Floats spread(const float* factors) {
+    if constexpr (kRows == 1) return splat(*factors);
+    const Ints rows = hn::ShiftRight<std::countr_zero(unsigned{kWidth})>(hn::Iota(kI32, 0));
+    return hn::TableLookupLanes(load(factors), hn::IndicesFromVec(kF32, rows));
+  }
+
+  static HWY_INLINE Floats for_each_row(hn::Vec<FloatTag<kWidth>> part) {
+    if constexpr (kRows == 1) {
+      return part;
+    } else {
+      return hn::Combine(kF32, part, part);
+    }
+  }
+
+  static HWY_INLINE hn::Vec<FloatTag<kWidth>> sum_of_rows(Floats parts) {
+    if constexpr (kRows == 1) {
+      return parts;
+    } else {
+      return hn::LowerHalf(kTag, parts) + hn::UpperHalf(kTag, parts);
+    }
   }
 
   static HWY_INLINE Strip<kWidth> load_in_strip_order(const float* from) {
@@ -265,29 +295,30 @@ class StripLoops {
       const float* const scales = chunk.scales + group * kChunkRows;
       const float* const biases = chunk.biases + group * kChunkRows;
       for (int strip = 0; strip < chunk.group / kColumns; ++strip) {
-        Strip<kWidth> factors[kQueries];
+        Strip<kLanes> factors[kQueries];
         PACKDOT_UNROLL
         for (int q = 0; q < kQueries; ++q) {
-          Strip<kWidth>& own = factors[q];
-          own = load_in_strip_order(in[q] + group * chunk.group + strip * kColumns);
+          const Strip<kWidth> own =
+              load_in_strip_order(in[q] + group * chunk.group + strip * kColumns);
           const Floats total =
               splat(hn::GetLane(hn::SumOfLanes(kTag, (own[0] + own[1]) + (own[2] + own[3]))));
           for (int row = 0; row < padded_rows; row += kLanes)
             store(hn::MulAdd(total, load(biases + row), load(out[q] + row)), out[q] + row);
           PACKDOT_UNROLL
-          for (int i = 1; i < 4; ++i) own[i] = own[i] * hn::Set(kTag, Decoder::weight(i));
+          for (int i = 0; i < 4; ++i)
+            factors[q][i] = for_each_row(own[i]) * splat(Decoder::weight(i));
         }
         const std::byte* from = chunk.data + group * chunk.group_stride + strip * Decoder::kBytes;
-        for (int row = 0; row < chunk.rows; ++row, from += chunk.row_stride) {
-          const Strip<kWidth> values = decode(decoder, from, chunk.to_next_page);
-          const auto scale = hn::Set(kTag, scales[row]);
+        for (int row = 0; row < chunk.rows; row += kRows, from += kRows * chunk.row_stride) {
+          const Strip<kLanes> values = decode(decoder, chunk, from, row);
+          const Floats scale = spread(scales + row);
           PACKDOT_UNROLL
           for (int q = 0; q < kQueries; ++q) {
-            auto sum = values[0] * factors[q][0];
+            Floats sum = values[0] * factors[q][0];
             PACKDOT_UNROLL
             for (int i = 1; i < 4; ++i) sum = hn::MulAdd(values[i], factors[q][i], sum);
             float* const run = runs[q] + row * kWidth;
-            hn::Store(hn::MulAdd(sum, scale, hn::Load(kTag, run)), kTag, run);
+            store(hn::MulAdd(sum, scale, load(run)), run);
           }
         }
       }
@@ -299,32 +330,33 @@ class StripLoops {
   static HWY_NOINLINE void combine_for(const Chunk chunk, Vectors in, Vectors out) {
     for (int group = 0; group < chunk.groups; ++group) {
       const Decoder decoder(chunk.tables + group * chunk.table_stride);
-      HWY_ALIGN float factors[kQueries][kChunkRows];
+      HWY_ALIGN float factors[kQueries][kChunkRows + kLanes];
       float shifts[kQueries];
       PACKDOT_UNROLL
       for (int q = 0; q < kQueries; ++q) shifts[q] = scale_factors(chunk, group, in[q], factors[q]);
       for (int strip = 0; strip < chunk.group / kColumns; ++strip) {
-        Strip<kWidth> sums[kQueries];
+        Strip<kLanes> sums[kQueries];
         PACKDOT_UNROLL
-        for (Strip<kWidth>& own : sums) own.fill(hn::Zero(kTag));
+        for (Strip<kLanes>& own : sums) own.fill(splat(0));
         const std::byte* from = chunk.data + group * chunk.group_stride + strip * Decoder::kBytes;
-        for (int row = 0; row < chunk.rows; ++row, from += chunk.row_stride) {
-          const Strip<kWidth> values = decode(decoder, from, chunk.to_next_page);
+        for (int row = 0; row < chunk.rows; row += kRows, from += kRows * chunk.row_stride) {
+          const Strip<kLanes> values = decode(decoder, chunk, from, row);
           PACKDOT_UNROLL
           for (int q = 0; q < kQueries; ++q) {
-            const auto factor = hn::Set(kTag, factors[q][row]);
+            const Floats factor = spread(factors[q] + row);
             PACKDOT_UNROLL
             for (int i = 0; i < 4; ++i) sums[q][i] = hn::MulAdd(factor, values[i], sums[q][i]);
           }
         }
         PACKDOT_UNROLL
         for (int q = 0; q < kQueries; ++q) {
+          Strip<kWidth> values;
           PACKDOT_UNROLL
           for (int i = 0; i < 4; ++i) {
-            sums[q][i] =
-                hn::MulAdd(sums[q][i], hn::Set(kTag, Decoder::weight(i)), hn::Set(kTag, shifts[q]));
+            values[i] = hn::MulAdd(sum_of_rows(sums[q][i]), hn::Set(kTag, Decoder::weight(i)),
+                                   hn::Set(kTag, shifts[q]));
           }
-          add_strip<kWidth, Decoder::kInterleaved>(sums[q],
+          add_strip<kWidth, Decoder::kInterleaved>(values,
                                                    out[q] + group * chunk.group + strip * kColumns);
         }
       }
