@@ -29,6 +29,9 @@ struct KvOptions {
   int sink = 0;    ///< first tokens that stay f16
   std::vector<LayerFormats> layers;  ///< those that differ from the rest
   Shortlist shortlist;
+  /// In place of a shortlist: keeps an FP4 index of the keys, by which each token picks this many
+  /// blocks of 128 to attend to, besides the first and its own. 0: no index.
+  int sparse = 0;
 };
 
 /// "compact", or the name of a page format for both keys and values, in any letter case.

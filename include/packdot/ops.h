@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "packdot/indexer.h"
 #include "packdot/kv_format.h"
 #include "packdot/matrix.h"
 #include "packdot/tensor.h"
@@ -87,15 +88,27 @@ struct QkNormRope {
   Norm k_norm;
 };
 
+/// How a KvPages stores its rows. Only Attention takes more than unscaled F16.
+enum class KvCoding : uint8_t {
+  Float,  ///< F16 or BF16, D columns
+  E4m3,   ///< U8, D columns
+  Nvfp4,  ///< U8, D / 2 columns of codes as in an index vector, with D a multiple of 16
+};
+
 /// One layer's pool of cache pages. Head h of token t in page p is row
 /// (p · kv_heads + h) · page_tokens + t. Rows that hold no token may hold anything, NaN included.
 struct KvPages {
-  Tensor keys;    ///< F16 [pages · kv_heads · page_tokens, D], contiguous, with D at most 256
-  Tensor values;  ///< shaped like keys
+  Tensor keys;    ///< [pages · kv_heads · page_tokens, D], contiguous, with D at most 256
+  Tensor values;  ///< of the same shape and type
   int kv_heads = 1;
   int page_tokens = 64;  ///< a power of two, at least 16
+  KvCoding coding = KvCoding::Float;
+  Tensor key_scales;  ///< U8 [keys.rows, D / 16] of E4M3, contiguous; just for Nvfp4
+  Tensor value_scales;
+  float key_tensor_scale = 1.0F;  ///< multiplies every key
+  float value_tensor_scale = 1.0F;
 
-  int64_t head_size() const { return keys.cols; }
+  int64_t head_size() const { return coding == KvCoding::Nvfp4 ? 2 * keys.cols : keys.cols; }
   int64_t pages() const { return keys.rows / (int64_t{kv_heads} * page_tokens); }
 };
 
@@ -128,6 +141,14 @@ struct KvCompress {
   Tensor targets;  ///< [1, M]
 };
 
+/// The keys of S sequences, as running totals and one list of pages. A sequence's entries are
+/// clamped to the list, and its length to what they span.
+struct RaggedPages {
+  Tensor key_starts;   ///< [1, S + 1]; the differences are the lengths
+  Tensor page_starts;  ///< [1, S + 1]: where each sequence's entries start in `pages`
+  Tensor pages;        ///< [1, N]; sequences may share pages
+};
+
 /// Softmax attention for a ragged batch of S sequences, whose keys are already in the cache.
 ///
 /// Sequence s owns the rows query_starts[s] to query_starts[s + 1] - 1, which are its last tokens:
@@ -149,11 +170,16 @@ struct Attention {
   float scale = 0.0F;   ///< multiplies q · k; 0 stands for 1/√D
   bool causal = true;
   PackedPages packed;   ///< optional
-  Tensor packed_table;  ///< shaped like page_table
+  Tensor packed_table;  ///< shaped like page_table, or like ragged.pages
   int exact_pages = 0;
-  /// [M, kv_heads · k], optional: the only pages that a token's queries see in each KV head, by
-  /// their places in the sequence. Others, such as -1, are skipped. None may appear twice.
+  /// [M, lists · k], optional: the only blocks that a token's queries see, by their places in the
+  /// sequence and in any order. Others, such as -1, are skipped. None may appear twice in a list.
   Tensor selected;
+  bool list_per_head = false;  ///< a token has a list for each query head, not for each KV head
+  int block_pages = 1;         ///< pages in a block
+  RaggedPages ragged;          ///< optional, in place of page_table and lengths
+  /// [1, S], optional, and only when causal: query i sees the first query_offsets[s] + i + 1 keys.
+  Tensor query_offsets;
 };
 
 /// Ranks the pages of a ragged batch, as in Attention, for TopBlocks: a page gets the largest q · k
@@ -167,6 +193,49 @@ struct PageRelevance {
   Tensor query_starts;  ///< [1, S + 1]
   Tensor valid;         ///< [1, M]
   Tensor y;             ///< F32 [kv_heads · B, M]
+};
+
+/// Makes index vectors. One that has fewer than 128 elements is padded with zeros, as are
+/// preordered scales. Values that are not finite give unspecified codes.
+struct IndexQuantize {
+  Tensor x;        ///< [M, H · summed · D], with D at most 128
+  IndexVectors y;  ///< M rows of H
+  IndexFormat format;
+  float tensor_scale = 1.0F;  ///< nvfp4 stores x divided by this
+  int summed = 1;             ///< each vector is the f32 sum of this many adjacent heads
+};
+
+/// Quantises token m as IndexQuantize does, and stores it at slots[m] = page · 128 + t. A slot
+/// outside the pool skips the token. Keys that are ranked together need the same tensor scale.
+struct IndexAppend {
+  Tensor k;      ///< [M, index.heads · D], with D at most 128
+  Tensor slots;  ///< [1, M]
+  IndexPages index;
+  IndexFormat format;
+  float tensor_scale = 1.0F;
+};
+
+/// Copies scales from one layout to the other, with zeros as padding.
+struct ReorderScales {
+  Tensor x;
+  Tensor y;
+  IndexFormat format;  ///< of y
+};
+
+/// y[h · B + j, m] is the largest dot product of head h of query m with the keys that it sees in
+/// block j of its sequence, or -inf if it sees none. Which it sees is as in Attention. Sums within
+/// a group are exact. A NaN scale on the query or on such a key gives an unspecified score.
+struct BlockScores {
+  IndexVectors q;    ///< M rows of H; head h reads key head h / (H / index.heads)
+  IndexPages index;  ///< one page is one block
+  IndexFormat format;
+  Tensor query_starts;  ///< [1, S + 1]
+  RaggedPages ragged;
+  Tensor y;  ///< F32 [H · B, M]; blocks from B on are left out
+  bool causal = false;
+  Tensor query_offsets;  ///< [1, S], optional, and only when causal
+  /// [1, M], optional, written: the number of blocks up to each query's last key, for TopBlocks.
+  Tensor valid;
 };
 
 /// For each head and query, lists k of the first valid[m] blocks in ascending order, then -1: the
@@ -206,6 +275,7 @@ struct MixPages {
 };
 
 using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
-                        Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages>;
+                        Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
+                        IndexQuantize, IndexAppend, ReorderScales, BlockScores>;
 
 }  // namespace packdot

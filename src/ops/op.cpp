@@ -4,17 +4,22 @@
 #include <bit>
 #include <variant>
 
+#include "formats/fp4.h"
 #include "formats/kv/layout.h"
 #include "ops/backend.h"
+#include "ops/index_checks.h"
 #include "ops/operands.h"
 
 namespace packdot {
 namespace {
 
 constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
-    "linear",         "rms_norm",     "swiglu",      "embed",     "gather_rows",
-    "argmax",         "qk_norm_rope", "kv_append",   "attention", "kv_compress",
-    "page_relevance", "top_blocks",   "score_pages", "mix_pages"};
+    "linear",         "rms_norm",       "swiglu",      "embed",     "gather_rows",
+    "argmax",         "qk_norm_rope",   "kv_append",   "attention", "kv_compress",
+    "page_relevance", "top_blocks",     "score_pages", "mix_pages", "index_quantize",
+    "index_append",   "reorder_scales", "block_scores"};
+
+constexpr int kMostBlockPages = 1 << 16;
 
 /// One overload for each op.
 class OpChecker : Operands {
@@ -96,7 +101,7 @@ class OpChecker : Operands {
   }
 
   void operator()(const KvAppend& op) {
-    pages(op.cache);
+    plain_pages(op.cache);
     const int64_t width = op.cache.kv_heads * op.cache.head_size();
     reads({"k", &op.k, kAny, width});
     reads({"v", &op.v, op.k.rows, width});
@@ -106,20 +111,23 @@ class OpChecker : Operands {
   }
 
   void operator()(const Attention& op) {
-    pages(op.cache);
-    reads(keys_of(op.cache));
-    reads(values_of(op.cache));
-    const int64_t heads = ragged_batch(op, op.cache.head_size(), op.cache.kv_heads);
+    const bool packed = op.packed.keys || op.packed.values || op.packed_table;
+    if (packed) plain_pages(op.cache);
+    coded_pages(op.cache);
+    const int64_t heads = queries(op.q, op.cache.head_size(), op.cache.kv_heads);
     require(std::isfinite(op.scale), "scale must be finite, not {}", op.scale);
-    indices("lengths", op.lengths, op.page_table.rows);
-    if (op.packed.keys || op.packed.values || op.packed_table) {
+    check_offsets(*this, op.query_offsets, op.causal, sequences(op));
+    if (packed) {
+      const Tensor& table = exact_table(op);
       for (const Operand& operand : packed_pages(op.packed, op.cache)) reads(operand);
-      reads({"packed_table", &op.packed_table, op.page_table.rows, op.page_table.cols, DType::I32});
+      reads({"packed_table", &op.packed_table, table.rows, table.cols, DType::I32});
       require(op.exact_pages >= 0, "exact_pages must be at least 0, not {}", op.exact_pages);
     }
     if (op.selected) {
       reads({"selected", &op.selected, op.q.rows, kAny, DType::I32});
-      whole_heads("selected", op.selected, op.cache.kv_heads);
+      whole_heads("selected", op.selected, lists_of(op));
+      require(op.block_pages > 0 && op.block_pages <= kMostBlockPages,
+              "block_pages must be 1 to {}, not {}", kMostBlockPages, op.block_pages);
     }
     writes({"y", &op.y, op.q.rows, op.q.cols});
     writes({.name = "lse",
@@ -131,7 +139,7 @@ class OpChecker : Operands {
   }
 
   void operator()(const KvCompress& op) {
-    pages(op.cache);
+    plain_pages(op.cache);
     reads(keys_of(op.cache));
     reads(values_of(op.cache));
     indices("sources", op.sources, kAny);
@@ -145,7 +153,8 @@ class OpChecker : Operands {
     head_size(op.bounds.cols / 2);
     require(op.kv_heads > 0, "kv_heads must be positive, not {}", op.kv_heads);
     whole_rows("bounds", op.bounds, op.kv_heads);
-    ragged_batch(op, op.bounds.cols / 2, op.kv_heads);
+    queries(op.q, op.bounds.cols / 2, op.kv_heads);
+    page_table(op);
     indices("valid", op.valid, op.q.rows);
     writes({"y", &op.y, op.kv_heads * op.page_table.cols, op.q.rows, DType::F32});
   }
@@ -153,7 +162,7 @@ class OpChecker : Operands {
   void operator()(const TopBlocks& op) {
     reads({"scores", &op.scores, kAny, kAny, DType::F32});
     require(op.heads > 0, "heads must be positive, not {}", op.heads);
-    whole_rows("scores", op.scores, op.heads);
+    if (op.scores.rows > 0) whole_rows("scores", op.scores, op.heads);
     if (op.valid) indices("valid", op.valid, op.scores.cols);
     writes({"y", &op.y, op.scores.cols, kAny, DType::I32});
     whole_heads("y", op.y, op.heads);
@@ -179,6 +188,9 @@ class OpChecker : Operands {
     writes({.name = "y", .tensor = &op.y, .rows = rows, .cols = size, .in_place = &op.residual});
   }
 
+  /// The indexer's ops.
+  void operator()(const auto& op) { check_operands(*this, op); }
+
  private:
   static Operand keys_of(const KvPages& cache) {
     return {"cache.keys", &cache.keys, kAny, kAny, DType::F16};
@@ -190,10 +202,6 @@ class OpChecker : Operands {
   void matrix(std::string_view name, const Matrix& matrix) const {
     require(static_cast<bool>(matrix), "{} is missing", name);
     require(matrix.data().backend.get() == &backend_, "{} was loaded on another device", name);
-  }
-
-  void indices(std::string_view name, const Tensor& tensor, int64_t count) {
-    reads({name, &tensor, 1, count, DType::I32});
   }
 
   void norm(std::string_view name, const Norm& norm, int64_t size) {
@@ -208,28 +216,32 @@ class OpChecker : Operands {
             size);
   }
 
-  void whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const {
-    require(size > 0 && tensor.cols > 0 && tensor.cols % size == 0,
-            "{} has {} columns, which is not a positive multiple of {}", name, tensor.cols, size);
-  }
-
-  void whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const {
-    require(tensor.rows > 0 && tensor.rows % count == 0,
-            "{} has {} rows, which is not a positive multiple of {}", name, tensor.rows, count);
-  }
-
-  /// Checks q, page_table and query_starts, and returns the number of query heads.
-  int64_t ragged_batch(const auto& op, int64_t size, int kv_heads) {
-    reads({"q", &op.q});
-    whole_heads("q", op.q, size);
-    const int64_t heads = op.q.cols / size;
+  /// Returns the number of query heads.
+  int64_t queries(const Tensor& q, int64_t size, int kv_heads) {
+    reads({"q", &q});
+    whole_heads("q", q, size);
+    const int64_t heads = q.cols / size;
     require(heads % kv_heads == 0, "{} heads are not a multiple of {} KV heads", heads, kv_heads);
+    return heads;
+  }
+
+  void page_table(const auto& op) {
     reads({"page_table", &op.page_table, kAny, kAny, DType::I32});
     const int64_t sequences = op.page_table.rows;
     require(op.q.rows == 0 || (sequences > 0 && op.page_table.cols > 0),
             "page_table is [{}, {}], which is empty", sequences, op.page_table.cols);
     indices("query_starts", op.query_starts, sequences + 1);
-    return heads;
+  }
+
+  /// Checks either form of the batch, and returns the number of its sequences.
+  int64_t sequences(const Attention& op) {
+    if (op.ragged.key_starts || op.ragged.page_starts || op.ragged.pages) {
+      require(!op.page_table && !op.lengths, "ragged takes the place of page_table and lengths");
+      return check_ragged(*this, op.ragged, op.query_starts);
+    }
+    page_table(op);
+    indices("lengths", op.lengths, op.page_table.rows);
+    return op.page_table.rows;
   }
 
   kv::PageLayout layout_of(const PageShape& shape) const {
@@ -244,12 +256,6 @@ class OpChecker : Operands {
     require(holds_values(format), "{} pages hold only keys", name_of(format));
   }
 
-  void word_aligned(std::string_view name, const Tensor& pages) const {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(pages.memory) + pages.offset;
-    require(start % 4 == 0 && (pages.rows <= 1 || pages.stride % 4 == 0),
-            "{} at {:#x} with a stride of {} is not aligned to 4 bytes", name, start, pages.stride);
-  }
-
   std::array<Operand, 3> packed_pages(const PackedPages& packed, const KvPages& cache) const {
     const int64_t size = cache.head_size();
     const auto pool = [&](std::string_view name, const Tensor& pages, const PageFormat& format) {
@@ -257,7 +263,7 @@ class OpChecker : Operands {
       const kv::PageLayout layout = layout_of(shape_of(cache, format));
       require(!layout.shares_basis(), "{} cannot share a basis: a pool has no place for it", name);
       whole_rows(name, pages, cache.kv_heads);
-      word_aligned(name, pages);
+      aligned(name, pages, 4);
       return Operand{name, &pages, packed.keys.rows, layout.bytes, DType::U8};
     };
     for_values(packed.value_format);
@@ -273,7 +279,7 @@ class OpChecker : Operands {
       Operands pair(call());
       pair.reads({"a page", &page, 1, layout.bytes, DType::U8});
       pair.writes({"y", &y});
-      word_aligned("a page", page);
+      aligned("a page", page, 4);
     }
     if (!layout.shares_basis()) return require(!run.basis, "only svd_shared pages take a basis");
     reads({"basis", &run.basis, int64_t{layout.groups} * layout.format.rank, layout.format.group,
@@ -297,6 +303,40 @@ class OpChecker : Operands {
             cache.head_size(), cache.keys.stride, cache.values.stride);
   }
 
+  void plain_pages(const KvPages& cache) const {
+    require(!is_coded(cache),
+            "only attention without compressed pages takes a cache that is coded or scaled");
+    pages(cache);
+    Operands(call()).reads(keys_of(cache));
+  }
+
+  /// Reads a cache of any coding.
+  void coded_pages(const KvPages& cache) {
+    const bool floats = cache.coding == KvCoding::Float;
+    require(floats || cache.coding == KvCoding::E4m3 || cache.coding == KvCoding::Nvfp4,
+            "unknown coding {}", static_cast<int>(cache.coding));
+    pages(cache);
+    const DType half = cache.keys.type == DType::BF16 ? DType::BF16 : DType::F16;
+    for (Operand operand : {keys_of(cache), values_of(cache)}) {
+      operand.type = floats ? half : DType::U8;
+      reads(operand);
+    }
+    for (const float scale : {cache.key_tensor_scale, cache.value_tensor_scale}) {
+      require(std::isfinite(scale), "a tensor scale must be finite, not {}", scale);
+    }
+    if (cache.coding != KvCoding::Nvfp4) {
+      return require(!cache.key_scales && !cache.value_scales, "only an nvfp4 cache takes scales");
+    }
+    constexpr int kGroup = group_size(Fp4Format::Nvfp4);
+    require(cache.head_size() % kGroup == 0,
+            "nvfp4 needs a head size that is a multiple of {}, not {}", kGroup, cache.head_size());
+    for (const auto& [name, scales] : {std::pair("cache.key_scales", &cache.key_scales),
+                                       {"cache.value_scales", &cache.value_scales}}) {
+      reads({name, scales, cache.keys.rows, cache.head_size() / kGroup, DType::U8});
+      contiguous(name, *scales);
+    }
+  }
+
   const Backend& backend_;
 };
 
@@ -311,7 +351,9 @@ int64_t rows_of(const Op& op) {
           return each.q.rows;
         } else if constexpr (requires { each.targets; }) {
           return each.targets.cols;
-        } else if constexpr (requires { each.y; }) {
+        } else if constexpr (requires { each.q.codes; }) {
+          return each.q.codes.rows;
+        } else if constexpr (requires { each.y.rows; }) {
           return each.y.rows;
         } else if constexpr (requires { each.k; }) {
           return each.k.rows;

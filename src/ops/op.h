@@ -1,6 +1,7 @@
 // What holds for an op on every back end.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <string_view>
@@ -25,6 +26,53 @@ void check_op(const Op& op, const Backend& backend);
 /// Attention::scale, with its default filled in.
 inline float score_scale(const Attention& op) {
   return op.scale != 0 ? op.scale : 1 / std::sqrt(static_cast<float>(op.cache.head_size()));
+}
+
+/// Whether a cache's rows are anything but the floats that they stand for.
+inline bool is_coded(const KvPages& cache) {
+  return cache.coding != KvCoding::Float || cache.key_scales || cache.value_scales ||
+         cache.key_tensor_scale != 1 || cache.value_tensor_scale != 1;
+}
+
+/// How many lists a token has in Attention::selected.
+inline int64_t lists_of(const Attention& op) {
+  return op.list_per_head ? op.q.cols / op.cache.head_size() : op.cache.kv_heads;
+}
+
+inline const Tensor& exact_table(const Attention& op) {
+  return op.ragged.key_starts ? op.ragged.pages : op.page_table;
+}
+
+/// A sequence's keys, as far as its table has entries for them.
+struct KeyRun {
+  int64_t table_row = 0;
+  int64_t first_entry = 0;
+  int64_t length = 0;
+
+  /// `table` is the op's page table, or one shaped like it.
+  int64_t page(const Tensor& table, int64_t place) const {
+    return table.row<int32_t>(table_row)[first_entry + place];
+  }
+};
+
+/// These three read indices, which must lie in host memory.
+inline KeyRun keys_of(const RaggedPages& ragged, int64_t s, int64_t page_tokens) {
+  const int32_t* const entries = ragged.page_starts.row<int32_t>(0);
+  const int32_t* const keys = ragged.key_starts.row<int32_t>(0);
+  const int64_t first = std::clamp<int64_t>(entries[s], 0, ragged.pages.cols);
+  const int64_t end = std::clamp<int64_t>(entries[s + 1], first, ragged.pages.cols);
+  return {0, first,
+          std::clamp<int64_t>(int64_t{keys[s + 1]} - keys[s], 0, (end - first) * page_tokens)};
+}
+
+inline KeyRun keys_of(const BlockScores& op, int64_t s) {
+  return keys_of(op.ragged, s, kBlockTokens);
+}
+
+inline KeyRun keys_of(const Attention& op, int64_t s) {
+  if (op.ragged.key_starts) return keys_of(op.ragged, s, op.cache.page_tokens);
+  const int64_t most = op.page_table.cols * op.cache.page_tokens;
+  return {s, 0, std::clamp<int64_t>(op.lengths.row<int32_t>(0)[s], 0, most)};
 }
 
 inline PageShape shape_of(const KvPages& cache, const PageFormat& format) {

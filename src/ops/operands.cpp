@@ -89,4 +89,30 @@ void Operands::writes(const Operand& operand) {
   }
 }
 
+void Operands::indices(std::string_view name, const Tensor& tensor, int64_t count) {
+  reads({name, &tensor, 1, count, DType::I32});
+}
+
+void Operands::whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const {
+  require(size > 0 && tensor.cols > 0 && tensor.cols % size == 0,
+          "{} has {} columns, which is not a positive multiple of {}", name, tensor.cols, size);
+}
+
+void Operands::whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const {
+  require(tensor.rows > 0 && tensor.rows % count == 0,
+          "{} has {} rows, which is not a positive multiple of {}", name, tensor.rows, count);
+}
+
+void Operands::contiguous(std::string_view name, const Tensor& tensor) const {
+  require(is_contiguous(tensor), "{} must be contiguous, but has {} columns and stride {}", name,
+          tensor.cols, tensor.stride);
+}
+
+void Operands::aligned(std::string_view name, const Tensor& tensor, int bytes) const {
+  const uint64_t start = Footprint(tensor).start;
+  require(start % bytes == 0 && (tensor.rows <= 1 || tensor.stride % bytes == 0),
+          "{} at {:#x} with a stride of {} is not aligned to {} bytes", name, start, tensor.stride,
+          bytes);
+}
+
 }  // namespace packdot

@@ -42,13 +42,22 @@ class Operands {
   /// Also checks that the tensor is apart from all those given so far, so outputs come last.
   void writes(const Operand& operand);
 
+  /// Reads an I32 vector.
+  void indices(std::string_view name, const Tensor& tensor, int64_t count);
+
+  void whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const;
+  void whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const;
+  void contiguous(std::string_view name, const Tensor& tensor) const;
+  /// For every row of a U8 tensor.
+  void aligned(std::string_view name, const Tensor& tensor, int bytes) const;
+
   std::string_view call() const { return call_; }
 
  private:
   void check_view(const Operand& operand) const;
 
   std::string_view call_;
-  std::array<Operand, 16> seen_;
+  std::array<Operand, 20> seen_;
   size_t count_ = 0;
 };
 

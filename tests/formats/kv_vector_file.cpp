@@ -1,51 +1,11 @@
 #include "formats/kv_vector_file.h"
 
-#include <algorithm>
-#include <cstdlib>
-#include <set>
-
-#include "core/floats.h"
-#include "io/safetensors.h"
-
 namespace packdot {
 
-KvVectorFile::KvVectorFile(const std::filesystem::path& path) : name_(path.filename().string()) {
-  for (const StoredTensor& tensor : read_safetensors(path)) tensors_[tensor.name] = tensor;
-  const MappedFile file(path);
-  const auto header = file.bytes().subspan(8, load_unaligned<uint64_t>(file.bytes().data()));
-  nlohmann::json::parse(as_text(header)).at("__metadata__").get_to(metadata_);
-}
-
-std::vector<KvVectorFile> KvVectorFile::all(std::initializer_list<std::string_view> types) {
-  const char* chosen = std::getenv("PACKDOT_VECTORS");
-  const auto root =
-      std::filesystem::path(chosen != nullptr ? chosen : PACKDOT_DEFAULT_VECTORS) / "kv";
-  std::set<std::filesystem::path> paths;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(root)) {
-    if (!entry.is_regular_file() || entry.file_size() <= 8) continue;
-    const MappedFile file(entry);
-    if (file.bytes()[7] == std::byte{0} && file.bytes()[8] == std::byte{'{'}) paths.insert(entry);
-  }
-  check(!paths.empty(), "there are no vectors in {}", root.string());
-  const std::set<std::string> known = {"attention", "shortlist", "packing", "policy", "cache"};
-  std::vector<KvVectorFile> files;
-  for (const std::filesystem::path& path : paths) {
-    KvVectorFile file(path);
-    const std::string type = file.metadata_.at("type");
-    check(known.contains(type), "{} has the unknown type {}", path.string(), type);
-    if (std::ranges::count(types, type) > 0) files.push_back(std::move(file));
-  }
-  return files;
-}
-
-nlohmann::json KvVectorFile::json(const std::string& key) const {
-  return nlohmann::json::parse(metadata_.at(key));
-}
-
-std::vector<float> KvVectorFile::floats(const std::string& name) const {
-  const StoredTensor& tensor = tensors_.at(name);
-  check(tensor.type == "f16" || tensor.type == "f32", "{} is {}", name, tensor.type);
-  return floats_of(tensor.data, tensor.type == "f16" ? DType::F16 : DType::F32);
+std::vector<KvVectorFile> KvVectorFile::all(Types types) {
+  const std::vector<VectorFile> files =
+      VectorFile::all("kv", {"attention", "shortlist", "packing", "policy", "cache"}, types);
+  return {files.begin(), files.end()};
 }
 
 std::vector<std::string> KvVectorFile::page_names(PageKind kind) const {
@@ -77,7 +37,7 @@ PageHeader KvVectorFile::header(const std::string& page) const {
 
 KvPage KvVectorFile::page(const std::string& page, const SharedBasis& basis) const {
   PageArrays arrays;
-  for (const auto& [name, tensor] : tensors_) {
+  for (const auto& [name, tensor] : tensors()) {
     if (name.starts_with(page + "."))
       arrays[name.substr(page.size() + 1)] = {tensor.shape, tensor.data};
   }
@@ -94,12 +54,6 @@ std::vector<float> KvVectorFile::input(const std::string& page, int64_t first,
   const auto rows =
       row_of(all, number("heads"), std::stoi(page.substr(2))).subspan(first * cols, tokens * cols);
   return {rows.begin(), rows.end()};
-}
-
-std::vector<float> floats_of(std::span<const std::byte> bytes, DType type) {
-  std::vector<float> values(bytes.size() / size_of(type));
-  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = load_float(bytes.data(), type, i);
-  return values;
 }
 
 EscapeType escape_type_of(const std::string& name) {

@@ -1,5 +1,11 @@
 packdot_test(ops
-  SOURCES attention_test.cpp checks_test.cpp elementwise_test.cpp harness.cpp linear_case.cpp
-          linear_test.cpp pages_test.cpp shortlist_test.cpp reference_test.cpp rope_test.cpp
+  SOURCES attention_test.cpp checks_test.cpp elementwise_test.cpp harness.cpp indexer_test.cpp
+          linear_case.cpp linear_test.cpp pages_test.cpp shortlist_test.cpp reference_test.cpp
+          rope_test.cpp sparse_attention_test.cpp
   USES packdot_runtime
   LABELS ops)
+
+packdot_test(indexer_vectors SOURCES harness.cpp indexer_vectors_test.cpp ../formats/vector_file.cpp
+  USES packdot_io packdot_runtime LABELS vectors)
+target_compile_definitions(test_indexer_vectors
+  PRIVATE PACKDOT_DEFAULT_VECTORS="${PROJECT_SOURCE_DIR}/tests/vectors")

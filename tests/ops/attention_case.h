@@ -12,6 +12,7 @@
 #include "core/check.h"
 #include "core/math.h"
 #include "ops/harness.h"
+#include "ops/ragged_case.h"
 
 namespace packdot {
 
@@ -42,7 +43,13 @@ struct AttentionCase {
   std::string key_format;
   std::string value_format = key_format;
   int exact_pages = 0;
-  int selected = 0;  ///< the length of each list of pages; 0: no lists
+  int selected = 0;  ///< the length of each list of blocks; 0: no lists
+  bool list_per_head = false;
+  int block_pages = 1;
+  bool ragged = false;
+  std::vector<int32_t> offsets;
+  DType cache_type = DType::F16;  ///< U8 for a coding
+  KvCoding coding = KvCoding::Float;
 };
 
 /// A case's operands. Pages are shuffled, and every cache row without a token is NaN.
@@ -65,7 +72,11 @@ struct Batch {
     q = Array::random(random, test.in, row_starts.back() + test.padding, test.heads * test.size,
                       -test.q_size, test.q_size);
     std::fill(q.values.begin() + row_starts.back() * q.cols, q.values.end(), NAN);
-    keys = values = Array::poison(DType::F16, pages * test.kv_heads * test.page_tokens, test.size);
+    keys = values = Array::poison(test.cache_type, pages * test.kv_heads * test.page_tokens,
+                                  test.coding == KvCoding::Nvfp4 ? test.size / 2 : test.size);
+    if (test.coding == KvCoding::Nvfp4) {
+      key_scales = value_scales = Array::poison(DType::U8, keys.rows, test.size / 16);
+    }
     table = Array::poison(DType::I32, lengths.cols,
                           test.table_pages > 0 ? test.table_pages : longest + 2);
     fill_pages(random, pages);
@@ -75,23 +86,39 @@ struct Batch {
 
   Attention stage_on(Stage& stage, const Tolerance& y_bound, const Tolerance& lse_bound) const {
     const Array lse = test.lse ? Array::poison(DType::F32, q.rows, test.heads) : Array{};
-    return {.q = stage.in(q, test.placing),
-            .cache = {stage.in(keys), stage.in(values), test.kv_heads, test.page_tokens},
-            .page_table = stage.in(table, test.placing),
-            .query_starts = stage.in(starts, test.placing),
-            .lengths = stage.in(lengths, test.placing),
-            .y = stage.out(Array::poison(test.out, q.rows, q.cols), test.placing, y_bound),
-            .lse = stage.out(lse, test.placing, lse_bound),
-            .scale = test.scale,
-            .causal = test.causal,
-            .packed = {stage.in(packed_keys), stage.in(packed_values), key_format, value_format},
-            .packed_table = stage.in(packed_table, test.placing),
-            .exact_pages = test.exact_pages,
-            .selected = stage.in(selected, test.placing)};
+    Attention op = {
+        .q = stage.in(q, test.placing),
+        .cache = {stage.in(keys), stage.in(values), test.kv_heads, test.page_tokens, test.coding,
+                  stage.in(key_scales), stage.in(value_scales)},
+        .page_table = stage.in(table, test.placing),
+        .query_starts = stage.in(starts, test.placing),
+        .lengths = stage.in(lengths, test.placing),
+        .y = stage.out(Array::poison(test.out, q.rows, q.cols), test.placing, y_bound),
+        .lse = stage.out(lse, test.placing, lse_bound),
+        .scale = test.scale,
+        .causal = test.causal,
+        .packed = {stage.in(packed_keys), stage.in(packed_values), key_format, value_format},
+        .packed_table = stage.in(packed_table, test.placing),
+        .exact_pages = test.exact_pages,
+        .selected = stage.in(selected, test.placing),
+        .list_per_head = test.list_per_head,
+        .block_pages = test.block_pages,
+        .query_offsets = stage.in(Array::indices(test.offsets))};
+    if (test.coding != KvCoding::Float) {
+      // These keep keys and values within ±1.
+      op.cache.key_tensor_scale = test.coding == KvCoding::E4m3 ? 0.3F : 0.05F;
+      op.cache.value_tensor_scale = op.cache.key_tensor_scale / 2;
+    }
+    if (test.ragged) {
+      op.ragged = ragged_pages(stage, table, lengths);
+      op.packed_table = stage.in(flattened(packed_table));
+      op.page_table = op.lengths = {};
+    }
+    return op;
   }
 
   AttentionCase test;
-  Array q, keys, values, table, starts, lengths;
+  Array q, keys, values, key_scales, value_scales, table, starts, lengths;
   PageFormat key_format, value_format;
   Array packed_keys, packed_values, packed_table, selected;
 
@@ -112,8 +139,9 @@ struct Batch {
 
   /// In any order, and with places before and beyond the sequence.
   void select(Random& random) {
-    selected = Array::poison(DType::I32, q.rows, test.kv_heads * test.selected);
-    std::vector<double> places(std::max<int64_t>(table.cols + 2, test.selected));
+    selected = Array::poison(DType::I32, q.rows,
+                             (test.list_per_head ? test.heads : test.kv_heads) * test.selected);
+    std::vector<double> places(std::max<int64_t>(table.cols / test.block_pages + 2, test.selected));
     std::iota(places.begin(), places.end(), -1);
     places.back() = kLargestIndex;
     for (auto list = selected.values.begin(); list != selected.values.end();
@@ -147,10 +175,21 @@ struct Batch {
 
   void fill_page(Random& random, int64_t page, int64_t tokens) {
     for (int64_t head = 0; head < test.kv_heads; ++head) {
-      const int64_t first = (page * test.kv_heads + head) * test.page_tokens * test.size;
-      for (Array* array : {&keys, &values}) {
-        std::ranges::copy(Array::random(random, DType::F16, tokens, test.size).values,
-                          array->values.begin() + first);
+      const int64_t first = (page * test.kv_heads + head) * test.page_tokens;
+      const auto fill = [&](Array& array, const Array& rows) {
+        std::ranges::copy(rows.values, array.values.begin() + first * array.cols);
+      };
+      // Of either sign and up to 3, subnormals included.
+      const auto e4m3 = [&](int64_t, int64_t) { return random() % 0x45 + random() % 2 * 0x80; };
+      for (const auto& [rows, scales] : {std::pair(&keys, &key_scales), {&values, &value_scales}}) {
+        if (test.coding == KvCoding::Float) {
+          fill(*rows, Array::random(random, rows->type, tokens, test.size));
+        } else if (test.coding == KvCoding::E4m3) {
+          fill(*rows, Array::of(DType::U8, tokens, test.size, e4m3));
+        } else {
+          fill(*rows, Array::random(random, DType::U8, tokens, rows->cols, 0, 256));
+          fill(*scales, Array::of(DType::U8, tokens, scales->cols, e4m3));
+        }
       }
     }
   }

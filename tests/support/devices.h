@@ -39,7 +39,7 @@ class OnEveryDevice : public DeviceTest, public testing::WithParamInterface<Devi
   void SetUp() override { open(GetParam()); }
 };
 
-/// For compressed and selected KV pages.
+/// For compressed and selected KV pages, and the indexer.
 class OnDevicesWithPackedPages : public OnEveryDevice {
  protected:
   void SetUp() override {

@@ -7,8 +7,10 @@
 #include <optional>
 #include <utility>
 
+#include "backends/cpu/cache_reader.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/packed_softmax.h"
+#include "backends/cpu/sequence.h"
 #include "backends/cpu/softmax.h"
 #include "core/math.h"
 #include "ops/op.h"
@@ -37,13 +39,15 @@ struct Buffers {
       : most_tasks(workspace.threads() == 1 ? 0 : kTasksPerThread * workspace.threads()),
         softmax(workspace.own<SoftmaxMemory>(1)),
         partials(workspace.shared<Partial>(most_tasks * op.q.cols / op.cache.head_size() /
-                                           op.cache.kv_heads)) {
+                                           op.cache.kv_heads)),
+        exact(op.cache, workspace) {
     if (op.packed.keys) packed.emplace(op, workspace);
   }
 
   int64_t most_tasks;  ///< when keys are split
   SoftmaxMemory* softmax;
   Partial* partials;  ///< [M, heads, splits]
+  CacheReader exact;
   std::optional<PackedSoftmax> packed;
 };
 
@@ -60,10 +64,11 @@ class AttentionTasks {
         size_(static_cast<int>(cache_.head_size())),
         heads_(op.q.cols / size_),
         sharing_(heads_ / cache_.kv_heads),
+        list_size_(op.selected.cols / lists_of(op)),
         splits_(buffers.most_tasks / (op.q.rows * cache_.kv_heads)) {
     int64_t longest = 0;
-    for (int64_t s = 0; splits_ > 1 && s < op.page_table.rows; ++s)
-      longest = std::max(longest, length(s));
+    for (int64_t s = 0; splits_ > 1 && s + 1 < op.query_starts.cols; ++s)
+      longest = std::max(longest, keys_of(op, s).length);
     splits_ = std::max<int64_t>(std::min(splits_, longest / kFewestKeys), 1);
   }
 
@@ -73,7 +78,7 @@ class AttentionTasks {
   void compute(int64_t task) const {
     const int64_t token = task / splits_ % op_.q.rows;
     Tile tile = {.kv_head = task / splits_ / op_.q.rows, .split = task % splits_};
-    const Sequence sequence = sequence_of(token);
+    const Sequence sequence = sequence_of(op_, token, op_.q.rows);
     const int64_t end = (sequence.end - sequence.start) * sharing_;
     const int64_t own = (token - sequence.start) * sharing_;
     for (int64_t first = round_up(own, kTileRows); first < own + sharing_; first += kTileRows) {
@@ -96,13 +101,6 @@ class AttentionTasks {
   }
 
  private:
-  struct Sequence {
-    int64_t start;  ///< its rows of q
-    int64_t end;
-    int64_t length;
-    const int32_t* pages;
-    const int32_t* packed_pages;
-  };
   /// Where a query reads one page of its sequence: in at most one of the pools.
   struct Source {
     int64_t place = 0;
@@ -119,23 +117,6 @@ class AttentionTasks {
     int64_t head;
   };
 
-  int64_t length(int64_t sequence) const {
-    return std::clamp<int64_t>(op_.lengths.row<int32_t>(0)[sequence], 0,
-                               op_.page_table.cols * cache_.page_tokens);
-  }
-
-  /// A padding row makes a sequence of its own, without keys. Whatever query_starts holds, the
-  /// result contains `token` and lies within q.
-  Sequence sequence_of(int64_t token) const {
-    const int32_t* starts = op_.query_starts.row<int32_t>(0);
-    const int64_t s = sequence_at(op_.query_starts, token);
-    if (s < 0) return {token, token + 1, 0, nullptr, nullptr};
-    return {std::clamp<int64_t>(starts[s], 0, token),
-            std::clamp<int64_t>(starts[s + 1], token + 1, op_.q.rows), length(s),
-            op_.page_table.row<int32_t>(s),
-            op_.packed_table ? op_.packed_table.row<int32_t>(s) : nullptr};
-  }
-
   Place place_of(const Sequence& sequence, const Tile& tile, int q) const {
     const int64_t query = tile.first + q;
     return {sequence.start + query / sharing_, tile.kv_head * sharing_ + query % sharing_};
@@ -143,32 +124,39 @@ class AttentionTasks {
 
   /// The queries from tile.first on, and before `last`, that read the same copies of their pages.
   Queries queries_of(const Sequence& sequence, const Tile& tile, int64_t last) const {
-    const auto visible = [&](int64_t token) {
-      return sequence.length - (op_.causal ? sequence.end - 1 - token : 0);
-    };
     const int64_t token = place_of(sequence, tile, 0).token;
-    if (op_.selected || op_.packed_table) {
-      const int64_t tokens = op_.selected ? 1 : 1 + (-visible(token) & (cache_.page_tokens - 1));
+    if (op_.selected && op_.list_per_head) {
+      last = tile.first + 1;
+    } else if (op_.selected || op_.packed_table) {
+      const int64_t tokens =
+          op_.selected ? 1 : 1 + (-sequence.visible(token) & (cache_.page_tokens - 1));
       last = std::min(last, (token - sequence.start + tokens) * sharing_);
     }
     Queries queries;
     queries.count = static_cast<int>(last - tile.first);
     queries.head_size = size_;
-    queries.scale = score_scale(op_);
+    queries.scale = score_scale(op_) * cache_.key_tensor_scale;
     for (int q = 0; q < queries.count; ++q) {
       const Place place = place_of(sequence, tile, q);
       queries.rows[q] = row_of(op_.q, place.token).slice(place.head * size_, size_);
-      queries.visible[q] = visible(place.token);
+      queries.visible[q] = sequence.visible(place.token);
     }
     return queries;
+  }
+
+  /// The blocks that a query is limited to, or null.
+  const int32_t* list_of(const Place& place) const {
+    if (!op_.selected) return nullptr;
+    return op_.selected.row<int32_t>(place.token) +
+           (op_.list_per_head ? place.head : place.head / sharing_) * list_size_;
   }
 
   /// `places` is the number of pages that the query can see.
   Source source_of(const Sequence& sequence, int64_t place, int64_t places) const {
     if (place < 0 || place >= places) return {};
-    const int64_t exact = sequence.pages[place];
+    const int64_t exact = sequence.keys.page(exact_table(op_), place);
     const bool has_exact = exact >= 0 && exact < exact_pool_;
-    const int64_t packed = op_.packed_table ? sequence.packed_pages[place] : -1;
+    const int64_t packed = op_.packed_table ? sequence.keys.page(op_.packed_table, place) : -1;
     const bool recent = places - 1 - place <= op_.exact_pages;
     if (packed >= 0 && packed < packed_pool_ && !(has_exact && recent)) return {place, -1, packed};
     return {place, has_exact ? exact : -1, -1};
@@ -185,16 +173,16 @@ class AttentionTasks {
     std::optional<PackedSoftmax>& packed = buffers_.packed;
     if (packed) packed->start(queries);
 
-    const int64_t keys = std::max<int64_t>(queries.visible[queries.count - 1], 0);
+    const int64_t keys = queries.visible[queries.count - 1];
     const int64_t places = ceil_div(keys, cache_.page_tokens);
-    const int64_t entries = op_.selected ? op_.selected.cols / cache_.kv_heads : places;
-    const int32_t* const list =
-        op_.selected
-            ? op_.selected.row<int32_t>(place_of(sequence, tile, 0).token) + tile.kv_head * entries
-            : nullptr;
+    const int32_t* const list = list_of(place_of(sequence, tile, 0));
+    const int64_t pages = op_.block_pages;
+    const int64_t entries = list ? list_size_ * pages : places;
     const int64_t end = (tile.split + 1) * entries / splits_;
     const auto source_at = [&](int64_t entry) {
-      return entry < end ? source_of(sequence, list ? list[entry] : entry, places) : Source();
+      if (entry >= end) return Source();
+      return source_of(sequence, list ? list[entry / pages] * pages + entry % pages : entry,
+                       places);
     };
     int64_t entry = tile.split * entries / splits_;
     for (Source next = source_at(entry); entry < end;) {
@@ -208,13 +196,18 @@ class AttentionTasks {
       }
       for (int token = 0; source.exact >= 0 && token < count; token += kBlockKeys) {
         const int64_t row = cache_row(cache_, source.exact, tile.kv_head, token);
-        softmax.add({cache_.keys.row(row), cache_.values.row(row), first + token,
-                     std::min(kBlockKeys, count - token)});
+        const KeyBlock block =
+            buffers_.exact.block(row, first + token, std::min(kBlockKeys, count - token));
+        if (buffers_.exact.type() == DType::F16) {
+          softmax.template add<DType::F16>(block);
+        } else {
+          softmax.template add<DType::BF16>(block);
+        }
       }
     }
 
     for (int q = 0; q < queries.count; ++q) {
-      Partial partial = finish(softmax.result(q));
+      Partial partial = finish(softmax.result(q), cache_.value_tensor_scale);
       if (packed) partial = merged(std::array{partial, finish(packed->result(q))});
       const Place place = place_of(sequence, tile, q);
       if (split()) {
@@ -238,12 +231,12 @@ class AttentionTasks {
     return finish(state);
   }
 
-  Partial finish(const SoftmaxState& state) const {
+  Partial finish(const SoftmaxState& state, float scale = 1) const {
     Partial partial;
     const bool seen = state.total != 0;
-    const float inverse = 1 / state.total;
+    const float factor = scale / state.total;
     for (int d = 0; d < size_; ++d)
-      partial.output[d] = seen ? state.weighted[d * state.stride] * inverse : 0;
+      partial.output[d] = seen ? state.weighted[d * state.stride] * factor : 0;
     partial.lse = seen ? state.largest + std::log(state.total) : -HUGE_VALF;
     return partial;
   }
@@ -262,6 +255,7 @@ class AttentionTasks {
   int size_;
   int64_t heads_;
   int64_t sharing_;  ///< query heads for each KV head
+  int64_t list_size_;
   int64_t splits_;
 };
 
@@ -290,6 +284,7 @@ std::string details(const Attention& op) {
                                   HeadsInLanes::suits(1, size)
                                       ? ", or fewer with heads across the lanes"
                                       : ", padded: the head is no whole number of vectors");
+  if (op.cache.coding != KvCoding::Float) exact += "; rows decoded to bf16 a block at a time";
   if (!op.packed.keys) return exact;
   Workspace measure(1);
   const PackedSoftmax packed(op, measure);

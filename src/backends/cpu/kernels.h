@@ -17,6 +17,9 @@ void run(const Argmax& op, Worker& worker);
 void run(const QkNormRope& op, Worker& worker);
 void run(const KvAppend& op, Worker& worker);
 void run(const PageRelevance& op, Worker& worker);
+void run(const IndexQuantize& op, Worker& worker);
+void run(const IndexAppend& op, Worker& worker);
+void run(const ReorderScales& op, Worker& worker);
 
 void run(const Linear& op, Worker& worker, Workspace& workspace);
 void run(const Embed& op, Worker& worker, Workspace& workspace);
@@ -25,6 +28,7 @@ void run(const KvCompress& op, Worker& worker, Workspace& workspace);
 void run(const TopBlocks& op, Worker& worker, Workspace& workspace);
 void run(const ScorePages& op, Worker& worker, Workspace& workspace);
 void run(const MixPages& op, Worker& worker, Workspace& workspace);
+void run(const BlockScores& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
@@ -33,11 +37,13 @@ void reserve(const KvCompress& op, Workspace& workspace);
 void reserve(const TopBlocks& op, Workspace& workspace);
 void reserve(const ScorePages& op, Workspace& workspace);
 void reserve(const MixPages& op, Workspace& workspace);
+void reserve(const BlockScores& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Attention& op);
 std::string details(const ScorePages& op);
 std::string details(const MixPages& op);
+std::string details(const BlockScores& op);
 
 void copy(Row from, Row to);
 void clear(Row row);

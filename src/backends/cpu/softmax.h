@@ -24,7 +24,7 @@ struct Queries {
   int64_t visible[kTileRows];  ///< each query sees the keys before this one
 };
 
-/// Consecutive rows of a page, at most kBlockKeys.
+/// Consecutive rows of a page, at most kBlockKeys, in the 16-bit type that `add` is told.
 struct KeyBlock {
   const std::byte* keys;
   const std::byte* values;
@@ -99,8 +99,9 @@ class QueriesInLanes {
     }
   }
 
+  template <DType kType>
   void add(const KeyBlock& block) {
-    widen(block.keys, block.count);
+    widen<kType>(block.keys, block.count);
     std::fill_n(memory_.scores, kTileRows * kBlockKeys, 0.0F);
     for (int key = 0; key < block.count; key += kRows) {
       multiply_add<kRows, kPanels>({.a = memory_.widened + key * stride_,
@@ -118,7 +119,7 @@ class QueriesInLanes {
       }
     }
     for (int lane = 0; lane < kTileRows; lane += kLanes) exponentiate(lane, block.count);
-    widen(block.values, block.count);
+    widen<kType>(block.values, block.count);
     for (int d = 0; d < size_; d += kRows) {
       multiply_add<kRows, kPanels>({.a = memory_.widened + d,
                                     .a_stride = 1,
@@ -137,12 +138,13 @@ class QueriesInLanes {
 
  private:
   /// Converts rows to f32, and pads them with zeros as far as the products reach.
+  template <DType kType>
   void widen(const std::byte* rows, int count) {
     float* const widened = memory_.widened;
     const int64_t size = size_;
     const int64_t stride = stride_;
     for (int key = 0; key < count; ++key) {
-      const Row row = {const_cast<std::byte*>(rows) + key * size * 2, DType::F16, size};
+      const Row row = {const_cast<std::byte*>(rows) + key * size * 2, kType, size};
       for (int64_t d = 0; d < stride; d += kLanes) store(row.get(d), widened + key * stride + d);
     }
     std::fill(widened + count * stride, widened + round_up(count, kRows) * stride, 0.0F);
@@ -191,7 +193,10 @@ class HeadsInLanes {
     }
   }
 
-  void add(const KeyBlock& block) { add_from<std::min(4, kTileRows)>(0, block); }
+  template <DType kType>
+  void add(const KeyBlock& block) {
+    add_from<kType, std::min(4, kTileRows)>(0, block);
+  }
 
   SoftmaxState result(int q) const {
     return {memory_.largest[q], memory_.totals[q], memory_.weighted + q * size_, 1};
@@ -203,16 +208,17 @@ class HeadsInLanes {
   static constexpr int kAtOnce = kQueries <= 2 ? 4 : 2;
 
   /// Takes the queries from `first` on, kQueries at a time while that many are left.
-  template <int kQueries>
+  template <DType kType, int kQueries>
   void add_from(int first, const KeyBlock& block) {
-    for (; first + kQueries <= queries_.count; first += kQueries) add_for<kQueries>(first, block);
-    if constexpr (kQueries > 1) add_from<kQueries - 1>(first, block);
+    for (; first + kQueries <= queries_.count; first += kQueries)
+      add_for<kType, kQueries>(first, block);
+    if constexpr (kQueries > 1) add_from<kType, kQueries - 1>(first, block);
   }
 
-  template <int kQueries>
+  template <DType kType, int kQueries>
   void add_for(int first, const KeyBlock& block) {
     for (int key = 0; key < block.count; key += kAtOnce<kQueries>)
-      score<kQueries>(first, block, key);
+      score<kType, kQueries>(first, block, key);
     for (int q = 0; q < kQueries; ++q) {
       const int64_t visible = queries_.visible[first + q] - block.first;
       exponentiate({memory_.scores + q * kBlockKeys, kBlockKeys},
@@ -222,11 +228,12 @@ class HeadsInLanes {
     }
     constexpr int kWidth = kAtOnce<kQueries> * kLanes;
     int d = 0;
-    for (; d + kWidth <= size_; d += kWidth) weigh<kQueries, kAtOnce<kQueries>>(first, block, d);
-    for (; d < size_; d += kLanes) weigh<kQueries, 1>(first, block, d);
+    for (; d + kWidth <= size_; d += kWidth)
+      weigh<kType, kQueries, kAtOnce<kQueries>>(first, block, d);
+    for (; d < size_; d += kLanes) weigh<kType, kQueries, 1>(first, block, d);
   }
 
-  template <int kQueries>
+  template <DType kType, int kQueries>
   HWY_INLINE void score(int first, const KeyBlock& block, int64_t first_key) {
     constexpr int kKeys = kAtOnce<kQueries>;
     const int64_t row_bytes = 2 * size_;
@@ -248,7 +255,7 @@ class HeadsInLanes {
     for (int64_t d = 0; d < size_; d += kLanes) {
       PACKDOT_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        const Floats key = load(keys[k] + 2 * d, DType::F16);
+        const Floats key = load(keys[k] + 2 * d, kType);
         PACKDOT_UNROLL
         for (int q = 0; q < kQueries; ++q)
           sums[k][q] = hn::MulAdd(key, load(queries + q * size_ + d), sums[k][q]);
@@ -262,15 +269,15 @@ class HeadsInLanes {
     }
   }
 
-  template <int kQueries, int kVectors>
+  template <DType kType, int kQueries, int kVectors>
   HWY_INLINE void weigh(int first, const KeyBlock& block, int d) {
-    multiply_add<kQueries, kVectors, DType::F16>({.a = memory_.scores,
-                                                  .a_stride = kBlockKeys,
-                                                  .b = block.values + 2 * d,
-                                                  .b_stride = size_,
-                                                  .c = memory_.weighted + first * size_ + d,
-                                                  .c_stride = size_,
-                                                  .depth = block.count});
+    multiply_add<kQueries, kVectors, kType>({.a = memory_.scores,
+                                             .a_stride = kBlockKeys,
+                                             .b = block.values + 2 * d,
+                                             .b_stride = size_,
+                                             .c = memory_.weighted + first * size_ + d,
+                                             .c_stride = size_,
+                                             .depth = block.count});
   }
 
   const Queries& queries_;

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/encoder.h"
 #include "core/check.h"
+#include "ops/op.h"
 
 namespace packdot::cuda {
 namespace {
@@ -43,6 +44,11 @@ void encode(Encoder& encoder, const KvAppend& op) {
 void encode(Encoder& encoder, const Attention& op) {
   check(!op.packed.keys && !op.selected,
         "attention: cuda has no kernel for compressed or selected pages; use the cpu device");
+  check(
+      op.cache.keys.type == DType::F16 && !is_coded(op.cache),
+      "attention: cuda has no kernel for a bf16, E4M3, nvfp4 or scaled cache; use the cpu device");
+  check(!op.ragged.key_starts && !op.query_offsets,
+        "attention: cuda has no kernel for ragged pages or query_offsets; use the cpu device");
   const PagePool pool = pool_of(op.cache);
   const int64_t tokens = op.q.rows;
   const int64_t heads = op.q.cols / pool.head_size;

@@ -2,6 +2,7 @@
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "formats/fp4.h"
 #include "ops/op.h"
 
 namespace packdot::reference {
@@ -18,44 +19,54 @@ struct Seen {
   std::vector<float> values;
 };
 
-bool is_selected(const Attention& op, int64_t m, int64_t kv_head, int64_t place) {
+bool is_selected(const Attention& op, int64_t m, int64_t head, int64_t place) {
   if (!op.selected) return true;
-  const int64_t count = op.selected.cols / op.cache.kv_heads;
-  const int32_t* list = op.selected.row<int32_t>(m) + kv_head * count;
-  return std::find(list, list + count, place) != list + count;
+  const int64_t count = op.selected.cols / lists_of(op);
+  const int64_t sharing = op.q.cols / op.cache.head_size() / lists_of(op);
+  const int32_t* list = op.selected.row<int32_t>(m) + head / sharing * count;
+  return std::find(list, list + count, place / op.block_pages) != list + count;
 }
 
-Seen visible_tokens(const Attention& op, int64_t m, int64_t kv_head) {
+/// Element `index` of the rows from `row` on, without the tensor scale.
+float element(const KvPages& cache, const Tensor& rows, const Tensor& scales, int64_t row,
+              int64_t index) {
+  if (cache.coding == KvCoding::Float) return load_float(rows.row(row), rows.type, index);
+  if (cache.coding == KvCoding::E4m3) return e4m3_value(rows.row(row)[index]);
+  return static_cast<float>(fp4_level(rows.row(row), index)) *
+         half_scale(Fp4Format::Nvfp4, scales.row(row)[index / group_size(Fp4Format::Nvfp4)]);
+}
+
+Seen visible_tokens(const Attention& op, int64_t m, int64_t head, int64_t kv_head) {
   const KvPages& cache = op.cache;
   const int64_t page_tokens = cache.page_tokens;
   const int64_t s = sequence_of(op.query_starts, m);
   if (s < 0) return {};
-  const int64_t length = std::min(index_at(op.lengths, s), op.page_table.cols * page_tokens);
-  const int64_t visible = length - (op.causal ? index_at(op.query_starts, s + 1) - 1 - m : 0);
+  const KeyRun keys = keys_of(op, s);
+  const int64_t visible = visible_keys(op, s, m, keys.length);
 
   Seen seen;
   for (int64_t place = 0; place * page_tokens < visible; ++place) {
-    if (!is_selected(op, m, kv_head, place)) continue;
-    const int64_t exact = op.page_table.row<int32_t>(s)[place];
-    const int64_t packed = op.packed_table ? op.packed_table.row<int32_t>(s)[place] : -1;
+    if (!is_selected(op, m, head, place)) continue;
+    const int64_t exact = keys.page(exact_table(op), place);
+    const int64_t packed = op.packed_table ? keys.page(op.packed_table, place) : -1;
     const bool has_exact = exact >= 0 && exact < cache.pages();
     const bool has_packed = packed >= 0 && packed < op.packed.keys.rows / cache.kv_heads;
     if (!has_exact && !has_packed) continue;
     const bool recent = (visible - 1) / page_tokens - place <= op.exact_pages;
     const int64_t count = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
-    const auto add = [&](std::vector<float>& to, const Tensor& rows, const Tensor& pages,
-                         const PageFormat& format) {
+    const auto add = [&](std::vector<float>& to, const Tensor& rows, const Tensor& scales,
+                         const Tensor& pages, const PageFormat& format) {
       if (has_exact && (recent || !has_packed)) {
-        const std::byte* first = rows.row(cache_row(cache, exact * page_tokens, kv_head));
-        for (int64_t i = 0; i < count; ++i) to.push_back(load_float(first, DType::F16, i));
+        const int64_t row = cache_row(cache, exact * page_tokens, kv_head);
+        for (int64_t i = 0; i < count; ++i) to.push_back(element(cache, rows, scales, row, i));
       } else {
         const auto page =
             decode(shape_of(cache, format), pages.row(packed * cache.kv_heads + kv_head));
         to.insert(to.end(), page.begin(), page.begin() + count);
       }
     };
-    add(seen.keys, cache.keys, op.packed.keys, op.packed.key_format);
-    add(seen.values, cache.values, op.packed.values, op.packed.value_format);
+    add(seen.keys, cache.keys, cache.key_scales, op.packed.keys, op.packed.key_format);
+    add(seen.values, cache.values, cache.value_scales, op.packed.values, op.packed.value_format);
   }
   return seen;
 }
@@ -67,7 +78,8 @@ void attend(const Attention& op, int64_t m, int64_t head, const Seen& seen) {
   std::vector<double> scores;
   double top = -HUGE_VAL;
   for (size_t first = 0; first < seen.keys.size(); first += size) {
-    scores.push_back(score_scale(op) * dot(query, std::span(seen.keys).subspan(first)));
+    const double product = dot(query, std::span(seen.keys).subspan(first));
+    scores.push_back(product * op.cache.key_tensor_scale * score_scale(op));
     top = std::max(top, scores.back());
   }
   double total = 0;
@@ -75,7 +87,7 @@ void attend(const Attention& op, int64_t m, int64_t head, const Seen& seen) {
 
   std::vector<double> result(size);
   for (size_t t = 0; t < scores.size(); ++t) {
-    const double share = std::exp(scores[t] - top) / total;
+    const double share = std::exp(scores[t] - top) / total * op.cache.value_tensor_scale;
     for (int64_t d = 0; d < size; ++d) result[d] += share * seen.values[t * size + d];
   }
   set_row(op.y.slice_cols(head * size, size), m, result);
@@ -108,9 +120,12 @@ void run(const KvAppend& op, int /*threads*/) {
 void run(const Attention& op, int threads) {
   const int64_t sharing = op.q.cols / op.cache.head_size() / op.cache.kv_heads;
   parallel_for(op.q.rows, 1, threads, [&](int64_t m, int64_t /*end*/) {
-    for (int64_t kv_head = 0; kv_head < op.cache.kv_heads; ++kv_head) {
-      const Seen seen = visible_tokens(op, m, kv_head);
-      for (int64_t i = 0; i < sharing; ++i) attend(op, m, kv_head * sharing + i, seen);
+    Seen seen;
+    for (int64_t head = 0; head < sharing * op.cache.kv_heads; ++head) {
+      if (op.list_per_head || head % sharing == 0) {
+        seen = visible_tokens(op, m, head, head / sharing);
+      }
+      attend(op, m, head, seen);
     }
   });
 }

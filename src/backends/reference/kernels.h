@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <memory>
@@ -28,6 +29,10 @@ void run(const PageRelevance& op, int threads);
 void run(const TopBlocks& op, int threads);
 void run(const ScorePages& op, int threads);
 void run(const MixPages& op, int threads);
+void run(const IndexQuantize& op, int threads);
+void run(const IndexAppend& op, int threads);
+void run(const ReorderScales& op, int threads);
+void run(const BlockScores& op, int threads);
 
 /// A compressed page as [tokens, head_size].
 std::vector<float> decode(const PageShape& shape, const std::byte* page,
@@ -55,6 +60,15 @@ inline void set(const Tensor& tensor, int64_t row, int64_t col, double value) {
 }
 
 inline int64_t index_at(const Tensor& vector, int64_t i) { return vector.row<int32_t>(0)[i]; }
+
+/// How many of the `length` keys of sequence `s` row `m` sees.
+int64_t visible_keys(const auto& op, int64_t s, int64_t m, int64_t length) {
+  if (!op.causal) return length;
+  const int64_t start = index_at(op.query_starts, s);
+  const int64_t queries = index_at(op.query_starts, s + 1) - start;
+  const int64_t offset = op.query_offsets ? index_at(op.query_offsets, s) : length - queries;
+  return std::clamp<int64_t>(m - start + offset + 1, 0, length);
+}
 
 inline std::vector<double> get_row(const Tensor& tensor, int64_t row) {
   std::vector<double> values(tensor.cols);

@@ -1,0 +1,115 @@
+// Unlike the quantisers of weights, which follow ggml, these round ties to even and keep the sign
+// of a zero. The order of their operations decides the bytes.
+#include "formats/fp4.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "core/check.h"
+#include "core/math.h"
+#include "core/names.h"
+
+namespace packdot {
+namespace {
+
+constexpr float kLargestE2m1 = 6;
+constexpr float kLargestE4m3 = 448;
+
+/// Counts the midpoints that `magnitude` has passed. It has no branch, so that it is vectorised.
+int e2m1_code(float magnitude) {
+  const auto past = [](bool condition) { return static_cast<int>(condition); };
+  return past(magnitude > 0.25F) + past(magnitude >= 0.75F) + past(magnitude > 1.25F) +
+         past(magnitude >= 1.75F) + past(magnitude > 2.5F) + past(magnitude >= 3.5F) +
+         past(magnitude > 5.0F);
+}
+
+/// `value` is not negative.
+uint32_t e4m3_code(float value) {
+  if (!(value < kLargestE4m3)) return 0x7E;
+  // Next to 2^14 the spacing of floats is that of the subnormals, so the sum does the rounding.
+  if (value < 0x1p-6F) return std::bit_cast<uint32_t>(value + 0x1p14F) & 15U;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return (bits - (120U << 23) + 0x7FFFFU + ((bits >> 20) & 1U)) >> 20;
+}
+
+/// Magnitudes are ordered as their bits are, and integers can be vectorised without fast-math.
+float largest_magnitude(std::span<const float> values) {
+  int32_t largest = 0;
+  for (const float value : values) {
+    largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  }
+  return std::bit_cast<float>(largest);
+}
+
+template <Fp4Format kFormat>
+void quantize(const float* values, float tensor_scale, std::byte* codes, std::byte* scales) {
+  constexpr int kGroup = group_size(kFormat);
+  std::array<float, kIndexSize> steps;
+  for (int first = 0; first < kIndexSize; first += kGroup) {
+    const float largest = largest_magnitude({values + first, kGroup});
+    const auto scale = static_cast<std::byte>(
+        kFormat == Fp4Format::Mxfp4 ? std::max(std::bit_cast<uint32_t>(largest) >> 23, 2U) - 2
+                                    : e4m3_code(largest / kLargestE2m1 / tensor_scale));
+    *scales++ = scale;
+    std::fill_n(&steps[first], kGroup, 2 * half_scale(kFormat, scale) * tensor_scale);
+  }
+  std::array<uint8_t, kIndexSize> nibbles;
+  for (int d = 0; d < kIndexSize; ++d) {
+    const uint32_t sign = std::bit_cast<uint32_t>(values[d]) >> 31 << 3;
+    nibbles[d] = steps[d] == 0 ? 0 : sign | e2m1_code(std::abs(values[d]) / steps[d]);
+  }
+  for (int i = 0; i < kIndexBytes; ++i) {
+    codes[i] = static_cast<std::byte>(nibbles[2 * i] | nibbles[2 * i + 1] << 4);
+  }
+}
+
+template <class Enum>
+Enum parse(std::string_view what, std::string_view name, Enum first, Enum second) {
+  if (lower_case(name) == name_of(first)) return first;
+  check(lower_case(name) == name_of(second), "unknown {} '{}': choose {} or {}", what, name,
+        name_of(first), name_of(second));
+  return second;
+}
+
+}  // namespace
+
+void quantize_fp4(Fp4Format format, std::span<const float, kIndexSize> values, float tensor_scale,
+                  std::byte* codes, std::byte* scales) {
+  if (format == Fp4Format::Mxfp4) {
+    quantize<Fp4Format::Mxfp4>(values.data(), 1, codes, scales);
+  } else {
+    quantize<Fp4Format::Nvfp4>(values.data(), tensor_scale, codes, scales);
+  }
+}
+
+float nvfp4_tensor_scale(std::span<const float> values) {
+  const float largest = largest_magnitude(values);
+  check(std::isfinite(largest), "nvfp4 needs finite values, not {}", largest);
+  const float scale = largest / (kLargestE2m1 * kLargestE4m3);
+  return scale == 0 ? 1 : scale;
+}
+
+ScalesShape scales_shape(const IndexFormat& format, int64_t rows, int64_t heads) {
+  const int64_t scales = scales_per_vector(format.elements);
+  if (format.layout == ScaleLayout::Public) return {rows, heads * scales};
+  return {heads * ceil_div(rows, kBlockTokens), kBlockTokens * scales};
+}
+
+std::string_view name_of(Fp4Format format) {
+  return format == Fp4Format::Mxfp4 ? "mxfp4" : "nvfp4";
+}
+
+std::string_view name_of(ScaleLayout layout) {
+  return layout == ScaleLayout::Public ? "public" : "preordered_mma";
+}
+
+Fp4Format parse_fp4_format(std::string_view name) {
+  return parse("FP4 format", name, Fp4Format::Mxfp4, Fp4Format::Nvfp4);
+}
+
+ScaleLayout parse_scale_layout(std::string_view name) {
+  return parse("scale layout", name, ScaleLayout::Public, ScaleLayout::Preordered);
+}
+
+}  // namespace packdot

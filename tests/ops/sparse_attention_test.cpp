@@ -1,0 +1,117 @@
+// Attention over lists of blocks, and on the caches and batches that come with an index.
+#include "ops/attention_case.h"
+#include "support/devices.h"
+#include "support/refusal.h"
+
+namespace packdot {
+namespace {
+
+using enum DType;
+using enum KvCoding;
+
+PACKDOT_DEVICE_SUITE_OF(SparseAttentionOp, OnDevicesWithPackedPages);
+
+TEST_P(SparseAttentionOp, EveryCoding) {
+  for (const auto& [coding, type, size] : {std::tuple(Float, BF16, 64),
+                                           {Float, BF16, 7},
+                                           {E4m3, U8, 128},
+                                           {E4m3, U8, 21},
+                                           {Nvfp4, U8, 256},
+                                           {Nvfp4, U8, 48}}) {
+    for (const int selected : {0, 2}) {
+      expect_attention(device(), {.sequences = kRagged,
+                                  .size = size,
+                                  .bad_pages = true,
+                                  .selected = selected,
+                                  .cache_type = type,
+                                  .coding = coding});
+    }
+  }
+}
+
+TEST_P(SparseAttentionOp, ListsOfBlocksForEachHeadOrKvHead) {
+  for (const char* format : {"", "affine4"}) {
+    for (const bool per_head : {false, true}) {
+      for (const auto& sequences : {kRagged, {{1, 900}}}) {
+        expect_attention(device(), {.sequences = sequences,
+                                    .heads = 6,
+                                    .page_tokens = 32,
+                                    .padding = sequences.size() > 1 ? 2 : 0,
+                                    .key_format = format,
+                                    .selected = 3,
+                                    .list_per_head = per_head,
+                                    .block_pages = per_head ? 3 : 2,
+                                    .ragged = true});
+      }
+    }
+  }
+}
+
+TEST_P(SparseAttentionOp, QueryOffsets) {
+  for (const char* format : {"", "affine4"}) {
+    for (const int selected : {0, 2}) {
+      expect_attention(device(), {.sequences = kRagged,
+                                  .key_format = format,
+                                  .selected = selected,
+                                  .ragged = selected > 0,
+                                  .offsets = {kLargestIndex, -9, 0, 62, 5, 55, INT32_MIN}});
+    }
+  }
+}
+
+TEST_P(SparseAttentionOp, RaggedPagesWithoutAMask) {
+  expect_attention(device(), {.sequences = kRagged, .causal = false, .ragged = true});
+  expect_attention(device(), {.sequences = {{2, 500}, {1, -3}}, .table_pages = 3, .ragged = true});
+}
+
+TEST_P(SparseAttentionOp, DecodesEveryE4m3Byte) {
+  Stage stage(device());
+  const Tensor bytes = stage.in(Array::of(U8, 16, 256, [](int64_t, int64_t d) { return d; }));
+  const auto zeros = [&](DType type, int64_t rows) {
+    return stage.in(Array::of(type, rows, 256, [](int64_t, int64_t) { return 0; }));
+  };
+  const Attention op = {.q = zeros(F32, 1),
+                        .cache = {zeros(U8, 16), bytes, 1, 16, E4m3},
+                        .page_table = stage.in(Array::indices({0})),
+                        .query_starts = stage.in(Array::indices({0, 1})),
+                        .lengths = stage.in(Array::indices({1})),
+                        .y = stage.out(Array::poison(F32, 1, 256))};
+  device().run(op);
+  const Array y = stage.read(op.y);
+  for (int byte = 0; byte < 256; ++byte) {
+    const int exponent = byte >> 3 & 15;
+    const double size = std::ldexp((exponent > 0 ? 8 : 0) + byte % 8, std::max(exponent, 1) - 10);
+    if (byte % 128 == 127) {
+      EXPECT_TRUE(std::isnan(y.at(0, byte)));
+    } else {
+      EXPECT_EQ(y.at(0, byte), byte < 128 ? size : -size) << byte;
+    }
+  }
+}
+
+TEST(SparseAttentionChecks, NameTheCause) {
+  Stage stage(reference_device());
+  const Attention valid =
+      Batch(
+          {.sequences = kDecode, .selected = 3, .ragged = true, .cache_type = U8, .coding = Nvfp4})
+          .stage_on(stage, {}, {});
+  const auto refused = [&](const auto& change, std::string_view cause) {
+    Attention op = valid;
+    change(op);
+    EXPECT_TRUE(refuses([&] { reference_device().describe(op); }, cause));
+  };
+  refused([](auto& op) { op.list_per_head = true; }, "selected has 6 columns");
+  refused([](auto& op) { op.block_pages = 0; }, "block_pages must be 1 to 65536, not 0");
+  refused([](auto& op) { op.lengths = op.query_starts; }, "ragged takes the place of");
+  refused([](auto& op) { op.query_offsets = op.query_starts; }, "query_offsets must be [1, 4]");
+  refused([](auto& op) { op.cache.value_scales = {}; }, "cache.value_scales is missing");
+  refused([](auto& op) { op.cache.coding = E4m3; }, "only an nvfp4 cache takes scales");
+  refused([](auto& op) { op.cache.coding = Float; }, "cache.keys must be f16, not u8");
+  refused([](auto& op) { op.cache.key_tensor_scale = NAN; }, "a tensor scale must be finite");
+  refused([](auto& op) { op.packed_table = op.ragged.pages; }, "without compressed pages");
+  const KvAppend append = {valid.y, valid.y, valid.query_starts, valid.cache};
+  EXPECT_TRUE(refuses([&] { reference_device().describe(append); }, "coded or scaled"));
+}
+
+}  // namespace
+}  // namespace packdot
