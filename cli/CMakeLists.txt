@@ -1,9 +1,10 @@
 find_package(CLI11 2.1 REQUIRED)
 
 add_executable(packdot_cli
-  arguments.cpp bench.cpp bench_attention.cpp bench_linear.cpp bench_memory.cpp bench_model.cpp
-  chat.cpp conversation.cpp devices.cpp eval.cpp inspect.cpp logits.cpp main.cpp options.cpp
-  quantize.cpp run.cpp synthesize.cpp terminal.cpp text_file.cpp tokenize.cpp)
+  arguments.cpp bench.cpp bench_attention.cpp bench_indexer.cpp bench_linear.cpp bench_memory.cpp
+  bench_model.cpp bench_sparse.cpp chat.cpp conversation.cpp devices.cpp eval.cpp inspect.cpp
+  logits.cpp main.cpp options.cpp quantize.cpp random_index.cpp run.cpp synthesize.cpp terminal.cpp
+  text_file.cpp tokenize.cpp)
 set_target_properties(packdot_cli PROPERTIES
   OUTPUT_NAME packdot RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_property(SOURCE main.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")

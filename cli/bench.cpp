@@ -23,6 +23,8 @@ constexpr Command kBenchmarks[] = {
     {"model", "Time a language model's prefill and decode", bench_model_command},
     {"linear", "Time a matrix multiplication on packed weights", bench_linear_command},
     {"attention", "Time one decode step of attention on a KV cache", bench_attention_command},
+    {"indexer", "Time the block scores of the FP4 indexer", bench_indexer_command},
+    {"sparse", "Time attention to chosen blocks beside dense attention", bench_sparse_command},
     {"memory", "Time the reading of host memory, which bounds decode", bench_memory_command},
 };
 
@@ -48,7 +50,7 @@ std::string table_line(const std::vector<Field>& fields, bool headings) {
     if (field.heading.empty()) continue;
     const std::string text = headings ? std::string(field.heading) : cell_text(field);
     if (std::holds_alternative<std::string>(field.value)) {
-      line += fmt::format("{:<11}  ", text);
+      line += fmt::format("{:<{}}  ", text, std::max<size_t>(field.heading.size(), 11));
     } else {
       line += fmt::format("{:>{}}  ", text, std::max<size_t>(field.heading.size(), 7));
     }
@@ -89,6 +91,12 @@ Buffer random_activations(const Device& device, DType type, int64_t rows, int64_
   std::normal_distribution<float> normal;
   for (int64_t i = 0; i < rows * cols; ++i) store_float(bytes.data(), type, i, normal(random));
   device.upload(buffer, bytes);
+  return buffer;
+}
+
+Buffer upload_indices(const Device& device, const std::vector<int32_t>& values, int64_t rows) {
+  Buffer buffer = device.allocate(DType::I32, rows, std::ssize(values) / rows);
+  device.upload(buffer, std::as_bytes(std::span(values)));
   return buffer;
 }
 

@@ -16,6 +16,8 @@ namespace packdot::cli {
 void bench_model_command(Arguments& arguments);
 void bench_linear_command(Arguments& arguments);
 void bench_attention_command(Arguments& arguments);
+void bench_indexer_command(Arguments& arguments);
+void bench_sparse_command(Arguments& arguments);
 void bench_memory_command(Arguments& arguments);
 
 double seconds_of(const std::function<void()>& work);
@@ -30,6 +32,7 @@ bool runs_on_host(const Device& device);
 /// Operands of this size, read in turn, always come from memory.
 int64_t rotation_bytes(const Device& device);
 Buffer random_activations(const Device& device, DType type, int64_t rows, int64_t cols);
+Buffer upload_indices(const Device& device, const std::vector<int32_t>& values, int64_t rows = 1);
 
 struct Field {
   std::string_view key;      ///< in JSON

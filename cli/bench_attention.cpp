@@ -15,12 +15,6 @@ namespace {
 constexpr int kFillTokens = 1024;
 constexpr int64_t kMostLayers = 256;
 
-Buffer upload_indices(const Device& device, const std::vector<int32_t>& values, int64_t rows = 1) {
-  Buffer buffer = device.allocate(DType::I32, rows, std::ssize(values) / rows);
-  device.upload(buffer, std::as_bytes(std::span(values)));
-  return buffer;
-}
-
 /// Gives a sequence `length` random tokens in every layer, as a model would.
 void fill(const Device& device, const PagePool& pool, int layers, const Tensor& random,
           PageList& pages, int64_t length) {
