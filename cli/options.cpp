@@ -133,6 +133,11 @@ ModelArguments::ModelArguments(Arguments& arguments) : device(arguments), cache(
       .range(0);
   arguments.add("--shortlist-recent", &shortlist.recent, "Latest tokens that it always has")
       .range(0);
+  arguments
+      .add("--sparse", &sparse,
+           "Attend only to the first and the last block of 128 tokens, and to this many more that "
+           "an FP4 index picks")
+      .range(0);
   add_model(arguments, name);
   arguments.add("--type", &type, "Quantise while loading: q4_k_m, q8_0, q4_zp, w8a8, ...");
 }
@@ -140,6 +145,9 @@ ModelArguments::ModelArguments(Arguments& arguments) : device(arguments), cache(
 Checkpoint ModelArguments::open() const {
   // A mistyped format is refused before a long download.
   cache.options();
+  if (sparse > 0 && (use_shortlist || shortlist.pages > 0)) {
+    throw UsageError("--sparse and --shortlist are alternatives: choose one");
+  }
   return type.empty() ? open_checkpoint(name) : open_checkpoint(name, type, device.threads);
 }
 
@@ -149,6 +157,7 @@ LanguageModel ModelArguments::load(const Checkpoint& checkpoint, const Device& o
   for (const int layer : exact_layers) options.kv.layers.push_back({layer});
   options.kv.shortlist = shortlist;
   if (use_shortlist && shortlist.pages == 0) options.kv.shortlist.pages = kShortlistPages;
+  options.kv.sparse = sparse;
   LanguageModel model(checkpoint, on, options);
   for (const std::string& kernel : model.attention_kernels()) {
     if (kernel.find("slowly") != std::string::npos) report("warning: " + kernel);

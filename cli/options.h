@@ -69,6 +69,7 @@ struct ModelArguments {
   std::vector<int> exact_layers;
   bool use_shortlist = false;
   Shortlist shortlist;
+  int sparse = 0;
 };
 
 }  // namespace packdot::cli

@@ -41,6 +41,22 @@ std::span<T> download_more(const Device& device, const Tensor& from, std::vector
   return added;
 }
 
+/// Fills `index`, which lies in host memory. Sequences beyond the pieces get no keys.
+void list_index_pages(std::span<const Piece> pieces, const RaggedPages& index) {
+  int32_t* const keys = index.key_starts.row<int32_t>(0);
+  int32_t* const entries = index.page_starts.row<int32_t>(0);
+  keys[0] = entries[0] = 0;
+  for (int64_t s = 0; s + 1 < index.key_starts.cols; ++s) {
+    keys[s + 1] = keys[s];
+    entries[s + 1] = entries[s];
+    if (s >= std::ssize(pieces)) continue;
+    const PageList& pages = *pieces[s].pages;
+    std::ranges::copy(pages.index(), index.pages.row<int32_t>(0) + entries[s]);
+    keys[s + 1] += static_cast<int32_t>(pages.tokens());
+    entries[s + 1] += static_cast<int32_t>(pages.index().size());
+  }
+}
+
 void check_finite(std::span<const float> logits) {
   // Only an exponent of all ones carries into the top bit. Unlike isfinite, this vectorises.
   uint32_t carries = 0;
@@ -64,6 +80,7 @@ struct Decoder::Indices {
     };
     const int64_t pages = decoder.table_pages_;
     const bool packed = decoder.pool_->compresses();
+    const bool indexed = decoder.pool_->indexes();
     const int64_t filled =
         packed ? std::min(rows.tokens, rows.tokens / kPageTokens + rows.sequences) : 0;
     ids = take(rows.tokens);
@@ -72,9 +89,14 @@ struct Decoder::Indices {
     picks = take(rows.predictions);
     sources = take(filled);
     targets = take(filled);
-    reach = take(packed ? rows.tokens : 0);
+    reach = take(packed || indexed ? rows.tokens : 0);
+    index_slots = take(indexed ? rows.tokens : 0);
     starts = take(rows.sequences + 1);
     lengths = take(rows.sequences);
+    if (indexed) {
+      index = {take(rows.sequences + 1), take(rows.sequences + 1),
+               take(rows.sequences * ceil_div(pages, kBlockPages))};
+    }
     const Tensor tables = take(packed ? 2 * pages : pages, rows.sequences);
     table = tables.slice_cols(0, pages);
     if (packed) packed_table = tables.slice_cols(pages, pages);
@@ -83,7 +105,9 @@ struct Decoder::Indices {
   int64_t size = 0;
   Tensor ids, positions, slots, picks, starts, lengths, table, packed_table;
   Tensor sources, targets;  ///< of the pages that the pass fills
-  Tensor reach;             ///< the number of pages up to each token's own
+  Tensor reach;             ///< the number of blocks up to each token's own
+  Tensor index_slots;
+  RaggedPages index;
 };
 
 PoolShape pool_shape(const ModelConfig& config, const ModelOptions& options) {
@@ -110,18 +134,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   device.upload(indices_, std::as_bytes(std::span(host_indices_)));
   residual_ = floats(tokens, settings.width);
   qkv_ = floats(tokens, settings.q_width() + 2 * settings.kv_width());
-  const Shortlist& shortlist = options.kv.shortlist;
-  const int64_t first =
-      std::max<int64_t>(ceil_div(shortlist.sink, kPageTokens), pool_->sink_pages());
-  const int64_t last = ceil_div(shortlist.recent, kPageTokens) + 1;
-  if (const int64_t listed = first + shortlist.pages + last;
-      shortlist.pages > 0 && listed < table_pages_) {
-    shortlist_ = {.heads = settings.kv_heads,
-                  .force_begin = static_cast<int>(first),
-                  .force_end = static_cast<int>(last)};
-    relevance_ = floats(settings.kv_heads * table_pages_, tokens);
-    selected_ = device.allocate(DType::I32, tokens, settings.kv_heads * listed);
-  }
+  plan_selection(options.kv);
   attended_ = floats(tokens, settings.q_width());
   const auto fused = [](const DecoderLayer& layer) { return layer.gate_up.weights.uniform(); };
   if (!std::ranges::all_of(weights_.layers, fused)) {
@@ -206,7 +219,8 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
       data(host.ids)[row] = token;
       data(host.positions)[row] = position;
       data(host.slots)[row] = pages.slot_of(position);
-      if (host.packed_table) data(host.reach)[row] = place + 1;
+      if (host.reach.cols > 0) data(host.reach)[row] = place / block_pages() + 1;
+      if (pool_->indexes()) data(host.index_slots)[row] = pages.index_slot_of(position);
       ++row;
       if (++position % kPageTokens == 0 && pages.packed()[place] >= 0) {
         data(host.sources)[filled] = pages.exact()[place];
@@ -220,6 +234,7 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
       end = std::ranges::copy(pages.packed(), host.packed_table.row<int32_t>(s)).out;
   }
   std::fill(data(host.starts) + pieces.size(), data(host.lengths), row);
+  if (pool_->indexes()) list_index_pages(pieces, host.index);
 
   // The rest of the table lies beyond every length.
   const std::span<const int32_t> used(host_indices_.data(), end);
@@ -230,15 +245,52 @@ Linear Decoder::project(const Projection& projection, const Tensor& x, const Ten
   return {x, projection.weights, y, {projection.norm, settings_.norm_eps}, projection.bias};
 }
 
-void Decoder::add_shortlist(const Indices& indices, Attention& attention,
+void Decoder::plan_selection(const KvOptions& options) {
+  const Shortlist& shortlist = options.shortlist;
+  int64_t chosen = options.sparse;
+  int64_t first = 1;
+  int64_t last = 1;
+  if (shortlist.pages > 0) {
+    chosen = shortlist.pages;
+    first = std::max<int64_t>(ceil_div(shortlist.sink, kPageTokens), pool_->sink_pages());
+    last += ceil_div(shortlist.recent, kPageTokens);
+  }
+  const int64_t blocks = ceil_div(table_pages_, block_pages());
+  const int64_t listed = first + chosen + last;
+  if (chosen == 0 || listed >= blocks) return;
+
+  const int heads = settings_.kv_heads;
+  top_blocks_ = {
+      .heads = heads, .force_begin = static_cast<int>(first), .force_end = static_cast<int>(last)};
+  relevance_ = device_.allocate(DType::F32, heads * blocks, capacity_.tokens);
+  selected_ = device_.allocate(DType::I32, capacity_.tokens, heads * listed);
+  if (!pool_->indexes()) return;
+  const ScalesShape scales = scales_shape(kIndexFormat, capacity_.tokens, heads);
+  query_codes_ = device_.allocate(DType::U8, capacity_.tokens, int64_t{heads} * kIndexBytes);
+  query_scales_ = device_.allocate(DType::U8, scales.rows, scales.cols);
+}
+
+void Decoder::add_selection(const Indices& indices, int layer, Attention& attention,
                             std::vector<Op>& ops) const {
+  const Tensor& q = attention.q;
   const Tensor& all = relevance_;
-  TopBlocks top = shortlist_;
-  top.scores = {all.memory, all.type, all.rows, attention.q.rows};
+  TopBlocks top = top_blocks_;
+  top.scores = {all.memory, all.type, all.rows, q.rows};
   top.valid = indices.reach;
-  top.y = attention.selected = view(selected_, attention.q.rows, DType::I32);
-  ops.emplace_back(PageRelevance{attention.q, attention.packed.bounds, top.heads,
-                                 indices.packed_table, indices.starts, top.valid, top.scores});
+  top.y = attention.selected = view(selected_, q.rows, DType::I32);
+  attention.block_pages = block_pages();
+  if (pool_->indexes()) {
+    // The queries of a KV head share a list, so their sum asks for all of them.
+    const IndexVectors queries = {view(query_codes_, q.rows, DType::U8),
+                                  view(query_scales_, q.rows, DType::U8)};
+    ops.emplace_back(IndexQuantize{
+        .x = q, .y = queries, .format = kIndexFormat, .summed = settings_.heads / top.heads});
+    ops.emplace_back(BlockScores{queries, pool_->index(layer), kIndexFormat, indices.starts,
+                                 indices.index, top.scores, true});
+  } else {
+    ops.emplace_back(PageRelevance{q, attention.packed.bounds, top.heads, indices.packed_table,
+                                   indices.starts, top.valid, top.scores});
+  }
   ops.emplace_back(top);
 }
 
@@ -285,6 +337,9 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
                                 .k_norm = {layer.k_norm, s.norm_eps}});
     ops.emplace_back(KvAppend{k, v, indices.slots, cache});
     if (packed.keys) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
+    if (query_codes_.tensor()) {
+      ops.emplace_back(IndexAppend{k, indices.index_slots, pool_->index(i), kIndexFormat});
+    }
     // From here on, the last layer matters only to the rows that are predicted.
     if (last && predictions == 0) return ops;
     Tensor attended = view(attended_, tokens, layer.output.weights.preferred_input());
@@ -297,7 +352,7 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
                            .packed = packed,
                            .packed_table = indices.packed_table,
                            .exact_pages = pool_->window_pages()};
-    if (selected_.tensor()) add_shortlist(indices, attention, ops);
+    if (selected_.tensor()) add_selection(indices, i, attention, ops);
     ops.emplace_back(attention);
     if (last && plan.gather) {
       const auto pick = [&](const Tensor& from, const Tensor& buffer) {

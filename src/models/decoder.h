@@ -66,8 +66,13 @@ class Decoder {
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
   std::vector<Op> ops_for(const Plan& plan) const;
   Linear project(const Projection& projection, const Tensor& x, const Tensor& y) const;
-  /// Adds the ops that choose the pages for `attention`, and makes it use them.
-  void add_shortlist(const Indices& indices, Attention& attention, std::vector<Op>& ops) const;
+  /// Prepares for a shortlist or a sparse cache, if it can leave anything out.
+  void plan_selection(const KvOptions& options);
+  /// Adds the ops that choose the blocks for `attention`, and makes it use them.
+  void add_selection(const Indices& indices, int layer, Attention& attention,
+                     std::vector<Op>& ops) const;
+  /// Pages in the blocks that are chosen: a shortlist chooses single pages.
+  int block_pages() const { return pool_->indexes() ? kBlockPages : 1; }
   void add_feed_forward(const DecoderLayer& layer, const Tensor& x, std::vector<Op>& ops) const;
 
   Device device_;
@@ -76,14 +81,16 @@ class Decoder {
   PassSize capacity_;
   DecoderWeights weights_;
   std::shared_ptr<PagePool> pool_;
-  TopBlocks shortlist_;  ///< without operands
+  TopBlocks top_blocks_;  ///< without operands
 
   std::vector<int32_t> host_indices_;
   Buffer indices_;
   Buffer residual_;
   Buffer qkv_;
-  Buffer relevance_;  ///< these two only with a shortlist that can leave pages out
+  Buffer relevance_;  ///< these two only if blocks are chosen
   Buffer selected_;
+  Buffer query_codes_;  ///< these two only if an index chooses them
+  Buffer query_scales_;
   Buffer attended_;
   Buffer gate_up_;  ///< only if some layer cannot fuse its SwiGLU
   Buffer hidden_;

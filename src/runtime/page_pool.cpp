@@ -28,6 +28,16 @@ int whole_pages(int tokens, const PoolShape& shape) {
   return static_cast<int>(std::min(ceil_div(tokens, kPageTokens), shape.pages));
 }
 
+void check_sparse(const KvOptions& options, const PoolShape& shape, const Device& device) {
+  check(options.shortlist.pages == 0, "the KV cache cannot be both sparse and shortlisted");
+  check(shape.head_size <= kIndexSize, "sparse attention needs a head size of at most {}, not {}",
+        kIndexSize, shape.head_size);
+  const PagePool trial(device, {1, 1, shape.head_size, 1}, {.sparse = options.sparse});
+  const Buffer key = device.allocate(DType::F32, 1, shape.head_size);
+  const Buffer slot = device.allocate(DType::I32, 1, 1);
+  device.describe(IndexAppend{key, slot, trial.index(0), kIndexFormat});
+}
+
 }  // namespace
 
 void check_kv_options(const KvOptions& options, const PoolShape& shape, const Device& device) {
@@ -35,7 +45,8 @@ void check_kv_options(const KvOptions& options, const PoolShape& shape, const De
                                     {"the exact sink", options.sink},
                                     {"the shortlist", options.shortlist.pages},
                                     {"the shortlist's sink", options.shortlist.sink},
-                                    {"the shortlist's window", options.shortlist.recent}}) {
+                                    {"the shortlist's window", options.shortlist.recent},
+                                    {"the number of sparse blocks", options.sparse}}) {
     check(value >= 0, "{} of the KV cache must be at least 0, not {}", name, value);
   }
   for (const LayerFormats& each : options.layers) {
@@ -45,6 +56,7 @@ void check_kv_options(const KvOptions& options, const PoolShape& shape, const De
     check(std::ranges::count(options.layers, each.layer, &LayerFormats::layer) == 1,
           "the KV cache has formats for layer {} twice", each.layer);
   }
+  if (options.sparse > 0) check_sparse(options, shape, device);
   if (!needs_packed_pages(options, shape.layers)) return;
   const PagePool trial(device, {shape.layers, 1, shape.head_size, 1}, options);
   const Buffer index = device.allocate(DType::I32, 1, 1);
@@ -95,10 +107,17 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
     packed_memory_[layer].pages = {.key_format = keys, .value_format = values};
     packed_page_bytes_ += shape.kv_heads * (bytes(keys) + bytes(values) + 2 * bounds);
   }
-  // A sequence also holds the page being filled and, in a pass, those that its tokens reach into.
+  constexpr int kIndexScales = scales_per_vector(kIndexFormat.elements);
+  const int64_t index_rows = int64_t{shape.layers} * shape.kv_heads * kBlockTokens;
+  if (options.sparse > 0) index_page_bytes_ = index_rows * (kIndexBytes + kIndexScales);
+  const int64_t blocks = indexes() ? ceil_div(shape.pages, kBlockPages) * shape.sequences : 0;
+  // A sequence also holds the page or block being filled and, in a pass, the pages that its tokens
+  // reach into.
+  const int64_t filling = indexes() ? kBlockPages : 1;
   const int64_t passing =
       shape.pass_tokens / kPageTokens + std::min(shape.sequences, shape.pass_tokens);
-  const int64_t exact_pages = std::min(pages, (resting_pages() + 1) * shape.sequences + passing);
+  const int64_t exact_pages =
+      std::min(pages, (resting_pages() + filling) * shape.sequences + passing);
   try {
     exact_memory_ =
         device.allocate(DType::F16, 2 * exact_pages * page_rows * shape.layers, shape.head_size);
@@ -112,12 +131,17 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
       if (bounds > 0) layer.bounds = device.allocate(DType::F16, pages * shape.kv_heads, bounds);
       layer.pages.bounds = layer.bounds;
     }
+    if (indexes()) {
+      index_codes_ = device.allocate(DType::U8, blocks * index_rows, kIndexBytes);
+      index_scales_ = device.allocate(DType::U8, blocks * index_rows, kIndexScales);
+    }
   } catch (const Error& error) {
     fail("a KV cache of {} tokens, at {} bytes each, does not fit; use a shorter context ({})",
          pages * kPageTokens, bytes_per_token(), error.what());
   }
   exact_ = PageNumbers(exact_pages);
   packed_ = PageNumbers(compresses() ? pages : 0);
+  index_ = PageNumbers(blocks);
 }
 
 KvPages PagePool::exact(int layer) const {
@@ -130,33 +154,51 @@ PackedPages PagePool::packed(int layer) const {
   return compresses() ? packed_memory_[layer].pages : PackedPages();
 }
 
+IndexPages PagePool::index(int layer) const {
+  const int64_t rows = index_.count() * shape_.kv_heads * kBlockTokens;
+  return {{index_codes_.tensor().slice_rows(rows * layer, rows),
+           index_scales_.tensor().slice_rows(rows * layer, rows)},
+          shape_.kv_heads};
+}
+
+int64_t PagePool::shareable(int64_t tokens) const {
+  return tokens - tokens % (indexes() ? kBlockTokens : kPageTokens);
+}
+
 int64_t PagePool::resting_pages() const {
   return compresses() ? std::min<int64_t>(shape_.pages, sink_pages_ + window_pages_) : shape_.pages;
 }
 
-size_t PagePool::bytes_of(int64_t exact_pages, int64_t packed_pages) const {
+size_t PagePool::bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t index_pages) const {
   const int64_t values = int64_t{2} * shape_.layers * shape_.kv_heads * shape_.head_size;
   return exact_pages * kPageTokens * values * size_of(DType::F16) +
-         packed_pages * packed_page_bytes_;
+         packed_pages * packed_page_bytes_ + index_pages * index_page_bytes_;
 }
 
 size_t PagePool::bytes_per_token() const {
-  return bytes_of(resting_pages(), shape_.pages - sink_pages_) / (shape_.pages * kPageTokens);
+  return bytes_of(resting_pages(), shape_.pages - sink_pages_,
+                  ceil_div(shape_.pages, kBlockPages)) /
+         (shape_.pages * kPageTokens);
 }
 
 size_t PagePool::bytes_in_use() const {
-  return bytes_of(exact_.count() - exact_.unused(), packed_.count() - packed_.unused());
+  return bytes_of(exact_.count() - exact_.unused(), packed_.count() - packed_.unused(),
+                  index_.count() - index_.unused());
 }
 
 PageList::PageList(std::shared_ptr<PagePool> pool) : pool_(std::move(pool)) { ++pool_->lists_; }
 
 PageList::PageList(const PageList& other, int64_t tokens) : PageList(other.pool_) {
-  const int64_t pages = std::min(tokens, other.tokens_) / kPageTokens;
+  const int64_t pages = pool_->shareable(std::min(tokens, other.tokens_)) / kPageTokens;
   exact_.reserve(pages);
   packed_.reserve(pages);
+  index_.reserve(other.index_.size());
   for (int64_t place = 0; place < pages; ++place) {
     exact_.push_back(pool_->exact_.share(other.exact_[place]));
     packed_.push_back(pool_->packed_.share(other.packed_[place]));
+  }
+  for (int64_t block = 0; pool_->indexes() && block < pages / kBlockPages; ++block) {
+    index_.push_back(pool_->index_.share(other.index_[block]));
   }
   tokens_ = pages * kPageTokens;
 }
@@ -178,6 +220,10 @@ void PageList::grow(int64_t count) {
         packed_[place] = pool_->packed_.take();
       }
     }
+    while (pool_->indexes() && std::ssize(index_) * kBlockTokens < tokens) {
+      index_.push_back(-1);
+      index_.back() = pool_->index_.take();
+    }
   } catch (...) {
     truncate(tokens_);
     throw;
@@ -186,8 +232,8 @@ void PageList::grow(int64_t count) {
 }
 
 void PageList::retire() noexcept {
-  // Earlier pages were given up by earlier calls.
-  for (int64_t place = tokens_ / kPageTokens - pool_->window_pages_ - 1;
+  // The window is counted from where a fork would go on. Earlier calls gave up the earlier pages.
+  for (int64_t place = pool_->shareable(tokens_) / kPageTokens - pool_->window_pages_ - 1;
        place >= 0 && exact_[place] >= 0 && packed_[place] >= 0; --place) {
     pool_->exact_.release(exact_[place]);
   }
@@ -195,6 +241,10 @@ void PageList::retire() noexcept {
 
 void PageList::truncate(int64_t tokens) noexcept {
   tokens_ = std::min(tokens, tokens_);
+  if (pool_->indexes() && tokens_ % kBlockTokens != 0 &&
+      pool_->index_.is_shared(index_[tokens_ / kBlockTokens])) {
+    tokens_ = pool_->shareable(tokens_);
+  }
   const int64_t full = tokens_ / kPageTokens;
   if (tokens_ % kPageTokens != 0 && (exact_[full] < 0 || pool_->exact_.is_shared(exact_[full]))) {
     tokens_ = full * kPageTokens;
@@ -206,6 +256,9 @@ void PageList::truncate(int64_t tokens) noexcept {
   }
   exact_.resize(pages);
   packed_.resize(pages);
+  for (; std::ssize(index_) > ceil_div(tokens_, kBlockTokens); index_.pop_back()) {
+    pool_->index_.release(index_.back());
+  }
 }
 
 }  // namespace packdot

@@ -12,6 +12,9 @@
 namespace packdot {
 
 inline constexpr int kPageTokens = 64;
+inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
+/// With a tensor scale of 1, it holds magnitudes up to 2688.
+inline constexpr IndexFormat kIndexFormat = {Fp4Format::Nvfp4, ScaleLayout::Public};
 
 struct PoolShape {
   int layers = 0;
@@ -50,7 +53,8 @@ class PageNumbers {
 /// The KV cache of a model. A page's number stands for that page of every layer.
 ///
 /// Tokens are written to exact pages. If the options compress, a full page also gets a packed copy,
-/// and its exact one is given up once it has left the window.
+/// and its exact one is given up once it has left the window. A sparse cache also has an index
+/// page for every block of tokens.
 class PagePool {
  public:
   PagePool(const Device& device, const PoolShape& shape, const KvOptions& options = {});
@@ -58,7 +62,10 @@ class PagePool {
   KvPages exact(int layer) const;
   /// Absent unless the pool compresses.
   PackedPages packed(int layer) const;
+  /// Absent unless the pool indexes.
+  IndexPages index(int layer) const;
 
+  bool indexes() const { return index_page_bytes_ > 0; }
   bool compresses() const { return !packed_memory_.empty(); }
   int window_pages() const { return window_pages_; }
   int sink_pages() const { return sink_pages_; }
@@ -80,16 +87,22 @@ class PagePool {
 
   /// The most full pages of one sequence that stay exact between passes.
   int64_t resting_pages() const;
-  size_t bytes_of(int64_t exact_pages, int64_t packed_pages) const;
+  /// How many of a sequence's first `tokens` a fork can share: whole pages of every kind.
+  int64_t shareable(int64_t tokens) const;
+  size_t bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t index_pages) const;
 
   PoolShape shape_;
   int window_pages_;
   int sink_pages_;
   size_t packed_page_bytes_ = 0;
+  size_t index_page_bytes_ = 0;
   Buffer exact_memory_;
   std::vector<PackedLayer> packed_memory_;
+  Buffer index_codes_;
+  Buffer index_scales_;
   PageNumbers exact_;
   PageNumbers packed_;
+  PageNumbers index_;
   int lists_ = 0;
 };
 
@@ -97,7 +110,8 @@ class PagePool {
 class PageList {
  public:
   explicit PageList(std::shared_ptr<PagePool> pool);
-  /// Shares the whole pages among the first `tokens` of `other`.
+  /// Shares the whole pages, or with an index the whole blocks, among the first `tokens` of
+  /// `other`.
   PageList(const PageList& other, int64_t tokens);
   PageList(const PageList&) = delete;
   PageList& operator=(const PageList&) = delete;
@@ -108,16 +122,24 @@ class PageList {
   /// Equally long, with -1 where a page has no such copy.
   std::span<const int32_t> exact() const { return exact_; }
   std::span<const int32_t> packed() const { return packed_; }
+  /// One for each block, or none.
+  std::span<const int32_t> index() const { return index_; }
 
   /// Where KvAppend stores the token at `position`.
   int32_t slot_of(int64_t position) const {
     return exact_[position / kPageTokens] * kPageTokens +
            static_cast<int32_t>(position % kPageTokens);
   }
+  /// Where IndexAppend stores it.
+  int32_t index_slot_of(int64_t position) const {
+    return index_[position / kBlockTokens] * kBlockTokens +
+           static_cast<int32_t>(position % kBlockTokens);
+  }
 
-  /// Takes exact pages for `count` more tokens, and packed ones for the pages that they fill.
+  /// Takes exact and index pages for `count` more tokens, and packed ones for the pages that they
+  /// fill.
   void grow(int64_t count);
-  /// Gives up the exact pages that the next token will not read.
+  /// Gives up the exact pages that neither the next token nor a fork will read.
   void retire() noexcept;
   /// Keeps at most `tokens`. A page that is shared or only packed cannot be written again, so a cut
   /// inside one drops all of it.
@@ -127,6 +149,7 @@ class PageList {
   std::shared_ptr<PagePool> pool_;
   std::vector<int32_t> exact_;
   std::vector<int32_t> packed_;
+  std::vector<int32_t> index_;
   int64_t tokens_ = 0;
 };
 
