@@ -55,7 +55,7 @@ def time_packdot(model: Path, options: argparse.Namespace) -> Figures:
     return figures
 
 
-def time_peer(program: Path, flags: list[str], model: Path, options: argparse.Namespace) -> Figures:
+def time_peer(program: str, flags: list[str], model: Path, options: argparse.Namespace) -> Figures:
     device = ["-ngl", 999, "-fa", 1] if options.device.startswith("cuda") else ["-ngl", 0]
     output = output_of([program, "-m", model, "-o", "json", *device, *workload(options), *flags])
     results = json.loads(output)
@@ -98,7 +98,7 @@ def compare(model: Path, options: argparse.Namespace) -> list[str]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("llama_bench", type=Path, help="the path of llama.cpp's llama-bench")
+    add("llama_bench", help="the path of llama.cpp's llama-bench")
     add("models", type=Path, nargs="+", help="GGUF files, such as `packdot synthesize` writes")
     add("-p", "--prompt", type=int, default=512, help="tokens to prefill; 0 skips that")
     add("-n", "--steps", type=int, default=128, help="tokens to decode; 0 skips that")
@@ -106,9 +106,9 @@ def parse_arguments() -> argparse.Namespace:
     add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
     add("--device", default="cpu", help="cpu, cuda, or a name from `packdot devices`")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
+    add("--packdot", default=Path(__file__).resolve().parents[1] / "build/packdot")
     add("--peer-flags", default="", help="more for llama.cpp, as in --peer-flags='-ub 2048'")
-    add("--ik", type=Path, help="ik_llama.cpp's llama-bench; the better of -rtr 0 and 1 is shown")
+    add("--ik", help="ik_llama.cpp's llama-bench; the better of -rtr 0 and 1 is shown")
     add("--bandwidth", action="store_true", help="show decode as a share of the memory's read rate")
     options = parser.parse_args()
     if options.bandwidth and (options.steps == 0 or not options.device.startswith("cpu")):
