@@ -51,7 +51,7 @@ def time_packdot(model: Path, options: argparse.Namespace) -> Figures:
     if options.bandwidth:
         memory = output_of([options.packdot, "bench", "memory", "-t", options.threads, "--json"])
         figures["bandwidth"] = json.loads(memory)["gigabytes_per_second"]
-        figures["share"] = figures["decode"] * result["weight_gigabytes"] / figures["bandwidth"]
+        figures["streamed"] = figures["decode"] * result["weight_gigabytes"]
     return figures
 
 
@@ -62,8 +62,11 @@ def time_peer(program: str, flags: list[str], model: Path, options: argparse.Nam
     return {"prefill" if result["n_prompt"] else "decode": result["avg_ts"] for result in results}
 
 
-def medians(runs: list[Figures]) -> Figures:
-    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+def summary(runs: list[Figures], options: argparse.Namespace) -> Figures:
+    def pick(values: list[float]) -> float:
+        return max(values) if options.best else statistics.median(values)
+
+    return {key: pick([run[key] for run in runs]) for key in runs[0]}
 
 
 def compare(model: Path, options: argparse.Namespace) -> list[str]:
@@ -82,16 +85,16 @@ def compare(model: Path, options: argparse.Namespace) -> list[str]:
                 print(error, file=sys.stderr)
                 del ik_runs[repack]
 
-    ours = medians(our_runs)
+    ours = summary(our_runs, options)
     peers = [[llama_runs], list(ik_runs.values())] if options.ik else [[llama_runs]]
     cells = [model.stem]
     for phase in phases(options):
         cells.append(f"{ours[phase]:,.1f}")
         for ways in peers:
-            best = max((medians(runs)[phase] for runs in ways), default=None)
+            best = max((summary(runs, options)[phase] for runs in ways), default=None)
             cells += [f"{best:,.1f}", f"{ours[phase] / best:.2f}"] if best else ["fails", ""]
     if options.bandwidth:
-        cells += [f"{ours['bandwidth']:.1f}", f"{ours['share']:.0%}"]
+        cells += [f"{ours['bandwidth']:.1f}", f"{ours['streamed'] / ours['bandwidth']:.0%}"]
     return cells
 
 
@@ -105,6 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     add("-d", "--depth", type=int, default=0, help="tokens in the cache beforehand")
     add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
+    add("--best", action="store_true", help="show fastest turns: for a machine that others use too")
     add("--device", default="cpu", help="cpu, cuda, or a name from `packdot devices`")
     add("--packdot", default=Path(__file__).resolve().parents[1] / "build/packdot")
     add("--peer-flags", default="", help="more for llama.cpp, as in --peer-flags='-ub 2048'")
