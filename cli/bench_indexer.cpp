@@ -137,19 +137,21 @@ void bench_indexer_command(Arguments& arguments) {
       shape.format.elements = format;
       const RandomIndex index(device, shape, 1);
       const double seconds = timing.seconds_per_call(device, device.record({index.op()}));
-      results.print({{"case", "case            ", std::string(test.name)},
-                     {"format", "format", std::string(name_of(format))},
-                     {"scale_layout", "layout        ", std::string(name_of(shape.format.layout))},
-                     {"pages", "", shape.shuffled ? "shuffled" : "in order"},
-                     {"queries", "queries", fmt::format("{}x{}", shape.lengths.size(), test.queries)},
-                     {"keys", "keys             ", keys_of(test)},
-                     {"heads", "", shape.heads},
-                     {"kv_heads", "", shape.key_heads},
-                     {"microseconds", "", 1e6 * seconds},
-                     {"milliseconds", "milliseconds", 1e3 * seconds},
-                     {"tflops", "TFLOPS", 1e-12 * operations_of(shape) / seconds},
-                     {"device", "device", device.info().name},
-                     {"kernel", "", device.describe(index.op())}});
+      // The spaces in a heading widen its column.
+      results.print(
+          {{"case", "case            ", std::string(test.name)},
+           {"format", "format", std::string(name_of(format))},
+           {"scale_layout", "layout        ", std::string(name_of(shape.format.layout))},
+           {"pages", "", shape.shuffled ? "shuffled" : "in order"},
+           {"queries", "queries", fmt::format("{}x{}", shape.lengths.size(), test.queries)},
+           {"keys", "keys             ", keys_of(test)},
+           {"heads", "", shape.heads},
+           {"kv_heads", "", shape.key_heads},
+           {"microseconds", "", 1e6 * seconds},
+           {"milliseconds", "milliseconds", 1e3 * seconds},
+           {"tflops", "TFLOPS", 1e-12 * operations_of(shape) / seconds},
+           {"device", "device", device.info().name},
+           {"kernel", "", device.describe(index.op())}});
     }
   }
 }

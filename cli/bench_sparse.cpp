@@ -1,7 +1,7 @@
 // Attention on an f16 cache: dense, and on as many tokens chosen by an index or by page statistics.
 #include <algorithm>
 #include <deque>
-#include <numeric>
+#include <iterator>
 
 #include "bench.h"
 #include "core/check.h"
@@ -27,8 +27,8 @@ struct Step {
   std::string format = "nvfp4";
 };
 
-/// Each way to attend is a list of ops on one copy of its operands. Copies are read in turn, so that
-/// all come from memory.
+/// Each way to attend is a list of ops on one copy of its operands. Copies are read in turn, so
+/// that all come from memory.
 class Methods {
  public:
   Methods(const Device& device, const Step& step)
