@@ -79,10 +79,10 @@ def plot(results: list[Result]) -> str:
     shown = [result for result in results if result.divergence > 0]
     low = math.floor(math.log10(min(result.divergence for result in shown)))
     high = math.floor(math.log10(max(result.divergence for result in shown))) + 1
-    widest = math.ceil(10 * max(result.size for result in shown)) + 1
+    widest = math.ceil(10 * max(result.size for result in shown))
 
     def x_of(size: float) -> int:
-        return round(70 + 5500 * size / widest)
+        return round(70 + 4200 * size / widest)
 
     def y_of(power: float) -> int:
         return round(320 - 290 * (power - low) / (high - low))
@@ -92,20 +92,21 @@ def plot(results: list[Result]) -> str:
 
     parts = ['<rect width="640" height="370" fill="white"/>']
     for power in range(low, high + 1):
-        parts.append(f'<path d="M70 {y_of(power)}H620" stroke="#ddd"/>')
+        parts.append(f'<path d="M70 {y_of(power)}H490" stroke="#ddd"/>')
         parts.append(text(62, y_of(power) + 4, "end", f"{10.0**power:g}"))
     for tenth in range(widest + 1):
         parts.append(text(x_of(tenth / 10), 338, "middle", f"{tenth / 10:g}"))
-    parts.append(text(345, 360, "middle", "bytes as a share of f16 (in brackets: attention time)"))
+    parts.append(text(280, 360, "middle", "bytes as a share of f16 (in brackets: attention time)"))
     parts.append(text(10, 16, "start", "KL divergence from the f16 cache"))
-    for index, result in enumerate(sorted(shown, key=lambda result: result.divergence)):
+    line = 0
+    for result in sorted(shown, key=lambda result: -result.divergence):
         x, y = x_of(result.size), y_of(math.log10(result.divergence))
+        line = max(y, line + 16)  # the labels stand in a column, clear of each other
         colour = "#c0392b" if result.name == PEER else "#1f5fa8"
         label = result.name + (f" ({result.time:.2f})" if result.time else "")
+        parts.append(f'<path d="M{x} {y}L500 {line}" stroke="{colour}" stroke-width="0.5"/>')
         parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>')
-        # Neighbours take opposite sides, so that their labels cannot meet.
-        side, anchor = (9, "start") if index % 2 else (-9, "end")
-        parts.append(text(x + side, y + 4, anchor, label))
+        parts.append(text(506, line + 4, "start", label))
     root = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 370" width="640"'
     return "\n".join([f'<svg {root} font-family="sans-serif" font-size="13">', *parts, "</svg>\n"])
 
