@@ -183,9 +183,7 @@ struct Dot<true> {
 /// In assembly, because clang before 16 offers the intrinsic only with a -march flag.
 template <int kLane>
 HWY_INLINE Ints add_lane(Ints sum, Words codes, int8x16_t quads) {
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.4b[%3]"
-      : "+w"(sum.raw)
-      : "w"(codes.raw), "w"(quads), "i"(kLane));
+  asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum.raw) : "w"(codes.raw), "w"(quads), "i"(kLane));
   return sum;
 }
 #endif

@@ -34,7 +34,10 @@
 #if defined(PACKDOT_AVX512)
 #define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",avx512vnni")
 #define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
-#elif defined(PACKDOT_NEON) && !defined(__ARM_FEATURE_DOTPROD) && !defined(__clang__)
+#elif defined(PACKDOT_NEON) && defined(__clang__)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("dotprod")
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
+#elif defined(PACKDOT_NEON) && !defined(__ARM_FEATURE_DOTPROD)
 #define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("arch=armv8.2-a+dotprod")
 #define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
 #elif defined(HWY_TARGET_STR)
