@@ -7,6 +7,7 @@
 #include "backends/cuda/encoder.h"
 #include "backends/cuda/repack.h"
 #include "core/check.h"
+#include "ops/op.h"
 
 namespace packdot::cuda {
 namespace {
