@@ -32,12 +32,9 @@ class PairLoop {
   using Pairs = hn::Vec<IntTag<kWidth>>;
 
  public:
-  template <int kQueries = kRegisters / 8>
-  static void combine(const Chunk& chunk, Vectors in, Vectors out, int queries) {
-    int q = 0;
-    for (; q + kQueries <= queries; q += kQueries)
-      combine_for<kQueries>(chunk, in.from(q), out.from(q));
-    if constexpr (kQueries > 1) combine<kQueries - 1>(chunk, in.from(q), out.from(q), queries - q);
+  static PageLoop combine() {
+    return {{combine_for<1>, combine_for<2>, combine_for<kQueriesAtOnce - 1>,
+             combine_for<kQueriesAtOnce>}};
   }
 
  private:
@@ -63,14 +60,12 @@ class PairLoop {
   }
 
   template <int kQueries>
-  static HWY_NOINLINE void combine_for(const Chunk& chunk, Vectors in, Vectors out) {
+  static void combine_for(const Chunk chunk, Vectors in, Vectors out) {
     // Odd codes are masked where they lie, which a chunk's sums just have room for.
     constexpr int kMask = (1 << kBits) - 1;
     static_assert(int64_t{kMask << kBits} * INT16_MAX * kChunkRows <= INT32_MAX);
     const Pairs masks[2] = {hn::Set(kInts, kMask * 0x10001),
                             hn::Set(kInts, (kMask << kBits) * 0x10001)};
-    const int64_t row_stride = chunk.row_stride;
-    const ptrdiff_t to_next_page = chunk.to_next_page;
     for (int group = 0; group < chunk.groups; ++group) {
       HWY_ALIGN int16_t factors[kQueries][kChunkRows];
       float steps[kQueries];
@@ -86,9 +81,9 @@ class PairLoop {
         PACKDOT_UNROLL
         for (int i = 0; i < 4 * kQueries; ++i) sums[i / 4][i % 4] = hn::Zero(kInts);
         const std::byte* from = chunk.data + group * chunk.group_stride + strip * kBytes;
-        for (int row = 0; row < chunk.rows; row += 2, from += 2 * row_stride) {
-          prefetch_page(from + to_next_page);
-          Pairs pairs = load_pairs(from, row_stride);
+        for (int row = 0; row < chunk.rows; row += 2, from += 2 * chunk.row_stride) {
+          prefetch_page(from + chunk.to_next_page);
+          Pairs pairs = load_pairs(from, chunk.row_stride);
           Pairs factor[kQueries];
           PACKDOT_UNROLL
           for (int q = 0; q < kQueries; ++q)

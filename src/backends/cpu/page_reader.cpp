@@ -17,7 +17,7 @@ PACKDOT_SIMD_BEGIN
 namespace {
 
 using kv::Array;
-using Kernels = std::pair<PageReader::Kernel, PageReader::Kernel>;
+using Kernels = std::pair<PageLoop, PageLoop>;
 
 Row halves(const std::byte* array, int64_t first, int64_t count) {
   return {const_cast<std::byte*>(array) + 2 * first, DType::F16, count};
@@ -31,7 +31,7 @@ Kernels choose_kernels(const PageFormat& /*format*/) { return {}; }
 
 template <class Decoder>
 Kernels kernels_of() {
-  return {StripLoops<Decoder>::template dot<>, StripLoops<Decoder>::template combine<>};
+  return {StripLoops<Decoder>::dot(), StripLoops<Decoder>::combine()};
 }
 
 template <template <int, int> class Decoder, int kRows>
@@ -62,21 +62,21 @@ Kernels choose_kernels(const PageFormat& format) {
 
 #endif
 
-/// Null where there is none.
+/// Absent where there is none.
 template <int kWidth = kLanes>
-PageReader::Kernel rounding_combine([[maybe_unused]] const kv::PageLayout& layout) {
+PageLoop rounding_combine([[maybe_unused]] const kv::PageLayout& layout) {
 #if defined(PACKDOT_AVX2) || defined(PACKDOT_AVX512)
   const PageFormat& format = layout.format;
-  if (format.mode != PageMode::Affine || layout.rows % 2 != 0) return nullptr;
+  if (format.mode != PageMode::Affine || layout.rows % 2 != 0) return {};
   if (format.group % (4 * kWidth) == 0) {
-    if (format.bits == 2) return PairLoop<2, kWidth>::template combine<>;
-    if (format.bits == 3) return PairLoop<3, kWidth>::template combine<>;
-    if (format.bits == 4) return PairLoop<4, kWidth>::template combine<>;
+    if (format.bits == 2) return PairLoop<2, kWidth>::combine();
+    if (format.bits == 3) return PairLoop<3, kWidth>::combine();
+    if (format.bits == 4) return PairLoop<4, kWidth>::combine();
   } else if constexpr (kWidth > 8) {
     return rounding_combine<kWidth / 2>(layout);
   }
 #endif
-  return nullptr;
+  return {};
 }
 
 /// Turns [rows, groups] into [groups, kChunkRows], for a whole number of vectors of rows.
@@ -104,11 +104,16 @@ bool is_plain_float(const PageFormat& format) {
 
 }  // namespace
 
+void PageLoop::operator()(const Chunk& chunk, Vectors in, Vectors out, int queries) const {
+  for (int q = 0; q < queries; q += kQueriesAtOnce)
+    functions[std::min(queries - q, kQueriesAtOnce) - 1](chunk, in.from(q), out.from(q));
+}
+
 PageReader::PageReader(const PageShape& shape, Workspace& workspace, bool may_round)
     : layout_(shape) {
   std::tie(dot_, combine_) = choose_kernels(layout_.format);
-  if (const Kernel quicker = rounding_combine(layout_); quicker && may_round) combine_ = quicker;
-  const int64_t factors = dot_ != nullptr ? layout_.groups * kChunkRows : 0;
+  if (const PageLoop quicker = rounding_combine(layout_); quicker && may_round) combine_ = quicker;
+  const int64_t factors = dot_ ? layout_.groups * kChunkRows : 0;
   const int64_t basis = layout_.fixed_basis() ? layout_.format.rank * layout_.format.group : 0;
   scratch_ = workspace.own<float>(std::max<int64_t>(factors, layout_.padded_cols()) + kLanes);
   scales_ = workspace.own<float>(factors + kLanes);
@@ -121,7 +126,7 @@ PageReader::PageReader(const PageShape& shape, Workspace& workspace, bool may_ro
 }
 
 std::string PageReader::description() const {
-  const char* how = dot_ != nullptr                  ? "in registers"
+  const char* how = dot_                             ? "in registers"
                     : layout_.low_rank()             ? "by projected queries"
                     : is_plain_float(layout_.format) ? "row by row"
                     : kLanes == 1                    ? "by scalar code, slowly"
@@ -157,7 +162,7 @@ void PageReader::mix(const PageBytes& page, int tokens, Vectors weights, Vectors
 
 void PageReader::dot(const PageBytes& page, int rows, Vectors in, Vectors out, int count) const {
   for (int row = 0; row < rows;) {
-    if (dot_ != nullptr) {
+    if (dot_) {
       const Chunk chunk = chunk_at(page, row, rows);
       dot_(chunk, in, {out.data + row, out.stride}, count);
       row += chunk.rows;
@@ -172,7 +177,7 @@ void PageReader::dot(const PageBytes& page, int rows, Vectors in, Vectors out, i
 void PageReader::combine(const PageBytes& page, int rows, Vectors in, Vectors out,
                          int count) const {
   for (int row = 0; row < rows;) {
-    if (combine_ != nullptr) {
+    if (combine_) {
       const Chunk chunk = chunk_at(page, row, rows);
       combine_(chunk, {in.data + row, in.stride}, out, count);
       row += chunk.rows;

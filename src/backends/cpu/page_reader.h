@@ -39,14 +39,25 @@ struct PageBytes {
 
 struct Chunk;
 
+/// Four vectors for each query must stay in registers, beside a strip and its constants.
+inline constexpr int kQueriesAtOnce = kRegisters / 8;
+
+/// One loop, compiled for 1 query, for 2, and so on up to kQueriesAtOnce.
+struct PageLoop {
+  using Function = void (*)(Chunk chunk, Vectors in, Vectors out);
+
+  explicit operator bool() const { return functions[0] != nullptr; }
+  void operator()(const Chunk& chunk, Vectors in, Vectors out, int queries) const;
+
+  Function functions[4] = {};
+};
+
 /// Reads pages of one shape, for one thread and at most kTileRows queries at a time.
 ///
 /// Both products add to their output. Their vectors come from take_vectors, and those that they
 /// read hold zeros beyond the channels or tokens in use.
 class PageReader {
  public:
-  using Kernel = void (*)(const Chunk& chunk, Vectors in, Vectors out, int queries);
-
   /// `may_round` lets the products of an operand and a page's scales be rounded to 16 bits.
   PageReader(const PageShape& shape, Workspace& workspace, bool may_round = false);
 
@@ -77,8 +88,8 @@ class PageReader {
   Row stored_row(const PageBytes& page, int row) const;
 
   kv::PageLayout layout_;
-  Kernel dot_ = nullptr;  ///< null where a group is no whole number of strips
-  Kernel combine_ = nullptr;
+  PageLoop dot_;  ///< absent where a group is no whole number of strips
+  PageLoop combine_;
   float* scratch_;
   float* scales_;
   float* biases_;

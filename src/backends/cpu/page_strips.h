@@ -204,27 +204,18 @@ class StripLoops {
   static constexpr int kRows = Decoder::kRows;
   static constexpr int kWidth = kLanes / kRows;
   static constexpr int kColumns = 4 * kWidth;
-  /// Four vectors for each query must stay in registers, beside the strip and its constants.
-  static constexpr int kMostQueries = kRegisters / 8;
   static constexpr FloatTag<kWidth> kTag = {};
 
  public:
   /// out[q][row] += Σ in[q][col] · value[row][col]
-  template <int kQueries = kMostQueries>
-  static void dot(const Chunk& chunk, Vectors in, Vectors out, int queries) {
-    int q = 0;
-    for (; q + kQueries <= queries; q += kQueries)
-      dot_for<kQueries>(chunk, in.from(q), out.from(q));
-    if constexpr (kQueries > 1) dot<kQueries - 1>(chunk, in.from(q), out.from(q), queries - q);
+  static PageLoop dot() {
+    return {{dot_for<1>, dot_for<2>, dot_for<kQueriesAtOnce - 1>, dot_for<kQueriesAtOnce>}};
   }
 
   /// out[q][col] += Σ in[q][row] · value[row][col]
-  template <int kQueries = kMostQueries>
-  static void combine(const Chunk& chunk, Vectors in, Vectors out, int queries) {
-    int q = 0;
-    for (; q + kQueries <= queries; q += kQueries)
-      combine_for<kQueries>(chunk, in.from(q), out.from(q));
-    if constexpr (kQueries > 1) combine<kQueries - 1>(chunk, in.from(q), out.from(q), queries - q);
+  static PageLoop combine() {
+    return {{combine_for<1>, combine_for<2>, combine_for<kQueriesAtOnce - 1>,
+             combine_for<kQueriesAtOnce>}};
   }
 
  private:
@@ -284,7 +275,7 @@ class StripLoops {
   }
 
   template <int kQueries>
-  static HWY_NOINLINE void dot_for(const Chunk chunk, Vectors in, Vectors out) {
+  static void dot_for(const Chunk chunk, Vectors in, Vectors out) {
     const auto padded_rows = static_cast<int>(round_up(chunk.rows, kLanes));
     HWY_ALIGN float runs[kQueries][kChunkRows * kWidth];
     for (auto& run : runs) {
@@ -327,7 +318,7 @@ class StripLoops {
   }
 
   template <int kQueries>
-  static HWY_NOINLINE void combine_for(const Chunk chunk, Vectors in, Vectors out) {
+  static void combine_for(const Chunk chunk, Vectors in, Vectors out) {
     for (int group = 0; group < chunk.groups; ++group) {
       const Decoder decoder(chunk.tables + group * chunk.table_stride);
       HWY_ALIGN float factors[kQueries][kChunkRows + kLanes];

@@ -14,6 +14,7 @@
 #include <bit>
 
 #include "backends/cpu/dot.h"
+#include "backends/cpu/fp4.h"
 #include "backends/cpu/layout.h"
 #include "backends/cpu/quantize.h"
 
@@ -122,7 +123,7 @@ class PackedSpan {
       case ScaleKind::None: return splat(1);
       case ScaleKind::F16: return halves(kFields.scales, panel);
       case ScaleKind::F32: return floats(kFields.scales, panel);
-      case ScaleKind::E8M0: return from_e8m0(bytes(kFields.scales, panel));
+      case ScaleKind::E8M0: return half_e8m0(bytes(kFields.scales, panel));
       case ScaleKind::UE4M3: return from_ue4m3(bytes(kFields.scales, panel));
       default: return halves(kFields.super_scale, panel);
     }
@@ -162,13 +163,6 @@ class PackedSpan {
   }
   HWY_INLINE Floats floats(int start, int panel) const {
     return load(field(start, panel), DType::F32);
-  }
-
-  static HWY_INLINE Floats from_e8m0(Ints bits) {
-    // The two smallest scales are subnormal.
-    const Ints one = hn::Set(kI32, 1);
-    return hn::BitCast(kF32, hn::IfThenElse(bits > one, hn::ShiftLeft<23>(bits - one),
-                                            hn::ShiftLeft<21>(bits + one)));
   }
 
   static HWY_INLINE Floats from_ue4m3(Ints bits) {
