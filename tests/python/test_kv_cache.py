@@ -40,9 +40,9 @@ def logits(packdot, real_model, tmp_path_factory):
 )
 def test_each_option_changes_just_the_tokens_that_it_should(logits, options, exact_tokens):
     (exact, _), (changed, warnings) = logits(), logits(*options)
-    moved = np.abs(changed - exact).max(axis=1)
-    assert moved[:exact_tokens].max() < 0.03
-    assert exact_tokens == len(moved) or np.median(moved[exact_tokens:]) > 0.2
+    moved = (changed - exact).std(axis=1)
+    # Another order of sums tips some keys to the next f16, which moves logits far less than this.
+    assert np.array_equal(moved > 0.01, np.arange(len(moved)) >= exact_tokens)
     assert warnings == ""
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 TEXT = Path("/usr/share/common-licenses/GPL-3")
-SCORING = ["-f", TEXT, "-c", 512, "--chunks", 2]
+# Rounding activations to int8 costs a KL divergence of 0.004. That puts 0.2% of noise on the
+# perplexity of 8 chunks, which differs from one processor to the next, and more on that of fewer.
+SCORING = ["-f", TEXT, "-c", 512, "--chunks", 8]
 
 
 @pytest.fixture(scope="module")
