@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/math.h"
 #include "core/names.h"
+#include "formats/quantizers.h"
 
 namespace packdot {
 namespace {
@@ -31,15 +32,6 @@ uint32_t e4m3_code(float value) {
   if (value < 0x1p-6F) return std::bit_cast<uint32_t>(value + 0x1p14F) & 15U;
   const auto bits = std::bit_cast<uint32_t>(value);
   return (bits - (120U << 23) + 0x7FFFFU + ((bits >> 20) & 1U)) >> 20;
-}
-
-/// Magnitudes are ordered as their bits are, and integers can be vectorised without fast-math.
-float largest_magnitude(std::span<const float> values) {
-  int32_t largest = 0;
-  for (const float value : values) {
-    largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
-  }
-  return std::bit_cast<float>(largest);
 }
 
 template <Fp4Format kFormat>
