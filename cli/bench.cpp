@@ -22,7 +22,7 @@ constexpr double kSampleSeconds = 0.02;
 constexpr Command kBenchmarks[] = {
     {"model", "Time a language model's prefill and decode", bench_model_command},
     {"linear", "Time a matrix multiplication on packed weights", bench_linear_command},
-    {"attention", "Time one decode step of attention on a KV cache", bench_attention_command},
+    {"attention", "Time attention on a KV cache", bench_attention_command},
     {"indexer", "Time the block scores of the FP4 indexer", bench_indexer_command},
     {"sparse", "Time attention to chosen blocks beside dense attention", bench_sparse_command},
     {"memory", "Time the reading of host memory, which bounds decode", bench_memory_command},

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <deque>
-#include <numeric>
 
 #include "bench.h"
 #include "core/check.h"
@@ -44,6 +43,8 @@ void fill(const Device& device, const PagePool& pool, int layers, const Tensor& 
 struct Step {
   int batch = 1;
   int length = 8192;
+  int queries = 1;
+  bool unmasked = false;
   int heads = 32;
   int kv_heads = 8;
   int head_size = 128;
@@ -76,10 +77,10 @@ std::vector<Field> time_step(const Device& device, const Step& step, const KvOpt
     packed.insert(packed.end(), pages.packed().begin(), pages.packed().end());
   }
   std::vector<int32_t> starts(step.batch + 1);
-  std::iota(starts.begin(), starts.end(), 0);
+  for (int s = 0; s <= step.batch; ++s) starts[s] = s * step.queries;
   const int64_t width = int64_t{step.heads} * step.head_size;
-  const Buffer q = random_activations(device, DType::F32, step.batch, width);
-  const Buffer y = device.allocate(DType::F32, step.batch, width);
+  const Buffer q = random_activations(device, DType::F32, starts.back(), width);
+  const Buffer y = device.allocate(DType::F32, starts.back(), width);
   const Buffer table = upload_indices(device, exact, step.batch);
   const Buffer packed_table =
       pool->compresses() ? upload_indices(device, packed, step.batch) : Buffer();
@@ -93,18 +94,23 @@ std::vector<Field> time_step(const Device& device, const Step& step, const KvOpt
                            .query_starts = query_starts,
                            .lengths = lengths,
                            .y = y,
+                           .causal = !step.unmasked,
                            .packed = pool->packed(layer),
                            .packed_table = packed_table,
                            .exact_pages = pool->window_pages()};
   }
   const double seconds =
       seconds_per_run(device, device.record(ops), step.repetitions) / shape.layers;
+  const double mean_keys = step.length - (step.unmasked ? 0 : (step.queries - 1) / 2.0);
+  const double flops = 4 * mean_keys * starts.back() * static_cast<double>(width);
   return {{"batch", "batch", step.batch},
           {"length", "length", step.length},
+          {"queries", "queries", step.queries},
           {"heads", "heads", step.heads},
           {"kv_heads", "KV heads", step.kv_heads},
           {"microseconds", "microseconds", 1e6 * seconds},
           {"gigabytes_per_second", "GB/s", 1e-9 * static_cast<double>(bytes) / seconds},
+          {"tflops", "TFLOPS", 1e-12 * flops / seconds},
           {"copies", "", shape.layers},
           {"device", "device", device.info().name},
           {"kernel", "kernel", device.describe(ops[0])}};
@@ -117,6 +123,9 @@ void bench_attention_command(Arguments& arguments) {
   const CacheArguments cache(arguments);
   arguments.add("--batch", &step.batch, "Sequences").range(1, 1 << 16);
   arguments.add("--length", &step.length, "Tokens in each").range(1, 1 << 24);
+  arguments.add("--queries", &step.queries, "The last tokens of each that attend, as in a prefill")
+      .range(1, 1 << 14);
+  arguments.add("--no-mask", &step.unmasked, "Let every query see every key");
   arguments.add("--heads", &step.heads, "Query heads").range(1, 1024);
   arguments.add("--kv-heads", &step.kv_heads, "KV heads").range(1, 1024);
   arguments.add("--head-size", &step.head_size, "Channels in a head").range(1, 256);
@@ -128,6 +137,9 @@ void bench_attention_command(Arguments& arguments) {
   if (step.heads % step.kv_heads != 0) {
     throw UsageError(
         fmt::format("--heads {} is not a multiple of --kv-heads {}", step.heads, step.kv_heads));
+  }
+  if (step.queries > step.length) {
+    throw UsageError(fmt::format("--queries {} exceeds --length {}", step.queries, step.length));
   }
 
   const KvOptions options = cache.options();

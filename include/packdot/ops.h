@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -149,6 +150,14 @@ struct RaggedPages {
   Tensor pages;        ///< [1, N]; sequences may share pages
 };
 
+/// The two ops that lead up to the Attention of a decode step, where a device may run all three as
+/// one. They take the Attention's own q and cache, and the same k. Row s is the last token of
+/// sequence s, or padding, whose sequence has no keys. Afterwards q and k may hold anything.
+struct DecodeStep {
+  QkNormRope rope;
+  KvAppend append;
+};
+
 /// Softmax attention for a ragged batch of S sequences, whose keys are already in the cache.
 ///
 /// Sequence s owns the rows query_starts[s] to query_starts[s + 1] - 1, which are its last tokens:
@@ -180,6 +189,7 @@ struct Attention {
   RaggedPages ragged;          ///< optional, in place of page_table and lengths
   /// [1, S], optional, and only when causal: query i sees the first query_offsets[s] + i + 1 keys.
   Tensor query_offsets;
+  std::optional<DecodeStep> step;  ///< runs first
 };
 
 /// Ranks the pages of a ragged batch, as in Attention, for TopBlocks: a page gets the largest q · k

@@ -147,7 +147,8 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   choices_ = device.allocate(DType::I32, 1, predictions);
   // The largest prefill and decode passes nearly always settle the workspace's size.
   programs_.reserve(ops_for({.rows = capacity_, .gather = true, .greedy = true}));
-  programs_.reserve(ops_for({.rows = {sequences, sequences, sequences}, .greedy = true}));
+  const PassSize decode = {sequences, sequences, sequences};
+  programs_.reserve(ops_for({.rows = decode, .greedy = true, .step = is_step(decode)}));
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<float>& out) {
@@ -178,6 +179,12 @@ std::vector<std::string> Decoder::attention_kernels() const {
   return kernels;
 }
 
+bool Decoder::is_step(const PassSize& size) const {
+  // Compressing and choosing pages come between the append and the attention.
+  if (pool_->compresses() || pool_->indexes()) return false;
+  return size.tokens == size.sequences && size.predictions > 0;
+}
+
 int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   PassSize size = {.sequences = std::ssize(pieces)};
   for (const Piece& piece : pieces) {
@@ -187,10 +194,12 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   const auto padded = [&](int64_t PassSize::*count) {
     return std::min(device_.batch_bucket(size.*count), capacity_.*count);
   };
-  const Plan plan = {.rows = {padded(&PassSize::tokens), padded(&PassSize::sequences),
+  const int64_t sequences = padded(&PassSize::sequences);
+  const Plan plan = {.rows = {is_step(size) ? sequences : padded(&PassSize::tokens), sequences,
                               padded(&PassSize::predictions)},
                      .gather = size.predictions != size.tokens,
-                     .greedy = greedy && size.predictions > 0};
+                     .greedy = greedy && size.predictions > 0,
+                     .step = is_step(size)};
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
   upload_indices(pieces, plan.rows);
   program.run();
@@ -327,15 +336,16 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
     const PackedPages packed = pool_->packed(i);
     const bool last = i + 1 == s.layers;
     ops.emplace_back(project(layer.qkv, x, qkv));
-    ops.emplace_back(QkNormRope{.q = q,
-                                .k = k,
-                                .positions = indices.positions,
-                                .frequencies = weights_.rope_frequencies,
-                                .magnitude = weights_.rope_magnitude,
-                                .pairing = s.pairing,
-                                .q_norm = {layer.q_norm, s.norm_eps},
-                                .k_norm = {layer.k_norm, s.norm_eps}});
-    ops.emplace_back(KvAppend{k, v, indices.slots, cache});
+    const DecodeStep step = {{.q = q,
+                              .k = k,
+                              .positions = indices.positions,
+                              .frequencies = weights_.rope_frequencies,
+                              .magnitude = weights_.rope_magnitude,
+                              .pairing = s.pairing,
+                              .q_norm = {layer.q_norm, s.norm_eps},
+                              .k_norm = {layer.k_norm, s.norm_eps}},
+                             {k, v, indices.slots, cache}};
+    if (!plan.step) ops.insert(ops.end(), {step.rope, step.append});
     if (packed.keys) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
     if (query_codes_.tensor()) {
       ops.emplace_back(IndexAppend{k, indices.index_slots, pool_->index(i), kIndexFormat});
@@ -352,6 +362,7 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
                            .packed = packed,
                            .packed_table = indices.packed_table,
                            .exact_pages = pool_->window_pages()};
+    if (plan.step) attention.step = step;
     if (selected_.tensor()) add_selection(indices, i, attention, ops);
     ops.emplace_back(attention);
     if (last && plan.gather) {

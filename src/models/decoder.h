@@ -56,11 +56,13 @@ class Decoder {
     PassSize rows;        ///< padded to the device's buckets
     bool gather = false;  ///< the predicted rows are not simply the first ones
     bool greedy = false;
+    bool step = false;  ///< the attention takes a DecodeStep
 
     bool operator==(const Plan&) const = default;
   };
   struct Indices;
 
+  bool is_step(const PassSize& size) const;
   /// Returns the number of predictions.
   int64_t launch(std::span<const Piece> pieces, bool greedy);
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);

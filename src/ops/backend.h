@@ -58,6 +58,9 @@ class Backend {
 
   virtual std::unique_ptr<const Weights> load(const RowSource& source) = 0;
 
+  /// Whether it takes this op with its `step`. If not, it is given three ops.
+  virtual bool fuses_step(const Attention& /*op*/) const { return false; }
+
   virtual size_t workspace_bytes(const Op& op) const = 0;
   virtual std::string describe(const Op& op) const = 0;
   /// Runs ops in order. They share `launch.workspace`, which is large enough for each.

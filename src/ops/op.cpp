@@ -129,6 +129,7 @@ class OpChecker : Operands {
       require(op.block_pages > 0 && op.block_pages <= kMostBlockPages,
               "block_pages must be 1 to {}, not {}", kMostBlockPages, op.block_pages);
     }
+    if (op.step) decode_step(op, *op.step);
     writes({"y", &op.y, op.q.rows, op.q.cols});
     writes({.name = "lse",
             .tensor = &op.lse,
@@ -242,6 +243,34 @@ class OpChecker : Operands {
     page_table(op);
     indices("lengths", op.lengths, op.page_table.rows);
     return op.page_table.rows;
+  }
+
+  void decode_step(const Attention& op, const DecodeStep& step) {
+    const auto& [rope, append] = step;
+    OpChecker("attention: step.rope", backend_)(rope);
+    OpChecker("attention: step.append", backend_)(append);
+    const KvPages& cache = append.cache;
+    require(same_view(rope.q, op.q), "step.rope.q must be q");
+    require(same_view(rope.k, append.k), "step.rope.k must be step.append.k");
+    require(same_view(cache.keys, op.cache.keys) && same_view(cache.values, op.cache.values) &&
+                cache.kv_heads == op.cache.kv_heads && cache.page_tokens == op.cache.page_tokens,
+            "step.append.cache must be cache");
+    require(2 * rope.frequencies.cols == cache.head_size(),
+            "step.rope turns heads of {}, but the cache has heads of {}", 2 * rope.frequencies.cols,
+            cache.head_size());
+    require(op.query_starts.cols == op.q.rows + 1, "a step has {} rows for {} sequences", op.q.rows,
+            op.query_starts.cols - 1);
+    // Run as one, the three ops write while they still read.
+    Operands apart(call());
+    apart.reads({"step.append.k", &append.k});
+    apart.reads({"step.append.v", &append.v});
+    apart.indices("step.append.slots", append.slots, kAny);
+    apart.indices("step.rope.positions", rope.positions, kAny);
+    apart.reads({"step.rope.frequencies", &rope.frequencies});
+    for (const Norm* norm : {&rope.q_norm, &rope.k_norm}) {
+      if (norm->weight) apart.reads({"a norm of step.rope", &norm->weight});
+    }
+    apart.writes({"y", &op.y});
   }
 
   kv::PageLayout layout_of(const PageShape& shape) const {

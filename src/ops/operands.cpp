@@ -45,6 +45,10 @@ bool overlap(const Footprint& a, const Footprint& b) {
 
 }  // namespace
 
+bool same_view(const Tensor& a, const Tensor& b) {
+  return a.type == b.type && Footprint(a) == Footprint(b);
+}
+
 void Operands::check_view(const Operand& operand) const {
   const Tensor& tensor = *operand.tensor;
   const std::string_view name = operand.name;
@@ -82,10 +86,10 @@ void Operands::writes(const Operand& operand) {
   if (!*operand.tensor) return;
   const Footprint written(*operand.tensor);
   for (const Operand& other : earlier) {
-    const Footprint used(*other.tensor);
-    const bool replaces = other.tensor == operand.in_place && used == written &&
-                          other.tensor->type == operand.tensor->type;
-    require(replaces || !overlap(written, used), "{} overlaps {}", operand.name, other.name);
+    const bool replaces =
+        other.tensor == operand.in_place && same_view(*other.tensor, *operand.tensor);
+    require(replaces || !overlap(written, Footprint(*other.tensor)), "{} overlaps {}", operand.name,
+            other.name);
   }
 }
 

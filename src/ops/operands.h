@@ -61,6 +61,9 @@ class Operands {
   size_t count_ = 0;
 };
 
+/// Whether two tensors are the same elements.
+bool same_view(const Tensor& a, const Tensor& b);
+
 inline bool is_contiguous(const Tensor& tensor) {
   return tensor.rows <= 1 || tensor.stride == tensor.cols;
 }

@@ -37,6 +37,28 @@ class Recording final : public Replay {
   std::unique_ptr<Replay> prepared_;
 };
 
+/// Checks ops, and turns them into those that the back end has to run.
+std::vector<Op> lowered(const Backend& backend, std::span<const Op> ops) {
+  std::vector<Op> result;
+  result.reserve(ops.size());
+  for (const Op& op : ops) {
+    check_op(op, backend);
+    if (rows_of(op) == 0) continue;
+    const auto* attention = std::get_if<Attention>(&op);
+    const bool apart = attention != nullptr && attention->step && !backend.fuses_step(*attention);
+    if (apart) result.insert(result.end(), {attention->step->rope, attention->step->append});
+    result.push_back(op);
+    if (apart) std::get<Attention>(result.back()).step.reset();
+  }
+  return result;
+}
+
+size_t workspace_for(const Backend& backend, std::span<const Op> ops) {
+  size_t needed = 0;
+  for (const Op& op : ops) needed = std::max(needed, backend.workspace_bytes(op));
+  return needed;
+}
+
 void check_workspace(std::string_view call, const Tensor& workspace, size_t needed) {
   check(workspace.type == DType::U8 && workspace.rows == 1 &&
             workspace.cols >= static_cast<int64_t>(needed),
@@ -121,18 +143,21 @@ Matrix Device::load(std::span<const PackedMatrix> parts) const {
 }
 
 size_t Device::workspace_bytes(const Op& op) const {
-  check_op(op, *state_->backend);
-  return rows_of(op) == 0 ? 0 : state_->backend->workspace_bytes(op);
+  return workspace_for(*state_->backend, lowered(*state_->backend, {&op, 1}));
 }
 
 std::string Device::describe(const Op& op) const {
-  check_op(op, *state_->backend);
-  return rows_of(op) == 0 ? "nothing to do" : state_->backend->describe(op);
+  std::string text;
+  for (const Op& each : lowered(*state_->backend, {&op, 1})) {
+    text += (text.empty() ? "" : " + ") + state_->backend->describe(each);
+  }
+  return text.empty() ? "nothing to do" : text;
 }
 
 void Device::run(const Op& op, const Launch& launch) const {
-  const size_t needed = workspace_bytes(op);
-  if (rows_of(op) == 0) return;
+  const std::vector<Op> ops = lowered(*state_->backend, {&op, 1});
+  if (ops.empty()) return;
+  const size_t needed = workspace_for(*state_->backend, ops);
   Launch complete = launch;
   if (launch.workspace) {
     check_workspace(name_of(op), launch.workspace, needed);
@@ -145,13 +170,12 @@ void Device::run(const Op& op, const Launch& launch) const {
     }
     complete.workspace = lent;
   }
-  state_->backend->run({&op, 1}, complete);
+  state_->backend->run(ops, complete);
 }
 
 Program Device::record(std::vector<Op> ops, const Tensor& workspace) const {
-  size_t needed = 0;
-  for (const Op& op : ops) needed = std::max(needed, workspace_bytes(op));
-  std::erase_if(ops, [](const Op& op) { return rows_of(op) == 0; });
+  ops = lowered(*state_->backend, ops);
+  const size_t needed = workspace_for(*state_->backend, ops);
   if (workspace) check_workspace("record", workspace, needed);
   Buffer held =
       workspace ? Buffer(nullptr, workspace) : allocate(DType::U8, 1, static_cast<int64_t>(needed));

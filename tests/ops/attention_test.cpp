@@ -49,6 +49,23 @@ TEST_P(AttentionOp, Prefill) {
   expect_attention(device(), {.sequences = {{65, 65}, {64, 128}}, .size = 32, .padding = 63});
 }
 
+TEST_P(AttentionOp, PrefillOverManyPages) {
+  for (const int size : {64, 128}) {
+    for (const bool causal : {true, false}) {
+      expect_attention(device(), {.sequences = {{70, 900}, {200, 200}, {33, 641}},
+                                  .heads = 3,
+                                  .kv_heads = 1,
+                                  .size = size,
+                                  .page_tokens = causal ? 64 : 256,
+                                  .out = causal ? BF16 : F32,
+                                  .causal = causal,
+                                  .bad_pages = causal});
+    }
+  }
+  // Enough blocks that none has to share its keys.
+  expect_attention(device(), {.sequences = {{520, 520}}, .heads = 16, .kv_heads = 16, .out = F16});
+}
+
 TEST_P(AttentionOp, LongCaches) {
   for (const double q_size : {0, 3}) {
     expect_attention(device(),

@@ -156,5 +156,21 @@ TEST_F(OpChecks, Attention) {
   EXPECT_VERDICT(op.scale = INFINITY, "attention: scale must be finite, not inf");
 }
 
+TEST_F(OpChecks, DecodeStep) {
+  Attention valid = {tensor(2, 32),     cache(),           tensor(2, 2, I32),
+                     tensor(1, 3, I32), tensor(1, 2, I32), tensor(2, 32)};
+  const Tensor k = tensor(2, 16);
+  valid.step = {{valid.q, k, tensor(1, 2, I32), tensor(1, 4)},
+                {k, tensor(2, 16), tensor(1, 2, I32), valid.cache}};
+  EXPECT_VERDICT(op.q = tensor(2, 32), "attention: step.rope.q must be q");
+  EXPECT_VERDICT(op.step->rope.k = tensor(2, 16), "attention: step.rope.k must be step.append.k");
+  EXPECT_VERDICT(op.cache = cache(), "attention: step.append.cache must be cache");
+  EXPECT_VERDICT(op.step->rope.frequencies.cols = 8,
+                 "attention: step.rope turns heads of 16, but the cache has heads of 8");
+  EXPECT_VERDICT(op.step->append.slots.cols = 1,
+                 "attention: step.append: slots must be [1, 2], not [1, 1]");
+  EXPECT_VERDICT(op.step->append.v = op.y.slice_cols(0, 16), "attention: y overlaps step.append.v");
+}
+
 }  // namespace
 }  // namespace packdot

@@ -1,21 +1,41 @@
 set(shards 12)
-math(EXPR last_shard "${shards} - 1")
-foreach(shard RANGE ${last_shard})
-  set(unit ${CMAKE_CURRENT_BINARY_DIR}/shard_${shard}.cu)
-  file(CONFIGURE OUTPUT ${unit} CONTENT [[
-#include "backends/cuda/kernels/shard.cuh"
 
-template packdot::cuda::SchemeKernels packdot::cuda::kernels_in_shard<@shard@>(packdot::SchemeId);
+# shard_units(OUT FAMILY HEADER): the translation units that instantiate a family of kernels.
+function(shard_units out family header)
+  math(EXPR last "${shards} - 1")
+  foreach(shard RANGE ${last})
+    set(unit ${CMAKE_CURRENT_BINARY_DIR}/${family}_${shard}.cu)
+    file(CONFIGURE OUTPUT ${unit} CONTENT [[
+#include "backends/cuda/kernels/@header@"
+
+namespace packdot::cuda {
+template @family@ kernels_in_shard<@family@, @shard@>(SchemeId);
+}
 ]])
-  list(APPEND shard_units ${unit})
-endforeach()
+    list(APPEND units ${unit})
+  endforeach()
+  set(${out} ${units} PARENT_SCOPE)
+endfunction()
 
-packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp linear.cpp repack.cpp rope.cpp
-          kernels/attention.cu kernels/elementwise.cu kernels/rope.cu ${shard_units}
+# These use instructions that only sm_90 has, whatever architectures the rest is built for.
+shard_units(hopper_units HopperKernels hopper/shard.cuh)
+packdot_layer(hopper_kernels
+  SOURCES kernels/hopper/flash.cu kernels/hopper/step.cu ${hopper_units}
   USES packdot_ops CUDA::cudart_static)
-target_compile_definitions(packdot_cuda PUBLIC PACKDOT_CUDA_SHARDS=${shards})
-set_target_properties(packdot_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
-# Host and device code share the constexpr functions that describe layouts.
-target_compile_options(packdot_cuda PRIVATE
-  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(packdot_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${shards})
+
+shard_units(portable_units SchemeKernels shard.cuh)
+packdot_layer(cuda
+  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp linear.cpp repack.cpp
+          rope.cpp hopper/attention.cpp hopper/linear.cpp hopper/tensor_map.cpp
+          kernels/attention.cu kernels/elementwise.cu kernels/rope.cu ${portable_units}
+  USES packdot_hopper_kernels)
+
+foreach(target packdot_cuda packdot_hopper_kernels)
+  set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+  # Host and device code share the constexpr functions that describe layouts.
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+endforeach()

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "backends/cuda/encoder.h"
+#include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/repack.h"
 #include "core/check.h"
 #include "ops/op.h"
@@ -52,14 +53,39 @@ class GraphReplay final : public Replay {
   Owned<cudaGraphExec_t> executable_{nullptr, cudaGraphExecDestroy};
 };
 
-DeviceInfo describe_device(int index) {
-  cudaDeviceProp device{};
-  check_cuda(cudaGetDeviceProperties(&device, index), "querying the device");
-  const bool supported = device.major >= 8;
-  return {fmt::format("cuda:{}", index),
-          fmt::format("{}, sm_{}{}, {} GiB{}", device.name, device.major, device.minor,
-                      device.totalGlobalMem >> 30, supported ? "" : ": needs sm_80 or newer"),
-          supported};
+struct Choice {
+  DeviceInfo info;
+  int index;
+  bool portable;
+};
+
+/// Each GPU, and then once more each that has tuned kernels to do without.
+std::vector<Choice> choices() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    return {{{"cuda", driver == 0 ? "no NVIDIA driver found" : cudaGetErrorString(status), false}}};
+  }
+  std::vector<Choice> all;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp device{};
+    check_cuda(cudaGetDeviceProperties(&device, index), "querying the device");
+    const bool supported = device.major >= 8;
+    const DeviceInfo info = {
+        fmt::format("cuda:{}", index),
+        fmt::format("{}, sm_{}{}, {} GiB{}", device.name, device.major, device.minor,
+                    device.totalGlobalMem >> 30, supported ? "" : ": needs sm_80 or newer"),
+        supported};
+    all.insert(all.begin() + index, {info, index, false});
+    if (device.major != 9) continue;
+    all.push_back(
+        {{info.name + ":portable", info.description + ", with the kernels for any GPU", true},
+         index,
+         true});
+  }
+  return all;
 }
 
 void encode_any(Encoder& encoder, const Op& op) {
@@ -76,9 +102,10 @@ void encode_any(Encoder& encoder, const Op& op) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int index, const DeviceOptions& options) : gpu_(index), threads_(options.threads) {}
+  CudaBackend(const Choice& choice, const DeviceOptions& options)
+      : info_(choice.info), gpu_(choice.index, choice.portable), threads_(options.threads) {}
 
-  DeviceInfo info() const override { return describe_device(gpu_.index()); }
+  DeviceInfo info() const override { return info_; }
 
   std::shared_ptr<void> allocate(size_t bytes) override { return gpu_.allocate(bytes); }
   void upload(const Tensor& to, std::span<const std::byte> from) override {
@@ -92,6 +119,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<const Weights> load(const RowSource& source) override {
     return std::make_unique<TiledWeights>(gpu_, source, threads_);
   }
+
+  bool fuses_step(const Attention& op) const override { return suits_step(gpu_, op); }
 
   size_t workspace_bytes(const Op& op) const override { return dry_run(op).workspace_bytes(); }
   std::string describe(const Op& op) const override { return dry_run(op).description(); }
@@ -122,35 +151,30 @@ class CudaBackend final : public Backend {
     return encoder;
   }
 
+  DeviceInfo info_;
   Gpu gpu_;
   int threads_;
 };
 
 std::vector<DeviceInfo> list() {
-  int count = 0;
-  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
-    cudaGetLastError();
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    return {{"cuda", driver == 0 ? "no NVIDIA driver found" : cudaGetErrorString(status), false}};
-  }
-  std::vector<DeviceInfo> devices(count);
-  for (int index = 0; index < count; ++index) devices[index] = describe_device(index);
+  std::vector<DeviceInfo> devices;
+  for (const Choice& choice : choices()) devices.push_back(choice.info);
   return devices;
 }
 
 std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& options) {
-  const std::vector<DeviceInfo> devices = list();
-  auto chosen = std::ranges::find_if(devices, [&](const DeviceInfo& device) {
-    return variant.empty() ? device.available : device.name == fmt::format("cuda:{}", variant);
+  const std::vector<Choice> all = choices();
+  auto chosen = std::ranges::find_if(all, [&](const Choice& choice) {
+    const DeviceInfo& info = choice.info;
+    return variant.empty() ? info.available : info.name == fmt::format("cuda:{}", variant);
   });
-  if (chosen == devices.end()) {
-    check(!devices.front().available, "there is no device cuda:{}; the last is {}", variant,
-          devices.back().name);
-    chosen = devices.begin();
+  if (chosen == all.end()) {
+    check(!all.front().info.available, "there is no device cuda:{}; the last is {}", variant,
+          std::ranges::max(all, {}, &Choice::index).info.name);
+    chosen = all.begin();
   }
-  check(chosen->available, "cannot use {}: {}", chosen->name, chosen->description);
-  return std::make_shared<CudaBackend>(static_cast<int>(chosen - devices.begin()), options);
+  check(chosen->info.available, "cannot use {}: {}", chosen->info.name, chosen->info.description);
+  return std::make_shared<CudaBackend>(*chosen, options);
 }
 
 }  // namespace

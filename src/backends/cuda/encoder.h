@@ -21,6 +21,7 @@ class Encoder {
       : gpu_(gpu), stream_(stream), workspace_(workspace) {}
 
   const Gpu& gpu() const { return gpu_; }
+  bool dry() const { return dry_; }
   size_t workspace_bytes() const { return used_; }
   const std::string& description() const { return description_; }
 

@@ -1,24 +1,32 @@
 #include "backends/cuda/gpu.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <limits>
 #include <string>
 
 #include "backends/cuda/kernels/elementwise.h"
-#include "backends/cuda/kernels/linear.h"
+#include "backends/cuda/kernels/hopper/linear.h"
 #include "core/check.h"
 
 namespace packdot::cuda {
 namespace {
 
-std::optional<size_t> shape_from_environment() {
+std::optional<PreferredShape> shape_from_environment() {
+  constexpr size_t kMatvec = PreferredShape::kMatvec;
+  constexpr size_t kLast = kMatvec + kGemmShapes.size();
+  static_assert(kMatvec == kBlockShapes.size());
   const char* text = std::getenv("PACKDOT_CUDA_SHAPE");
   if (text == nullptr || *text == '\0') return std::nullopt;
-  for (size_t index = 0; index < kBlockShapes.size(); ++index) {
-    if (text == std::to_string(index)) return index;
+  for (size_t index = 0; index <= kLast; ++index) {
+    if (text == std::to_string(index)) return PreferredShape{index};
+    for (int splits = 1; index > kMatvec && splits <= kMostClusterBlocks; ++splits) {
+      if (text == fmt::format("{}/{}", index, splits)) return PreferredShape{index, splits};
+    }
   }
-  fail("PACKDOT_CUDA_SHAPE must be 0 to {}, not {}", kBlockShapes.size() - 1, text);
+  fail("PACKDOT_CUDA_SHAPE must be 0 to {}, and from {} may end in /1 to /{}, but is {}", kLast,
+       kMatvec + 1, kMostClusterBlocks, text);
 }
 
 }  // namespace
@@ -38,7 +46,7 @@ DeviceScope::~DeviceScope() {
   if (previous_ != index_) cudaSetDevice(previous_);
 }
 
-Gpu::Gpu(int index) : index_(index), preferred_shape_(shape_from_environment()) {
+Gpu::Gpu(int index, bool portable) : index_(index), preferred_shape_(shape_from_environment()) {
   const DeviceScope scope(index);
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
@@ -47,6 +55,8 @@ Gpu::Gpu(int index) : index_(index), preferred_shape_(shape_from_environment()) 
   };
   multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
   most_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  hopper_ = !portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  has_pool_ = attribute(cudaDevAttrMemoryPoolsSupported) != 0;
   // The code's version decides, not the device's: kernels built for an older one do not wait.
   cudaFuncAttributes code{};
   check_cuda(cudaFuncGetAttributes(&code, argmax_kernel().function), "loading the kernels");
@@ -62,6 +72,23 @@ std::shared_ptr<void> Gpu::allocate(size_t bytes) const {
   check_cuda(cudaMalloc(&memory, std::max<size_t>(bytes, 1)),
              fmt::format("allocating {} bytes on the device", bytes));
   return {memory, cudaFree};
+}
+
+std::shared_ptr<void> Gpu::allocate_tightly(size_t bytes) const {
+  if (!has_pool_) return allocate(bytes);
+  const DeviceScope scope(index_);
+  void* memory = nullptr;
+  check_cuda(cudaMallocAsync(&memory, bytes, stream_),
+             fmt::format("allocating {} bytes on the device", bytes));
+  return {memory, [index = index_](void* pooled) {
+            int previous = index;
+            cudaGetDevice(&previous);
+            cudaSetDevice(index);
+            cudaDeviceSynchronize();  // for a pool's memory, cudaFree does not wait for kernels
+            cudaFree(pooled);
+            cudaDeviceSynchronize();  // only now does the pool give it back
+            cudaSetDevice(previous);
+          }};
 }
 
 void Gpu::upload(void* to, std::span<const std::byte> from) const {
@@ -83,30 +110,47 @@ void Gpu::download(const void* from, std::span<std::byte> to) const {
 
 void Gpu::synchronize() const { check_cuda(cudaStreamSynchronize(stream_), "running kernels"); }
 
+void Gpu::configure(const void* kernel) const {
+  if (configured_.contains(kernel)) return;
+  cudaFuncAttributes fixed{};
+  check_cuda(cudaFuncGetAttributes(&fixed, kernel), "loading a kernel");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  most_shared_bytes_ - static_cast<int>(fixed.sharedSizeBytes)),
+             "configuring a kernel");
+  // Kernels share a multiprocessor only if they divide it alike between L1 and shared memory.
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "configuring a kernel");
+  configured_.insert(kernel);
+}
+
 void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
                  cudaStream_t stream) const {
   check(grid.blocks <= std::numeric_limits<int>::max(), "cuda: {} blocks are too many for one op",
         grid.blocks);
-  if (!configured_.contains(kernel)) {
-    cudaFuncAttributes fixed{};
-    check_cuda(cudaFuncGetAttributes(&fixed, kernel), "loading a kernel");
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    most_shared_bytes_ - static_cast<int>(fixed.sharedSizeBytes)),
-               "configuring a kernel");
-    // Kernels share a multiprocessor only if they divide it alike between L1 and shared memory.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                    cudaSharedmemCarveoutMaxShared),
-               "configuring a kernel");
-    configured_.insert(kernel);
+  configure(kernel);
+  // Two blocks of over half cannot share a multiprocessor, and nor can two of half while the kernel
+  // before them, of over half, is still there.
+  const int spread_bytes =
+      last_shared_bytes_ == kOverHalfSharedBytes ? kHalfSharedBytes : kOverHalfSharedBytes;
+  last_shared_bytes_ = grid.spread ? spread_bytes : grid.shared_bytes;
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (overlaps_launches_) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .dynamicSmemBytes = static_cast<size_t>(last_shared_bytes_),
                                   .stream = stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = overlaps_launches_ ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   void* pointers[] = {const_cast<void*>(args)};
   check_cuda(cudaLaunchKernelExC(&config, kernel, pointers), "launching a kernel");
 }

@@ -31,12 +31,25 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster = 1;  ///< blocks
+  /// On Hopper, blocks of up to kHalfSharedBytes can be spread one to a multiprocessor, where each
+  /// leaves room for a block of the next kernel.
+  bool spread = false;
+};
+
+/// The product's kernel that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.
+struct PreferredShape {
+  static constexpr size_t kMatvec = 8;  ///< the portable shapes come before it, and gemm's after
+
+  size_t index;
+  int splits = 0;  ///< of gemm; 0: the best
 };
 
 /// One CUDA device and its own stream.
 class Gpu {
  public:
-  explicit Gpu(int index);
+  /// A `portable` one does without the kernels that are tuned for its architecture.
+  Gpu(int index, bool portable);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu();
@@ -45,10 +58,13 @@ class Gpu {
   int multiprocessors() const { return multiprocessors_; }
   int most_shared_bytes() const { return most_shared_bytes_; }
   cudaStream_t stream() const { return stream_; }
-  /// The matmul's block shape that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.
-  std::optional<size_t> preferred_shape() const { return preferred_shape_; }
+  /// Whether to use the kernels for sm_90.
+  bool hopper() const { return hopper_; }
+  const std::optional<PreferredShape>& preferred_shape() const { return preferred_shape_; }
 
   std::shared_ptr<void> allocate(size_t bytes) const;
+  /// The same, from a pool. cudaMalloc rounds up to 2 MiB, which is much for a low-bit matrix.
+  std::shared_ptr<void> allocate_tightly(size_t bytes) const;
   void upload(void* to, std::span<const std::byte> from) const;
   void download(const void* from, std::span<std::byte> to) const;
   void synchronize() const;
@@ -57,14 +73,19 @@ class Gpu {
   void launch(const void* kernel, const Grid& grid, const void* args, cudaStream_t stream) const;
 
  private:
+  void configure(const void* kernel) const;
+
   int index_;
   int multiprocessors_ = 0;
   int most_shared_bytes_ = 0;
   /// Whether a kernel may start while the one before it still runs.
   bool overlaps_launches_ = false;
-  std::optional<size_t> preferred_shape_;
+  bool hopper_ = false;
+  bool has_pool_ = false;
+  std::optional<PreferredShape> preferred_shape_;
   cudaStream_t stream_ = nullptr;
   mutable std::unordered_set<const void*> configured_;
+  mutable int last_shared_bytes_ = 0;
 };
 
 }  // namespace packdot::cuda

@@ -33,6 +33,8 @@ enum class Operand : uint8_t {
   Bf16,       ///< rounded; has the range of f32, so a producer can write it with no pass between
   ScaledF16,  ///< each row divided by a power of two first; keeps the precision of f16 weights
   Int8,       ///< quantised per row, and held in bf16, where the integers are exact
+  /// Int8 in bytes. Each 16 are in the order in which lanes hold weights: 0 1 8 9, 2 3 10 11, …
+  Bytes,
 };
 
 constexpr Operand operand_of(SchemeId id) {
@@ -92,6 +94,23 @@ constexpr Geometry geometry_of(const Scheme& scheme) {
   }
   return geometry;
 }
+
+/// The room that `cols` columns of a tile take in shared memory.
+struct StagedTile {
+  int cols;
+  int code_bytes;
+  int group_bytes;  ///< with the scheme's smallest groups
+  int super_bytes;
+
+  constexpr StagedTile(const Scheme& scheme, int columns)
+      : cols(columns),
+        code_bytes(cols / kSlab * geometry_of(scheme).slab_bytes()),
+        group_bytes(std::max(cols / scheme.granule, 1) * geometry_of(scheme).group_bytes()),
+        super_bytes(std::max(cols / kSuperGroup, 1) * geometry_of(scheme).super_group_bytes()) {}
+
+  constexpr int supers_at() const { return code_bytes + group_bytes; }
+  constexpr int bytes() const { return supers_at() + super_bytes; }
+};
 
 /// A repacked matrix, as kernels take it.
 struct TiledMatrix {

@@ -2,23 +2,16 @@
 
 #include <limits>
 #include <optional>
-#include <utility>
 
 #include "backends/cuda/encoder.h"
+#include "backends/cuda/hopper/linear.h"
 #include "backends/cuda/kernels/elementwise.h"
+#include "backends/cuda/kernels/shards.h"
 #include "backends/cuda/repack.h"
 #include "core/check.h"
 
 namespace packdot::cuda {
 namespace {
-
-SchemeKernels kernels_of(SchemeId id) {
-  constexpr auto kFinders = []<int... Shard>(std::integer_sequence<int, Shard...>) {
-    return std::array{kernels_in_shard<Shard>...};
-  }
-  (std::make_integer_sequence<int, kShards>());
-  return kFinders[static_cast<size_t>(id) % kShards](id);
-}
 
 int64_t count_blocks(const BlockShape& shape, const TiledMatrix& weights, int tokens) {
   return ceil_div(weights.tile_count(), shape.tiles()) * ceil_div(tokens, shape.tokens);
@@ -45,7 +38,7 @@ size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& wei
   for (size_t index = 0; index < kBlockShapes.size(); ++index) {
     const BlockShape& shape = kBlockShapes[index];
     if (Pipeline(scheme, shape).shared_bytes(tokens) > gpu.most_shared_bytes()) continue;
-    if (index == gpu.preferred_shape()) return index;
+    if (gpu.preferred_shape() && gpu.preferred_shape()->index == index) return index;
     const double block = shape.tiles() * (kDecode + kMultiply * shape.tokens / 8) +
                          kFetch * std::min(tokens, shape.tokens);
     const int64_t waves = ceil_div(count_blocks(shape, weights, tokens), gpu.multiprocessors());
@@ -57,7 +50,17 @@ size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& wei
   return best;
 }
 
-/// Activations as the matmul reads them.
+void launch_matmul(Encoder& encoder, SchemeId id, const MatmulArgs& args) {
+  const size_t index = choose_shape(encoder.gpu(), scheme_of(id), args.weights, args.tokens);
+  const BlockShape& shape = kBlockShapes[index];
+  encoder.launch(kernels_of<SchemeKernels>(id).matmul[index],
+                 {count_blocks(shape, args.weights, args.tokens), shape.threads(),
+                  Pipeline(scheme_of(id), shape).shared_bytes(args.tokens)},
+                 args);
+  encoder.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
+}
+
+/// Activations as a product reads them.
 struct Activations {
   Operand operand;
   Rows x;
@@ -70,10 +73,11 @@ Activations prepare(Encoder& encoder, const Linear& op, Operand operand) {
   if (!scaled && !op.norm.weight && x.type == DType::BF16 && x.aligned() && op.x.cols % 8 == 0) {
     return {operand, x, nullptr};
   }
-  const int64_t padded = round_up(op.x.cols, 8);
+  const int64_t padded = round_up(op.x.cols, NormArgs::kRun);
+  const int64_t pitch = padded * (operand == Operand::Bytes ? 1 : 2);
   const NormArgs args{.x = x,
-                      .y = {.data = encoder.take_workspace<std::byte>(op.x.rows * padded * 2),
-                            .pitch = padded * 2,
+                      .y = {.data = encoder.take_workspace<std::byte>(op.x.rows * pitch),
+                            .pitch = pitch,
                             .type = operand == Operand::ScaledF16 ? DType::F16 : DType::BF16},
                       .length = op.x.cols,
                       .padded_length = padded,
@@ -84,6 +88,12 @@ Activations prepare(Encoder& encoder, const Linear& op, Operand operand) {
                       .operand = operand};
   encoder.launch(norm_kernel(), {op.x.rows, args.threads()}, args);
   return {operand, args.y, args.scales};
+}
+
+/// Whether matvec can normalise and round the activations itself, which saves a kernel.
+bool matvec_prepares(const Linear& op, SchemeId id) {
+  const auto plain = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
+  return operand_of(id) == Operand::Bf16 && plain(rows_of(op.x)) && plain(rows_of(op.norm.weight));
 }
 
 Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float* token_scales) {
@@ -104,25 +114,31 @@ void encode(Encoder& encoder, const Linear& op) {
   std::optional<Activations> activations;
   for (const MatrixSegment& segment : op.weights.data().segments) {
     const SchemeId id = segment.layout.scheme;
-    if (!activations || activations->operand != operand_of(id)) {
-      activations = prepare(encoder, op, operand_of(id));
-    }
     const TiledMatrix& weights = tiled(segment);
-    const size_t index = choose_shape(encoder.gpu(), scheme_of(id), weights, tokens);
-    const BlockShape& shape = kBlockShapes[index];
-    encoder.launch(
-        kernels_of(id).matmul[index],
-        {count_blocks(shape, weights, tokens), shape.threads(),
-         Pipeline(scheme_of(id), shape).shared_bytes(tokens)},
-        {weights, activations->x, tokens, epilogue_of(op, segment, activations->scales)});
-    encoder.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
+    const auto args_in = [&](Operand operand) -> MatmulArgs {
+      if (!activations || activations->operand != operand)
+        activations = prepare(encoder, op, operand);
+      return {weights, activations->x, tokens, epilogue_of(op, segment, activations->scales)};
+    };
+    if (suits_matvec(encoder.gpu(), id, weights, tokens)) {
+      if (matvec_prepares(op, id)) {
+        launch_matvec(encoder, id,
+                      {weights, rows_of(op.x), tokens, epilogue_of(op, segment, nullptr)}, op.norm);
+      } else {
+        launch_matvec(encoder, id, args_in(operand_of(id)));
+      }
+    } else if (suits_gemm(encoder.gpu(), id, weights)) {
+      launch_gemm(encoder, id, args_in(gemm_operand_of(id)));
+    } else {
+      launch_matmul(encoder, id, args_in(operand_of(id)));
+    }
   }
 }
 
 void encode(Encoder& encoder, const Embed& op) {
   const MatrixSegment& segment = op.table.data().segments.front();
   const int64_t threads = op.y.rows * ceil_div(op.y.cols, kSlab) * 4;
-  encoder.launch(kernels_of(segment.layout.scheme).embed,
+  encoder.launch(kernels_of<SchemeKernels>(segment.layout.scheme).embed,
                  {ceil_div(threads, kEmbedThreads), kEmbedThreads},
                  {tiled(segment), op.ids.row<int32_t>(0), op.y.rows, rows_of(op.y)});
 }

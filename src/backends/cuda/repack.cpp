@@ -159,7 +159,7 @@ TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
   std::vector<float> row_scales;
   if (source.has_row_scales() || scheme_ == SchemeId::F32) row_scales.resize(source.rows());
   nbytes_ = tiles * tile_bytes + row_scales.size() * sizeof(float);
-  memory_ = gpu.allocate(nbytes_);
+  memory_ = gpu.allocate_tightly(nbytes_);
   auto* device = static_cast<std::byte*>(memory_.get());
   matrix_.tiles = device;
 

@@ -2,7 +2,8 @@
 #include <cstdlib>
 
 #include "backends/cuda/cuda_test.h"
-#include "backends/cuda/kernels/linear.h"
+#include "backends/cuda/kernels/hopper/linear.h"
+#include "core/check.h"
 #include "formats/unpack.h"
 #include "ops/linear_case.h"
 #include "support/refusal.h"
@@ -26,7 +27,7 @@ TEST_P(BlockShapes, EveryFormat) {
   for (const WeightKind& kind : weight_kinds()) {
     // Two blocks each way, the second ragged, and enough columns to go round the ring.
     const Pipeline pipeline(scheme_of(layout_of(kind.random(1, 1)).scheme), shape);
-    const int64_t cols = kind.fit((pipeline.stages + 1) * pipeline.cols + 75);
+    const int64_t cols = kind.fit((pipeline.stages + 1) * pipeline.tile.cols + 75);
     const int64_t rows = shape.rows() + 6;
     expect_linear(forced, {.x = activations(DType::BF16, shape.tokens + 3, cols),
                            .parts = {kind.random(rows + 1, cols)},
@@ -41,6 +42,81 @@ TEST_P(BlockShapes, EveryFormat) {
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, BlockShapes, testing::Range<size_t>(0, kBlockShapes.size()));
+
+class OnCudaHopper : public OnCuda {
+ protected:
+  void SetUp() override {
+    OnCuda::SetUp();
+    if (IsSkipped()) return;
+    if (device().info().description.find("sm_90") == std::string::npos)
+      GTEST_SKIP() << "needs sm_90";
+  }
+};
+
+class GemmShapes : public OnCudaHopper, public testing::WithParamInterface<size_t> {
+ protected:
+  static Device open_with_splits(int splits) {
+    return open_with_shape(fmt::format("{}/{}", kBlockShapes.size() + 1 + GetParam(), splits));
+  }
+};
+
+TEST_P(GemmShapes, EveryFormat) {
+  const GemmShape& shape = kGemmShapes[GetParam()];
+  const Device forced = open_with_splits(1);
+  for (const WeightKind& kind : weight_kinds()) {
+    // Two blocks each way, the second ragged, and enough columns to go round the ring.
+    const GemmPlan plan(layout_of(kind.random(1, 1)).scheme, shape);
+    const int64_t cols = kind.fit((plan.stages + 1) * plan.tile.cols + 75);
+    expect_linear(forced, {.x = activations(DType::BF16, shape.tokens + 3, cols),
+                           .parts = {kind.random(shape.rows() + 8, cols)},
+                           .bias = true,
+                           .residual = Residual::InPlace});
+  }
+}
+
+TEST_P(GemmShapes, EveryWayToTheOutputs) {
+  const GemmShape& shape = kGemmShapes[GetParam()];
+  const std::vector<LinearCase> ends = {
+      {.output = DType::BF16, .bias = true},
+      {.output = DType::F16, .swiglu = true, .gate = true},
+      {.swiglu = true, .residual = Residual::InPlace},
+      {.output = DType::BF16, .placing = Placing::Misaligned, .residual = Residual::Apart}};
+  for (const int splits : {1, 2, 3, 8}) {
+    const Device forced = open_with_splits(splits);
+    int tokens = shape.tokens - 9;
+    for (LinearCase test : ends) {
+      const WeightKind kind = {.format = tokens % 2 == 0 ? Format::W8A8 : Format::Q4_K};
+      test.x = activations(DType::F32, tokens += 7, splits == 8 ? 2304 : 768);
+      test.parts = {kind.random(shape.rows() + 16, test.x.cols)};
+      expect_linear(forced, test);
+    }
+  }
+}
+
+TEST_P(GemmShapes, MoreJobsThanMultiprocessors) {
+  const GemmShape& shape = kGemmShapes[GetParam()];
+  const WeightKind kind = {.format = Format::Q4_0};
+  expect_linear(open_with_splits(1), {.x = activations(DType::BF16, 1030, 160),
+                                      .parts = {kind.random(int64_t{30} * shape.rows(), 160)},
+                                      .output = DType::BF16,
+                                      .swiglu = true});
+}
+
+INSTANTIATE_TEST_SUITE_P(cuda, GemmShapes, testing::Range<size_t>(0, kGemmShapes.size()));
+
+TEST_F(OnCudaHopper, MatvecGoesRoundItsRing) {
+  for (const WeightKind& kind : weight_kinds()) {
+    const int64_t cols = kind.fit(2880);
+    expect_linear(device(), {.x = activations(DType::F32, 3, cols),
+                             .parts = {kind.random(132 * 16 + 50, cols)},
+                             .norm = true,
+                             .residual = Residual::InPlace});
+  }
+  const WeightKind kind = {.format = Format::Q8_0};
+  expect_linear(device(), {.x = activations(DType::BF16, 4, 2112),
+                           .parts = {kind.random(132 * 16 * 5, 2112)},
+                           .swiglu = true});
+}
 
 TEST_F(OnCuda, TheShapeAskedForIsTheOneDescribed) {
   const Device forced = open_with_shape("4");

@@ -112,6 +112,23 @@ TEST_F(OnCuda, OutputsMayNumberMoreThanTwoToThe31) {
   }
 }
 
+TEST_F(OnCuda, SmallMatricesTakeLittleMoreThanTheirSize) {
+  const auto free_bytes = [] {
+    size_t free = 0;
+    size_t total = 0;
+    EXPECT_EQ(cudaMemGetInfo(&free, &total), cudaSuccess);
+    return static_cast<double>(free);
+  };
+  const PackedMatrix weights = random_matrix(Format::Q1_0, 4096, 4096, 1);
+  std::vector<Matrix> copies(200);
+  const double before = free_bytes();
+  for (Matrix& copy : copies) copy = device().load(weights);
+  const auto size = static_cast<double>(copies.size() * weights.nbytes());
+  EXPECT_LT(before - free_bytes(), 1.1 * size);
+  copies.clear();
+  EXPECT_LT(before - free_bytes(), 0.1 * size);
+}
+
 TEST_F(OnCuda, RefusalsLeaveTheDeviceUsable) {
   EXPECT_TRUE(refuses([&] { device().allocate(DType::U8, 1 << 22, 1 << 22); }, "out of memory"));
   EXPECT_TRUE(refuses([] { Device::open("cuda:99"); }, "there is no device cuda:99"));

@@ -18,12 +18,12 @@ __global__ void __launch_bounds__(kAppendThreads) append(const __grid_constant__
   if (token >= args.tokens) return;
 
   const int slot = args.slots[token];
-  const Quad k = load_quad(args.k, token, head * pool.head_size + col, count);
-  const Quad v = load_quad(args.v, token, head * pool.head_size + col, count);
-  const int page = slot >> pool.page_shift;
-  if (page < 0 || page >= pool.pages) return;
-  store_quad(pool.keys, pool.row(page, head, slot), col, count, k);
-  store_quad(pool.values, pool.row(page, head, slot), col, count, v);
+  const Quad k = load_floats(args.k, token, head * pool.head_size + col, count);
+  const Quad v = load_floats(args.v, token, head * pool.head_size + col, count);
+  const KeyRows rows = pool.rows(slot >> pool.page_shift, head, slot, 1);
+  if (rows.count == 0) return;
+  store_floats(pool.keys, rows.first, col, count, k);
+  store_floats(pool.values, rows.first, col, count, v);
 }
 
 template <int ShapeIndex>

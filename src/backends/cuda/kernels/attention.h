@@ -8,6 +8,12 @@
 
 namespace packdot::cuda {
 
+/// Consecutive rows of a pool.
+struct KeyRows {
+  int64_t first = 0;
+  int count = 0;
+};
+
 /// KvPages, as kernels take it.
 struct PagePool {
   Rows keys;
@@ -18,10 +24,16 @@ struct PagePool {
   int page_shift;  ///< log2 of the tokens in a page
   bool aligned;    ///< whether rows can be copied 16 bytes at a time
 
-  constexpr int64_t row(int page, int head, int token) const {
-    return ((int64_t{page} * kv_heads + head) << page_shift) + (token & ((1 << page_shift) - 1));
+  /// None, if the page is outside the pool.
+  constexpr KeyRows rows(int page, int head, int token, int count) const {
+    if (page < 0 || page >= pages || count <= 0) return {};
+    const int in_page = token & ((1 << page_shift) - 1);
+    return {((int64_t{page} * kv_heads + head) << page_shift) + in_page, count};
   }
 };
+
+/// The bytes of a key or value in shared memory. The padding keeps ldmatrix free of bank conflicts.
+constexpr int run_pitch(int head_size) { return 2 * head_size + 16; }
 
 inline constexpr int kAppendThreads = 256;
 
@@ -47,12 +59,11 @@ struct AttentionShape {
 
   constexpr int threads() const { return query_warps * key_warps * kWarp; }
   constexpr int queries() const { return 16 * query_warps; }
-  /// Bytes; the padding keeps ldmatrix free of bank conflicts.
-  constexpr int key_pitch() const { return 2 * head_size + 16; }
   /// Floats: a warp's weighted sum for one query, then its largest score and its total weight.
   constexpr int state_pitch() const { return head_size + 8; }
   constexpr int shared_bytes() const {
-    return std::max(kStages * 2 * keys * key_pitch(), queries() * key_warps * state_pitch() * 4);
+    return std::max(kStages * 2 * keys * run_pitch(head_size),
+                    queries() * key_warps * state_pitch() * 4);
   }
 };
 

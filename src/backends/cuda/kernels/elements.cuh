@@ -44,53 +44,96 @@ PACKDOT_DEVICE void store_element(const Rows& to, int64_t row, int64_t col, floa
   }
 }
 
-/// Four neighbouring elements, moved by one instruction where their address allows it.
-struct Quad {
-  float v[4];
+/// Neighbouring elements, which move in vectors where their address allows it.
+template <int N>
+struct Floats {
+  float v[N];
+
+  static PACKDOT_DEVICE Floats all(float value) {
+    Floats floats;
+#pragma unroll
+    for (float& each : floats.v) each = value;
+    return floats;
+  }
 };
 
-PACKDOT_DEVICE bool whole_quad(const std::byte* at, DType type, int64_t count) {
-  return count >= 4 && (reinterpret_cast<uintptr_t>(at) & (4 * size_of(type) - 1)) == 0;
+using Quad = Floats<4>;
+
+template <int N>
+struct alignas(N < 4 ? 4 * N : 16) Words {
+  uint32_t v[N];
+};
+
+template <int N>
+PACKDOT_DEVICE bool is_aligned(const std::byte* at, DType type) {
+  return (reinterpret_cast<uintptr_t>(at) & (min(N * static_cast<int>(size_of(type)), 16) - 1)) ==
+         0;
 }
 
-/// Elements from `count` on read as zero.
-PACKDOT_DEVICE Quad load_quad(const Rows& from, int64_t row, int64_t col, int64_t count) {
-  const std::byte* at = from.row(row) + col * size_of(from.type);
-  if (!whole_quad(at, from.type, count)) {
-    Quad quad;
+template <int N>
+PACKDOT_DEVICE Floats<N> load_aligned(const void* at, DType type) {
+  Floats<N> out;
+  if (type == DType::F32) {
+    const Words<N> words = *static_cast<const Words<N>*>(at);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) quad.v[i] = i < count ? load_element(at, from.type, i) : 0.0F;
-    return quad;
-  }
-  if (from.type == DType::F32) {
-    const float4 v = *reinterpret_cast<const float4*>(at);
-    return {{v.x, v.y, v.z, v.w}};
-  }
-  const uint2 v = *reinterpret_cast<const uint2*>(at);
-  if (from.type == DType::F16) {
-    return {{widen_f16(v.x, 0), widen_f16(v.x, 1), widen_f16(v.y, 0), widen_f16(v.y, 1)}};
-  }
-  return {{widen_bf16(v.x, 0), widen_bf16(v.x, 1), widen_bf16(v.y, 0), widen_bf16(v.y, 1)}};
-}
-
-/// Stores the first `count` elements.
-PACKDOT_DEVICE void store_quad(const Rows& to, int64_t row, int64_t col, int64_t count,
-                               const Quad& quad) {
-  std::byte* at = to.row(row) + col * size_of(to.type);
-  const auto& v = quad.v;
-  if (!whole_quad(at, to.type, count)) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) store_element(to, row, col + i, v[i]);
-    }
-  } else if (to.type == DType::F32) {
-    *reinterpret_cast<float4*>(at) = {v[0], v[1], v[2], v[3]};
+    for (int i = 0; i < N; ++i) out.v[i] = __uint_as_float(words.v[i]);
   } else {
-    *reinterpret_cast<uint2*>(at) = {narrow(to.type, v[0], v[1]), narrow(to.type, v[2], v[3])};
+    const Words<N / 2> words = *static_cast<const Words<N / 2>*>(at);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t pair = words.v[i / 2];
+      out.v[i] = type == DType::F16 ? widen_f16(pair, i % 2) : widen_bf16(pair, i % 2);
+    }
+  }
+  return out;
+}
+
+template <int N>
+PACKDOT_DEVICE void store_aligned(void* at, DType type, const Floats<N>& floats) {
+  if (type == DType::F32) {
+    Words<N> words;
+#pragma unroll
+    for (int i = 0; i < N; ++i) words.v[i] = __float_as_uint(floats.v[i]);
+    *static_cast<Words<N>*>(at) = words;
+  } else {
+    Words<N / 2> words;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) words.v[i] = narrow(type, floats.v[2 * i], floats.v[2 * i + 1]);
+    *static_cast<Words<N / 2>*>(at) = words;
   }
 }
 
-PACKDOT_DEVICE float silu(float v) { return __fdividef(v, 1.0F + __expf(-v)); }
+/// From any address. Elements from `count` on read as zero.
+template <int N = 4>
+PACKDOT_DEVICE Floats<N> load_floats(const Rows& from, int64_t row, int64_t col, int64_t count) {
+  const std::byte* at = from.row(row) + col * size_of(from.type);
+  if (count >= N && is_aligned<N>(at, from.type)) return load_aligned<N>(at, from.type);
+  Floats<N> out;
+#pragma unroll
+  for (int i = 0; i < N; ++i) out.v[i] = i < count ? load_element(at, from.type, i) : 0.0F;
+  return out;
+}
+
+/// Stores the first `count` elements, at any address.
+template <int N>
+PACKDOT_DEVICE void store_floats(const Rows& to, int64_t row, int64_t col, int64_t count,
+                                 const Floats<N>& floats) {
+  std::byte* at = to.row(row) + col * size_of(to.type);
+  if (count >= N && is_aligned<N>(at, to.type)) return store_aligned(at, to.type, floats);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < count) store_element(to, row, col + i, floats.v[i]);
+  }
+}
+
+PACKDOT_DEVICE void operator+=(float2& sum, const float2& more) {
+  sum.x += more.x, sum.y += more.y;
+}
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+PACKDOT_DEVICE float silu(float v) { return v * fast_reciprocal(1.0F + fast_exp2(-kLog2E * v)); }
 
 /// The power of two that, as a divisor, brings `largest` to [2^14, 2^15): the top of f16's range.
 PACKDOT_DEVICE float f16_range_divisor(float largest) {

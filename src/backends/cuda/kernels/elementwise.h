@@ -23,9 +23,14 @@ struct NormArgs {
   float* scales;
   Operand operand;
 
-  /// A thread for every four elements, so that most vectors stay in registers.
+  /// Neighbouring elements that a thread takes at a time. Most vectors then stay in registers.
+  static constexpr int kRun = 16;
+  static constexpr int kMostThreads = 768;
+
   int threads() const {
-    return static_cast<int>(std::min<int64_t>((length + 127) / 128 * kWarp, kReductionThreads));
+    constexpr int kWarpRun = kWarp * kRun;
+    return static_cast<int>(
+        std::min<int64_t>((length + kWarpRun - 1) / kWarpRun * kWarp, kMostThreads));
   }
 };
 

@@ -1,3 +1,5 @@
+// From a product's sums to its outputs. A thread keeps one row of each half of the matrix, so that
+// their constants are read once; x of a float2 is the lower row, and y the upper.
 #pragma once
 
 #include "backends/cuda/kernels/elements.cuh"
@@ -5,70 +7,82 @@
 
 namespace packdot::cuda {
 
-/// Adds a block's partial sums and writes its outputs. `sums` is [Parts][Tokens][Pitch], and a row
-/// of it has the block's `Half` rows from each half of the matrix.
-///
-/// A thread keeps one row of each half, so their constants are read once and a warp's stores are
-/// contiguous.
-template <int Threads, int Parts, int Tokens, int Half, int Pitch>
-PACKDOT_DEVICE void write_outputs(const MatmulArgs& args, const float* sums, int first_row,
-                                  int first_token, int tokens) {
-  constexpr int kStep = Threads / Half;
-  // y may be the residual, so the compiler cannot move a load past a store: batch them by hand.
-  constexpr int kBatch = std::clamp(Tokens / kStep, 1, 8);
-  const Epilogue& e = args.epilogue;
-  const TiledMatrix& w = args.weights;
-  const int column = threadIdx.x % Half;
-  const int own_token = threadIdx.x / Half;
-  const int lower = first_row + column;
-  if (lower >= w.half_rows() || own_token >= tokens) return;
+class RowPair {
+ public:
+  RowPair() = default;
 
-  // With an odd number of rows the last upper one is missing; its twin stands in, unwritten.
-  const bool has_upper = lower + w.half_rows() < w.rows;
-  const int row[2] = {lower, has_upper ? lower + w.half_rows() : lower};
-  const bool two_outputs = has_upper && !e.swiglu;
-  const int output[2] = {lower, two_outputs ? row[1] : lower};
-  float scale[2], bias[2], gate[2];
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    scale[h] = w.row_scales ? w.row_scales[row[h]] : 1.0F;
-    bias[h] = e.bias ? load_element(e.bias, 0, row[h]) : 0.0F;
-    gate[h] = e.gate ? load_element(e.gate, 0, output[h]) : 1.0F;
+  /// Rows past the end repeat the last one.
+  PACKDOT_DEVICE RowPair(const Epilogue& e, const TiledMatrix& w, int lower) {
+    lower = min(lower, w.half_rows() - 1);
+    // With an odd number of rows the last upper one is missing; its twin stands in, unwritten.
+    const int upper = lower + w.half_rows() < w.rows ? lower + w.half_rows() : lower;
+    outputs_ = {lower, e.swiglu ? lower : upper};
+    if (w.row_scales) scale_ = {w.row_scales[lower], w.row_scales[upper]};
+    if (e.bias) bias_ = load(e.bias.data, e.bias.type, {lower, upper});
+    if (e.gate) gate_ = load(e.gate.data, e.gate.type, outputs_);
   }
 
+  /// All but the residual.
+  PACKDOT_DEVICE float2 finish(float2 sums, float token_scale, bool swiglu) const {
+    const float lower = fmaf(sums.x * token_scale, scale_.x, bias_.x);
+    const float upper = fmaf(sums.y * token_scale, scale_.y, bias_.y);
+    return {gate_.x * (swiglu ? silu(lower) * upper : lower), gate_.y * upper};
+  }
+
+  PACKDOT_DEVICE float2 residual(const Epilogue& e, int m, DType type) const {
+    return load(e.residual.row(m), type, outputs_);
+  }
+
+  PACKDOT_DEVICE void store(const Epilogue& e, int m, float2 sums, float token_scale,
+                            float2 residual) const {
+    const float2 y = finish(sums, token_scale, e.swiglu);
+    store_element(e.y, m, outputs_.x, y.x + residual.x);
+    if (outputs_.y != outputs_.x) store_element(e.y, m, outputs_.y, y.y + residual.y);
+  }
+
+ private:
+  static PACKDOT_DEVICE float2 load(const std::byte* row, DType type, int2 cols) {
+    return {load_element(row, type, cols.x), load_element(row, type, cols.y)};
+  }
+
+  int2 outputs_;
+  float2 scale_ = {1.0F, 1.0F};
+  float2 bias_ = {0.0F, 0.0F};
+  float2 gate_ = {1.0F, 1.0F};
+};
+
+struct TokenRange {
+  int first;
+  int end;
+  int step;
+};
+
+/// Writes the outputs of row `lower` and its twin for some tokens, given `sums_of(token)`.
+///
+/// y may be the residual, so the compiler cannot move a load past a store. The loads of `Batch`
+/// tokens are therefore put together by hand, and ahead of their sums.
+template <int Batch, class SumsOf>
+PACKDOT_DEVICE void write_outputs(const Epilogue& e, const TiledMatrix& weights, int lower,
+                                  const TokenRange& tokens, SumsOf sums_of) {
+  if (lower >= weights.half_rows() || tokens.first >= tokens.end) return;
+  const RowPair rows(e, weights, lower);
 #pragma unroll 1
-  for (int first = own_token; first < tokens; first += kBatch * kStep) {
-    float residual[kBatch][2] = {};
+  for (int first = tokens.first; first < tokens.end; first += Batch * tokens.step) {
+    const auto for_each_token = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        if (const int m = first + i * tokens.step; m < tokens.end) body(i, m);
+      }
+    };
+    float scales[Batch];
+    float2 residual[Batch] = {};
+    for_each_token([&](int i, int m) { scales[i] = e.token_scales ? e.token_scales[m] : 1.0F; });
     if (e.residual) {
       with_constant_type(e.residual.type, [&](DType type) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (first + i * kStep >= tokens) continue;
-          const std::byte* from = e.residual.row(first_token + first + i * kStep);
-#pragma unroll
-          for (int h = 0; h < 2; ++h) residual[i][h] = load_element(from, type, output[h]);
-        }
+        for_each_token([&](int i, int m) { residual[i] = rows.residual(e, m, type); });
       });
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int token = first + i * kStep;
-      if (token >= tokens) break;
-      const int m = first_token + token;
-      const float token_scale = e.token_scales ? e.token_scales[m] : 1.0F;
-      float value[2] = {};
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-#pragma unroll
-        for (int part = 0; part < Parts; ++part) {
-          value[h] += sums[(part * Tokens + token) * Pitch + h * Half + column];
-        }
-        value[h] = fmaf(value[h] * token_scale, scale[h], bias[h]);
-      }
-      if (e.swiglu) value[0] = silu(value[0]) * value[1];
-      store_element(e.y, m, output[0], fmaf(gate[0], value[0], residual[i][0]));
-      if (two_outputs) store_element(e.y, m, output[1], fmaf(gate[1], value[1], residual[i][1]));
-    }
+    for_each_token([&](int i, int m) { rows.store(e, m, sums_of(m), scales[i], residual[i]); });
   }
 }
 

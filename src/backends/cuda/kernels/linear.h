@@ -22,6 +22,10 @@ struct BlockShape {
   constexpr int threads() const { return row_warps * k_warps * kWarp; }
   constexpr int tiles() const { return warp_tiles * row_warps; }
   constexpr int rows() const { return tiles() * kTileRows; }
+  constexpr int warp_slabs(const Scheme& scheme) const {
+    const int slabs = warp_bits / scheme.bits;
+    return slabs >= 4 && tokens == 8 ? 4 : slabs >= 2 ? 2 : 1;
+  }
 };
 
 inline constexpr std::array<BlockShape, 8> kBlockShapes = {{
@@ -35,37 +39,29 @@ inline constexpr std::array<BlockShape, 8> kBlockShapes = {{
     {.tokens = 128, .warp_tiles = 2, .row_warps = 8, .k_warps = 1, .warp_bits = 8, .resident = 1},
 }};
 
-/// A block's shared memory: a ring of stages, each with `cols` columns of its tiles and tokens.
+/// A block's shared memory: a ring of stages, each with some columns of its tiles and tokens.
 /// When K is done, the warps' partial sums take its place.
 struct Pipeline {
   BlockShape shape;
   int warp_slabs;
-  int cols;
-  int groups_at;  ///< bytes from the start of a staged tile
-  int supers_at;
-  int tile_bytes;
+  StagedTile tile;
   int stages;
 
-  constexpr Pipeline(const Scheme& scheme, const BlockShape& block) : shape(block) {
-    const Geometry geometry = geometry_of(scheme);
-    const int slabs = block.warp_bits / scheme.bits;
-    warp_slabs = slabs >= 4 ? 4 : slabs >= 2 ? 2 : 1;
-    if (block.tokens > 8) warp_slabs = std::min(warp_slabs, 2);
-    cols = block.k_warps * warp_slabs * kSlab;
-    groups_at = cols / kSlab * geometry.slab_bytes();
-    supers_at = groups_at + std::max(cols / scheme.granule, 1) * geometry.group_bytes();
-    tile_bytes = supers_at + std::max(cols / kSuperGroup, 1) * geometry.super_group_bytes();
+  constexpr Pipeline(const Scheme& scheme, const BlockShape& block)
+      : shape(block),
+        warp_slabs(block.warp_slabs(scheme)),
+        tile(scheme, block.k_warps * warp_slabs * kSlab) {
     // Sized for Hopper; shapes that a smaller GPU cannot hold go unused there.
     constexpr int kBudget = 192 * 1024;
     stages = std::clamp(kBudget / block.resident / stage_bytes(1), 2, 4);
   }
 
   /// 16 bytes of padding put the eight rows that ldmatrix reads in different banks.
-  constexpr int token_pitch() const { return cols * 2 + 16; }
+  constexpr int token_pitch() const { return tile.cols * 2 + 16; }
   /// The narrowest shapes store only the tokens there are, which leaves room for more blocks.
   constexpr int stage_bytes(int tokens) const {
     const int stored = shape.tokens == 8 && tokens < 8 ? tokens : shape.tokens;
-    return shape.tiles() * tile_bytes + stored * token_pitch();
+    return shape.tiles() * tile.bytes() + stored * token_pitch();
   }
   /// In floats; the padding again avoids bank conflicts.
   constexpr int sums_pitch() const { return shape.rows() + 4; }
@@ -105,12 +101,5 @@ struct SchemeKernels {
   std::array<Kernel<MatmulArgs>, kBlockShapes.size()> matmul;
   Kernel<EmbedArgs> embed;
 };
-
-/// The schemes are dealt out to this many translation units, which compile side by side.
-inline constexpr int kShards = PACKDOT_CUDA_SHARDS;
-
-/// The kernels of a scheme whose number, modulo kShards, is `Shard`.
-template <int Shard>
-SchemeKernels kernels_in_shard(SchemeId id);
 
 }  // namespace packdot::cuda

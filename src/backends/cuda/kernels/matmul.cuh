@@ -1,9 +1,10 @@
-// The matmul for every scheme and batch size. Packed tiles and 16-bit activations stream through
-// a ring in shared memory; each warp decodes its tiles into registers and feeds the tensor cores.
+// The portable matmul, for every scheme and batch size. Packed tiles and 16-bit activations stream
+// through a ring in shared memory; each warp decodes its tiles into registers and feeds the tensor
+// cores.
 #pragma once
 
-#include "backends/cuda/kernels/decode.cuh"
 #include "backends/cuda/kernels/epilogue.cuh"
+#include "backends/cuda/kernels/tile_reader.cuh"
 
 namespace packdot::cuda {
 
@@ -29,11 +30,11 @@ class MatmulBlock {
   static constexpr int kRowWarps = pipeline().shape.row_warps;
   static constexpr int kKWarps = pipeline().shape.k_warps;
   static constexpr int kWarpCols = pipeline().warp_slabs * kSlab;
-  static constexpr int kCols = pipeline().cols;
+  static constexpr int kCols = pipeline().tile.cols;
   static constexpr int kStages = pipeline().stages;
-  static constexpr int kGroupsAt = pipeline().groups_at;
-  static constexpr int kSupersAt = pipeline().supers_at;
-  static constexpr int kTileBytes = pipeline().tile_bytes;
+  static constexpr int kGroupsAt = pipeline().tile.code_bytes;
+  static constexpr int kSupersAt = pipeline().tile.supers_at();
+  static constexpr int kTileBytes = pipeline().tile.bytes();
   static constexpr int kTokenPitch = pipeline().token_pitch();
   static constexpr int kSumsPitch = pipeline().sums_pitch();
   static_assert(kWarpCols <= kSuperGroup, "a warp reads one super-group a stage");
@@ -84,8 +85,7 @@ class MatmulBlock {
     auto* sums = reinterpret_cast<float*>(shared_);
     store_sums(sums);
     __syncthreads();
-    write_outputs<kThreads, kKWarps, kTokens, kTiles * 8, kSumsPitch>(args_, sums, first_tile_ * 8,
-                                                                      first_token_, tokens_);
+    write(sums);
   }
 
  private:
@@ -138,37 +138,21 @@ class MatmulBlock {
     const int token = kTokens == 8 ? min(lane() % 8, tokens_ - 1) : lane() % 8;
     const std::byte* x =
         stage + kTiles * kTileBytes + token * kTokenPitch + 2 * warp_col() + lane() / 8 * 16;
-    const int shift = Decode::group_shift(args_.weights);
 
-    typename Decode::Codes codes[kWarpTiles];
-    Affine super[kWarpTiles];
-    RoundedAffine group[kWarpTiles];
+    TileReader<Id> readers[kWarpTiles];
+#pragma unroll
+    for (int t = 0; t < kWarpTiles; ++t) {
+      const std::byte* tile = tiles + t * kTileBytes;
+      readers[t] =
+          TileReader<Id>(tile, tile + kGroupsAt, tile + kSupersAt, args_.weights, warp_col());
+    }
 #pragma unroll
     for (int col = 0; col < kWarpCols; col += 32) {
       uint32_t a[2][kWarpTiles][4];
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        const int k = col + 16 * step;
 #pragma unroll
-        for (int t = 0; t < kWarpTiles; ++t) {
-          const std::byte* tile = tiles + t * kTileBytes;
-          if (k == 0) {
-            const int at = kSupersAt + warp_col() / kSuperGroup * Decode::kSuperGroupBytes;
-            super[t] = Decode::load_super_group(tile + at, lane());
-          }
-          if (k % kSlab == 0) {
-            const int slab = warp_col() / kSlab + k / kSlab;
-            codes[t] = Decode::load_codes(tile + slab * Decode::kSlabBytes, lane());
-          }
-          if (k % Decode::kGranule == 0) {
-            const int at = kGroupsAt + ((warp_col() >> shift) + (k >> shift)) * Decode::kGroupBytes;
-            group[t] = Decode::round(Decode::load_group(tile + at, lane(), super[t]));
-          }
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            a[step][t][i] = Decode::operand(codes[t], k % kSlab / 4 + i, group[t]);
-          }
-        }
+        for (int t = 0; t < kWarpTiles; ++t) readers[t].read(a[step][t], col + 16 * step);
       }
 #pragma unroll
       for (int n = 0; n < kTokens / 8; ++n) {
@@ -199,6 +183,26 @@ class MatmulBlock {
         }
       }
     }
+  }
+
+  /// Adds the warps' partial sums in a fixed order.
+  PACKDOT_DEVICE void write(const float* sums) const {
+    constexpr int kHalf = kTiles * 8;
+    constexpr int kStep = kThreads / kHalf;
+    const int column = threadIdx.x % kHalf;
+    const int own = threadIdx.x / kHalf;
+    const auto sums_of = [&](int m) {
+      float2 total = {};
+#pragma unroll
+      for (int part = 0; part < kKWarps; ++part) {
+        const float* from = sums + (part * kTokens + m - first_token_) * kSumsPitch + column;
+        total += {from[0], from[kHalf]};
+      }
+      return total;
+    };
+    write_outputs<std::clamp(kTokens / kStep, 1, 8)>(
+        args_.epilogue, args_.weights, first_tile_ * 8 + column,
+        {first_token_ + own, first_token_ + tokens_, kStep}, sums_of);
   }
 
   const MatmulArgs& args_;

@@ -129,6 +129,12 @@ PACKDOT_DEVICE float widen_bf16(uint32_t pair, int index = 0) {
   return __uint_as_float(index == 0 ? pair << 16 : pair & 0xFFFF0000);
 }
 
+PACKDOT_DEVICE float fast_reciprocal(float value) {
+  float out;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(value));
+  return out;
+}
+
 PACKDOT_DEVICE float fast_exp2(float value) {
   float out;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(value));

@@ -1,0 +1,79 @@
+#include "backends/cuda/hopper/attention.h"
+
+#include "backends/cuda/hopper/tensor_map.h"
+#include "backends/cuda/operands.h"
+#include "ops/op.h"
+
+namespace packdot::cuda {
+namespace {
+
+bool suits_cache(const Gpu& gpu, const KvPages& cache) {
+  return gpu.hopper() && (cache.head_size() == 64 || cache.head_size() == 128) &&
+         pool_of(cache).aligned;
+}
+
+int step_splits(const Gpu& gpu, const Attention& op) {
+  const int64_t wanted = 2 * int64_t{gpu.multiprocessors()} / (op.q.rows * op.cache.kv_heads);
+  const int64_t rounds = ceil_div(most_keys_of(op), StepPlan::kKeys);
+  return static_cast<int>(std::clamp<int64_t>(std::min(wanted, rounds), 1, kMostClusterBlocks));
+}
+
+}  // namespace
+
+bool suits_flash(const Gpu& gpu, const Attention& op) {
+  return suits_cache(gpu, op.cache) && op.cache.page_tokens >= FlashPlan::kBoxKeys &&
+         rows_of(op.y).aligned();
+}
+
+void launch_flash(Encoder& encoder, int64_t blocks, const AttentionArgs& attention) {
+  constexpr int kBoxKeys = FlashPlan::kBoxKeys;
+  const PagePool& pool = attention.pool;
+  const auto map = [&](const Rows& rows) -> CUtensorMap {
+    if (encoder.dry()) return {};
+    const int64_t boxes = (pool.pages * pool.kv_heads << pool.page_shift) / kBoxKeys;
+    return tensor_map({rows.data,
+                       rows.pitch,
+                       2,
+                       {pool.head_size, kBoxKeys, boxes},
+                       {kPanelBytes / 2, kBoxKeys},
+                       true});
+  };
+  encoder.launch(flash_kernel(pool.head_size),
+                 {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)},
+                 {map(pool.keys), map(pool.values), attention});
+}
+
+bool suits_step(const Gpu& gpu, const Attention& op) {
+  if (!op.step || !suits_cache(gpu, op.cache) || is_coded(op.cache)) return false;
+  if (!op.page_table || op.lse || op.packed.keys || op.selected || op.query_offsets) return false;
+  const auto& [rope, append] = *op.step;
+  for (const Tensor& floats : {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight}) {
+    if (floats && floats.type != DType::F32) return false;
+  }
+  // A cluster is too small to spread a long cache of a few heads over the device.
+  constexpr int kLongCache = 4096;
+  const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);
+  if (blocks < gpu.multiprocessors() / 3 && most_keys_of(op) > kLongCache) return false;
+  return op.q.cols / append.k.cols <= StepPlan::kMostQueries;
+}
+
+void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step) {
+  const PagePool pool = pool_of(op.cache);
+  const int splits = step_splits(encoder.gpu(), op);
+  encoder.launch(
+      step_kernel(pool.head_size),
+      {op.q.rows * pool.kv_heads * splits, StepPlan::kWarps * kWarp, kHalfSharedBytes, splits},
+      {.rope = rope_args_of(step.rope),
+       .v = rows_of(step.append.v),
+       .slots = step.append.slots.row<int32_t>(0),
+       .pool = pool,
+       .page_table = rows_of(op.page_table),
+       .most_keys = most_keys_of(op),
+       .lengths = op.lengths.row<int32_t>(0),
+       .scale = score_scale(op),
+       .splits = splits,
+       .y = rows_of(op.y)});
+  encoder.detail("head size {}, {} splits", pool.head_size, splits);
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,15 @@
+// Launches Hopper's attention kernels. Each takes only what it suits.
+#pragma once
+
+#include "backends/cuda/encoder.h"
+#include "backends/cuda/kernels/hopper/attention.h"
+
+namespace packdot::cuda {
+
+bool suits_flash(const Gpu& gpu, const Attention& op);
+void launch_flash(Encoder& encoder, int64_t blocks, const AttentionArgs& attention);
+
+bool suits_step(const Gpu& gpu, const Attention& op);
+void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step);
+
+}  // namespace packdot::cuda

@@ -1,0 +1,65 @@
+#include "backends/cuda/hopper/tensor_map.h"
+
+#include <algorithm>
+
+#include "backends/cuda/gpu.h"
+#include "core/check.h"
+#include "core/math.h"
+
+namespace packdot::cuda {
+namespace {
+
+/// Looked up, not linked, so that the library still loads where there is no driver.
+auto* find_encoder() {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                              12000, cudaEnableDefault);
+#else
+  const cudaError_t status =
+      cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+  check_cuda(status, "looking into the driver");
+  check(function != nullptr, "cuda: the driver is too old for tensor maps");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+CUtensorMapDataType type_of(int element_bytes) {
+  switch (element_bytes) {
+    case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    default: return CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  }
+}
+
+CUtensorMapSwizzle swizzle_of(const BoxedRows& rows) {
+  if (!rows.swizzled) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  return rows.box[0] * rows.element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const BoxedRows& rows) {
+  static auto* const encode = find_encoder();
+  std::array<cuuint64_t, 3> size{};
+  std::array<cuuint32_t, 3> box = {1, 1, 1};
+  const std::array<cuuint32_t, 3> steps = box;
+  std::ranges::copy(rows.size, size.begin());
+  std::ranges::copy(rows.box, box.begin());
+  // A tensor of one row may have any pitch, but a map may not.
+  const cuuint64_t pitch =
+      size[1] > 1 ? rows.pitch : round_up(rows.size[0] * rows.element_bytes, 16);
+  const std::array<cuuint64_t, 2> pitches = {pitch, pitch * size[1]};
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, type_of(rows.element_bytes), size[2] == 0 ? 2 : 3, const_cast<std::byte*>(rows.data),
+      size.data(), pitches.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      swizzle_of(rows), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check(status == CUDA_SUCCESS, "cuda: error {} while mapping {} rows that are {} bytes apart",
+        static_cast<int>(status), size[1], pitch);
+  return map;
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,237 @@
+// Attention for many queries. One thread copies pages into a ring; two warpgroups of 64 queries
+// take turns on the tensor cores, so that one's softmax runs beside the other's products.
+#include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/hopper/wgmma.cuh"
+#include "backends/cuda/kernels/queries.cuh"
+
+namespace packdot::cuda {
+namespace {
+
+template <int HeadSize>
+class FlashBlock {
+  static constexpr int kKeys = FlashPlan::kKeys;
+  static constexpr int kBoxKeys = FlashPlan::kBoxKeys;
+  static constexpr int kBoxes = kKeys / kBoxKeys;
+  static constexpr int kStages = FlashPlan::kStages;
+  static constexpr int kWarps = FlashPlan::kQueries / 16;
+  static constexpr int kPanelCols = kPanelBytes / 2;
+  static constexpr int kKeysBytes = kKeys * 2 * HeadSize;
+
+  /// A page's unused rows may hold NaN, which no weight would cancel. A box with fewer keys is
+  /// therefore copied from before its first row, where the copy engine reads zeros, and `gaps` says
+  /// how many of those come before the keys.
+  struct Header {
+    StageBarriers keys[kStages];
+    StageBarriers values[kStages];
+    int gaps[kStages][kBoxes];
+  };
+  static_assert(FlashPlan::ring_bytes(HeadSize) + sizeof(Header) <=
+                FlashPlan::shared_bytes(HeadSize));
+
+ public:
+  PACKDOT_DEVICE FlashBlock(const FlashArgs& args, std::byte* shared)
+      : args_(args),
+        shared_(shared),
+        header_(*reinterpret_cast<Header*>(shared + FlashPlan::ring_bytes(HeadSize))),
+        tile_(args.attention) {}
+
+  PACKDOT_DEVICE void run() {
+    if (tile_.queries <= 0) return;
+    if (threadIdx.x < kStages) {
+      for (StageBarriers* ring : {header_.keys, header_.values}) {
+        ring[threadIdx.x].filled.init(1);
+        ring[threadIdx.x].drained.init(kWarps);
+      }
+    }
+    publish_barriers();
+    if (warp_ >= kWarps) {
+      release_registers<24>();
+      if (threadIdx.x == kWarps * kWarp) copy_pages();
+    } else {
+      claim_registers<240>();
+#pragma unroll
+      for (int i = 0; i < HeadSize / 2; ++i) sums_[i] = 0.0F;
+      if (tile_.first_key < tile_.end_key) attend();
+      write();
+    }
+  }
+
+ private:
+  static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
+  PACKDOT_DEVICE std::byte* keys(int stage) const { return shared_ + stage * 2 * kKeysBytes; }
+  PACKDOT_DEVICE std::byte* values(int stage) const { return keys(stage) + kKeysBytes; }
+
+  PACKDOT_DEVICE void copy_pages() const {
+    RingCursor at;
+    for (int key = tile_.first_key; key < tile_.end_key; key += kKeys, at.advance(kStages)) {
+      int place[kBoxes], gap[kBoxes];
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        const KeyRows rows = tile_.rows_from(key + box * kBoxKeys, kBoxKeys);
+        place[box] = static_cast<int>(rows.first / kBoxKeys);
+        gap[box] = kBoxKeys - rows.count;
+      }
+      const auto copy = [&](std::byte* to, const CUtensorMap& map, Barrier& filled) {
+        filled.arrive_expecting(kKeysBytes);
+#pragma unroll
+        for (int i = 0; i < HeadSize / kPanelCols * kBoxes; ++i) {
+          copy_box(to + i * kBoxKeys * kPanelBytes, map, i / kBoxes * kPanelCols, -gap[i % kBoxes],
+                   place[i % kBoxes], filled);
+        }
+      };
+      header_.keys[at.stage].drained.wait(at.parity ^ 1);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) header_.gaps[at.stage][box] = gap[box];
+      copy(keys(at.stage), args_.keys, header_.keys[at.stage].filled);
+      header_.values[at.stage].drained.wait(at.parity ^ 1);
+      copy(values(at.stage), args_.values, header_.values[at.stage].filled);
+    }
+  }
+
+  PACKDOT_DEVICE void await_turn() const {
+    warp_ < 4 ? sync_named<2 * kWarpgroup, 1>() : sync_named<2 * kWarpgroup, 2>();
+  }
+  PACKDOT_DEVICE void pass_turn() const {
+    warp_ < 4 ? arrive_named<2 * kWarpgroup, 2>() : arrive_named<2 * kWarpgroup, 1>();
+  }
+
+  PACKDOT_DEVICE void start_scores(int stage) {
+    const SharedOperand k(keys(stage));
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < HeadSize / 16; ++step) {
+      wgmma<Product::F16>(scores_, q_.steps[step],
+                          k.at(step / 4 * kKeys * kPanelBytes + step % 4 * 32), step > 0);
+    }
+    commit_products();
+  }
+
+  PACKDOT_DEVICE void start_sums(int stage) {
+    const SharedOperand v(values(stage), kKeys * kPanelBytes);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      wgmma<Product::F16Transposed>(sums_, weights_[step], v.at(16 * step * kPanelBytes));
+    }
+    commit_products();
+  }
+
+  /// Turns finished scores into weights, in place, and frees their keys.
+  PACKDOT_DEVICE void weigh(int stage, int key, float (&shrink)[2]) {
+    pin(scores_);
+    const int gap[kBoxes] = {header_.gaps[stage][0], header_.gaps[stage][1]};
+    header_.keys[stage].drained.arrive_as_warp();
+    if (__any_sync(kAllLanes, gap[0] + gap[1] > 0 || key + kKeys > q_.seen[0])) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int box = i / (kBoxKeys / 2), row = i / 4 * 8 % kBoxKeys + i % 2;
+        const int first = gap[box] - lane() % 4 * 2;
+        const int end = first + q_.seen[i / 2 % 2] - key - box * kBoxKeys;
+        if (row < first || row >= end) scores_[i] = -INFINITY;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      shrink[half] = softmax_[half].template weigh<kKeys / 4>(
+          q_.to_log2[half], [&](int i) -> float& { return scores_[i / 2 * 4 + 2 * half + i % 2]; });
+    }
+  }
+
+  PACKDOT_DEVICE void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i)
+      weights_[i / 4][i % 4] = pack_f16x2(scores_[2 * i], scores_[2 * i + 1]);
+    pin(weights_);
+    pin(sums_);
+  }
+
+  /// Each round starts a stage's scores and the sums of the stage before, and weighs the scores
+  /// while those sums run.
+  PACKDOT_DEVICE void attend() {
+    float shrink[2];
+    RingCursor last, at;
+    q_.load(tile_, 16 * warp_);
+    pin(q_.steps);
+    if (warp_ >= 4) pass_turn();
+    header_.keys[0].filled.wait(0);
+    start_scores(0);
+    wait_for_products<0>();
+    weigh(0, tile_.first_key, shrink);
+    pack_weights();
+#pragma unroll 1
+    for (int key = tile_.first_key + kKeys; key < tile_.end_key; key += kKeys, last = at) {
+      at.advance(kStages);
+      header_.keys[at.stage].filled.wait(at.parity);
+      header_.values[last.stage].filled.wait(last.parity);
+      await_turn();
+      start_scores(at.stage);
+      start_sums(last.stage);
+      pass_turn();
+      wait_for_products<1>();
+      weigh(at.stage, key, shrink);
+      wait_for_products<0>();
+      pin(sums_);
+      header_.values[last.stage].drained.arrive_as_warp();
+#pragma unroll
+      for (int i = 0; i < HeadSize / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
+      pack_weights();
+    }
+    header_.values[last.stage].filled.wait(last.parity);
+    if (warp_ < 4) await_turn();
+    start_sums(last.stage);
+    wait_for_products<0>();
+    pin(sums_);
+  }
+
+  PACKDOT_DEVICE void write() const {
+    const AttentionResults& out = args_.attention.out;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = 16 * warp_ + lane() / 4 + 8 * half;
+      const float total = reduce_lanes<4>(softmax_[half].total, Sum());
+      const float inverse = total == 0.0F ? 0.0F : fast_reciprocal(total);
+      if (query >= tile_.queries) continue;
+      if (lane() % 4 == 0) tile_.store_lse(query, softmax_[half].largest, total);
+      with_constant_type(out.y.type, [&](DType type) {
+        std::byte* to = out.y.row(tile_.result_row(query)) +
+                        (int64_t{tile_.head_of(query)} * HeadSize + lane() % 4 * 2) * size_of(type);
+#pragma unroll
+        for (int n = 0; n < HeadSize / 8; ++n) {
+          const float* own = sums_ + 4 * n + 2 * half;
+          store_aligned(to + 8 * n * size_of(type), type,
+                        Floats<2>{{own[0] * inverse, own[1] * inverse}});
+        }
+      });
+    }
+  }
+
+  const FlashArgs& args_;
+  std::byte* shared_;
+  Header& header_;
+  QueryTile<FlashPlan::kQueries, kKeys> tile_;
+  int warp_ = warp_index();
+
+  WarpQueries<HeadSize> q_;
+  RunningSoftmax softmax_[2];
+  float scores_[kKeys / 2];
+  uint32_t weights_[kKeys / 16][4];
+  float sums_[HeadSize / 2];
+};
+
+template <int HeadSize>
+__global__ void __launch_bounds__(FlashPlan::kThreads, 1)
+    flash(const __grid_constant__ FlashArgs args) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  start_next_kernel();
+  if (threadIdx.x == 0) prefetch_map(args.keys), prefetch_map(args.values);
+  wait_for_previous_kernel();
+  FlashBlock<HeadSize>(args, shared).run();
+}
+
+}  // namespace
+
+Kernel<FlashArgs> flash_kernel(int head_size) {
+  return make_kernel<FlashArgs>(head_size == 64 ? flash<64> : flash<128>, "flash");
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,237 @@
+// The product for five tokens or more. The copy engine brings packed tiles and activations into a
+// ring; two warpgroups decode the tiles into registers while their earlier products still run.
+//
+// Blocks take jobs in turn, so the ring already fills for the next while this one is written. Where
+// jobs are too few, the blocks of a cluster divide a job's K.
+#pragma once
+
+#include "backends/cuda/kernels/hopper/gemm_outputs.cuh"
+#include "backends/cuda/kernels/hopper/wgmma.cuh"
+#include "backends/cuda/kernels/tile_reader.cuh"
+
+namespace packdot::cuda {
+
+template <SchemeId Id, int ShapeIndex>
+class GemmBlock {
+  using Decode = Decoder<Id>;
+  static constexpr GemmPlan plan() { return {Id, kGemmShapes[ShapeIndex]}; }
+
+  static constexpr Product kProduct = gemm_operand_of(Id) == Operand::Bytes ? Product::Int8
+                                      : Decode::kUsesF16                    ? Product::F16
+                                                                            : Product::Bf16;
+  static constexpr int kTokens = plan().shape.tokens;
+  static constexpr int kTiles = plan().shape.tiles();
+  static constexpr int kWarpTiles = plan().shape.warp_tiles;
+  static constexpr bool kStoresInBulk = plan().shape.stores_in_bulk();
+  static constexpr int kStages = plan().stages;
+  static constexpr int kCols = plan().tile.cols;
+  static constexpr int kPanelCols = plan().panel_cols;
+  static constexpr int kCodeBytes = plan().tile.code_bytes;
+  static constexpr int kSuperBytes = plan().tile.super_bytes;
+  static constexpr int kGroupsAt = kTiles * kCodeBytes;
+  static constexpr int kSupersAt = kTiles * plan().tile.supers_at();
+  static constexpr int kTokenBytes = plan().token_bytes();
+  static constexpr int kWeightBytes = plan().weight_bytes();
+  static constexpr int kWeightsAt = plan().weights_at();
+  static constexpr int kBoxesAt = plan().boxes_at();
+  static constexpr int kBoxesBytes = plan().boxes_bytes;
+  static constexpr int kScalesAt = plan().scales_at();
+  static constexpr int kBarriersAt = plan().barriers_at();
+  /// A *step* is the K of one product. A *batch* of them is decoded while the one before runs. With
+  /// more than two batches in a stage, ptxas would run the products one by one.
+  static constexpr int kStepCols = kPanelCols / 4;
+  static constexpr int kSteps = kCols / kStepCols;
+  static constexpr int kBatch = kSteps / 2;
+  static_assert(kStages >= 2 && plan().shape.inbox_bytes(1) <= kScalesAt);
+
+  using Sums = SumOf<kProduct>[kWarpTiles][kTokens / 2];
+
+ public:
+  static constexpr int kThreads = plan().shape.threads();
+  static constexpr int kResident = plan().shape.resident;
+
+  PACKDOT_DEVICE GemmBlock(const GemmArgs& args, std::byte* shared)
+      : args_(args), shared_(shared), rank_(blockIdx.x % args.splits) {
+    const int stages = (args.weights.cols + kCols - 1) / kCols;
+    first_col_ = stages * rank_ / args.splits * kCols;
+    end_col_ = stages * (rank_ + 1) / args.splits * kCols;
+  }
+
+  PACKDOT_DEVICE void run() {
+    start_next_kernel();
+    if (threadIdx.x < kStages) {
+      barriers(threadIdx.x).filled.init(2);
+      barriers(threadIdx.x).drained.init(GemmShape::kWarps);
+    }
+    if (threadIdx.x == 0) delivered().init(1);
+    publish_barriers();
+    if (warp_ >= GemmShape::kWarps) {
+      if constexpr (kResident == 1) release_registers<24>();
+      if (threadIdx.x == GemmShape::kWarps * kWarp) copy_weights();
+      if (threadIdx.x == (GemmShape::kWarps + 1) * kWarp) copy_tokens();
+    } else {
+      if constexpr (kResident == 1) claim_registers<240>();
+      wait_for_previous_kernel();
+      compute();
+    }
+  }
+
+ private:
+  PACKDOT_DEVICE StageBarriers& barriers(int stage) const {
+    return reinterpret_cast<StageBarriers*>(shared_ + kBarriersAt)[stage];
+  }
+  PACKDOT_DEVICE Barrier& delivered() const { return barriers(kStages).filled; }
+  PACKDOT_DEVICE std::byte* staged_tokens(int stage) const { return shared_ + stage * kTokenBytes; }
+  PACKDOT_DEVICE std::byte* staged_weights(int stage) const {
+    return shared_ + kWeightsAt + stage * kWeightBytes;
+  }
+  PACKDOT_DEVICE int group_bytes() const {
+    return max(kCols >> Decode::group_shift(args_.weights), 1) * Decode::kGroupBytes;
+  }
+
+  PACKDOT_DEVICE int token_blocks() const { return (args_.tokens + kTokens - 1) / kTokens; }
+  PACKDOT_DEVICE int row_blocks() const {
+    return (args_.weights.tile_count() + kTiles - 1) / kTiles;
+  }
+  PACKDOT_DEVICE int first_job() const { return blockIdx.x / args_.splits; }
+
+  /// Jobs go through all rows for one band of tokens at a time, whose activations stay in L2.
+  PACKDOT_DEVICE GemmJob job_at(int index) const {
+    constexpr int kBand = 1024 / kTokens;
+    const int first = index / row_blocks() / kBand * kBand;
+    const int width = min(token_blocks() - first, kBand);
+    const int in_band = index - first * row_blocks();
+    return {in_band / width * kTiles, (first + in_band % width) * kTokens};
+  }
+
+  template <class Body>
+  PACKDOT_DEVICE void for_each_job(Body body) const {
+#pragma unroll 1
+    for (int i = first_job(); i < token_blocks() * row_blocks(); i += gridDim.x) body(job_at(i));
+  }
+
+  template <class Copy>
+  PACKDOT_DEVICE void fill_stages(int bytes, Copy copy) const {
+    RingCursor at;
+    for_each_job([&](const GemmJob& job) {
+#pragma unroll 1
+      for (int col = first_col_; col < end_col_; col += kCols, at.advance(kStages)) {
+        auto& [filled, drained] = barriers(at.stage);
+        drained.wait(at.parity ^ 1);
+        filled.arrive_expecting(bytes);
+        copy(job, col, at.stage, filled);
+      }
+    });
+  }
+
+  /// Weights depend on no earlier kernel, so this never waits for one.
+  PACKDOT_DEVICE void copy_weights() const {
+    const int bytes = kTiles * (kCodeBytes + group_bytes() + kSuperBytes);
+    fill_stages(bytes, [&](const GemmJob& job, int col, int stage, Barrier& filled) {
+      const auto copy = [&](int to, const CUtensorMap& run, int index, int each) {
+        if (each == 0) return;
+        copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, filled);
+      };
+      copy(0, args_.codes, col / kSlab, Decode::kSlabBytes);
+      copy(kGroupsAt, args_.groups, col >> Decode::group_shift(args_.weights), Decode::kGroupBytes);
+      copy(kSupersAt, args_.supers, col / kSuperGroup, Decode::kSuperGroupBytes);
+    });
+  }
+
+  PACKDOT_DEVICE void copy_tokens() const {
+    prefetch_map(args_.x);
+    wait_for_previous_kernel();
+    fill_stages(kTokenBytes, [&](const GemmJob& job, int col, int stage, Barrier& filled) {
+#pragma unroll
+      for (int panel = 0; panel < kCols / kPanelCols; ++panel) {
+        copy_box(staged_tokens(stage) + panel * kTokens * kPanelBytes, args_.x,
+                 col + panel * kPanelCols, job.first_token, filled);
+      }
+    });
+  }
+
+  PACKDOT_DEVICE void multiply(Sums& sums, RingCursor& at) const {
+#pragma unroll
+    for (int i = 0; i < kWarpTiles * kTokens / 2; ++i) sums[i % kWarpTiles][i / kWarpTiles] = 0;
+    pin(sums);
+    int previous = -1;
+#pragma unroll 1
+    for (int col = first_col_; col < end_col_; col += kCols, at.advance(kStages)) {
+      const std::byte* weights = staged_weights(at.stage);
+      const SharedOperand x(staged_tokens(at.stage));
+      TileReader<Id> tiles[kWarpTiles];
+#pragma unroll
+      for (int t = 0; t < kWarpTiles; ++t) {
+        const int tile = tile_of<kWarpTiles>(warp_, t);
+        tiles[t] = {weights + tile * kCodeBytes, weights + kGroupsAt + tile * group_bytes(),
+                    weights + kSupersAt + tile * kSuperBytes, args_.weights};
+      }
+      barriers(at.stage).filled.wait(at.parity);
+#pragma unroll
+      for (int first = 0; first < kSteps; first += kBatch) {
+        uint32_t a[kBatch][kWarpTiles][4];
+#pragma unroll
+        for (int i = 0; i < kBatch * kWarpTiles; ++i) {
+          const int step = i / kWarpTiles, t = i % kWarpTiles;
+          if constexpr (kProduct == Product::Int8) {
+            tiles[t].read_bytes(a[step][t], (first + step) * kStepCols);
+          } else {
+            tiles[t].read(a[step][t], (first + step) * kStepCols);
+          }
+        }
+        pin(a);
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < kBatch * kWarpTiles; ++i) {
+          const int step = first + i / kWarpTiles, t = i % kWarpTiles;
+          wgmma<kProduct>(sums[t], a[step - first][t],
+                          x.at(step / 4 * kTokens * kPanelBytes + step % 4 * 32));
+        }
+        commit_products();
+        wait_for_products<1>();
+        if (first == 0 && previous >= 0) barriers(previous).drained.arrive_as_warp();
+      }
+      previous = at.stage;
+    }
+    wait_for_products<0>();
+    pin(sums);
+    barriers(previous).drained.arrive_as_warp();
+  }
+
+  PACKDOT_DEVICE void compute() const {
+    RingCursor at;
+    Sums sums;
+    if constexpr (kStoresInBulk) {
+      if (args_.in_bulk) {
+        using Outputs = BulkOutputs<kTokens, kWarpTiles>;
+        for_each_job([&](const GemmJob& job) {
+          const Outputs outputs(args_, job, warp_);
+          multiply(sums, at);
+          outputs.write(sums, shared_ + kBoxesAt + warp_ / 4 * kBoxesBytes, kBoxesBytes,
+                        reinterpret_cast<float*>(shared_ + kScalesAt) + warp_ / 4 * kTokens);
+        });
+        return Outputs::drain();
+      }
+    }
+    multiply(sums, at);
+    exchange_and_write<kTokens>(args_, job_at(first_job()), warp_, rank_, sums,
+                                reinterpret_cast<float4*>(shared_), delivered());
+  }
+
+  const GemmArgs& args_;
+  std::byte* shared_;
+  int warp_ = warp_index();
+  int rank_;
+  int first_col_;
+  int end_col_;
+};
+
+template <SchemeId Id, int ShapeIndex>
+__global__ void __launch_bounds__(GemmBlock<Id, ShapeIndex>::kThreads,
+                                  GemmBlock<Id, ShapeIndex>::kResident)
+    gemm(const __grid_constant__ GemmArgs args) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  GemmBlock<Id, ShapeIndex>(args, shared).run();
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,156 @@
+// Hopper's two products: matvec for up to four tokens, and gemm for more.
+#pragma once
+
+#include <cuda.h>
+
+#include "backends/cuda/kernels/hopper/resources.h"
+#include "backends/cuda/kernels/linear.h"
+
+namespace packdot::cuda {
+
+/// A matvec block's shared memory: its barriers, the warps' partial sums, a ring of stages with
+/// `cols` columns of one tile each, and all of the activations.
+struct MatvecPlan {
+  static constexpr int kTokens = 4;
+  static constexpr int kWarps = 8;  ///< that multiply, each its own columns of a stage
+  static constexpr int kWriters = 2;
+  static constexpr int kThreads = (kWarps + kWriters + 1) * kWarp;
+  static constexpr int kMostStages = 24;
+  static constexpr int kSumsAt = 640;
+  static constexpr int kRingAt = kSumsAt + kWriters * kWarps * kWarp * 16;
+
+  int warp_cols;
+  StagedTile stage;
+
+  constexpr explicit MatvecPlan(const Scheme& scheme)
+      : warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
+        stage(scheme, kWarps * warp_cols) {}
+
+  /// The padding puts the tokens in different banks.
+  static constexpr int token_pitch(int cols) { return 2 * cols + 16; }
+  constexpr int stages(int tokens, int cols) const {
+    const int room = kHalfSharedBytes - kRingAt - tokens * token_pitch(cols);
+    return std::min(room / stage.bytes(), kMostStages);
+  }
+};
+
+struct MatvecArgs {
+  TiledMatrix weights;  ///< of whole slabs
+  Rows x;               ///< aligned; F32, or in the scheme's Operand
+  const float* norm;    ///< aligned, or null; only with F32 activations
+  float eps;
+  int tokens;
+  int stages;
+  Epilogue epilogue;
+};
+
+/// A gemm block has two warpgroups that multiply, each `warp_tiles` tiles a warp by all its tokens.
+struct GemmShape {
+  static constexpr int kWarps = 8;
+
+  int tokens;
+  int warp_tiles;
+  int resident;  ///< blocks that fit a multiprocessor
+
+  constexpr int tiles() const { return kWarps * warp_tiles; }
+  constexpr int rows() const { return tiles() * kTileRows; }
+  /// Two more warps copy. To give up their registers, they must be part of a whole warpgroup.
+  constexpr int threads() const { return (kWarps + (resident == 1 ? 4 : 2)) * kWarp; }
+  /// Whether the copy engine can store the outputs, which it does this many tokens at a time.
+  constexpr bool stores_in_bulk() const { return resident == 1; }
+  constexpr int chunk_tokens() const { return 64 / warp_tiles; }
+  /// What a block needs to receive its share of a cluster's sums.
+  constexpr int inbox_bytes(int splits) const {
+    return (tokens / 8 + splits - 1) / splits * splits * tiles() * kWarp * 16;
+  }
+};
+
+inline constexpr std::array<GemmShape, 6> kGemmShapes = {{
+    {.tokens = 16, .warp_tiles = 1, .resident = 2},
+    {.tokens = 32, .warp_tiles = 1, .resident = 2},
+    {.tokens = 64, .warp_tiles = 1, .resident = 2},
+    {.tokens = 128, .warp_tiles = 1, .resident = 1},
+    {.tokens = 128, .warp_tiles = 2, .resident = 1},
+    {.tokens = 256, .warp_tiles = 1, .resident = 1},
+}};
+
+/// W8A8 runs on the integer tensor cores.
+constexpr Operand gemm_operand_of(SchemeId id) {
+  return operand_of(id) == Operand::Int8 ? Operand::Bytes : operand_of(id);
+}
+
+/// A box of the copy engine has rows of at most 256 elements of 8 bytes.
+inline constexpr int kMostBoxBytes = 2048;
+
+constexpr bool has_gemm(SchemeId id) {
+  return geometry_of(scheme_of(id)).slab_bytes() <= kMostBoxBytes;
+}
+
+/// The outputs of each token in a box that the copy engine stores.
+inline constexpr int kBoxRows = 32;
+
+/// A gemm block's shared memory: the ring's activations, its weights, the warpgroups' boxes of
+/// outputs, their token scales, and the barriers. A stage's weights are the codes of all its tiles,
+/// then their groups, then their supers.
+struct GemmPlan {
+  static constexpr int kMostStages = 16;
+  static constexpr int kBarrierBytes = (kMostStages + 1) * 16;
+
+  GemmShape shape;
+  int panel_cols;  ///< activations lie in panels of one swizzled row for each token
+  StagedTile tile;
+  int boxes_bytes = 0;  ///< of one warpgroup
+  int stages = 0;
+
+  constexpr GemmPlan(SchemeId id, const GemmShape& block)
+      : shape(block),
+        panel_cols(kPanelBytes / (gemm_operand_of(id) == Operand::Bytes ? 1 : 2)),
+        tile(scheme_of(id), 2 * panel_cols / block.warp_tiles) {
+    // Long stages cost fewer barriers, and room for more boxes fewer waits; but four stages, to
+    // cover the latency of memory, come first.
+    if (block.stores_in_bulk()) boxes_bytes = 16 * 1024;
+    if (stages_that_fit() < 4 || tile.code_bytes > kMostBoxBytes)
+      tile = {scheme_of(id), panel_cols};
+    boxes_bytes *= 2;
+    if (stages_that_fit() < 4) boxes_bytes /= 2;
+    stages = std::min(stages_that_fit(), kMostStages);
+  }
+
+  constexpr int token_bytes() const { return tile.cols / panel_cols * shape.tokens * kPanelBytes; }
+  constexpr int weight_bytes() const { return shape.tiles() * tile.bytes(); }
+  constexpr int scales_bytes() const { return shape.stores_in_bulk() ? 4 * shape.tokens : 0; }
+  constexpr int weights_at() const { return stages * token_bytes(); }
+  constexpr int boxes_at() const { return (weights_at() + stages * weight_bytes() + 1023) & ~1023; }
+  constexpr int scales_at() const { return boxes_at() + 2 * boxes_bytes; }
+  constexpr int barriers_at() const { return scales_at() + 2 * scales_bytes(); }
+  constexpr int shared_bytes() const { return barriers_at() + kBarrierBytes; }
+
+ private:
+  constexpr int stages_that_fit() const {
+    const int all = shape.resident == 1 ? kWholeSharedBytes : kHalfSharedBytes;
+    const int ring = (all - 2 * (boxes_bytes + scales_bytes()) - kBarrierBytes) & ~1023;
+    return ring / (token_bytes() + weight_bytes());
+  }
+};
+
+struct GemmArgs {
+  CUtensorMap x;      ///< [tokens, cols] in the scheme's operand
+  CUtensorMap codes;  ///< these three are [tiles, the bytes of that run / 8]
+  CUtensorMap groups;
+  CUtensorMap supers;
+  CUtensorMap y[2];  ///< [tokens, half rows] for each half; only `in_bulk`
+  TiledMatrix weights;
+  int tokens;
+  int splits;  ///< the blocks of a cluster, which divide K
+  /// Whether the copy engine stores the outputs. Then a residual is y itself, in F32, and a block
+  /// may take several jobs; otherwise a cluster takes one.
+  bool in_bulk;
+  Epilogue epilogue;
+};
+
+struct HopperKernels {
+  Kernel<MatvecArgs> matvec;
+  std::array<Kernel<GemmArgs>, kGemmShapes.size()> gemm;  ///< null unless has_gemm
+};
+
+}  // namespace packdot::cuda

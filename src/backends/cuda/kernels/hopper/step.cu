@@ -1,0 +1,283 @@
+// A decode step's norms, rotation, append and attention in one kernel. On short caches its time is
+// that of its dependent loads, so there are only two rounds of them: the new token with the page
+// table, then the keys, which by then are in L2.
+//
+// Each warp walks runs of keys on its own. Their states merge in the block, then in the cluster.
+#include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/hopper/ptx.cuh"
+#include "backends/cuda/kernels/key_runs.cuh"
+#include "backends/cuda/kernels/rope.cuh"
+#include "backends/cuda/kernels/softmax.cuh"
+
+namespace packdot::cuda {
+namespace {
+
+template <int HeadSize>
+class StepBlock {
+  static constexpr int kWarps = StepPlan::kWarps;
+  static constexpr int kQueries = StepPlan::kMostQueries;
+  static constexpr int kPitch = run_pitch(HeadSize);
+  static constexpr int kStatePitch = HeadSize + 4;
+  static constexpr int kLanePairs = HeadSize / 2 / kWarp;
+  static_assert(kQueries <= kWarps, "a warp merges one query");
+
+  struct Shared {
+    /// A warp's keys and values, and in the end its states.
+    alignas(16) std::byte runs[kWarps][2][16 * kPitch];
+    /// In f16: the queries, then the new key, then the new value.
+    alignas(16) std::byte heads[kQueries + 2][kPitch];
+    alignas(16) float inbox[kQueries + kMostClusterBlocks][kStatePitch];
+    float to_log2[kQueries];
+    Barrier delivered;
+  };
+  static_assert(sizeof(Shared) <= kHalfSharedBytes);
+
+  struct Head {
+    RopePair pairs[kLanePairs];
+  };
+
+ public:
+  PACKDOT_DEVICE StepBlock(const StepArgs& args, std::byte* shared)
+      : args_(args), shared_(*reinterpret_cast<Shared*>(shared)) {}
+
+  PACKDOT_DEVICE void run() {
+    start_next_kernel();
+    if (threadIdx.x == 0) shared_.delivered.init(1);
+    publish_barriers();
+    if (args_.splits > 1) meet_cluster();
+    prefetch();
+    wait_for_previous_kernel();
+
+    const int first = first_key();
+    const int page = page_of(first);
+    const auto position = static_cast<float>(args_.rope.positions[sequence_]);
+    const int slot = args_.slots[sequence_];
+    length_ = min(max(args_.lengths[sequence_], 0), args_.most_keys);
+    const Head head = load_head(warp_);
+    const int rounds = max((length_ + StepPlan::kKeys - 1) / StepPlan::kKeys, 1);
+    if (rank_ >= rounds) return;
+    request(kKeysPart, first, page);
+    request(kValuesPart, first, page);
+
+    // Every block needs the queries; the one with the last key also appends it.
+    const int heads = (rounds - 1) % args_.splits == rank_ ? group_ + 2 : group_;
+    if (warp_ < heads) finish_head(warp_, head, position, slot);
+    if (const int index = warp_ + kWarps; index < heads)
+      finish_head(index, load_head(index), position, slot);
+    __syncthreads();
+    if (first < length_) attend(first, page);
+    __syncthreads();
+    merge(min(rounds, args_.splits));
+  }
+
+ private:
+  static constexpr int kKeysPart = 0, kValuesPart = 1;
+
+  static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
+  PACKDOT_DEVICE const Rows& pool(int part) const {
+    return part == kKeysPart ? args_.pool.keys : args_.pool.values;
+  }
+  /// Keys are dealt out in turn, so a warp can look up its page before it knows the length.
+  PACKDOT_DEVICE int first_key() const { return rank_ * StepPlan::kKeys + 16 * warp_; }
+  PACKDOT_DEVICE int page_of(int key) const {
+    const auto* pages = reinterpret_cast<const int32_t*>(args_.page_table.row(sequence_));
+    return key < args_.most_keys ? __ldcg(pages + (key >> args_.pool.page_shift)) : -1;
+  }
+
+  /// The indices may still be changing, but a wrong guess costs only time.
+  PACKDOT_DEVICE void prefetch() const {
+    prefetch_rope_constants(args_.rope, warp_ < group_ ? args_.rope.q : args_.rope.k);
+    const int key = first_key();
+    const int length = max(__ldcg(args_.lengths + sequence_), 0);
+    const KeyRows rows = args_.pool.rows(page_of(key), kv_head_, key, length - key);
+    if (lane() % 16 >= rows.count) return;
+#pragma unroll
+    for (int at = 0; at < 2 * HeadSize; at += 128) {
+      prefetch_to_l2(pool(lane() / 16).row(rows.first + lane() % 16) + at);
+    }
+  }
+
+  /// `index` counts the queries, the key and the value.
+  PACKDOT_DEVICE Head load_head(int index) const {
+    const RopeArgs& rope = args_.rope;
+    const RotatedHeads& rotated = index < group_ ? rope.q : rope.k;
+    const Rows& from = index <= group_ ? rotated.values : args_.v;
+    const int64_t number = index < group_ ? kv_head_ * group_ + index : kv_head_;
+    Head head;
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      head.pairs[i] =
+          RopePair::load(rope, lane() + i * kWarp, from.row(sequence_) + 4 * HeadSize * number,
+                         DType::F32, rotated.norm_weight.data, DType::F32);
+    }
+    return head;
+  }
+
+  PACKDOT_DEVICE void finish_head(int index, const Head& head, float position, int slot) const {
+    const RopeArgs& rope = args_.rope;
+    const bool is_query = index < group_;
+    float squares = 0.0F;
+    for (const RopePair& pair : head.pairs) squares += pair.squares();
+    const float factor = head_factor(rope, is_query ? rope.q : rope.k, squares);
+    float2 values[kLanePairs];
+    float largest = 0.0F;
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      values[i] = index <= group_ ? head.pairs[i].turned(position, factor) : head.pairs[i].value;
+      largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
+    }
+    const QueryScale scale(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest))),
+                           args_.scale);
+    if (is_query && lane() == 0) shared_.to_log2[index] = scale.to_log2;
+
+    const KeyRows cached =
+        args_.pool.rows(slot >> args_.pool.page_shift, kv_head_, slot, is_query ? 0 : 1);
+    const float to_f16 = is_query ? scale.factor : 1.0F;
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      const int2 cols = RopePair::cols(rope, lane() + i * kWarp);
+      const uint32_t pair = narrow(DType::F16, values[i].x * to_f16, values[i].y * to_f16);
+      const auto store = [&](std::byte* row) {
+        reinterpret_cast<uint16_t*>(row)[cols.x] = half_of(pair, 0);
+        reinterpret_cast<uint16_t*>(row)[cols.y] = half_of(pair, 1);
+      };
+      store(shared_.heads[index]);
+      if (cached.count > 0) store(pool(index - group_).row(cached.first));
+    }
+  }
+
+  /// Leaves out the new token, which is not in the cache yet.
+  PACKDOT_DEVICE void request(int part, int key, int page) const {
+    if (key < length_) {
+      request_run<HeadSize>(shared_.runs[warp_][part], pool(part),
+                            args_.pool.rows(page, kv_head_, key, length_ - 1 - key));
+    }
+    commit_copies();
+  }
+
+  /// Returns this lane's row for ldmatrix.
+  PACKDOT_DEVICE const std::byte* receive(int part, int key) const {
+    std::byte* run = shared_.runs[warp_][part];
+    wait_for_copies<1>();
+    __syncwarp();
+    if (const int row = length_ - 1 - key; row < 16 && lane() < HeadSize / 8) {
+      reinterpret_cast<uint4*>(run + row * kPitch)[lane()] =
+          reinterpret_cast<const uint4*>(shared_.heads[group_ + part])[lane()];
+    }
+    __syncwarp();
+    return run + (lane() % 8 + lane() / 16 * 8) * kPitch + lane() / 8 % 2 * 16;
+  }
+
+  /// The queries are the rows of the scores and the columns of the sums, so the weights are in the
+  /// right lanes for the second product, and none of its rows is wasted.
+  PACKDOT_DEVICE void attend(int key, int page) const {
+    uint32_t q[HeadSize / 32][4];
+#pragma unroll
+    for (int i = 0; i < HeadSize / 32; ++i) {
+      load_matrices(q[i], shared_.heads[min(lane() % 8, group_ - 1)] + 64 * i + lane() / 8 * 16);
+    }
+    const float to_log2 = shared_.to_log2[min(lane() / 4, group_ - 1)];
+    const int stride = args_.splits * StepPlan::kKeys;
+    RunningSoftmax softmax;
+    float sums[HeadSize / 16][4] = {};
+#pragma unroll 1
+    for (int next_page = page_of(key + stride); key < length_; key += stride) {
+      const int visible =
+          args_.pool.rows(page, kv_head_, key, length_ - key).count - lane() % 4 * 2;
+      page = next_page;
+      next_page = page_of(key + 2 * stride);
+
+      float scores[2][4] = {};
+      const std::byte* keys = receive(kKeysPart, key);
+#pragma unroll
+      for (int d = 0; d < HeadSize / 16; ++d) {
+        const uint32_t a[4] = {q[d / 2][d % 2 * 2], 0, q[d / 2][d % 2 * 2 + 1], 0};
+        uint32_t k[4];
+        load_matrices(k, keys + 32 * d);
+        mma_f16(scores[0], a, k[0], k[1]);
+        mma_f16(scores[1], a, k[2], k[3]);
+      }
+      __syncwarp();
+      request(kKeysPart, key + stride, page);
+
+      const auto score = [&](int i) -> float& { return scores[i / 2][i % 2]; };
+#pragma unroll
+      for (int i = 0; i < 4; ++i) score(i) = i / 2 * 8 + i % 2 < visible ? score(i) : -INFINITY;
+      const float own = softmax.weigh<4>(to_log2, score);
+      const float shrink[2] = {__shfl_sync(kAllLanes, own, lane() % 4 * 8),
+                               __shfl_sync(kAllLanes, own, lane() % 4 * 8 + 4)};
+      const std::byte* values = receive(kValuesPart, key);
+#pragma unroll
+      for (int d = 0; d < HeadSize / 16; ++d) {
+        uint32_t v[4];
+        load_matrices_transposed(v, values + 32 * d);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[d][i] *= shrink[i % 2];
+        mma_f16(sums[d], v, pack_f16x2(score(0), score(1)), pack_f16x2(score(2), score(3)));
+      }
+      __syncwarp();
+      request(kValuesPart, key + stride, page);
+    }
+
+    auto* states = reinterpret_cast<float*>(shared_.runs[warp_]);
+#pragma unroll
+    for (int i = 0; i < HeadSize / 4; ++i) {
+      states[(lane() % 4 * 2 + i % 2) * kStatePitch + i / 2 * 8 + lane() / 4] = sums[i / 4][i % 4];
+    }
+    const float2 ends = {softmax.largest, reduce_lanes<4>(softmax.total, Sum())};
+    if (lane() % 4 == 0)
+      *reinterpret_cast<float2*>(states + lane() / 4 * kStatePitch + HeadSize) = ends;
+  }
+
+  /// The `blocks` that had keys divide the queries.
+  PACKDOT_DEVICE void merge(int blocks) const {
+    const int query = warp_, col = 4 * lane();
+    if (query >= group_ || col >= HeadSize) return;
+    SoftmaxState state = SoftmaxState::merge<kWarps, HeadSize>(
+        reinterpret_cast<const float*>(shared_.runs) + query * kStatePitch,
+        sizeof(shared_.runs[0]) / sizeof(float), (length_ - rank_ * StepPlan::kKeys + 15) / 16,
+        col);
+    if (blocks > 1) {
+      if (threadIdx.x == 0) {
+        const int own = (group_ - rank_ + blocks - 1) / blocks;
+        shared_.delivered.arrive_expecting(own * blocks * kStatePitch * 4);
+      }
+      const int owner = query % blocks;
+      auto* to = reinterpret_cast<float4*>(shared_.inbox[query - owner + rank_]);
+      const auto& v = state.sums.v;
+      send(owner, to + lane(), {v[0], v[1], v[2], v[3]}, shared_.delivered);
+      if (lane() == 0)
+        send(owner, to + HeadSize / 4, {state.largest, state.total}, shared_.delivered);
+      if (owner != rank_) return;
+      shared_.delivered.wait(0);
+      state = SoftmaxState::merge<kMostClusterBlocks, HeadSize>(shared_.inbox[query - owner],
+                                                                kStatePitch, blocks, col);
+    }
+    store_floats(args_.y, sequence_, (int64_t{kv_head_} * group_ + query) * HeadSize + col, 4,
+                 state.result());
+  }
+
+  const StepArgs& args_;
+  Shared& shared_;
+  int warp_ = warp_index();
+  int rank_ = blockIdx.x % args_.splits;
+  int kv_head_ = blockIdx.x / args_.splits % args_.pool.kv_heads;
+  int sequence_ = blockIdx.x / args_.splits / args_.pool.kv_heads;
+  int group_ = args_.rope.q.heads / args_.pool.kv_heads;
+  int length_;
+};
+
+template <int HeadSize>
+__global__ void __launch_bounds__(StepPlan::kWarps* kWarp, 2)
+    step(const __grid_constant__ StepArgs args) {
+  extern __shared__ __align__(16) std::byte shared[];
+  StepBlock<HeadSize>(args, shared).run();
+}
+
+}  // namespace
+
+Kernel<StepArgs> step_kernel(int head_size) {
+  return make_kernel<StepArgs>(head_size == 64 ? step<64> : step<128>, "step");
+}
+
+}  // namespace packdot::cuda

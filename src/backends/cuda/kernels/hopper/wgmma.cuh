@@ -1,0 +1,114 @@
+// The asynchronous product of a warpgroup: sums[64 × N] += a[64 × K] · b[K × N], where K is 32
+// bytes. Each of the four warps holds 16 rows of `a` and of the sums, as mma.sync would.
+#pragma once
+
+#include <type_traits>
+
+#include "backends/cuda/kernels/hopper/ptx.cuh"
+
+namespace packdot::cuda {
+
+enum class Product : uint8_t {
+  Bf16,
+  F16,
+  F16Transposed,  ///< a row of b in memory runs along N, not K
+  Int8,
+};
+
+template <Product Kind>
+using SumOf = std::conditional_t<Kind == Product::Int8, int32_t, float>;
+
+/// Describes a `b` in shared memory, in swizzled rows of 128 bytes. A transposed one continues
+/// along N after `panel_bytes`.
+class SharedOperand {
+ public:
+  PACKDOT_DEVICE explicit SharedOperand(const void* first, uint32_t panel_bytes = 16)
+      : low_((shared_address(first) & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16) {}
+
+  /// The descriptor of what lies `bytes` further on.
+  PACKDOT_DEVICE uint64_t at(int bytes) const {
+    constexpr uint64_t kSwizzled = uint64_t{1} << 62, kEightRows = uint64_t{1024 >> 4} << 32;
+    return kSwizzled | kEightRows | (low_ + (bytes >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+/// Keeps the compiler from moving the uses of these registers across this point.
+template <class T>
+PACKDOT_DEVICE void pin(T& value) {
+  if constexpr (std::is_array_v<T>) {
+#pragma unroll
+    for (size_t i = 0; i < std::extent_v<T>; ++i) pin(value[i]);
+  } else if constexpr (std::is_same_v<T, float>) {
+    asm volatile("" : "+f"(value)::"memory");
+  } else {
+    asm volatile("" : "+r"(value)::"memory");
+  }
+}
+
+/// Comes between writing registers and a product that reads them.
+PACKDOT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+PACKDOT_DEVICE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits for all committed products but the last `Pending` groups.
+template <int Pending>
+PACKDOT_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// An asm statement has to name each of up to 128 sums, so these spell out the lists.
+// clang-format off
+#define PACKDOT_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PACKDOT_NAMES_16 PACKDOT_NAMES_8 \
+  ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PACKDOT_NAMES_32 PACKDOT_NAMES_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PACKDOT_NAMES_64 PACKDOT_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PACKDOT_NAMES_128 PACKDOT_NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
+  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define PACKDOT_SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
+#define PACKDOT_SUMS_8(c, i) PACKDOT_SUMS_4(c, i), PACKDOT_SUMS_4(c, i + 4)
+#define PACKDOT_SUMS_16(c, i) PACKDOT_SUMS_8(c, i), PACKDOT_SUMS_8(c, i + 8)
+#define PACKDOT_SUMS_32(c, i) PACKDOT_SUMS_16(c, i), PACKDOT_SUMS_16(c, i + 16)
+#define PACKDOT_SUMS_64(c, i) PACKDOT_SUMS_32(c, i), PACKDOT_SUMS_32(c, i + 32)
+#define PACKDOT_SUMS_128(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_64(c, i + 64)
+
+#define PACKDOT_WGMMA(kind, types, flags, c, n, count, operands, add)                    \
+  if constexpr (Kind == Product::kind) {                                                 \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n"                      \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types                            \
+                 " {" PACKDOT_NAMES_##count "}, " operands ", add" flags "; }"           \
+                 : PACKDOT_SUMS_##count(c, 0)                                            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));  \
+  }
+
+#define PACKDOT_DEFINE_WGMMA(n, count, operands, add)                                            \
+  template <Product Kind>                                                                        \
+  PACKDOT_DEVICE void wgmma(SumOf<Kind> (&sums)[count], const uint32_t (&a)[4], uint64_t b,      \
+                            bool adds = true) {                                                  \
+    PACKDOT_WGMMA(Bf16, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f", n, count, operands, add)         \
+    PACKDOT_WGMMA(F16, "k16.f32.f16.f16", ", 1, 1, 0", "+f", n, count, operands, add)            \
+    PACKDOT_WGMMA(F16Transposed, "k16.f32.f16.f16", ", 1, 1, 1", "+f", n, count, operands, add)  \
+    PACKDOT_WGMMA(Int8, "k32.s32.s8.s8", "", "+r", n, count, operands, add)                      \
+  }
+
+// wgmma<Kind>(sums, a, b, adds): N is twice the number of sums. Unless it `adds`, it replaces them.
+PACKDOT_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12", "%13")
+PACKDOT_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20", "%21")
+PACKDOT_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+PACKDOT_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+PACKDOT_DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132", "%133")
+// clang-format on
+
+}  // namespace packdot::cuda

@@ -1,0 +1,119 @@
+#pragma once
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/softmax.cuh"
+
+namespace packdot::cuda {
+
+/// A block's share of an attention: up to `Queries` queries of one sequence and KV head, and a
+/// stretch of their keys that starts at a multiple of `Keys`.
+template <int Queries, int Keys>
+struct QueryTile {
+  /// Takes a whole warp.
+  PACKDOT_DEVICE explicit QueryTile(const AttentionArgs& args) : args(args) {
+    const int group = args.heads_per_kv_head;
+    kv_head = blockIdx.x % args.pool.kv_heads;
+    split = blockIdx.x / args.pool.kv_heads % args.splits;
+    // Later queries see more keys, so they go first.
+    const int tile = args.tiles - 1 - blockIdx.x / args.pool.kv_heads / args.splits;
+
+    // Sequence s starts at tile (queries before it) / Queries + s, which leaves each one enough
+    // tiles and needs no prefix sum. The padding rows are one more sequence, with no keys.
+    const auto start_of = [&](int s) { return min(max(args.query_starts[s], 0), args.tokens); };
+    const auto first_tile_of = [&](int s) { return start_of(s) * group / Queries + s; };
+    int started = 0;
+    for (int s = 1 + threadIdx.x % kWarp; s <= args.sequences; s += kWarp) {
+      started += first_tile_of(s) <= tile;
+    }
+    sequence = __reduce_add_sync(kAllLanes, started);
+
+    const bool padding = sequence == args.sequences;
+    first_token = start_of(sequence);
+    end_token = padding ? args.tokens : start_of(sequence + 1);
+    length = padding ? 0 : min(max(args.lengths[sequence], 0), args.most_keys);
+    first_query = (tile - first_tile_of(sequence)) * Queries;
+    queries = first_query < 0 ? 0 : min((end_token - first_token) * group - first_query, Queries);
+
+    const int keys = queries > 0 ? max(keys_seen_by(queries - 1), 0) : 0;
+    const int share = (keys + args.splits * Keys - 1) / (args.splits * Keys) * Keys;
+    first_key = split * share;
+    end_key = min(first_key + share, keys);
+  }
+
+  PACKDOT_DEVICE int token_of(int query) const {
+    return first_token + (first_query + query) / args.heads_per_kv_head;
+  }
+  PACKDOT_DEVICE int head_of(int query) const {
+    return kv_head * args.heads_per_kv_head + (first_query + query) % args.heads_per_kv_head;
+  }
+  PACKDOT_DEVICE int keys_seen_by(int query) const {
+    return args.causal ? length - (end_token - 1 - token_of(query)) : length;
+  }
+
+  /// The `most` keys from `key` on, as far as they are this block's.
+  PACKDOT_DEVICE KeyRows rows_from(int key, int most) const {
+    const auto* pages = reinterpret_cast<const int32_t*>(args.page_table.row(sequence));
+    const int page = key < end_key ? pages[key >> args.pool.page_shift] : -1;
+    return args.pool.rows(page, kv_head, key, min(end_key - key, most));
+  }
+
+  PACKDOT_DEVICE int64_t result_row(int query) const {
+    return int64_t{token_of(query)} * args.splits + split;
+  }
+  PACKDOT_DEVICE void store_lse(int query, float largest, float total) const {
+    if (!args.out.lse) return;
+    reinterpret_cast<float*>(args.out.lse.row(result_row(query)))[head_of(query)] =
+        (largest + log2f(total)) * kLn2;
+  }
+
+  const AttentionArgs& args;
+  int sequence, kv_head, split;
+  int first_token, end_token, length;  // of the sequence
+  int first_query, queries;  // of the block, counted in the sequence; none if not positive
+  int first_key, end_key;
+};
+
+/// A warp's 16 queries as an operand of the tensor cores, each scaled to the top of f16's range.
+/// Half 0 is row g of lane 4g + t, and half 1 is row g + 8.
+template <int HeadSize>
+struct WarpQueries {
+  template <class Tile>
+  PACKDOT_DEVICE void load(const Tile& tile, int first) {
+    const AttentionArgs& args = tile.args;
+    const int lane = threadIdx.x % kWarp;
+    const int head_size = args.pool.head_size;
+    const auto own = [&](int half) { return min(first + lane / 4 + 8 * half, tile.queries - 1); };
+    float q[2][HeadSize / 4];
+    with_constant_type(args.q.type, [&](DType type) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const std::byte* row = args.q.row(tile.token_of(own(half))) +
+                               int64_t{tile.head_of(own(half))} * head_size * size_of(type);
+#pragma unroll
+        for (int i = 0; i < HeadSize / 4; ++i) {
+          const int col = i / 2 * 8 + lane % 4 * 2 + i % 2;
+          q[half][i] = col < head_size ? load_element(row, type, col) : 0.0F;
+        }
+      }
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = 0.0F;
+      for (const float v : q[half]) largest = fmaxf(largest, fabsf(v));
+      const QueryScale scale(reduce_lanes<4>(largest, Max()), args.scale);
+#pragma unroll
+      for (int i = 0; i < HeadSize / 4; i += 2) {
+        steps[i / 4][i % 4 + half] =
+            pack_f16x2(q[half][i] * scale.factor, q[half][i + 1] * scale.factor);
+      }
+      to_log2[half] = scale.to_log2;
+      seen[half] = tile.keys_seen_by(own(half));
+    }
+  }
+
+  uint32_t steps[HeadSize / 16][4];
+  float to_log2[2];
+  int seen[2];  ///< keys
+};
+
+}  // namespace packdot::cuda

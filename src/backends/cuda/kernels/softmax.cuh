@@ -1,0 +1,82 @@
+// The pieces of a softmax that is computed a few keys at a time. Scores are in units of log 2.
+#pragma once
+
+#include <cfloat>
+
+#include "backends/cuda/kernels/elements.cuh"
+
+namespace packdot::cuda {
+
+/// Brings a query to the top of f16's range, and its products back to scores.
+struct QueryScale {
+  float factor;
+  float to_log2;  ///< positive, so the largest product is the largest score
+
+  PACKDOT_DEVICE QueryScale(float largest, float scale) {
+    const float divisor = f16_range_divisor(largest);
+    factor = copysignf(fast_reciprocal(divisor), scale);
+    to_log2 = fmaxf(divisor * fabsf(scale) * kLog2E, FLT_MIN);
+  }
+};
+
+/// One query's running state, spread over four neighbouring lanes.
+struct RunningSoftmax {
+  float largest = -INFINITY;
+  float total = 0.0F;  ///< of this lane's weights
+
+  /// Turns this lane's `Count` products, `at(i)`, into weights; -inf stands for an unseen key.
+  /// Returns the factor for the sums made with earlier weights.
+  template <int Count, class At>
+  PACKDOT_DEVICE float weigh(float to_log2, At at) {
+    float top = at(0);
+#pragma unroll
+    for (int i = 1; i < Count; ++i) top = fmaxf(top, at(i));
+    // Rounding up keeps every weight at or below 1, however large the scores.
+    top = fmaxf(largest, __fmul_ru(reduce_lanes<4>(top, Max()), to_log2));
+    const float base = top == -INFINITY ? 0.0F : top;
+    const float shrink = fast_exp2(largest - base);
+    largest = top;
+    total *= shrink;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) total += at(i) = fast_exp2(fmaf(at(i), to_log2, -base));
+    return shrink;
+  }
+};
+
+/// Four elements of one query's weighted sum over some keys. In memory, a state is the whole sum,
+/// then `largest` and `total`.
+struct SoftmaxState {
+  Quad sums = {};
+  float largest = -INFINITY;
+  float total = 0.0F;
+
+  /// Merges the first `count` of up to `Most` states, which are `pitch` floats apart.
+  template <int Most, int HeadSize>
+  static PACKDOT_DEVICE SoftmaxState merge(const float* states, int pitch, int count, int col) {
+    SoftmaxState merged;
+#pragma unroll
+    for (int i = 0; i < Most; ++i) {
+      if (i < count) merged.largest = fmaxf(merged.largest, states[i * pitch + HeadSize]);
+    }
+    const float base = merged.largest == -INFINITY ? 0.0F : merged.largest;
+#pragma unroll
+    for (int i = 0; i < Most; ++i) {
+      if (i >= count) continue;
+      const float* from = states + i * pitch;
+      const float weight = fast_exp2(from[HeadSize] - base);
+      const Quad sums = load_aligned<4>(from + col, DType::F32);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) merged.sums.v[j] = fmaf(weight, sums.v[j], merged.sums.v[j]);
+      merged.total = fmaf(weight, from[HeadSize + 1], merged.total);
+    }
+    return merged;
+  }
+
+  PACKDOT_DEVICE Quad result() const {
+    Quad y = sums;
+    for (float& v : y.v) v = total == 0.0F ? 0.0F : v * fast_reciprocal(total);
+    return y;
+  }
+};
+
+}  // namespace packdot::cuda

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "backends/cuda/kernels/decode.cuh"
+
+namespace packdot::cuda {
+
+/// Walks along part of a tile in shared memory, and yields a warp's operands for the tensor cores.
+/// The part lies inside one super-group. Each `k` counts from its start, follows the one before,
+/// and must be a constant once loops are unrolled.
+template <SchemeId Id>
+class TileReader {
+  using Decode = Decoder<Id>;
+
+ public:
+  TileReader() = default;
+
+  /// The part starts `col` columns into the three staged runs.
+  PACKDOT_DEVICE TileReader(const std::byte* codes, const std::byte* groups,
+                            const std::byte* supers, const TiledMatrix& matrix, unsigned col = 0)
+      : shift_(Decode::group_shift(matrix)),
+        slabs_(codes + col / kSlab * Decode::kSlabBytes),
+        groups_(groups + (col >> shift_) * Decode::kGroupBytes),
+        supers_(supers + col / kSuperGroup * Decode::kSuperGroupBytes) {}
+
+  /// 16 columns, decoded.
+  PACKDOT_DEVICE void read(uint32_t (&a)[4], int k) {
+    if (k == 0) super_ = Decode::load_super_group(supers_, lane());
+    load_slab(k);
+    if (k % Decode::kGranule == 0) {
+      const std::byte* group = groups_ + (k >> shift_) * Decode::kGroupBytes;
+      group_ = Decode::round(Decode::load_group(group, lane(), super_));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = Decode::operand(codes_, k % kSlab / 4 + i, group_);
+  }
+
+  /// 32 columns of 8-bit codes as they are, in the order of Operand::Bytes.
+  PACKDOT_DEVICE void read_bytes(uint32_t (&a)[4], int k) {
+    load_slab(k);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* words = codes_.words + k % kSlab / 8 + i / 2 * 2;
+      a[i] = __byte_perm(words[0], words[1], i % 2 == 0 ? 0x6420 : 0x7531);
+    }
+  }
+
+ private:
+  static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
+
+  PACKDOT_DEVICE void load_slab(int k) {
+    if (k % kSlab == 0)
+      codes_ = Decode::load_codes(slabs_ + k / kSlab * Decode::kSlabBytes, lane());
+  }
+
+  int shift_;
+  const std::byte* slabs_;
+  const std::byte* groups_;
+  const std::byte* supers_;
+  typename Decode::Codes codes_;
+  Affine super_;
+  RoundedAffine group_;
+};
+
+}  // namespace packdot::cuda

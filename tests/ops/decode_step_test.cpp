@@ -1,0 +1,119 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "ops/attention_case.h"
+#include "support/devices.h"
+
+namespace packdot {
+namespace {
+
+using enum DType;
+
+PACKDOT_DEVICE_SUITE(DecodeStepOp);
+
+/// A batch whose sequences each still lack their last token. One of length 0 is padding.
+class Step {
+ public:
+  Step(const AttentionCase& test, RopePairing pairing, bool norms)
+      : batch_(test), pairing_(pairing) {
+    Random random(test.heads);
+    const int64_t rows = batch_.q.rows;
+    batch_.q = Array::random(random, test.in, rows, batch_.q.cols, -3, 3);
+    // These sizes keep the new keys within ±1, as Bounds needs.
+    k_ = Array::random(random, test.in, rows, int64_t{test.kv_heads} * test.size, -0.6, 0.6);
+    v_ = Array::random(random, test.in, rows, k_.cols);
+    if (norms) {
+      q_norm_ = Array::random(random, F32, 1, test.size, 1, 2);
+      k_norm_ = Array::random(random, F32, 1, test.size, 0.1, 0.3);
+    }
+    frequencies_ =
+        Array::of(F32, 1, test.size / 2, [](int64_t, int64_t j) { return std::pow(0.8, j); });
+    positions_ =
+        Array::of(I32, 1, rows, [&](int64_t, int64_t s) { return test.sequences[s].length - 1; });
+    slots_ = Array::of(I32, 1, rows, [&](int64_t, int64_t s) {
+      const int last = test.sequences[s].length - 1;
+      if (last < 0) return -1.0;
+      return batch_.table.at(s, last / test.page_tokens) * test.page_tokens +
+             last % test.page_tokens;
+    });
+  }
+
+  void expect_on(const Device& device) const {
+    const Bounds bounds(before_attention(), Precision::of(device));
+    expect_matches_reference(device, [&](Stage& stage) -> std::vector<Op> {
+      Attention op = batch_.stage_on(stage, bounds.y(), bounds.lse());
+      const DecodeStep step = stage_step(stage, op);
+      if (&stage.device() == &reference_device()) return {step.rope, step.append, op};
+      op.step = step;
+      return {op};
+    });
+  }
+
+ private:
+  DecodeStep stage_step(Stage& stage, Attention& op) const {
+    const auto anything = [](int64_t, int64_t) { return INFINITY; };
+    const auto sine_error = [](int64_t, int64_t) { return 0x1p-19; };
+    const Placing placing = batch_.test.placing;
+    op.q = stage.out(batch_.q, placing, anything);
+    op.cache.keys = stage.out(batch_.keys, Placing::Packed, sine_error);
+    op.cache.values = stage.out(batch_.values);
+    const Tensor k = stage.out(k_, placing, anything);
+    return {{op.q,
+             k,
+             stage.in(positions_),
+             stage.in(frequencies_),
+             1.1F,
+             pairing_,
+             {stage.in(q_norm_)},
+             {stage.in(k_norm_)}},
+            {k, stage.in(v_, placing), stage.in(slots_), op.cache}};
+  }
+
+  Batch before_attention() const {
+    Stage stage(reference_device());
+    Attention op = batch_.stage_on(stage, {}, {});
+    const DecodeStep step = stage_step(stage, op);
+    reference_device().run(step.rope);
+    reference_device().run(step.append);
+    Batch after = batch_;
+    after.q = stage.read(op.q);
+    after.keys = stage.read(op.cache.keys);
+    after.values = stage.read(op.cache.values);
+    return after;
+  }
+
+  Batch batch_;
+  RopePairing pairing_;
+  Array k_, v_, q_norm_, k_norm_, frequencies_, positions_, slots_;
+};
+
+TEST_P(DecodeStepOp, IsItsThreeOps) {
+  std::vector<Span> many;
+  for (int s = 0; s < 140; ++s) many.push_back({1, s * 37 % 150});
+  const std::vector<std::vector<Span>> batches = {
+      {{1, 1}},
+      {{1, 2500}},
+      {{1, 16}, {1, 17}, {1, 128}, {1, 129}, {1, 0}, {1, 385}, {1, 1025}},
+      many};
+  const std::vector<AttentionCase> cases = {
+      {.heads = 8, .kv_heads = 2, .size = 128, .out = BF16},
+      {.heads = 8, .kv_heads = 1, .page_tokens = 16, .placing = Placing::Misaligned},
+      {.heads = 7, .kv_heads = 1, .size = 128, .page_tokens = 256, .out = F16, .scale = -0.1F},
+      {.heads = 2, .kv_heads = 2, .placing = Placing::Strided},
+      {.heads = 9, .kv_heads = 1, .size = 20}};
+  int turn = 0;
+  for (AttentionCase test : cases) {
+    for (const auto& sequences : batches) {
+      SCOPED_TRACE(fmt::format("{} heads, {} sequences", test.heads, sequences.size()));
+      test.sequences = sequences;
+      test.lse = false;
+      ++turn;
+      const RopePairing pairing = turn % 3 == 0 ? RopePairing::Adjacent : RopePairing::Halves;
+      Step(test, pairing, turn % 5 < 3).expect_on(device());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace packdot
