@@ -9,6 +9,7 @@
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
 #include "packdot/kv_options.h"
+#include "packdot/sampler.h"
 #include "packdot/token.h"
 
 namespace packdot {
@@ -90,6 +91,9 @@ class LanguageModel {
   std::vector<float> logits(std::span<const ModelInput> inputs);
   /// The same, but returns only the likeliest tokens, chosen on the device.
   std::vector<Token> greedy(std::span<const ModelInput> inputs);
+  /// The same, but returns what `sampler` picks from each prediction in turn. With a top-k of up to
+  /// 1024, only that many logits leave the device.
+  std::vector<Token> sample(std::span<const ModelInput> inputs, Sampler& sampler);
 
  private:
   struct State;

@@ -24,6 +24,8 @@ class Sampler {
   /// Whether it always picks the likeliest token, the first on a tie.
   bool is_greedy() const { return options_.temperature == 0 || options_.top_k == 1; }
 
+  const SamplingOptions& options() const { return options_; }
+
   /// Refuses logits that are not finite.
   Token sample(std::span<const float> logits);
 

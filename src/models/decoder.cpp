@@ -13,6 +13,8 @@ namespace {
 /// A pass that predicts every token is cut short rather than have more logits than this.
 constexpr int64_t kMostLogits = int64_t{32} << 20;
 
+constexpr int64_t kMostCandidates = 1024;
+
 PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   const int64_t tokens =
       std::min<int64_t>(options.batch_tokens, int64_t{options.context} * options.sequences);
@@ -145,6 +147,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   picked_attended_ = floats(predictions, settings.q_width());
   logits_ = floats(predictions, settings.vocabulary);
   choices_ = device.allocate(DType::I32, 1, predictions);
+  candidates_ = floats(1, 2 * kMostCandidates);
   // The largest prefill and decode passes nearly always settle the workspace's size.
   programs_.reserve(ops_for({.rows = capacity_, .gather = true, .greedy = true}));
   const PassSize decode = {sequences, sequences, sequences};
@@ -167,6 +170,33 @@ void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
     check_finite(
         download_more(device_, logits_.tensor().slice_rows(row, 1).slice_cols(0, 1), logit));
   }
+}
+
+void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out, Sampler& sampler) {
+  const int64_t count = launch(pieces, false);
+  for (int64_t row = 0; row < count; ++row)
+    out.push_back(sample(logits_.tensor().slice_rows(row, 1), sampler));
+}
+
+Token Decoder::sample(const Tensor& logits, Sampler& sampler) const {
+  const int64_t k = sampler.options().top_k;
+  std::vector<float> host;
+  if (k == 0 || k > std::min(kMostCandidates, logits.cols)) {
+    check_finite(download_more(device_, logits, host));
+    return sampler.sample(host);
+  }
+  // The candidates stay in the order of their tokens, so ties fall as they would among all.
+  const auto column = [](const Tensor& row) {
+    return Tensor{row.memory, row.type, row.cols, 1, 1, row.offset};
+  };
+  const Tensor both = candidates_.tensor().slice_cols(0, 2 * k);
+  Tensor tokens = both.slice_cols(k, k);
+  tokens.type = DType::I32;
+  device_.run(TopBlocks{.scores = column(logits), .y = tokens});
+  device_.run(GatherRows{column(logits), tokens, column(both.slice_cols(0, k))});
+  const std::span<const float> likeliest = download_more(device_, both, host).first(k);
+  check_finite(likeliest);
+  return std::bit_cast<Token>(host[k + sampler.sample(likeliest)]);
 }
 
 std::vector<std::string> Decoder::attention_kernels() const {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/decoder_weights.h"
+#include "packdot/sampler.h"
 #include "runtime/page_pool.h"
 #include "runtime/program_cache.h"
 
@@ -46,9 +47,10 @@ class Decoder {
 
   std::vector<std::string> attention_kernels() const;
 
-  /// Both cache the pieces' tokens and append the predictions to `out`.
+  /// All cache the pieces' tokens and append the predictions to `out`.
   void run(std::span<const Piece> pieces, std::vector<float>& out);
   void run(std::span<const Piece> pieces, std::vector<Token>& out);
+  void run(std::span<const Piece> pieces, std::vector<Token>& out, Sampler& sampler);
 
  private:
   /// What tells one program from another.
@@ -62,6 +64,7 @@ class Decoder {
   };
   struct Indices;
 
+  Token sample(const Tensor& logits, Sampler& sampler) const;
   bool is_step(const PassSize& size) const;
   /// Returns the number of predictions.
   int64_t launch(std::span<const Piece> pieces, bool greedy);
@@ -100,6 +103,7 @@ class Decoder {
   Buffer picked_attended_;
   Buffer logits_;
   Buffer choices_;
+  Buffer candidates_;  ///< for a sampler: the likeliest logits, then their tokens
   ProgramCache<Plan> programs_;
 };
 

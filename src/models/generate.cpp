@@ -16,12 +16,8 @@ constexpr size_t kCancellableTokens = ModelOptions().batch_tokens;
 
 /// Appends tokens to the sequence and, if asked, picks the next.
 std::optional<Token> advance(LanguageModel& model, Sampler& sampler, const ModelInput& input) {
-  if (input.predict == Predict::None) {
-    model.greedy({&input, 1});
-    return std::nullopt;
-  }
-  return sampler.is_greedy() ? model.greedy({&input, 1})[0]
-                             : sampler.sample(model.logits({&input, 1}));
+  const std::vector<Token> picked = model.sample({&input, 1}, sampler);
+  return picked.empty() ? std::nullopt : std::optional(picked[0]);
 }
 
 }  // namespace

@@ -84,11 +84,11 @@ struct LanguageModel::State {
   }
 
   /// Cuts the inputs into passes, each as full as the decoder allows.
-  template <class T>
-  void run_passes(std::span<const ModelInput> inputs, std::vector<T>& out) {
+  template <class T, class... How>
+  void run_passes(std::span<const ModelInput> inputs, std::vector<T>& out, How&... how) {
     PassSize room = decoder.capacity();
     const auto flush = [&] {
-      if (!pieces.empty()) decoder.run(pieces, out);
+      if (!pieces.empty()) decoder.run(pieces, out, how...);
       for (const Piece& piece : pieces) piece.pages->retire();
       pieces.clear();
       room = decoder.capacity();
@@ -114,8 +114,8 @@ struct LanguageModel::State {
   }
 
   /// `width` is the number of results in one prediction.
-  template <class T>
-  std::vector<T> run(std::span<const ModelInput> inputs, int64_t width) {
+  template <class T, class... How>
+  std::vector<T> run(std::span<const ModelInput> inputs, int64_t width, How&... how) {
     check_inputs(inputs);
     int64_t predictions = 0;
     for (const ModelInput& input : inputs) predictions += predictions_of(input);
@@ -136,7 +136,7 @@ struct LanguageModel::State {
         held.insert(held.end(), next, next + std::ssize(tokens));
         next += std::ssize(tokens);
       }
-      run_passes(inputs, out);
+      run_passes(inputs, out, how...);
     } catch (...) {
       for (size_t i = 0; i < inputs.size(); ++i) {
         inputs[i].sequence->state_->tokens.resize(before[i].tokens);
@@ -215,6 +215,10 @@ std::vector<float> LanguageModel::logits(std::span<const ModelInput> inputs) {
 
 std::vector<Token> LanguageModel::greedy(std::span<const ModelInput> inputs) {
   return state_->run<Token>(inputs, 1);
+}
+
+std::vector<Token> LanguageModel::sample(std::span<const ModelInput> inputs, Sampler& sampler) {
+  return sampler.is_greedy() ? greedy(inputs) : state_->run<Token>(inputs, 1, sampler);
 }
 
 }  // namespace packdot

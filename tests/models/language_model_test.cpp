@@ -43,6 +43,25 @@ class Decoder : public OnEveryDevice {
 
 INSTANTIATE_TEST_SUITE_P(, Decoder, testing::ValuesIn(list_devices()), device_name);
 
+TEST_P(Decoder, SamplesAsFromAllLogits) {
+  LanguageModel model(packed_, device());
+  Sequence sequence = model.new_sequence();
+  const std::vector<Token> tokens = random_tokens(30);
+  const ModelInput input = {&sequence, tokens, Predict::All};
+  const std::vector<float> logits = model.logits({&input, 1});
+  for (const int top_k : {0, 1, 2, 40, kVocabulary, 5000}) {
+    const SamplingOptions options = {.temperature = 2, .top_k = top_k, .seed = 7};
+    Sampler on_host(options);
+    std::vector<Token> expected(tokens.size());
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      expected[i] = on_host.sample(std::span(logits).subspan(i * kVocabulary, kVocabulary));
+    }
+    Sampler sampler(options);
+    sequence.truncate(0);
+    EXPECT_EQ(model.sample({&input, 1}, sampler), expected) << "top-k " << top_k;
+  }
+}
+
 TEST_P(Decoder, MatchesTheReference) {
   Checkpoint unfused = TinyModel{}.checkpoint();
   set_format(unfused, "blk.0.ffn_gate.weight", Format::Q5_K);

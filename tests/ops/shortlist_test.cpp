@@ -47,7 +47,9 @@ TEST_P(ShortlistOp, Relevance) {
   }
 }
 
-TEST_P(ShortlistOp, TopBlocksByHand) {
+PACKDOT_DEVICE_SUITE(TopBlocksOp);
+
+TEST_P(TopBlocksOp, ByHand) {
   Stage stage(device());
   const Tensor scores = stage.in({F32, 8, 1, {-9, NAN, -0.0, 5, 0.0, -INFINITY, -8, 99}});
   const auto top = [&](int k, int valid, int force_begin, int force_end) {
@@ -66,9 +68,10 @@ TEST_P(ShortlistOp, TopBlocksByHand) {
       refuses([&] { top(3, 8, 2, 2); }, "the first 2 and the last 2 blocks into a list of 3"));
 }
 
-TEST_P(ShortlistOp, TopBlocksWithThousandsOfTies) {
+TEST_P(TopBlocksOp, WithThousandsOfTies) {
   Random random(2);
-  for (const auto& [blocks, k] : {std::pair(1, 1), {9, 16}, {300, 16}, {5000, 2048}}) {
+  for (const auto& [blocks, k] :
+       {std::pair(1, 1), {9, 16}, {300, 16}, {5000, 2048}, {40000, 2048}}) {
     const Array scores = Array::of(F32, 3 * blocks, 5, [&](int64_t, int64_t) {
       const double choices[] = {-INFINITY, -1.5, -0.0, 0.0, 2, INFINITY, NAN};
       return choices[random() % 7];

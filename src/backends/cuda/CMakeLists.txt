@@ -29,8 +29,9 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
   SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp linear.cpp repack.cpp
-          rope.cpp hopper/attention.cpp hopper/linear.cpp hopper/tensor_map.cpp
-          kernels/attention.cu kernels/elementwise.cu kernels/rope.cu ${portable_units}
+          rope.cpp select.cpp hopper/attention.cpp hopper/linear.cpp hopper/tensor_map.cpp
+          kernels/attention.cu kernels/elementwise.cu kernels/rope.cu kernels/select.cu
+          ${portable_units}
   USES packdot_hopper_kernels)
 
 foreach(target packdot_cuda packdot_hopper_kernels)

@@ -38,9 +38,4 @@ void encode(Encoder& encoder, const GatherRows& op) {
                   .x_rows = op.x.rows});
 }
 
-void encode(Encoder& encoder, const Argmax& op) {
-  encoder.launch(argmax_kernel(), {op.x.rows, kReductionThreads},
-                 {.x = rows_of(op.x), .cols = op.x.cols, .indices = op.indices.row<int32_t>(0)});
-}
-
 }  // namespace packdot::cuda

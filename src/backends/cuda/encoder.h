@@ -60,6 +60,7 @@ void encode(Encoder& encoder, const RmsNorm& op);
 void encode(Encoder& encoder, const SwiGlu& op);
 void encode(Encoder& encoder, const GatherRows& op);
 void encode(Encoder& encoder, const Argmax& op);
+void encode(Encoder& encoder, const TopBlocks& op);
 void encode(Encoder& encoder, const QkNormRope& op);
 void encode(Encoder& encoder, const KvAppend& op);
 void encode(Encoder& encoder, const Attention& op);

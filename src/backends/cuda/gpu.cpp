@@ -29,6 +29,12 @@ std::optional<PreferredShape> shape_from_environment() {
        kMatvec + 1, kMostClusterBlocks, text);
 }
 
+cudaLaunchAttribute cluster_of(int size) {
+  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  return attribute;
+}
+
 }  // namespace
 
 void check_cuda(cudaError_t status, std::string_view doing) {
@@ -59,8 +65,12 @@ Gpu::Gpu(int index, bool portable) : index_(index), preferred_shape_(shape_from_
   has_pool_ = attribute(cudaDevAttrMemoryPoolsSupported) != 0;
   // The code's version decides, not the device's: kernels built for an older one do not wait.
   cudaFuncAttributes code{};
-  check_cuda(cudaFuncGetAttributes(&code, argmax_kernel().function), "loading the kernels");
+  check_cuda(cudaFuncGetAttributes(&code, norm_kernel().function), "loading the kernels");
   overlaps_launches_ = code.ptxVersion >= 90;
+  for (int size = 1; hopper_ && size <= kMostClusterBlocks; ++size) {
+    resident_clusters_[0][size - 1] = count_clusters(size, kOverHalfSharedBytes);
+    resident_clusters_[1][size - 1] = count_clusters(size, kHalfSharedBytes);
+  }
   check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
 }
 
@@ -124,6 +134,17 @@ void Gpu::configure(const void* kernel) const {
   configured_.insert(kernel);
 }
 
+int Gpu::count_clusters(int size, int shared_bytes) const {
+  const void* kernel = norm_kernel().function;  // any will do: shared memory decides
+  configure(kernel);
+  cudaLaunchAttribute cluster = cluster_of(size);
+  const cudaLaunchConfig_t config{dim3(size), dim3(kWarp), static_cast<size_t>(shared_bytes),
+                                  nullptr,    &cluster,    1};
+  int count = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "querying the device");
+  return count;
+}
+
 void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
                  cudaStream_t stream) const {
   check(grid.blocks <= std::numeric_limits<int>::max(), "cuda: {} blocks are too many for one op",
@@ -141,10 +162,7 @@ void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  }
+  if (grid.cluster > 1) attributes[count++] = cluster_of(grid.cluster);
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(last_shared_bytes_),

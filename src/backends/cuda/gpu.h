@@ -2,12 +2,15 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <unordered_set>
+
+#include "backends/cuda/kernels/hopper/resources.h"
 
 namespace packdot::cuda {
 
@@ -60,6 +63,11 @@ class Gpu {
   cudaStream_t stream() const { return stream_; }
   /// Whether to use the kernels for sm_90.
   bool hopper() const { return hopper_; }
+  /// On Hopper: how many clusters of `size` run at once, if a multiprocessor holds 1 or 2 blocks.
+  /// A cluster lies within one group of multiprocessors, and the groups differ from chip to chip.
+  int resident_clusters(int size, int blocks) const {
+    return resident_clusters_[blocks - 1][size - 1];
+  }
   const std::optional<PreferredShape>& preferred_shape() const { return preferred_shape_; }
 
   std::shared_ptr<void> allocate(size_t bytes) const;
@@ -74,6 +82,7 @@ class Gpu {
 
  private:
   void configure(const void* kernel) const;
+  int count_clusters(int size, int shared_bytes) const;
 
   int index_;
   int multiprocessors_ = 0;
@@ -81,6 +90,7 @@ class Gpu {
   /// Whether a kernel may start while the one before it still runs.
   bool overlaps_launches_ = false;
   bool hopper_ = false;
+  std::array<std::array<int, kMostClusterBlocks>, 2> resident_clusters_{};
   bool has_pool_ = false;
   std::optional<PreferredShape> preferred_shape_;
   cudaStream_t stream_ = nullptr;

@@ -42,6 +42,12 @@ constexpr Operand operand_of(SchemeId id) {
   return id == SchemeId::F16 || id == SchemeId::F32 ? Operand::ScaledF16 : Operand::Bf16;
 }
 
+/// The tensor cores get the weights divided by this; decode.cuh says why. It leaves as much range
+/// for large scales as for small outputs.
+constexpr float weight_divisor(const Scheme& scheme) {
+  return scheme.scale == ScaleKind::None || scheme.code == CodeKind::Sign ? 1.0F : 0x1p63F;
+}
+
 /// Some of each code's bits. A pair's two fields lie at the same place in the halves of a word,
 /// so one mask extracts both; codes of 3, 5 and 6 bits take two planes to keep that so.
 struct Plane {
@@ -122,6 +128,7 @@ struct TiledMatrix {
   int groups_at;    ///< bytes from the start of a tile
   int supers_at;
   int tile_bytes;
+  float weight_divisor;
 
   constexpr int half_rows() const { return rows - rows / 2; }
   constexpr int tile_count() const { return (half_rows() + 7) / 8; }

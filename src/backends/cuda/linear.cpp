@@ -9,6 +9,7 @@
 #include "backends/cuda/kernels/shards.h"
 #include "backends/cuda/repack.h"
 #include "core/check.h"
+#include "ops/operands.h"
 
 namespace packdot::cuda {
 namespace {
@@ -90,10 +91,23 @@ Activations prepare(Encoder& encoder, const Linear& op, Operand operand) {
   return {operand, args.y, args.scales};
 }
 
-/// Whether matvec can normalise and round the activations itself, which saves a kernel.
-bool matvec_prepares(const Linear& op, SchemeId id) {
-  const auto plain = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
-  return operand_of(id) == Operand::Bf16 && plain(rows_of(op.x)) && plain(rows_of(op.norm.weight));
+enum class Path : uint8_t { Matvec, Gemm, Matmul };
+
+struct Route {
+  Path path;
+  std::optional<Operand> operand;  ///< none if the kernel normalises and rounds x itself
+};
+
+Route route_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
+  const SchemeId id = segment.layout.scheme;
+  if (suits_matvec(gpu, id, tiled(segment), static_cast<int>(op.x.rows))) {
+    const auto plain = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
+    const bool raw =
+        operand_of(id) == Operand::Bf16 && plain(rows_of(op.x)) && plain(rows_of(op.norm.weight));
+    return {Path::Matvec, raw ? std::nullopt : std::optional(operand_of(id))};
+  }
+  if (suits_gemm(gpu, id, tiled(segment))) return {Path::Gemm, gemm_operand_of(id)};
+  return {Path::Matmul, operand_of(id)};
 }
 
 Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float* token_scales) {
@@ -101,7 +115,9 @@ Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float
     return rows_of(tensor ? tensor.slice_cols(segment.first_row, tensor.cols - segment.first_row)
                           : tensor);
   };
-  return {token_scales, own(op.bias), own(op.gate), own(op.residual), own(op.y), op.swiglu};
+  const bool adds = op.y.type == DType::F32 && same_view(op.residual, op.y);
+  return {token_scales, own(op.bias), own(op.gate), adds ? Rows{} : own(op.residual),
+          own(op.y),    op.swiglu,    adds};
 }
 
 }  // namespace
@@ -110,27 +126,29 @@ void encode(Encoder& encoder, const Linear& op) {
   constexpr int64_t kMostTokens = int64_t{1} << 30;
   check(op.x.rows <= kMostTokens, "linear: {} rows exceed the limit of {} on cuda", op.x.rows,
         kMostTokens);
-  const auto tokens = static_cast<int>(op.x.rows);
-  std::optional<Activations> activations;
-  for (const MatrixSegment& segment : op.weights.data().segments) {
-    const SchemeId id = segment.layout.scheme;
-    const TiledMatrix& weights = tiled(segment);
-    const auto args_in = [&](Operand operand) -> MatmulArgs {
-      if (!activations || activations->operand != operand)
-        activations = prepare(encoder, op, operand);
-      return {weights, activations->x, tokens, epilogue_of(op, segment, activations->scales)};
-    };
-    if (suits_matvec(encoder.gpu(), id, weights, tokens)) {
-      if (matvec_prepares(op, id)) {
-        launch_matvec(encoder, id,
-                      {weights, rows_of(op.x), tokens, epilogue_of(op, segment, nullptr)}, op.norm);
-      } else {
-        launch_matvec(encoder, id, args_in(operand_of(id)));
-      }
-    } else if (suits_gemm(encoder.gpu(), id, weights)) {
-      launch_gemm(encoder, id, args_in(gemm_operand_of(id)));
-    } else {
-      launch_matmul(encoder, id, args_in(operand_of(id)));
+  const std::vector<MatrixSegment>& segments = op.weights.data().segments;
+  const auto route_at = [&](size_t i) { return route_of(encoder.gpu(), op, segments[i]); };
+  // No kernel may come between two that run together.
+  const auto follows = [&](size_t i) {
+    if (i == 0 || i == segments.size()) return false;
+    const Route before = route_at(i - 1);
+    const Route own = route_at(i);
+    return before.path != Path::Matmul && own.path != Path::Matmul && before.operand == own.operand;
+  };
+  std::optional<Activations> prepared;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const SchemeId id = segments[i].layout.scheme;
+    const auto [path, operand] = route_at(i);
+    if (operand && (!prepared || prepared->operand != operand))
+      prepared = prepare(encoder, op, *operand);
+    const MatmulArgs args = {tiled(segments[i]), operand ? prepared->x : rows_of(op.x),
+                             static_cast<int>(op.x.rows),
+                             epilogue_of(op, segments[i], operand ? prepared->scales : nullptr)};
+    const Turn turn = follows(i) ? Turn::Follows : follows(i + 1) ? Turn::Leads : Turn::Alone;
+    switch (path) {
+      case Path::Matvec: launch_matvec(encoder, id, args, turn, operand ? Norm{} : op.norm); break;
+      case Path::Gemm: launch_gemm(encoder, id, args, turn); break;
+      case Path::Matmul: launch_matmul(encoder, id, args); break;
     }
   }
 }

@@ -31,7 +31,8 @@ TiledMatrix measure(const RowSource& source) {
   };
   TiledMatrix matrix{.rows = static_cast<int>(source.rows()),
                      .cols = static_cast<int>(source.cols()),
-                     .group_shift = std::countr_zero(static_cast<unsigned>(layout.group))};
+                     .group_shift = std::countr_zero(static_cast<unsigned>(layout.group)),
+                     .weight_divisor = weight_divisor(scheme_of(layout.scheme))};
   matrix.groups_at = run(kSlab, geometry.slab_bytes());
   matrix.supers_at = matrix.groups_at + run(layout.group, geometry.group_bytes());
   matrix.tile_bytes = matrix.supers_at + run(kSuperGroup, geometry.super_group_bytes());
@@ -66,9 +67,6 @@ void pack_slabs(const UnpackedRow& row, int cols, int position, std::byte* tile)
     Code codes[kSlab] = {};
     std::memcpy(codes, &row.codes[first * sizeof(Code)],
                 std::min(kSlab, cols - first) * sizeof(Code));
-    if constexpr (Low == 8) {
-      for (Code& code : codes) code ^= 0x80;  // two's complement decodes in fewer instructions
-    }
     pack_plane<Low, 0>(codes, position, slab);
     if constexpr (High > 0) pack_plane<High, Low>(codes, position, slab);
   }
@@ -144,6 +142,10 @@ void pack_tile(const RowSource& source, const TiledMatrix& matrix, int index, Un
     if (in_half >= matrix.half_rows() || n >= matrix.rows) continue;
     source.unpack(n, row);
     if (scheme.code == CodeKind::F32) normalize(row, matrix.cols);
+    if (source.layout().scheme == SchemeId::W8A8) {
+      for (uint8_t& code : row.codes)
+        code ^= 0x80;  // the integer tensor cores take two's complement
+    }
     pack_codes(row, matrix.cols, position, tile);
     pack_scales(scheme, matrix, row, position, tile);
     if (!row_scales.empty()) row_scales[n] = row.row_scale;

@@ -7,8 +7,11 @@ namespace packdot::cuda {
 
 void encode(Encoder& encoder, const QkNormRope& op) {
   const RopeArgs args = rope_args_of(op);
-  const int64_t warps = args.tokens * (args.q.heads + args.k.heads);
-  encoder.launch(rope_kernel(), {ceil_div(warps, kRopeWarps), kRopeWarps * kWarp}, args);
+  constexpr int64_t kResidentWarps = 32;
+  const int64_t wanted = kResidentWarps * encoder.gpu().multiprocessors() / args.tokens;
+  const auto warps = static_cast<int>(std::clamp<int64_t>(wanted, 1, args.q.heads + args.k.heads));
+  encoder.launch(rope_kernel(args.pairs),
+                 {ceil_div(args.tokens * warps, kRopeWarps), kRopeWarps * kWarp}, {args, warps});
 }
 
 }  // namespace packdot::cuda

@@ -10,14 +10,16 @@ namespace packdot {
 namespace {
 
 /// Ops that each need the one before, and that reuse buffers and the workspace as a model does.
-std::vector<Op> chain(Stage& stage) {
+std::vector<Op> chain(Stage& stage, int64_t rows = 2) {
   constexpr int64_t kWidth = 2048;
   Random random(1);
-  const Tensor x = stage.out(activations(DType::F32, 2, kWidth));
-  const Tensor hidden = stage.out(Array::poison(DType::BF16, 2, kWidth));
+  const Tensor x = stage.out(activations(DType::F32, rows, kWidth));
+  const Tensor hidden = stage.out(Array::poison(DType::BF16, rows, kWidth));
   const Norm norm = {stage.in(Array::random(random, DType::F32, 1, kWidth, 0.5, 1.5))};
   const Matrix up = stage.device().load(random_matrix(Format::Q4_K, 2 * kWidth, kWidth, 1));
-  const Matrix down = stage.device().load(random_matrix(Format::Q6_K, kWidth, kWidth, 2));
+  const Matrix down = stage.device().load(std::vector{
+      random_matrix(Format::Q6_K, kWidth - 32, kWidth, 2),
+      random_matrix(Format::Q4_K, 16, kWidth, 3), random_matrix(Format::Q8_0, 16, kWidth, 4)});
   std::vector<Op> ops;
   for (int layer = 0; layer < 20; ++layer) {
     ops.emplace_back(Linear{.x = x, .weights = up, .y = hidden, .norm = norm, .swiglu = true});
@@ -39,14 +41,16 @@ auto run_one_by_one(const Stage& stage, const std::vector<Op>& ops) {
 }
 
 TEST_F(OnCuda, OverlappedLaunchesKeepTheirOrder) {
-  Stage stage(device());
-  const std::vector<Op> ops = chain(stage);
-  const auto expected = run_one_by_one(stage, ops);
-  const Program program = device().record(ops);
-  for (int i = 0; i < 10; ++i) {
-    stage.reset();
-    program.run();
-    ASSERT_TRUE(stage.snapshot() == expected);
+  for (const int64_t rows : {2, 20, 300}) {
+    Stage stage(device());
+    const std::vector<Op> ops = chain(stage, rows);
+    const auto expected = run_one_by_one(stage, ops);
+    const Program program = device().record(ops);
+    for (int i = 0; i < 10; ++i) {
+      stage.reset();
+      program.run();
+      ASSERT_TRUE(stage.snapshot() == expected);
+    }
   }
 }
 
@@ -113,20 +117,23 @@ TEST_F(OnCuda, OutputsMayNumberMoreThanTwoToThe31) {
 }
 
 TEST_F(OnCuda, SmallMatricesTakeLittleMoreThanTheirSize) {
-  const auto free_bytes = [] {
-    size_t free = 0;
-    size_t total = 0;
-    EXPECT_EQ(cudaMemGetInfo(&free, &total), cudaSuccess);
-    return static_cast<double>(free);
+  // Free memory would also count other processes.
+  const auto reserved = [] {
+    cudaMemPool_t pool = nullptr;
+    uint64_t bytes = 0;
+    EXPECT_EQ(cudaDeviceGetMemPool(&pool, 0), cudaSuccess);
+    EXPECT_EQ(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &bytes),
+              cudaSuccess);
+    return static_cast<double>(bytes);
   };
   const PackedMatrix weights = random_matrix(Format::Q1_0, 4096, 4096, 1);
   std::vector<Matrix> copies(200);
-  const double before = free_bytes();
+  const double before = reserved();
   for (Matrix& copy : copies) copy = device().load(weights);
   const auto size = static_cast<double>(copies.size() * weights.nbytes());
-  EXPECT_LT(before - free_bytes(), 1.1 * size);
+  EXPECT_NEAR(reserved() - before, size, 0.1 * size);
   copies.clear();
-  EXPECT_LT(before - free_bytes(), 0.1 * size);
+  EXPECT_EQ(reserved(), before);
 }
 
 TEST_F(OnCuda, RefusalsLeaveTheDeviceUsable) {

@@ -22,20 +22,41 @@ bool can_store_in_bulk(const GemmShape& shape, int splits, const MatmulArgs& pro
   const Epilogue& e = product.epilogue;
   const bool aligned = e.y.aligned() && product.weights.rows % 2 == 0 &&
                        product.weights.half_rows() * size_of(e.y.type) % 16 == 0;
-  const bool adds_to_y = e.residual.data == e.y.data && e.y.type == DType::F32;
-  return shape.stores_in_bulk() && splits == 1 && aligned && (!e.residual || adds_to_y);
+  return shape.stores_in_bulk() && splits == 1 && aligned && !e.residual;
 }
 
-/// In cycles of the busiest multiprocessor.
-double estimate(const Gpu& gpu, const GemmPlan& plan, int splits, const MatmulArgs& product) {
-  const GemmShape& shape = plan.shape;
-  const double steps = product.weights.cols / 16.0 / splits;
-  const double step = shape.tiles() * std::max(11.0, 4.0 + shape.tokens / 8.0);
-  const double end =
-      can_store_in_bulk(shape, splits, product) ? 1000 : 2000 + 2.0 * shape.tiles() * shape.tokens;
-  const int usable = splits <= 2 ? gpu.multiprocessors() : gpu.multiprocessors() * 10 / 11;
-  const int64_t waves = ceil_div(count_jobs(shape, product), usable / splits);
-  return static_cast<double>(waves) * (steps * step + end);
+/// The microseconds that a shape takes, fitted to Q4_K on an H100.
+struct GemmCost {
+  double alone;     ///< for 1024 columns, with the multiprocessor to itself
+  double together;  ///< the same for two blocks on one
+  double start;     ///< for a block
+  double exchange;  ///< for each output that a thread sends or writes
+};
+
+constexpr std::array<GemmCost, kGemmShapes.size()> kGemmCosts = {{
+    {3.1, 4.6, 1.5, 0.1},
+    {3.3, 5.4, 1.5, 0.1},
+    {3.9, 7.2, 1.5, 0.1},
+    {5.2, 0, 2.5, 0.1},
+    {10.6, 0, 3, 0.1},
+    {9.0, 0, 4, 0.1},
+}};
+
+double estimate(const Gpu& gpu, size_t index, int splits, const MatmulArgs& product) {
+  const GemmShape& shape = kGemmShapes[index];
+  const GemmCost& cost = kGemmCosts[index];
+  const double length = product.weights.cols / 1024.0 / splits;
+  const double outputs = std::min(product.tokens, shape.tokens) * shape.warp_tiles / 2.0;
+  const double fixed =
+      cost.start + (can_store_in_bulk(shape, splits, product) ? 0 : cost.exchange * outputs);
+  const int64_t jobs = count_jobs(shape, product);
+  const int64_t spread = gpu.resident_clusters(splits, 1);
+  const int64_t most = gpu.resident_clusters(splits, shape.resident);
+  const auto wave = [&](int64_t count) {
+    return fixed + length * (count > spread ? cost.together : cost.alone);
+  };
+  const int64_t full_waves = (jobs - 1) / most;
+  return static_cast<double>(full_waves) * wave(most) + wave(jobs - full_waves * most);
 }
 
 GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
@@ -49,8 +70,9 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
     const int64_t stages = ceil_div(product.weights.cols, plan.tile.cols);
     for (int splits = 1; splits <= std::min<int64_t>(stages, kMostClusterBlocks); ++splits) {
       if (plan.shape.inbox_bytes(splits) > plan.scales_at()) continue;
+      if (gpu.resident_clusters(splits, 1) == 0) break;
       if (splits == preferred.splits) return {index, splits};
-      if (const double time = estimate(gpu, plan, splits, product); time < least) {
+      if (const double time = estimate(gpu, index, splits, product); time < least) {
         least = time;
         best = {index, splits};
       }
@@ -109,15 +131,17 @@ bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int t
          plan.stages(tokens, weights.cols) * plan.stage.bytes() >= kLeastRingBytes;
 }
 
-void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, const Norm& norm) {
+void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn,
+                   const Norm& norm) {
   const auto& [weights, x, tokens, epilogue] = product;
-  const int stages = MatvecPlan(scheme_of(id)).stages(tokens, weights.cols);
+  const MatvecPlan plan(scheme_of(id));
+  const int stages = plan.stages(tokens, weights.cols);
   const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
   encoder.launch(kernels_of<HopperKernels>(id).matvec,
                  {.blocks = std::min(weights.tile_count(), encoder.gpu().multiprocessors()),
-                  .threads = MatvecPlan::kThreads,
+                  .threads = plan.threads(),
                   .spread = true},
-                 {weights, x, norm_weight, norm.eps, tokens, stages, epilogue});
+                 {weights, x, norm_weight, norm.eps, tokens, stages, turn, epilogue});
   encoder.detail("{}", scheme_of(id).name);
 }
 
@@ -128,7 +152,7 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
   return has_gemm(id) && (gemm_operand_of(id) != Operand::Bytes || weights.cols <= kMostInt8Cols);
 }
 
-void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product) {
+void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn) {
   const int multiprocessors = encoder.gpu().multiprocessors();
   const auto [index, splits] = choose_gemm(encoder.gpu(), id, product);
   const GemmPlan plan(id, kGemmShapes[index]);
@@ -137,18 +161,20 @@ void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product) {
                 .tokens = product.tokens,
                 .splits = splits,
                 .in_bulk = can_store_in_bulk(shape, splits, product),
+                .turn = turn,
                 .epilogue = product.epilogue};
   if (!encoder.dry()) map_inputs(args, id, plan, product.x);
   if (!encoder.dry() && args.in_bulk) map_outputs(args, shape);
   const int64_t jobs = count_jobs(shape, product);
   const int64_t blocks = args.in_bulk ? std::min<int64_t>(jobs, multiprocessors) : jobs * splits;
-  encoder.launch(kernels_of<HopperKernels>(id).gemm[index],
-                 {.blocks = blocks,
-                  .threads = shape.threads(),
-                  .shared_bytes = plan.shared_bytes(),
-                  .cluster = splits,
-                  .spread = shape.resident > 1 && blocks <= multiprocessors},
-                 args);
+  encoder.launch(
+      kernels_of<HopperKernels>(id).gemm[index],
+      {.blocks = blocks,
+       .threads = shape.threads(),
+       .shared_bytes = plan.shared_bytes(),
+       .cluster = splits,
+       .spread = shape.resident > 1 && jobs <= encoder.gpu().resident_clusters(splits, 1)},
+      args);
   encoder.detail("{}, {} rows x {} tokens, {} splits", scheme_of(id).name, shape.rows(),
                  shape.tokens, splits);
 }

@@ -8,10 +8,11 @@ namespace packdot::cuda {
 
 bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens);
 /// x may also be F32, and only then have a norm.
-void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, const Norm& norm = {});
+void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn,
+                   const Norm& norm);
 
 bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights);
 /// x is in gemm_operand_of(id).
-void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product);
+void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn);
 
 }  // namespace packdot::cuda

@@ -1,7 +1,9 @@
 // From a tile's bytes to weights in registers: the only device code that knows the schemes.
 //
-// No integer is converted. A small code ORed into the mantissa of a power of two is that power plus
-// the code, so one logic instruction and one subtraction yield two exact bf16 levels.
+// No integer is converted. A code in the low eight bits of a bf16 is that many times 2^-133,
+// exactly, so a mask and one fused multiply-add make two weights. No scale could be large enough to
+// undo all of that factor, so weights come out weight_divisor() times too small, and the epilogue
+// corrects it.
 #pragma once
 
 #include <bit>
@@ -11,16 +13,7 @@
 
 namespace packdot::cuda {
 
-/// An integer below 256, or a power of two, as bf16 in both halves of a word.
-constexpr uint32_t bf16x2_of(int value) {
-  const int magnitude = value < 0 ? -value : value;
-  int exponent = 0;
-  while (magnitude >> (exponent + 1) != 0) ++exponent;
-  const uint32_t bits = (127 + exponent) << 7 | ((magnitude << 7 >> exponent) & 0x7F);
-  return (value < 0 ? bits | 0x8000 : bits) * 0x10001;
-}
-
-inline constexpr uint32_t kOnes = bf16x2_of(1);
+inline constexpr uint32_t kOnes = 0x3F803F80;
 inline constexpr uint32_t kSignBits = 0x80008000;  // also -0, which leaves any product as it is
 
 PACKDOT_DEVICE uint32_t move_bit(uint32_t word, int from, int to) {
@@ -29,23 +22,30 @@ PACKDOT_DEVICE uint32_t move_bit(uint32_t word, int from, int to) {
 
 /// The signed bytes at bits 0 and 16: 128 plus the low seven bits, less 128 or 256 by the sign.
 PACKDOT_DEVICE uint32_t int8_levels(uint32_t bytes) {
-  constexpr uint32_t kPlus = bf16x2_of(128), kMinus = bf16x2_of(-128);
+  constexpr uint32_t kPlus = 0x43004300, kMinus = kPlus | kSignBits;
   return fma_bf16x2(mask_xor(bytes, 0x007F007F, kPlus), kOnes, mask_xor(bytes, 0x00800080, kMinus));
 }
 
 constexpr uint32_t nl_table_word(int index) {
   uint32_t word = 0;
-  for (int i = 0; i < 4; ++i) word |= (kNlLevels[4 * index + i] & 0xFFU) << (8 * i);
+  for (int i = 0; i < 4; ++i) word |= (kNlLevels[4 * index + i] + 128U) << (8 * i);
   return word;
 }
 
-/// The levels of the four lowest nibbles, a byte each. A permute indexes eight bytes, so two look
-/// in the halves of the table and a third chooses between them.
-PACKDOT_DEVICE uint32_t look_up_nl(uint32_t nibbles) {
+/// 128 plus the levels of two of a word's four pairs, a byte each. A permute indexes eight bytes,
+/// so two look in the halves of the table and a third chooses between them.
+PACKDOT_DEVICE uint32_t look_up_nl(uint32_t word, int half) {
   constexpr uint32_t k0 = nl_table_word(0), k1 = nl_table_word(1);
   constexpr uint32_t k2 = nl_table_word(2), k3 = nl_table_word(3);
-  return __byte_perm(__byte_perm(k0, k1, nibbles), __byte_perm(k2, k3, nibbles),
-                     mask_xor(nibbles >> 1, 0x4444, 0x3210));
+  const uint32_t nibbles = __byte_perm(word, 0, 0x3120);
+  const uint32_t within = (nibbles & 0x77777777) >> (16 * half);
+  const uint32_t which = mask_xor(nibbles >> 1, 0x44444444, 0x32103210) >> (16 * half);
+  return permute(permute(k0, k1, within), permute(k2, k3, within), which);
+}
+
+/// Bytes 0 and 2, or 1 and 3, as the halves of a word.
+PACKDOT_DEVICE uint32_t spread_bytes(uint32_t word, bool odd) {
+  return odd ? __byte_perm(word, 0, 0x4341) : word & 0x00FF00FF;
 }
 
 /// Reads `Words` words with one instruction.
@@ -94,7 +94,7 @@ struct Affine {
   float offset[2] = {0.0F, 0.0F};
 };
 
-/// The same in bf16, a row in each half.
+/// The same in bf16, a row in each half, for codes as Decoder::extract leaves them.
 struct RoundedAffine {
   uint32_t scales;
   uint32_t offsets;
@@ -112,9 +112,17 @@ class Decoder {
   static constexpr int kScaleBytes = geometry_of(scheme_of(Id)).scale_bytes;
   static constexpr int kOffsetBytes = geometry_of(scheme_of(Id)).offset_bytes;
   static constexpr int kSuperBytes = geometry_of(scheme_of(Id)).super_bytes;
-  /// Codes with an offset are centred first. Uncentred, the scaled code and the offset would each
-  /// be larger than the weight, and so would their rounding errors.
-  static constexpr int kCentre = kOffset == OffsetKind::None ? 0 : 1 << (kBits - 1);
+  /// The code that an offset is computed for. Being the middle one, it keeps the effect of rounding
+  /// the scale small.
+  static constexpr int kCentre = kOffset != OffsetKind::None  ? 1 << (kBits - 1)
+                                 : kCode == CodeKind::TableNl ? 128
+                                                              : kZero;
+  /// The bit at which the upper row's codes stay, which saves their shift.
+  static constexpr int kUpperPlace = kCode != CodeKind::Linear || kBits > 4 ? 0 : kLowBits;
+  static constexpr float kShrink = 1.0F / weight_divisor(scheme_of(Id));
+  /// What an extracted code of the lower row is multiplied by, besides its scale.
+  static constexpr float kLift =
+      kCode == CodeKind::Sign ? 1.0 : kShrink * (kCode == CodeKind::TableFp4 ? 0x1p127 : 0x1p133);
 
  public:
   static constexpr int kGranule = scheme_of(Id).granule;
@@ -172,9 +180,19 @@ class Decoder {
 
   static PACKDOT_DEVICE RoundedAffine round(const Affine& group) {
     const auto centred = [&](int row) {
-      return fmaf(kCentre, group.scale[row], group.offset[row]);
+      return fmaf(kCentre, group.scale[row], group.offset[row]) * kShrink;
     };
-    return {pack_bf16x2(group.scale[0], group.scale[1]), pack_bf16x2(centred(0), centred(1))};
+    const uint32_t scales =
+        pack_bf16x2(group.scale[0] * kLift, group.scale[1] * (kLift / (1 << kUpperPlace)));
+    return uncentre(scales,
+                    kOffset == OffsetKind::None ? kSignBits : pack_bf16x2(centred(0), centred(1)));
+  }
+
+  /// The group of lane `from` among the four that hold the same rows.
+  static PACKDOT_DEVICE RoundedAffine share(const RoundedAffine& group, int from) {
+    const uint32_t scales = __shfl_sync(kAllLanes, group.scales, from, 4);
+    if constexpr (kOffset == OffsetKind::None) return uncentre(scales, kSignBits);
+    return {scales, __shfl_sync(kAllLanes, group.offsets, from, 4)};
   }
 
   /// A register of the MMA's operand: f16 if kUsesF16, otherwise bf16.
@@ -188,10 +206,10 @@ class Decoder {
     } else if constexpr (kCode == CodeKind::Sign) {
       return mask_xor(codes.words[0] << (15 - pair), kSignBits, scale ^ kSignBits);
     } else if constexpr (kScale == ScaleKind::None) {
-      return levels(codes, pair);
+      return int8_levels(codes.words[pair / 2] >> (pair % 2 * 8));
     } else {
       const uint32_t offset = kCentre == 0 ? kSignBits : broadcast_half(group.offsets, pair % 2);
-      return fma_bf16x2(levels(codes, pair), scale, offset);
+      return fma_bf16x2(extract(codes, pair), scale, offset);
     }
   }
 
@@ -205,8 +223,7 @@ class Decoder {
     } else if constexpr (kCode == CodeKind::BF16) {
       return widen_bf16(codes.words[pair], element);
     } else {
-      const float level = widen_bf16(levels(codes, pair), element) + kCentre;
-      return fmaf(level, group.scale[pair % 2], group.offset[pair % 2]);
+      return fmaf(level(codes, pair, element), group.scale[pair % 2], group.offset[pair % 2]);
     }
   }
 
@@ -243,36 +260,49 @@ class Decoder {
     return 1.0F;
   }
 
-  /// A pair's levels, less kCentre, as exact bf16.
-  static PACKDOT_DEVICE uint32_t levels(const Codes& codes, int pair) {
+  static PACKDOT_DEVICE RoundedAffine uncentre(uint32_t scales, uint32_t centres) {
+    constexpr uint32_t kMinusCentres = kCentre | kCentre << (16 + kUpperPlace) | kSignBits;
+    return {scales, fma_bf16x2(kMinusCentres, scales, centres)};
+  }
+
+  static PACKDOT_DEVICE float level(const Codes& codes, int pair, int element) {
+    if constexpr (kCode == CodeKind::Sign) {
+      return codes.words[0] >> (pair + 16 * element) & 1 ? 1.0F : -1.0F;
+    } else if constexpr (kScale == ScaleKind::None) {
+      return widen_bf16(operand(codes, pair, {}), element);
+    } else if constexpr (kCode == CodeKind::TableFp4) {
+      return widen_bf16(extract(codes, pair), element) * 0x1p127F;
+    } else {
+      const int code = half_of(extract(codes, pair), element) >> (pair % 2 * kUpperPlace);
+      return static_cast<float>(code - (kOffset == OffsetKind::None ? kCentre : 0));
+    }
+  }
+
+  /// A pair's codes, at the bottom of bf16's range.
+  static PACKDOT_DEVICE uint32_t extract(const Codes& codes, int pair) {
     constexpr Plane kLow{kLowBits, 0};
+    constexpr uint32_t kLowMask = ((1 << kLowBits) - 1) * 0x10001;
     const uint32_t word = codes.words[kLow.word(pair, 0)];
     const int bit = kLow.bit(pair, 0);
-    if constexpr (kCode == CodeKind::Sign) {
-      return mask_xor(move_bit(word, bit, 15), kSignBits, kOnes ^ kSignBits);
-    } else if constexpr (kCode == CodeKind::TableNl) {
-      return int8_levels(
-          __byte_perm(look_up_nl(word), look_up_nl(word >> 16), 0x400 + bit / 4 * 0x101));
+    if constexpr (kCode == CodeKind::TableNl) {
+      return spread_bytes(look_up_nl(word, bit / 8), pair % 2);
     } else if constexpr (kCode == CodeKind::TableFp4) {
-      // E2M1 fits the bottom of bf16's range, subnormals included; 2^127 lifts and doubles it.
-      const uint32_t magnitude = move_bit(word, bit, 6) & 0x01C001C0;
-      const uint32_t value = mask_xor(move_bit(word, bit + 3, 15), kSignBits, magnitude);
-      return fma_bf16x2(value, 0x7F007F00, kSignBits);
+      // One product copies the magnitude to bit 6 and the sign to bit 15.
+      return (word >> (bit / 8 * 8) & kLowMask << bit % 8) * (0x1040 >> bit % 8) & 0x81C081C0;
     } else if constexpr (kBits == 8) {
-      return int8_levels(word >> bit);
+      return spread_bytes(word, pair % 2);
     } else {
-      // A 2-bit code fits three places in the mantissa, so three pairs share one shift.
-      const int place = kBits == 2 ? bit % 6 : 0;
-      constexpr uint32_t kLowMask = ((1 << kLowBits) - 1) * 0x10001;
-      uint32_t sum =
-          mask_xor(move_bit(word, bit, place), kLowMask << place, bf16x2_of(128 >> place));
-      if constexpr (kBits > kLowBits) {
+      const int place = pair % 2 * kUpperPlace;
+      const uint32_t low = move_bit(word, bit, place) & kLowMask << place;
+      if constexpr (kBits == kLowBits) {
+        return low;
+      } else {
         constexpr Plane kHigh{kBits - kLowBits, kLowBits};
         constexpr uint32_t kHighMask = ((1 << kBits) - 1) * 0x10001 - kLowMask;
         const uint32_t high = codes.words[kLowBits + kHigh.word(pair, 0)];
-        sum = mask_xor(move_bit(high, kHigh.bit(pair, 0), kLowBits), kHighMask, sum);
+        return mask_xor(move_bit(high, kHigh.bit(pair, 0), kLowBits + place), kHighMask << place,
+                        low);
       }
-      return fma_bf16x2(sum, kOnes, bf16x2_of(-(128 >> place) - kZero - kCentre));
     }
   }
 };

@@ -114,35 +114,10 @@ __global__ void gather(const __grid_constant__ RowMapArgs args) {
   });
 }
 
-/// A key that orders by value, then by the earlier column. NaN's is zero, below all others.
-PACKDOT_DEVICE uint64_t rank(float value, uint32_t col) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);  // the sum makes -0 equal to +0
-  const uint32_t ordered = bits & 0x80000000 ? ~bits : bits | 0x80000000;
-  return isnan(value) ? 0 : uint64_t{ordered} << 32 | ~col;
-}
-
-__global__ void __launch_bounds__(kReductionThreads)
-    argmax(const __grid_constant__ ArgmaxArgs args) {
-  start_next_kernel();
-  wait_for_previous_kernel();
-  const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
-  const std::byte* row = args.x.row(blockIdx.x);
-  uint64_t best = 0;
-  with_constant_type(args.x.type, [&](DType type) {
-#pragma unroll 16
-    for (uint32_t col = threadIdx.x; col < args.cols; col += kReductionThreads) {
-      best = larger(best, rank(load_element(row, type, col), col));
-    }
-  });
-  best = reduce_block(best, larger);
-  if (threadIdx.x == 0) args.indices[blockIdx.x] = best == 0 ? 0 : ~static_cast<uint32_t>(best);
-}
-
 }  // namespace
 
 Kernel<NormArgs> norm_kernel() { return make_kernel<NormArgs>(norm, "norm"); }
 Kernel<RowMapArgs> swiglu_kernel() { return make_kernel<RowMapArgs>(swiglu, "swiglu"); }
 Kernel<RowMapArgs> gather_kernel() { return make_kernel<RowMapArgs>(gather, "gather"); }
-Kernel<ArgmaxArgs> argmax_kernel() { return make_kernel<ArgmaxArgs>(argmax, "argmax"); }
 
 }  // namespace packdot::cuda

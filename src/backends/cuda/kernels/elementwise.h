@@ -8,7 +8,6 @@
 namespace packdot::cuda {
 
 inline constexpr int kElementwiseThreads = 256;
-inline constexpr int kReductionThreads = 1024;
 
 /// RMSNorm, and the matmul's prologue. A block takes one vector of `length` elements.
 struct NormArgs {
@@ -44,16 +43,8 @@ struct RowMapArgs {
   int64_t x_rows;
 };
 
-/// A block takes one row.
-struct ArgmaxArgs {
-  Rows x;
-  int64_t cols;
-  int32_t* indices;
-};
-
 Kernel<NormArgs> norm_kernel();
 Kernel<RowMapArgs> swiglu_kernel();
 Kernel<RowMapArgs> gather_kernel();
-Kernel<ArgmaxArgs> argmax_kernel();
 
 }  // namespace packdot::cuda

@@ -17,7 +17,8 @@ class RowPair {
     // With an odd number of rows the last upper one is missing; its twin stands in, unwritten.
     const int upper = lower + w.half_rows() < w.rows ? lower + w.half_rows() : lower;
     outputs_ = {lower, e.swiglu ? lower : upper};
-    if (w.row_scales) scale_ = {w.row_scales[lower], w.row_scales[upper]};
+    scale_ = {w.weight_divisor, w.weight_divisor};
+    if (w.row_scales) scale_ = {scale_.x * w.row_scales[lower], scale_.y * w.row_scales[upper]};
     if (e.bias) bias_ = load(e.bias.data, e.bias.type, {lower, upper});
     if (e.gate) gate_ = load(e.gate.data, e.gate.type, outputs_);
   }
@@ -36,8 +37,12 @@ class RowPair {
   PACKDOT_DEVICE void store(const Epilogue& e, int m, float2 sums, float token_scale,
                             float2 residual) const {
     const float2 y = finish(sums, token_scale, e.swiglu);
-    store_element(e.y, m, outputs_.x, y.x + residual.x);
-    if (outputs_.y != outputs_.x) store_element(e.y, m, outputs_.y, y.y + residual.y);
+    const auto put = [&](int col, float value) {
+      if (e.adds) return add_to_global(reinterpret_cast<float*>(e.y.row(m)) + col, value);
+      store_element(e.y, m, col, value);
+    };
+    put(outputs_.x, y.x + residual.x);
+    if (outputs_.y != outputs_.x) put(outputs_.y, y.y + residual.y);
   }
 
  private:
@@ -46,7 +51,7 @@ class RowPair {
   }
 
   int2 outputs_;
-  float2 scale_ = {1.0F, 1.0F};
+  float2 scale_;
   float2 bias_ = {0.0F, 0.0F};
   float2 gate_ = {1.0F, 1.0F};
 };

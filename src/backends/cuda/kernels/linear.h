@@ -78,6 +78,9 @@ struct Epilogue {
   Rows residual;
   Rows y;
   bool swiglu;
+  /// In place of a residual that is y itself, in F32: memory then adds, and nobody waits for a
+  /// load. Each element gets one addition, so the result does not depend on any order.
+  bool adds;
 };
 
 struct MatmulArgs {

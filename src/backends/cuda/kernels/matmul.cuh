@@ -139,12 +139,12 @@ class MatmulBlock {
     const std::byte* x =
         stage + kTiles * kTileBytes + token * kTokenPitch + 2 * warp_col() + lane() / 8 * 16;
 
-    TileReader<Id> readers[kWarpTiles];
+    TileReader<Id, kWarpCols> readers[kWarpTiles];
 #pragma unroll
     for (int t = 0; t < kWarpTiles; ++t) {
       const std::byte* tile = tiles + t * kTileBytes;
-      readers[t] =
-          TileReader<Id>(tile, tile + kGroupsAt, tile + kSupersAt, args_.weights, warp_col());
+      readers[t] = TileReader<Id, kWarpCols>(tile, tile + kGroupsAt, tile + kSupersAt,
+                                             args_.weights, warp_col());
     }
 #pragma unroll
     for (int col = 0; col < kWarpCols; col += 32) {

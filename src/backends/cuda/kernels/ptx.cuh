@@ -31,6 +31,10 @@ PACKDOT_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+PACKDOT_DEVICE void add_to_global(float* global, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(global), "f"(value));
+}
+
 PACKDOT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -85,6 +89,13 @@ PACKDOT_DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
 PACKDOT_DEVICE uint32_t mask_xor(uint32_t value, uint32_t mask, uint32_t other) {
   uint32_t out;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(out) : "r"(value), "r"(mask), "r"(other));
+  return out;
+}
+
+/// __byte_perm for selectors below 8, without the mask that it would spend on them.
+PACKDOT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t out;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selectors));
   return out;
 }
 

@@ -9,7 +9,6 @@ namespace packdot::cuda {
 struct RopePair {
   float2 value = {0.0F, 0.0F};
   float2 weight = {1.0F, 1.0F};
-  float frequency = 0.0F;
 
   /// The columns of pair j, counted in its head.
   static PACKDOT_DEVICE int2 cols(const RopeArgs& args, int j) {
@@ -25,21 +24,25 @@ struct RopePair {
       pair.weight = {load_element(weights, weight_type, at.x),
                      load_element(weights, weight_type, at.y)};
     }
-    pair.frequency = args.frequencies[j];
     return pair;
   }
 
   PACKDOT_DEVICE float squares() const { return value.x * value.x + value.y * value.y; }
 
-  PACKDOT_DEVICE float2 turned(float position, float factor) const {
+  /// The cosine and sine of the angle at a position.
+  static PACKDOT_DEVICE float2 turn(float position, float frequency) {
     // As accurate as the f32 angle at any position. Unlike sincosf it needs no stack, and costs the
     // same for large angles.
     const double half_turns = position * frequency * 0.31830988618379067;
     float sine, cosine;
     sincospif(static_cast<float>(half_turns - 2.0 * rint(0.5 * half_turns)), &sine, &cosine);
+    return {cosine, sine};
+  }
+
+  PACKDOT_DEVICE float2 turned(float2 turn, float factor) const {
     const float a = value.x * factor * weight.x;
     const float b = value.y * factor * weight.y;
-    return {a * cosine - b * sine, a * sine + b * cosine};
+    return {a * turn.x - b * turn.y, a * turn.y + b * turn.x};
   }
 };
 

@@ -13,7 +13,6 @@ struct RotatedHeads {
   float eps;
 };
 
-/// A warp takes one head of one token.
 struct RopeArgs {
   RotatedHeads q;
   RotatedHeads k;
@@ -25,6 +24,12 @@ struct RopeArgs {
   bool adjacent;
 };
 
-Kernel<RopeArgs> rope_kernel();
+/// `warps` share the heads of each token.
+struct RopeKernelArgs {
+  RopeArgs rope;
+  int warps;
+};
+
+Kernel<RopeKernelArgs> rope_kernel(int pairs);
 
 }  // namespace packdot::cuda

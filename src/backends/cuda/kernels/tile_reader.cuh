@@ -4,12 +4,15 @@
 
 namespace packdot::cuda {
 
-/// Walks along part of a tile in shared memory, and yields a warp's operands for the tensor cores.
-/// The part lies inside one super-group. Each `k` counts from its start, follows the one before,
-/// and must be a constant once loops are unrolled.
-template <SchemeId Id>
+/// Walks along `Cols` columns of a tile in shared memory, and yields a warp's operands for the
+/// tensor cores. The part lies inside one super-group. Each `k` counts from its start, follows the
+/// one before, and must be a constant once loops are unrolled.
+template <SchemeId Id, int Cols>
 class TileReader {
   using Decode = Decoder<Id>;
+  static constexpr int kGranule = Decode::kGranule;
+  /// Four lanes hold the same rows, so they can each decode the scales of another granule.
+  static constexpr int kShared = Decode::kGroupBytes == 0 ? 1 : std::clamp(Cols / kGranule, 1, 4);
 
  public:
   TileReader() = default;
@@ -26,10 +29,12 @@ class TileReader {
   PACKDOT_DEVICE void read(uint32_t (&a)[4], int k) {
     if (k == 0) super_ = Decode::load_super_group(supers_, lane());
     load_slab(k);
-    if (k % Decode::kGranule == 0) {
-      const std::byte* group = groups_ + (k >> shift_) * Decode::kGroupBytes;
-      group_ = Decode::round(Decode::load_group(group, lane(), super_));
+    if (k % (kShared * kGranule) == 0) {
+      const int own = (k + lane() % kShared * kGranule) >> shift_;
+      own_ = Decode::round(Decode::load_group(groups_ + own * Decode::kGroupBytes, lane(), super_));
     }
+    if (k % kGranule == 0)
+      group_ = kShared == 1 ? own_ : Decode::share(own_, k / kGranule % kShared);
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = Decode::operand(codes_, k % kSlab / 4 + i, group_);
   }
@@ -48,8 +53,11 @@ class TileReader {
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
 
   PACKDOT_DEVICE void load_slab(int k) {
-    if (k % kSlab == 0)
-      codes_ = Decode::load_codes(slabs_ + k / kSlab * Decode::kSlabBytes, lane());
+    // 16-bit codes are the operand itself. Loaded ahead, they would land in registers that a
+    // running wgmma still reads, and the compiler does not guard against that.
+    constexpr bool kEachStep = scheme_of(Id).bits == 16;
+    if (k % kSlab != 0 && !kEachStep) return;
+    codes_ = Decode::load_codes(slabs_ + k / kSlab * Decode::kSlabBytes, lane());
   }
 
   int shift_;
@@ -58,6 +66,7 @@ class TileReader {
   const std::byte* supers_;
   typename Decode::Codes codes_;
   Affine super_;
+  RoundedAffine own_;
   RoundedAffine group_;
 };
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/hopper/gemm_outputs.cuh"
+#include "backends/cuda/kernels/hopper/turn.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
 #include "backends/cuda/kernels/tile_reader.cuh"
 
@@ -58,7 +59,7 @@ class GemmBlock {
   }
 
   PACKDOT_DEVICE void run() {
-    start_next_kernel();
+    begin_turn(args_.turn);
     if (threadIdx.x < kStages) {
       barriers(threadIdx.x).filled.init(2);
       barriers(threadIdx.x).drained.init(GemmShape::kWarps);
@@ -71,8 +72,9 @@ class GemmBlock {
       if (threadIdx.x == (GemmShape::kWarps + 1) * kWarp) copy_tokens();
     } else {
       if constexpr (kResident == 1) claim_registers<240>();
-      wait_for_previous_kernel();
+      wait_for_operands(args_.turn);
       compute();
+      if (blockIdx.x == 0) end_turn(args_.turn);
     }
   }
 
@@ -140,7 +142,7 @@ class GemmBlock {
 
   PACKDOT_DEVICE void copy_tokens() const {
     prefetch_map(args_.x);
-    wait_for_previous_kernel();
+    wait_for_operands(args_.turn);
     fill_stages(kTokenBytes, [&](const GemmJob& job, int col, int stage, Barrier& filled) {
 #pragma unroll
       for (int panel = 0; panel < kCols / kPanelCols; ++panel) {
@@ -159,7 +161,7 @@ class GemmBlock {
     for (int col = first_col_; col < end_col_; col += kCols, at.advance(kStages)) {
       const std::byte* weights = staged_weights(at.stage);
       const SharedOperand x(staged_tokens(at.stage));
-      TileReader<Id> tiles[kWarpTiles];
+      TileReader<Id, kCols> tiles[kWarpTiles];
 #pragma unroll
       for (int t = 0; t < kWarpTiles; ++t) {
         const int tile = tile_of<kWarpTiles>(warp_, t);
@@ -231,7 +233,7 @@ __global__ void __launch_bounds__(GemmBlock<Id, ShapeIndex>::kThreads,
                                   GemmBlock<Id, ShapeIndex>::kResident)
     gemm(const __grid_constant__ GemmArgs args) {
   extern __shared__ __align__(1024) std::byte shared[];
-  GemmBlock<Id, ShapeIndex>(args, shared).run();
+  GemmBlock<Id, ShapeIndex>(args, held(shared)).run();
 }
 
 }  // namespace packdot::cuda

@@ -139,9 +139,8 @@ class BulkOutputs {
 #pragma unroll 1
     for (int box = 0; box < halves * WarpTiles; ++box, boxes += box_bytes) {
       const int row = job_.first_tile * 8 + (warp_ / 4 * WarpTiles + box % WarpTiles) * kBoxRows;
-      // Each element gets one addition, so the result does not depend on any order.
       store_box(args_.y[box / WarpTiles], row, job_.first_token + first, boxes,
-                static_cast<bool>(args_.epilogue.residual));
+                args_.epilogue.adds);
     }
     commit_stores();
   }

@@ -8,28 +8,37 @@
 
 namespace packdot::cuda {
 
+/// The segments of a stacked matrix do not depend on each other, so their kernels can run together.
+enum class Turn : uint8_t {
+  Alone,
+  Leads,    ///< lets the next kernel start only once the activations are there
+  Follows,  ///< so need not wait until it ends
+};
+
 /// A matvec block's shared memory: its barriers, the warps' partial sums, a ring of stages with
 /// `cols` columns of one tile each, and all of the activations.
 struct MatvecPlan {
   static constexpr int kTokens = 4;
-  static constexpr int kWarps = 8;  ///< that multiply, each its own columns of a stage
   static constexpr int kWriters = 2;
-  static constexpr int kThreads = (kWarps + kWriters + 1) * kWarp;
   static constexpr int kMostStages = 24;
-  static constexpr int kSumsAt = 640;
-  static constexpr int kRingAt = kSumsAt + kWriters * kWarps * kWarp * 16;
+  static constexpr int kSumsAt = 768;
 
+  int warps;  ///< that multiply, each its own columns of a stage
   int warp_cols;
   StagedTile stage;
 
+  /// At 1 and 2 bits decoding is the limit, not memory, and more warps hide its latencies.
   constexpr explicit MatvecPlan(const Scheme& scheme)
-      : warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
-        stage(scheme, kWarps * warp_cols) {}
+      : warps(scheme.bits <= 2 ? 16 : 8),
+        warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
+        stage(scheme, warps * warp_cols) {}
 
+  constexpr int threads() const { return (warps + kWriters + 1) * kWarp; }
+  constexpr int ring_at() const { return kSumsAt + kWriters * warps * kWarp * 8; }
   /// The padding puts the tokens in different banks.
   static constexpr int token_pitch(int cols) { return 2 * cols + 16; }
   constexpr int stages(int tokens, int cols) const {
-    const int room = kHalfSharedBytes - kRingAt - tokens * token_pitch(cols);
+    const int room = kHalfSharedBytes - ring_at() - tokens * token_pitch(cols);
     return std::min(room / stage.bytes(), kMostStages);
   }
 };
@@ -41,6 +50,7 @@ struct MatvecArgs {
   float eps;
   int tokens;
   int stages;
+  Turn turn;
   Epilogue epilogue;
 };
 
@@ -142,9 +152,10 @@ struct GemmArgs {
   TiledMatrix weights;
   int tokens;
   int splits;  ///< the blocks of a cluster, which divide K
-  /// Whether the copy engine stores the outputs. Then a residual is y itself, in F32, and a block
-  /// may take several jobs; otherwise a cluster takes one.
+  /// Whether the copy engine stores the outputs. Then there is no residual, and a block may take
+  /// several jobs; otherwise a cluster takes one.
   bool in_bulk;
+  Turn turn;
   Epilogue epilogue;
 };
 

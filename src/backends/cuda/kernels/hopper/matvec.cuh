@@ -2,12 +2,13 @@
 //
 // One block runs on each multiprocessor and takes whole tiles in turn. It fills half of the
 // multiprocessor, so the next kernel's block is already there, with its ring full of weights, when
-// this one ends. One warp copies, eight multiply, and two add up their sums and write the outputs.
+// this one ends. One warp copies, most multiply, and two add up their sums and write the outputs.
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/hopper/linear.h"
 #include "backends/cuda/kernels/hopper/ptx.cuh"
+#include "backends/cuda/kernels/hopper/turn.cuh"
 #include "backends/cuda/kernels/tile_reader.cuh"
 
 namespace packdot::cuda {
@@ -16,6 +17,8 @@ template <SchemeId Id>
 class MatvecBlock {
   using Decode = Decoder<Id>;
   using Plan = MatvecPlan;
+  static constexpr int kWarps = Plan(scheme_of(Id)).warps;
+  static constexpr int kRingAt = Plan(scheme_of(Id)).ring_at();
   static constexpr int kWarpCols = Plan(scheme_of(Id)).warp_cols;
   static constexpr int kCols = Plan(scheme_of(Id)).stage.cols;
   static constexpr int kGroupsAt = Plan(scheme_of(Id)).stage.code_bytes;
@@ -25,29 +28,32 @@ class MatvecBlock {
   struct Header {
     StageBarriers ring[Plan::kMostStages];
     StageBarriers sums[Plan::kWriters];
-    float squares[Plan::kTokens][Plan::kWarps];
+    float squares[Plan::kTokens][kWarps];
   };
   static_assert(sizeof(Header) <= Plan::kSumsAt);
 
  public:
+  static constexpr int kThreads = Plan(scheme_of(Id)).threads();
+
   PACKDOT_DEVICE MatvecBlock(const MatvecArgs& args, std::byte* shared)
       : args_(args), shared_(shared), header_(*reinterpret_cast<Header*>(shared)) {}
 
   PACKDOT_DEVICE void run() {
-    start_next_kernel();
+    begin_turn(args_.turn);
     if (threadIdx.x < args_.stages) {
       header_.ring[threadIdx.x].filled.init(1);
-      header_.ring[threadIdx.x].drained.init(Plan::kWarps);
+      header_.ring[threadIdx.x].drained.init(kWarps);
     }
     if (threadIdx.x < Plan::kWriters) {
-      header_.sums[threadIdx.x].filled.init(Plan::kWarps);
+      header_.sums[threadIdx.x].filled.init(kWarps);
       header_.sums[threadIdx.x].drained.init(1);
     }
     publish_barriers();
-    if (warp_ < Plan::kWarps) {
+    if (warp_ < kWarps) {
       multiply_tiles();
-    } else if (warp_ < Plan::kWarps + Plan::kWriters) {
-      write_tiles(warp_ - Plan::kWarps);
+    } else if (warp_ < kWarps + Plan::kWriters) {
+      write_tiles(warp_ - kWarps);
+      if (blockIdx.x == 0) end_turn(args_.turn);
     } else if (lane() == 0) {
       copy_tiles();
     }
@@ -56,14 +62,14 @@ class MatvecBlock {
  private:
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
   PACKDOT_DEVICE std::byte* stage(int index) const {
-    return shared_ + Plan::kRingAt + index * kStageBytes;
+    return shared_ + kRingAt + index * kStageBytes;
   }
   PACKDOT_DEVICE std::byte* token(int index) const {
     return stage(args_.stages) + index * Plan::token_pitch(args_.weights.cols);
   }
-  /// A warp's sums: for each of the MMA's 8 × 8 rows and columns, the lower row and the upper.
+  /// A warp's sums: for each of 8 pairs of rows and 4 tokens, the lower row and the upper.
   PACKDOT_DEVICE float2* sums(int writer, int warp) const {
-    return reinterpret_cast<float2*>(shared_ + Plan::kSumsAt) + (writer * Plan::kWarps + warp) * 64;
+    return reinterpret_cast<float2*>(shared_ + Plan::kSumsAt) + (writer * kWarps + warp) * kWarp;
   }
 
   /// Weights depend on no earlier kernel, so this never waits for one.
@@ -71,8 +77,10 @@ class MatvecBlock {
     const TiledMatrix& w = args_.weights;
     const int shift = Decode::group_shift(w);
     RingCursor at;
+#pragma unroll 1
     for (int tile = blockIdx.x; tile < w.tile_count(); tile += gridDim.x) {
       const std::byte* from = w.tile(tile);
+#pragma unroll 1
       for (int col = 0; col < w.cols; col += kCols, at.advance(args_.stages)) {
         const int last = min(w.cols - col, kCols) - 1;
         const int codes = (last / kSlab + 1) * Decode::kSlabBytes;
@@ -111,7 +119,7 @@ class MatvecBlock {
 
   /// The norm's other factor is the same for a whole token, so it waits for the outputs.
   PACKDOT_DEVICE void round_token(int m) const {
-    constexpr int kBatch = 2;
+    constexpr int kBatch = 16 / kWarps;
     const int cols = args_.weights.cols;
     float squares = 0.0F;
     for (int first = 0; staged_col(first) < cols; first += kBatch) {
@@ -142,10 +150,10 @@ class MatvecBlock {
 
   PACKDOT_DEVICE void stage_tokens() const {
     if (args_.norm) {
-      const int first = 32 * (blockIdx.x * Plan::kWarps * kWarp + threadIdx.x);
+      const int first = 32 * (blockIdx.x * kWarps * kWarp + threadIdx.x);
       if (first < args_.weights.cols) prefetch_to_l2(args_.norm + first);
     }
-    wait_for_previous_kernel();
+    wait_for_operands(args_.turn);
     for (int m = 0; m < args_.tokens; ++m) {
       args_.x.type == DType::F32 ? round_token(m) : copy_token(m);
     }
@@ -160,7 +168,7 @@ class MatvecBlock {
   PACKDOT_DEVICE void multiply(float (&sums)[2][4], const std::byte* stage, int col,
                                const std::byte* x) const {
     constexpr auto mma = Decode::kUsesF16 ? mma_f16 : mma_bf16;
-    TileReader<Id> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights, col);
+    TileReader<Id, Cols> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights, col);
 #pragma unroll
     for (int k = 0; k < Cols; k += kSlab) {
       uint32_t b[4];
@@ -196,10 +204,16 @@ class MatvecBlock {
         }
         header_.ring[at.stage].drained.arrive_as_warp();
       }
-      const auto valid = [&](int i) { return lane() % 4 < 2 ? halves[0][i] : halves[1][i]; };
+      // Lane t has tokens 2 · (t % 2) and the next, for half t / 2, and ends with one of them
+      // whole.
+      const bool first = lane() % 4 < 2;
+      const auto whole = [&](int i) {
+        const float other = __shfl_xor_sync(kAllLanes, first ? halves[0][i + 1] : halves[1][i], 2);
+        return (first ? halves[0][i] : halves[1][i + 1]) + other;
+      };
+      const float2 own_sums = {whole(0), whole(2)};
       header_.sums[out.stage].drained.wait(out.parity ^ 1);
-      reinterpret_cast<float4*>(sums(out.stage, warp_))[lane()] = {valid(0), valid(2), valid(1),
-                                                                   valid(3)};
+      sums(out.stage, warp_)[lane() / 4 * 4 + lane() % 2 * 2 + !first] = own_sums;
       header_.sums[out.stage].filled.arrive_as_warp();
       out.advance(Plan::kWriters);
     }
@@ -210,7 +224,7 @@ class MatvecBlock {
     const TiledMatrix& w = args_.weights;
     const Epilogue& e = args_.epilogue;
     const int m = min(lane() % 4, args_.tokens - 1);
-    wait_for_previous_kernel();
+    wait_for_operands(args_.turn);
     float factor = e.token_scales ? e.token_scales[m] : 1.0F;
     for (int tile = blockIdx.x + writer * gridDim.x, parity = 0; tile < w.tile_count();
          tile += Plan::kWriters * gridDim.x, parity ^= 1) {
@@ -224,9 +238,8 @@ class MatvecBlock {
       float2 total = {};
       float squares = 0.0F;
 #pragma unroll
-      for (int warp = 0; warp < Plan::kWarps; ++warp) {
-        const float2* own = sums(writer, warp) + lane() / 4 * 8 + lane() % 4;
-        total += {own[0].x + own[4].x, own[0].y + own[4].y};
+      for (int warp = 0; warp < kWarps; ++warp) {
+        total += sums(writer, warp)[lane()];
         if (args_.norm) squares += header_.squares[m][warp];
       }
       header_.sums[writer].drained.arrive_as_warp();
@@ -242,10 +255,10 @@ class MatvecBlock {
 };
 
 template <SchemeId Id>
-__global__ void __launch_bounds__(MatvecPlan::kThreads, 2)
+__global__ void __launch_bounds__(MatvecBlock<Id>::kThreads, 2)
     matvec(const __grid_constant__ MatvecArgs args) {
   extern __shared__ __align__(1024) std::byte shared[];
-  MatvecBlock<Id>(args, shared).run();
+  MatvecBlock<Id>(args, held(shared)).run();
 }
 
 }  // namespace packdot::cuda

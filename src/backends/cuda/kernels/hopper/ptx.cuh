@@ -12,6 +12,13 @@ namespace packdot::cuda {
 /// This thread's warp, in a form that the compiler knows to be the same in every lane.
 PACKDOT_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
+/// An address that stays in a register. The compiler would otherwise derive it from the block's
+/// rank, a slow special register, in every round of a loop.
+PACKDOT_DEVICE std::byte* held(std::byte* shared) {
+  return static_cast<std::byte*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
+}
+
 /// A barrier in shared memory. A phase ends when its arrivals, and the bytes they announced, are
 /// in.
 class Barrier {

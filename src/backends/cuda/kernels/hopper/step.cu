@@ -54,16 +54,21 @@ class StepBlock {
     const int slot = args_.slots[sequence_];
     length_ = min(max(args_.lengths[sequence_], 0), args_.most_keys);
     const Head head = load_head(warp_);
+    float frequencies[kLanePairs];
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i)
+      frequencies[i] = args_.rope.frequencies[lane() + i * kWarp];
     const int rounds = max((length_ + StepPlan::kKeys - 1) / StepPlan::kKeys, 1);
     if (rank_ >= rounds) return;
     request(kKeysPart, first, page);
     request(kValuesPart, first, page);
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) turns_[i] = RopePair::turn(position, frequencies[i]);
 
     // Every block needs the queries; the one with the last key also appends it.
     const int heads = (rounds - 1) % args_.splits == rank_ ? group_ + 2 : group_;
-    if (warp_ < heads) finish_head(warp_, head, position, slot);
-    if (const int index = warp_ + kWarps; index < heads)
-      finish_head(index, load_head(index), position, slot);
+    if (warp_ < heads) finish_head(warp_, head, slot);
+    if (const int index = warp_ + kWarps; index < heads) finish_head(index, load_head(index), slot);
     __syncthreads();
     if (first < length_) attend(first, page);
     __syncthreads();
@@ -113,7 +118,7 @@ class StepBlock {
     return head;
   }
 
-  PACKDOT_DEVICE void finish_head(int index, const Head& head, float position, int slot) const {
+  PACKDOT_DEVICE void finish_head(int index, const Head& head, int slot) const {
     const RopeArgs& rope = args_.rope;
     const bool is_query = index < group_;
     float squares = 0.0F;
@@ -123,7 +128,7 @@ class StepBlock {
     float largest = 0.0F;
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
-      values[i] = index <= group_ ? head.pairs[i].turned(position, factor) : head.pairs[i].value;
+      values[i] = index <= group_ ? head.pairs[i].turned(turns_[i], factor) : head.pairs[i].value;
       largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
     }
     const QueryScale scale(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest))),
@@ -265,6 +270,7 @@ class StepBlock {
   int sequence_ = blockIdx.x / args_.splits / args_.pool.kv_heads;
   int group_ = args_.rope.q.heads / args_.pool.kv_heads;
   int length_;
+  float2 turns_[kLanePairs];
 };
 
 template <int HeadSize>
