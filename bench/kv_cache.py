@@ -14,6 +14,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import svg
 from compare import RunError, output_of, print_row
 
 PRESETS = ["affine8", "compact", "affine4", "lut4", "affine3", "turbo3", "affine2"]
@@ -74,8 +75,8 @@ def measure_peer(options: argparse.Namespace) -> Result:
     return Result(PEER, PEER_SIZE, figure("PPL(Q)/PPL(base)"), figure("KLD"))
 
 
-def plot(results: list[Result]) -> str:
-    """An SVG of the divergence, on a logarithmic scale, against the size."""
+def plot(results: list[Result]) -> list[str]:
+    """The divergence, on a logarithmic scale, against the size."""
     shown = [result for result in results if result.divergence > 0]
     low = math.floor(math.log10(min(result.divergence for result in shown)))
     high = math.floor(math.log10(max(result.divergence for result in shown))) + 1
@@ -87,17 +88,16 @@ def plot(results: list[Result]) -> str:
     def y_of(power: float) -> int:
         return round(320 - 290 * (power - low) / (high - low))
 
-    def text(x: int, y: int, anchor: str, words: str) -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{words}</text>'
-
-    parts = ['<rect width="640" height="370" fill="white"/>']
+    parts = []
     for power in range(low, high + 1):
         parts.append(f'<path d="M70 {y_of(power)}H490" stroke="#ddd"/>')
-        parts.append(text(62, y_of(power) + 4, "end", f"{10.0**power:g}"))
+        parts.append(svg.text(62, y_of(power) + 4, "end", f"{10.0**power:g}"))
     for tenth in range(widest + 1):
-        parts.append(text(x_of(tenth / 10), 338, "middle", f"{tenth / 10:g}"))
-    parts.append(text(280, 360, "middle", "bytes as a share of f16 (in brackets: attention time)"))
-    parts.append(text(10, 16, "start", "KL divergence from the f16 cache"))
+        parts.append(svg.text(x_of(tenth / 10), 338, "middle", f"{tenth / 10:g}"))
+    parts.append(
+        svg.text(280, 360, "middle", "bytes as a share of f16 (in brackets: attention time)")
+    )
+    parts.append(svg.text(10, 16, "start", "KL divergence from the f16 cache"))
     line = 0
     for result in sorted(shown, key=lambda result: -result.divergence):
         x, y = x_of(result.size), y_of(math.log10(result.divergence))
@@ -106,9 +106,8 @@ def plot(results: list[Result]) -> str:
         label = result.name + (f" ({result.time:.2f})" if result.time else "")
         parts.append(f'<path d="M{x} {y}L500 {line}" stroke="{colour}" stroke-width="0.5"/>')
         parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>')
-        parts.append(text(506, line + 4, "start", label))
-    root = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 370" width="640"'
-    return "\n".join([f'<svg {root} font-family="sans-serif" font-size="13">', *parts, "</svg>\n"])
+        parts.append(svg.text(506, line + 4, "start", label))
+    return parts
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -142,9 +141,7 @@ def main() -> None:
     except RunError as error:
         sys.exit(str(error))
     if options.plot:
-        draft = options.plot.with_name(options.plot.name + ".part")
-        draft.write_text(plot(results), encoding="utf-8")
-        draft.replace(options.plot)
+        svg.write(options.plot, plot(results))
 
 
 if __name__ == "__main__":
