@@ -102,8 +102,8 @@ Route route_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
   const SchemeId id = segment.layout.scheme;
   if (suits_matvec(gpu, id, tiled(segment), static_cast<int>(op.x.rows))) {
     const auto plain = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
-    const bool raw =
-        operand_of(id) == Operand::Bf16 && plain(rows_of(op.x)) && plain(rows_of(op.norm.weight));
+    const bool raw = op.x.rows <= MatvecPlan::kRawTokens && operand_of(id) == Operand::Bf16 &&
+                     plain(rows_of(op.x)) && plain(rows_of(op.norm.weight));
     return {Path::Matvec, raw ? std::nullopt : std::optional(operand_of(id))};
   }
   if (suits_gemm(gpu, id, tiled(segment))) return {Path::Gemm, gemm_operand_of(id)};

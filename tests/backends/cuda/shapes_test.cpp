@@ -104,19 +104,30 @@ TEST_P(GemmShapes, MoreJobsThanMultiprocessors) {
 
 INSTANTIATE_TEST_SUITE_P(cuda, GemmShapes, testing::Range<size_t>(0, kGemmShapes.size()));
 
-TEST_F(OnCudaHopper, MatvecGoesRoundItsRing) {
+class MatvecSizes : public OnCudaHopper, public testing::WithParamInterface<int> {};
+
+TEST_P(MatvecSizes, EveryFormat) {
   for (const WeightKind& kind : weight_kinds()) {
+    // Some blocks take two tiles, and the last stage is ragged.
     const int64_t cols = kind.fit(2880);
-    expect_linear(device(), {.x = activations(DType::F32, 3, cols),
-                             .parts = {kind.random(132 * 16 + 50, cols)},
+    expect_linear(device(), {.x = activations(DType::F32, GetParam() - 1, cols),
+                             .parts = {kind.random(132 * 16 + 51, cols)},
                              .norm = true,
-                             .residual = Residual::InPlace});
+                             .residual = Residual::Apart});
   }
-  const WeightKind kind = {.format = Format::Q8_0};
-  expect_linear(device(), {.x = activations(DType::BF16, 4, 2112),
-                           .parts = {kind.random(132 * 16 * 5, 2112)},
-                           .swiglu = true});
 }
+
+TEST_P(MatvecSizes, RoundTheRing) {
+  const WeightKind kind = {.format = Format::Q8_0};
+  expect_linear(device(), {.x = activations(DType::BF16, GetParam(), 4160),
+                           .parts = {kind.random(int64_t{132} * 16 * 5, 4160)},
+                           .swiglu = true});
+  expect_linear(device(), {.x = activations(DType::F32, GetParam() / 2 + 1, 10944),
+                           .parts = {kind.random(65, 10944)},
+                           .residual = Residual::InPlace});
+}
+
+INSTANTIATE_TEST_SUITE_P(cuda, MatvecSizes, testing::ValuesIn(kMatvecTokens));
 
 TEST_F(OnCuda, TheShapeAskedForIsTheOneDescribed) {
   const Device forced = open_with_shape("4");

@@ -8,6 +8,25 @@
 namespace packdot::cuda {
 namespace {
 
+struct MatvecChoice {
+  size_t index;
+  int shared_bytes;
+  int stages;
+};
+
+std::optional<MatvecChoice> choose_matvec(SchemeId id, const TiledMatrix& weights, int tokens) {
+  // With less on its way, a multiprocessor cannot cover the latency of memory.
+  constexpr int kLeastRingBytes = 40 * 1024;
+  const size_t index = std::ranges::lower_bound(kMatvecTokens, tokens) - kMatvecTokens.begin();
+  if (index == kMatvecTokens.size() || weights.cols % kSlab != 0) return std::nullopt;
+  const MatvecPlan plan(scheme_of(id), kMatvecTokens[index]);
+  for (const int shared_bytes : {kHalfSharedBytes, kWholeSharedBytes}) {
+    const int stages = plan.stages(shared_bytes, tokens, weights.cols);
+    if (stages * plan.stage.bytes() >= kLeastRingBytes) return {{index, shared_bytes, stages}};
+  }
+  return std::nullopt;
+}
+
 struct GemmChoice {
   size_t shape = 0;
   int splits = 1;
@@ -25,38 +44,33 @@ bool can_store_in_bulk(const GemmShape& shape, int splits, const MatmulArgs& pro
   return shape.stores_in_bulk() && splits == 1 && aligned && !e.residual;
 }
 
-/// The microseconds that a shape takes, fitted to Q4_K on an H100.
-struct GemmCost {
-  double alone;     ///< for 1024 columns, with the multiprocessor to itself
-  double together;  ///< the same for two blocks on one
-  double start;     ///< for a block
-  double exchange;  ///< for each output that a thread sends or writes
-};
-
-constexpr std::array<GemmCost, kGemmShapes.size()> kGemmCosts = {{
-    {3.1, 4.6, 1.5, 0.1},
-    {3.3, 5.4, 1.5, 0.1},
-    {3.9, 7.2, 1.5, 0.1},
-    {5.2, 0, 2.5, 0.1},
-    {10.6, 0, 3, 0.1},
-    {9.0, 0, 4, 0.1},
-}};
-
+/// Microseconds, fitted to Q4_K on an H100.
 double estimate(const Gpu& gpu, size_t index, int splits, const MatmulArgs& product) {
+  // For 1024 columns of each shape: with the multiprocessor to itself, and for two blocks on one.
+  constexpr std::array<double, kGemmShapes.size()> kAlone = {3.0, 3.0, 4.1, 5.5, 11.8, 11.2};
+  constexpr std::array<double, kGemmShapes.size()> kTogether = {5.2, 5.25, 6.9};
+  constexpr double kStart = 2.4;
+  constexpr double kSplit = 0.08;
+  constexpr double kOutput = 0.07;   // of each thread, unless they leave in bulk
+  constexpr double kCrowding = 1.6;  // if the last wave leaves the next kernel no room to start
+
   const GemmShape& shape = kGemmShapes[index];
-  const GemmCost& cost = kGemmCosts[index];
-  const double length = product.weights.cols / 1024.0 / splits;
   const double outputs = std::min(product.tokens, shape.tokens) * shape.warp_tiles / 2.0;
-  const double fixed =
-      cost.start + (can_store_in_bulk(shape, splits, product) ? 0 : cost.exchange * outputs);
+  const double fixed = kStart + kSplit * (splits - 1) +
+                       (can_store_in_bulk(shape, splits, product) ? 0 : kOutput * outputs);
+  const double length = product.weights.cols / 1024.0 / splits;
+  const double alone = fixed + length * kAlone[index];
+  const double full = shape.resident == 1 ? alone : fixed + length * kTogether[index];
+
   const int64_t jobs = count_jobs(shape, product);
-  const int64_t spread = gpu.resident_clusters(splits, 1);
   const int64_t most = gpu.resident_clusters(splits, shape.resident);
-  const auto wave = [&](int64_t count) {
-    return fixed + length * (count > spread ? cost.together : cost.alone);
-  };
-  const int64_t full_waves = (jobs - 1) / most;
-  return static_cast<double>(full_waves) * wave(most) + wave(jobs - full_waves * most);
+  const int64_t earlier = (jobs - 1) / most;
+  const int64_t rest = jobs - earlier * most;
+  const double last = rest > gpu.resident_clusters(splits, 1) ? full
+                      : earlier > 0                           ? (alone + full) / 2
+                                                              : alone;
+  return static_cast<double>(earlier) * full + last +
+         kCrowding * static_cast<double>(rest) / static_cast<double>(most);
 }
 
 GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
@@ -72,6 +86,7 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
       if (plan.shape.inbox_bytes(splits) > plan.scales_at()) continue;
       if (gpu.resident_clusters(splits, 1) == 0) break;
       if (splits == preferred.splits) return {index, splits};
+      if (splits == 7) continue;  // it nearly always measures slower than 6
       if (const double time = estimate(gpu, index, splits, product); time < least) {
         least = time;
         best = {index, splits};
@@ -122,27 +137,23 @@ void map_outputs(GemmArgs& args, const GemmShape& shape) {
 }  // namespace
 
 bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens) {
-  // With less on its way, a multiprocessor cannot cover the latency of memory.
-  constexpr int kLeastRingBytes = 40 * 1024;
   const auto& preferred = gpu.preferred_shape();
   if (!gpu.hopper() || (preferred && preferred->index != PreferredShape::kMatvec)) return false;
-  const MatvecPlan plan(scheme_of(id));
-  return tokens <= MatvecPlan::kTokens && weights.cols % kSlab == 0 &&
-         plan.stages(tokens, weights.cols) * plan.stage.bytes() >= kLeastRingBytes;
+  return choose_matvec(id, weights, tokens).has_value();
 }
 
 void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn,
                    const Norm& norm) {
   const auto& [weights, x, tokens, epilogue] = product;
-  const MatvecPlan plan(scheme_of(id));
-  const int stages = plan.stages(tokens, weights.cols);
+  const auto [index, shared_bytes, stages] = choose_matvec(id, weights, tokens).value();
   const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
-  encoder.launch(kernels_of<HopperKernels>(id).matvec,
+  encoder.launch(kernels_of<HopperKernels>(id).matvec[index],
                  {.blocks = std::min(weights.tile_count(), encoder.gpu().multiprocessors()),
-                  .threads = plan.threads(),
-                  .spread = true},
+                  .threads = MatvecPlan(scheme_of(id), kMatvecTokens[index]).threads(),
+                  .shared_bytes = shared_bytes,
+                  .spread = shared_bytes == kHalfSharedBytes},
                  {weights, x, norm_weight, norm.eps, tokens, stages, turn, epilogue});
-  encoder.detail("{}", scheme_of(id).name);
+  encoder.detail("{}, {} tokens, {} stages", scheme_of(id).name, kMatvecTokens[index], stages);
 }
 
 bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {

@@ -1,4 +1,4 @@
-// The product for five tokens or more. The copy engine brings packed tiles and activations into a
+// The product for many tokens. The copy engine brings packed tiles and activations into a
 // ring; two warpgroups decode the tiles into registers while their earlier products still run.
 //
 // Blocks take jobs in turn, so the ring already fills for the next while this one is written. Where

@@ -1,4 +1,4 @@
-// Hopper's two products: matvec for up to four tokens, and gemm for more.
+// Hopper's two products: matvec for up to 16 tokens, and gemm for more.
 #pragma once
 
 #include <cuda.h>
@@ -15,37 +15,42 @@ enum class Turn : uint8_t {
   Follows,  ///< so need not wait until it ends
 };
 
+inline constexpr std::array kMatvecTokens = {4, 8, 16};
+
 /// A matvec block's shared memory: its barriers, the warps' partial sums, a ring of stages with
 /// `cols` columns of one tile each, and all of the activations.
 struct MatvecPlan {
-  static constexpr int kTokens = 4;
+  /// Up to this many tokens, every block can afford to normalise and round them for itself.
+  static constexpr int kRawTokens = kMatvecTokens[0];
   static constexpr int kWriters = 2;
   static constexpr int kMostStages = 24;
   static constexpr int kSumsAt = 768;
 
+  int tokens;
   int warps;  ///< that multiply, each its own columns of a stage
   int warp_cols;
   StagedTile stage;
 
   /// At 1 and 2 bits decoding is the limit, not memory, and more warps hide its latencies.
-  constexpr explicit MatvecPlan(const Scheme& scheme)
-      : warps(scheme.bits <= 2 ? 16 : 8),
+  constexpr MatvecPlan(const Scheme& scheme, int most_tokens)
+      : tokens(most_tokens),
+        warps(scheme.bits <= 2 ? 16 : 8),
         warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
         stage(scheme, warps * warp_cols) {}
 
   constexpr int threads() const { return (warps + kWriters + 1) * kWarp; }
-  constexpr int ring_at() const { return kSumsAt + kWriters * warps * kWarp * 8; }
+  constexpr int ring_at() const { return kSumsAt + kWriters * warps * tokens * kTileRows * 4; }
   /// The padding puts the tokens in different banks.
   static constexpr int token_pitch(int cols) { return 2 * cols + 16; }
-  constexpr int stages(int tokens, int cols) const {
-    const int room = kHalfSharedBytes - ring_at() - tokens * token_pitch(cols);
+  constexpr int stages(int shared_bytes, int staged_tokens, int cols) const {
+    const int room = shared_bytes - ring_at() - staged_tokens * token_pitch(cols);
     return std::min(room / stage.bytes(), kMostStages);
   }
 };
 
 struct MatvecArgs {
   TiledMatrix weights;  ///< of whole slabs
-  Rows x;               ///< aligned; F32, or in the scheme's Operand
+  Rows x;               ///< aligned; in the scheme's Operand, or up to kRawTokens in F32
   const float* norm;    ///< aligned, or null; only with F32 activations
   float eps;
   int tokens;
@@ -160,7 +165,7 @@ struct GemmArgs {
 };
 
 struct HopperKernels {
-  Kernel<MatvecArgs> matvec;
+  std::array<Kernel<MatvecArgs>, kMatvecTokens.size()> matvec;
   std::array<Kernel<GemmArgs>, kGemmShapes.size()> gemm;  ///< null unless has_gemm
 };
 

@@ -1,8 +1,9 @@
-// The product for up to four tokens, where the aim is never to let memory idle.
+// The product for up to 16 tokens, where the aim is never to let memory idle.
 //
-// One block runs on each multiprocessor and takes whole tiles in turn. It fills half of the
-// multiprocessor, so the next kernel's block is already there, with its ring full of weights, when
-// this one ends. One warp copies, most multiply, and two add up their sums and write the outputs.
+// One block runs on each multiprocessor and takes whole tiles in turn. Unless the activations need
+// more, it fills half of the multiprocessor, so the next kernel's block is already there, with its
+// ring full of weights, when this one ends. One warp copies, most multiply, and two add up their
+// sums and write the outputs.
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
@@ -13,27 +14,32 @@
 
 namespace packdot::cuda {
 
-template <SchemeId Id>
+template <SchemeId Id, int Tokens>
 class MatvecBlock {
   using Decode = Decoder<Id>;
   using Plan = MatvecPlan;
-  static constexpr int kWarps = Plan(scheme_of(Id)).warps;
-  static constexpr int kRingAt = Plan(scheme_of(Id)).ring_at();
-  static constexpr int kWarpCols = Plan(scheme_of(Id)).warp_cols;
-  static constexpr int kCols = Plan(scheme_of(Id)).stage.cols;
-  static constexpr int kGroupsAt = Plan(scheme_of(Id)).stage.code_bytes;
-  static constexpr int kSupersAt = Plan(scheme_of(Id)).stage.supers_at();
-  static constexpr int kStageBytes = Plan(scheme_of(Id)).stage.bytes();
+  static constexpr Plan plan() { return {scheme_of(Id), Tokens}; }
+
+  static constexpr bool kTakesF32 = Tokens <= Plan::kRawTokens;
+  /// The four lanes that hold a pair of rows divide the tokens.
+  static constexpr int kOwn = Tokens / 4;
+  static constexpr int kWarps = plan().warps;
+  static constexpr int kRingAt = plan().ring_at();
+  static constexpr int kWarpCols = plan().warp_cols;
+  static constexpr int kCols = plan().stage.cols;
+  static constexpr int kGroupsAt = plan().stage.code_bytes;
+  static constexpr int kSupersAt = plan().stage.supers_at();
+  static constexpr int kStageBytes = plan().stage.bytes();
 
   struct Header {
     StageBarriers ring[Plan::kMostStages];
     StageBarriers sums[Plan::kWriters];
-    float squares[Plan::kTokens][kWarps];
+    float squares[Plan::kRawTokens][kWarps];
   };
   static_assert(sizeof(Header) <= Plan::kSumsAt);
 
  public:
-  static constexpr int kThreads = Plan(scheme_of(Id)).threads();
+  static constexpr int kThreads = plan().threads();
 
   PACKDOT_DEVICE MatvecBlock(const MatvecArgs& args, std::byte* shared)
       : args_(args), shared_(shared), header_(*reinterpret_cast<Header*>(shared)) {}
@@ -67,9 +73,14 @@ class MatvecBlock {
   PACKDOT_DEVICE std::byte* token(int index) const {
     return stage(args_.stages) + index * Plan::token_pitch(args_.weights.cols);
   }
-  /// A warp's sums: for each of 8 pairs of rows and 4 tokens, the lower row and the upper.
-  PACKDOT_DEVICE float2* sums(int writer, int warp) const {
-    return reinterpret_cast<float2*>(shared_ + Plan::kSumsAt) + (writer * kWarps + warp) * kWarp;
+  /// A lane's sums for its token `i`: the lower row and the upper.
+  PACKDOT_DEVICE float2& partial(int writer, int warp, int i) const {
+    auto* all = reinterpret_cast<float2*>(shared_ + Plan::kSumsAt);
+    return all[((writer * kWarps + warp) * kOwn + i) * kWarp + lane()];
+  }
+  static PACKDOT_DEVICE int own_token(int i) {
+    const int t = lane() % 4;
+    return Tokens == 4 ? t % 2 * 2 + t / 2 : i / 2 * 8 + 2 * t + i % 2;
   }
 
   /// Weights depend on no earlier kernel, so this never waits for one.
@@ -155,97 +166,115 @@ class MatvecBlock {
     }
     wait_for_operands(args_.turn);
     for (int m = 0; m < args_.tokens; ++m) {
-      args_.x.type == DType::F32 ? round_token(m) : copy_token(m);
+      kTakesF32&& args_.x.type == DType::F32 ? round_token(m) : copy_token(m);
     }
     commit_copies();
     wait_for_copies<0>();
     __syncwarp();
   }
 
-  /// The MMA has eight columns for the four tokens, so columns 4 to 7 hold the second half of each
-  /// slab. That halves the loads of activations, and gives two independent chains of sums.
+  /// There are always two independent chains of sums. 16 tokens have one for each eight. Fewer have
+  /// one for each half of a slab, and four tokens fill the MMA's columns with both halves at once,
+  /// which saves a load.
   template <int Cols>
-  PACKDOT_DEVICE void multiply(float (&sums)[2][4], const std::byte* stage, int col,
-                               const std::byte* x) const {
+  PACKDOT_DEVICE void multiply(float (&chains)[2][4], const std::byte* stage, int col,
+                               const std::byte* const (&x)[2], int first) const {
     constexpr auto mma = Decode::kUsesF16 ? mma_f16 : mma_bf16;
     TileReader<Id, Cols> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights, col);
+    uint32_t b[2][4];
 #pragma unroll
-    for (int k = 0; k < Cols; k += kSlab) {
-      uint32_t b[4];
-      load_matrices(b, x + 2 * (col + k));
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        uint32_t a[4];
-        tile.read(a, k + 16 * step);
-        mma(sums[step / 2], a, b[step % 2 * 2], b[step % 2 * 2 + 1]);
-      }
+    for (int k = 0; k < Cols; k += 16) {
+      const int half = k / 32 % 2, step = k / 16 % 2 * 2;
+      const int at = 2 * (first + col + k);
+      if (k % (Tokens == 4 ? kSlab : 32) == 0) load_matrices(b[0], x[0] + at);
+      if (k % 32 == 0 && Tokens == 16) load_matrices(b[1], x[1] + at);
+      uint32_t a[4];
+      tile.read(a, k);
+      mma(chains[Tokens == 16 ? 0 : half], a, b[0][step], b[0][step + 1]);
+      if (Tokens == 16) mma(chains[1], a, b[1][step], b[1][step + 1]);
     }
+  }
+
+  /// One row's sum for a lane's token `i`. `at` is 0 for the lower row and 2 for the upper.
+  static PACKDOT_DEVICE float own_sum(const float (&chains)[2][4], int i, int at) {
+    if (Tokens == 16) return chains[i / 2][at + i % 2];
+    if (Tokens == 8) return chains[0][at + i] + chains[1][at + i];
+    const bool first = lane() % 4 < 2;
+    const float other = __shfl_xor_sync(kAllLanes, first ? chains[0][at + 1] : chains[1][at], 2);
+    return (first ? chains[0][at] : chains[1][at + 1]) + other;
   }
 
   PACKDOT_DEVICE void multiply_tiles() const {
     const int cols = args_.weights.cols;
     const int own = warp_ * kWarpCols;
-    const std::byte* x =
-        token(min(lane() % 4, args_.tokens - 1)) + lane() / 4 % 2 * kSlab + lane() / 8 * 16;
+    // Columns with no token of their own repeat the last one, and their sums are dropped.
+    const auto row_of = [&](int m) { return token(min(m, args_.tokens - 1)) + lane() / 8 * 16; };
+    const std::byte* const x[2] = {
+        Tokens == 4 ? row_of(lane() % 4) + lane() / 4 % 2 * kSlab : row_of(lane() % 8),
+        row_of(8 + lane() % 8)};
     stage_tokens();
     RingCursor at, out;
     for (int tile = blockIdx.x; tile < args_.weights.tile_count(); tile += gridDim.x) {
-      float halves[2][4] = {};
+      float chains[2][4] = {};
 #pragma unroll 1
       for (int col = 0; col < cols; col += kCols, at.advance(args_.stages)) {
         header_.ring[at.stage].filled.wait(at.parity);
         if (col + own + kWarpCols <= cols) {
-          multiply<kWarpCols>(halves, stage(at.stage), own, x + 2 * col);
+          multiply<kWarpCols>(chains, stage(at.stage), own, x, col);
         } else if constexpr (kWarpCols > kSlab) {
 #pragma unroll 1
           for (int k = own; col + k < cols; k += kSlab) {
-            multiply<kSlab>(halves, stage(at.stage), k, x + 2 * col);
+            multiply<kSlab>(chains, stage(at.stage), k, x, col);
           }
         }
         header_.ring[at.stage].drained.arrive_as_warp();
       }
-      // Lane t has tokens 2 · (t % 2) and the next, for half t / 2, and ends with one of them
-      // whole.
-      const bool first = lane() % 4 < 2;
-      const auto whole = [&](int i) {
-        const float other = __shfl_xor_sync(kAllLanes, first ? halves[0][i + 1] : halves[1][i], 2);
-        return (first ? halves[0][i] : halves[1][i + 1]) + other;
-      };
-      const float2 own_sums = {whole(0), whole(2)};
       header_.sums[out.stage].drained.wait(out.parity ^ 1);
-      sums(out.stage, warp_)[lane() / 4 * 4 + lane() % 2 * 2 + !first] = own_sums;
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i)
+        partial(out.stage, warp_, i) = {own_sum(chains, i, 0), own_sum(chains, i, 2)};
       header_.sums[out.stage].filled.arrive_as_warp();
       out.advance(Plan::kWriters);
     }
   }
 
-  /// A lane takes one token of one pair of rows. It loads what it needs before the sums are ready.
+  /// Loads what the outputs need before the sums are ready.
   PACKDOT_DEVICE void write_tiles(int writer) const {
     const TiledMatrix& w = args_.weights;
     const Epilogue& e = args_.epilogue;
-    const int m = min(lane() % 4, args_.tokens - 1);
+    const auto for_each_token = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if (own_token(i) < args_.tokens) body(i, own_token(i));
+      }
+    };
     wait_for_operands(args_.turn);
-    float factor = e.token_scales ? e.token_scales[m] : 1.0F;
+    float factors[kOwn];
+    for_each_token([&](int i, int m) { factors[i] = e.token_scales ? e.token_scales[m] : 1.0F; });
     for (int tile = blockIdx.x + writer * gridDim.x, parity = 0; tile < w.tile_count();
          tile += Plan::kWriters * gridDim.x, parity ^= 1) {
       const int lower = tile * 8 + lane() / 4;
-      const bool writes = lower < w.half_rows() && lane() % 4 < args_.tokens;
       const RowPair rows(e, w, lower);
-      const float2 residual =
-          writes && e.residual ? rows.residual(e, m, e.residual.type) : float2{};
+      float2 residuals[kOwn] = {}, totals[kOwn] = {};
+      if (e.residual && lower < w.half_rows()) {
+        for_each_token([&](int i, int m) { residuals[i] = rows.residual(e, m, e.residual.type); });
+      }
 
       header_.sums[writer].filled.wait(parity);
-      float2 total = {};
-      float squares = 0.0F;
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        total += sums(writer, warp)[lane()];
-        if (args_.norm) squares += header_.squares[m][warp];
-      }
+      for (int i = 0; i < kWarps * kOwn; ++i)
+        totals[i % kOwn] += partial(writer, i / kOwn, i % kOwn);
+      if (kTakesF32 && args_.norm) factors[0] = inverse_rms(min(own_token(0), args_.tokens - 1));
       header_.sums[writer].drained.arrive_as_warp();
-      if (args_.norm) factor = rsqrtf(__fdividef(squares, static_cast<float>(w.cols)) + args_.eps);
-      if (writes) rows.store(e, m, total, factor, residual);
+      if (lower >= w.half_rows()) continue;
+      for_each_token([&](int i, int m) { rows.store(e, m, totals[i], factors[i], residuals[i]); });
     }
+  }
+
+  PACKDOT_DEVICE float inverse_rms(int m) const {
+    float squares = 0.0F;
+    for (const float own : header_.squares[m]) squares += own;
+    return rsqrtf(__fdividef(squares, static_cast<float>(args_.weights.cols)) + args_.eps);
   }
 
   const MatvecArgs& args_;
@@ -254,11 +283,11 @@ class MatvecBlock {
   int warp_ = warp_index();
 };
 
-template <SchemeId Id>
-__global__ void __launch_bounds__(MatvecBlock<Id>::kThreads, 2)
+template <SchemeId Id, int Tokens>
+__global__ void __launch_bounds__(MatvecBlock<Id, Tokens>::kThreads, Tokens == 16 ? 1 : 2)
     matvec(const __grid_constant__ MatvecArgs args) {
   extern __shared__ __align__(1024) std::byte shared[];
-  MatvecBlock<Id>(args, held(shared)).run();
+  MatvecBlock<Id, Tokens>(args, held(shared)).run();
 }
 
 }  // namespace packdot::cuda

@@ -11,10 +11,15 @@ template <>
 struct Instances<HopperKernels> {
   template <SchemeId Id>
   static HopperKernels of() {
-    HopperKernels kernels = {make_kernel<MatvecArgs>(matvec<Id>, "matvec")};
+    HopperKernels kernels = {matvecs<Id>(std::make_index_sequence<kMatvecTokens.size()>())};
     if constexpr (has_gemm(Id))
       kernels.gemm = gemms<Id>(std::make_index_sequence<kGemmShapes.size()>());
     return kernels;
+  }
+
+  template <SchemeId Id, size_t... Sizes>
+  static auto matvecs(std::index_sequence<Sizes...>) {
+    return std::array{make_kernel<MatvecArgs>(matvec<Id, kMatvecTokens[Sizes]>, "matvec")...};
   }
 
   template <SchemeId Id, size_t... Shapes>
