@@ -14,15 +14,20 @@ struct MatvecChoice {
   int stages;
 };
 
-std::optional<MatvecChoice> choose_matvec(SchemeId id, const TiledMatrix& weights, int tokens) {
-  // With less on its way, a multiprocessor cannot cover the latency of memory.
-  constexpr int kLeastRingBytes = 40 * 1024;
+std::optional<MatvecChoice> choose_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights,
+                                          int tokens) {
   const size_t index = std::ranges::lower_bound(kMatvecTokens, tokens) - kMatvecTokens.begin();
   if (index == kMatvecTokens.size() || weights.cols % kSlab != 0) return std::nullopt;
   const MatvecPlan plan(scheme_of(id), kMatvecTokens[index]);
+  // A long product needs enough bytes on their way to cover the latency of memory. A short one
+  // gains more by starting beside the kernel before it, which with many tokens only gemm can do.
+  const bool is_long = weights.tile_count() >= 8 * gpu.multiprocessors();
+  const int least_ring_bytes = (is_long ? 40 : 32) * 1024;
   for (const int shared_bytes : {kHalfSharedBytes, kWholeSharedBytes}) {
     const int stages = plan.stages(shared_bytes, tokens, weights.cols);
-    if (stages * plan.stage.bytes() >= kLeastRingBytes) return {{index, shared_bytes, stages}};
+    if (stages > 1 && stages * plan.stage.bytes() >= least_ring_bytes)
+      return {{index, shared_bytes, stages}};
+    if (!is_long && plan.tokens == kMatvecTokens.back()) break;
   }
   return std::nullopt;
 }
@@ -139,13 +144,14 @@ void map_outputs(GemmArgs& args, const GemmShape& shape) {
 bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens) {
   const auto& preferred = gpu.preferred_shape();
   if (!gpu.hopper() || (preferred && preferred->index != PreferredShape::kMatvec)) return false;
-  return choose_matvec(id, weights, tokens).has_value();
+  return choose_matvec(gpu, id, weights, tokens).has_value();
 }
 
 void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn,
                    const Norm& norm) {
   const auto& [weights, x, tokens, epilogue] = product;
-  const auto [index, shared_bytes, stages] = choose_matvec(id, weights, tokens).value();
+  const auto [index, shared_bytes, stages] =
+      choose_matvec(encoder.gpu(), id, weights, tokens).value();
   const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
   encoder.launch(kernels_of<HopperKernels>(id).matvec[index],
                  {.blocks = std::min(weights.tile_count(), encoder.gpu().multiprocessors()),

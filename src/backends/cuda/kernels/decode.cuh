@@ -26,21 +26,21 @@ PACKDOT_DEVICE uint32_t int8_levels(uint32_t bytes) {
   return fma_bf16x2(mask_xor(bytes, 0x007F007F, kPlus), kOnes, mask_xor(bytes, 0x00800080, kMinus));
 }
 
+/// The magnitudes of four levels. Those of the first eight codes are negative.
 constexpr uint32_t nl_table_word(int index) {
   uint32_t word = 0;
-  for (int i = 0; i < 4; ++i) word |= (kNlLevels[4 * index + i] + 128U) << (8 * i);
+  for (int i = 0; i < 4; ++i) word |= (index < 2 ? -1 : 1) * kNlLevels[4 * index + i] << (8 * i);
   return word;
 }
 
 /// 128 plus the levels of two of a word's four pairs, a byte each. A permute indexes eight bytes,
-/// so two look in the halves of the table and a third chooses between them.
+/// and for a selector from 8 on yields their sign, here zero. So one of two lookups always is zero.
 PACKDOT_DEVICE uint32_t look_up_nl(uint32_t word, int half) {
   constexpr uint32_t k0 = nl_table_word(0), k1 = nl_table_word(1);
   constexpr uint32_t k2 = nl_table_word(2), k3 = nl_table_word(3);
-  const uint32_t nibbles = __byte_perm(word, 0, 0x3120);
-  const uint32_t within = (nibbles & 0x77777777) >> (16 * half);
-  const uint32_t which = mask_xor(nibbles >> 1, 0x44444444, 0x32103210) >> (16 * half);
-  return permute(permute(k0, k1, within), permute(k2, k3, within), which);
+  const uint32_t codes = permute(word, 0, half == 0 ? 0x20 : 0x31);
+  return in_register(0x80808080) - permute(in_register(k0), k1, codes) +
+         permute(in_register(k2), k3, codes ^ 0x8888);
 }
 
 /// Bytes 0 and 2, or 1 and 3, as the halves of a word.

@@ -92,7 +92,18 @@ PACKDOT_DEVICE uint32_t mask_xor(uint32_t value, uint32_t mask, uint32_t other) 
   return out;
 }
 
-/// __byte_perm for selectors below 8, without the mask that it would spend on them.
+/// A constant that the compiler cannot see through, and so does not load again for every use.
+PACKDOT_DEVICE uint32_t in_register(uint32_t constant) {
+  uint32_t out;
+  asm("{ .reg .b32 below, above;\n"
+      "mov.u32 below, %%lanemask_lt; mov.u32 above, %%lanemask_gt;\n"
+      "lop3.b32 %0, below, above, %1, 0x6A; }"
+      : "=r"(out)
+      : "r"(constant));
+  return out;
+}
+
+/// __byte_perm, but a selector's top bit asks for the sign of its byte in all eight bits.
 PACKDOT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t out;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selectors));

@@ -40,7 +40,7 @@ class FlashBlock {
     if (threadIdx.x < kStages) {
       for (StageBarriers* ring : {header_.keys, header_.values}) {
         ring[threadIdx.x].filled.init(1);
-        ring[threadIdx.x].drained.init(kWarps);
+        ring[threadIdx.x].drained.init(kWarps * kWarp);
       }
     }
     publish_barriers();
@@ -120,7 +120,7 @@ class FlashBlock {
   PACKDOT_DEVICE void weigh(int stage, int key, float (&shrink)[2]) {
     pin(scores_);
     const int gap[kBoxes] = {header_.gaps[stage][0], header_.gaps[stage][1]};
-    header_.keys[stage].drained.arrive_as_warp();
+    header_.keys[stage].drained.arrive();
     if (__any_sync(kAllLanes, gap[0] + gap[1] > 0 || key + kKeys > q_.seen[0])) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
@@ -171,7 +171,7 @@ class FlashBlock {
       weigh(at.stage, key, shrink);
       wait_for_products<0>();
       pin(sums_);
-      header_.values[last.stage].drained.arrive_as_warp();
+      header_.values[last.stage].drained.arrive();
 #pragma unroll
       for (int i = 0; i < HeadSize / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
       pack_weights();

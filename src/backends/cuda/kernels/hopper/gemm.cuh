@@ -62,7 +62,7 @@ class GemmBlock {
     begin_turn(args_.turn);
     if (threadIdx.x < kStages) {
       barriers(threadIdx.x).filled.init(2);
-      barriers(threadIdx.x).drained.init(GemmShape::kWarps);
+      barriers(threadIdx.x).drained.init(GemmShape::kWarps * kWarp);
     }
     if (threadIdx.x == 0) delivered().init(1);
     publish_barriers();
@@ -191,13 +191,13 @@ class GemmBlock {
         }
         commit_products();
         wait_for_products<1>();
-        if (first == 0 && previous >= 0) barriers(previous).drained.arrive_as_warp();
+        if (first == 0 && previous >= 0) barriers(previous).drained.arrive();
       }
       previous = at.stage;
     }
     wait_for_products<0>();
     pin(sums);
-    barriers(previous).drained.arrive_as_warp();
+    barriers(previous).drained.arrive();
   }
 
   PACKDOT_DEVICE void compute() const {

@@ -31,12 +31,16 @@ class MatvecBlock {
   static constexpr int kSupersAt = plan().stage.supers_at();
   static constexpr int kStageBytes = plan().stage.bytes();
 
+  /// The threads at a hand-over of sums.
+  static constexpr int kMeeting = (kWarps + 1) * kWarp;
+
   struct Header {
     StageBarriers ring[Plan::kMostStages];
-    StageBarriers sums[Plan::kWriters];
+    Barrier taken[Plan::kWriters];  ///< the sums that were handed to each
+    Barrier staged;
     float squares[Plan::kRawTokens][kWarps];
   };
-  static_assert(sizeof(Header) <= Plan::kSumsAt);
+  static_assert(sizeof(Header) <= Plan::kSumsAt && Plan::kWriters == 2);
 
  public:
   static constexpr int kThreads = plan().threads();
@@ -48,12 +52,10 @@ class MatvecBlock {
     begin_turn(args_.turn);
     if (threadIdx.x < args_.stages) {
       header_.ring[threadIdx.x].filled.init(1);
-      header_.ring[threadIdx.x].drained.init(kWarps);
+      header_.ring[threadIdx.x].drained.init(kWarps * kWarp);
     }
-    if (threadIdx.x < Plan::kWriters) {
-      header_.sums[threadIdx.x].filled.init(kWarps);
-      header_.sums[threadIdx.x].drained.init(1);
-    }
+    if (threadIdx.x < Plan::kWriters) header_.taken[threadIdx.x].init(kWarp);
+    if (threadIdx.x == 0) header_.staged.init(1);
     publish_barriers();
     if (warp_ < kWarps) {
       multiply_tiles();
@@ -122,10 +124,15 @@ class MatvecBlock {
     return own / kWarpCols * kCols + warp_ * kWarpCols + own % kWarpCols;
   }
 
-  PACKDOT_DEVICE void copy_token(int m) const {
-    for (int round = 0; staged_col(round) < args_.weights.cols; ++round) {
-      copy_async(token(m) + 2 * staged_col(round), args_.x.row(m) + 2 * staged_col(round), true);
+  /// Blocks start at different tokens, or all would ask the same part of L2 at once.
+  PACKDOT_DEVICE void copy_tokens() const {
+    const int bytes = 2 * args_.weights.cols;
+    if (threadIdx.x == 0) header_.staged.arrive_expecting(args_.tokens * bytes);
+    if (threadIdx.x < args_.tokens) {
+      const int m = (threadIdx.x + blockIdx.x) % args_.tokens;
+      copy_bytes(token(m), args_.x.row(m), bytes, header_.staged);
     }
+    header_.staged.wait(0);
   }
 
   /// The norm's other factor is the same for a whole token, so it waits for the outputs.
@@ -165,12 +172,12 @@ class MatvecBlock {
       if (first < args_.weights.cols) prefetch_to_l2(args_.norm + first);
     }
     wait_for_operands(args_.turn);
-    for (int m = 0; m < args_.tokens; ++m) {
-      kTakesF32&& args_.x.type == DType::F32 ? round_token(m) : copy_token(m);
+    if (kTakesF32 && args_.x.type == DType::F32) {
+      for (int m = 0; m < args_.tokens; ++m) round_token(m);
+      __syncwarp();
+    } else {
+      copy_tokens();
     }
-    commit_copies();
-    wait_for_copies<0>();
-    __syncwarp();
   }
 
   /// There are always two independent chains of sums. 16 tokens have one for each eight. Fewer have
@@ -227,13 +234,13 @@ class MatvecBlock {
             multiply<kSlab>(chains, stage(at.stage), k, x, col);
           }
         }
-        header_.ring[at.stage].drained.arrive_as_warp();
+        header_.ring[at.stage].drained.arrive();
       }
-      header_.sums[out.stage].drained.wait(out.parity ^ 1);
+      header_.taken[out.stage].wait(out.parity ^ 1);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i)
         partial(out.stage, warp_, i) = {own_sum(chains, i, 0), own_sum(chains, i, 2)};
-      header_.sums[out.stage].filled.arrive_as_warp();
+      out.stage == 0 ? arrive_named<kMeeting, 1>() : arrive_named<kMeeting, 2>();
       out.advance(Plan::kWriters);
     }
   }
@@ -251,8 +258,8 @@ class MatvecBlock {
     wait_for_operands(args_.turn);
     float factors[kOwn];
     for_each_token([&](int i, int m) { factors[i] = e.token_scales ? e.token_scales[m] : 1.0F; });
-    for (int tile = blockIdx.x + writer * gridDim.x, parity = 0; tile < w.tile_count();
-         tile += Plan::kWriters * gridDim.x, parity ^= 1) {
+    for (int tile = blockIdx.x + writer * gridDim.x; tile < w.tile_count();
+         tile += Plan::kWriters * gridDim.x) {
       const int lower = tile * 8 + lane() / 4;
       const RowPair rows(e, w, lower);
       float2 residuals[kOwn] = {}, totals[kOwn] = {};
@@ -260,12 +267,12 @@ class MatvecBlock {
         for_each_token([&](int i, int m) { residuals[i] = rows.residual(e, m, e.residual.type); });
       }
 
-      header_.sums[writer].filled.wait(parity);
+      writer == 0 ? sync_named<kMeeting, 1>() : sync_named<kMeeting, 2>();
 #pragma unroll
       for (int i = 0; i < kWarps * kOwn; ++i)
         totals[i % kOwn] += partial(writer, i / kOwn, i % kOwn);
       if (kTakesF32 && args_.norm) factors[0] = inverse_rms(min(own_token(0), args_.tokens - 1));
-      header_.sums[writer].drained.arrive_as_warp();
+      header_.taken[writer].arrive();
       if (lower >= w.half_rows()) continue;
       for_each_token([&](int i, int m) { rows.store(e, m, totals[i], factors[i], residuals[i]); });
     }

@@ -33,10 +33,7 @@ class Barrier {
                  : "memory");
   }
 
-  /// One arrival for all lanes.
-  PACKDOT_DEVICE void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % kWarp != 0) return;
+  PACKDOT_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
@@ -77,6 +74,14 @@ struct RingCursor {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 };
+
+PACKDOT_DEVICE void copy_bytes(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(done.address())
+      : "memory");
+}
 
 /// Copies bytes that are read only once, so they are the first to leave L2.
 PACKDOT_DEVICE void stream_bytes(void* shared, const void* global, int bytes, Barrier& done) {
