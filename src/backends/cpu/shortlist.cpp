@@ -63,13 +63,23 @@ void run(const TopBlocks& op, Worker& worker, Workspace& workspace) {
     const int64_t m = task % op.y.rows;
     const int64_t valid =
         op.valid ? std::clamp<int64_t>(op.valid.row<int32_t>(0)[m], 0, blocks) : blocks;
+    // Pruning now and then raises a floor, below which a block costs one comparison.
+    int64_t count = 0;
+    uint64_t floor = 0;
+    const auto prune = [&] {
+      if (count <= k) return;
+      std::nth_element(ranks, ranks + k, ranks + count, std::greater());
+      floor = ranks[count = k];
+    };
     for (int64_t block = 0; block < valid; ++block) {
       const bool forced = block < op.force_begin || block >= valid - op.force_end;
-      ranks[block] = rank_of(op.scores.row<float>(head * blocks + block)[m], block) |
-                     (forced ? ~uint64_t{0} << 32 : 0);
+      const uint64_t rank = rank_of(op.scores.row<float>(head * blocks + block)[m], block) |
+                            (forced ? ~uint64_t{0} << 32 : 0);
+      if (rank < floor) continue;
+      ranks[count++] = rank;
+      if (count == 2 * k + 16) prune();
     }
-    const int64_t count = std::min(k, valid);
-    std::nth_element(ranks, ranks + count, ranks + valid, std::greater());
+    prune();
     int32_t* const list = op.y.row<int32_t>(m) + head * k;
     for (int64_t i = 0; i < k; ++i) list[i] = i < count ? static_cast<int32_t>(~ranks[i]) : -1;
     std::sort(list, list + count);
