@@ -104,12 +104,17 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
 void map_inputs(GemmArgs& args, SchemeId id, const GemmPlan& plan, const Rows& x) {
   const TiledMatrix& w = args.weights;
   const int element = kPanelBytes / plan.panel_cols;
-  args.x = tensor_map({x.data,
+  const auto map_x = [&](int tokens) -> CUtensorMap {
+    if (tokens == 0) return {};
+    return tensor_map({x.data,
                        x.pitch,
                        element,
                        {round_up(w.cols, 16 / element), args.tokens},
-                       {plan.panel_cols, plan.shape.tokens},
+                       {plan.panel_cols, tokens},
                        true});
+  };
+  args.x[0] = map_x(plan.shape.tokens);
+  args.x[1] = map_x(args.tokens % plan.shape.tokens);
   const auto map_run = [&](int first, int end, int staged) -> CUtensorMap {
     if (first == end) return {};
     return tensor_map({w.tiles + first,

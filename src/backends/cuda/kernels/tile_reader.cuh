@@ -11,8 +11,11 @@ template <SchemeId Id, int Cols>
 class TileReader {
   using Decode = Decoder<Id>;
   static constexpr int kGranule = Decode::kGranule;
-  /// Four lanes hold the same rows, so they can each decode the scales of another granule.
-  static constexpr int kShared = Decode::kGroupBytes == 0 ? 1 : std::clamp(Cols / kGranule, 1, 4);
+  /// Four lanes hold the same rows, so they can each decode the scales of another granule. For just
+  /// two plain scales, the shuffles would cost more than they save.
+  static constexpr bool kShares = Decode::kGroupBytes > 0 &&
+                                  (Cols >= 4 * kGranule || Decode::kSuperGroupBytes > 0);
+  static constexpr int kShared = kShares ? std::min(Cols / kGranule, 4) : 1;
 
  public:
   TileReader() = default;

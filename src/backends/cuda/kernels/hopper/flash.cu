@@ -37,11 +37,9 @@ class FlashBlock {
 
   PACKDOT_DEVICE void run() {
     if (tile_.queries <= 0) return;
-    if (threadIdx.x < kStages) {
-      for (StageBarriers* ring : {header_.keys, header_.values}) {
-        ring[threadIdx.x].filled.init(1);
-        ring[threadIdx.x].drained.init(kWarps * kWarp);
-      }
+    if (threadIdx.x == 0) {
+      for (StageBarriers& stage : header_.keys) stage.init(1, kWarps);
+      for (StageBarriers& stage : header_.values) stage.init(1, kWarps);
     }
     publish_barriers();
     if (warp_ >= kWarps) {

@@ -60,11 +60,10 @@ class GemmBlock {
 
   PACKDOT_DEVICE void run() {
     begin_turn(args_.turn);
-    if (threadIdx.x < kStages) {
-      barriers(threadIdx.x).filled.init(2);
-      barriers(threadIdx.x).drained.init(GemmShape::kWarps * kWarp);
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < kStages; ++stage) barriers(stage).init(2, GemmShape::kWarps);
+      delivered().init(1);
     }
-    if (threadIdx.x == 0) delivered().init(1);
     publish_barriers();
     if (warp_ >= GemmShape::kWarps) {
       if constexpr (kResident == 1) release_registers<24>();
@@ -113,14 +112,13 @@ class GemmBlock {
   }
 
   template <class Copy>
-  PACKDOT_DEVICE void fill_stages(int bytes, Copy copy) const {
+  PACKDOT_DEVICE void fill_stages(Copy copy) const {
     RingCursor at;
     for_each_job([&](const GemmJob& job) {
 #pragma unroll 1
       for (int col = first_col_; col < end_col_; col += kCols, at.advance(kStages)) {
         auto& [filled, drained] = barriers(at.stage);
         drained.wait(at.parity ^ 1);
-        filled.arrive_expecting(bytes);
         copy(job, col, at.stage, filled);
       }
     });
@@ -129,7 +127,8 @@ class GemmBlock {
   /// Weights depend on no earlier kernel, so this never waits for one.
   PACKDOT_DEVICE void copy_weights() const {
     const int bytes = kTiles * (kCodeBytes + group_bytes() + kSuperBytes);
-    fill_stages(bytes, [&](const GemmJob& job, int col, int stage, Barrier& filled) {
+    fill_stages([&](const GemmJob& job, int col, int stage, Barrier& filled) {
+      filled.arrive_expecting(bytes);
       const auto copy = [&](int to, const CUtensorMap& run, int index, int each) {
         if (each == 0) return;
         copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, filled);
@@ -141,12 +140,14 @@ class GemmBlock {
   }
 
   PACKDOT_DEVICE void copy_tokens() const {
-    prefetch_map(args_.x);
+    prefetch_map(args_.x[args_.tokens < kTokens]);
     wait_for_operands(args_.turn);
-    fill_stages(kTokenBytes, [&](const GemmJob& job, int col, int stage, Barrier& filled) {
+    fill_stages([&](const GemmJob& job, int col, int stage, Barrier& filled) {
+      const int tokens = min(args_.tokens - job.first_token, kTokens);
+      filled.arrive_expecting(tokens * (kTokenBytes / kTokens));
 #pragma unroll
       for (int panel = 0; panel < kCols / kPanelCols; ++panel) {
-        copy_box(staged_tokens(stage) + panel * kTokens * kPanelBytes, args_.x,
+        copy_box(staged_tokens(stage) + panel * kTokens * kPanelBytes, args_.x[tokens < kTokens],
                  col + panel * kPanelCols, job.first_token, filled);
       }
     });

@@ -149,7 +149,9 @@ struct GemmPlan {
 };
 
 struct GemmArgs {
-  CUtensorMap x;      ///< [tokens, cols] in the scheme's operand
+  /// [tokens, cols] in the scheme's operand, in boxes of a block's tokens and of the last block's.
+  /// The copy engine is slow to fill rows with zeros, and nobody reads their sums.
+  CUtensorMap x[2];
   CUtensorMap codes;  ///< these three are [tiles, the bytes of that run / 8]
   CUtensorMap groups;
   CUtensorMap supers;

@@ -50,12 +50,11 @@ class MatvecBlock {
 
   PACKDOT_DEVICE void run() {
     begin_turn(args_.turn);
-    if (threadIdx.x < args_.stages) {
-      header_.ring[threadIdx.x].filled.init(1);
-      header_.ring[threadIdx.x].drained.init(kWarps * kWarp);
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < args_.stages; ++stage) header_.ring[stage].init(1, kWarps);
+      for (Barrier& taken : header_.taken) taken.init(kWarp);
+      header_.staged.init(1);
     }
-    if (threadIdx.x < Plan::kWriters) header_.taken[threadIdx.x].init(kWarp);
-    if (threadIdx.x == 0) header_.staged.init(1);
     publish_barriers();
     if (warp_ < kWarps) {
       multiply_tiles();

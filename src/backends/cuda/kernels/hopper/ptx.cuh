@@ -63,6 +63,11 @@ PACKDOT_DEVICE void publish_barriers() {
 struct StageBarriers {
   Barrier filled;
   Barrier drained;
+
+  PACKDOT_DEVICE void init(int copying_threads, int reading_warps) {
+    filled.init(copying_threads);
+    drained.init(reading_warps * kWarp);
+  }
 };
 
 /// A place in a ring, which producers and consumers each keep for themselves.
