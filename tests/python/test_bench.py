@@ -1,9 +1,11 @@
-"""`packdot bench`, `packdot synthesize` and bench/compare.py."""
+"""`packdot bench`, `packdot synthesize`, bench/compare.py and bench/gpu.py."""
 
+import importlib
 import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -43,6 +45,14 @@ def test_linear_refuses_before_it_measures(packdot):
     assert "'q9'" in packdot.refusal(*LINEAR, "--type", "q4_0,q9")
     assert "multiple of 256" in packdot.refusal("bench", "linear", "--type", "f16,q4_k", "-k", 96)
     assert "'i8'" in packdot.refusal(*LINEAR, "--type", "q4_0", "--input", "i8", status=2)
+
+
+@pytest.mark.parametrize(("flags", "keys"), [((), 60.5), (("--no-mask",), 64)])
+def test_attention_counts_the_keys_that_queries_see(packdot, flags, keys):
+    shape = ("bench", "attention", "--length", 64, "--heads", 2, "--kv-heads", 1, "-r", 1)
+    (row,) = objects(packdot(*shape, "--queries", 8, *flags, "--json"))
+    assert row["tflops"] * row["microseconds"] == pytest.approx(4e-6 * keys * 8 * 2 * 128)
+    assert "exceeds --length 64" in packdot.refusal(*shape, "--queries", 65, status=2)
 
 
 def test_memory_reports_a_read_rate(packdot):
@@ -114,3 +124,20 @@ def test_compare_shows_the_second_peer_at_its_best(packdot, synthetic, tmp_path,
     assert float(ratio) == pytest.approx(float(ours.replace(",", "")) / 2, abs=0.04)
     assert float(bandwidth) > 0
     assert share.endswith("%")
+
+
+def test_gpu_script_names_a_missing_device(packdot, tmp_path):
+    command = [sys.executable, COMPARE.with_name("gpu.py"), fake_peer(tmp_path / "peer", "1")]
+    flags = ["--packdot", packdot.path, "--device", "cuda:99"]
+    result = subprocess.run([*command, *flags], capture_output=True, encoding="utf-8", timeout=60)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "cuda" in result.stderr.splitlines()[-1]
+
+
+def test_gpu_plot_spans_its_axes(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(COMPARE.parent)
+    gpu = importlib.import_module("gpu")
+    gpu.svg.write(tmp_path / "plot.svg", gpu.plot({"a < b": {1: 10, 64: 100, 4096: 999}}))
+    *_, curve, label = ElementTree.parse(tmp_path / "plot.svg").getroot()
+    assert curve.get("d").startswith("M60 320 335 175 610 30M")
+    assert label.text == "a < b"
