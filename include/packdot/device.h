@@ -83,6 +83,11 @@ class Device {
 
   /// Uninitialised and contiguous.
   Buffer allocate(DType type, int64_t rows, int64_t cols) const;
+  /// The same, but it may take only addresses, which suits a pool that is seldom full. Nothing may
+  /// read or write a row before `commit` has been called for it.
+  Buffer reserve(DType type, int64_t rows, int64_t cols) const;
+  /// Gives memory to a view of a buffer, unless it has some already. Throws if there is too little.
+  void commit(const Tensor& view) const;
   /// Copies between host bytes and the whole of a contiguous tensor.
   void upload(const Tensor& to, std::span<const std::byte> from) const;
   void download(const Tensor& from, std::span<std::byte> to) const;

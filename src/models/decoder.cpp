@@ -149,7 +149,8 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   choices_ = device.allocate(DType::I32, 1, predictions);
   candidates_ = floats(1, 2 * kMostCandidates);
   // The largest prefill and decode passes nearly always settle the workspace's size.
-  programs_.reserve(ops_for({.rows = capacity_, .gather = true, .greedy = true}));
+  programs_.reserve(
+      ops_for({.rows = capacity_, .gather = true, .greedy = true, .fills = pool_->compresses()}));
   const PassSize decode = {sequences, sequences, sequences};
   programs_.reserve(ops_for({.rows = decode, .greedy = true, .step = is_step(decode)}));
 }
@@ -201,23 +202,30 @@ Token Decoder::sample(const Tensor& logits, Sampler& sampler) const {
 
 std::vector<std::string> Decoder::attention_kernels() const {
   std::vector<std::string> kernels;
-  for (const Op& op : ops_for({.rows = {1, 1, 1}})) {
-    if (!std::holds_alternative<Attention>(op)) continue;
+  const PassSize one = {1, 1, 1};
+  for (Op& op : ops_for({.rows = one, .step = is_step(one)})) {
+    auto* attention = std::get_if<Attention>(&op);
+    if (attention == nullptr) continue;
+    const std::string with_step = device_.describe(op);
+    attention->step.reset();
     std::string kernel = device_.describe(op);
+    if (!with_step.ends_with(kernel)) kernel = with_step;  // the step has a kernel of its own
     if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(std::move(kernel));
   }
   return kernels;
 }
 
-bool Decoder::is_step(const PassSize& size) const {
+bool Decoder::is_step(const PassSize& size, bool fills) const {
   // Compressing and choosing pages come between the append and the attention.
-  if (pool_->compresses() || pool_->indexes()) return false;
+  if (fills || selected_.tensor() || pool_->indexes()) return false;
   return size.tokens == size.sequences && size.predictions > 0;
 }
 
 int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   PassSize size = {.sequences = std::ssize(pieces)};
+  bool fills = false;
   for (const Piece& piece : pieces) {
+    fills |= pool_->compresses() && piece.pages->tokens() % kPageTokens < std::ssize(piece.tokens);
     size.tokens += std::ssize(piece.tokens);
     size.predictions += piece.predictions;
   }
@@ -225,11 +233,13 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
     return std::min(device_.batch_bucket(size.*count), capacity_.*count);
   };
   const int64_t sequences = padded(&PassSize::sequences);
-  const Plan plan = {.rows = {is_step(size) ? sequences : padded(&PassSize::tokens), sequences,
+  const bool step = is_step(size, fills);
+  const Plan plan = {.rows = {step ? sequences : padded(&PassSize::tokens), sequences,
                               padded(&PassSize::predictions)},
                      .gather = size.predictions != size.tokens,
                      .greedy = greedy && size.predictions > 0,
-                     .step = is_step(size)};
+                     .step = step,
+                     .fills = fills};
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
   upload_indices(pieces, plan.rows);
   program.run();
@@ -376,7 +386,7 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
                               .k_norm = {layer.k_norm, s.norm_eps}},
                              {k, v, indices.slots, cache}};
     if (!plan.step) ops.insert(ops.end(), {step.rope, step.append});
-    if (packed.keys) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
+    if (plan.fills) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
     if (query_codes_.tensor()) {
       ops.emplace_back(IndexAppend{k, indices.index_slots, pool_->index(i), kIndexFormat});
     }

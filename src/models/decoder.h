@@ -58,14 +58,15 @@ class Decoder {
     PassSize rows;        ///< padded to the device's buckets
     bool gather = false;  ///< the predicted rows are not simply the first ones
     bool greedy = false;
-    bool step = false;  ///< the attention takes a DecodeStep
+    bool step = false;   ///< the attention takes a DecodeStep
+    bool fills = false;  ///< a page fills, and is compressed
 
     bool operator==(const Plan&) const = default;
   };
   struct Indices;
 
   Token sample(const Tensor& logits, Sampler& sampler) const;
-  bool is_step(const PassSize& size) const;
+  bool is_step(const PassSize& size, bool fills = false) const;
   /// Returns the number of predictions.
   int64_t launch(std::span<const Piece> pieces, bool greedy);
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);

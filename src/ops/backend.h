@@ -51,6 +51,9 @@ class Backend {
 
   /// The result is a Tensor::memory, and stays valid even if the back end is destroyed first.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// A host commits memory by itself, as it is touched.
+  virtual std::shared_ptr<void> reserve(size_t bytes) { return allocate(bytes); }
+  virtual void commit(const Tensor& /*view*/) {}
   /// The host bytes may be reused as soon as this returns.
   virtual void upload(const Tensor& to, std::span<const std::byte> from) = 0;
   virtual void download(const Tensor& from, std::span<std::byte> to) = 0;

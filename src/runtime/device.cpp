@@ -69,6 +69,19 @@ void check_workspace(std::string_view call, const Tensor& workspace, size_t need
         start, kAlignment);
 }
 
+size_t bytes_for(std::string_view call, DType type, int64_t rows, int64_t cols) {
+  constexpr int64_t kMaxElements = std::numeric_limits<int64_t>::max() / 8;
+  check(rows >= 0 && cols >= 0 && (rows == 0 || cols <= kMaxElements / rows),
+        "{}: [{}, {}] is not a possible shape", call, rows, cols);
+  // An empty tensor still gets an address, so that it does not read as absent.
+  return std::max<int64_t>(rows * cols * size_of(type), 1);
+}
+
+Buffer buffer_of(std::shared_ptr<void> memory, DType type, int64_t rows, int64_t cols) {
+  const Tensor tensor{memory.get(), type, rows, cols};
+  return {std::move(memory), tensor};
+}
+
 void check_copy(std::string_view call, const Tensor& tensor, size_t host_bytes) {
   check(tensor || host_bytes == 0, "{}: the tensor is missing", call);
   check(is_contiguous(tensor),
@@ -98,13 +111,17 @@ Device Device::open(std::string_view name, const DeviceOptions& options) {
 DeviceInfo Device::info() const { return state_->backend->info(); }
 
 Buffer Device::allocate(DType type, int64_t rows, int64_t cols) const {
-  constexpr int64_t kMaxElements = std::numeric_limits<int64_t>::max() / 8;
-  check(rows >= 0 && cols >= 0 && (rows == 0 || cols <= kMaxElements / rows),
-        "allocate: [{}, {}] is not a possible shape", rows, cols);
-  // An empty tensor still gets an address, so that it does not read as absent.
-  auto memory = state_->backend->allocate(std::max<int64_t>(rows * cols * size_of(type), 1));
-  const Tensor tensor{memory.get(), type, rows, cols};
-  return {std::move(memory), tensor};
+  return buffer_of(state_->backend->allocate(bytes_for("allocate", type, rows, cols)), type, rows,
+                   cols);
+}
+
+Buffer Device::reserve(DType type, int64_t rows, int64_t cols) const {
+  return buffer_of(state_->backend->reserve(bytes_for("reserve", type, rows, cols)), type, rows,
+                   cols);
+}
+
+void Device::commit(const Tensor& view) const {
+  if (view && view.rows > 0 && view.cols > 0) state_->backend->commit(view);
 }
 
 void Device::upload(const Tensor& to, std::span<const std::byte> from) const {

@@ -1,6 +1,7 @@
 #include "runtime/page_pool.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <numeric>
 
@@ -9,6 +10,8 @@
 
 namespace packdot {
 namespace {
+
+constexpr int64_t kLeastSpare = 16;
 
 LayerFormats formats_of(const KvOptions& options, int layer) {
   const auto found = std::ranges::find(options.layers, layer, &LayerFormats::layer);
@@ -88,7 +91,8 @@ void PageNumbers::release(int32_t& page) noexcept {
 }
 
 PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions& options)
-    : shape_(shape),
+    : device_(device),
+      shape_(shape),
       window_pages_(whole_pages(options.window, shape)),
       sink_pages_(whole_pages(options.sink, shape)) {
   const int64_t pages = shape.pages * shape.sequences;
@@ -120,20 +124,20 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
       std::min(pages, (resting_pages() + filling) * shape.sequences + passing);
   try {
     exact_memory_ =
-        device.allocate(DType::F16, 2 * exact_pages * page_rows * shape.layers, shape.head_size);
+        device.reserve(DType::F16, 2 * exact_pages * page_rows * shape.layers, shape.head_size);
     for (PackedLayer& layer : packed_memory_) {
       // A head's keys and values lie together, in the order in which attention reads them.
       const int64_t keys = bytes(layer.pages.key_format);
       const int64_t values = bytes(layer.pages.value_format);
-      layer.memory = device.allocate(DType::U8, pages * shape.kv_heads, keys + values);
+      layer.memory = device.reserve(DType::U8, pages * shape.kv_heads, keys + values);
       layer.pages.keys = layer.memory.tensor().slice_cols(0, keys);
       layer.pages.values = layer.memory.tensor().slice_cols(keys, values);
-      if (bounds > 0) layer.bounds = device.allocate(DType::F16, pages * shape.kv_heads, bounds);
+      if (bounds > 0) layer.bounds = device.reserve(DType::F16, pages * shape.kv_heads, bounds);
       layer.pages.bounds = layer.bounds;
     }
     if (indexes()) {
-      index_codes_ = device.allocate(DType::U8, blocks * index_rows, kIndexBytes);
-      index_scales_ = device.allocate(DType::U8, blocks * index_rows, kIndexScales);
+      index_codes_ = device.reserve(DType::U8, blocks * index_rows, kIndexBytes);
+      index_scales_ = device.reserve(DType::U8, blocks * index_rows, kIndexScales);
     }
   } catch (const Error& error) {
     fail("a KV cache of {} tokens, at {} bytes each, does not fit; use a shorter context ({})",
@@ -142,6 +146,42 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
   exact_ = PageNumbers(exact_pages);
   packed_ = PageNumbers(compresses() ? pages : 0);
   index_ = PageNumbers(blocks);
+  list_arrays();
+}
+
+void PagePool::list_arrays() {
+  const auto add = [](Backing& backing, std::initializer_list<Tensor> arrays) {
+    std::ranges::copy_if(arrays, std::back_inserter(backing.arrays),
+                         [](const Tensor& array) { return static_cast<bool>(array); });
+  };
+  for (int layer = 0; layer < shape_.layers; ++layer) {
+    add(exact_backing_, {exact(layer).keys, exact(layer).values});
+    if (indexes()) add(index_backing_, {index(layer).keys.codes, index(layer).keys.scales});
+  }
+  for (const PackedLayer& layer : packed_memory_)
+    add(packed_backing_, {layer.memory, layer.bounds});
+}
+
+void PagePool::commit(std::span<const int32_t> pages, const PageNumbers& numbers,
+                      Backing& backing) const {
+  const int64_t needed = pages.empty() ? 0 : std::ranges::max(pages) + 1;
+  if (needed <= backing.pages) return;
+  // A step costs driver calls for every array, so it takes some pages in advance if they fit.
+  const int64_t ample = std::min(needed + std::max(needed / 2, kLeastSpare), numbers.count());
+  std::string cause;
+  for (const int64_t count : {ample, needed}) {
+    try {
+      for (const Tensor& array : backing.arrays) {
+        device_.commit(array.slice_rows(0, array.rows / numbers.count() * count));
+      }
+      backing.pages = count;
+      return;
+    } catch (const Error& error) {
+      cause = error.what();
+    }
+  }
+  fail("the KV cache cannot grow to {} bytes; use a shorter context or a smaller format ({})",
+       bytes_in_use(), cause);
 }
 
 KvPages PagePool::exact(int layer) const {
@@ -224,6 +264,12 @@ void PageList::grow(int64_t count) {
       index_.push_back(-1);
       index_.back() = pool_->index_.take();
     }
+    const auto added = [&](std::span<const int32_t> list, int64_t page_tokens) {
+      return list.subspan(std::min<size_t>(tokens_ / page_tokens, list.size()));
+    };
+    pool_->commit(added(exact_, kPageTokens), pool_->exact_, pool_->exact_backing_);
+    pool_->commit(added(packed_, kPageTokens), pool_->packed_, pool_->packed_backing_);
+    pool_->commit(added(index_, kBlockTokens), pool_->index_, pool_->index_backing_);
   } catch (...) {
     truncate(tokens_);
     throw;

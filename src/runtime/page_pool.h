@@ -45,8 +45,7 @@ class PageNumbers {
 
  private:
   std::vector<int32_t> holders_;
-  /// Taken from the back, so that pages that were touched before are used again first. Host memory
-  /// is committed when it is first touched, so the pool grows with its use.
+  /// Taken from the back, so that pages that have memory are used again before the pool grows.
   std::vector<int32_t> free_;
 };
 
@@ -85,12 +84,22 @@ class PagePool {
     Buffer bounds;
   };
 
+  /// The arrays whose rows are divided among one kind of page.
+  struct Backing {
+    std::vector<Tensor> arrays;
+    int64_t pages = 0;  ///< that have memory
+  };
+
+  void list_arrays();
+  /// Gives memory to these pages, of which -1 stands for none, and to all that have lower numbers.
+  void commit(std::span<const int32_t> pages, const PageNumbers& numbers, Backing& backing) const;
   /// The most full pages of one sequence that stay exact between passes.
   int64_t resting_pages() const;
   /// How many of a sequence's first `tokens` a fork can share: whole pages of every kind.
   int64_t shareable(int64_t tokens) const;
   size_t bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t index_pages) const;
 
+  Device device_;
   PoolShape shape_;
   int window_pages_;
   int sink_pages_;
@@ -103,6 +112,9 @@ class PagePool {
   PageNumbers exact_;
   PageNumbers packed_;
   PageNumbers index_;
+  Backing exact_backing_;
+  Backing packed_backing_;
+  Backing index_backing_;
   int lists_ = 0;
 };
 

@@ -33,7 +33,7 @@ double deviation(std::span<const float> a, std::span<const float> b) {
   return std::sqrt(sum / static_cast<double>(a.size()));
 }
 
-class KvCache : public OnDevicesWithPackedPages {
+class KvCache : public OnEveryDevice {
  protected:
   LanguageModel model_with(const KvOptions& kv, int batch_tokens = 512) const {
     return {checkpoint_, device(), {.sequences = 2, .batch_tokens = batch_tokens, .kv = kv}};

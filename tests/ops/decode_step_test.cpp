@@ -34,8 +34,8 @@ class Step {
     slots_ = Array::of(I32, 1, rows, [&](int64_t, int64_t s) {
       const int last = test.sequences[s].length - 1;
       if (last < 0) return -1.0;
-      return batch_.table.at(s, last / test.page_tokens) * test.page_tokens +
-             last % test.page_tokens;
+      const double page = batch_.table.at(s, last / test.page_tokens);
+      return page < 0 ? -1.0 : page * test.page_tokens + last % test.page_tokens;
     });
   }
 
@@ -108,6 +108,24 @@ TEST_P(DecodeStepOp, IsItsThreeOps) {
       SCOPED_TRACE(fmt::format("{} heads, {} sequences", test.heads, sequences.size()));
       test.sequences = sequences;
       test.lse = false;
+      ++turn;
+      const RopePairing pairing = turn % 3 == 0 ? RopePairing::Adjacent : RopePairing::Halves;
+      Step(test, pairing, turn % 5 < 3).expect_on(device());
+    }
+  }
+}
+
+TEST_P(DecodeStepOp, OnCompressedPagesAndLongCaches) {
+  const std::vector<AttentionCase> cases = {
+      {.heads = 8, .size = 128, .key_format = "affine4:g64:per-channel", .value_format = "turbo3"},
+      {.heads = 3, .kv_heads = 1, .key_format = "turbo3", .exact_pages = 2},
+      {.heads = 2, .size = 200, .page_tokens = 16, .key_format = "affine3"},
+      {.heads = 4, .kv_heads = 1, .size = 128, .table_pages = 100}};
+  int turn = 0;
+  for (AttentionCase test : cases) {
+    for (const auto& sequences :
+         {std::vector<Span>{{1, 1500}}, {{1, 1}, {1, 0}, {1, 64}, {1, 129}}}) {
+      test.sequences = sequences;
       ++turn;
       const RopePairing pairing = turn % 3 == 0 ? RopePairing::Adjacent : RopePairing::Halves;
       Step(test, pairing, turn % 5 < 3).expect_on(device());

@@ -108,7 +108,7 @@ class Scoring {
   Array q_codes_, q_scales_, k_codes_, k_scales_;
 };
 
-class IndexerOp : public OnDevicesWithPackedPages {
+class IndexerOp : public OnDevicesWithAnIndexer {
  protected:
   void expect_scores(const ScoresCase& test) const {
     for (const IndexFormat& format : kFormats) {

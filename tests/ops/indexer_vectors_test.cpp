@@ -14,7 +14,7 @@ namespace {
 
 using enum DType;
 
-class indexer_vectors : public OnDevicesWithPackedPages {
+class indexer_vectors : public OnDevicesWithAnIndexer {
  protected:
   void for_each_file(VectorFile::Types types, const std::function<void()>& test) {
     for (const VectorFile& file :

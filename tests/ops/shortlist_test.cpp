@@ -13,7 +13,7 @@ using enum DType;
 using enum Placing;
 using Ops = std::vector<Op>;
 
-PACKDOT_DEVICE_SUITE_OF(ShortlistOp, OnDevicesWithPackedPages);
+PACKDOT_DEVICE_SUITE(ShortlistOp);
 
 TEST_P(ShortlistOp, RelevanceByHand) {
   Stage stage(device());

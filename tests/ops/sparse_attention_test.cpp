@@ -9,7 +9,7 @@ namespace {
 using enum DType;
 using enum KvCoding;
 
-PACKDOT_DEVICE_SUITE_OF(SparseAttentionOp, OnDevicesWithPackedPages);
+PACKDOT_DEVICE_SUITE_OF(SparseAttentionOp, OnDevicesWithAnIndexer);
 
 TEST_P(SparseAttentionOp, EveryCoding) {
   for (const auto& [coding, type, size] : {std::tuple(Float, BF16, 64),

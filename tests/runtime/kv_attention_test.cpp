@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "formats/kv_pages.h"
-#include "runtime/kv_devices.h"
+#include "support/devices.h"
 #include "support/refusal.h"
 
 namespace packdot {
@@ -39,7 +39,7 @@ AttentionResult expected(std::span<const float> queries, const HeadPages& head) 
   return result;
 }
 
-class kv_attention : public OnEveryPageDevice {
+class kv_attention : public OnEveryDevice {
  protected:
   void append(HeadPages& head, std::string_view keys, std::string_view values, int tokens,
               int count = 1) {

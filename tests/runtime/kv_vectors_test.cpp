@@ -2,12 +2,12 @@
 #include "formats/kv_pages.h"
 #include "formats/kv_vector_file.h"
 #include "packdot/kv_attention.h"
-#include "runtime/kv_devices.h"
+#include "support/devices.h"
 
 namespace packdot {
 namespace {
 
-class kv_attention_vectors : public OnEveryPageDevice {};
+class kv_attention_vectors : public OnEveryDevice {};
 INSTANTIATE_TEST_SUITE_P(, kv_attention_vectors, testing::ValuesIn(list_devices()), device_name);
 
 struct Case {

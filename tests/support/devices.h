@@ -39,11 +39,11 @@ class OnEveryDevice : public DeviceTest, public testing::WithParamInterface<Devi
   void SetUp() override { open(GetParam()); }
 };
 
-/// For compressed and selected KV pages, and the indexer.
-class OnDevicesWithPackedPages : public OnEveryDevice {
+/// For the indexer, and the caches and batches that come with it.
+class OnDevicesWithAnIndexer : public OnEveryDevice {
  protected:
   void SetUp() override {
-    if (GetParam().name.starts_with("cuda")) GTEST_SKIP() << "cuda does not read compressed pages";
+    if (GetParam().name.starts_with("cuda")) GTEST_SKIP() << "cuda has no indexer";
     OnEveryDevice::SetUp();
   }
 };

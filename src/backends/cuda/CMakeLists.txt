@@ -28,11 +28,13 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp linear.cpp repack.cpp
-          rope.cpp select.cpp hopper/attention.cpp hopper/linear.cpp hopper/tensor_map.cpp
-          kernels/attention.cu kernels/elementwise.cu kernels/rope.cu kernels/select.cu
-          ${portable_units}
+  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp linear.cpp page_sources.cpp pages.cpp
+          repack.cpp reservations.cpp rope.cpp select.cpp splits.cpp token_attention.cpp
+          hopper/attention.cpp hopper/linear.cpp hopper/tensor_map.cpp
+          kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/pages.cu
+          kernels/rope.cu kernels/select.cu kernels/token_attention.cu ${portable_units}
   USES packdot_hopper_kernels)
+set_source_files_properties(kernels/compress.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 
 foreach(target packdot_cuda packdot_hopper_kernels)
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)

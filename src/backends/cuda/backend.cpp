@@ -5,8 +5,9 @@
 #include <type_traits>
 
 #include "backends/cuda/encoder.h"
-#include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/repack.h"
+#include "backends/cuda/reservations.h"
+#include "backends/cuda/token_attention.h"
 #include "core/check.h"
 #include "ops/op.h"
 
@@ -108,6 +109,8 @@ class CudaBackend final : public Backend {
   DeviceInfo info() const override { return info_; }
 
   std::shared_ptr<void> allocate(size_t bytes) override { return gpu_.allocate(bytes); }
+  std::shared_ptr<void> reserve(size_t bytes) override { return reservations_.reserve(bytes); }
+  void commit(const Tensor& view) override { reservations_.commit(view); }
   void upload(const Tensor& to, std::span<const std::byte> from) override {
     gpu_.upload(to.row(0), from);
   }
@@ -120,7 +123,7 @@ class CudaBackend final : public Backend {
     return std::make_unique<TiledWeights>(gpu_, source, threads_);
   }
 
-  bool fuses_step(const Attention& op) const override { return suits_step(gpu_, op); }
+  bool fuses_step(const Attention& op) const override { return is_fusable_step(op); }
 
   size_t workspace_bytes(const Op& op) const override { return dry_run(op).workspace_bytes(); }
   std::string describe(const Op& op) const override { return dry_run(op).description(); }
@@ -153,6 +156,7 @@ class CudaBackend final : public Backend {
 
   DeviceInfo info_;
   Gpu gpu_;
+  Reservations reservations_{gpu_};
   int threads_;
 };
 

@@ -64,5 +64,9 @@ void encode(Encoder& encoder, const TopBlocks& op);
 void encode(Encoder& encoder, const QkNormRope& op);
 void encode(Encoder& encoder, const KvAppend& op);
 void encode(Encoder& encoder, const Attention& op);
+void encode(Encoder& encoder, const KvCompress& op);
+void encode(Encoder& encoder, const PageRelevance& op);
+void encode(Encoder& encoder, const ScorePages& op);
+void encode(Encoder& encoder, const MixPages& op);
 
 }  // namespace packdot::cuda

@@ -43,6 +43,14 @@ void check_cuda(cudaError_t status, std::string_view doing) {
   fail("cuda: {} while {}", cudaGetErrorString(status), doing);
 }
 
+void finish_work(int index) {
+  int previous = index;
+  cudaGetDevice(&previous);
+  cudaSetDevice(index);
+  cudaDeviceSynchronize();
+  cudaSetDevice(previous);
+}
+
 DeviceScope::DeviceScope(int index) : index_(index) {
   check_cuda(cudaGetDevice(&previous_), "finding the current device");
   if (previous_ != index) check_cuda(cudaSetDevice(index), "selecting the device");
@@ -91,13 +99,9 @@ std::shared_ptr<void> Gpu::allocate_tightly(size_t bytes) const {
   check_cuda(cudaMallocAsync(&memory, bytes, stream_),
              fmt::format("allocating {} bytes on the device", bytes));
   return {memory, [index = index_](void* pooled) {
-            int previous = index;
-            cudaGetDevice(&previous);
-            cudaSetDevice(index);
-            cudaDeviceSynchronize();  // for a pool's memory, cudaFree does not wait for kernels
+            finish_work(index);  // for a pool's memory, cudaFree does not wait for kernels
             cudaFree(pooled);
-            cudaDeviceSynchronize();  // only now does the pool give it back
-            cudaSetDevice(previous);
+            finish_work(index);  // only now does the pool give it back
           }};
 }
 

@@ -17,6 +17,9 @@ namespace packdot::cuda {
 /// Throws if a runtime call failed while `doing` something.
 void check_cuda(cudaError_t status, std::string_view doing);
 
+/// Waits for every stream of a device, before memory that they may use is given up. Never throws.
+void finish_work(int index);
+
 /// Makes a device current, and restores the caller's afterwards.
 class DeviceScope {
  public:

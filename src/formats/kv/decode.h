@@ -11,7 +11,7 @@
 namespace packdot::kv {
 
 /// Code `index` of the little-endian bit string at `words`.
-inline uint32_t code_at(const std::byte* words, int bits, int index) {
+constexpr uint32_t code_at(const std::byte* words, int bits, int index) {
   const int first = index * bits;
   auto window = std::to_integer<uint32_t>(words[first / 8]);
   if (first % 8 + bits > 8) window |= std::to_integer<uint32_t>(words[first / 8 + 1]) << 8;

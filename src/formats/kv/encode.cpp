@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "formats/kv/bit_packing.h"
+#include "formats/kv/constants.h"
 #include "formats/kv/encoders.h"
 #include "formats/quantizers.h"
 
@@ -56,7 +57,7 @@ std::vector<float> stored_matrix(const PageLayout& layout, std::span<const float
     } else {
       std::copy_n(&values[row * cols], cols, stored);
     }
-    for (size_t col = 0; col < cols; ++col) stored[col] = bounded(stored[col], 0x1p40F);
+    for (size_t col = 0; col < cols; ++col) stored[col] = bounded(stored[col], kLargestInput);
   }
   return matrix;
 }

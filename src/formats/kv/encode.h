@@ -3,14 +3,15 @@
 #include <cstddef>
 #include <span>
 
+#include "formats/kv/constants.h"
 #include "formats/kv/layout.h"
 
 namespace packdot::kv {
 
 /// The choices that change a page's numbers but not its layout.
 struct Fitting {
-  int refine_steps = 6;     ///< Lut
-  float tanh_strength = 0;  ///< Lut: 0 for no preconditioner
+  int refine_steps = kRefineSteps;  ///< Lut
+  float tanh_strength = 0;          ///< Lut: 0 for no preconditioner
   /// Lut: unless empty, receives the page as [tokens, padded_cols()] before its levels are rounded.
   std::span<float> unrounded = {};
   bool center = false;     ///< Sketch

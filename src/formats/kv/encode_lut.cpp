@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "formats/kv/constants.h"
 #include "formats/kv/encoders.h"
 
 namespace packdot::kv {
@@ -50,7 +51,7 @@ class TableFitter {
     std::inclusive_scan(sorted_.begin(), sorted_.end(), sums_.begin() + 1, std::plus(), 0.0);
     start_at_quantiles(levels);
     for (int step = 0; step < fitting_.refine_steps; ++step) {
-      if (refine(levels) <= 1e-6F) break;
+      if (refine(levels) <= kSettledMove) break;
     }
     assign(values, levels);
     if (fitting_.tanh_strength > 0) {

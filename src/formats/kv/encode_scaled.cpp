@@ -3,17 +3,13 @@
 #include <array>
 #include <cmath>
 
+#include "formats/kv/constants.h"
 #include "formats/kv/encoders.h"
 #include "formats/kv/transforms.h"
 #include "formats/quantizers.h"
 
 namespace packdot::kv {
 namespace {
-
-constexpr float kLeastScale = 1e-8F;
-constexpr float kLeastNorm = 1e-6F;
-constexpr std::array<float, 8> kCentroids = {-1.863F, -1.318F, -0.912F, -0.522F,
-                                             0.185F,  0.603F,  1.016F,  1.594F};
 
 // A compiler may not reorder a reduction of floats, so these two name their lanes.
 using Lanes [[gnu::vector_size(16)]] = float;
@@ -75,17 +71,16 @@ void encode_affine(std::span<float> matrix, PageWriter& page) {
 }
 
 void encode_int8(std::span<float> matrix, PageWriter& page) {
-  constexpr int kReach = 127;
   const size_t size = page.layout().cols;
   std::vector<float> scales(page.layout().rows);
   for (size_t row = 0; row < scales.size(); ++row) {
     const std::span<const float> values = matrix.subspan(row * size, size);
-    scales[row] = std::max(largest_magnitude(values) / kReach, kLeastScale);
+    scales[row] = std::max(largest_magnitude(values) / kInt8Reach, kLeastScale);
     const float stored = f16_to_f32(f32_to_f16(std::min(scales[row], kF16Max)));
     if (stored == 0) continue;
     std::ranges::transform(values, page[Array::Escape] + row * size, [=](float x) {
       const auto level = static_cast<int>(round_even(x / stored));
-      return static_cast<std::byte>(std::clamp(level, -kReach, kReach));
+      return static_cast<std::byte>(std::clamp(level, -kInt8Reach, kInt8Reach));
     });
   }
   page.put_halves(Array::Scales, scales);

@@ -49,35 +49,37 @@ struct PageLayout {
   std::array<int64_t, kArrays> sizes = {};  ///< in bytes, without padding; 0 if absent
   int64_t bytes = 0;
 
-  bool has(Array array) const { return size_of(array) > 0; }
-  int64_t size_of(Array array) const { return sizes[static_cast<int>(array)]; }
+  constexpr bool has(Array array) const { return size_of(array) > 0; }
+  constexpr int64_t size_of(Array array) const { return sizes[static_cast<int>(array)]; }
   template <class Byte>
-  Byte* find(Byte* page, Array array) const {
+  constexpr Byte* find(Byte* page, Array array) const {
     return page + offsets[static_cast<int>(array)];
   }
 
-  int padded_cols() const { return groups * format.group; }
-  int segment_of(int row) const { return static_cast<int>(int64_t{row} * format.segments / rows); }
+  constexpr int padded_cols() const { return groups * format.group; }
+  constexpr int segment_of(int row) const {
+    return static_cast<int>(int64_t{row} * format.segments / rows);
+  }
   /// The first row of a segment, or `rows` for the one after the last.
-  int segment_start(int segment) const {
+  constexpr int segment_start(int segment) const {
     return static_cast<int>((int64_t{segment} * rows + format.segments - 1) / format.segments);
   }
 
   /// Bytes from one row's codes or numbers to the next row's, and likewise for groups.
-  int64_t row_stride() const {
+  constexpr int64_t row_stride() const {
     if (format.mode == PageMode::Escape) return int64_t{cols} * element_bytes(format.escape);
     return int64_t{4} * words * (format.order == PayloadOrder::GroupMajor ? 1 : groups);
   }
-  int64_t group_stride() const {
+  constexpr int64_t group_stride() const {
     return int64_t{4} * words * (format.order == PayloadOrder::GroupMajor ? rows : 1);
   }
 
-  bool low_rank() const { return !holds_values(format); }
+  constexpr bool low_rank() const { return !holds_values(format); }
   /// The basis is f16 [groups, rank, group], and is kept apart from the pages.
-  bool shares_basis() const {
+  constexpr bool shares_basis() const {
     return format.mode == PageMode::Project && format.basis == ProjectBasis::SvdShared;
   }
-  bool fixed_basis() const {
+  constexpr bool fixed_basis() const {
     return format.mode == PageMode::Project &&
            (format.basis == ProjectBasis::Hadamard || format.basis == ProjectBasis::Dct);
   }
@@ -89,7 +91,7 @@ struct PageView {
   const std::byte* bytes;
   const std::byte* shared_basis = nullptr;
 
-  const std::byte* operator[](Array array) const {
+  constexpr const std::byte* operator[](Array array) const {
     return array == Array::Basis && layout.shares_basis() ? shared_basis
                                                           : layout.find(bytes, array);
   }

@@ -4,6 +4,7 @@
 #include "backends/cuda/cuda_test.h"
 #include "core/floats.h"
 #include "ops/linear_case.h"
+#include "runtime/page_pool.h"
 #include "support/refusal.h"
 
 namespace packdot {
@@ -134,6 +135,38 @@ TEST_F(OnCuda, SmallMatricesTakeLittleMoreThanTheirSize) {
   EXPECT_NEAR(reserved() - before, size, 0.1 * size);
   copies.clear();
   EXPECT_EQ(reserved(), before);
+}
+
+TEST_F(OnCuda, ReservedMemoryIsCommittedInAnyOrder) {
+  constexpr int64_t kRow = 3 << 19;
+  const Buffer terabyte = device().reserve(DType::U8, (int64_t{1} << 40) / kRow, kRow);
+  const auto row = [&](int64_t index) { return terabyte.tensor().slice_rows(index, 1); };
+  const std::vector<int64_t> used = {5, terabyte.tensor().rows - 1, 1, 6, 0};
+  for (const int64_t index : used) {
+    device().commit(row(index));
+    device().upload(row(index), std::vector(kRow, static_cast<std::byte>(index)));
+  }
+  device().commit(terabyte.tensor().slice_rows(0, 9));
+  EXPECT_TRUE(refuses([&] { device().commit(terabyte); }, "out of memory"));
+  std::vector<std::byte> bytes(kRow);
+  for (const int64_t index : {3, 8}) device().download(row(index), bytes);
+  for (const int64_t index : used) {
+    device().download(row(index), bytes);
+    EXPECT_EQ(std::ranges::count(bytes, static_cast<std::byte>(index)), kRow);
+  }
+}
+
+TEST_F(OnCuda, APoolLargerThanTheDeviceGrowsUntilItIsRefused) {
+  // A page takes 1 MiB in each array.
+  const auto pool = std::make_shared<PagePool>(device(), PoolShape{1, 32, 256, 1 << 19});
+  PageList pages(pool);
+  pages.grow(100);
+  EXPECT_TRUE(refuses([&] { pages.grow((1 << 25) - 100); }, "the KV cache cannot grow to"));
+  EXPECT_EQ(pages.tokens(), 100);
+  pages.grow(5000);
+  std::vector<std::byte> key(512);
+  device().download(pool->exact(0).values.slice_rows(int64_t{pages.exact().back()} * 32 * 64, 1),
+                    key);
 }
 
 TEST_F(OnCuda, RefusalsLeaveTheDeviceUsable) {

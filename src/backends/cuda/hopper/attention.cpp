@@ -1,11 +1,16 @@
 #include "backends/cuda/hopper/attention.h"
 
 #include "backends/cuda/hopper/tensor_map.h"
+#include "backends/cuda/kernels/token_attention.h"
 #include "backends/cuda/operands.h"
+#include "backends/cuda/page_sources.h"
+#include "backends/cuda/token_attention.h"
 #include "ops/op.h"
 
 namespace packdot::cuda {
 namespace {
+
+static_assert(StepPlan::kMostQueries == TokenPlan::kQueries, "both take the same steps");
 
 bool suits_cache(const Gpu& gpu, const KvPages& cache) {
   return gpu.hopper() && (cache.head_size() == 64 || cache.head_size() == 128) &&
@@ -18,14 +23,27 @@ int step_splits(const Gpu& gpu, const Attention& op) {
   return static_cast<int>(std::clamp<int64_t>(std::min(wanted, rounds), 1, kMostClusterBlocks));
 }
 
+/// Flash undoes turbo3's rotation within a thread, which holds 32 channels.
+PageSource flash_source(const Attention& op) {
+  PageSource packed = packed_source(op);
+  for (PageSide* side : {&packed.keys, &packed.values}) {
+    if (side->reading.rotated > 32) side->reading = {};
+  }
+  return packed;
+}
+
 }  // namespace
 
 bool suits_flash(const Gpu& gpu, const Attention& op) {
-  return suits_cache(gpu, op.cache) && op.cache.page_tokens >= FlashPlan::kBoxKeys &&
-         rows_of(op.y).aligned();
+  if (!suits_cache(gpu, op.cache) || !rows_of(op.y).aligned()) return false;
+  if (!op.packed.keys) return op.cache.page_tokens >= FlashPlan::kBoxKeys;
+  // A page that is decoded quickly for each token beats one that is decoded slowly for all.
+  return op.cache.page_tokens == kCodedPageTokens &&
+         (!is_slow(flash_source(op)) || !reads_whole_pages(op));
 }
 
-void launch_flash(Encoder& encoder, int64_t blocks, const AttentionArgs& attention) {
+void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,
+                  const AttentionArgs& attention) {
   constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   const PagePool& pool = attention.pool;
   const auto map = [&](const Rows& rows) -> CUtensorMap {
@@ -38,23 +56,25 @@ void launch_flash(Encoder& encoder, int64_t blocks, const AttentionArgs& attenti
                        {kPanelBytes / 2, kBoxKeys},
                        true});
   };
-  encoder.launch(flash_kernel(pool.head_size),
-                 {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)},
-                 {map(pool.keys), map(pool.values), attention});
+  const Grid grid = {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)};
+  const FlashArgs args = {map(pool.keys), map(pool.values), attention};
+  const PageSource packed = flash_source(op);
+  if (op.packed.keys) {
+    const int exact_pages = std::min(op.exact_pages, attention.most_keys / kCodedPageTokens);
+    encoder.launch(packed_flash_kernel(pool.head_size), grid, {args, packed, exact_pages});
+  } else {
+    encoder.launch(flash_kernel(pool.head_size), grid, args);
+  }
+  encoder.detail("head size {}, {} queries, {} splits{}", pool.head_size, FlashPlan::kQueries,
+                 attention.splits, describe_packed(packed));
 }
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
-  if (!op.step || !suits_cache(gpu, op.cache) || is_coded(op.cache)) return false;
-  if (!op.page_table || op.lse || op.packed.keys || op.selected || op.query_offsets) return false;
-  const auto& [rope, append] = *op.step;
-  for (const Tensor& floats : {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight}) {
-    if (floats && floats.type != DType::F32) return false;
-  }
+  if (!is_fusable_step(op) || !suits_cache(gpu, op.cache) || op.lse || op.packed.keys) return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int kLongCache = 4096;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);
-  if (blocks < gpu.multiprocessors() / 3 && most_keys_of(op) > kLongCache) return false;
-  return op.q.cols / append.k.cols <= StepPlan::kMostQueries;
+  return blocks >= gpu.multiprocessors() / 3 || most_keys_of(op) <= kLongCache;
 }
 
 void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step) {

@@ -7,7 +7,8 @@
 namespace packdot::cuda {
 
 bool suits_flash(const Gpu& gpu, const Attention& op);
-void launch_flash(Encoder& encoder, int64_t blocks, const AttentionArgs& attention);
+void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,
+                  const AttentionArgs& attention);
 
 bool suits_step(const Gpu& gpu, const Attention& op);
 void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step);

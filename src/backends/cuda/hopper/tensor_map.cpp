@@ -2,27 +2,12 @@
 
 #include <algorithm>
 
-#include "backends/cuda/gpu.h"
+#include "backends/cuda/driver.h"
 #include "core/check.h"
 #include "core/math.h"
 
 namespace packdot::cuda {
 namespace {
-
-/// Looked up, not linked, so that the library still loads where there is no driver.
-auto* find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const cudaError_t status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                              12000, cudaEnableDefault);
-#else
-  const cudaError_t status =
-      cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-  check_cuda(status, "looking into the driver");
-  check(function != nullptr, "cuda: the driver is too old for tensor maps");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
 
 CUtensorMapDataType type_of(int element_bytes) {
   switch (element_bytes) {
@@ -42,7 +27,7 @@ CUtensorMapSwizzle swizzle_of(const BoxedRows& rows) {
 }  // namespace
 
 CUtensorMap tensor_map(const BoxedRows& rows) {
-  static auto* const encode = find_encoder();
+  static auto* const encode = PACKDOT_DRIVER_CALL(cuTensorMapEncodeTiled);
   std::array<cuuint64_t, 3> size{};
   std::array<cuuint32_t, 3> box = {1, 1, 1};
   const std::array<cuuint32_t, 3> steps = box;

@@ -5,6 +5,21 @@
 
 namespace packdot::cuda {
 
+/// The sequence that owns a token, or `sequences` for padding. Takes a whole warp.
+PACKDOT_DEVICE int sequence_of(const int32_t* query_starts, int sequences, int token) {
+  int started = 0;
+  for (int s = 1 + threadIdx.x % kWarp; s <= sequences; s += kWarp) {
+    started += query_starts[s] <= token;
+  }
+  return __reduce_add_sync(kAllLanes, started);
+}
+
+/// From the state of a softmax, unless `lse` is absent.
+PACKDOT_DEVICE void store_lse(const Rows& lse, int64_t row, int64_t head, float largest,
+                              float total) {
+  if (lse) reinterpret_cast<float*>(lse.row(row))[head] = (largest + log2f(total)) * kLn2;
+}
+
 /// A block's share of an attention: up to `Queries` queries of one sequence and KV head, and a
 /// stretch of their keys that starts at a multiple of `Keys`.
 template <int Queries, int Keys>
@@ -34,7 +49,10 @@ struct QueryTile {
     first_query = (tile - first_tile_of(sequence)) * Queries;
     queries = first_query < 0 ? 0 : min((end_token - first_token) * group - first_query, Queries);
 
-    const int keys = queries > 0 ? max(keys_seen_by(queries - 1), 0) : 0;
+    take_share(queries > 0 ? max(keys_seen_by(queries - 1), 0) : 0);
+  }
+
+  PACKDOT_DEVICE void take_share(int keys) {
     const int share = (keys + args.splits * Keys - 1) / (args.splits * Keys) * Keys;
     first_key = split * share;
     end_key = min(first_key + share, keys);
@@ -61,9 +79,7 @@ struct QueryTile {
     return int64_t{token_of(query)} * args.splits + split;
   }
   PACKDOT_DEVICE void store_lse(int query, float largest, float total) const {
-    if (!args.out.lse) return;
-    reinterpret_cast<float*>(args.out.lse.row(result_row(query)))[head_of(query)] =
-        (largest + log2f(total)) * kLn2;
+    cuda::store_lse(args.out.lse, result_row(query), head_of(query), largest, total);
   }
 
   const AttentionArgs& args;

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/hopper/resources.h"
+#include "backends/cuda/kernels/page_source.h"
 #include "backends/cuda/kernels/rope.h"
 
 namespace packdot::cuda {
@@ -14,17 +15,24 @@ struct FlashPlan {
   static constexpr int kQueries = 128;
   static constexpr int kKeys = 128;    ///< in a stage
   static constexpr int kBoxKeys = 64;  ///< in one copy, which must lie in one page
-  static constexpr int kStages = 3;
   static constexpr int kThreads = 3 * kWarpgroup;
 
-  static constexpr int ring_bytes(int head_size) { return kStages * 2 * kKeys * 2 * head_size; }
-  static constexpr int shared_bytes(int head_size) { return ring_bytes(head_size) + 128; }
+  /// With compressed pages, the room of the last stage holds them while they are decoded.
+  static constexpr int stages(bool packed) { return packed ? 2 : 3; }
+  static constexpr int ring_bytes(int head_size) { return 3 * 2 * kKeys * 2 * head_size; }
+  static constexpr int shared_bytes(int head_size) { return ring_bytes(head_size) + 256; }
 };
 
 struct FlashArgs {
   CUtensorMap keys;  ///< both are [rows / kBoxKeys, kBoxKeys, head size]
   CUtensorMap values;
   AttentionArgs attention;
+};
+
+/// A page is then one box.
+struct PackedFlashArgs : FlashArgs {
+  PageSource packed;
+  int exact_pages;
 };
 
 struct StepPlan {
@@ -48,6 +56,7 @@ struct StepArgs {
 };
 
 Kernel<FlashArgs> flash_kernel(int head_size);
+Kernel<PackedFlashArgs> packed_flash_kernel(int head_size);
 Kernel<StepArgs> step_kernel(int head_size);
 
 }  // namespace packdot::cuda

@@ -1,21 +1,25 @@
-// Attention for many queries. One thread copies pages into a ring; two warpgroups of 64 queries
-// take turns on the tensor cores, so that one's softmax runs beside the other's products.
+// Attention for many queries. One thread copies pages into a ring, or with compressed pages four
+// warps decode them into it. Two warpgroups of 64 queries take turns on the tensor cores, so that
+// one's softmax runs beside the other's products.
 #include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/hopper/flash_tiles.cuh"
+#include "backends/cuda/kernels/hopper/page_panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
-#include "backends/cuda/kernels/queries.cuh"
 
 namespace packdot::cuda {
 namespace {
 
-template <int HeadSize>
+template <int HeadSize, class Args>
 class FlashBlock {
+  static constexpr bool kPacked = std::is_same_v<Args, PackedFlashArgs>;
   static constexpr int kKeys = FlashPlan::kKeys;
   static constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   static constexpr int kBoxes = kKeys / kBoxKeys;
-  static constexpr int kStages = FlashPlan::kStages;
+  static constexpr int kStages = FlashPlan::stages(kPacked);
   static constexpr int kWarps = FlashPlan::kQueries / 16;
   static constexpr int kPanelCols = kPanelBytes / 2;
   static constexpr int kKeysBytes = kKeys * 2 * HeadSize;
+  static constexpr int kBoxBytes = kKeysBytes / kBoxes;
 
   /// A page's unused rows may hold NaN, which no weight would cancel. A box with fewer keys is
   /// therefore copied from before its first row, where the copy engine reads zeros, and `gaps` says
@@ -23,30 +27,37 @@ class FlashBlock {
   struct Header {
     StageBarriers keys[kStages];
     StageBarriers values[kStages];
+    Barrier staged[2 * kBoxes];
     int gaps[kStages][kBoxes];
   };
   static_assert(FlashPlan::ring_bytes(HeadSize) + sizeof(Header) <=
                 FlashPlan::shared_bytes(HeadSize));
 
  public:
-  PACKDOT_DEVICE FlashBlock(const FlashArgs& args, std::byte* shared)
+  PACKDOT_DEVICE FlashBlock(const Args& args, std::byte* shared)
       : args_(args),
         shared_(shared),
         header_(*reinterpret_cast<Header*>(shared + FlashPlan::ring_bytes(HeadSize))),
-        tile_(args.attention) {}
+        tile_(args) {}
 
   PACKDOT_DEVICE void run() {
     if (tile_.queries <= 0) return;
     if (threadIdx.x == 0) {
-      for (StageBarriers& stage : header_.keys) stage.init(1, kWarps);
-      for (StageBarriers& stage : header_.values) stage.init(1, kWarps);
+      constexpr int kProducers = kPacked ? kBoxes * kWarp : 1;
+      for (StageBarriers& stage : header_.keys) stage.init(kProducers, kWarps);
+      for (StageBarriers& stage : header_.values) stage.init(kProducers, kWarps);
+      for (Barrier& staged : header_.staged) staged.init(1);
     }
     publish_barriers();
     if (warp_ >= kWarps) {
-      release_registers<24>();
-      if (threadIdx.x == kWarps * kWarp) copy_pages();
+      release_registers<kPacked ? 56 : 24>();
+      if constexpr (kPacked) {
+        decode_pages((warp_ - kWarps) / kBoxes, warp_ % kBoxes);
+      } else if (threadIdx.x == kWarps * kWarp) {
+        copy_pages();
+      }
     } else {
-      claim_registers<240>();
+      claim_registers<kPacked ? 224 : 240>();
 #pragma unroll
       for (int i = 0; i < HeadSize / 2; ++i) sums_[i] = 0.0F;
       if (tile_.first_key < tile_.end_key) attend();
@@ -59,6 +70,15 @@ class FlashBlock {
   PACKDOT_DEVICE std::byte* keys(int stage) const { return shared_ + stage * 2 * kKeysBytes; }
   PACKDOT_DEVICE std::byte* values(int stage) const { return keys(stage) + kKeysBytes; }
 
+  static PACKDOT_DEVICE void copy_exact(std::byte* to, int box, const CUtensorMap& map, int place,
+                                        int gap, Barrier& filled) {
+#pragma unroll
+    for (int panel = 0; panel < HeadSize / kPanelCols; ++panel) {
+      copy_box(to + (panel * kKeys + box * kBoxKeys) * kPanelBytes, map, panel * kPanelCols, -gap,
+               place, filled);
+    }
+  }
+
   PACKDOT_DEVICE void copy_pages() const {
     RingCursor at;
     for (int key = tile_.first_key; key < tile_.end_key; key += kKeys, at.advance(kStages)) {
@@ -70,12 +90,10 @@ class FlashBlock {
         gap[box] = kBoxKeys - rows.count;
       }
       const auto copy = [&](std::byte* to, const CUtensorMap& map, Barrier& filled) {
-        filled.arrive_expecting(kKeysBytes);
+        filled.arrive_expecting(kBoxes * kBoxBytes);
 #pragma unroll
-        for (int i = 0; i < HeadSize / kPanelCols * kBoxes; ++i) {
-          copy_box(to + i * kBoxKeys * kPanelBytes, map, i / kBoxes * kPanelCols, -gap[i % kBoxes],
-                   place[i % kBoxes], filled);
-        }
+        for (int box = 0; box < kBoxes; ++box)
+          copy_exact(to, box, map, place[box], gap[box], filled);
       };
       header_.keys[at.stage].drained.wait(at.parity ^ 1);
 #pragma unroll
@@ -83,6 +101,47 @@ class FlashBlock {
       copy(keys(at.stage), args_.keys, header_.keys[at.stage].filled);
       header_.values[at.stage].drained.wait(at.parity ^ 1);
       copy(values(at.stage), args_.values, header_.values[at.stage].filled);
+    }
+  }
+
+  /// A warp fills one box of every stage: of the keys if `part` is 0, and else of the values.
+  PACKDOT_DEVICE void decode_pages(int part, int box) const {
+    const PageSide& side = part == 0 ? args_.packed.keys : args_.packed.values;
+    const bool copies = side.reading.codes != PageCodes::Other;
+    std::byte* staged = keys(kStages) + (part * kBoxes + box) * kBoxBytes;
+    Barrier& arrived = header_.staged[part * kBoxes + box];
+    const auto request = [&](const BoxSource& from) {
+      if (!from.packed || !copies || lane() != 0) return;
+      arrived.arrive_expecting(side.reading.bytes);
+      copy_bytes(staged, side.pages.row(from.place), side.reading.bytes, arrived);
+    };
+    BoxSource next = tile_.box_at(tile_.first_key + box * kBoxKeys);
+    request(next);
+    RingCursor at;
+#pragma unroll 1
+    for (int key = tile_.first_key, parity = 0; key < tile_.end_key; at.advance(kStages)) {
+      const BoxSource from = next;
+      key += kKeys;
+      next = tile_.box_at(key + box * kBoxKeys);
+      StageBarriers& stage = (part == 0 ? header_.keys : header_.values)[at.stage];
+      std::byte* to = keys(at.stage) + part * kKeysBytes;
+      stage.drained.wait(at.parity ^ 1);
+      if (part == 0 && lane() == 0) header_.gaps[at.stage][box] = from.gap;
+      if (from.packed) {
+        if (copies) arrived.wait(parity), parity ^= 1;
+        PagePanels<HeadSize>(to + box * kBoxKeys * kPanelBytes)
+            .fill(side, side.pages.row(from.place), staged);
+        show_writes_to_copy_engine();
+        __syncwarp();
+      }
+      request(next);
+      if (from.packed || lane() != 0) {
+        stage.filled.arrive();
+      } else {
+        stage.filled.arrive_expecting(kBoxBytes);
+        copy_exact(to, box, part == 0 ? args_.keys : args_.values, from.place, from.gap,
+                   stage.filled);
+      }
     }
   }
 
@@ -119,12 +178,13 @@ class FlashBlock {
     pin(scores_);
     const int gap[kBoxes] = {header_.gaps[stage][0], header_.gaps[stage][1]};
     header_.keys[stage].drained.arrive();
-    if (__any_sync(kAllLanes, gap[0] + gap[1] > 0 || key + kKeys > q_.seen[0])) {
+    if (__any_sync(kAllLanes,
+                   gap[0] + gap[1] > 0 || key + kKeys > tile_.all_seen_before(q_.seen[0]))) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
         const int box = i / (kBoxKeys / 2), row = i / 4 * 8 % kBoxKeys + i % 2;
         const int first = gap[box] - lane() % 4 * 2;
-        const int end = first + q_.seen[i / 2 % 2] - key - box * kBoxKeys;
+        const int end = first + tile_.seen_from(key + box * kBoxKeys, q_.seen[i / 2 % 2]);
         if (row < first || row >= end) scores_[i] = -INFINITY;
       }
     }
@@ -203,10 +263,10 @@ class FlashBlock {
     }
   }
 
-  const FlashArgs& args_;
+  const Args& args_;
   std::byte* shared_;
   Header& header_;
-  QueryTile<FlashPlan::kQueries, kKeys> tile_;
+  std::conditional_t<kPacked, PackedTile, ExactTile> tile_;
   int warp_ = warp_index();
 
   WarpQueries<HeadSize> q_;
@@ -216,20 +276,25 @@ class FlashBlock {
   float sums_[HeadSize / 2];
 };
 
-template <int HeadSize>
-__global__ void __launch_bounds__(FlashPlan::kThreads, 1)
-    flash(const __grid_constant__ FlashArgs args) {
+template <int HeadSize, class Args>
+__global__ void __launch_bounds__(FlashPlan::kThreads, 1) flash(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) std::byte shared[];
   start_next_kernel();
   if (threadIdx.x == 0) prefetch_map(args.keys), prefetch_map(args.values);
   wait_for_previous_kernel();
-  FlashBlock<HeadSize>(args, shared).run();
+  FlashBlock<HeadSize, Args>(args, shared).run();
+}
+
+template <class Args>
+Kernel<Args> flash_for(int head_size) {
+  return make_kernel<Args>(head_size == 64 ? flash<64, Args> : flash<128, Args>, "flash");
 }
 
 }  // namespace
 
-Kernel<FlashArgs> flash_kernel(int head_size) {
-  return make_kernel<FlashArgs>(head_size == 64 ? flash<64> : flash<128>, "flash");
+Kernel<FlashArgs> flash_kernel(int head_size) { return flash_for<FlashArgs>(head_size); }
+Kernel<PackedFlashArgs> packed_flash_kernel(int head_size) {
+  return flash_for<PackedFlashArgs>(head_size);
 }
 
 }  // namespace packdot::cuda

@@ -1,0 +1,132 @@
+// A warp decodes a page into the swizzled f16 panels that wgmma reads, once for many queries.
+#pragma once
+
+#include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/page_codes.cuh"
+#include "backends/cuda/kernels/page_values.cuh"
+
+namespace packdot::cuda {
+
+template <int HeadSize>
+class PagePanels {
+  static constexpr int kTokens = kCodedPageTokens;
+  static constexpr int kPanelCols = kPanelBytes / 2;
+
+ public:
+  /// `first` is the page's first row in the first panel of a stage.
+  PACKDOT_DEVICE explicit PagePanels(std::byte* first) : first_(first) {}
+
+  /// `staged` is a copy of the page in shared memory, unless its codes are Other.
+  PACKDOT_DEVICE void fill(const PageSide& side, const std::byte* page,
+                           const std::byte* staged) const {
+    const PageReading& reading = side.reading;
+    if (reading.per_channel) {
+      with_affine_strip<4>(reading.codes,
+                           [&]<class Strip>() { transpose<Strip>(reading, staged); });
+    } else if (reading.is_coded()) {
+      with_coded_strip<4>(reading.codes, [&]<class Strip>() { decode<Strip>(reading, staged); });
+    } else if (reading.codes == PageCodes::Halves) {
+#pragma unroll 4
+      for (int i = lane(); i < kTokens * HeadSize / 8; i += kWarp) {
+        *at<uint4>(8 * i / HeadSize, 8 * i % HeadSize) = reinterpret_cast<const uint4*>(staged)[i];
+      }
+    } else {
+      const PageValues values({side.layout, page});
+#pragma unroll 1
+      for (int i = lane(); i < kTokens * HeadSize; i += kWarp) {
+        const int token = i / HeadSize, channel = i % HeadSize;
+        *at<uint16_t>(token, channel) = narrow(DType::F16, values.at(token, channel), 0.0F);
+      }
+    }
+  }
+
+ private:
+  static PACKDOT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
+
+  template <class T>
+  PACKDOT_DEVICE T* at(unsigned token, unsigned channel) const {
+    return reinterpret_cast<T*>(first_ +
+                                (channel / kPanelCols * FlashPlan::kKeys + token) * kPanelBytes +
+                                (channel % kPanelCols * 2 ^ token % 8 * 16));
+  }
+
+  /// Doubles decoded values, and saturates them.
+  static PACKDOT_DEVICE uint32_t restore(uint32_t pair) {
+    constexpr uint32_t kHalfOfLargest = 0x77FF77FF;
+    asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kHalfOfLargest));
+    return add_f16x2(pair, pair);
+  }
+
+  /// Turbo3's transform of a group of 32, whose element 16n + 8h + i is half h of pair 8n + i.
+  static PACKDOT_DEVICE void rotate(uint32_t (&pairs)[2][8]) {
+    constexpr uint32_t kInverseRoot = 0x31A831A8, kPlusMinus = 0xBC003C00;
+    const auto pair = [&](int i) -> uint32_t& { return pairs[i / 8][i % 8]; };
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const uint32_t scaled = multiply_f16x2(pair(i), kInverseRoot);
+      pair(i) = fma_f16x2(broadcast_half(scaled, 1), kPlusMinus, broadcast_half(scaled, 0));
+    }
+#pragma unroll
+    for (int half = 1; half < 16; half *= 2) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        if ((i & half) != 0) continue;
+        const uint32_t low = pair(i), high = pair(i + half);
+        pair(i) = add_f16x2(low, high), pair(i + half) = subtract_f16x2(low, high);
+      }
+    }
+  }
+
+  /// A lane takes 32 channels of a token at a time.
+  template <class Strip>
+  PACKDOT_DEVICE void decode(const PageReading& reading, const std::byte* page) const {
+#pragma unroll 1
+    for (int col = 0; col < HeadSize; col += 32) {
+      const Strip strip(reading, page, 0, col);
+#pragma unroll 1
+      for (int token = lane(); token < kTokens; token += kWarp) {
+        const typename Strip::Row row = strip.load(token);
+        uint32_t pairs[2][8];
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          strip.decode(row.octets[2 * n], row.octets[2 * n + 1], strip.factors(row, row), pairs[n]);
+        }
+        if (reading.rotated != 0) rotate(pairs);
+#pragma unroll
+        for (int octet = 0; octet < 4; ++octet) {
+          const auto word = [&](int i) {
+            return restore(
+                pair_up(pairs[octet / 2][2 * i], pairs[octet / 2][2 * i + 1], octet % 2));
+          };
+          *at<uint4>(token, col + 8 * octet) = {word(0), word(1), word(2), word(3)};
+        }
+      }
+    }
+  }
+
+  /// A lane takes 32 tokens of two channels at a time.
+  template <class Strip>
+  PACKDOT_DEVICE void transpose(const PageReading& reading, const std::byte* page) const {
+#pragma unroll 1
+    for (int first = 0; first < kTokens; first += 32) {
+      const Strip strip(reading, page, 0, first);
+#pragma unroll 1
+      for (int channel = 2 * lane(); channel < HeadSize; channel += 2 * kWarp) {
+        const typename Strip::Row a = strip.load(channel), b = strip.load(channel + 1);
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          uint32_t pairs[8];
+          strip.decode(a.octets[n], b.octets[n], strip.factors(a, b), pairs);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            at<uint32_t>(i, channel)[(first + 8 * n) * kPanelBytes / 4] = restore(pairs[i]);
+          }
+        }
+      }
+    }
+  }
+
+  std::byte* first_;
+};
+
+}  // namespace packdot::cuda

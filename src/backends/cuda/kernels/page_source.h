@@ -1,0 +1,69 @@
+// Pools of pages in any format, as the kernels take them.
+#pragma once
+
+#include "backends/cuda/kernels/kernel.h"
+#include "formats/kv/layout.h"
+
+namespace packdot::cuda {
+
+/// The tokens of a page that the decoders of page_codes.cuh take.
+inline constexpr int kCodedPageTokens = 64;
+
+/// Which decoder reads a page. Any page can be read as `Other`: slowly, a value at a time.
+enum class PageCodes : uint8_t {
+  Other,
+  Halves,
+  Affine2,
+  Affine3,
+  Affine4,
+  Affine8,  ///< also int8
+  Table2,
+  Table3,  ///< also turbo3
+  Table4,
+};
+
+/// What a decoder needs of a layout. Strides and offsets are in bytes.
+struct PageReading {
+  PageCodes codes = PageCodes::Other;
+  bool is_signed = false;
+  bool per_channel = false;
+  int rotated = 0;  ///< the size of the groups that turbo3 rotated, or 0
+  int zero = 0;     ///< the code that stands for it
+  int bytes = 0;
+  int group_shift = 0;
+  int row_stride = 0;
+  int group_stride = 0;
+  int scales = 0;  ///< these three are 0 if absent
+  int bias = 0;
+  int tables = 0;
+  int scale_stride = 0;  ///< from row to row, of the bias too
+  int table_stride = 0;  ///< from group to group
+
+  constexpr bool is_coded() const { return codes > PageCodes::Halves; }
+  /// What brings decoded values to their true size.
+  constexpr float gain() const { return is_coded() ? 2.0F : 1.0F; }
+};
+
+/// The keys or the values of a pool. Head h of page p is row p · kv_heads + h.
+struct PageSide {
+  Rows pages;
+  kv::PageLayout layout;
+  PageReading reading;
+};
+
+/// A pool with its page table. An absent one has no pages.
+struct PageSource {
+  PageSide keys;
+  PageSide values;
+  int pages;
+  Rows table;
+
+  /// The page at a place of a sequence, or -1.
+  constexpr int find(int sequence, int place) const {
+    if (pages == 0) return -1;
+    const int page = reinterpret_cast<const int32_t*>(table.row(sequence))[place];
+    return page >= 0 && page < pages ? page : -1;
+  }
+};
+
+}  // namespace packdot::cuda

@@ -1,0 +1,258 @@
+// Each warp walks its own pages, with one buffer for keys and one for values: while it works on
+// either, the other is being filled. Pages arrive as they are stored, and are decoded in registers
+// on their way to the tensor cores. The warps meet only to merge their states.
+#include "backends/cuda/kernels/key_runs.cuh"
+#include "backends/cuda/kernels/page_values.cuh"
+#include "backends/cuda/kernels/token_queries.cuh"
+
+namespace packdot::cuda {
+namespace {
+
+template <int HeadSize, bool WholePages>
+class TokenBlock {
+  static constexpr int kPacked = TokenArgs::kPacked, kExact = TokenArgs::kExact;
+  static constexpr int kRun = 16, kPage = kCodedPageTokens;
+  static constexpr int kPitch = run_pitch(HeadSize);
+  static constexpr int kScorePitch = TokenPlan::kScorePitch;
+  static constexpr int kStatePitch = HeadSize + 4;
+  using Queries = TokenQueries<HeadSize>;
+  static_assert(sizeof(Queries) == TokenPlan::query_bytes(HeadSize));
+
+ public:
+  PACKDOT_DEVICE TokenBlock(const TokenArgs& args, std::byte* shared)
+      : args_(args),
+        tile_(args),
+        queries_(*reinterpret_cast<Queries*>(shared)),
+        buffers_(shared + sizeof(Queries)),
+        keys_(buffers_ + threadIdx.x / kWarp * args.plan.warp_bytes()),
+        values_(keys_ + args.plan.key_bytes),
+        scores_(reinterpret_cast<float*>(values_ + args.plan.value_bytes)) {}
+
+  PACKDOT_DEVICE void run() {
+    if constexpr (WholePages) {
+      PageWalk<kPage> pages(args_, tile_, kPacked);
+      const Visit first = start(pages, kPacked);
+      PageWalk<kRun> runs(args_, tile_, kExact);
+      load_queries();
+      attend(pages, kPacked, first);
+      restore_sums(args_.sources[kPacked].values.reading);
+      attend(runs, kExact, start(runs, kExact));
+    } else {
+      load_queries();
+#pragma unroll 1
+      for (int source = kPacked; source <= kExact; ++source) {
+        PageWalk<kRun> runs(args_, tile_, source);
+        attend(runs, source, start(runs, source));
+      }
+    }
+    store_state();
+    __syncthreads();
+    write_results();
+  }
+
+ private:
+  static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
+
+  PACKDOT_DEVICE void load_queries() {
+    queries_.load(args_, tile_, scores_);
+    __syncthreads();
+  }
+
+  template <int Tokens>
+  PACKDOT_DEVICE Visit start(PageWalk<Tokens>& walk, int source) const {
+    const Visit first = walk.next();
+    request<Tokens>(keys_, args_.sources[source].keys, first);
+    request<Tokens>(values_, args_.sources[source].values, first);
+    return first;
+  }
+
+  template <int Tokens>
+  PACKDOT_DEVICE void attend(PageWalk<Tokens>& walk, int source, Visit visit) {
+    const PageSource& from = args_.sources[source];
+    const float to_log2 = queries_.to_log2[source][lane() / 4];
+#pragma unroll 1
+    while (visit.count > 0) {
+      const Visit next = walk.next();
+      receive();
+      score<Tokens>(from.keys.reading, queries_.operands[source]);
+      __syncwarp();
+      request<Tokens>(keys_, from.keys, next);
+      weigh<Tokens>(to_log2, visit.count);
+      receive();
+      mix<Tokens>(from.values.reading);
+      __syncwarp();
+      request<Tokens>(values_, from.values, next);
+      visit = next;
+    }
+  }
+
+  template <int Tokens>
+  PACKDOT_DEVICE void request(std::byte* to, const PageSide& side, const Visit& visit) const {
+    const int size = args_.attention.pool.head_size;
+    std::byte* page =
+        side.pages.row(int64_t{visit.page} * args_.attention.pool.kv_heads + tile_.kv_head);
+    if (visit.count <= 0) {
+    } else if (side.reading.codes == PageCodes::Halves) {
+#pragma unroll 1
+      for (int row = 0; row < Tokens; row += kRun) {
+        request_run<HeadSize>(to + row * kPitch, {page, 2 * size},
+                              {visit.first + row, visit.count - row}, size);
+      }
+    } else if constexpr (Tokens == kPage) {
+#pragma unroll 4
+      for (int at = 16 * lane(); at < side.reading.bytes; at += 16 * kWarp) {
+        copy_async(to + at, page + at, true);
+      }
+    } else if constexpr (!WholePages) {
+      const PageValues values({side.layout, page});
+#pragma unroll 1
+      for (int i = lane(); i < kRun * HeadSize; i += kWarp) {
+        const int row = i / HeadSize, col = i % HeadSize;
+        store_element({to, kPitch, DType::F16}, row, col,
+                      row < visit.count && col < size ? values.at(visit.first + row, col) : 0.0F);
+      }
+    }
+    commit_copies();
+  }
+
+  static PACKDOT_DEVICE void receive() {
+    wait_for_copies<1>();
+    __syncwarp();
+  }
+
+  template <int Tokens, int Octets, class Body>
+  static PACKDOT_DEVICE void with_strip(const PageReading& reading, Body body) {
+    if constexpr (Tokens == kPage) {
+      if (reading.codes != PageCodes::Halves) return with_coded_strip<Octets>(reading.codes, body);
+    }
+    body.template operator()<HalvesStrip<kPitch, Octets>>();
+  }
+
+  template <int Tokens>
+  PACKDOT_DEVICE void score(const PageReading& reading, const StepTerms* queries) const {
+    if constexpr (Tokens == kPage) {
+      if (reading.per_channel) {
+        ColumnSums<kPage> sums;
+        with_affine_strip<1>(reading.codes, [&]<class Strip>() {
+          sum_across_rows<Strip, HeadSize>(reading, keys_, queries, sums);
+        });
+        return sums.store(scores_, kScorePitch);
+      }
+    }
+    with_strip<Tokens, HeadSize / 32>(reading, [&]<class Strip>() {
+      sum_along_rows<Strip, Tokens, HeadSize>(reading, keys_, queries, scores_);
+    });
+  }
+
+  /// Replaces the scores by their weights, as an operand.
+  template <int Tokens>
+  PACKDOT_DEVICE void weigh(float to_log2, int count) {
+    const auto* own = reinterpret_cast<const float2*>(scores_ + lane() / 4 * kScorePitch);
+    float2 pairs[Tokens / 8];
+#pragma unroll
+    for (int i = 0; i < Tokens / 8; ++i) pairs[i] = own[4 * i + lane() % 4];
+    const auto score = [&](int i) -> float& {
+      return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y;
+    };
+    if (count < Tokens) {
+#pragma unroll
+      for (int i = 0; i < Tokens / 4; ++i) {
+        if (i / 2 * 8 + i % 2 >= count - lane() % 4 * 2) score(i) = -INFINITY;
+      }
+    }
+    const float shrink = softmax_.weigh<Tokens / 4>(to_log2, score);
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < Tokens / 16; ++step) {
+      weights()[step][lane()] = {pack_f16x2(score(4 * step), score(4 * step + 1)),
+                                 pack_f16x2(score(4 * step + 2), score(4 * step + 3))};
+    }
+    if (__all_sync(kAllLanes, shrink == 1.0F)) return;
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const float factor = __shfl_sync(kAllLanes, shrink, lane() % 4 * 8 + 4 * query);
+#pragma unroll
+      for (int col = 0; col < sums_.kOwn; ++col) sums_.at(query, col) *= factor;
+    }
+  }
+
+  PACKDOT_DEVICE StepTerms* weights() const { return reinterpret_cast<StepTerms*>(scores_); }
+
+  template <int Tokens>
+  PACKDOT_DEVICE void mix(const PageReading& reading) {
+    with_strip<Tokens, HeadSize / 64>(reading, [&]<class Strip>() {
+      sum_across_rows<Strip, Tokens>(reading, values_, weights(), sums_);
+    });
+  }
+
+  /// From sums of decoded codes to sums of values.
+  PACKDOT_DEVICE void restore_sums(const PageReading& reading) {
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const auto sum = [&](int col) -> float& { return sums_.at(query, col); };
+      if (reading.rotated != 0) rotate_groups<HeadSize / 8, 4>(reading.rotated, sum);
+#pragma unroll
+      for (int col = 0; col < sums_.kOwn; ++col) sum(col) *= reading.gain();
+    }
+  }
+
+  PACKDOT_DEVICE void store_state() {
+    auto* states = reinterpret_cast<float*>(keys_);
+    sums_.store(states, kStatePitch);
+    const float2 ends = {softmax_.largest, reduce_lanes<4>(softmax_.total, Sum())};
+    if (lane() % 4 == 0) {
+      *reinterpret_cast<float2*>(states + lane() / 4 * kStatePitch + HeadSize) = ends;
+    }
+  }
+
+  /// A thread writes four elements of a query's result.
+  PACKDOT_DEVICE void write_results() const {
+    constexpr int kQuads = HeadSize / 4;
+    const AttentionArgs& args = args_.attention;
+    const int size = args.pool.head_size;
+    const int64_t row = int64_t{tile_.token} * args.splits + tile_.split;
+    for (int i = threadIdx.x; i < tile_.queries * kQuads; i += blockDim.x) {
+      const int query = i / kQuads, col = i % kQuads * 4;
+      const int64_t head = tile_.first_head + query;
+      const auto merged = SoftmaxState::merge<TokenPlan::kMostWarps, HeadSize>(
+          reinterpret_cast<const float*>(buffers_) + query * kStatePitch,
+          args_.plan.warp_bytes() / 4, blockDim.x / kWarp, col);
+      store_floats(args.out.y, row, head * size + col, size - col, merged.result());
+      if (col == 0) store_lse(args.out.lse, row, head, merged.largest, merged.total);
+    }
+  }
+
+  const TokenArgs& args_;
+  TokenTile tile_;
+  Queries& queries_;
+  std::byte* buffers_;
+  std::byte* keys_;  ///< in the end, the warp's state
+  std::byte* values_;
+  float* scores_;
+
+  RunningSoftmax softmax_;
+  ColumnSums<HeadSize> sums_;
+};
+
+template <int HeadSize, bool WholePages>
+__global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarp, HeadSize > 128 ? 1 : 2)
+    token_attention(const __grid_constant__ TokenArgs args) {
+  extern __shared__ __align__(16) std::byte shared[];
+  start_next_kernel();
+  wait_for_previous_kernel();
+  TokenBlock<HeadSize, WholePages>(args, shared).run();
+}
+
+}  // namespace
+
+Kernel<TokenArgs> token_kernel(const TokenPlan& plan) {
+  const auto of_size = [&]<int HeadSize>() {
+    return plan.whole_pages ? token_attention<HeadSize, true> : token_attention<HeadSize, false>;
+  };
+  return make_kernel<TokenArgs>(plan.head_size == 64    ? of_size.operator()<64>()
+                                : plan.head_size == 128 ? of_size.operator()<128>()
+                                                        : token_attention<256, false>,
+                                "token_attention");
+}
+
+}  // namespace packdot::cuda

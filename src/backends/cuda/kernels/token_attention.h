@@ -1,0 +1,57 @@
+// Attention for one token at a time, on exact and compressed pages, all of them or those in a list.
+#pragma once
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/page_source.h"
+#include "backends/cuda/kernels/rope.h"
+
+namespace packdot::cuda {
+
+/// A block takes some queries of one token and KV head, and a split of their keys.
+struct TokenPlan {
+  static constexpr int kQueries = 8;
+  static constexpr int kMostWarps = 8;
+  static constexpr int kScorePitch = kCodedPageTokens + 4;
+  static constexpr int kScoreBytes = kQueries * kScorePitch * 4;
+
+  int head_size;  ///< 64, 128 or 256; smaller heads are padded with zeros
+  /// Compressed pages are read whole, by their decoders. Everything else is read as runs of f16.
+  bool whole_pages;
+  int key_bytes;  ///< these two are a warp's buffers
+  int value_bytes;
+
+  /// The queries and their scales, for each of the two pools.
+  static constexpr int query_bytes(int head_size) { return 2 * kQueries * (2 * head_size + 4); }
+  constexpr int warp_bytes() const { return key_bytes + value_bytes + kScoreBytes; }
+};
+
+/// Attention::selected. Without lists, every page is seen.
+struct BlockLists {
+  Rows blocks;
+  int length;
+  int block_pages;
+};
+
+/// The rotation and append of a DecodeStep, all in F32.
+struct StepPrologue {
+  RopeArgs rope;
+  Rows v;
+  const int32_t* slots;  ///< null if there is no step
+};
+
+struct TokenArgs {
+  static constexpr int kPacked = 0, kExact = 1;
+
+  AttentionArgs attention;  ///< `tiles` counts those of one token and KV head
+  TokenPlan plan;
+  int tile_queries;
+  std::array<PageSource, 2> sources;
+  int exact_pages;
+  BlockLists lists;
+  bool list_per_tile;  ///< and not per KV head
+  StepPrologue step;
+};
+
+Kernel<TokenArgs> token_kernel(const TokenPlan& plan);
+
+}  // namespace packdot::cuda

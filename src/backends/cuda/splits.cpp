@@ -1,0 +1,42 @@
+#include "backends/cuda/splits.h"
+
+#include "backends/cuda/operands.h"
+#include "ops/op.h"
+
+namespace packdot::cuda {
+
+AttentionArgs attention_args(Encoder& encoder, const Attention& op, int64_t tiles, int64_t splits) {
+  const int64_t heads = op.q.cols / op.cache.head_size();
+  const auto floats = [&](int64_t cols) {
+    return Rows{encoder.take_workspace<std::byte>(op.q.rows * splits * cols * 4), cols * 4};
+  };
+  return {.q = rows_of(op.q),
+          .tokens = static_cast<int>(op.q.rows),
+          .heads_per_kv_head = static_cast<int>(heads / op.cache.kv_heads),
+          .pool = pool_of(op.cache),
+          .page_table = rows_of(op.page_table),
+          .most_keys = most_keys_of(op),
+          .query_starts = op.query_starts.row<int32_t>(0),
+          .lengths = op.lengths.row<int32_t>(0),
+          .sequences = static_cast<int>(op.page_table.rows),
+          .scale = score_scale(op),
+          .causal = op.causal,
+          .tiles = static_cast<int>(tiles),
+          .splits = static_cast<int>(splits),
+          .out = splits == 1 ? AttentionResults{rows_of(op.y), rows_of(op.lse)}
+                             : AttentionResults{floats(op.q.cols), floats(heads)}};
+}
+
+void merge_splits(Encoder& encoder, const Attention& op, const AttentionArgs& args) {
+  if (args.splits == 1) return;
+  const int heads = args.heads_per_kv_head * args.pool.kv_heads;
+  encoder.launch(merge_kernel(), {ceil_div(op.q.rows * heads, kMergeWarps), kMergeWarps * kWarp},
+                 {.partial = args.out,
+                  .out = {rows_of(op.y), rows_of(op.lse)},
+                  .tokens = args.tokens,
+                  .heads = heads,
+                  .head_size = args.pool.head_size,
+                  .splits = args.splits});
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,123 @@
+#include "backends/cuda/kernels/token_attention.h"
+
+#include "backends/cuda/operands.h"
+#include "backends/cuda/page_sources.h"
+#include "backends/cuda/splits.h"
+#include "backends/cuda/token_attention.h"
+#include "core/check.h"
+#include "ops/op.h"
+
+namespace packdot::cuda {
+namespace {
+
+constexpr int kBlocksAtOnce = 2;  ///< on a multiprocessor
+constexpr int kRunKeys = 16;
+
+TokenPlan plan_for(const Attention& op, const PageSource& packed) {
+  const int size = std::max<int>(std::bit_ceil<unsigned>(op.cache.head_size()), 64);
+  const int run_bytes = kRunKeys * run_pitch(size);
+  if (!reads_whole_pages(op)) return {size, false, run_bytes, run_bytes};
+  const auto bytes = [&](const PageReading& reading) {
+    return reading.is_coded() ? std::max(reading.bytes, run_bytes)
+                              : kCodedPageTokens / kRunKeys * run_bytes;
+  };
+  return {size, true, bytes(packed.keys.reading), bytes(packed.values.reading)};
+}
+
+int warps_for(const Gpu& gpu, const TokenPlan& plan) {
+  constexpr int kTakenByDriver = 1024;
+  const int room =
+      std::min(gpu.most_shared_bytes() / kBlocksAtOnce - kTakenByDriver, kHalfSharedBytes);
+  return std::clamp((room - TokenPlan::query_bytes(plan.head_size)) / plan.warp_bytes(), 1,
+                    TokenPlan::kMostWarps);
+}
+
+/// The number that finishes soonest, if every sequence is as long as it may be. `rounds` is how
+/// often each warp would load keys without a split.
+int64_t splits_for(const Gpu& gpu, int64_t tiles, int64_t rounds) {
+  constexpr int64_t kRoundsToStart = 2;
+  const int64_t at_once = int64_t{kBlocksAtOnce} * gpu.multiprocessors();
+  const auto time = [&](int64_t splits) {
+    return ceil_div(tiles * splits, at_once) * (ceil_div(rounds, splits) + kRoundsToStart);
+  };
+  int64_t best = 1;
+  for (int64_t splits = 2; splits <= kMostSplits; ++splits) {
+    if (time(splits) < time(best)) best = splits;
+  }
+  return best;
+}
+
+BlockLists lists_for(const Attention& op) {
+  if (!op.selected) return {};
+  const BlockLists lists = {rows_of(op.selected), static_cast<int>(op.selected.cols / lists_of(op)),
+                            op.block_pages};
+  check(int64_t{lists.length} * lists.block_pages <= kMostCount / op.cache.page_tokens,
+        "attention: a list of {} blocks of {} pages exceeds the limit of {} keys on cuda",
+        lists.length, lists.block_pages, kMostCount);
+  return lists;
+}
+
+StepPrologue prologue_of(const Attention& op) {
+  if (!op.step) return {};
+  const KvAppend& append = op.step->append;
+  return {rope_args_of(op.step->rope), rows_of(append.v), append.slots.row<int32_t>(0)};
+}
+
+}  // namespace
+
+bool is_fusable_step(const Attention& op) {
+  if (!op.step || is_coded(op.cache) || !op.page_table || op.selected || op.query_offsets) {
+    return false;
+  }
+  const auto& [rope, append] = *op.step;
+  for (const Tensor& floats : {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight}) {
+    if (floats && floats.type != DType::F32) return false;
+  }
+  return op.q.cols / append.k.cols <= TokenPlan::kQueries;
+}
+
+bool reads_whole_pages(const Attention& op) {
+  const PageSource packed = packed_source(op);
+  return (packed.keys.reading.is_coded() || packed.values.reading.is_coded()) && !is_slow(packed) &&
+         !is_slow(exact_source(op));
+}
+
+void launch_token_attention(Encoder& encoder, const Attention& op) {
+  PageSource packed = packed_source(op);
+  const PageSource exact = exact_source(op);
+  const TokenPlan plan = plan_for(op, packed);
+  for (PageSide* side : {&packed.keys, &packed.values}) {
+    if (!plan.whole_pages && side->reading.is_coded()) side->reading = {};
+  }
+  const int warps = warps_for(encoder.gpu(), plan);
+  const BlockLists lists = lists_for(op);
+  const bool list_per_tile = op.selected && op.list_per_head;
+  const int tile_queries = list_per_tile ? 1 : TokenPlan::kQueries;
+  const int64_t tiles =
+      ceil_div(op.q.cols / op.cache.head_size() / op.cache.kv_heads, tile_queries);
+  const int64_t all_tiles = op.q.rows * op.cache.kv_heads * tiles;
+  const int64_t keys = std::min<int64_t>(
+      most_keys_of(op),
+      op.selected ? lists.length * lists.block_pages * op.cache.page_tokens : kMostCount);
+  const int64_t splits =
+      splits_for(encoder.gpu(), all_tiles,
+                 ceil_div(keys, int64_t{warps} * (plan.whole_pages ? kCodedPageTokens : kRunKeys)));
+
+  const AttentionArgs attention = attention_args(encoder, op, tiles, splits);
+  encoder.launch(token_kernel(plan),
+                 {all_tiles * splits, warps * kWarp,
+                  TokenPlan::query_bytes(plan.head_size) + warps * plan.warp_bytes()},
+                 {.attention = attention,
+                  .plan = plan,
+                  .tile_queries = tile_queries,
+                  .sources = {packed, exact},
+                  .exact_pages = op.exact_pages,
+                  .lists = lists,
+                  .list_per_tile = list_per_tile,
+                  .step = prologue_of(op)});
+  encoder.detail("head size {}, {} warps, {} splits{}{}", plan.head_size, warps, splits,
+                 describe_packed(packed), is_slow(exact) ? kUnalignedCache : "");
+  merge_splits(encoder, op, attention);
+}
+
+}  // namespace packdot::cuda
