@@ -52,8 +52,13 @@ class KvCache : public OnEveryDevice {
 INSTANTIATE_TEST_SUITE_P(, KvCache, testing::ValuesIn(list_devices()), device_name);
 
 TEST_P(KvCache, APromptReadsWhatDecodingWouldRead) {
-  for (const KvOptions& kv : {options_of("affine2", 64, 1), shortlisted("turbo3", 1)}) {
+  for (KvOptions kv : {options_of("affine2", 64, 1), shortlisted("turbo3", 1)}) {
+    // Attention in f16 rounds differently for each cut, which tips many codes of the next layer.
+    if (GetParam().name.starts_with("cuda")) kv.layers = {{1}};
     const Logits expected = logits_with(kv);
+    KvOptions wider = kv;
+    wider.window += 64;
+    EXPECT_GT(distance(logits_with(wider), expected), 2 * kBound);
     for (const int batch_tokens : {1, 50}) {
       LanguageModel model = model_with(kv, batch_tokens);
       EXPECT_LE(distance(run_alone(model, tokens_), expected), bound()) << batch_tokens;

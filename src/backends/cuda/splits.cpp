@@ -30,7 +30,8 @@ AttentionArgs attention_args(Encoder& encoder, const Attention& op, int64_t tile
 void merge_splits(Encoder& encoder, const Attention& op, const AttentionArgs& args) {
   if (args.splits == 1) return;
   const int heads = args.heads_per_kv_head * args.pool.kv_heads;
-  encoder.launch(merge_kernel(), {ceil_div(op.q.rows * heads, kMergeWarps), kMergeWarps * kWarp},
+  const int64_t warps = op.q.rows * heads * ceil_div(args.pool.head_size, kWarp);
+  encoder.launch(merge_kernel(), {ceil_div(warps, kMergeWarps), kMergeWarps * kWarp},
                  {.partial = args.out,
                   .out = {rows_of(op.y), rows_of(op.lse)},
                   .tokens = args.tokens,

@@ -36,12 +36,15 @@ __global__ void __launch_bounds__(AttentionBlock<ShapeIndex>::kThreads)
   AttentionBlock<ShapeIndex>(args, shared, run_ends).run();
 }
 
+/// All loads are in flight at once, since their latency is nearly all of this kernel's time.
 __global__ void __launch_bounds__(kMergeWarps* kWarp)
     merge(const __grid_constant__ MergeArgs args) {
   const int lane = threadIdx.x % kWarp;
   const int64_t warp = int64_t{blockIdx.x} * kMergeWarps + threadIdx.x / kWarp;
-  const int64_t token = warp / args.heads;
-  const int64_t head = warp % args.heads;
+  const int parts = (args.head_size + kWarp - 1) / kWarp;
+  const int col = static_cast<int>(warp % parts) * kWarp + lane;
+  const int64_t head = warp / parts % args.heads;
+  const int64_t token = warp / parts / args.heads;
   start_next_kernel();
   wait_for_previous_kernel();
   if (token >= args.tokens) return;
@@ -50,30 +53,23 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
     return reinterpret_cast<const float*>(rows.row(token * args.splits + split));
   };
   const float lse = lane < args.splits ? partial(args.partial.lse, lane)[head] : -INFINITY;
+  const int64_t at = head * args.head_size + min(col, args.head_size - 1);
+  float sums[kMostSplits];
+#pragma unroll
+  for (int split = 0; split < kMostSplits; ++split) {
+    sums[split] = split < args.splits ? partial(args.partial.y, split)[at] : 0.0F;
+  }
   const float largest = reduce_lanes(lse, Max());
   const float share = lse == -INFINITY ? 0.0F : __expf(lse - largest);
   const float total = reduce_lanes(share, Sum());
   const float weight = total == 0.0F ? 0.0F : share / total;
-  // A short sequence leaves the last splits empty.
-  const int used = kWarp - __clz(__ballot_sync(kAllLanes, weight != 0.0F));
-
-  for (int first = 0; first < args.head_size; first += 4 * kWarp) {
-    const int64_t start = head * args.head_size + first + lane;
-    const int count = args.head_size - first - lane;
-    float y[4] = {};
-#pragma unroll 8
-    for (int split = 0; split < used; ++split) {
-      const float* from = partial(args.partial.y, split) + start;
-      const float factor = __shfl_sync(kAllLanes, weight, split);
+  float y = 0.0F;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) y[i] += i * kWarp < count ? factor * from[i * kWarp] : 0.0F;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i * kWarp < count) store_element(args.out.y, token, start + i * kWarp, y[i]);
-    }
+  for (int split = 0; split < kMostSplits; ++split) {
+    y = fmaf(__shfl_sync(kAllLanes, weight, split), sums[split], y);
   }
-  if (lane == 0 && args.out.lse) store_element(args.out.lse, token, head, largest + logf(total));
+  if (col < args.head_size) store_element(args.out.y, token, at, y);
+  if (col == 0 && args.out.lse) store_element(args.out.lse, token, head, largest + logf(total));
 }
 
 template <size_t... Shapes>

@@ -104,7 +104,7 @@ struct AttentionArgs {
 
 inline constexpr int kMergeWarps = 4;
 
-/// A warp takes one head of one token.
+/// A warp takes 32 elements of one head of one token.
 struct MergeArgs {
   AttentionResults partial;
   AttentionResults out;

@@ -56,7 +56,7 @@ class PageWalk {
                           : (tile.visible + Tokens - 1) / Tokens;
     if (args.sources[source].pages == 0 || tile.visible == 0) items_ = 0;
     // Neighbours go to different blocks, so that a short cache still spreads over the device.
-    next_ = threadIdx.x / kWarp * args.attention.splits + tile.split;
+    next_ = warp_index() * args.attention.splits + tile.split;
     if (source == TokenArgs::kExact) next_ = stride() - 1 - next_;
     look_up();
   }

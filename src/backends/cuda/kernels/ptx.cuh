@@ -4,11 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/layout.h"
+
 #define PACKDOT_DEVICE __device__ __forceinline__
 
 namespace packdot::cuda {
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+/// This thread's warp, in a form that the compiler knows to be the same in every lane.
+PACKDOT_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
 // Launches overlap from sm_90 on. Every kernel lets the next one start at once, and waits before it
 // touches anything but weights. No block may leave without waiting: a kernel's end has to imply the
@@ -44,6 +49,15 @@ PACKDOT_DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(valid ? 16 : 0)
                : "memory");
+}
+
+/// The same, but it leaves shared memory alone unless `wanted`.
+PACKDOT_DEVICE void copy_async_if(void* shared, const void* global, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared_address(shared)),
+      "l"(global), "r"(int{wanted})
+      : "memory");
 }
 
 PACKDOT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

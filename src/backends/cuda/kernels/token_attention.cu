@@ -24,7 +24,7 @@ class TokenBlock {
         tile_(args),
         queries_(*reinterpret_cast<Queries*>(shared)),
         buffers_(shared + sizeof(Queries)),
-        keys_(buffers_ + threadIdx.x / kWarp * args.plan.warp_bytes()),
+        keys_(buffers_ + warp_index() * args.plan.warp_bytes()),
         values_(keys_ + args.plan.key_bytes),
         scores_(reinterpret_cast<float*>(values_ + args.plan.value_bytes)) {}
 
@@ -99,9 +99,14 @@ class TokenBlock {
                               {visit.first + row, visit.count - row}, size);
       }
     } else if constexpr (Tokens == kPage) {
-#pragma unroll 4
-      for (int at = 16 * lane(); at < side.reading.bytes; at += 16 * kWarp) {
-        copy_async(to + at, page + at, true);
+      constexpr int kStep = 16 * kWarp, kSteps = 10;
+#pragma unroll 1
+      for (int first = 0; first < side.reading.bytes; first += kSteps * kStep) {
+        const int own = first + 16 * lane();
+#pragma unroll
+        for (int at = 0; at < kSteps * kStep; at += kStep) {
+          copy_async_if(to + own + at, page + own + at, at < side.reading.bytes - own);
+        }
       }
     } else if constexpr (!WholePages) {
       const PageValues values({side.layout, page});

@@ -20,7 +20,7 @@ struct TokenQueries {
     const StepPrologue& step = args.step;
     const int size = args.attention.pool.head_size;
     const int col = threadIdx.x % kWarp * kOwn;
-    const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+    const int warp = warp_index(), warps = blockDim.x / kWarp;
     for (int query = warp; query < TokenPlan::kQueries; query += warps) {
       const int head = tile.first_head + query;
       const int count = query < tile.queries ? size - col : 0;

@@ -9,9 +9,6 @@
 
 namespace packdot::cuda {
 
-/// This thread's warp, in a form that the compiler knows to be the same in every lane.
-PACKDOT_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
-
 /// An address that stays in a register. The compiler would otherwise derive it from the block's
 /// rank, a slow special register, in every round of a loop.
 PACKDOT_DEVICE std::byte* held(std::byte* shared) {
