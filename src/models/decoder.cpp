@@ -1,6 +1,7 @@
 #include "models/decoder.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -22,6 +23,10 @@ PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   const auto affordable = static_cast<int64_t>(std::bit_floor<uint64_t>(kMostLogits / vocabulary));
   return {tokens, sequences, std::clamp(affordable, sequences, tokens)};
 }
+
+/// A back end learns lengths only as it runs, and plans for the longest that a page table holds. So
+/// a step gets no more of the table than the first of these widths that its sequences fit.
+constexpr std::array<int64_t, 2> kStepPages = {64, 256};
 
 /// The first rows of an F32 buffer, or of as many narrower elements.
 Tensor view(const Tensor& buffer, int64_t rows, DType type = DType::F32) {
@@ -221,11 +226,18 @@ bool Decoder::is_step(const PassSize& size, bool fills) const {
   return size.tokens == size.sequences && size.predictions > 0;
 }
 
+int64_t Decoder::step_pages(int64_t longest) const {
+  const auto* fit = std::ranges::lower_bound(kStepPages, ceil_div(longest, kPageTokens));
+  return fit == kStepPages.end() ? table_pages_ : std::min(*fit, table_pages_);
+}
+
 int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   PassSize size = {.sequences = std::ssize(pieces)};
   bool fills = false;
+  int64_t longest = 0;
   for (const Piece& piece : pieces) {
     fills |= pool_->compresses() && piece.pages->tokens() % kPageTokens < std::ssize(piece.tokens);
+    longest = std::max(longest, piece.pages->tokens());
     size.tokens += std::ssize(piece.tokens);
     size.predictions += piece.predictions;
   }
@@ -239,7 +251,8 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
                      .gather = size.predictions != size.tokens,
                      .greedy = greedy && size.predictions > 0,
                      .step = step,
-                     .fills = fills};
+                     .fills = fills,
+                     .pages = step ? step_pages(longest) : 0};
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
   upload_indices(pieces, plan.rows);
   program.run();
@@ -363,6 +376,9 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   const int64_t tokens = plan.rows.tokens;
   const int64_t predictions = plan.rows.predictions;
   const Indices indices(*this, plan.rows, indices_);
+  const auto cut = [&](const Tensor& table) {
+    return table && plan.pages > 0 ? table.slice_cols(0, plan.pages) : table;
+  };
   const Tensor qkv = view(qkv_, tokens);
   const Tensor q = qkv.slice_cols(0, s.q_width());
   const Tensor k = qkv.slice_cols(s.q_width(), s.kv_width());
@@ -395,12 +411,12 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
     Tensor attended = view(attended_, tokens, layer.output.weights.preferred_input());
     Attention attention = {.q = q,
                            .cache = cache,
-                           .page_table = indices.table,
+                           .page_table = cut(indices.table),
                            .query_starts = indices.starts,
                            .lengths = indices.lengths,
                            .y = attended,
                            .packed = packed,
-                           .packed_table = indices.packed_table,
+                           .packed_table = cut(indices.packed_table),
                            .exact_pages = pool_->window_pages()};
     if (plan.step) attention.step = step;
     if (selected_.tensor()) add_selection(indices, i, attention, ops);

@@ -60,6 +60,7 @@ class Decoder {
     bool greedy = false;
     bool step = false;   ///< the attention takes a DecodeStep
     bool fills = false;  ///< a page fills, and is compressed
+    int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
 
     bool operator==(const Plan&) const = default;
   };
@@ -67,6 +68,7 @@ class Decoder {
 
   Token sample(const Tensor& logits, Sampler& sampler) const;
   bool is_step(const PassSize& size, bool fills = false) const;
+  int64_t step_pages(int64_t longest) const;
   /// Returns the number of predictions.
   int64_t launch(std::span<const Piece> pieces, bool greedy);
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);

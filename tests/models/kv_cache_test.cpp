@@ -66,6 +66,22 @@ TEST_P(KvCache, APromptReadsWhatDecodingWouldRead) {
   }
 }
 
+/// Steps get a wider page table, and may get another kernel, from 4,097 tokens on.
+TEST_P(KvCache, StepsGoOnPastTheNarrowestTable) {
+  const std::vector<Token> tokens = random_tokens(4098);
+  for (const char* preset : {"f16", "affine8"}) {
+    LanguageModel model(checkpoint_, device(), {.context = 20000, .kv = options_of(preset, 64)});
+    Sequence sequence = model.new_sequence();
+    run(model, sequence, Tokens(tokens).first(4094), Predict::None);
+    const Logits expected = run(model, sequence, Tokens(tokens).last(4));
+    sequence.truncate(4094);
+    for (size_t i = 0; i < 4; ++i) {
+      const Logits step = run(model, sequence, Tokens(tokens).subspan(4094 + i, 1));
+      EXPECT_LE(distance(step, rows(expected, i)), kBound) << preset << " " << i;
+    }
+  }
+}
+
 TEST_P(KvCache, LossStartsWhereTheExactPagesEnd) {
   const Logits exact = logits_with({});
   for (const auto& [window, sink, first] : {std::tuple(0, 0, 64), {65, 0, 192}, {64, 100, 256}}) {

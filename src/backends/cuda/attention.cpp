@@ -4,6 +4,7 @@
 #include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/kernels/token_attention.h"
 #include "backends/cuda/operands.h"
+#include "backends/cuda/page_sources.h"
 #include "backends/cuda/splits.h"
 #include "backends/cuda/token_attention.h"
 #include "core/check.h"
@@ -23,9 +24,17 @@ bool has_few_queries(const Attention& op) {
   return queries_of(op) / op.page_table.rows <= kFewQueries;
 }
 
-bool suits_tiles(const Gpu& gpu, const Attention& op) {
+bool suits_packed_tiles(const Attention& op) {
+  const int64_t size = op.cache.head_size();
+  if ((size != 64 && size != 128) || op.cache.page_tokens != kCodedPageTokens) return false;
+  if (has_few_queries(op) || !pool_of(op.cache).aligned) return false;
+  // A page that is decoded quickly for each token beats one that is decoded slowly for all.
+  return !is_slow(tile_source(op)) || !reads_whole_pages(op);
+}
+
+bool suits_tiles(const Attention& op) {
   if (op.step || op.selected) return false;
-  if (op.packed.keys) return !has_few_queries(op) && suits_flash(gpu, op);
+  if (op.packed.keys) return suits_packed_tiles(op);
   const bool decodes = op.q.rows <= op.page_table.rows;
   return !decodes || queries_of(op) / op.q.rows > TokenPlan::kQueries;
 }
@@ -33,12 +42,11 @@ bool suits_tiles(const Gpu& gpu, const Attention& op) {
 /// A block takes the queries of several tokens.
 void launch_tiles(Encoder& encoder, const Attention& op) {
   const bool few = has_few_queries(op);
-  const auto* shape = std::ranges::find_if(kAttentionShapes, [&](const AttentionShape& each) {
-    return each.head_size >= op.cache.head_size() && (each.key_warps > 1) == few;
-  });
+  const int index = attention_shape(static_cast<int>(op.cache.head_size()), few);
+  const AttentionShape& shape = kAttentionShapes[index];
   const bool flash = !few && suits_flash(encoder.gpu(), op);
-  const int block_queries = flash ? FlashPlan::kQueries : shape->queries();
-  const int stage_keys = flash ? FlashPlan::kKeys : shape->keys;
+  const int block_queries = flash ? FlashPlan::kQueries : shape.queries();
+  const int stage_keys = flash ? FlashPlan::kKeys : shape.keys;
   const int64_t queries = queries_of(op);
   const int64_t sequences = op.page_table.rows;
 
@@ -50,14 +58,16 @@ void launch_tiles(Encoder& encoder, const Attention& op) {
   const AttentionArgs args =
       attention_args(encoder, op, queries / block_queries + sequences + 1, splits);
   const int64_t blocks = args.tiles * splits * op.cache.kv_heads;
+  const Grid grid = {blocks, shape.threads(), shape.shared_bytes()};
   if (flash) {
     launch_flash(encoder, op, blocks, args);
+  } else if (op.packed.keys) {
+    encoder.launch(packed_attention_kernel(shape.head_size), grid, with_packed_pages(op, args));
   } else {
-    encoder.launch(attention_kernel(shape - kAttentionShapes.begin()),
-                   {blocks, shape->threads(), shape->shared_bytes()}, args);
-    encoder.detail("head size {}, {} queries, {} splits{}", shape->head_size, block_queries, splits,
-                   args.pool.aligned ? "" : kUnalignedCache);
+    encoder.launch(attention_kernel(index), grid, args);
   }
+  encoder.detail("head size {}, {} queries, {} splits{}{}", shape.head_size, block_queries, splits,
+                 describe_packed(tile_source(op)), args.pool.aligned ? "" : kUnalignedCache);
   merge_splits(encoder, op, args);
 }
 
@@ -80,7 +90,7 @@ void encode(Encoder& encoder, const Attention& op) {
   check(count <= kMostCount, "attention: {} queries exceed the limit of {} on cuda", count,
         kMostCount);
   if (suits_step(encoder.gpu(), op)) return launch_step(encoder, op, *op.step);
-  if (suits_tiles(encoder.gpu(), op)) return launch_tiles(encoder, op);
+  if (suits_tiles(op)) return launch_tiles(encoder, op);
   launch_token_attention(encoder, op);
 }
 

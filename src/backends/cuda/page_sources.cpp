@@ -88,6 +88,19 @@ PageSource packed_source(const Attention& op) {
           static_cast<int>(packed.keys.rows / op.cache.kv_heads), rows_of(op.packed_table)};
 }
 
+PageSource tile_source(const Attention& op) {
+  PageSource packed = packed_source(op);
+  // Turbo3's rotation is undone within a thread, which holds 32 channels.
+  for (PageSide* side : {&packed.keys, &packed.values}) {
+    if (side->reading.rotated > 32) side->reading = {};
+  }
+  return packed;
+}
+
+PackedAttentionArgs with_packed_pages(const Attention& op, const AttentionArgs& args) {
+  return {args, tile_source(op), std::min(op.exact_pages, args.most_keys / kCodedPageTokens)};
+}
+
 std::string describe_packed(const PageSource& packed) {
   if (packed.pages == 0) return "";
   return fmt::format(", {} keys and {} values{}", name_of(packed.keys.layout.format),

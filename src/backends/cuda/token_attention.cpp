@@ -35,10 +35,12 @@ int warps_for(const Gpu& gpu, const TokenPlan& plan) {
 /// The number that finishes soonest, if every sequence is as long as it may be. `rounds` is how
 /// often each warp would load keys without a split.
 int64_t splits_for(const Gpu& gpu, int64_t tiles, int64_t rounds) {
-  constexpr int64_t kRoundsToStart = 2;
+  constexpr double kRoundsToStart = 2;
   const int64_t at_once = int64_t{kBlocksAtOnce} * gpu.multiprocessors();
   const auto time = [&](int64_t splits) {
-    return ceil_div(tiles * splits, at_once) * (ceil_div(rounds, splits) + kRoundsToStart);
+    // Warps share their multiprocessor, so a round that only some of them take costs less.
+    const double own = std::max(static_cast<double>(rounds) / static_cast<double>(splits), 1.0);
+    return static_cast<double>(ceil_div(tiles * splits, at_once)) * (own + kRoundsToStart);
   };
   int64_t best = 1;
   for (int64_t splits = 2; splits <= kMostSplits; ++splits) {

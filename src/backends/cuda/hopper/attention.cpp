@@ -23,27 +23,8 @@ int step_splits(const Gpu& gpu, const Attention& op) {
   return static_cast<int>(std::clamp<int64_t>(std::min(wanted, rounds), 1, kMostClusterBlocks));
 }
 
-/// Flash undoes turbo3's rotation within a thread, which holds 32 channels.
-PageSource flash_source(const Attention& op) {
-  PageSource packed = packed_source(op);
-  for (PageSide* side : {&packed.keys, &packed.values}) {
-    if (side->reading.rotated > 32) side->reading = {};
-  }
-  return packed;
-}
-
-}  // namespace
-
-bool suits_flash(const Gpu& gpu, const Attention& op) {
-  if (!suits_cache(gpu, op.cache) || !rows_of(op.y).aligned()) return false;
-  if (!op.packed.keys) return op.cache.page_tokens >= FlashPlan::kBoxKeys;
-  // A page that is decoded quickly for each token beats one that is decoded slowly for all.
-  return op.cache.page_tokens == kCodedPageTokens &&
-         (!is_slow(flash_source(op)) || !reads_whole_pages(op));
-}
-
-void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,
-                  const AttentionArgs& attention) {
+template <class Args>
+void launch_flash_with(Encoder& encoder, int64_t blocks, const Args& attention) {
   constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   const PagePool& pool = attention.pool;
   const auto map = [&](const Rows& rows) -> CUtensorMap {
@@ -56,25 +37,31 @@ void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,
                        {kPanelBytes / 2, kBoxKeys},
                        true});
   };
-  const Grid grid = {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)};
-  const FlashArgs args = {map(pool.keys), map(pool.values), attention};
-  const PageSource packed = flash_source(op);
-  if (op.packed.keys) {
-    const int exact_pages = std::min(op.exact_pages, attention.most_keys / kCodedPageTokens);
-    encoder.launch(packed_flash_kernel(pool.head_size), grid, {args, packed, exact_pages});
-  } else {
-    encoder.launch(flash_kernel(pool.head_size), grid, args);
-  }
-  encoder.detail("head size {}, {} queries, {} splits{}", pool.head_size, FlashPlan::kQueries,
-                 attention.splits, describe_packed(packed));
+  encoder.launch(flash_kernel<Args>(pool.head_size),
+                 {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)},
+                 {map(pool.keys), map(pool.values), attention});
+}
+
+}  // namespace
+
+bool suits_flash(const Gpu& gpu, const Attention& op) {
+  return suits_cache(gpu, op.cache) && rows_of(op.y).aligned() &&
+         op.cache.page_tokens >= FlashPlan::kBoxKeys;
+}
+
+void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,
+                  const AttentionArgs& attention) {
+  if (op.packed.keys) return launch_flash_with(encoder, blocks, with_packed_pages(op, attention));
+  launch_flash_with(encoder, blocks, attention);
 }
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
   if (!is_fusable_step(op) || !suits_cache(gpu, op.cache) || op.lse || op.packed.keys) return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
-  constexpr int kLongCache = 4096;
+  constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);
-  return blocks >= gpu.multiprocessors() / 3 || most_keys_of(op) <= kLongCache;
+  return blocks >= gpu.multiprocessors() ||
+         most_keys_of(op) <= std::max(kShortCache, kKeysForABlock * blocks);
 }
 
 void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step) {

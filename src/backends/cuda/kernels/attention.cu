@@ -26,14 +26,14 @@ __global__ void __launch_bounds__(kAppendThreads) append(const __grid_constant__
   store_floats(pool.values, rows.first, col, count, v);
 }
 
-template <int ShapeIndex>
-__global__ void __launch_bounds__(AttentionBlock<ShapeIndex>::kThreads)
-    attention(const __grid_constant__ AttentionArgs args) {
+template <int ShapeIndex, class Args>
+__global__ void __launch_bounds__(AttentionBlock<ShapeIndex, Args>::kThreads)
+    attention(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) std::byte shared[];
-  __shared__ typename AttentionBlock<ShapeIndex>::RunEnds run_ends;
+  __shared__ typename AttentionBlock<ShapeIndex, Args>::RunEnds run_ends;
   start_next_kernel();
   wait_for_previous_kernel();
-  AttentionBlock<ShapeIndex>(args, shared, run_ends).run();
+  AttentionBlock<ShapeIndex, Args>(args, shared, run_ends).run();
 }
 
 /// All loads are in flight at once, since their latency is nearly all of this kernel's time.
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
 
 template <size_t... Shapes>
 auto attention_kernels(std::index_sequence<Shapes...>) {
-  return std::array{make_kernel<AttentionArgs>(attention<Shapes>, "attention")...};
+  return std::array{make_kernel<AttentionArgs>(attention<Shapes, AttentionArgs>, "attention")...};
 }
 
 }  // namespace
@@ -84,6 +84,13 @@ Kernel<MergeArgs> merge_kernel() { return make_kernel<MergeArgs>(merge, "merge")
 
 Kernel<AttentionArgs> attention_kernel(size_t shape) {
   return attention_kernels(std::make_index_sequence<kAttentionShapes.size()>())[shape];
+}
+
+Kernel<PackedAttentionArgs> packed_attention_kernel(int head_size) {
+  using Args = PackedAttentionArgs;
+  return make_kernel<Args>(head_size == 64 ? attention<attention_shape(64, false), Args>
+                                           : attention<attention_shape(128, false), Args>,
+                           "attention");
 }
 
 }  // namespace packdot::cuda

@@ -3,11 +3,12 @@
 #pragma once
 
 #include "backends/cuda/kernels/key_runs.cuh"
-#include "backends/cuda/kernels/queries.cuh"
+#include "backends/cuda/kernels/packed_tile.cuh"
+#include "backends/cuda/kernels/page_decoder.cuh"
 
 namespace packdot::cuda {
 
-template <int ShapeIndex>
+template <int ShapeIndex, class Args>
 class AttentionBlock {
   static constexpr int kHeadSize = kAttentionShapes[ShapeIndex].head_size;
   static constexpr int kQueries = kAttentionShapes[ShapeIndex].queries();
@@ -26,20 +27,16 @@ class AttentionBlock {
   /// For each run of each stage, the end of the keys that it really holds.
   using RunEnds = int[kStages][kRuns];
 
-  PACKDOT_DEVICE AttentionBlock(const AttentionArgs& args, std::byte* shared, RunEnds& run_ends)
+  PACKDOT_DEVICE AttentionBlock(const Args& args, std::byte* shared, RunEnds& run_ends)
       : args_(args), shared_(shared), run_ends_(run_ends), tile_(args) {}
 
   PACKDOT_DEVICE void run() {
     if (tile_.queries <= 0) return;
     if (tile_.first_key >= tile_.end_key) return write_results(0);
-    request(0, tile_.first_key);
-    q_.load(tile_, first_query());
-#pragma unroll 1
-    for (int key = tile_.first_key, stage = 0; key < tile_.end_key; key += kKeys, stage ^= 1) {
-      wait_for_copies<0>();
-      __syncthreads();
-      if (key + kKeys < tile_.end_key) request(stage ^ 1, key + kKeys);
-      attend(stage, key);
+    if constexpr (kIsPacked<Args>) {
+      walk_pages();
+    } else {
+      walk_runs();
     }
     __syncthreads();
     store_states();
@@ -48,6 +45,14 @@ class AttentionBlock {
   }
 
  private:
+  struct RunRows {
+    static constexpr int kPitch = kKeyPitch;
+
+    static PACKDOT_DEVICE unsigned offset(unsigned token, unsigned channel) {
+      return token * kPitch + 2 * channel;
+    }
+  };
+
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
   static PACKDOT_DEVICE int warp() { return threadIdx.x / kWarp; }
   static PACKDOT_DEVICE int key_warp() { return warp() % kKeyWarps; }
@@ -56,6 +61,58 @@ class AttentionBlock {
   /// A run of keys or, from kRuns on, of values.
   PACKDOT_DEVICE std::byte* staged(int stage, int run) const {
     return shared_ + (stage * 2 * kRuns + run) * kRunBytes;
+  }
+
+  PACKDOT_DEVICE void walk_runs() {
+    request(0, tile_.first_key);
+    q_.load(tile_, first_query());
+#pragma unroll 1
+    for (int key = tile_.first_key, stage = 0; key < tile_.end_key; key += kKeys, stage ^= 1) {
+      wait_for_copies<0>();
+      __syncthreads();
+      if (key + kKeys < tile_.end_key) request(stage ^ 1, key + kKeys);
+      attend(stage, [&](int run, int seen) { return min(seen, run_ends_[stage][run]) - key; });
+    }
+  }
+
+  /// Pages arrive in stage 1 as they are stored, and are decoded into stage 0. Half of the warps
+  /// take the keys, and half the values.
+  PACKDOT_DEVICE void walk_pages() {
+    constexpr int kHalf = kThreads / 2;
+    static_assert(kKeys == kCodedPageTokens);
+    const bool keys = threadIdx.x < kHalf;
+    const PageSide& side = keys ? args_.packed.keys : args_.packed.values;
+    const Rows& exact = keys ? args_.pool.keys : args_.pool.values;
+    std::byte* arrivals = staged(1, keys ? 0 : kRuns);
+    const auto request_page = [&](const BoxSource& from) {
+      const std::byte* page =
+          from.packed ? side.pages.row(from.place) : exact.row(int64_t{from.place} * kKeys);
+      const int bytes = from.packed ? side.reading.bytes : kKeys * 2 * kHeadSize;
+      for (int at = threadIdx.x % kHalf * 16; at < bytes; at += kHalf * 16) {
+        copy_async(arrivals + at, page + at, at < bytes - from.gap * 2 * kHeadSize);
+      }
+      commit_copies();
+    };
+
+    BoxSource next = tile_.box_at(tile_.first_key);
+    request_page(next);
+    q_.load(tile_, first_query());
+#pragma unroll 1
+    for (int key = tile_.first_key; key < tile_.end_key; key += kKeys) {
+      const BoxSource from = next;
+      next = tile_.box_at(key + kKeys);
+      wait_for_copies<0>();
+      __syncthreads();
+      const PageDecoder<kHeadSize, RunRows, kHalf / kWarp> decoder(staged(0, keys ? 0 : kRuns));
+      if (from.packed) {
+        decoder.fill(side, side.pages.row(from.place), arrivals);
+      } else {
+        decoder.copy_halves(arrivals);
+      }
+      __syncthreads();
+      if (key + kKeys < tile_.end_key) request_page(next);
+      attend(0, [&](int, int seen) { return min(tile_.seen_from(key, seen), kKeys - from.gap); });
+    }
   }
 
   PACKDOT_DEVICE void request(int stage, int first_key) {
@@ -81,7 +138,10 @@ class AttentionBlock {
     }
   }
 
-  PACKDOT_DEVICE void attend(int stage, int first_key) {
+  /// In a run, a query that sees `seen` keys in all sees those of the stage before `end(run,
+  /// seen)`.
+  template <class End>
+  PACKDOT_DEVICE void attend(int stage, End end) {
     const int first_run = key_warp() * kWarpRuns;
     float scores[kWarpRuns][2][4] = {};
     const std::byte* keys =
@@ -106,8 +166,8 @@ class AttentionBlock {
 #pragma unroll
       for (int i = 0; i < 4 * kWarpRuns; ++i) {
         const int run = first_run + i / 4;
-        const int key = first_key + 16 * run + i / 2 % 2 * 8 + lane() % 4 * 2 + i % 2;
-        if (key >= min(q_.seen[half], run_ends_[stage][run])) score(i) = -INFINITY;
+        const int key = 16 * run + i / 2 % 2 * 8 + lane() % 4 * 2 + i % 2;
+        if (key >= end(run, q_.seen[half])) score(i) = -INFINITY;
       }
       const float shrink = softmax_[half].template weigh<4 * kWarpRuns>(q_.to_log2[half], score);
 #pragma unroll
@@ -165,10 +225,10 @@ class AttentionBlock {
     }
   }
 
-  const AttentionArgs& args_;
+  const Args& args_;
   std::byte* shared_;
   RunEnds& run_ends_;
-  QueryTile<kQueries, kKeys> tile_;
+  TileFor<Args, kQueries, kKeys> tile_;
 
   WarpQueries<kHeadSize> q_;
   RunningSoftmax softmax_[2];

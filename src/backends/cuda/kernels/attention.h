@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cuda/kernels/kernel.h"
+#include "backends/cuda/kernels/page_source.h"
 #include "backends/cuda/layout.h"
 
 namespace packdot::cuda {
@@ -76,6 +77,13 @@ inline constexpr std::array<AttentionShape, 6> kAttentionShapes = {{
     {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 32},
 }};
 
+constexpr int attention_shape(int head_size, bool few_queries) {
+  const auto suits = [&](const AttentionShape& each) {
+    return each.head_size >= head_size && (each.key_warps > 1) == few_queries;
+  };
+  return static_cast<int>(std::ranges::find_if(kAttentionShapes, suits) - kAttentionShapes.begin());
+}
+
 /// A lane of the merge holds one split's weight.
 inline constexpr int kMostSplits = kWarp;
 
@@ -102,6 +110,12 @@ struct AttentionArgs {
   AttentionResults out;
 };
 
+/// For many queries, heads of 64 or 128, and aligned pages of kCodedPageTokens.
+struct PackedAttentionArgs : AttentionArgs {
+  PageSource packed;
+  int exact_pages;
+};
+
 inline constexpr int kMergeWarps = 4;
 
 /// A warp takes 32 elements of one head of one token.
@@ -116,6 +130,7 @@ struct MergeArgs {
 
 Kernel<AppendArgs> append_kernel();
 Kernel<AttentionArgs> attention_kernel(size_t shape);
+Kernel<PackedAttentionArgs> packed_attention_kernel(int head_size);
 Kernel<MergeArgs> merge_kernel();
 
 }  // namespace packdot::cuda

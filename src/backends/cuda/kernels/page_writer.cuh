@@ -29,16 +29,28 @@ class PageWriter {
     const float limit = plain ? FLT_MAX : kv::kLargestInput;
     const int cols = layout.padded_cols();
     const int inner = format.per_channel ? layout.rows : cols;
-#pragma unroll 8
-    for (int i = threadIdx.x; i < layout.rows * cols; i += CompressArgs::kThreads) {
-      const int token = i / inner, channel = i % inner;
-      const int row = format.per_channel ? channel : token;
-      const int col = format.per_channel ? token : channel;
-      const float value = col < layout.cols
-                              ? load_element(source, DType::F16, token * layout.head_size + channel)
-                              : 0.0F;
-      cell(row, col / format.group)[col % format.group] =
-          isnan(value) ? 0.0F : fminf(limit, fmaxf(-limit, value));
+    const int count = layout.rows * cols;
+    const auto place = [&](int i) -> int2 {
+      return format.per_channel ? int2{i % inner, i / inner} : int2{i / inner, i % inner};
+    };
+    // The loads of a batch come before its stores, which for all the compiler knows may alias them.
+    constexpr int kBatch = 16, kStep = CompressArgs::kThreads;
+    for (int first = threadIdx.x; first < count; first += kBatch * kStep) {
+      float values[kBatch];
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        const int i = first + n * kStep;
+        values[n] = i < count && place(i).y < layout.cols
+                        ? load_element(source, DType::F16, i / inner * layout.head_size + i % inner)
+                        : 0.0F;
+      }
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        if (first + n * kStep >= count) break;
+        const auto [row, col] = place(first + n * kStep);
+        cell(row, col / format.group)[col % format.group] =
+            isnan(values[n]) ? 0.0F : fminf(limit, fmaxf(-limit, values[n]));
+      }
     }
     in_block(layout.bytes / 4, [&](int i) { reinterpret_cast<uint32_t*>(page_)[i] = 0; });
   }

@@ -68,6 +68,11 @@ struct QueryTile {
     return args.causal ? length - (end_token - 1 - token_of(query)) : length;
   }
 
+  /// For a query that sees `seen` keys, and all later ones: no mask is needed before this key.
+  PACKDOT_DEVICE int all_seen_before(int seen) const { return seen; }
+  /// How many keys of the box that starts at `key` such a query sees. It may be out of range.
+  PACKDOT_DEVICE int seen_from(int key, int seen) const { return seen - key; }
+
   /// The `most` keys from `key` on, as far as they are this block's.
   PACKDOT_DEVICE KeyRows rows_from(int key, int most) const {
     const auto* pages = reinterpret_cast<const int32_t*>(args.page_table.row(sequence));

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backends/cuda/kernels/attention.h"
-#include "backends/cuda/kernels/page_source.h"
 #include "backends/cuda/kernels/rope.h"
 
 namespace packdot::cuda {

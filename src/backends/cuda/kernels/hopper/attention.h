@@ -6,7 +6,6 @@
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/hopper/resources.h"
-#include "backends/cuda/kernels/page_source.h"
 #include "backends/cuda/kernels/rope.h"
 
 namespace packdot::cuda {
@@ -23,16 +22,11 @@ struct FlashPlan {
   static constexpr int shared_bytes(int head_size) { return ring_bytes(head_size) + 256; }
 };
 
+template <class Args>
 struct FlashArgs {
   CUtensorMap keys;  ///< both are [rows / kBoxKeys, kBoxKeys, head size]
   CUtensorMap values;
-  AttentionArgs attention;
-};
-
-/// A page is then one box.
-struct PackedFlashArgs : FlashArgs {
-  PageSource packed;
-  int exact_pages;
+  Args attention;
 };
 
 struct StepPlan {
@@ -55,8 +49,9 @@ struct StepArgs {
   Rows y;
 };
 
-Kernel<FlashArgs> flash_kernel(int head_size);
-Kernel<PackedFlashArgs> packed_flash_kernel(int head_size);
+/// For AttentionArgs and PackedAttentionArgs.
+template <class Args>
+Kernel<FlashArgs<Args>> flash_kernel(int head_size);
 Kernel<StepArgs> step_kernel(int head_size);
 
 }  // namespace packdot::cuda

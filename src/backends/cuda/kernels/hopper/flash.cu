@@ -2,24 +2,36 @@
 // warps decode them into it. Two warpgroups of 64 queries take turns on the tensor cores, so that
 // one's softmax runs beside the other's products.
 #include "backends/cuda/kernels/hopper/attention.h"
-#include "backends/cuda/kernels/hopper/flash_tiles.cuh"
-#include "backends/cuda/kernels/hopper/page_panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
+#include "backends/cuda/kernels/packed_tile.cuh"
+#include "backends/cuda/kernels/page_decoder.cuh"
 
 namespace packdot::cuda {
 namespace {
 
+constexpr int kPanelCols = kPanelBytes / 2;
+
+/// A box in the swizzled panels that wgmma reads.
+struct PanelRows {
+  static constexpr int kPitch = kPanelBytes;
+
+  static PACKDOT_DEVICE unsigned offset(unsigned token, unsigned channel) {
+    return (channel / kPanelCols * FlashPlan::kKeys + token) * kPitch +
+           (channel % kPanelCols * 2 ^ token % 8 * 16);
+  }
+};
+
 template <int HeadSize, class Args>
 class FlashBlock {
-  static constexpr bool kPacked = std::is_same_v<Args, PackedFlashArgs>;
+  static constexpr bool kPacked = kIsPacked<Args>;
   static constexpr int kKeys = FlashPlan::kKeys;
   static constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   static constexpr int kBoxes = kKeys / kBoxKeys;
   static constexpr int kStages = FlashPlan::stages(kPacked);
   static constexpr int kWarps = FlashPlan::kQueries / 16;
-  static constexpr int kPanelCols = kPanelBytes / 2;
   static constexpr int kKeysBytes = kKeys * 2 * HeadSize;
   static constexpr int kBoxBytes = kKeysBytes / kBoxes;
+  static_assert(kBoxKeys == kCodedPageTokens);
 
   /// A page's unused rows may hold NaN, which no weight would cancel. A box with fewer keys is
   /// therefore copied from before its first row, where the copy engine reads zeros, and `gaps` says
@@ -34,11 +46,11 @@ class FlashBlock {
                 FlashPlan::shared_bytes(HeadSize));
 
  public:
-  PACKDOT_DEVICE FlashBlock(const Args& args, std::byte* shared)
+  PACKDOT_DEVICE FlashBlock(const FlashArgs<Args>& args, std::byte* shared)
       : args_(args),
         shared_(shared),
         header_(*reinterpret_cast<Header*>(shared + FlashPlan::ring_bytes(HeadSize))),
-        tile_(args) {}
+        tile_(args.attention) {}
 
   PACKDOT_DEVICE void run() {
     if (tile_.queries <= 0) return;
@@ -106,7 +118,7 @@ class FlashBlock {
 
   /// A warp fills one box of every stage: of the keys if `part` is 0, and else of the values.
   PACKDOT_DEVICE void decode_pages(int part, int box) const {
-    const PageSide& side = part == 0 ? args_.packed.keys : args_.packed.values;
+    const PageSide& side = part == 0 ? args_.attention.packed.keys : args_.attention.packed.values;
     const bool copies = side.reading.codes != PageCodes::Other;
     std::byte* staged = keys(kStages) + (part * kBoxes + box) * kBoxBytes;
     Barrier& arrived = header_.staged[part * kBoxes + box];
@@ -129,7 +141,7 @@ class FlashBlock {
       if (part == 0 && lane() == 0) header_.gaps[at.stage][box] = from.gap;
       if (from.packed) {
         if (copies) arrived.wait(parity), parity ^= 1;
-        PagePanels<HeadSize>(to + box * kBoxKeys * kPanelBytes)
+        PageDecoder<HeadSize, PanelRows>(to + box * kBoxKeys * kPanelBytes)
             .fill(side, side.pages.row(from.place), staged);
         show_writes_to_copy_engine();
         __syncwarp();
@@ -263,10 +275,10 @@ class FlashBlock {
     }
   }
 
-  const Args& args_;
+  const FlashArgs<Args>& args_;
   std::byte* shared_;
   Header& header_;
-  std::conditional_t<kPacked, PackedTile, ExactTile> tile_;
+  TileFor<Args, FlashPlan::kQueries, kKeys> tile_;
   int warp_ = warp_index();
 
   WarpQueries<HeadSize> q_;
@@ -277,7 +289,8 @@ class FlashBlock {
 };
 
 template <int HeadSize, class Args>
-__global__ void __launch_bounds__(FlashPlan::kThreads, 1) flash(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(FlashPlan::kThreads, 1)
+    flash(const __grid_constant__ FlashArgs<Args> args) {
   extern __shared__ __align__(1024) std::byte shared[];
   start_next_kernel();
   if (threadIdx.x == 0) prefetch_map(args.keys), prefetch_map(args.values);
@@ -285,16 +298,15 @@ __global__ void __launch_bounds__(FlashPlan::kThreads, 1) flash(const __grid_con
   FlashBlock<HeadSize, Args>(args, shared).run();
 }
 
-template <class Args>
-Kernel<Args> flash_for(int head_size) {
-  return make_kernel<Args>(head_size == 64 ? flash<64, Args> : flash<128, Args>, "flash");
-}
-
 }  // namespace
 
-Kernel<FlashArgs> flash_kernel(int head_size) { return flash_for<FlashArgs>(head_size); }
-Kernel<PackedFlashArgs> packed_flash_kernel(int head_size) {
-  return flash_for<PackedFlashArgs>(head_size);
+template <class Args>
+Kernel<FlashArgs<Args>> flash_kernel(int head_size) {
+  return make_kernel<FlashArgs<Args>>(head_size == 64 ? flash<64, Args> : flash<128, Args>,
+                                      "flash");
 }
+
+template Kernel<FlashArgs<AttentionArgs>> flash_kernel(int);
+template Kernel<FlashArgs<PackedAttentionArgs>> flash_kernel(int);
 
 }  // namespace packdot::cuda

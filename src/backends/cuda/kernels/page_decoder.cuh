@@ -1,20 +1,27 @@
-// A warp decodes a page into the swizzled f16 panels that wgmma reads, once for many queries.
+// Decodes a page to f16 in shared memory, once for the many queries of a block.
 #pragma once
 
-#include "backends/cuda/kernels/hopper/attention.h"
 #include "backends/cuda/kernels/page_codes.cuh"
 #include "backends/cuda/kernels/page_values.cuh"
 
 namespace packdot::cuda {
 
-template <int HeadSize>
-class PagePanels {
+/// `Places::offset(token, channel)` says where an element goes; eight tokens on, it is
+/// 8 · `Places::kPitch` bytes further. One or two `Warps` share the work.
+template <int HeadSize, class Places, int Warps = 1>
+class PageDecoder {
   static constexpr int kTokens = kCodedPageTokens;
-  static constexpr int kPanelCols = kPanelBytes / 2;
+  static constexpr int kThreads = Warps * kWarp;
 
  public:
-  /// `first` is the page's first row in the first panel of a stage.
-  PACKDOT_DEVICE explicit PagePanels(std::byte* first) : first_(first) {}
+  PACKDOT_DEVICE explicit PageDecoder(std::byte* to) : to_(to) {}
+
+  PACKDOT_DEVICE void copy_halves(const std::byte* staged) const {
+#pragma unroll 4
+    for (int i = thread(); i < kTokens * HeadSize / 8; i += kThreads) {
+      *at<uint4>(8 * i / HeadSize, 8 * i % HeadSize) = reinterpret_cast<const uint4*>(staged)[i];
+    }
+  }
 
   /// `staged` is a copy of the page in shared memory, unless its codes are Other.
   PACKDOT_DEVICE void fill(const PageSide& side, const std::byte* page,
@@ -26,14 +33,11 @@ class PagePanels {
     } else if (reading.is_coded()) {
       with_coded_strip<4>(reading.codes, [&]<class Strip>() { decode<Strip>(reading, staged); });
     } else if (reading.codes == PageCodes::Halves) {
-#pragma unroll 4
-      for (int i = lane(); i < kTokens * HeadSize / 8; i += kWarp) {
-        *at<uint4>(8 * i / HeadSize, 8 * i % HeadSize) = reinterpret_cast<const uint4*>(staged)[i];
-      }
+      copy_halves(staged);
     } else {
       const PageValues values({side.layout, page});
 #pragma unroll 1
-      for (int i = lane(); i < kTokens * HeadSize; i += kWarp) {
+      for (int i = thread(); i < kTokens * HeadSize; i += kThreads) {
         const int token = i / HeadSize, channel = i % HeadSize;
         *at<uint16_t>(token, channel) = narrow(DType::F16, values.at(token, channel), 0.0F);
       }
@@ -41,13 +45,12 @@ class PagePanels {
   }
 
  private:
+  static PACKDOT_DEVICE unsigned thread() { return threadIdx.x % kThreads; }
   static PACKDOT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
 
   template <class T>
   PACKDOT_DEVICE T* at(unsigned token, unsigned channel) const {
-    return reinterpret_cast<T*>(first_ +
-                                (channel / kPanelCols * FlashPlan::kKeys + token) * kPanelBytes +
-                                (channel % kPanelCols * 2 ^ token % 8 * 16));
+    return reinterpret_cast<T*>(to_ + Places::offset(token, channel));
   }
 
   /// Doubles decoded values, and saturates them.
@@ -84,7 +87,7 @@ class PagePanels {
     for (int col = 0; col < HeadSize; col += 32) {
       const Strip strip(reading, page, 0, col);
 #pragma unroll 1
-      for (int token = lane(); token < kTokens; token += kWarp) {
+      for (int token = thread(); token < kTokens; token += kThreads) {
         const typename Strip::Row row = strip.load(token);
         uint32_t pairs[2][8];
 #pragma unroll
@@ -108,7 +111,7 @@ class PagePanels {
   template <class Strip>
   PACKDOT_DEVICE void transpose(const PageReading& reading, const std::byte* page) const {
 #pragma unroll 1
-    for (int first = 0; first < kTokens; first += 32) {
+    for (int first = thread() / kWarp * 32; first < kTokens; first += 32 * Warps) {
       const Strip strip(reading, page, 0, first);
 #pragma unroll 1
       for (int channel = 2 * lane(); channel < HeadSize; channel += 2 * kWarp) {
@@ -119,14 +122,14 @@ class PagePanels {
           strip.decode(a.octets[n], b.octets[n], strip.factors(a, b), pairs);
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
-            at<uint32_t>(i, channel)[(first + 8 * n) * kPanelBytes / 4] = restore(pairs[i]);
+            at<uint32_t>(i, channel)[(first + 8 * n) * Places::kPitch / 4] = restore(pairs[i]);
           }
         }
       }
     }
   }
 
-  std::byte* first_;
+  std::byte* to_;
 };
 
 }  // namespace packdot::cuda
