@@ -11,6 +11,8 @@ import math
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,31 +91,38 @@ def compare_workloads(options: argparse.Namespace, model: Path) -> list[list[str
     return [*rows, ["Decode at depth 32,768", *versus(rate("decode", *deep), peer)]]
 
 
-def time_cublas() -> Curve:
-    """As `packdot bench linear` does: replays of a graph, over more weights than L2 holds."""
+def time_in_torch(call: Callable[[Any], object], operands: list[Any]) -> float:
+    """Microseconds for a call, as `packdot bench` times: replays of a graph over all operands."""
     import torch
 
-    weights = [torch.randn(N, K, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
+    call(operands[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for each in operands:
+            call(each)
 
-    def sample(graph: Any, runs: int) -> float:
+    def sample(runs: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         for _ in range(runs):
             graph.replay()
         end.record()
         end.synchronize()
-        return float(1e3 * start.elapsed_time(end) / runs / len(weights))
+        return float(1e3 * start.elapsed_time(end) / runs / len(operands))
 
+    runs = math.ceil(2e4 / len(operands) / sample(2))
+    return statistics.median(sample(runs) for _ in range(5))
+
+
+def time_cublas() -> Curve:
+    """Over more weights than L2 holds."""
+    import torch
+
+    weights = [torch.randn(N, K, dtype=torch.bfloat16, device="cuda").T for _ in range(2)]
     curve = {}
     for m in ROWS:
         x = torch.randn(m, K, dtype=torch.bfloat16, device="cuda")
-        y = torch.mm(x, weights[0].T)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for each in weights:
-                torch.mm(x, each.T, out=y)
-        runs = math.ceil(2e4 / len(weights) / sample(graph, 2))
-        curve[m] = statistics.median(sample(graph, runs) for _ in range(5))
+        curve[m] = time_in_torch(partial(torch.mm, x, out=x.new_empty(m, N)), weights)
     return curve
 
 

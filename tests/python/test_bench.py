@@ -1,4 +1,4 @@
-"""`packdot bench`, `packdot synthesize`, bench/compare.py and bench/gpu.py."""
+"""`packdot bench`, `packdot synthesize`, bench/compare.py and the GPU scripts."""
 
 import importlib
 import json
@@ -126,8 +126,10 @@ def test_compare_shows_the_second_peer_at_its_best(packdot, synthetic, tmp_path,
     assert share.endswith("%")
 
 
-def test_gpu_script_names_a_missing_device(packdot, tmp_path):
-    command = [sys.executable, COMPARE.with_name("gpu.py"), fake_peer(tmp_path / "peer", "1")]
+@pytest.mark.parametrize("script", ["gpu.py", "gpu_kv.py"])
+def test_gpu_scripts_name_a_missing_device(packdot, tmp_path, script):
+    peer = [fake_peer(tmp_path / "peer", "1")] if script == "gpu.py" else []
+    command = [sys.executable, COMPARE.with_name(script), *peer]
     flags = ["--packdot", packdot.path, "--device", "cuda:99"]
     result = subprocess.run([*command, *flags], capture_output=True, encoding="utf-8", timeout=60)
     assert (result.returncode, result.stdout) == (1, "")
