@@ -8,7 +8,6 @@ namespace packdot::cuda {
 
 /// A block's token and heads.
 struct TokenTile {
-  /// Takes a whole warp.
   PACKDOT_DEVICE explicit TokenTile(const TokenArgs& all) {
     const AttentionArgs& args = all.attention;
     kv_head = blockIdx.x % args.pool.kv_heads;
@@ -20,7 +19,11 @@ struct TokenTile {
     first_head = kv_head * args.heads_per_kv_head + tile * all.tile_queries;
     queries = min(args.heads_per_kv_head - tile * all.tile_queries, all.tile_queries);
     list = all.list_per_tile ? first_head : kv_head;
+  }
 
+  /// Reads the sequence and its length. Takes a whole warp.
+  PACKDOT_DEVICE void locate(const TokenArgs& all) {
+    const AttentionArgs& args = all.attention;
     const bool is_step = all.step.slots != nullptr;
     sequence = is_step ? token : sequence_of(args.query_starts, args.sequences, token);
     if (sequence == args.sequences) return;

@@ -27,29 +27,30 @@ class PageWriter {
     const PageFormat& format = layout.format;
     const bool plain = format.mode == PageMode::Escape && format.escape == EscapeType::F32;
     const float limit = plain ? FLT_MAX : kv::kLargestInput;
-    const int cols = layout.padded_cols();
-    const int inner = format.per_channel ? layout.rows : cols;
-    const int count = layout.rows * cols;
-    const auto place = [&](int i) -> int2 {
-      return format.per_channel ? int2{i % inner, i / inner} : int2{i / inner, i % inner};
-    };
-    // The loads of a batch come before its stores, which for all the compiler knows may alias them.
-    constexpr int kBatch = 16, kStep = CompressArgs::kThreads;
-    for (int first = threadIdx.x; first < count; first += kBatch * kStep) {
-      float values[kBatch];
+    const int channels = format.per_channel ? layout.rows : layout.padded_cols();
+    const int tokens = format.per_channel ? layout.padded_cols() : layout.rows;
+    // A thread takes a run of tokens in one channel. So it divides once, and its loads overlap.
+    constexpr int kRun = 16;
+    for (int i = threadIdx.x; i < channels * ceil_div(tokens, kRun); i += CompressArgs::kThreads) {
+      const int channel = i % channels, first = i / channels * kRun;
+      const int known = channel < layout.head_size ? layout.tokens - first : 0;
+      const auto* from = reinterpret_cast<const uint16_t*>(source) + first * layout.head_size;
+      uint16_t run[kRun];
 #pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        const int i = first + n * kStep;
-        values[n] = i < count && place(i).y < layout.cols
-                        ? load_element(source, DType::F16, i / inner * layout.head_size + i % inner)
-                        : 0.0F;
-      }
+      for (int n = 0; n < kRun; ++n) run[n] = n < known ? from[n * layout.head_size + channel] : 0;
+
+      const int col = format.per_channel ? first : channel;
+      float* to = cell(format.per_channel ? channel : first, col / format.group);
+      int at = col % format.group;
 #pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        if (first + n * kStep >= count) break;
-        const auto [row, col] = place(first + n * kStep);
-        cell(row, col / format.group)[col % format.group] =
-            isnan(values[n]) ? 0.0F : fminf(limit, fmaxf(-limit, values[n]));
+      for (int n = 0; n < kRun; ++n) {
+        const float value = widen_f16(run[n]);
+        if (first + n < tokens) to[at] = isnan(value) ? 0.0F : fminf(limit, fmaxf(-limit, value));
+        if (!format.per_channel) {
+          to += layout.groups * plan.cell_pitch;
+        } else if (++at == format.group) {
+          to += plan.cell_pitch, at = 0;
+        }
       }
     }
     in_block(layout.bytes / 4, [&](int i) { reinterpret_cast<uint32_t*>(page_)[i] = 0; });
@@ -65,19 +66,15 @@ class PageWriter {
     store_element({(*this)[array], 0, DType::F16}, 0, index, value);
   }
 
-  /// Replaces each value by `code(cell, value)`, and packs those codes.
+  /// Packs `code(cell, value)` for each value.
   template <class Code>
   PACKDOT_DEVICE void put_codes(Code code) const {
     const int size = layout.format.group, bits = layout.format.bits;
-    in_block(cells() * size, [&](int i) {
-      float& value = cell(i / size)[i % size];
-      value = __int_as_float(code(i / size, value));
-    });
     in_block(cells() * layout.words, [&](int i) {
       const int index = i / layout.words, first = i % layout.words * 32;
       uint32_t word = 0;
       for (int j = first / bits; j < size && j * bits < first + 32; ++j) {
-        const uint32_t own = __float_as_uint(cell(index)[j]);
+        const uint32_t own = code(index, cell(index)[j]);
         word |= j * bits < first ? own >> (first - j * bits) : own << (j * bits - first);
       }
       *reinterpret_cast<uint32_t*>(page_ + index / layout.groups * layout.row_stride() +

@@ -29,16 +29,21 @@ class TokenBlock {
         scores_(reinterpret_cast<float*>(values_ + args.plan.value_bytes)) {}
 
   PACKDOT_DEVICE void run() {
+    start_next_kernel();
+    wait_for_previous_kernel();
+    // Small loads go first: behind the pages, they would queue for microseconds.
+    queries_.load(args_, tile_, scores_);
+    tile_.locate(args_);
     if constexpr (WholePages) {
       PageWalk<kPage> pages(args_, tile_, kPacked);
-      const Visit first = start(pages, kPacked);
       PageWalk<kRun> runs(args_, tile_, kExact);
-      load_queries();
+      const Visit first = start(pages, kPacked);
+      __syncthreads();
       attend(pages, kPacked, first);
       restore_sums(args_.sources[kPacked].values.reading);
       attend(runs, kExact, start(runs, kExact));
     } else {
-      load_queries();
+      __syncthreads();
 #pragma unroll 1
       for (int source = kPacked; source <= kExact; ++source) {
         PageWalk<kRun> runs(args_, tile_, source);
@@ -52,11 +57,6 @@ class TokenBlock {
 
  private:
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
-
-  PACKDOT_DEVICE void load_queries() {
-    queries_.load(args_, tile_, scores_);
-    __syncthreads();
-  }
 
   template <int Tokens>
   PACKDOT_DEVICE Visit start(PageWalk<Tokens>& walk, int source) const {
@@ -243,8 +243,6 @@ template <int HeadSize, bool WholePages>
 __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarp, HeadSize > 128 ? 1 : 2)
     token_attention(const __grid_constant__ TokenArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
-  start_next_kernel();
-  wait_for_previous_kernel();
   TokenBlock<HeadSize, WholePages>(args, shared).run();
 }
 
