@@ -39,6 +39,17 @@ PACKDOT_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
   return out;
 }
 
+/// Keeps each half within ±`limit`.
+PACKDOT_DEVICE uint32_t clamp_f16x2(uint32_t pair, uint32_t limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit));
+#else
+  asm("min.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit));
+  asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit | kNegativeF16x2));
+#endif
+  return pair;
+}
+
 /// The two low halves, or the two high ones.
 PACKDOT_DEVICE uint32_t pair_up(uint32_t a, uint32_t b, int index) {
   return permute(a, b, index == 0 ? 0x5410 : 0x7632);

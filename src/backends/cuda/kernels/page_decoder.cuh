@@ -56,7 +56,7 @@ class PageDecoder {
   /// Doubles decoded values, and saturates them.
   static PACKDOT_DEVICE uint32_t restore(uint32_t pair) {
     constexpr uint32_t kHalfOfLargest = 0x77FF77FF;
-    asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kHalfOfLargest));
+    pair = clamp_f16x2(pair, kHalfOfLargest);
     return add_f16x2(pair, pair);
   }
 
