@@ -239,7 +239,7 @@ Chunk PageReader::chunk_at(const PageBytes& page, int first, int rows) const {
   }
   if (layout_.has(Array::Bias)) widen_factors(page, Array::Bias, first, count, biases_);
   if (format.symmetric) {
-    const Floats lowest = splat(static_cast<float>(1 - (1 << (format.bits - 1))));
+    const Floats lowest = splat(static_cast<float>(-layout_.zero_code()));
     for (int group = 0; group < layout_.groups; ++group) {
       for (int i = group * kChunkRows; i < group * kChunkRows + count; i += kLanes)
         store(load(scales_ + i) * lowest, biases_ + i);

@@ -44,14 +44,13 @@ PageSide side_of(const Rows& pages, const PageShape& shape, bool keys) {
     return layout.has(array) ? static_cast<int>(layout.offsets[static_cast<int>(array)]) : 0;
   };
   const bool is_signed = format.mode == PageMode::Escape;
-  const int zero = format.symmetric ? (1 << (format.bits - 1)) - 1 : 0;
   return {pages,
           layout,
           {.codes = codes,
            .is_signed = is_signed,
            .per_channel = format.per_channel,
            .rotated = format.mode == PageMode::Turbo3 ? format.group : 0,
-           .zero = is_signed ? 128 : zero,
+           .zero = is_signed ? 128 : layout.zero_code(),
            .bytes = static_cast<int>(layout.bytes),
            .group_shift = std::countr_zero<unsigned>(format.group),
            .row_stride = static_cast<int>(layout.row_stride()),

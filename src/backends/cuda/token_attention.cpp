@@ -11,7 +11,7 @@ namespace packdot::cuda {
 namespace {
 
 constexpr int kBlocksAtOnce = 2;  ///< on a multiprocessor
-constexpr int kRunKeys = 16;
+constexpr int kRunKeys = TokenPlan::kRunKeys;
 
 TokenPlan plan_for(const Attention& op, const PageSource& packed) {
   const int size = std::max<int>(std::bit_ceil<unsigned>(op.cache.head_size()), 64);

@@ -28,7 +28,7 @@ void decode_codes(const PageView& page, int row, int group, std::span<float> val
   const int64_t cell = int64_t{row} * layout.groups + group;
   const float scale = layout.has(Array::Scales) ? half_at(page[Array::Scales], cell) : 1;
   const float bias = layout.has(Array::Bias) ? half_at(page[Array::Bias], cell) : 0;
-  const int zero = format.symmetric ? (1 << (format.bits - 1)) - 1 : 0;
+  const int zero = page.layout.zero_code();
   const int64_t table = format.mode == PageMode::Lut
                             ? (int64_t{group} * format.segments + layout.segment_of(row))
                                   << format.bits

@@ -47,7 +47,7 @@ float norm(std::span<const float> values) {
 void encode_affine(std::span<float> matrix, PageWriter& page) {
   const PageFormat& format = page.layout().format;
   const size_t size = format.group;
-  const int zero = format.symmetric ? (1 << (format.bits - 1)) - 1 : 0;
+  const int zero = page.layout().zero_code();
   const auto reach = static_cast<float>(format.symmetric ? zero : (1 << format.bits) - 1);
   std::vector<float> scales(matrix.size() / size);
   std::vector<float> lows(scales.size());

@@ -74,6 +74,9 @@ struct PageLayout {
     return int64_t{4} * words * (format.order == PayloadOrder::GroupMajor ? rows : 1);
   }
 
+  /// The code that stands for 0 in a symmetric affine page, and 0 in any other.
+  constexpr int zero_code() const { return format.symmetric ? (1 << (format.bits - 1)) - 1 : 0; }
+
   constexpr bool low_rank() const { return !holds_values(format); }
   /// The basis is f16 [groups, rank, group], and is kept apart from the pages.
   constexpr bool shares_basis() const {

@@ -59,7 +59,7 @@ PACKDOT_DEVICE void encode_escape(const PageWriter& page) {
 PACKDOT_DEVICE void encode_affine(const PageWriter& page) {
   const PageFormat& format = page.layout.format;
   const int size = format.group;
-  const int zero = format.symmetric ? (1 << (format.bits - 1)) - 1 : 0;
+  const int zero = page.layout.zero_code();
   const auto reach = static_cast<float>(format.symmetric ? zero : (1 << format.bits) - 1);
   in_block(page.cells(), [&](int index) {
     float* values = page.cell(index);

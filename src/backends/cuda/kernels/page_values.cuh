@@ -65,7 +65,7 @@ class PageValues {
     }
     const float scale = half_at(Array::Scales, index_of(cell));
     if (format.mode == PageMode::Affine) {
-      return format.symmetric ? scale * (code(index) + 1 - (1 << (format.bits - 1)))
+      return format.symmetric ? scale * (code(index) - layout().zero_code())
                               : scale * code(index) + half_at(Array::Bias, index_of(cell));
     }
     float sum = 0.0F;

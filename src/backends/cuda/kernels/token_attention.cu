@@ -11,7 +11,7 @@ namespace {
 template <int HeadSize, bool WholePages>
 class TokenBlock {
   static constexpr int kPacked = TokenArgs::kPacked, kExact = TokenArgs::kExact;
-  static constexpr int kRun = 16, kPage = kCodedPageTokens;
+  static constexpr int kRun = TokenPlan::kRunKeys, kPage = kCodedPageTokens;
   static constexpr int kPitch = run_pitch(HeadSize);
   static constexpr int kScorePitch = TokenPlan::kScorePitch;
   static constexpr int kStatePitch = HeadSize + 4;

@@ -10,6 +10,7 @@ namespace packdot::cuda {
 struct TokenPlan {
   static constexpr int kQueries = 8;
   static constexpr int kMostWarps = 8;
+  static constexpr int kRunKeys = 16;
   static constexpr int kScorePitch = kCodedPageTokens + 4;
   static constexpr int kScoreBytes = kQueries * kScorePitch * 4;
 

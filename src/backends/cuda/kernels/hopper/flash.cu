@@ -102,7 +102,7 @@ class FlashBlock {
         gap[box] = kBoxKeys - rows.count;
       }
       const auto copy = [&](std::byte* to, const CUtensorMap& map, Barrier& filled) {
-        filled.arrive_expecting(kBoxes * kBoxBytes);
+        filled.arrive_expecting(kKeysBytes);
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box)
           copy_exact(to, box, map, place[box], gap[box], filled);
