@@ -1,10 +1,7 @@
-// Unlike the quantisers of weights, which follow ggml, these round ties to even and keep the sign
-// of a zero. The order of their operations decides the bytes.
 #include "formats/fp4.h"
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "core/check.h"
 #include "core/math.h"
@@ -14,43 +11,18 @@
 namespace packdot {
 namespace {
 
-constexpr float kLargestE2m1 = 6;
-constexpr float kLargestE4m3 = 448;
-
-/// Counts the midpoints that `magnitude` has passed. It has no branch, so that it is vectorised.
-int e2m1_code(float magnitude) {
-  const auto past = [](bool condition) { return static_cast<int>(condition); };
-  return past(magnitude > 0.25F) + past(magnitude >= 0.75F) + past(magnitude > 1.25F) +
-         past(magnitude >= 1.75F) + past(magnitude > 2.5F) + past(magnitude >= 3.5F) +
-         past(magnitude > 5.0F);
-}
-
-/// `value` is not negative.
-uint32_t e4m3_code(float value) {
-  if (!(value < kLargestE4m3)) return 0x7E;
-  // Next to 2^14 the spacing of floats is that of the subnormals, so the sum does the rounding.
-  if (value < 0x1p-6F) return std::bit_cast<uint32_t>(value + 0x1p14F) & 15U;
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return (bits - (120U << 23) + 0x7FFFFU + ((bits >> 20) & 1U)) >> 20;
-}
-
 template <Fp4Format kFormat>
 void quantize(const float* values, float tensor_scale, std::byte* codes, std::byte* scales) {
   constexpr int kGroup = group_size(kFormat);
   std::array<float, kIndexSize> steps;
   for (int first = 0; first < kIndexSize; first += kGroup) {
-    const float largest = largest_magnitude({values + first, kGroup});
-    const auto scale = static_cast<std::byte>(
-        kFormat == Fp4Format::Mxfp4 ? std::max(std::bit_cast<uint32_t>(largest) >> 23, 2U) - 2
-                                    : e4m3_code(largest / kLargestE2m1 / tensor_scale));
-    *scales++ = scale;
-    std::fill_n(&steps[first], kGroup, 2 * half_scale(kFormat, scale) * tensor_scale);
+    const GroupScale scale =
+        group_scale(kFormat, largest_magnitude({values + first, kGroup}), tensor_scale);
+    *scales++ = scale.code;
+    std::fill_n(&steps[first], kGroup, scale.step);
   }
   std::array<uint8_t, kIndexSize> nibbles;
-  for (int d = 0; d < kIndexSize; ++d) {
-    const uint32_t sign = std::bit_cast<uint32_t>(values[d]) >> 31 << 3;
-    nibbles[d] = steps[d] == 0 ? 0 : sign | e2m1_code(std::abs(values[d]) / steps[d]);
-  }
+  for (int d = 0; d < kIndexSize; ++d) nibbles[d] = e2m1_code(values[d], steps[d]);
   for (int i = 0; i < kIndexBytes; ++i) {
     codes[i] = static_cast<std::byte>(nibbles[2 * i] | nibbles[2 * i + 1] << 4);
   }

@@ -25,11 +25,11 @@ constexpr DType dense_type(const Scheme& scheme) {
   return scheme.code == CodeKind::F16 ? DType::F16 : DType::BF16;
 }
 
-inline float e8m0_scale(uint32_t byte) {
+constexpr float e8m0_scale(uint32_t byte) {
   return std::bit_cast<float>(byte < 2 ? 0x00200000U << byte : (byte - 1) << 23);
 }
 
-inline float ue4m3_scale(uint32_t byte) {
+constexpr float ue4m3_scale(uint32_t byte) {
   if (byte == 0x7F) return 0.0F;
   const uint32_t magnitude = byte & 0x7FU;
   if (magnitude < 8) return static_cast<float>(magnitude) * 0x1p-10F;

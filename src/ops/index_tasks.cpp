@@ -5,6 +5,7 @@
 
 #include "core/floats.h"
 #include "formats/fp4.h"
+#include "formats/scale_grid.h"
 
 namespace packdot {
 namespace {

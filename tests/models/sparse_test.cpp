@@ -13,7 +13,7 @@ namespace {
 constexpr float kBound = 0.01F;
 constexpr int kTokens = 3 * kBlockTokens + 90;
 
-class Sparse : public OnDevicesWithAnIndexer {
+class Sparse : public OnEveryDevice {
  protected:
   LanguageModel model_with(std::string_view preset, int sparse, int batch_tokens = 512) const {
     KvOptions kv = kv_preset(preset);

@@ -209,7 +209,8 @@ class Bounds {
     // A factor is off by 2^-16 of the largest, about twice the usual one, and meets up to 2.
     const bool rounds_factors =
         precision.int16_page_factors && (narrow(batch.key_format) || narrow(batch.value_format));
-    const double noise = kSigmas * (rounds           ? rounding_noise(DType::F16)
+    const DType operands = test.cache_type == DType::BF16 ? DType::BF16 : DType::F16;
+    const double noise = kSigmas * (rounds           ? rounding_noise(operands)
                                     : rounds_factors ? 0x1p-14 / std::sqrt(3.0)
                                                      : 0x1p-19);
     lse_ = Array::of(DType::F32, batch.q.rows, test.heads, [&](int64_t m, int64_t head) {

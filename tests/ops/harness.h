@@ -27,7 +27,8 @@ struct Precision {
   /// For packed weights, activations are rounded to int8 in groups of at most a row.
   bool int8_activations = false;
   /// Activations, group scales, offsets and decoded weights are each rounded to bf16, or to f16 for
-  /// F16 and F32 weights. Attention rounds q and the probabilities to f16.
+  /// F16 and F32 weights. Attention rounds q and the probabilities to f16, or to bf16 for a cache
+  /// of that type.
   bool half_operands = false;
   /// Attention on affine pages of up to 4 bits rounds q or the probabilities, times the page's
   /// scales, to 16-bit integers.

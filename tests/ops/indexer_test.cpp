@@ -108,7 +108,7 @@ class Scoring {
   Array q_codes_, q_scales_, k_codes_, k_scales_;
 };
 
-class IndexerOp : public OnDevicesWithAnIndexer {
+class IndexerOp : public OnEveryDevice {
  protected:
   void expect_scores(const ScoresCase& test) const {
     for (const IndexFormat& format : kFormats) {
@@ -138,6 +138,16 @@ TEST_P(IndexerOp, ScoresAcrossTilesAndTasks) {
   expect_scores({.sequences = {{9, 130}, {8, 70}}, .heads = 32, .key_heads = 1});
   expect_scores({.sequences = {{1, 2400}, {2, 1025}}, .heads = 4});
   expect_scores({.sequences = {{2, 3}}, .heads = 400, .key_heads = 1});
+}
+
+TEST_P(IndexerOp, ScoresOfFewAndManyQueries) {
+  for (const int queries : {1, 5, 12, 40}) {
+    expect_scores({.sequences = {{queries, 1170}, {queries, 530}}, .heads = 5, .key_heads = 1});
+  }
+}
+
+TEST_P(IndexerOp, ScoresOfMoreTilesThanRunAtOnce) {
+  expect_scores({.sequences = std::vector<Span>(700, {2, 3}), .heads = 2, .padding = 1});
 }
 
 TEST_P(IndexerOp, ScoresWithWildIndices) {

@@ -14,7 +14,7 @@ namespace {
 
 using enum DType;
 
-class indexer_vectors : public OnDevicesWithAnIndexer {
+class indexer_vectors : public OnEveryDevice {
  protected:
   void for_each_file(VectorFile::Types types, const std::function<void()>& test) {
     for (const VectorFile& file :
@@ -232,7 +232,8 @@ TEST_P(indexer_vectors, Pipeline) {
                               .ragged = scores.ragged,
                               .query_offsets = scores.query_offsets};
         device().run(op);
-        const auto allowed = [](size_t, double want) { return 1e-4 + 1e-4 * std::abs(want); };
+        const double bound = Precision::of(device()).half_operands ? 2e-2 : 1e-4;
+        const auto allowed = [=](size_t, double want) { return bound * (1 + std::abs(want)); };
         expect_near(op.y, run + ".out", allowed);
         expect_near(op.lse, run + ".lse", allowed);
       }

@@ -9,7 +9,7 @@ namespace {
 using enum DType;
 using enum KvCoding;
 
-PACKDOT_DEVICE_SUITE_OF(SparseAttentionOp, OnDevicesWithAnIndexer);
+PACKDOT_DEVICE_SUITE(SparseAttentionOp);
 
 TEST_P(SparseAttentionOp, EveryCoding) {
   for (const auto& [coding, type, size] : {std::tuple(Float, BF16, 64),
@@ -45,6 +45,66 @@ TEST_P(SparseAttentionOp, ListsOfBlocksForEachHeadOrKvHead) {
       }
     }
   }
+}
+
+/// So many lists name each block that a device may read it once for all of them.
+class SparsePrompt : public OnEveryDevice {
+ protected:
+  void expect(AttentionCase test) const {
+    if (test.sequences.empty()) test.sequences = {{90, 330}, {0, 20}, {70, 70}, {3, 257}};
+    test.selected = std::max(test.selected, 4);
+    test.block_pages = kBlockTokens / test.page_tokens;
+    expect_attention(device(), test);
+    if (!GetParam().name.starts_with("cuda")) return;
+    Stage stage(device());
+    const std::string kernels = device().describe(Batch(test).stage_on(stage, {}, {}));
+    EXPECT_EQ(kernels.find("by_block") != std::string::npos, is_hopper()) << kernels;
+  }
+
+ private:
+  bool is_hopper() const {
+    return GetParam().description.find("sm_90") != std::string::npos &&
+           !GetParam().name.ends_with("portable");
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, SparsePrompt, testing::ValuesIn(list_devices()), device_name);
+
+TEST_P(SparsePrompt, EveryCoding) {
+  for (const auto& [coding, type] :
+       {std::pair(Float, F16), {Float, BF16}, {E4m3, U8}, {Nvfp4, U8}}) {
+    for (const int size : {64, 128}) {
+      expect({.heads = 6,
+              .size = size,
+              .page_tokens = size,
+              .padding = 2,
+              .bad_pages = true,
+              .ragged = size == 128,
+              .cache_type = type,
+              .coding = coding});
+    }
+  }
+}
+
+TEST_P(SparsePrompt, CompressedPagesAndTheirExactWindow) {
+  int exact_pages = 0;
+  for (const char* format : {"affine4", "turbo3", "lut4", "f16", "f32"}) {
+    expect({.size = exact_pages % 2 == 0 ? 128 : 64,
+            .key_format = format,
+            .exact_pages = exact_pages++ % 3,
+            .ragged = exact_pages > 2});
+  }
+}
+
+TEST_P(SparsePrompt, ListsMasksAndTypes) {
+  expect({.heads = 6, .in = BF16, .out = F16, .placing = Placing::Misaligned, .list_per_head = true});
+  expect({.out = BF16, .lse = false, .causal = false, .scale = -0.2F});
+  expect({.offsets = {100, 0, -9, kLargestIndex}});
+}
+
+TEST_P(SparsePrompt, ManyQueriesOnABlockAndLongLists) {
+  expect({.sequences = {{300, 300}}, .heads = 16, .kv_heads = 1, .selected = 5});
+  expect({.sequences = {{141, 200}}, .heads = 16, .kv_heads = 1, .selected = 2048});
 }
 
 TEST_P(SparseAttentionOp, QueryOffsets) {

@@ -39,23 +39,13 @@ class OnEveryDevice : public DeviceTest, public testing::WithParamInterface<Devi
   void SetUp() override { open(GetParam()); }
 };
 
-/// For the indexer, and the caches and batches that come with it.
-class OnDevicesWithAnIndexer : public OnEveryDevice {
- protected:
-  void SetUp() override {
-    if (GetParam().name.starts_with("cuda")) GTEST_SKIP() << "cuda has no indexer";
-    OnEveryDevice::SetUp();
-  }
-};
-
 inline std::string device_name(const testing::TestParamInfo<DeviceInfo>& each) {
   return test_name(each.param.name);
 }
 
 /// Declares a suite whose TEST_Ps run on every device of list_devices().
-#define PACKDOT_DEVICE_SUITE(Suite) PACKDOT_DEVICE_SUITE_OF(Suite, OnEveryDevice)
-#define PACKDOT_DEVICE_SUITE_OF(Suite, Base) \
-  class Suite : public Base {};              \
+#define PACKDOT_DEVICE_SUITE(Suite)      \
+  class Suite : public OnEveryDevice {}; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(list_devices()), device_name)
 
 }  // namespace packdot

@@ -11,7 +11,8 @@
 
 #include "backends/cpu/dot.h"
 #include "backends/cpu/fp4.h"
-#include "ops/index_tasks.h"
+#include "formats/scale_grid.h"
+#include "packdot/ops.h"
 
 PACKDOT_SIMD_BEGIN
 

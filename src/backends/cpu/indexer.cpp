@@ -9,6 +9,7 @@
 #include "backends/cpu/index_block.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/sequence.h"
+#include "ops/index_tasks.h"
 
 PACKDOT_SIMD_BEGIN
 

@@ -20,7 +20,8 @@ endfunction()
 # These use instructions that only sm_90 has, whatever architectures the rest is built for.
 shard_units(hopper_units HopperKernels hopper/shard.cuh)
 packdot_layer(hopper_kernels
-  SOURCES kernels/hopper/flash.cu kernels/hopper/step.cu ${hopper_units}
+  SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/picks.cu
+          kernels/hopper/scores.cu kernels/hopper/step.cu ${hopper_units}
   USES packdot_ops CUDA::cudart_static)
 set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(packdot_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
@@ -28,11 +29,12 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp linear.cpp page_sources.cpp pages.cpp
-          repack.cpp reservations.cpp rope.cpp select.cpp splits.cpp token_attention.cpp
-          hopper/attention.cpp hopper/linear.cpp hopper/tensor_map.cpp
-          kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/pages.cu
-          kernels/rope.cu kernels/select.cu kernels/token_attention.cu ${portable_units}
+  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp indexer.cpp linear.cpp page_sources.cpp
+          pages.cpp repack.cpp reservations.cpp rope.cpp select.cpp splits.cpp token_attention.cpp
+          hopper/attention.cpp hopper/by_block.cpp hopper/linear.cpp hopper/tensor_map.cpp
+          kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/index.cu
+          kernels/pages.cu kernels/rope.cu kernels/scores.cu kernels/select.cu
+          kernels/token_attention.cu ${portable_units}
   USES packdot_hopper_kernels)
 set_source_files_properties(kernels/compress.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 

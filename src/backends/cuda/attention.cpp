@@ -2,6 +2,7 @@
 
 #include "backends/cuda/encoder.h"
 #include "backends/cuda/hopper/attention.h"
+#include "backends/cuda/hopper/by_block.h"
 #include "backends/cuda/kernels/token_attention.h"
 #include "backends/cuda/operands.h"
 #include "backends/cuda/page_sources.h"
@@ -21,21 +22,18 @@ int64_t queries_of(const Attention& op) {
 }
 
 bool has_few_queries(const Attention& op) {
-  return queries_of(op) / op.page_table.rows <= kFewQueries;
+  return queries_of(op) / std::max<int64_t>(count_sequences(op), 1) <= kFewQueries;
 }
 
 bool suits_packed_tiles(const Attention& op) {
   const int64_t size = op.cache.head_size();
-  if ((size != 64 && size != 128) || op.cache.page_tokens != kCodedPageTokens) return false;
-  if (has_few_queries(op) || !pool_of(op.cache).aligned) return false;
-  // A page that is decoded quickly for each token beats one that is decoded slowly for all.
-  return !is_slow(tile_source(op)) || !reads_whole_pages(op);
+  return (size == 64 || size == 128) && !has_few_queries(op) && decodes_for_many(op);
 }
 
 bool suits_tiles(const Attention& op) {
-  if (op.step || op.selected) return false;
+  if (op.step || op.selected || is_coded(op.cache) || op.cache.keys.type != DType::F16) return false;
   if (op.packed.keys) return suits_packed_tiles(op);
-  const bool decodes = op.q.rows <= op.page_table.rows;
+  const bool decodes = op.q.rows <= count_sequences(op);
   return !decodes || queries_of(op) / op.q.rows > TokenPlan::kQueries;
 }
 
@@ -48,7 +46,7 @@ void launch_tiles(Encoder& encoder, const Attention& op) {
   const int block_queries = flash ? FlashPlan::kQueries : shape.queries();
   const int stage_keys = flash ? FlashPlan::kKeys : shape.keys;
   const int64_t queries = queries_of(op);
-  const int64_t sequences = op.page_table.rows;
+  const int64_t sequences = count_sequences(op);
 
   // Lengths are known only on the device, so the keys are split for the longest they may be.
   const int64_t busy = std::max(ceil_div(queries, block_queries), sequences) * op.cache.kv_heads;
@@ -81,15 +79,11 @@ void encode(Encoder& encoder, const KvAppend& op) {
 }
 
 void encode(Encoder& encoder, const Attention& op) {
-  check(
-      op.cache.keys.type == DType::F16 && !is_coded(op.cache),
-      "attention: cuda has no kernel for a bf16, E4M3, nvfp4 or scaled cache; use the cpu device");
-  check(!op.ragged.key_starts && !op.query_offsets,
-        "attention: cuda has no kernel for ragged pages or query_offsets; use the cpu device");
-  const int64_t count = queries_of(op) + op.page_table.rows;
+  const int64_t count = queries_of(op) + count_sequences(op);
   check(count <= kMostCount, "attention: {} queries exceed the limit of {} on cuda", count,
         kMostCount);
   if (suits_step(encoder.gpu(), op)) return launch_step(encoder, op, *op.step);
+  if (suits_by_block(encoder.gpu(), op)) return launch_by_block(encoder, op);
   if (suits_tiles(op)) return launch_tiles(encoder, op);
   launch_token_attention(encoder, op);
 }

@@ -9,7 +9,6 @@
 #include "backends/cuda/reservations.h"
 #include "backends/cuda/token_attention.h"
 #include "core/check.h"
-#include "ops/op.h"
 
 namespace packdot::cuda {
 namespace {
@@ -90,15 +89,7 @@ std::vector<Choice> choices() {
 }
 
 void encode_any(Encoder& encoder, const Op& op) {
-  std::visit(
-      [&](const auto& each) {
-        if constexpr (requires { encode(encoder, each); }) {
-          encode(encoder, each);
-        } else {
-          fail("{}: cuda has no kernel for this op; use the cpu device", name_of(op));
-        }
-      },
-      op);
+  std::visit([&](const auto& each) { encode(encoder, each); }, op);
 }
 
 class CudaBackend final : public Backend {

@@ -68,5 +68,9 @@ void encode(Encoder& encoder, const KvCompress& op);
 void encode(Encoder& encoder, const PageRelevance& op);
 void encode(Encoder& encoder, const ScorePages& op);
 void encode(Encoder& encoder, const MixPages& op);
+void encode(Encoder& encoder, const IndexQuantize& op);
+void encode(Encoder& encoder, const IndexAppend& op);
+void encode(Encoder& encoder, const ReorderScales& op);
+void encode(Encoder& encoder, const BlockScores& op);
 
 }  // namespace packdot::cuda

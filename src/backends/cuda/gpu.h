@@ -63,6 +63,11 @@ class Gpu {
   int index() const { return index_; }
   int multiprocessors() const { return multiprocessors_; }
   int most_shared_bytes() const { return most_shared_bytes_; }
+  /// How many blocks with this much shared memory fit in a multiprocessor.
+  int blocks_with(int shared_bytes) const {
+    constexpr int kTakenByDriver = 1024;
+    return (most_shared_bytes_ + kTakenByDriver) / (shared_bytes + kTakenByDriver);
+  }
   cudaStream_t stream() const { return stream_; }
   /// Whether to use the kernels for sm_90.
   bool hopper() const { return hopper_; }

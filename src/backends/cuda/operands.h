@@ -5,15 +5,49 @@
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/rope.h"
-#include "packdot/ops.h"
+#include "ops/op.h"
 
 namespace packdot::cuda {
 
-/// With this many keys and queries, the kernels' 32-bit counts cannot overflow.
-inline constexpr int64_t kMostCount = int64_t{1} << 30;
-
 inline int most_keys_of(const Attention& op) {
-  return static_cast<int>(std::min(op.page_table.cols * op.cache.page_tokens, kMostCount));
+  return static_cast<int>(std::min(exact_table(op).cols * op.cache.page_tokens, kMostCount));
+}
+
+inline int64_t count_sequences(const auto& op) { return op.query_starts.cols - 1; }
+
+/// What Attention and BlockScores have in common. Ragged pages fill in the rest.
+Sequences sequences_of(const auto& op, int64_t tokens, int page_tokens) {
+  const RaggedPages& ragged = op.ragged;
+  return {.count = static_cast<int>(count_sequences(op)),
+          .tokens = static_cast<int>(tokens),
+          .query_starts = op.query_starts.template row<int32_t>(0),
+          .lengths = ragged.key_starts.row<int32_t>(0),
+          .page_starts = ragged.page_starts.row<int32_t>(0),
+          .offsets = op.query_offsets.template row<int32_t>(0),
+          .entries = static_cast<int>(std::min(ragged.pages.cols, kMostCount)),
+          .page_shift = std::countr_zero(static_cast<unsigned>(page_tokens)),
+          .causal = op.causal};
+}
+
+inline Sequences sequences_of(const Attention& op) {
+  Sequences all = sequences_of(op, op.q.rows, op.cache.page_tokens);
+  if (op.page_table) {
+    all.lengths = op.lengths.row<int32_t>(0);
+    all.entries = static_cast<int>(std::min(op.page_table.cols, kMostCount));
+  }
+  return all;
+}
+
+/// Either page table of an op. Ragged sequences share its one row.
+inline Rows table_of(const Tensor& table) {
+  Rows rows = rows_of(table);
+  if (table.rows == 1) rows.pitch = 0;
+  return rows;
+}
+
+/// The type in which the tensor cores take a cache.
+inline DType operand_type(const KvPages& cache) {
+  return cache.keys.type == DType::BF16 ? DType::BF16 : DType::F16;
 }
 
 inline PagePool pool_of(const KvPages& cache) {
@@ -21,6 +55,9 @@ inline PagePool pool_of(const KvPages& cache) {
   const Rows values = rows_of(cache.values);
   return {.keys = keys,
           .values = values,
+          .key_scales = rows_of(cache.key_scales),
+          .value_scales = rows_of(cache.value_scales),
+          .coding = cache.coding,
           .pages = cache.pages(),
           .kv_heads = cache.kv_heads,
           .head_size = static_cast<int>(cache.head_size()),

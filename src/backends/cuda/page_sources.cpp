@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "ops/op.h"
+#include "backends/cuda/operands.h"
 
 namespace packdot::cuda {
 namespace {
@@ -69,10 +69,12 @@ PageSource exact_source(const Attention& op) {
   // Rows are found alike in a page of any length, and a layout cannot have every length.
   const PageShape shape = {{}, 1, static_cast<int>(cache.head_size())};
   const auto side = [&](const Tensor& rows) {
-    return side_of({rows.row(0), 2 * cache.page_tokens * cache.head_size()}, shape, true);
+    PageSide own = side_of({rows.row(0), 2 * cache.page_tokens * cache.head_size()}, shape, true);
+    if (!pool_of(cache).plain()) own.reading = {};
+    return own;
   };
   return {side(cache.keys), side(cache.values), static_cast<int>(cache.pages()),
-          rows_of(op.page_table)};
+          table_of(exact_table(op))};
 }
 
 PageSource packed_source(const Attention& op) {
@@ -84,7 +86,7 @@ PageSource packed_source(const Attention& op) {
   }
   return {side_of(rows_of(packed.keys), shape_of(op.cache, packed.key_format), true),
           side_of(rows_of(packed.values), shape_of(op.cache, packed.value_format), false),
-          static_cast<int>(packed.keys.rows / op.cache.kv_heads), rows_of(op.packed_table)};
+          static_cast<int>(packed.keys.rows / op.cache.kv_heads), table_of(op.packed_table)};
 }
 
 PageSource tile_source(const Attention& op) {
@@ -97,7 +99,7 @@ PageSource tile_source(const Attention& op) {
 }
 
 PackedAttentionArgs with_packed_pages(const Attention& op, const AttentionArgs& args) {
-  return {args, tile_source(op), std::min(op.exact_pages, args.most_keys / kCodedPageTokens)};
+  return {args, tile_source(op), std::min(op.exact_pages, most_keys_of(op) / kCodedPageTokens)};
 }
 
 std::string describe_packed(const PageSource& packed) {

@@ -11,16 +11,12 @@ AttentionArgs attention_args(Encoder& encoder, const Attention& op, int64_t tile
     return Rows{encoder.take_workspace<std::byte>(op.q.rows * splits * cols * 4), cols * 4};
   };
   return {.q = rows_of(op.q),
-          .tokens = static_cast<int>(op.q.rows),
           .heads_per_kv_head = static_cast<int>(heads / op.cache.kv_heads),
           .pool = pool_of(op.cache),
-          .page_table = rows_of(op.page_table),
-          .most_keys = most_keys_of(op),
-          .query_starts = op.query_starts.row<int32_t>(0),
-          .lengths = op.lengths.row<int32_t>(0),
-          .sequences = static_cast<int>(op.page_table.rows),
-          .scale = score_scale(op),
-          .causal = op.causal,
+          .page_table = table_of(exact_table(op)),
+          .sequences = sequences_of(op),
+          .scale = score_scale(op) * op.cache.key_tensor_scale,
+          .value_scale = op.cache.value_tensor_scale,
           .tiles = static_cast<int>(tiles),
           .splits = static_cast<int>(splits),
           .out = splits == 1 ? AttentionResults{rows_of(op.y), rows_of(op.lse)}
@@ -34,7 +30,7 @@ void merge_splits(Encoder& encoder, const Attention& op, const AttentionArgs& ar
   encoder.launch(merge_kernel(), {ceil_div(warps, kMergeWarps), kMergeWarps * kWarp},
                  {.partial = args.out,
                   .out = {rows_of(op.y), rows_of(op.lse)},
-                  .tokens = args.tokens,
+                  .tokens = args.sequences.tokens,
                   .heads = heads,
                   .head_size = args.pool.head_size,
                   .splits = args.splits});

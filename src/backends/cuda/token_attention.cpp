@@ -13,6 +13,13 @@ namespace {
 constexpr int kBlocksAtOnce = 2;  ///< on a multiprocessor
 constexpr int kRunKeys = TokenPlan::kRunKeys;
 
+/// Whether the op's compressed pages would be decoded in registers.
+bool reads_whole_pages(const Attention& op) {
+  const PageSource packed = packed_source(op);
+  return (packed.keys.reading.is_coded() || packed.values.reading.is_coded()) && !is_slow(packed) &&
+         !is_slow(exact_source(op));
+}
+
 TokenPlan plan_for(const Attention& op, const PageSource& packed) {
   const int size = std::max<int>(std::bit_ceil<unsigned>(op.cache.head_size()), 64);
   const int run_bytes = kRunKeys * run_pitch(size);
@@ -78,10 +85,10 @@ bool is_fusable_step(const Attention& op) {
   return op.q.cols / append.k.cols <= TokenPlan::kQueries;
 }
 
-bool reads_whole_pages(const Attention& op) {
-  const PageSource packed = packed_source(op);
-  return (packed.keys.reading.is_coded() || packed.values.reading.is_coded()) && !is_slow(packed) &&
-         !is_slow(exact_source(op));
+bool decodes_for_many(const Attention& op) {
+  if (op.cache.page_tokens != kCodedPageTokens || !pool_of(op.cache).aligned) return false;
+  // A page that is decoded quickly for each token beats one that is decoded slowly for all.
+  return !is_slow(tile_source(op)) || !reads_whole_pages(op);
 }
 
 void launch_token_attention(Encoder& encoder, const Attention& op) {
@@ -106,7 +113,7 @@ void launch_token_attention(Encoder& encoder, const Attention& op) {
                  ceil_div(keys, int64_t{warps} * (plan.whole_pages ? kCodedPageTokens : kRunKeys)));
 
   const AttentionArgs attention = attention_args(encoder, op, tiles, splits);
-  encoder.launch(token_kernel(plan),
+  encoder.launch(token_kernel(plan, operand_type(op.cache)),
                  {all_tiles * splits, warps * kWarp,
                   TokenPlan::query_bytes(plan.head_size) + warps * plan.warp_bytes()},
                  {.attention = attention,
@@ -118,7 +125,7 @@ void launch_token_attention(Encoder& encoder, const Attention& op) {
                   .list_per_tile = list_per_tile,
                   .step = prologue_of(op)});
   encoder.detail("head size {}, {} warps, {} splits{}{}", plan.head_size, warps, splits,
-                 describe_packed(packed), is_slow(exact) ? kUnalignedCache : "");
+                 describe_packed(packed), attention.pool.aligned ? "" : kUnalignedCache);
   merge_splits(encoder, op, attention);
 }
 

@@ -3,6 +3,7 @@
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
 #include "formats/fp4.h"
+#include "formats/scale_grid.h"
 #include "ops/index_tasks.h"
 #include "ops/op.h"
 

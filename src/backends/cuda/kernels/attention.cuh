@@ -45,14 +45,6 @@ class AttentionBlock {
   }
 
  private:
-  struct RunRows {
-    static constexpr int kPitch = kKeyPitch;
-
-    static PACKDOT_DEVICE unsigned offset(unsigned token, unsigned channel) {
-      return token * kPitch + 2 * channel;
-    }
-  };
-
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
   static PACKDOT_DEVICE int warp() { return threadIdx.x / kWarp; }
   static PACKDOT_DEVICE int key_warp() { return warp() % kKeyWarps; }
@@ -103,7 +95,7 @@ class AttentionBlock {
       next = tile_.box_at(key + kKeys);
       wait_for_copies<0>();
       __syncthreads();
-      const PageDecoder<kHeadSize, RunRows, kHalf / kWarp> decoder(staged(0, keys ? 0 : kRuns));
+      const PageDecoder<kHeadSize, RunRows<kHeadSize>, kHalf / kWarp> decoder(staged(0, keys ? 0 : kRuns));
       if (from.packed) {
         decoder.fill(side, side.pages.row(from.place), arrivals);
       } else {
@@ -120,22 +112,16 @@ class AttentionBlock {
       const int key = first_key + 16 * run;
       const KeyRows rows = tile_.rows_from(key, 16);
       if (lane() == 0) run_ends_[stage][run] = key + rows.count;
-      copy_rows(staged(stage, run), args_.pool.keys, rows);
-      copy_rows(staged(stage, kRuns + run), args_.pool.values, rows);
+      copy_rows(staged(stage, run), true, rows);
+      copy_rows(staged(stage, kRuns + run), false, rows);
     }
     commit_copies();
   }
 
-  PACKDOT_DEVICE void copy_rows(std::byte* to, const Rows& from, const KeyRows& rows) const {
-    const int head_size = args_.pool.head_size;
-    if (args_.pool.aligned) return request_run<kHeadSize>(to, from, rows, head_size);
-#pragma unroll 1
-    for (int i = lane(); i < 16 * kHeadSize; i += kWarp) {
-      const int row = i / kHeadSize, col = i % kHeadSize;
-      const auto* source = reinterpret_cast<const uint16_t*>(from.row(rows.first + row));
-      reinterpret_cast<uint16_t*>(to + row * kKeyPitch)[col] =
-          row < rows.count && col < head_size ? source[col] : 0;
-    }
+  PACKDOT_DEVICE void copy_rows(std::byte* to, bool keys, const KeyRows& rows) const {
+    const PagePool& pool = args_.pool;
+    if (!pool.aligned) return RunReader<kHeadSize>(pool, keys, rows).fill_elements(to);
+    request_run<kHeadSize>(to, keys ? pool.keys : pool.values, rows, pool.head_size);
   }
 
   /// In a run, a query that sees `seen` keys in all sees those of the stage before `end(run,

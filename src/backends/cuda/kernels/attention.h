@@ -5,7 +5,9 @@
 
 #include "backends/cuda/kernels/kernel.h"
 #include "backends/cuda/kernels/page_source.h"
+#include "backends/cuda/kernels/sequences.h"
 #include "backends/cuda/layout.h"
+#include "packdot/ops.h"
 
 namespace packdot::cuda {
 
@@ -19,11 +21,17 @@ struct KeyRows {
 struct PagePool {
   Rows keys;
   Rows values;
+  Rows key_scales;  ///< these two are just for nvfp4
+  Rows value_scales;
+  KvCoding coding;
   int64_t pages;
   int kv_heads;
   int head_size;
   int page_shift;  ///< log2 of the tokens in a page
-  bool aligned;    ///< whether rows can be copied 16 bytes at a time
+  bool aligned;    ///< whether rows can be read eight elements at a time
+
+  /// Whether rows are copied to shared memory as they are.
+  constexpr bool plain() const { return aligned && coding == KvCoding::Float; }
 
   /// None, if the page is outside the pool.
   constexpr KeyRows rows(int page, int head, int token, int count) const {
@@ -35,6 +43,13 @@ struct PagePool {
 
 /// The bytes of a key or value in shared memory. The padding keeps ldmatrix free of bank conflicts.
 constexpr int run_pitch(int head_size) { return 2 * head_size + 16; }
+
+/// Attention::selected. Without lists, every page is seen.
+struct BlockLists {
+  Rows blocks;
+  int length;
+  int block_pages;
+};
 
 inline constexpr int kAppendThreads = 256;
 
@@ -95,16 +110,12 @@ struct AttentionResults {
 
 struct AttentionArgs {
   Rows q;
-  int tokens;
   int heads_per_kv_head;
   PagePool pool;
   Rows page_table;
-  int most_keys;  ///< what the page table spans
-  const int32_t* query_starts;
-  const int32_t* lengths;
-  int sequences;
-  float scale;
-  bool causal;
+  Sequences sequences;
+  float scale;  ///< with the tensor scale of the keys
+  float value_scale;
   int tiles;  ///< of queries: an upper bound, since the true counts are on the device
   int splits;
   AttentionResults out;

@@ -8,6 +8,7 @@
 
 #include <bit>
 
+#include "backends/cuda/kernels/fp4.cuh"
 #include "backends/cuda/kernels/ptx.cuh"
 #include "backends/cuda/layout.h"
 
@@ -287,8 +288,7 @@ class Decoder {
     if constexpr (kCode == CodeKind::TableNl) {
       return spread_bytes(look_up_nl(word, bit / 8), pair % 2);
     } else if constexpr (kCode == CodeKind::TableFp4) {
-      // One product copies the magnitude to bit 6 and the sign to bit 15.
-      return (word >> (bit / 8 * 8) & kLowMask << bit % 8) * (0x1040 >> bit % 8) & 0x81C081C0;
+      return spread_e2m1(word, bit);
     } else if constexpr (kBits == 8) {
       return spread_bytes(word, pair % 2);
     } else {

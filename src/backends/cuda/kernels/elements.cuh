@@ -32,8 +32,13 @@ PACKDOT_DEVICE void with_constant_type(DType type, Body body) {
 
 /// Two values in a 16-bit type. F16 saturates, and NaN stays NaN.
 PACKDOT_DEVICE uint32_t narrow(DType type, float low, float high) {
-  const auto saturate = [](float v) { return fabsf(v) > 65504.0F ? copysignf(65504.0F, v) : v; };
-  return type == DType::F16 ? pack_f16x2(saturate(low), saturate(high)) : pack_bf16x2(low, high);
+  return type == DType::F16 ? pack_finite_f16x2(low, high) : pack_bf16x2(low, high);
+}
+
+/// mma_f16 or mma_bf16.
+template <DType Type>
+PACKDOT_DEVICE void mma_of(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  Type == DType::F16 ? mma_f16(c, a, b0, b1) : mma_bf16(c, a, b0, b1);
 }
 
 PACKDOT_DEVICE void store_element(const Rows& to, int64_t row, int64_t col, float value) {

@@ -1,10 +1,21 @@
 // A *run* is 16 keys or values in shared memory. Pages hold whole runs.
 #pragma once
 
-#include "backends/cuda/kernels/attention.h"
-#include "backends/cuda/kernels/ptx.cuh"
+#include "backends/cuda/kernels/cache_rows.cuh"
 
 namespace packdot::cuda {
+
+template <int HeadSize>
+struct RunRows {
+  static constexpr int kPitch = run_pitch(HeadSize);
+
+  static PACKDOT_DEVICE unsigned offset(unsigned token, unsigned channel) {
+    return token * kPitch + 2 * channel;
+  }
+};
+
+template <int HeadSize>
+using RunReader = CacheRows<HeadSize, RunRows<HeadSize>, 16, kWarp>;
 
 /// A warp starts to copy aligned rows to a run. The rest of it becomes zeros: the pool may hold NaN
 /// there, which no weight would cancel.

@@ -23,7 +23,7 @@ class PackedTile : public QueryTile<Queries, Keys> {
   PACKDOT_DEVICE explicit PackedTile(const PackedAttentionArgs& args)
       : QueryTile<Queries, Keys>(args), all_(args) {
     if (this->queries <= 0) return;
-    const int keys = max(this->keys_seen_by(this->queries - 1), 0);
+    const int keys = this->keys_seen_by(this->queries - 1);
     old_ = old_keys(keys);
     repeated_ = old_ - old_keys(this->keys_seen_by(0));
     this->take_share(keys + repeated_);
@@ -40,8 +40,8 @@ class PackedTile : public QueryTile<Queries, Keys> {
   PACKDOT_DEVICE BoxSource box_at(int key) const {
     if (key >= this->end_key) return {};
     const int place = (key < old_ ? key : key - repeated_) / kPage;
-    const int exact = reinterpret_cast<const int32_t*>(all_.page_table.row(this->sequence))[place];
-    const int packed = all_.packed.find(this->sequence, place);
+    const int exact = this->page_at(place);
+    const int packed = all_.packed.find(this->sequence, this->own.first_entry + place);
     const KeyRows rows = all_.pool.rows(exact, this->kv_head, 0, min(this->end_key - key, kPage));
     if (packed >= 0 && (key < old_ || rows.count == 0)) {
       return {packed * all_.pool.kv_heads + this->kv_head, 0, true};

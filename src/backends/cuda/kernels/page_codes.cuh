@@ -73,7 +73,7 @@ class StripCodes {
   int stride_;
 };
 
-/// Plain f16 in rows that are `Pitch` bytes apart. They decode to their whole values.
+/// Plain 16-bit floats in rows that are `Pitch` bytes apart. They decode to their whole values.
 template <int Pitch, int Octets>
 class HalvesStrip {
  public:

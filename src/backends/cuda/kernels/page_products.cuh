@@ -25,7 +25,7 @@ PACKDOT_DEVICE int place_along(int query, int col) {
 }
 
 /// scores[query][row] = Σ operand[query][col] · matrix[row][col]. A strip has Cols / 32 octets.
-template <class Strip, int Rows, int Cols>
+template <class Strip, int Rows, int Cols, DType Type>
 PACKDOT_DEVICE void sum_along_rows(const PageReading& reading, const std::byte* page,
                                    const StepTerms* operand, float* scores) {
   constexpr int kPitch = TokenPlan::kScorePitch;
@@ -50,7 +50,7 @@ PACKDOT_DEVICE void sum_along_rows(const PageReading& reading, const std::byte* 
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
         const uint2 term = terms[4 * n + i / 2];
-        mma_f16(sums, {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]}, term.x, term.y);
+        mma_of<Type>(sums, {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]}, term.x, term.y);
       }
     }
 #pragma unroll
@@ -82,7 +82,7 @@ struct ColumnSums {
 };
 
 /// sums[query][col] += Σ operand[query][row] · matrix[row][col]. A strip has Cols / 64 octets.
-template <class Strip, int Rows, int Cols>
+template <class Strip, int Rows, DType Type, int Cols>
 PACKDOT_DEVICE void sum_across_rows(const PageReading& reading, const std::byte* page,
                                     const StepTerms* operand, ColumnSums<Cols>& sums) {
   const int lane = threadIdx.x % kWarp;
@@ -102,7 +102,7 @@ PACKDOT_DEVICE void sum_across_rows(const PageReading& reading, const std::byte*
       }
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        mma_f16(sums.tiles[4 * n + i / 2],
+        mma_of<Type>(sums.tiles[4 * n + i / 2],
                 {pairs[0][i], pairs[0][i + 1], pairs[1][i], pairs[1][i + 1]}, term.x, term.y);
       }
     }

@@ -58,10 +58,10 @@ struct PageSource {
   int pages;
   Rows table;
 
-  /// The page at a place of a sequence, or -1.
-  constexpr int find(int sequence, int place) const {
+  /// The page at an entry of a sequence's row, or -1.
+  constexpr int find(int sequence, int entry) const {
     if (pages == 0) return -1;
-    const int page = reinterpret_cast<const int32_t*>(table.row(sequence))[place];
+    const int page = reinterpret_cast<const int32_t*>(table.row(sequence))[entry];
     return page >= 0 && page < pages ? page : -1;
   }
 };

@@ -15,7 +15,7 @@ struct TokenTile {
     split = rest % args.splits;
     const int tile = rest / args.splits % args.tiles;
     // Later tokens see more keys, so they go first.
-    token = args.tokens - 1 - rest / args.splits / args.tiles;
+    token = args.sequences.tokens - 1 - rest / args.splits / args.tiles;
     first_head = kv_head * args.heads_per_kv_head + tile * all.tile_queries;
     queries = min(args.heads_per_kv_head - tile * all.tile_queries, all.tile_queries);
     list = all.list_per_tile ? first_head : kv_head;
@@ -23,19 +23,17 @@ struct TokenTile {
 
   /// Reads the sequence and its length. Takes a whole warp.
   PACKDOT_DEVICE void locate(const TokenArgs& all) {
-    const AttentionArgs& args = all.attention;
+    const Sequences& batch = all.attention.sequences;
     const bool is_step = all.step.slots != nullptr;
-    sequence = is_step ? token : sequence_of(args.query_starts, args.sequences, token);
-    if (sequence == args.sequences) return;
-    visible = min(max(args.lengths[sequence], 0), args.most_keys);
-    if (args.causal && !is_step) {
-      const int end = min(max(args.query_starts[sequence + 1], token + 1), args.tokens);
-      visible = max(visible - (end - 1 - token), 0);
-    }
+    sequence = is_step ? token : sequence_of(batch.query_starts, batch.count, token);
+    const Sequence own = batch[sequence];
+    first_entry = own.first_entry;
+    visible = is_step ? own.length : own.keys_seen_by(token);
   }
 
   int token, sequence, kv_head, split;
   int first_head, queries, list;
+  int first_entry = 0;
   int visible = 0;  ///< keys
 };
 
@@ -97,8 +95,8 @@ class PageWalk {
       if (listed < 0 || listed > last_place) return {};
       place = static_cast<int>(listed);
     }
-    const int exact = args_.sources[TokenArgs::kExact].find(tile_.sequence, place);
-    const int packed = args_.sources[TokenArgs::kPacked].find(tile_.sequence, place);
+    const int exact = args_.sources[TokenArgs::kExact].find(tile_.sequence, tile_.first_entry + place);
+    const int packed = args_.sources[TokenArgs::kPacked].find(tile_.sequence, tile_.first_entry + place);
     const bool reads_exact = exact >= 0 && (packed < 0 || last_place - place <= args_.exact_pages);
     const int page = reads_exact ? exact : packed;
     if (page < 0 || reads_exact != (source_ == TokenArgs::kExact)) return {};

@@ -60,6 +60,11 @@ PACKDOT_DEVICE void copy_async_if(void* shared, const void* global, bool wanted)
       : "memory");
 }
 
+PACKDOT_DEVICE void copy_word_async(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 PACKDOT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits for all of this thread's committed copies but the last `Pending` groups.
@@ -139,6 +144,13 @@ PACKDOT_DEVICE uint32_t pack_bf16x2(float low, float high) {
 PACKDOT_DEVICE uint32_t pack_f16x2(float low, float high) {
   uint32_t out;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+  return out;
+}
+
+/// The same, but what would round to infinity becomes ±65504. NaN stays NaN.
+PACKDOT_DEVICE uint32_t pack_finite_f16x2(float low, float high) {
+  uint32_t out;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
   return out;
 }
 

@@ -34,22 +34,19 @@ struct QueryTile {
 
     // Sequence s starts at tile (queries before it) / Queries + s, which leaves each one enough
     // tiles and needs no prefix sum. The padding rows are one more sequence, with no keys.
-    const auto start_of = [&](int s) { return min(max(args.query_starts[s], 0), args.tokens); };
-    const auto first_tile_of = [&](int s) { return start_of(s) * group / Queries + s; };
+    const Sequences& all = args.sequences;
+    const auto first_tile_of = [&](int s) { return all.start_of(s) * group / Queries + s; };
     int started = 0;
-    for (int s = 1 + threadIdx.x % kWarp; s <= args.sequences; s += kWarp) {
+    for (int s = 1 + threadIdx.x % kWarp; s <= all.count; s += kWarp) {
       started += first_tile_of(s) <= tile;
     }
     sequence = __reduce_add_sync(kAllLanes, started);
 
-    const bool padding = sequence == args.sequences;
-    first_token = start_of(sequence);
-    end_token = padding ? args.tokens : start_of(sequence + 1);
-    length = padding ? 0 : min(max(args.lengths[sequence], 0), args.most_keys);
+    own = all[sequence];
     first_query = (tile - first_tile_of(sequence)) * Queries;
-    queries = first_query < 0 ? 0 : min((end_token - first_token) * group - first_query, Queries);
-
-    take_share(queries > 0 ? max(keys_seen_by(queries - 1), 0) : 0);
+    const int left = (own.end_token - own.first_token) * group - first_query;
+    queries = first_query < 0 ? 0 : min(left, Queries);
+    take_share(queries > 0 ? keys_seen_by(queries - 1) : 0);
   }
 
   PACKDOT_DEVICE void take_share(int keys) {
@@ -59,24 +56,25 @@ struct QueryTile {
   }
 
   PACKDOT_DEVICE int token_of(int query) const {
-    return first_token + (first_query + query) / args.heads_per_kv_head;
+    return own.first_token + (first_query + query) / args.heads_per_kv_head;
   }
   PACKDOT_DEVICE int head_of(int query) const {
     return kv_head * args.heads_per_kv_head + (first_query + query) % args.heads_per_kv_head;
   }
-  PACKDOT_DEVICE int keys_seen_by(int query) const {
-    return args.causal ? length - (end_token - 1 - token_of(query)) : length;
-  }
+  PACKDOT_DEVICE int keys_seen_by(int query) const { return own.keys_seen_by(token_of(query)); }
 
   /// For a query that sees `seen` keys, and all later ones: no mask is needed before this key.
   PACKDOT_DEVICE int all_seen_before(int seen) const { return seen; }
   /// How many keys of the box that starts at `key` such a query sees. It may be out of range.
   PACKDOT_DEVICE int seen_from(int key, int seen) const { return seen - key; }
 
+  PACKDOT_DEVICE int page_at(int place) const {
+    return reinterpret_cast<const int32_t*>(args.page_table.row(sequence))[own.first_entry + place];
+  }
+
   /// The `most` keys from `key` on, as far as they are this block's.
   PACKDOT_DEVICE KeyRows rows_from(int key, int most) const {
-    const auto* pages = reinterpret_cast<const int32_t*>(args.page_table.row(sequence));
-    const int page = key < end_key ? pages[key >> args.pool.page_shift] : -1;
+    const int page = key < end_key ? page_at(key >> args.pool.page_shift) : -1;
     return args.pool.rows(page, kv_head, key, min(end_key - key, most));
   }
 
@@ -89,7 +87,7 @@ struct QueryTile {
 
   const AttentionArgs& args;
   int sequence, kv_head, split;
-  int first_token, end_token, length;  // of the sequence
+  Sequence own;
   int first_query, queries;  // of the block, counted in the sequence; none if not positive
   int first_key, end_key;
 };

@@ -1,4 +1,4 @@
-#include "backends/cuda/kernels/elements.cuh"
+#include "backends/cuda/kernels/scan.cuh"
 #include "backends/cuda/kernels/select.h"
 
 namespace packdot::cuda {
@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(SelectRound::kMostThreads)
   }
 }
 
-/// The k-th highest rank of the block, found a bit at a time; or 0 if there are fewer.
+/// A rank that at least k of the block reach and at most k exceed, found a bit at a time; or 0 if
+/// there are fewer.
 PACKDOT_DEVICE uint32_t kth_rank(const Run& run, int k) {
   __shared__ int counts[32];
   if (threadIdx.x < 32) counts[threadIdx.x] = 0;
@@ -76,26 +77,9 @@ PACKDOT_DEVICE uint32_t kth_rank(const Run& run, int k) {
     if (threadIdx.x % kWarp == 0 && count > 0) atomicAdd(&counts[bit], count);
     __syncthreads();
     if (counts[bit] >= k) found = trial;
+    if (counts[bit] == k) break;
   }
   return found;
-}
-
-/// The sum over the threads before this one, and over all.
-PACKDOT_DEVICE int2 scan_block(int value) {
-  __shared__ int of_warp[kWarp];
-  const unsigned lane = threadIdx.x % kWarp;
-  int through = value;
-#pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, through, step);
-    if (lane >= step) through += earlier;
-  }
-  if (lane == kWarp - 1) of_warp[threadIdx.x / kWarp] = through;
-  __syncthreads();
-  const auto first_warps = [&](unsigned count) {
-    return __reduce_add_sync(kAllLanes, lane < count ? of_warp[lane] : 0);
-  };
-  return {first_warps(threadIdx.x / kWarp) + through - value, first_warps(blockDim.x / kWarp)};
 }
 
 /// Winners keep their order, so in every round the earlier of two equals is the lower block.

@@ -72,9 +72,9 @@ struct SoftmaxState {
     return merged;
   }
 
-  PACKDOT_DEVICE Quad result() const {
+  PACKDOT_DEVICE Quad result(float scale = 1.0F) const {
     Quad y = sums;
-    for (float& v : y.v) v = total == 0.0F ? 0.0F : v * fast_reciprocal(total);
+    for (float& v : y.v) v = total == 0.0F ? 0.0F : v * fast_reciprocal(total) * scale;
     return y;
   }
 };

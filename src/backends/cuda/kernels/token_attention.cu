@@ -8,14 +8,15 @@
 namespace packdot::cuda {
 namespace {
 
-template <int HeadSize, bool WholePages>
+/// `Type` is that of the tensor cores' operands: F16, unless the cache is BF16.
+template <int HeadSize, bool WholePages, DType Type>
 class TokenBlock {
   static constexpr int kPacked = TokenArgs::kPacked, kExact = TokenArgs::kExact;
   static constexpr int kRun = TokenPlan::kRunKeys, kPage = kCodedPageTokens;
   static constexpr int kPitch = run_pitch(HeadSize);
   static constexpr int kScorePitch = TokenPlan::kScorePitch;
   static constexpr int kStatePitch = HeadSize + 4;
-  using Queries = TokenQueries<HeadSize>;
+  using Queries = TokenQueries<HeadSize, Type>;
   static_assert(sizeof(Queries) == TokenPlan::query_bytes(HeadSize));
 
  public:
@@ -61,8 +62,8 @@ class TokenBlock {
   template <int Tokens>
   PACKDOT_DEVICE Visit start(PageWalk<Tokens>& walk, int source) const {
     const Visit first = walk.next();
-    request<Tokens>(keys_, args_.sources[source].keys, first);
-    request<Tokens>(values_, args_.sources[source].values, first);
+    request<Tokens>(source, true, first);
+    request<Tokens>(source, false, first);
     return first;
   }
 
@@ -76,21 +77,23 @@ class TokenBlock {
       receive();
       score<Tokens>(from.keys.reading, queries_.operands[source]);
       __syncwarp();
-      request<Tokens>(keys_, from.keys, next);
+      request<Tokens>(source, true, next);
       weigh<Tokens>(to_log2, visit.count);
       receive();
       mix<Tokens>(from.values.reading);
       __syncwarp();
-      request<Tokens>(values_, from.values, next);
+      request<Tokens>(source, false, next);
       visit = next;
     }
   }
 
   template <int Tokens>
-  PACKDOT_DEVICE void request(std::byte* to, const PageSide& side, const Visit& visit) const {
-    const int size = args_.attention.pool.head_size;
-    std::byte* page =
-        side.pages.row(int64_t{visit.page} * args_.attention.pool.kv_heads + tile_.kv_head);
+  PACKDOT_DEVICE void request(int source, bool keys, const Visit& visit) const {
+    const PagePool& pool = args_.attention.pool;
+    const PageSide& side = keys ? args_.sources[source].keys : args_.sources[source].values;
+    const int size = pool.head_size;
+    std::byte* to = keys ? keys_ : values_;
+    std::byte* page = side.pages.row(int64_t{visit.page} * pool.kv_heads + tile_.kv_head);
     if (visit.count <= 0) {
     } else if (side.reading.codes == PageCodes::Halves) {
 #pragma unroll 1
@@ -108,7 +111,10 @@ class TokenBlock {
           copy_async_if(to + own + at, page + own + at, at < side.reading.bytes - own);
         }
       }
-    } else if constexpr (!WholePages) {
+    } else if (!WholePages && source == kExact) {
+      const KeyRows rows = pool.rows(visit.page, tile_.kv_head, visit.first, visit.count);
+      RunReader<HeadSize>(pool, keys, rows).fill(to);
+    } else if constexpr (!WholePages && Type == DType::F16) {
       const PageValues values({side.layout, page});
 #pragma unroll 1
       for (int i = lane(); i < kRun * HeadSize; i += kWarp) {
@@ -139,13 +145,13 @@ class TokenBlock {
       if (reading.per_channel) {
         ColumnSums<kPage> sums;
         with_affine_strip<1>(reading.codes, [&]<class Strip>() {
-          sum_across_rows<Strip, HeadSize>(reading, keys_, queries, sums);
+          sum_across_rows<Strip, HeadSize, Type>(reading, keys_, queries, sums);
         });
         return sums.store(scores_, kScorePitch);
       }
     }
     with_strip<Tokens, HeadSize / 32>(reading, [&]<class Strip>() {
-      sum_along_rows<Strip, Tokens, HeadSize>(reading, keys_, queries, scores_);
+      sum_along_rows<Strip, Tokens, HeadSize, Type>(reading, keys_, queries, scores_);
     });
   }
 
@@ -169,8 +175,8 @@ class TokenBlock {
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < Tokens / 16; ++step) {
-      weights()[step][lane()] = {pack_f16x2(score(4 * step), score(4 * step + 1)),
-                                 pack_f16x2(score(4 * step + 2), score(4 * step + 3))};
+      weights()[step][lane()] = {narrow(Type, score(4 * step), score(4 * step + 1)),
+                                 narrow(Type, score(4 * step + 2), score(4 * step + 3))};
     }
     if (__all_sync(kAllLanes, shrink == 1.0F)) return;
 #pragma unroll
@@ -186,7 +192,7 @@ class TokenBlock {
   template <int Tokens>
   PACKDOT_DEVICE void mix(const PageReading& reading) {
     with_strip<Tokens, HeadSize / 64>(reading, [&]<class Strip>() {
-      sum_across_rows<Strip, Tokens>(reading, values_, weights(), sums_);
+      sum_across_rows<Strip, Tokens, Type>(reading, values_, weights(), sums_);
     });
   }
 
@@ -222,7 +228,7 @@ class TokenBlock {
       const auto merged = SoftmaxState::merge<TokenPlan::kMostWarps, HeadSize>(
           reinterpret_cast<const float*>(buffers_) + query * kStatePitch,
           args_.plan.warp_bytes() / 4, blockDim.x / kWarp, col);
-      store_floats(args.out.y, row, head * size + col, size - col, merged.result());
+      store_floats(args.out.y, row, head * size + col, size - col, merged.result(args.value_scale));
       if (col == 0) store_lse(args.out.lse, row, head, merged.largest, merged.total);
     }
   }
@@ -239,22 +245,26 @@ class TokenBlock {
   ColumnSums<HeadSize> sums_;
 };
 
-template <int HeadSize, bool WholePages>
+template <int HeadSize, bool WholePages, DType Type = DType::F16>
 __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarp, HeadSize > 128 ? 1 : 2)
     token_attention(const __grid_constant__ TokenArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
-  TokenBlock<HeadSize, WholePages>(args, shared).run();
+  TokenBlock<HeadSize, WholePages, Type>(args, shared).run();
 }
 
 }  // namespace
 
-Kernel<TokenArgs> token_kernel(const TokenPlan& plan) {
+Kernel<TokenArgs> token_kernel(const TokenPlan& plan, DType operands) {
   const auto of_size = [&]<int HeadSize>() {
-    return plan.whole_pages ? token_attention<HeadSize, true> : token_attention<HeadSize, false>;
+    if constexpr (HeadSize <= 128) {
+      if (plan.whole_pages) return token_attention<HeadSize, true>;
+    }
+    return operands == DType::BF16 ? token_attention<HeadSize, false, DType::BF16>
+                                   : token_attention<HeadSize, false>;
   };
   return make_kernel<TokenArgs>(plan.head_size == 64    ? of_size.operator()<64>()
                                 : plan.head_size == 128 ? of_size.operator()<128>()
-                                                        : token_attention<256, false>,
+                                                        : of_size.operator()<256>(),
                                 "token_attention");
 }
 

@@ -25,13 +25,6 @@ struct TokenPlan {
   constexpr int warp_bytes() const { return key_bytes + value_bytes + kScoreBytes; }
 };
 
-/// Attention::selected. Without lists, every page is seen.
-struct BlockLists {
-  Rows blocks;
-  int length;
-  int block_pages;
-};
-
 /// The rotation and append of a DecodeStep, all in F32.
 struct StepPrologue {
   RopeArgs rope;
@@ -52,6 +45,6 @@ struct TokenArgs {
   StepPrologue step;
 };
 
-Kernel<TokenArgs> token_kernel(const TokenPlan& plan);
+Kernel<TokenArgs> token_kernel(const TokenPlan& plan, DType operands);
 
 }  // namespace packdot::cuda

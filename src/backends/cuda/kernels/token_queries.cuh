@@ -8,7 +8,7 @@
 namespace packdot::cuda {
 
 /// For each pool, the queries in the order, and the rotation, of its keys.
-template <int HeadSize>
+template <int HeadSize, DType Type>
 struct TokenQueries {
   static constexpr int kOwn = HeadSize / kWarp;  ///< neighbouring elements that a lane prepares
 
@@ -103,7 +103,7 @@ struct TokenQueries {
         const int col = threadIdx.x % kWarp * kOwn + i;
         const int at =
             keys.per_channel ? place_across(query, col) : place_along<HeadSize>(query, col);
-        reinterpret_cast<uint16_t*>(operands[source])[at] = pack_f16x2(q.v[i] * scale.factor, 0.0F);
+        reinterpret_cast<uint16_t*>(operands[source])[at] = narrow(Type, q.v[i] * scale.factor, 0.0F);
       }
     }
   }

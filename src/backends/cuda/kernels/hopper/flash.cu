@@ -2,6 +2,7 @@
 // warps decode them into it. Two warpgroups of 64 queries take turns on the tensor cores, so that
 // one's softmax runs beside the other's products.
 #include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/hopper/panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
 #include "backends/cuda/kernels/packed_tile.cuh"
 #include "backends/cuda/kernels/page_decoder.cuh"
@@ -9,17 +10,7 @@
 namespace packdot::cuda {
 namespace {
 
-constexpr int kPanelCols = kPanelBytes / 2;
-
-/// A box in the swizzled panels that wgmma reads.
-struct PanelRows {
-  static constexpr int kPitch = kPanelBytes;
-
-  static PACKDOT_DEVICE unsigned offset(unsigned token, unsigned channel) {
-    return (channel / kPanelCols * FlashPlan::kKeys + token) * kPitch +
-           (channel % kPanelCols * 2 ^ token % 8 * 16);
-  }
-};
+using Panels = PanelRows<FlashPlan::kKeys>;
 
 template <int HeadSize, class Args>
 class FlashBlock {
@@ -141,7 +132,7 @@ class FlashBlock {
       if (part == 0 && lane() == 0) header_.gaps[at.stage][box] = from.gap;
       if (from.packed) {
         if (copies) arrived.wait(parity), parity ^= 1;
-        PageDecoder<HeadSize, PanelRows>(to + box * kBoxKeys * kPanelBytes)
+        PageDecoder<HeadSize, Panels>(to + box * kBoxKeys * kPanelBytes)
             .fill(side, side.pages.row(from.place), staged);
         show_writes_to_copy_engine();
         __syncwarp();
@@ -170,13 +161,13 @@ class FlashBlock {
 #pragma unroll
     for (int step = 0; step < HeadSize / 16; ++step) {
       wgmma<Product::F16>(scores_, q_.steps[step],
-                          k.at(step / 4 * kKeys * kPanelBytes + step % 4 * 32), step > 0);
+                          k.at(Panels::step_along(step)), step > 0);
     }
     commit_products();
   }
 
   PACKDOT_DEVICE void start_sums(int stage) {
-    const SharedOperand v(values(stage), kKeys * kPanelBytes);
+    const SharedOperand v(values(stage), Panels::kPanelStride);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {

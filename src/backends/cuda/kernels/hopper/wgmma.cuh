@@ -11,7 +11,8 @@ namespace packdot::cuda {
 enum class Product : uint8_t {
   Bf16,
   F16,
-  F16Transposed,  ///< a row of b in memory runs along N, not K
+  Bf16Transposed,  ///< in these two, a row of b in memory runs along N, not K
+  F16Transposed,
   Int8,
 };
 
@@ -99,6 +100,8 @@ PACKDOT_DEVICE void wait_for_products() {
                             bool adds = true) {                                                  \
     PACKDOT_WGMMA(Bf16, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f", n, count, operands, add)         \
     PACKDOT_WGMMA(F16, "k16.f32.f16.f16", ", 1, 1, 0", "+f", n, count, operands, add)            \
+    PACKDOT_WGMMA(Bf16Transposed, "k16.f32.bf16.bf16", ", 1, 1, 1", "+f", n, count, operands,    \
+                  add)                                                                           \
     PACKDOT_WGMMA(F16Transposed, "k16.f32.f16.f16", ", 1, 1, 1", "+f", n, count, operands, add)  \
     PACKDOT_WGMMA(Int8, "k32.s32.s8.s8", "", "+r", n, count, operands, add)                      \
   }

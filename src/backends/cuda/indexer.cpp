@@ -1,0 +1,114 @@
+#include "backends/cuda/encoder.h"
+#include "backends/cuda/kernels/scores.h"
+#include "backends/cuda/operands.h"
+#include "core/check.h"
+
+namespace packdot::cuda {
+namespace {
+
+IndexRows rows_of(const IndexVectors& vectors, const IndexFormat& format) {
+  return {cuda::rows_of(vectors.codes), {vectors.scales, format, vectors.codes.rows}};
+}
+
+int64_t padded(int64_t rows, const IndexFormat& format) {
+  return format.layout == ScaleLayout::Preordered ? round_up(rows, kBlockTokens) : rows;
+}
+
+void quantize(Encoder& encoder, Fp4Format format, const QuantizeArgs& args) {
+  encoder.launch(quantize_kernel(format),
+                 {ceil_div(args.rows * args.heads * kWarp, kIndexThreads), kIndexThreads}, args);
+}
+
+/// The narrowest that holds a sequence's queries, or else the widest.
+size_t score_shape(const Gpu& gpu, int64_t queries) {
+  size_t chosen = 0;
+  for (size_t i = 1; i < kScoreShapes.size(); ++i) {
+    if (kScoreShapes[i].hopper == gpu.hopper() && kScoreShapes[chosen].queries < queries) chosen = i;
+  }
+  return chosen;
+}
+
+}  // namespace
+
+void encode(Encoder& encoder, const IndexQuantize& op) {
+  const int64_t heads = op.y.heads();
+  quantize(encoder, op.format.elements,
+           {.x = rows_of(op.x),
+            .tokens = op.x.rows,
+            .rows = padded(op.x.rows, op.format),
+            .heads = static_cast<int>(heads),
+            .head_size = static_cast<int>(op.x.cols / heads / op.summed),
+            .summed = op.summed,
+            .tensor_scale = op.tensor_scale,
+            .y = rows_of(op.y, op.format)});
+}
+
+void encode(Encoder& encoder, const IndexAppend& op) {
+  quantize(encoder, op.format.elements,
+           {.x = rows_of(op.k),
+            .tokens = op.k.rows,
+            .rows = op.k.rows,
+            .heads = op.index.heads,
+            .head_size = static_cast<int>(op.k.cols / op.index.heads),
+            .summed = 1,
+            .tensor_scale = op.tensor_scale,
+            .y = rows_of(op.index.keys, op.format),
+            .slots = op.slots.row<int32_t>(0),
+            .pool_slots = op.index.pages() * kBlockTokens});
+}
+
+void encode(Encoder& encoder, const ReorderScales& op) {
+  const bool to_public = op.format.layout == ScaleLayout::Public;
+  const Tensor& plain = to_public ? op.y : op.x;
+  const IndexFormat from = {op.format.elements,
+                            to_public ? ScaleLayout::Preordered : ScaleLayout::Public};
+  const int64_t rows = padded(plain.rows, op.format);
+  encoder.launch(reorder_kernel(),
+                 {ceil_div(rows * plain.cols / ScaleGrid::kQuad, kIndexThreads), kIndexThreads},
+                 {.from = {op.x, from, plain.rows},
+                  .to = {op.y, op.format, plain.rows},
+                  .tokens = plain.rows,
+                  .rows = rows,
+                  .heads = static_cast<int>(plain.cols / scales_per_vector(from.elements))});
+}
+
+void encode(Encoder& encoder, const BlockScores& op) {
+  const Gpu& gpu = encoder.gpu();
+  const int64_t tokens = op.q.codes.rows;
+  const int64_t sharing = op.q.heads() / op.index.heads;
+  const int64_t blocks = op.y.rows / op.q.heads();
+  const Sequences sequences = sequences_of(op, tokens, kBlockTokens);
+  check(std::max({tokens, count_sequences(op), blocks}) <= kMostCount,
+        "block_scores: {} queries, {} sequences or {} blocks exceed the limit of {} on cuda", tokens,
+        count_sequences(op), blocks, kMostCount);
+
+  const size_t index = score_shape(gpu, ceil_div(tokens, std::max(sequences.count, 1)) * sharing);
+  const ScoreShape& shape = kScoreShapes[index];
+  const int64_t stack_heads = ceil_div(sharing, ceil_div(sharing, shape.queries));
+  const ScoreArgs args = {
+      .q = rows_of(op.q, op.format),
+      .keys = rows_of(op.index.keys, op.format),
+      .key_heads = op.index.heads,
+      .sharing = static_cast<int>(sharing),
+      .pool_pages = op.index.pages(),
+      .sequences = sequences,
+      .pages = op.ragged.pages.row<int32_t>(0),
+      .blocks = static_cast<int>(blocks),
+      .tile_tokens = static_cast<int>(shape.queries / stack_heads),
+      .stack_heads = static_cast<int>(stack_heads),
+      .stacks = static_cast<int>(op.index.heads * ceil_div(sharing, stack_heads)),
+      .plan = {encoder.take_workspace<ScoreTotals>(1), encoder.take_workspace<ScoreTile>(tokens),
+               encoder.take_workspace<int>(tokens)},
+      .y = rows_of(op.y),
+      .valid = op.valid.row<int32_t>(0)};
+  const int64_t threads = std::min<int64_t>(round_up(tokens, kWarp), ScorePlan::kThreads);
+  encoder.launch(plan_scores_kernel(), {1, static_cast<int>(threads)}, args);
+  const int64_t at_once = std::min(shape.blocks, gpu.blocks_with(shape.shared_bytes()));
+  encoder.launch((shape.hopper ? hopper_scores_kernel : scores_kernel)(op.format.elements, index),
+                 {at_once * gpu.multiprocessors(), ScoreShape::kWarps * kWarp, shape.shared_bytes()},
+                 args);
+  encoder.detail("{}, {} tokens of {} heads", name_of(op.format.elements), args.tile_tokens,
+                 stack_heads);
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "backends/cuda/kernels/elements.cuh"
+
+namespace packdot::cuda {
+
+template <class T>
+struct Scanned {
+  T before;  ///< the sum over the threads before this one
+  T all;
+};
+
+/// Every thread of the block calls it, with a barrier between two calls.
+template <class T>
+PACKDOT_DEVICE Scanned<T> scan_block(T value) {
+  __shared__ T of_warp[kWarp];
+  const unsigned lane = threadIdx.x % kWarp;
+  T through = value;
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, through, step);
+    if (lane >= step) through += earlier;
+  }
+  if (lane == kWarp - 1) of_warp[threadIdx.x / kWarp] = through;
+  __syncthreads();
+  const auto first_warps = [&](unsigned count) {
+    return reduce_lanes(lane < count ? of_warp[lane] : T{}, [](T a, T b) { return a + b; });
+  };
+  return {first_warps(threadIdx.x / kWarp) + through - value, first_warps(blockDim.x / kWarp)};
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/math.h"
+#include "packdot/indexer.h"
+
+namespace packdot {
+
+/// Finds the scales of index vectors in either layout, on the host or on a device. Both layouts
+/// keep them in quads: runs of four.
+class ScaleGrid {
+ public:
+  static constexpr int kQuad = 4;
+
+  ScaleGrid(const Tensor& scales, const IndexFormat& format, int64_t rows)
+      : data_(scales.row(0)),
+        quads_(scales_per_vector(format.elements) / kQuad),
+        tiled_(format.layout == ScaleLayout::Preordered),
+        pitch_(scales.stride),
+        tiles_(ceil_div(rows, kBlockTokens)) {}
+
+  constexpr int quads() const { return quads_; }
+  /// Whether rows are padded to whole blocks.
+  constexpr bool tiled() const { return tiled_; }
+
+  /// From the first scale of a block of rows to a quad of one of them. For a pool, which has one
+  /// vector to a row.
+  constexpr int within_block(unsigned row, unsigned index) const {
+    const unsigned quad =
+        tiled_ ? index * kBlockTokens + row % 32 * 4 + row / 32 : row * quads_ + index;
+    return static_cast<int>(quad) * kQuad;
+  }
+
+  constexpr std::byte* quad(int64_t row, int64_t head, int index) const {
+    if (!tiled_) return data_ + row * pitch_ + (head * quads_ + index) * kQuad;
+    return data_ + (head * tiles_ + row / kBlockTokens) * pitch_ +
+           within_block(row % kBlockTokens, index);
+  }
+
+  constexpr std::byte& scale(int64_t row, int64_t head, int group) const {
+    return quad(row, head, group / kQuad)[group % kQuad];
+  }
+
+ private:
+  std::byte* data_;
+  int quads_;
+  bool tiled_;
+  int64_t pitch_;
+  int64_t tiles_;  ///< for each head
+};
+
+}  // namespace packdot
