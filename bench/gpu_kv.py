@@ -8,6 +8,8 @@ PyTorch.
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,18 @@ STEPS = [(16, 32768), (1, 131072), (1, 32768)]
 PREFILL = ["--queries", 512, "--length", 32768]
 
 
-def time_cudnn(batch: int, length: int) -> float:
+def time_cudnn(
+    batch: int, length: int, heads: int = HEADS, kv_heads: int = KV_HEADS, *, prefill: bool = False
+) -> float:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    def random(heads: int, tokens: int) -> Any:
-        return torch.randn(batch, heads, tokens, HEAD_SIZE, dtype=torch.bfloat16, device="cuda")
+    def random(count: int, tokens: int) -> Any:
+        return torch.randn(batch, count, tokens, HEAD_SIZE, dtype=torch.bfloat16, device="cuda")
 
-    q = random(HEADS, 1)
-    caches = [(random(KV_HEADS, length), random(KV_HEADS, length)) for _ in range(2)]
-    attend = torch.nn.functional.scaled_dot_product_attention
+    q = random(heads, length if prefill else 1)
+    caches = [(random(kv_heads, length), random(kv_heads, length)) for _ in range(2)]
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=prefill)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return time_in_torch(lambda cache: attend(q, *cache, enable_gqa=True), caches)
 
@@ -53,18 +57,41 @@ def report_attention(options: argparse.Namespace) -> None:
         print_row(row)
 
 
-def report_models(options: argparse.Namespace) -> None:
+def report_models(options: argparse.Namespace, caches: list[str]) -> None:
+    """Each of `caches` is a preset, and then any other flags."""
+    if not options.depths:
+        return
     depths = [f"{phase} at {n:,}" for n in options.depths for phase in ("Prefill", "Decode")]
     start_table("Cache", *depths)
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         output_of([options.packdot, "synthesize", "qwen3-8b", model, "--type", "q4_k_m"])
-        for preset in options.model_presets:
-            row = [preset]
+        for cache in caches:
+            row = [cache]
             for depth in options.depths:
-                (result,) = packdot(options, "model", model, "--kv", preset, "-d", depth)
+                (result,) = packdot(options, "model", model, "--kv", *cache.split(), "-d", depth)
                 row += [f"{result[f'{p}_tokens_per_second']:,.0f}" for p in ("prefill", "decode")]
             print_row(row)
+
+
+def run_reports(
+    parser: argparse.ArgumentParser, reports: Callable[[argparse.Namespace], None], depths: list[int]
+) -> None:
+    add = parser.add_argument
+    add("--depths", nargs="*", type=int, default=depths, help="of the model's cache")
+    add("--device", default="cuda")
+    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
+    try:
+        reports(parser.parse_args())
+    except ModuleNotFoundError as error:
+        sys.exit(f"timing cuDNN needs PyTorch: {error}")
+    except RunError as error:
+        sys.exit(str(error))
+
+
+def report(options: argparse.Namespace) -> None:
+    report_attention(options)
+    report_models(options, options.model_presets)
 
 
 def main() -> None:
@@ -72,18 +99,7 @@ def main() -> None:
     add = parser.add_argument
     add("--presets", nargs="+", default=["f16", *PRESETS])
     add("--model-presets", nargs="+", default=["f16", "compact"], help="timed in a model too")
-    add("--depths", nargs="*", type=int, default=[0, 32768, 130000], help="of that model's cache")
-    add("--device", default="cuda")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    options = parser.parse_args()
-    try:
-        report_attention(options)
-        if options.depths:
-            report_models(options)
-    except ModuleNotFoundError as error:
-        sys.exit(f"timing cuDNN needs PyTorch: {error}")
-    except RunError as error:
-        sys.exit(str(error))
+    run_reports(parser, report, depths=[0, 32768, 130000])
 
 
 if __name__ == "__main__":

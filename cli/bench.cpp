@@ -89,7 +89,14 @@ Buffer random_activations(const Device& device, DType type, int64_t rows, int64_
   std::vector<std::byte> bytes(rows * cols * size_of(type));
   std::minstd_rand random;
   std::normal_distribution<float> normal;
-  for (int64_t i = 0; i < rows * cols; ++i) store_float(bytes.data(), type, i, normal(random));
+  // Drawing a long prompt's would take many seconds. With a prime period, its rows still differ.
+  constexpr int64_t kPeriod = 4194301;
+  const int64_t drawn = std::min(rows * cols, kPeriod);
+  for (int64_t i = 0; i < drawn; ++i) store_float(bytes.data(), type, i, normal(random));
+  const size_t period = drawn * size_of(type);
+  for (size_t first = period; first < bytes.size(); first += period) {
+    std::copy_n(bytes.data(), std::min(period, bytes.size() - first), &bytes[first]);
+  }
   device.upload(buffer, bytes);
   return buffer;
 }

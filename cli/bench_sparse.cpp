@@ -1,11 +1,13 @@
 // Attention on an f16 cache: dense, and on as many tokens chosen by an index or by page statistics.
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <iterator>
 
 #include "bench.h"
 #include "core/check.h"
 #include "core/math.h"
+#include "core/names.h"
 #include "options.h"
 #include "random_index.h"
 #include "runtime/page_pool.h"
@@ -144,6 +146,7 @@ class Methods {
 
 void bench_sparse_command(Arguments& arguments) {
   Step step;
+  std::string only;
   int repetitions = 5;
   arguments.add("--batch", &step.batch, "Sequences").range(1, 1 << 16);
   arguments.add("--length", &step.length, "Tokens in each").range(1, 1 << 24);
@@ -155,6 +158,7 @@ void bench_sparse_command(Arguments& arguments) {
   arguments.add("--top", &step.top, "Blocks of 128 to read, the query's own included")
       .range(1, 1 << 17);
   arguments.add("--format", &step.format, "nvfp4 or mxfp4");
+  arguments.add("--method", &only, "dense, index or shortlist (default: all three)");
   arguments.add("-r,--repetitions", &repetitions, "Samples to take the median of").range(1, 1e6);
   const DeviceArguments device_arguments(arguments);
   Results results(arguments);
@@ -169,13 +173,22 @@ void bench_sparse_command(Arguments& arguments) {
   if (step.queries > step.length) {
     throw UsageError(fmt::format("--queries {} is above --length {}", step.queries, step.length));
   }
+  const std::array all = {std::pair("dense", &Methods::dense),
+                          std::pair("index", &Methods::indexed),
+                          std::pair("shortlist", &Methods::shortlisted)};
+  const auto wanted = [&](const auto& method) {
+    return only.empty() || lower_case(only) == method.first;
+  };
+  if (std::ranges::none_of(all, wanted)) {
+    throw UsageError(fmt::format("unknown method '{}': choose dense, index or shortlist", only));
+  }
 
   const Device device = device_arguments.open();
   Methods methods(device, step);
   double dense_seconds = 0;
-  for (const auto& [name, make] : {std::pair("dense", &Methods::dense),
-                                   {"index", &Methods::indexed},
-                                   {"shortlist", &Methods::shortlisted}}) {
+  for (const auto& method : all) {
+    if (!wanted(method)) continue;
+    const auto [name, make] = method;
     const bool dense = make == &Methods::dense;
     const int64_t copies =
         methods.copies_of(dense ? methods.cache_bytes() : methods.listed_bytes() * step.queries);
@@ -186,16 +199,18 @@ void bench_sparse_command(Arguments& arguments) {
     const double seconds =
         seconds_per_run(device, device.record(ops), repetitions) / static_cast<double>(copies);
     if (dense) dense_seconds = seconds;
-    results.print({{"method", "method", name},
-                   {"batch", "batch", step.batch},
-                   {"queries", "queries", step.queries},
-                   {"length", "length", step.length},
-                   {"tokens_read", "tokens read",
-                    dense ? step.length : std::min(step.length, step.top * kBlockTokens)},
-                   {"microseconds", "microseconds", 1e6 * seconds},
-                   {"speedup", "speed-up", dense_seconds / seconds},
-                   {"copies", "", copies},
-                   {"device", "device", device.info().name}});
+    std::vector<Field> fields = {
+        {"method", "method", name},
+        {"batch", "batch", step.batch},
+        {"queries", "queries", step.queries},
+        {"length", "length", step.length},
+        {"tokens_read", "tokens read",
+         dense ? step.length : std::min(step.length, step.top * kBlockTokens)},
+        {"microseconds", "microseconds", 1e6 * seconds}};
+    if (only.empty()) fields.push_back({"speedup", "speed-up", dense_seconds / seconds});
+    fields.push_back({"copies", "", copies});
+    fields.push_back({"device", "device", device.info().name});
+    results.print(fields);
   }
 }
 

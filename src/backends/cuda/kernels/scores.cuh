@@ -196,19 +196,22 @@ class ScoreBlock {
     }
   }
 
-  /// In each of three exchanges a lane keeps half of its queries and gives away the others. That
-  /// leaves the warp with 32 neighbouring queries at a time.
-  PACKDOT_DEVICE void store(int block, bool has_keys, float (&best)[kOwn]) const {
+  /// A lane keeps half of its `Count` queries, and gives the others to the lane `Partner` away.
+  template <int Count, int Partner>
+  static PACKDOT_DEVICE void exchange(float (&best)[kOwn]) {
+    const bool odd = Count > 1 && (lane() & Partner) != 0;
 #pragma unroll
-    for (int exchange = 0; exchange < 3; ++exchange) {
-      const int count = kOwn >> exchange, partner = 4 << exchange;
-      const bool odd = count > 1 && (lane() & partner) != 0;
-#pragma unroll
-      for (int i = 0; i < max(count / 2, 1); ++i) {
-        const float low = best[2 * i], high = best[count > 1 ? 2 * i + 1 : 0];
-        best[i] = fmaxf(odd ? high : low, __shfl_xor_sync(kAllLanes, odd ? low : high, partner));
-      }
+    for (int i = 0; i < (Count > 1 ? Count / 2 : 1); ++i) {
+      const float low = best[2 * i], high = best[2 * i + 1];
+      best[i] = fmaxf(odd ? high : low, __shfl_xor_sync(kAllLanes, odd ? low : high, Partner));
     }
+  }
+
+  /// Three exchanges leave the warp with 32 neighbouring queries at a time.
+  PACKDOT_DEVICE void store(int block, bool has_keys, float (&best)[kOwn]) const {
+    exchange<kOwn, 4>(best);
+    exchange<kOwn / 2, 8>(best);
+    exchange<kOwn / 4, 16>(best);
 #pragma unroll
     for (int i = 0; i < (kQueries + kWarp - 1) / kWarp; ++i) {
       const int column = kWarp * i + lane() / 8 * 8 + lane() % 4 * 2 + lane() / 4 % 2;
