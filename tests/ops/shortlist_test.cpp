@@ -68,10 +68,22 @@ TEST_P(TopBlocksOp, ByHand) {
       refuses([&] { top(3, 8, 2, 2); }, "the first 2 and the last 2 blocks into a list of 3"));
 }
 
+TEST_P(TopBlocksOp, OfManyTokens) {
+  Random random(3);
+  const Array scores = Array::random(random, F32, 2 * 1100, 19);
+  const Array valid = Array::of(I32, 1, 19, [](int64_t, int64_t m) { return 4 * m * m; });
+  for (const int k : {5, 40}) {
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      return {TopBlocks{stage.in(scores), 2, stage.in(valid), 1, 2,
+                        stage.out(Array::poison(I32, 19, 2 * k))}};
+    });
+  }
+}
+
 TEST_P(TopBlocksOp, WithThousandsOfTies) {
   Random random(2);
   for (const auto& [blocks, k] :
-       {std::pair(1, 1), {9, 16}, {300, 16}, {5000, 2048}, {40000, 2048}}) {
+       {std::pair(1, 1), {9, 16}, {300, 16}, {2500, 32}, {1030, 33}, {5000, 2048}, {40000, 2048}}) {
     const Array scores = Array::of(F32, 3 * blocks, 5, [&](int64_t, int64_t) {
       const double choices[] = {-INFINITY, -1.5, -0.0, 0.0, 2, INFINITY, NAN};
       return choices[random() % 7];

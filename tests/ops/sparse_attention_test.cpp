@@ -47,6 +47,22 @@ TEST_P(SparseAttentionOp, ListsOfBlocksForEachHeadOrKvHead) {
   }
 }
 
+TEST_P(SparseAttentionOp, ManyHeadsShareAList) {
+  for (const auto& [heads, size] : {std::pair(32, 128), {18, 21}, {40, 256}}) {
+    for (const auto& sequences : {kRagged, {{1, 2000}}}) {
+      expect_attention(device(), {.sequences = sequences,
+                                  .heads = heads,
+                                  .size = size,
+                                  .page_tokens = 32,
+                                  .padding = 1,
+                                  .bad_pages = true,
+                                  .selected = 5,
+                                  .block_pages = 3,
+                                  .ragged = size == 128});
+    }
+  }
+}
+
 /// So many lists name each block that a device may read it once for all of them.
 class SparsePrompt : public OnEveryDevice {
  protected:

@@ -17,9 +17,11 @@ namespace {
 /// With at most this many queries of a KV head in a sequence, warps divide the keys.
 constexpr int64_t kFewQueries = 32;
 
-int64_t queries_of(const Attention& op) {
-  return op.q.rows * (op.q.cols / op.cache.head_size() / op.cache.kv_heads);
+int64_t heads_per_kv_head(const Attention& op) {
+  return op.q.cols / op.cache.head_size() / op.cache.kv_heads;
 }
+
+int64_t queries_of(const Attention& op) { return op.q.rows * heads_per_kv_head(op); }
 
 bool has_few_queries(const Attention& op) {
   return queries_of(op) / std::max<int64_t>(count_sequences(op), 1) <= kFewQueries;
@@ -31,15 +33,16 @@ bool suits_packed_tiles(const Attention& op) {
 }
 
 bool suits_tiles(const Attention& op) {
-  if (op.step || op.selected || is_coded(op.cache) || op.cache.keys.type != DType::F16) return false;
+  if (op.step || is_coded(op.cache) || op.cache.keys.type != DType::F16) return false;
+  const bool many_heads = heads_per_kv_head(op) > TokenPlan::kQueries;
+  if (op.selected) return many_heads && !op.list_per_head && !op.packed.keys;
   if (op.packed.keys) return suits_packed_tiles(op);
-  const bool decodes = op.q.rows <= count_sequences(op);
-  return !decodes || queries_of(op) / op.q.rows > TokenPlan::kQueries;
+  return many_heads || op.q.rows > count_sequences(op);
 }
 
-/// A block takes the queries of several tokens.
+/// A block takes the queries of several tokens, or 16 that share a list.
 void launch_tiles(Encoder& encoder, const Attention& op) {
-  const bool few = has_few_queries(op);
+  const bool few = op.selected || has_few_queries(op);
   const int index = attention_shape(static_cast<int>(op.cache.head_size()), few);
   const AttentionShape& shape = kAttentionShapes[index];
   const bool flash = !few && suits_flash(encoder.gpu(), op);
@@ -49,16 +52,20 @@ void launch_tiles(Encoder& encoder, const Attention& op) {
   const int64_t sequences = count_sequences(op);
 
   // Lengths are known only on the device, so the keys are split for the longest they may be.
-  const int64_t busy = std::max(ceil_div(queries, block_queries), sequences) * op.cache.kv_heads;
-  const int64_t wanted = int64_t{flash ? 1 : 2} * encoder.gpu().multiprocessors() / busy;
-  const int64_t splits =
-      std::clamp<int64_t>(std::min(wanted, ceil_div(most_keys_of(op), stage_keys)), 1, kMostSplits);
-  const AttentionArgs args =
-      attention_args(encoder, op, queries / block_queries + sequences + 1, splits);
+  const int64_t tiles = op.selected ? op.q.rows * ceil_div(heads_per_kv_head(op), block_queries)
+                                    : queries / block_queries + sequences + 1;
+  const int64_t busy = op.selected ? tiles : std::max(ceil_div(queries, block_queries), sequences);
+  const int64_t at_once = int64_t{flash ? 1 : getenv("AO") ? atoi(getenv("AO")) : 2} * encoder.gpu().multiprocessors();
+  const int64_t splits = std::clamp<int64_t>(
+      std::min(at_once / (busy * op.cache.kv_heads), ceil_div(listed_keys(op), stage_keys)), 1,
+      kMostSplits);
+  const AttentionArgs args = attention_args(encoder, op, tiles, splits);
   const int64_t blocks = args.tiles * splits * op.cache.kv_heads;
   const Grid grid = {blocks, shape.threads(), shape.shared_bytes()};
   if (flash) {
     launch_flash(encoder, op, blocks, args);
+  } else if (op.selected) {
+    encoder.launch(listed_attention_kernel(shape.head_size), grid, {args, block_lists(op)});
   } else if (op.packed.keys) {
     encoder.launch(packed_attention_kernel(shape.head_size), grid, with_packed_pages(op, args));
   } else {

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/rope.h"
+#include "core/check.h"
 #include "ops/op.h"
 
 namespace packdot::cuda {
@@ -43,6 +44,22 @@ inline Rows table_of(const Tensor& table) {
   Rows rows = rows_of(table);
   if (table.rows == 1) rows.pitch = 0;
   return rows;
+}
+
+inline BlockLists block_lists(const Attention& op) {
+  if (!op.selected) return {};
+  const BlockLists lists = {rows_of(op.selected), static_cast<int>(op.selected.cols / lists_of(op)),
+                            op.block_pages};
+  check(int64_t{lists.length} * lists.block_pages <= kMostCount / op.cache.page_tokens,
+        "attention: a list of {} blocks of {} pages exceeds the limit of {} keys on cuda",
+        lists.length, lists.block_pages, kMostCount);
+  return lists;
+}
+
+/// The most that a query reads.
+inline int listed_keys(const Attention& op) {
+  const BlockLists lists = block_lists(op);
+  return op.selected ? lists.length * lists.block_pages * op.cache.page_tokens : most_keys_of(op);
 }
 
 /// The type in which the tensor cores take a cache.

@@ -7,18 +7,26 @@
 namespace packdot::cuda {
 namespace {
 
+/// Follows `round` with one on `count` entries. Returns the entries of the next, or 0 after the last.
+int64_t advance(Encoder& encoder, SelectRound& round, int64_t lists, int64_t count, int chunk,
+                int64_t winners) {
+  const int64_t chunks = std::max<int64_t>(ceil_div(count, chunk), 1);
+  const int64_t next = chunks > 1 ? chunks * winners : 0;
+  round = {static_cast<int>(count), static_cast<int>(chunks), round.to,
+           next > 0 ? encoder.take_workspace<Contender>(lists * next) : nullptr};
+  return next;
+}
+
 template <class Args>
 void launch_rounds(Encoder& encoder, const Kernel<Args>& kernel, Args args, int64_t lists,
                    int64_t count, int64_t winners) {
-  for (int64_t chunks = 0; chunks != 1; count = chunks * winners) {
-    chunks = std::max<int64_t>(ceil_div(count, SelectRound::kChunk), 1);
-    args.round = {
-        static_cast<int>(count), static_cast<int>(chunks), args.round.to,
-        chunks > 1 ? encoder.take_workspace<Contender>(lists * chunks * winners) : nullptr};
+  do {
     const int64_t runs =
         std::clamp<int64_t>(ceil_div(count, SelectRound::kRun), 1, SelectRound::kMostThreads);
-    encoder.launch(kernel, {lists * chunks, static_cast<int>(round_up(runs, kWarp))}, args);
-  }
+    count = advance(encoder, args.round, lists, count, SelectRound::kChunk, winners);
+    encoder.launch(kernel, {lists * args.round.chunks, static_cast<int>(round_up(runs, kWarp))},
+                   args);
+  } while (count > 0);
 }
 
 }  // namespace
@@ -35,15 +43,20 @@ void encode(Encoder& encoder, const TopBlocks& op) {
   const int64_t k = op.y.cols / op.heads;
   check(blocks <= kChunk || k <= kChunk / 2,
         "top_blocks: of more than {} blocks, cuda lists at most {}, not {}", kChunk, kChunk / 2, k);
-  launch_rounds(encoder, top_kernel(),
-                {.scores = rows_of(op.scores),
-                 .tokens = static_cast<int>(op.scores.cols),
-                 .valid = reinterpret_cast<const int32_t*>(rows_of(op.valid).data),
-                 .force_begin = op.force_begin,
-                 .force_end = op.force_end,
-                 .k = static_cast<int>(k),
-                 .y = rows_of(op.y)},
-                op.heads * op.scores.cols, blocks, k);
+  TopArgs args = {.scores = rows_of(op.scores),
+                  .tokens = static_cast<int>(op.scores.cols),
+                  .blocks = static_cast<int>(blocks),
+                  .valid = reinterpret_cast<const int32_t*>(rows_of(op.valid).data),
+                  .force_begin = op.force_begin,
+                  .force_end = op.force_end,
+                  .k = static_cast<int>(k),
+                  .y = rows_of(op.y)};
+  const int64_t lists = op.heads * op.scores.cols;
+  if (k > FewRound::kMostWinners) return launch_rounds(encoder, top_kernel(), args, lists, blocks, k);
+  const int64_t left = advance(encoder, args.round, lists, blocks, FewRound::kChunk, k);
+  const int64_t tiles = op.heads * ceil_div(op.scores.cols, FewRound::kTokens);
+  encoder.launch(top_few_kernel(), {tiles * args.round.chunks, FewRound::kTokens * kWarp}, args);
+  if (left > 0) launch_rounds(encoder, top_kernel(), args, lists, left, k);
 }
 
 }  // namespace packdot::cuda

@@ -4,7 +4,6 @@
 #include "backends/cuda/page_sources.h"
 #include "backends/cuda/splits.h"
 #include "backends/cuda/token_attention.h"
-#include "core/check.h"
 #include "ops/op.h"
 
 namespace packdot::cuda {
@@ -56,16 +55,6 @@ int64_t splits_for(const Gpu& gpu, int64_t tiles, int64_t rounds) {
   return best;
 }
 
-BlockLists lists_for(const Attention& op) {
-  if (!op.selected) return {};
-  const BlockLists lists = {rows_of(op.selected), static_cast<int>(op.selected.cols / lists_of(op)),
-                            op.block_pages};
-  check(int64_t{lists.length} * lists.block_pages <= kMostCount / op.cache.page_tokens,
-        "attention: a list of {} blocks of {} pages exceeds the limit of {} keys on cuda",
-        lists.length, lists.block_pages, kMostCount);
-  return lists;
-}
-
 StepPrologue prologue_of(const Attention& op) {
   if (!op.step) return {};
   const KvAppend& append = op.step->append;
@@ -99,15 +88,13 @@ void launch_token_attention(Encoder& encoder, const Attention& op) {
     if (!plan.whole_pages && side->reading.is_coded()) side->reading = {};
   }
   const int warps = warps_for(encoder.gpu(), plan);
-  const BlockLists lists = lists_for(op);
+  const BlockLists lists = block_lists(op);
   const bool list_per_tile = op.selected && op.list_per_head;
   const int tile_queries = list_per_tile ? 1 : TokenPlan::kQueries;
   const int64_t tiles =
       ceil_div(op.q.cols / op.cache.head_size() / op.cache.kv_heads, tile_queries);
   const int64_t all_tiles = op.q.rows * op.cache.kv_heads * tiles;
-  const int64_t keys = std::min<int64_t>(
-      most_keys_of(op),
-      op.selected ? lists.length * lists.block_pages * op.cache.page_tokens : kMostCount);
+  const int64_t keys = std::min(most_keys_of(op), listed_keys(op));
   const int64_t splits =
       splits_for(encoder.gpu(), all_tiles,
                  ceil_div(keys, int64_t{warps} * (plan.whole_pages ? kCodedPageTokens : kRunKeys)));

@@ -56,7 +56,7 @@ void launch_by_block(Encoder& encoder, const Attention& op) {
       (std::min(bins, picks) + picks / (Plan::kTaskQueries / list_heads(op))) / kv_heads + 1;
   ByBlockArgs args = {
       .attention = with_packed_pages(op, attention_args(encoder, op, 0, 1)),
-      .lists = {rows_of(op.selected), static_cast<int>(list_length(op)), op.block_pages},
+      .lists = block_lists(op),
       .token_lists = static_cast<int>(lists_of(op)),
       .list_heads = static_cast<int>(list_heads(op)),
       .ages = ages_of(op),

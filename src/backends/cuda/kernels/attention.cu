@@ -86,6 +86,14 @@ Kernel<AttentionArgs> attention_kernel(size_t shape) {
   return attention_kernels(std::make_index_sequence<kAttentionShapes.size()>())[shape];
 }
 
+Kernel<ListedAttentionArgs> listed_attention_kernel(int head_size) {
+  using Args = ListedAttentionArgs;
+  return make_kernel<Args>(head_size == 64    ? attention<attention_shape(64, true), Args>
+                           : head_size == 128 ? attention<attention_shape(128, true), Args>
+                                              : attention<attention_shape(256, true), Args>,
+                           "attention");
+}
+
 Kernel<PackedAttentionArgs> packed_attention_kernel(int head_size) {
   using Args = PackedAttentionArgs;
   return make_kernel<Args>(head_size == 64 ? attention<attention_shape(64, false), Args>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/key_runs.cuh"
+#include "backends/cuda/kernels/list_tile.cuh"
 #include "backends/cuda/kernels/packed_tile.cuh"
 #include "backends/cuda/kernels/page_decoder.cuh"
 
@@ -214,7 +215,9 @@ class AttentionBlock {
   const Args& args_;
   std::byte* shared_;
   RunEnds& run_ends_;
-  TileFor<Args, kQueries, kKeys> tile_;
+  std::conditional_t<std::is_same_v<Args, ListedAttentionArgs>, ListTile<kQueries, kKeys>,
+                     TileFor<Args, kQueries, kKeys>>
+      tile_;
 
   WarpQueries<kHeadSize> q_;
   RunningSoftmax softmax_[2];

@@ -127,6 +127,11 @@ struct PackedAttentionArgs : AttentionArgs {
   int exact_pages;
 };
 
+/// For a list that more queries share than the token kernel takes. `tiles` counts all tokens' tiles.
+struct ListedAttentionArgs : AttentionArgs {
+  BlockLists lists;
+};
+
 inline constexpr int kMergeWarps = 4;
 
 /// A warp takes 32 elements of one head of one token.
@@ -142,6 +147,7 @@ struct MergeArgs {
 Kernel<AppendArgs> append_kernel();
 Kernel<AttentionArgs> attention_kernel(size_t shape);
 Kernel<PackedAttentionArgs> packed_attention_kernel(int head_size);
+Kernel<ListedAttentionArgs> listed_attention_kernel(int head_size);
 Kernel<MergeArgs> merge_kernel();
 
 }  // namespace packdot::cuda

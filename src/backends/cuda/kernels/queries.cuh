@@ -25,12 +25,8 @@ PACKDOT_DEVICE void store_lse(const Rows& lse, int64_t row, int64_t head, float 
 template <int Queries, int Keys>
 struct QueryTile {
   /// Takes a whole warp.
-  PACKDOT_DEVICE explicit QueryTile(const AttentionArgs& args) : args(args) {
-    const int group = args.heads_per_kv_head;
-    kv_head = blockIdx.x % args.pool.kv_heads;
-    split = blockIdx.x / args.pool.kv_heads % args.splits;
-    // Later queries see more keys, so they go first.
-    const int tile = args.tiles - 1 - blockIdx.x / args.pool.kv_heads / args.splits;
+  PACKDOT_DEVICE explicit QueryTile(const AttentionArgs& args) : QueryTile(args, {}) {
+    const int group = args.heads_per_kv_head, tile = index();
 
     // Sequence s starts at tile (queries before it) / Queries + s, which leaves each one enough
     // tiles and needs no prefix sum. The padding rows are one more sequence, with no keys.
@@ -90,6 +86,19 @@ struct QueryTile {
   Sequence own;
   int first_query, queries;  // of the block, counted in the sequence; none if not positive
   int first_key, end_key;
+
+ protected:
+  struct Unplaced {};
+
+  PACKDOT_DEVICE QueryTile(const AttentionArgs& args, Unplaced)
+      : args(args),
+        kv_head(blockIdx.x % args.pool.kv_heads),
+        split(blockIdx.x / args.pool.kv_heads % args.splits) {}
+
+  /// Later queries see more keys, so they go first.
+  PACKDOT_DEVICE int index() const {
+    return args.tiles - 1 - blockIdx.x / args.pool.kv_heads / args.splits;
+  }
 };
 
 /// A warp's 16 queries as an operand of the tensor cores, each scaled to the top of f16's range.

@@ -202,7 +202,7 @@ class ScoreBlock {
     const bool odd = Count > 1 && (lane() & Partner) != 0;
 #pragma unroll
     for (int i = 0; i < (Count > 1 ? Count / 2 : 1); ++i) {
-      const float low = best[2 * i], high = best[2 * i + 1];
+      const float low = best[2 * i], high = best[Count > 1 ? 2 * i + 1 : 0];
       best[i] = fmaxf(odd ? high : low, __shfl_xor_sync(kAllLanes, odd ? low : high, Partner));
     }
   }

@@ -82,28 +82,104 @@ PACKDOT_DEVICE uint32_t kth_rank(const Run& run, int k) {
   return found;
 }
 
+/// The scores of one head and token.
+class BlockList {
+ public:
+  PACKDOT_DEVICE BlockList(const TopArgs& args, int64_t head, int token)
+      : args_(args), head_(head), token_(token) {}
+
+  /// The ranks of blocks `first + i · step`. All the loads are in flight at once.
+  template <int Count>
+  PACKDOT_DEVICE void read(int first, int step, uint32_t (&ranks)[Count]) const {
+    const int valid = args_.valid ? min(max(args_.valid[token_], 0), args_.blocks) : args_.blocks;
+    const std::byte* from = args_.scores.row(head_ * args_.blocks + first) + int64_t{4} * token_;
+    float scores[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i, from += step * args_.scores.pitch) {
+      scores[i] = i * step < valid - first ? *reinterpret_cast<const float*>(from) : 0.0F;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int j = first + i * step;
+      const bool forced = j < args_.force_begin || j >= valid - args_.force_end;
+      ranks[i] = j >= valid ? 0 : forced ? ~0U : rank_of(fmaxf(scores[i], -INFINITY));
+    }
+  }
+
+  PACKDOT_DEVICE void write(int chunk, int place, const Contender& winner) const {
+    const SelectRound& round = args_.round;
+    if (round.to) {
+      round.to[((head_ * args_.tokens + token_) * round.chunks + chunk) * args_.k + place] = winner;
+    } else {
+      reinterpret_cast<int32_t*>(args_.y.row(token_))[head_ * args_.k + place] = winner.index;
+    }
+  }
+
+ private:
+  const TopArgs& args_;
+  int64_t head_;
+  int token_;
+};
+
+/// A tournament. Each lane stands for a *heat* of 32 neighbouring blocks. The best of the best heat
+/// wins, and then the whole warp finds the best that is left in that heat.
+__global__ void __launch_bounds__(FewRound::kTokens* kWarp)
+    top_few(const __grid_constant__ TopArgs args) {
+  constexpr int kTokens = FewRound::kTokens;
+  static_assert(FewRound::kChunk == kWarp * kWarp);
+  // The padding keeps every access free of bank conflicts.
+  __shared__ struct {
+    uint32_t heats[kWarp][kWarp + 1];
+    uint32_t padding[kWarp / kTokens];
+  } lists[kTokens];
+  const unsigned tiles = (args.tokens + kTokens - 1) / kTokens;
+  const int first_token = blockIdx.x % tiles * kTokens;
+  const int chunk = blockIdx.x / tiles % args.round.chunks;
+  const int head = blockIdx.x / tiles / args.round.chunks;
+  start_next_kernel();
+  wait_for_previous_kernel();
+  if (const int own = threadIdx.x % kTokens; first_token + own < args.tokens) {
+    uint32_t ranks[kWarp];
+    BlockList(args, head, first_token + own)
+        .read(chunk * FewRound::kChunk + threadIdx.x / kTokens, kWarp, ranks);
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i) lists[own].heats[i][threadIdx.x / kTokens] = ranks[i];
+  }
+  __syncthreads();
+
+  const int lane = threadIdx.x % kWarp, warp = warp_index();
+  if (first_token + warp >= args.tokens) return;
+  const auto& heats = lists[warp].heats;
+  const auto first_lane = [](bool passes) { return __ffs(__ballot_sync(kAllLanes, passes)) - 1; };
+  uint32_t best = 0, left = ~0U;  // of this lane's heat
+#pragma unroll
+  for (int i = 0; i < kWarp; ++i) best = max(best, heats[lane][i]);
+  Contender own = {0, -1};  // lane i keeps winner i
+  int winners = 0;
+  for (; winners < args.k; ++winners) {
+    const uint32_t top = __reduce_max_sync(kAllLanes, best);
+    if (top == 0) break;
+    const int heat = first_lane(best == top);
+    const uint32_t rank = __shfl_sync(kAllLanes, left, heat) >> lane & 1 ? heats[heat][lane] : 0;
+    const int winner = first_lane(rank == top);
+    const uint32_t next = __reduce_max_sync(kAllLanes, lane == winner ? 0 : rank);
+    if (lane == heat) best = next, left ^= 1U << winner;
+    if (lane == winners) own = {top, chunk * FewRound::kChunk + heat * kWarp + winner};
+  }
+  int place = lane < winners ? 0 : lane;
+  for (int i = 0; i < winners; ++i) place += __shfl_sync(kAllLanes, own.index, i) < own.index;
+  if (lane < args.k) BlockList(args, head, first_token + warp).write(chunk, place, own);
+}
+
 /// Winners keep their order, so in every round the earlier of two equals is the lower block.
 __global__ void __launch_bounds__(SelectRound::kMostThreads)
     top(const __grid_constant__ TopArgs args) {
-  const int blocks = args.round.count;
-  const Run run(args.round, [&](int64_t list, int first, uint32_t(&ranks)[kRun]) {
-    const int64_t head = list / args.tokens, m = list % args.tokens;
-    const int valid = args.valid ? min(max(args.valid[m], 0), blocks) : blocks;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const int j = first + i;
-      const auto* scores = reinterpret_cast<const float*>(args.scores.row(head * blocks + j));
-      const bool forced = j < args.force_begin || j >= valid - args.force_end;
-      ranks[i] = j >= valid ? 0 : forced ? ~0U : rank_of(fmaxf(scores[m], -INFINITY));
-    }
-  });
+  const unsigned index = blockIdx.x / args.round.chunks;
+  const BlockList list(args, index / args.tokens, index % args.tokens);
+  const Run run(args.round,
+                [&](int64_t, int first, uint32_t(&ranks)[kRun]) { list.read(first, 1, ranks); });
   const auto write = [&](int place, const Contender& winner) {
-    if (args.round.to) {
-      args.round.to[int64_t{blockIdx.x} * args.k + place] = winner;
-    } else {
-      reinterpret_cast<int32_t*>(args.y.row(
-          run.list % args.tokens))[run.list / args.tokens * args.k + place] = winner.index;
-    }
+    list.write(blockIdx.x % args.round.chunks, place, winner);
   };
 
   const uint32_t least = kth_rank(run, args.k);
@@ -122,6 +198,7 @@ __global__ void __launch_bounds__(SelectRound::kMostThreads)
 }  // namespace
 
 Kernel<ArgmaxArgs> argmax_kernel() { return make_kernel<ArgmaxArgs>(argmax, "argmax"); }
+Kernel<TopArgs> top_few_kernel() { return make_kernel<TopArgs>(top_few, "top_few"); }
 Kernel<TopArgs> top_kernel() { return make_kernel<TopArgs>(top, "top"); }
 
 }  // namespace packdot::cuda

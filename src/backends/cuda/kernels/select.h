@@ -33,6 +33,7 @@ struct TopArgs {
   SelectRound round;
   Rows scores;
   int tokens;
+  int blocks;
   const int32_t* valid;
   int force_begin;
   int force_end;
@@ -40,7 +41,16 @@ struct TopArgs {
   Rows y;
 };
 
+/// A faster first round for a small k. A block takes a chunk of the lists of a few neighbouring
+/// tokens, whose scores lie side by side, and a warp then takes each list.
+struct FewRound {
+  static constexpr int kMostWinners = 32;
+  static constexpr int kTokens = 8;
+  static constexpr int kChunk = 1024;
+};
+
 Kernel<ArgmaxArgs> argmax_kernel();
+Kernel<TopArgs> top_few_kernel();
 Kernel<TopArgs> top_kernel();
 
 }  // namespace packdot::cuda
