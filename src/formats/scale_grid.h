@@ -25,18 +25,15 @@ class ScaleGrid {
   /// Whether rows are padded to whole blocks.
   constexpr bool tiled() const { return tiled_; }
 
-  /// From the first scale of a block of rows to a quad of one of them. For a pool, which has one
-  /// vector to a row.
-  constexpr int within_block(unsigned row, unsigned index) const {
-    const unsigned quad =
-        tiled_ ? index * kBlockTokens + row % 32 * 4 + row / 32 : row * quads_ + index;
-    return static_cast<int>(quad) * kQuad;
+  /// For a pool, whose blocks have their scales side by side in either layout.
+  constexpr std::byte* of_block(int64_t block) const {
+    return data_ + block * (kBlockTokens * kQuad * quads_);
   }
 
   constexpr std::byte* quad(int64_t row, int64_t head, int index) const {
     if (!tiled_) return data_ + row * pitch_ + (head * quads_ + index) * kQuad;
     return data_ + (head * tiles_ + row / kBlockTokens) * pitch_ +
-           within_block(row % kBlockTokens, index);
+           (index * kBlockTokens + row % 32 * 4 + row / 32 % 4) * kQuad;
   }
 
   constexpr std::byte& scale(int64_t row, int64_t head, int group) const {

@@ -75,7 +75,12 @@ TEST_P(Sparse, PicksTheBlockThatHoldsTheAttention) {
 }
 
 TEST_P(Sparse, APromptReadsWhatDecodingWouldRead) {
+  if (GetParam().name.starts_with("cuda")) {
+    // Attention in f16 rounds differently for each cut, which tips codes of the next layer's index.
+    set_tensor(checkpoint_, "blk.1.attn_output.weight", {256, 256}, std::vector<float>(256 * 256));
+  }
   const Logits expected = logits_with("compact", 1);
+  EXPECT_GT(distance(logits_with("compact", 0), expected), 2 * kBound);
   for (const int batch_tokens : {1, 50}) {
     EXPECT_LE(distance(logits_with("compact", 1, batch_tokens), expected), bound()) << batch_tokens;
   }

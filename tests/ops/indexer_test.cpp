@@ -198,6 +198,34 @@ TEST_P(IndexerOp, AHugeScaleMayMeetATinyOne) {
   }
 }
 
+TEST_P(IndexerOp, EveryScaleOfMxfp4IsExact) {
+  // Block j has keys of scale j, and query j has the inverse. Each byte gives 6 · 6 - 1 · 0.5.
+  constexpr int kScales = 255;
+  Stage stage(device());
+  const auto bytes = [&](int64_t rows, int64_t cols, const auto& of_row) {
+    return stage.in(Array::of(U8, rows, cols, [&](int64_t row, int64_t) { return of_row(row); }));
+  };
+  std::vector<int32_t> pages(kScales);
+  std::iota(pages.begin(), pages.end(), 0);
+  const auto totals = [&](int all) { return stage.in(Array::indices({0, all})); };
+  const BlockScores op = {
+      .q = {bytes(kScales, 64, [](int64_t) { return 0x7A; }),
+            bytes(kScales, 4, [](int64_t m) { return 254 - m; })},
+      .index = {{bytes(kScales * 128, 64, [](int64_t) { return 0x71; }),
+                 bytes(kScales * 128, 4, [](int64_t row) { return row / 128; })}},
+      .format = {Mxfp4},
+      .query_starts = totals(kScales),
+      .ragged = {totals(kScales * 128), totals(kScales), stage.in(Array::indices(pages))},
+      .y = stage.out(Array::poison(F32, kScales, kScales))};
+  device().run(op);
+  const Array y = stage.read(op.y);
+  for (int j = 0; j < kScales; ++j) {
+    for (int m = std::max(j - 90, 0); m < std::min(j + 90, kScales); ++m) {
+      ASSERT_EQ(y.at(j, m), std::ldexp(64 * 35.5, j - m)) << "block " << j << ", query " << m;
+    }
+  }
+}
+
 TEST_P(IndexerOp, NoKeysAtAll) {
   Stage stage(device());
   const Tensor none = stage.in(Array::indices({0, 0}));

@@ -55,7 +55,7 @@ void launch_tiles(Encoder& encoder, const Attention& op) {
   const int64_t tiles = op.selected ? op.q.rows * ceil_div(heads_per_kv_head(op), block_queries)
                                     : queries / block_queries + sequences + 1;
   const int64_t busy = op.selected ? tiles : std::max(ceil_div(queries, block_queries), sequences);
-  const int64_t at_once = int64_t{flash ? 1 : getenv("AO") ? atoi(getenv("AO")) : 2} * encoder.gpu().multiprocessors();
+  const int64_t at_once = int64_t{flash ? 1 : 2} * encoder.gpu().multiprocessors();
   const int64_t splits = std::clamp<int64_t>(
       std::min(at_once / (busy * op.cache.kv_heads), ceil_div(listed_keys(op), stage_keys)), 1,
       kMostSplits);

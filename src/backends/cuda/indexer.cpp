@@ -85,18 +85,21 @@ void encode(Encoder& encoder, const BlockScores& op) {
   const size_t index = score_shape(gpu, ceil_div(tokens, std::max(sequences.count, 1)) * sharing);
   const ScoreShape& shape = kScoreShapes[index];
   const int64_t stack_heads = ceil_div(sharing, ceil_div(sharing, shape.queries));
+  const auto across = static_cast<unsigned>(ceil_div(tokens, kWarp));
+  const auto down = static_cast<unsigned>(ceil_div(blocks, kWarp));
   const ScoreArgs args = {
       .q = rows_of(op.q, op.format),
       .keys = rows_of(op.index.keys, op.format),
       .key_heads = op.index.heads,
       .sharing = static_cast<int>(sharing),
-      .pool_pages = op.index.pages(),
+      .pool_pages = static_cast<unsigned>(op.index.pages()),
       .sequences = sequences,
       .pages = op.ragged.pages.row<int32_t>(0),
       .blocks = static_cast<int>(blocks),
       .tile_tokens = static_cast<int>(shape.queries / stack_heads),
       .stack_heads = static_cast<int>(stack_heads),
       .stacks = static_cast<int>(op.index.heads * ceil_div(sharing, stack_heads)),
+      .pieces = {across, down, across * down * static_cast<unsigned>(op.q.heads())},
       .plan = {encoder.take_workspace<ScoreTotals>(1), encoder.take_workspace<ScoreTile>(tokens),
                encoder.take_workspace<int>(tokens)},
       .y = rows_of(op.y),

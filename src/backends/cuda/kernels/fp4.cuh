@@ -20,22 +20,26 @@ template <Fp4Format Format>
 struct IndexQuarter {
   static constexpr bool kMx = Format == Fp4Format::Mxfp4;
   static constexpr int kPairs = kIndexSize / 8;
-  /// What brings the product of two decoded vectors to its true size. Decoded to a quarter, even
-  /// the two ends of E8M0's range are exact in bf16.
-  static constexpr float kGain = kMx ? 0x1p4F : 0x1p16F;
+  /// One product decodes a pair of codes, if E8M0 scales are *moderate*: within these bytes. With
+  /// two products, every scale is exact.
+  static constexpr uint32_t kLeastModerate = 19, kMostModerate = 152;
   using Scales = std::conditional_t<kMx, uint8_t, uint16_t>;
+
+  /// What brings decoded values to their true size.
+  static constexpr float gain(bool moderate) { return !kMx ? 0x1p8F : moderate ? 0x1p24F : 4.0F; }
 
   uint4 codes;
   Scales scales;
 
   /// The order of the elements is the same for queries and keys, which is all that matters.
+  template <bool Moderate = false>
   PACKDOT_DEVICE void decode(uint32_t (&pairs)[kPairs]) const {
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-    const uint32_t both = factors();
+    const uint32_t both = factors(Moderate);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       uint32_t pair = spread_e2m1(words[i / 4], i % 4 * 4);
-      if constexpr (kMx) pair = multiply(pair, power(124));
+      if constexpr (kMx && !Moderate) pair = multiply(pair, power(124));
       pairs[i] = multiply(pair, broadcast_half(both, kMx ? 0 : i / 8));
     }
   }
@@ -47,15 +51,12 @@ struct IndexQuarter {
     return fma_bf16x2(a, b, 0x80008000);
   }
 
-  /// The scales as bf16; those of nvfp4 times 2^118, the most that fits.
-  PACKDOT_DEVICE uint32_t factors() const {
-    if constexpr (kMx) {
-      return max(uint32_t{scales} << 7, 0x40U);
-    } else {
-      // Each byte is widened with its sign, which the shift then leaves in bit 15.
-      const uint32_t tiny = permute(scales, 0, 0x9180) << 4 & 0x87F087F0;
-      return multiply(multiply(tiny, power(120)), power(118));
-    }
+  /// The scales as bf16, raised to make up for most of the codes' 2^-126.
+  PACKDOT_DEVICE uint32_t factors(bool moderate) const {
+    if constexpr (kMx) return moderate ? (scales + 102) << 7 : max(uint32_t{scales} << 7, 0x40U);
+    // Each byte is widened with its sign, which the shift then leaves in bit 15.
+    const uint32_t tiny = permute(scales, 0, 0x9180) << 4 & 0x87F087F0;
+    return multiply(multiply(tiny, power(120)), power(118));
   }
 };
 

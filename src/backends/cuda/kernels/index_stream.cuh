@@ -23,22 +23,42 @@ class IndexStream {
   PACKDOT_DEVICE IndexStream(const IndexRows& keys, std::byte* shared)
       : keys_(keys), shared_(shared) {}
 
-  /// Names the block to come by its first row, or by -1 if there is none. The one that was coming
-  /// is now read.
-  PACKDOT_DEVICE void begin_block(int64_t first_row) {
-    coming_ = first_row >= 0;
-    source_ = keys_.codes.data + first_row * kIndexBytes + 16 * lane();
+  /// Names the block to come, or none with -1. The one that was coming is now read.
+  PACKDOT_DEVICE void begin_block(int block) {
+    coming_ = block >= 0;
+    source_ = keys_.codes.data + int64_t{block} * ScoreShape::kCodeBytes + 16 * lane();
     if (coming_) {
       // Either layout arrives as the public one.
-      const std::byte* from = keys_.scales.quad(first_row, 0, 0) +
-                              keys_.scales.within_block(lane() / kQuads, lane() % kQuads);
+      const auto* from = reinterpret_cast<const uint32_t*>(keys_.scales.of_block(block)) + lane();
+      if (keys_.scales.tiled()) {
+        uint32_t* to = quads() + (lane() / 4 + lane() % 4 * 32) * kQuads;
 #pragma unroll
-      for (int i = 0; i < kScales; ++i) {
-        copy_word_async(scales(parity_) + (i * kWarp + lane()) * ScaleGrid::kQuad,
-                        from + keys_.scales.within_block(i * kWarp / kQuads, 0));
+        for (int i = 0; i < kScales; ++i) copy_word_async(to + i % 4 * 8 * kQuads + i / 4, from + i * kWarp);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kScales; ++i) copy_word_async(quads() + lane() + i * kWarp, from + i * kWarp);
       }
     }
     parity_ ^= 1;
+  }
+
+  PACKDOT_DEVICE void await_scales() const {
+    wait_for_copies<kSlices - 1>();
+    __syncwarp();
+  }
+
+  /// For this lane's share of a block's E8M0 scales.
+  PACKDOT_DEVICE bool has_moderate_scales() const {
+    const uint4 own = reinterpret_cast<const uint4*>(quads())[lane()];
+    const uint32_t words[] = {own.x, own.y, own.z, own.w};
+    uint32_t outside = 0;
+    // Of bytes spread to halves, a difference below zero shows in the top bit.
+    for (const uint32_t word : words) {
+      for (const uint32_t pair : {word & 0x00FF00FF, permute(word, 0, 0x4341)}) {
+        outside |= (pair - Quarter::kLeastModerate * 0x10001) | (Quarter::kMostModerate * 0x10001 - pair);
+      }
+    }
+    return (outside & 0x80008000) == 0;
   }
 
   PACKDOT_DEVICE void request(int slice) const {
@@ -49,28 +69,28 @@ class IndexStream {
     commit_copies();
   }
 
+  template <bool Moderate>
   PACKDOT_DEVICE void read(int slice, KeyOperand& operand) const {
     wait_for_copies<kSlices - 1>();
-    __syncwarp();
-    const auto* own = reinterpret_cast<const typename Quarter::Scales*>(scales(parity_)) + lane();
+    const auto* own = reinterpret_cast<const typename Quarter::Scales*>(quads()) + lane();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t pairs[Quarter::kPairs];
-      Quarter{*codes(slice, half), own[(2 * slice + half) * kWarp]}.decode(pairs);
+      Quarter{*codes(slice, half), own[(2 * slice + half) * kWarp]}.template decode<Moderate>(pairs);
 #pragma unroll
       for (int i = 0; i < Quarter::kPairs; ++i) operand[i / 2][i % 2 * 2 + half] = pairs[i];
     }
   }
 
  private:
-  static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
+  static PACKDOT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
 
   /// A lane copies just the codes that it reads.
   PACKDOT_DEVICE uint4* codes(int slice, int half) const {
     return reinterpret_cast<uint4*>(shared_) + (2 * slice + half) * kWarp + lane();
   }
-  PACKDOT_DEVICE std::byte* scales(int parity) const {
-    return shared_ + ScoreShape::kCodeBytes + parity * ScoreShape::kScaleBytes;
+  PACKDOT_DEVICE uint32_t* quads() const {
+    return reinterpret_cast<uint32_t*>(shared_ + ScoreShape::kCodeBytes + parity_ * ScoreShape::kScaleBytes);
   }
 
   const IndexRows& keys_;

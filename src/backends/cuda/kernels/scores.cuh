@@ -15,12 +15,11 @@ class UnseenBlocks {
   PACKDOT_DEVICE explicit UnseenBlocks(const ScoreArgs& args)
       : args_(args), piece_(blockIdx.x * ScoreShape::kWarps + warp_index()) {}
 
-  /// A warp takes 32 blocks of 32 tokens. Returns false once there are no more.
+  /// Returns false once there are no more.
   PACKDOT_DEVICE bool fill_piece() {
-    const unsigned across = (args_.sequences.tokens + kWarp - 1) / kWarp;
-    const unsigned down = (args_.blocks + kWarp - 1) / kWarp;
-    const unsigned head = piece_ / across / max(down, 1U);
-    if (head >= args_.key_heads * args_.sharing) return false;
+    const auto [across, down, all] = args_.pieces;
+    if (piece_ >= all) return false;
+    const unsigned head = piece_ / across / down;
     const int token = piece_ % across * kWarp + threadIdx.x % kWarp;
     const int first = (piece_ / across - head * down) * kWarp;
     piece_ += gridDim.x * ScoreShape::kWarps;
@@ -53,7 +52,7 @@ class ScoreBlock {
   static constexpr int kOwn = kQueries / 4;
 
   struct Columns {
-    std::byte* y[kQueries];  ///< at block 0
+    int64_t offsets[kQueries];  ///< in y, of block 0
     int seen[kQueries];      ///< 0 where there is no query
   };
   static_assert(kOperandBytes + kWarps * Stream::kBytes + sizeof(Columns) ==
@@ -121,7 +120,7 @@ class ScoreBlock {
     __syncthreads();
     if (threadIdx.x < kQueries) {
       const auto [token, head, exists] = query_of(tile, stack, threadIdx.x);
-      columns_.y[threadIdx.x] = args_.y.row(int64_t{head} * args_.blocks) + int64_t{4} * token;
+      columns_.offsets[threadIdx.x] = args_.y.pitch * args_.blocks * head + int64_t{4} * token;
       columns_.seen[threadIdx.x] = exists ? args_.plan.seen[token] : 0;
     }
     queries_.load([&](int first) -> Quarter {
@@ -141,11 +140,10 @@ class ScoreBlock {
     const auto page_of = [&](int block) {
       return block < end ? args_.pages[tile.first_entry + block] : -1;
     };
-    const auto in_pool = [&](int page) { return page >= 0 && page < args_.pool_pages; };
+    const auto in_pool = [&](int page) { return static_cast<unsigned>(page) < args_.pool_pages; };
     const int key_head = stack % args_.key_heads;
     const auto begin_block = [&](int page) {
-      stream_.begin_block(
-          in_pool(page) ? (int64_t{page} * args_.key_heads + key_head) * kBlockTokens : -1);
+      stream_.begin_block(in_pool(page) ? page * args_.key_heads + key_head : -1);
     };
 
     int block = first_round * kWarps + warp_index();
@@ -156,43 +154,57 @@ class ScoreBlock {
     for (int slice = 0; slice < Stream::kSlices; ++slice) stream_.request(slice);
     load_queries(tile, stack);
 #pragma unroll 1
-    for (; block < end_round * kWarps; block += kWarps) {
+    for (int round = first_round; round < end_round; ++round, block += kWarps) {
       const int after = page_of(block + 2 * kWarps);
       float best[kOwn];
       begin_block(next);
-      find_maxima(block, block >= all_seen, best);
-      store(block, in_pool(page), best);
+      stream_.await_scales();
+      // All warps take the same branch, since wgmma takes all four.
+      bool usual = (round + 1) * kWarps <= all_seen;
+      if (Quarter::kMx && usual) usual = __syncthreads_and(stream_.has_moderate_scales());
+      usual ? find_usual_maxima(best) : find_maxima(block, best);
+      store(block, in_pool(page), Quarter::gain(false) * Quarter::gain(usual), best);
       unseen_.fill_piece();
       page = next, next = after;
     }
   }
 
-  /// Of this lane's 16 keys. A warp with no block multiplies what its buffer holds, since wgmma
-  /// takes all four.
-  PACKDOT_DEVICE void find_maxima(int block, bool masked, float (&best)[kOwn]) {
+  /// Calls `take(i, first, second)` with the products of this lane's two keys and its query i. A
+  /// warp with no block multiplies whatever its buffer holds.
+  template <bool Moderate, class Take>
+  PACKDOT_DEVICE void multiply(int slice, Take take) {
+    KeyOperand keys;
+    float products[2 * kOwn];
+    stream_.template read<Moderate>(slice, keys);
+    queries_.multiply(keys, products, [&] { stream_.request(slice); });
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) take(i, products[i / 2 * 4 + i % 2], products[i / 2 * 4 + i % 2 + 2]);
+  }
+
+  /// With no mask and moderate scales. A running wgmma leaves other instructions only some of the
+  /// registers' bandwidth, so it pays to unroll away every address.
+  PACKDOT_DEVICE void find_usual_maxima(float (&best)[kOwn]) {
+    constexpr int kUnrolled = Queries::kShape.hopper || kQueries == 8 ? Stream::kSlices : 1;
+    multiply<true>(0, [&](int i, float first, float second) { best[i] = fmaxf(first, second); });
+#pragma unroll kUnrolled
+    for (int slice = 1; slice < Stream::kSlices; ++slice) {
+      multiply<true>(slice, [&](int i, float first, float second) {
+        best[i] = fmaxf(best[i], fmaxf(first, second));
+      });
+    }
+  }
+
+  PACKDOT_DEVICE void find_maxima(int block, float (&best)[kOwn]) {
 #pragma unroll
     for (float& each : best) each = -INFINITY;
 #pragma unroll 1
     for (int slice = 0; slice < Stream::kSlices; ++slice) {
-      KeyOperand keys;
-      float products[2 * kOwn];
-      stream_.read(slice, keys);
-      queries_.multiply(keys, products, [&] { stream_.request(slice); });
-      const auto product = [&](int i, int half) -> float& {
-        return products[i / 2 * 4 + 2 * half + i % 2];
-      };
-      if (masked) {
-        const int key = block * kBlockTokens + 16 * slice + lane() / 4;
-#pragma unroll
-        for (int i = 0; i < kOwn; ++i) {
-          const int seen = columns_.seen[i / 2 * 8 + lane() % 4 * 2 + i % 2];
-          if (key < seen) best[i] = fmaxf(best[i], product(i, 0));
-          if (key + 8 < seen) best[i] = fmaxf(best[i], product(i, 1));
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < kOwn; ++i) best[i] = fmaxf(best[i], fmaxf(product(i, 0), product(i, 1)));
-      }
+      const int key = block * kBlockTokens + 16 * slice + lane() / 4;
+      multiply<false>(slice, [&](int i, float first, float second) {
+        const int seen = columns_.seen[i / 2 * 8 + lane() % 4 * 2 + i % 2];
+        if (key < seen) best[i] = fmaxf(best[i], first);
+        if (key + 8 < seen) best[i] = fmaxf(best[i], second);
+      });
     }
   }
 
@@ -208,17 +220,18 @@ class ScoreBlock {
   }
 
   /// Three exchanges leave the warp with 32 neighbouring queries at a time.
-  PACKDOT_DEVICE void store(int block, bool has_keys, float (&best)[kOwn]) const {
+  PACKDOT_DEVICE void store(int block, bool has_keys, float gain, float (&best)[kOwn]) const {
     exchange<kOwn, 4>(best);
     exchange<kOwn / 2, 8>(best);
     exchange<kOwn / 4, 16>(best);
+    const int64_t offset = block * args_.y.pitch;
 #pragma unroll
     for (int i = 0; i < (kQueries + kWarp - 1) / kWarp; ++i) {
-      const int column = kWarp * i + lane() / 8 * 8 + lane() % 4 * 2 + lane() / 4 % 2;
-      if (column < kQueries && block * kBlockTokens < columns_.seen[column]) {
-        *reinterpret_cast<float*>(columns_.y[column] + block * args_.y.pitch) =
-            has_keys ? best[i] * Quarter::kGain : -INFINITY;
-      }
+      const int column = (kWarp * i + lane() / 8 * 8 + lane() % 4 * 2 + lane() / 4 % 2) % kQueries;
+      auto* to = reinterpret_cast<float*>(args_.y.data + offset + columns_.offsets[column]);
+      // NaN scales give -inf.
+      const float score = has_keys ? fmaxf(best[i] * gain, -INFINITY) : -INFINITY;
+      if (lane() < kQueries && block * kBlockTokens < columns_.seen[column]) *to = score;
     }
   }
 

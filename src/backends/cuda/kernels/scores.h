@@ -63,18 +63,26 @@ struct ScorePlan {
   int* seen;         ///< the keys of each token
 };
 
+/// y in pieces of one head, 32 blocks and 32 tokens.
+struct ScorePieces {
+  unsigned across;
+  unsigned down;  ///< for each head
+  unsigned all;
+};
+
 struct ScoreArgs {
   IndexRows q;
   IndexRows keys;
   int key_heads;
   int sharing;  ///< query heads for each of those
-  int64_t pool_pages;
+  unsigned pool_pages;
   Sequences sequences;
   const int32_t* pages;
   int blocks;  ///< in y, for each head
   int tile_tokens;
   int stack_heads;
   int stacks;  ///< of all key heads
+  ScorePieces pieces;
   ScorePlan plan;
   Rows y;
   int32_t* valid;  ///< optional

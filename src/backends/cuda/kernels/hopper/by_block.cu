@@ -20,6 +20,7 @@ class TaskBlock {
   static constexpr int kUnits = HeadSize / 8;
   static constexpr int kTile = 64;  ///< queries
   static constexpr int kHalf = kWarpgroup / 2;
+  static constexpr int kListed = Plan::kTaskQueries / kWarpgroup;
   static constexpr bool kF16 = Type == DType::F16;
 
   struct alignas(8) Query {
@@ -39,6 +40,11 @@ class TaskBlock {
         count_(task.picks * args.list_heads) {}
 
   PACKDOT_DEVICE void run() {
+    SortedPick picks[kListed];
+#pragma unroll
+    for (int i = 0; i < kListed; ++i) {
+      picks[i] = args_.sorted[task_.first + listed_query(i) / args_.list_heads];
+    }
 #pragma unroll 1
     for (int box = 0; box < Plan::kBoxes; ++box) {
       if (fill_box(box)) continue;
@@ -46,7 +52,7 @@ class TaskBlock {
       box == 0 ? first_key_ = kBoxKeys : end_key_ = kBoxKeys;
     }
     commit_copies();
-    list_queries();
+    list_queries(picks);
     __syncthreads();
     load_queries(0);
     wait_for_copies<0>();
@@ -100,22 +106,26 @@ class TaskBlock {
     return rows.count > 0;
   }
 
-  /// The last tile is filled up with copies of the last query.
-  PACKDOT_DEVICE void list_queries() const {
+  /// Of this thread's share of the task. Copies of the last query fill up its tile.
+  PACKDOT_DEVICE unsigned listed_query(int i) const {
+    return min(i * kWarpgroup + static_cast<int>(threadIdx.x), count_ - 1);
+  }
+
+  PACKDOT_DEVICE void list_queries(const SortedPick (&picks)[kListed]) const {
     const unsigned heads = args_.list_heads;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < round_up(count_, kTile); i += kWarpgroup) {
-      const unsigned query = min(i, count_ - 1), head = query % heads;
-      const SortedPick own = args_.sorted[task_.first + query / heads];
-      const unsigned pick = own.pick, seen = min(own.seen, end_key_);
-      queries_[i] = {pick / args_.lists.length * heads + head, pick * heads + head, seen};
+#pragma unroll
+    for (int i = 0; i < kListed; ++i) {
+      const unsigned pick = picks[i].pick, head = listed_query(i) % heads;
+      queries_[i * kWarpgroup + threadIdx.x] = {pick / args_.lists.length * heads + head,
+                                                pick * heads + head,
+                                                static_cast<unsigned>(min(picks[i].seen, end_key_))};
     }
   }
 
   PACKDOT_DEVICE void load_queries(int first) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t row = queries_[first + own_query(half)].row;
+      const uint32_t row = queries_[min(first + own_query(half), count_ - 1)].row;
       to_log2_[half] = args_.to_log2[row];
 #pragma unroll
       for (int i = 0; i < kUnits / 4; ++i) {
@@ -166,7 +176,8 @@ class TaskBlock {
     const float to_log2[2] = {to_log2_[0], to_log2_[1]};
     float scores[kKeys / 2];
     score(scores);
-    if (first + kTile < count_) load_queries(first + kTile);
+    // Even after the last tile: behind a branch, the compiler waits for these loads at once.
+    load_queries(first + kTile);
     if (__any_sync(kAllLanes, first_key_ > 0 || own[0].seen < kKeys || own[1].seen < kKeys)) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {

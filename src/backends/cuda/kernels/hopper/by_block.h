@@ -43,13 +43,13 @@ struct PickPlace {
   int seen;  ///< keys of the block
 };
 
-struct SortedPick {
+struct alignas(8) SortedPick {
   int pick;
   int seen;
 };
 
 /// Some picks of one bin.
-struct BlockTask {
+struct alignas(16) BlockTask {
   int bin;
   int keys;
   int first;
