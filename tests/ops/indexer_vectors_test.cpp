@@ -231,7 +231,8 @@ TEST_P(indexer_vectors, Pipeline) {
                               .list_per_head = extent(run + ".blocks", 1) == heads,
                               .ragged = scores.ragged,
                               .query_offsets = scores.query_offsets};
-        device().run(op);
+        // On CUDA this is one graph, whose capture fails if a step waits for the host.
+        device().record({scores, top, op}).run();
         const double bound = Precision::of(device()).half_operands ? 2e-2 : 1e-4;
         const auto allowed = [=](size_t, double want) { return bound * (1 + std::abs(want)); };
         expect_near(op.y, run + ".out", allowed);

@@ -113,7 +113,8 @@ TEST_P(SparsePrompt, CompressedPagesAndTheirExactWindow) {
 }
 
 TEST_P(SparsePrompt, ListsMasksAndTypes) {
-  expect({.heads = 6, .in = BF16, .out = F16, .placing = Placing::Misaligned, .list_per_head = true});
+  expect(
+      {.heads = 6, .in = BF16, .out = F16, .placing = Placing::Misaligned, .list_per_head = true});
   expect({.out = BF16, .lse = false, .causal = false, .scale = -0.2F});
   expect({.offsets = {100, 0, -9, kLargestIndex}});
 }

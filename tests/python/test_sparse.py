@@ -61,6 +61,14 @@ def test_bench_sparse_times_each_method(packdot):
     assert "above --length" in packdot.refusal(*command, "--queries", 1001, status=2)
 
 
+def test_bench_sparse_times_one_method(packdot):
+    command = ("bench", "sparse", *CPU, "-r", 1, "--length", 1000, "--heads", 4, "--kv-heads", 2)
+    (row,) = objects(packdot(*command, "--top", 3, "--method", "Index", "--json"))
+    assert (row["method"], row["tokens_read"]) == ("index", 384)
+    assert "speedup" not in row
+    assert "'flash'" in packdot.refusal(*command, "--method", "flash", status=2)
+
+
 def test_sparse_excludes_a_shortlist_before_the_model_is_opened(packdot):
     flags = ("--sparse", 4, "--shortlist", "-p", "x")
     assert "choose one" in packdot.refusal("run", "missing.gguf", *flags, status=2)

@@ -54,6 +54,8 @@ struct PreferredShape {
 /// One CUDA device and its own stream.
 class Gpu {
  public:
+  static constexpr int kTakenByDriver = 1024;  ///< bytes of shared memory, for each block
+
   /// A `portable` one does without the kernels that are tuned for its architecture.
   Gpu(int index, bool portable);
   Gpu(const Gpu&) = delete;
@@ -65,7 +67,6 @@ class Gpu {
   int most_shared_bytes() const { return most_shared_bytes_; }
   /// How many blocks with this much shared memory fit in a multiprocessor.
   int blocks_with(int shared_bytes) const {
-    constexpr int kTakenByDriver = 1024;
     return (most_shared_bytes_ + kTakenByDriver) / (shared_bytes + kTakenByDriver);
   }
   cudaStream_t stream() const { return stream_; }

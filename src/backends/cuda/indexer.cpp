@@ -23,7 +23,8 @@ void quantize(Encoder& encoder, Fp4Format format, const QuantizeArgs& args) {
 size_t score_shape(const Gpu& gpu, int64_t queries) {
   size_t chosen = 0;
   for (size_t i = 1; i < kScoreShapes.size(); ++i) {
-    if (kScoreShapes[i].hopper == gpu.hopper() && kScoreShapes[chosen].queries < queries) chosen = i;
+    if (kScoreShapes[i].hopper == gpu.hopper() && kScoreShapes[chosen].queries < queries)
+      chosen = i;
   }
   return chosen;
 }
@@ -79,8 +80,8 @@ void encode(Encoder& encoder, const BlockScores& op) {
   const int64_t blocks = op.y.rows / op.q.heads();
   const Sequences sequences = sequences_of(op, tokens, kBlockTokens);
   check(std::max({tokens, count_sequences(op), blocks}) <= kMostCount,
-        "block_scores: {} queries, {} sequences or {} blocks exceed the limit of {} on cuda", tokens,
-        count_sequences(op), blocks, kMostCount);
+        "block_scores: {} queries, {} sequences or {} blocks exceed the limit of {} on cuda",
+        tokens, count_sequences(op), blocks, kMostCount);
 
   const size_t index = score_shape(gpu, ceil_div(tokens, std::max(sequences.count, 1)) * sharing);
   const ScoreShape& shape = kScoreShapes[index];
@@ -107,9 +108,9 @@ void encode(Encoder& encoder, const BlockScores& op) {
   const int64_t threads = std::min<int64_t>(round_up(tokens, kWarp), ScorePlan::kThreads);
   encoder.launch(plan_scores_kernel(), {1, static_cast<int>(threads)}, args);
   const int64_t at_once = std::min(shape.blocks, gpu.blocks_with(shape.shared_bytes()));
-  encoder.launch((shape.hopper ? hopper_scores_kernel : scores_kernel)(op.format.elements, index),
-                 {at_once * gpu.multiprocessors(), ScoreShape::kWarps * kWarp, shape.shared_bytes()},
-                 args);
+  encoder.launch(
+      (shape.hopper ? hopper_scores_kernel : scores_kernel)(op.format.elements, index),
+      {at_once * gpu.multiprocessors(), ScoreShape::kWarps * kWarp, shape.shared_bytes()}, args);
   encoder.detail("{}, {} tokens of {} heads", name_of(op.format.elements), args.tile_tokens,
                  stack_heads);
 }

@@ -7,7 +7,8 @@
 namespace packdot::cuda {
 namespace {
 
-/// Follows `round` with one on `count` entries. Returns the entries of the next, or 0 after the last.
+/// Follows `round` with one on `count` entries. Returns the entries of the next, or 0 after the
+/// last.
 int64_t advance(Encoder& encoder, SelectRound& round, int64_t lists, int64_t count, int chunk,
                 int64_t winners) {
   const int64_t chunks = std::max<int64_t>(ceil_div(count, chunk), 1);
@@ -52,7 +53,8 @@ void encode(Encoder& encoder, const TopBlocks& op) {
                   .k = static_cast<int>(k),
                   .y = rows_of(op.y)};
   const int64_t lists = op.heads * op.scores.cols;
-  if (k > FewRound::kMostWinners) return launch_rounds(encoder, top_kernel(), args, lists, blocks, k);
+  if (k > FewRound::kMostWinners)
+    return launch_rounds(encoder, top_kernel(), args, lists, blocks, k);
   const int64_t left = advance(encoder, args.round, lists, blocks, FewRound::kChunk, k);
   const int64_t tiles = op.heads * ceil_div(op.scores.cols, FewRound::kTokens);
   encoder.launch(top_few_kernel(), {tiles * args.round.chunks, FewRound::kTokens * kWarp}, args);

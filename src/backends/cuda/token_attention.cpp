@@ -31,9 +31,8 @@ TokenPlan plan_for(const Attention& op, const PageSource& packed) {
 }
 
 int warps_for(const Gpu& gpu, const TokenPlan& plan) {
-  constexpr int kTakenByDriver = 1024;
   const int room =
-      std::min(gpu.most_shared_bytes() / kBlocksAtOnce - kTakenByDriver, kHalfSharedBytes);
+      std::min(gpu.most_shared_bytes() / kBlocksAtOnce - Gpu::kTakenByDriver, kHalfSharedBytes);
   return std::clamp((room - TokenPlan::query_bytes(plan.head_size)) / plan.warp_bytes(), 1,
                     TokenPlan::kMostWarps);
 }

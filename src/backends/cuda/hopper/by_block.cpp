@@ -20,7 +20,9 @@ int64_t list_heads(const Attention& op) { return op.q.cols / op.cache.head_size(
 int64_t entries_of(const Attention& op) { return exact_table(op).rows * exact_table(op).cols; }
 int ages_of(const Attention& op) { return op.packed.keys ? Plan::kBoxes + 1 : 1; }
 
-int64_t most_tokens(const Attention& op) { return kPartialBytes / (2 * op.q.cols * list_length(op)); }
+int64_t most_tokens(const Attention& op) {
+  return kPartialBytes / (2 * op.q.cols * list_length(op));
+}
 
 }  // namespace
 
@@ -54,25 +56,24 @@ void launch_by_block(Encoder& encoder, const Attention& op) {
   const int64_t bins = entries_of(op) * ages_of(op) * kv_heads;
   const int64_t head_tasks =
       (std::min(bins, picks) + picks / (Plan::kTaskQueries / list_heads(op))) / kv_heads + 1;
-  ByBlockArgs args = {
-      .attention = with_packed_pages(op, attention_args(encoder, op, 0, 1)),
-      .lists = block_lists(op),
-      .token_lists = static_cast<int>(lists_of(op)),
-      .list_heads = static_cast<int>(list_heads(op)),
-      .ages = ages_of(op),
-      .head_bins = static_cast<int>(bins / kv_heads),
-      .head_picks = static_cast<int>(picks / kv_heads),
-      .head_tasks = static_cast<int>(head_tasks),
-      .operands = operand_type(op.cache),
-      .queries = encoder.take_workspace<uint4>(queries * head_size / 8),
-      .to_log2 = encoder.take_workspace<float>(queries),
-      .partials = encoder.take_workspace<uint4>(partials * head_size / 8),
-      .partial_lse = encoder.take_workspace<float>(partials),
-      .bins = encoder.take_workspace<Bin>(bins),
-      .places = encoder.take_workspace<PickPlace>(picks),
-      .sorted = encoder.take_workspace<SortedPick>(picks),
-      .tasks = encoder.take_workspace<BlockTask>(head_tasks * kv_heads),
-      .totals = encoder.take_workspace<HeadTotals>(kv_heads)};
+  ByBlockArgs args = {.attention = with_packed_pages(op, attention_args(encoder, op, 0, 1)),
+                      .lists = block_lists(op),
+                      .token_lists = static_cast<int>(lists_of(op)),
+                      .list_heads = static_cast<int>(list_heads(op)),
+                      .ages = ages_of(op),
+                      .head_bins = static_cast<int>(bins / kv_heads),
+                      .head_picks = static_cast<int>(picks / kv_heads),
+                      .head_tasks = static_cast<int>(head_tasks),
+                      .operands = operand_type(op.cache),
+                      .queries = encoder.take_workspace<uint4>(queries * head_size / 8),
+                      .to_log2 = encoder.take_workspace<float>(queries),
+                      .partials = encoder.take_workspace<uint4>(partials * head_size / 8),
+                      .partial_lse = encoder.take_workspace<float>(partials),
+                      .bins = encoder.take_workspace<Bin>(bins),
+                      .places = encoder.take_workspace<PickPlace>(picks),
+                      .sorted = encoder.take_workspace<SortedPick>(picks),
+                      .tasks = encoder.take_workspace<BlockTask>(head_tasks * kv_heads),
+                      .totals = encoder.take_workspace<HeadTotals>(kv_heads)};
   const auto launch = [&](const Kernel<ByBlockArgs>& kernel, int64_t threads) {
     encoder.launch(kernel, {ceil_div(threads, Plan::kSortThreads), Plan::kSortThreads}, args);
   };

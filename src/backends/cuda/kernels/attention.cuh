@@ -96,7 +96,8 @@ class AttentionBlock {
       next = tile_.box_at(key + kKeys);
       wait_for_copies<0>();
       __syncthreads();
-      const PageDecoder<kHeadSize, RunRows<kHeadSize>, kHalf / kWarp> decoder(staged(0, keys ? 0 : kRuns));
+      const PageDecoder<kHeadSize, RunRows<kHeadSize>, kHalf / kWarp> decoder(
+          staged(0, keys ? 0 : kRuns));
       if (from.packed) {
         decoder.fill(side, side.pages.row(from.place), arrivals);
       } else {

@@ -127,7 +127,8 @@ struct PackedAttentionArgs : AttentionArgs {
   int exact_pages;
 };
 
-/// For a list that more queries share than the token kernel takes. `tiles` counts all tokens' tiles.
+/// For a list that more queries share than the token kernel takes. `tiles` counts all tokens'
+/// tiles.
 struct ListedAttentionArgs : AttentionArgs {
   BlockLists lists;
 };

@@ -33,10 +33,12 @@ class IndexStream {
       if (keys_.scales.tiled()) {
         uint32_t* to = quads() + (lane() / 4 + lane() % 4 * 32) * kQuads;
 #pragma unroll
-        for (int i = 0; i < kScales; ++i) copy_word_async(to + i % 4 * 8 * kQuads + i / 4, from + i * kWarp);
+        for (int i = 0; i < kScales; ++i)
+          copy_word_async(to + i % 4 * 8 * kQuads + i / 4, from + i * kWarp);
       } else {
 #pragma unroll
-        for (int i = 0; i < kScales; ++i) copy_word_async(quads() + lane() + i * kWarp, from + i * kWarp);
+        for (int i = 0; i < kScales; ++i)
+          copy_word_async(quads() + lane() + i * kWarp, from + i * kWarp);
       }
     }
     parity_ ^= 1;
@@ -55,7 +57,8 @@ class IndexStream {
     // Of bytes spread to halves, a difference below zero shows in the top bit.
     for (const uint32_t word : words) {
       for (const uint32_t pair : {word & 0x00FF00FF, permute(word, 0, 0x4341)}) {
-        outside |= (pair - Quarter::kLeastModerate * 0x10001) | (Quarter::kMostModerate * 0x10001 - pair);
+        outside |=
+            (pair - Quarter::kLeastModerate * 0x10001) | (Quarter::kMostModerate * 0x10001 - pair);
       }
     }
     return (outside & 0x80008000) == 0;
@@ -76,7 +79,8 @@ class IndexStream {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t pairs[Quarter::kPairs];
-      Quarter{*codes(slice, half), own[(2 * slice + half) * kWarp]}.template decode<Moderate>(pairs);
+      Quarter{*codes(slice, half), own[(2 * slice + half) * kWarp]}.template decode<Moderate>(
+          pairs);
 #pragma unroll
       for (int i = 0; i < Quarter::kPairs; ++i) operand[i / 2][i % 2 * 2 + half] = pairs[i];
     }
@@ -90,7 +94,8 @@ class IndexStream {
     return reinterpret_cast<uint4*>(shared_) + (2 * slice + half) * kWarp + lane();
   }
   PACKDOT_DEVICE uint32_t* quads() const {
-    return reinterpret_cast<uint32_t*>(shared_ + ScoreShape::kCodeBytes + parity_ * ScoreShape::kScaleBytes);
+    return reinterpret_cast<uint32_t*>(shared_ + ScoreShape::kCodeBytes +
+                                       parity_ * ScoreShape::kScaleBytes);
   }
 
   const IndexRows& keys_;

@@ -17,7 +17,8 @@ class ListTile : public QueryTile<Queries, Keys> {
     this->sequence = sequence_of(all.query_starts, all.count, token);
     this->own = all[this->sequence];
     visible_ = this->own.keys_seen_by(token);
-    list_ = reinterpret_cast<const int32_t*>(lists_.blocks.row(token)) + this->kv_head * lists_.length;
+    list_ =
+        reinterpret_cast<const int32_t*>(lists_.blocks.row(token)) + this->kv_head * lists_.length;
     this->own.first_token = token;
     this->first_query = first;
     this->queries = min(group - first, Queries);

@@ -50,7 +50,8 @@ PACKDOT_DEVICE void sum_along_rows(const PageReading& reading, const std::byte* 
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
         const uint2 term = terms[4 * n + i / 2];
-        mma_of<Type>(sums, {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]}, term.x, term.y);
+        mma_of<Type>(sums, {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]}, term.x,
+                     term.y);
       }
     }
 #pragma unroll
@@ -103,7 +104,7 @@ PACKDOT_DEVICE void sum_across_rows(const PageReading& reading, const std::byte*
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
         mma_of<Type>(sums.tiles[4 * n + i / 2],
-                {pairs[0][i], pairs[0][i + 1], pairs[1][i], pairs[1][i + 1]}, term.x, term.y);
+                     {pairs[0][i], pairs[0][i + 1], pairs[1][i], pairs[1][i + 1]}, term.x, term.y);
       }
     }
   }

@@ -95,8 +95,10 @@ class PageWalk {
       if (listed < 0 || listed > last_place) return {};
       place = static_cast<int>(listed);
     }
-    const int exact = args_.sources[TokenArgs::kExact].find(tile_.sequence, tile_.first_entry + place);
-    const int packed = args_.sources[TokenArgs::kPacked].find(tile_.sequence, tile_.first_entry + place);
+    const int exact =
+        args_.sources[TokenArgs::kExact].find(tile_.sequence, tile_.first_entry + place);
+    const int packed =
+        args_.sources[TokenArgs::kPacked].find(tile_.sequence, tile_.first_entry + place);
     const bool reads_exact = exact >= 0 && (packed < 0 || last_place - place <= args_.exact_pages);
     const int page = reads_exact ? exact : packed;
     if (page < 0 || reads_exact != (source_ == TokenArgs::kExact)) return {};

@@ -53,7 +53,7 @@ class ScoreBlock {
 
   struct Columns {
     int64_t offsets[kQueries];  ///< in y, of block 0
-    int seen[kQueries];      ///< 0 where there is no query
+    int seen[kQueries];         ///< 0 where there is no query
   };
   static_assert(kOperandBytes + kWarps * Stream::kBytes + sizeof(Columns) ==
                 Queries::kShape.shared_bytes());
@@ -178,7 +178,8 @@ class ScoreBlock {
     stream_.template read<Moderate>(slice, keys);
     queries_.multiply(keys, products, [&] { stream_.request(slice); });
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) take(i, products[i / 2 * 4 + i % 2], products[i / 2 * 4 + i % 2 + 2]);
+    for (int i = 0; i < kOwn; ++i)
+      take(i, products[i / 2 * 4 + i % 2], products[i / 2 * 4 + i % 2 + 2]);
   }
 
   /// With no mask and moderate scales. A running wgmma leaves other instructions only some of the

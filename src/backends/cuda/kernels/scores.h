@@ -46,7 +46,9 @@ struct ScoreTile {
   int blocks;  ///< that its last token sees
 
   /// For one stack, in half rounds. The odd one stands for loading the queries.
-  constexpr int cost() const { return 2 * static_cast<int>(ceil_div(blocks, ScoreShape::kWarps)) + 1; }
+  constexpr int cost() const {
+    return 2 * static_cast<int>(ceil_div(blocks, ScoreShape::kWarps)) + 1;
+  }
 };
 
 struct ScoreTotals {

@@ -103,7 +103,8 @@ struct TokenQueries {
         const int col = threadIdx.x % kWarp * kOwn + i;
         const int at =
             keys.per_channel ? place_across(query, col) : place_along<HeadSize>(query, col);
-        reinterpret_cast<uint16_t*>(operands[source])[at] = narrow(Type, q.v[i] * scale.factor, 0.0F);
+        reinterpret_cast<uint16_t*>(operands[source])[at] =
+            narrow(Type, q.v[i] * scale.factor, 0.0F);
       }
     }
   }

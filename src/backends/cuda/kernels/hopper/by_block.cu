@@ -79,7 +79,8 @@ class TaskBlock {
     const int entry = own_bin / args_.ages + (box * kBoxKeys >> pool.page_shift);
     const int row = entry / all.sequences.entries, col = entry % all.sequences.entries;
     const int count = min(task_.keys - box * kBoxKeys, kBoxKeys);
-    const int page = count > 0 ? reinterpret_cast<const int32_t*>(all.page_table.row(row))[col] : -1;
+    const int page =
+        count > 0 ? reinterpret_cast<const int32_t*>(all.page_table.row(row))[col] : -1;
     const KeyRows rows = pool.rows(page, kv_head, box * kBoxKeys, count);
     if constexpr (kF16) {
       const int packed = count > 0 ? all.packed.find(row, col) : -1;
@@ -116,9 +117,9 @@ class TaskBlock {
 #pragma unroll
     for (int i = 0; i < kListed; ++i) {
       const unsigned pick = picks[i].pick, head = listed_query(i) % heads;
-      queries_[i * kWarpgroup + threadIdx.x] = {pick / args_.lists.length * heads + head,
-                                                pick * heads + head,
-                                                static_cast<unsigned>(min(picks[i].seen, end_key_))};
+      queries_[i * kWarpgroup + threadIdx.x] = {
+          pick / args_.lists.length * heads + head, pick * heads + head,
+          static_cast<unsigned>(min(picks[i].seen, end_key_))};
     }
   }
 

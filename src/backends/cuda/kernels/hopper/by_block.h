@@ -80,7 +80,7 @@ struct ByBlockArgs {
 
   uint4* queries;  ///< a row for each token and head
   float* to_log2;
-  uint4* partials;  ///< a row for each pick and head
+  uint4* partials;     ///< a row for each pick and head
   float* partial_lse;  ///< in units of log 2
   Bin* bins;
   PickPlace* places;

@@ -160,8 +160,7 @@ class FlashBlock {
     begin_products();
 #pragma unroll
     for (int step = 0; step < HeadSize / 16; ++step) {
-      wgmma<Product::F16>(scores_, q_.steps[step],
-                          k.at(Panels::step_along(step)), step > 0);
+      wgmma<Product::F16>(scores_, q_.steps[step], k.at(Panels::step_along(step)), step > 0);
     }
     commit_products();
   }

@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(kThreads) count_picks(const __grid_constant__ 
   const int visible = own.keys_seen_by(token);
   if (block < 0 || int64_t{block} * ByBlockPlan::kKeys >= visible) {
     args.places[pick].bin = -1;
-    for (int i = 0; i < args.list_heads; ++i) args.partial_lse[pick * args.list_heads + i] = -INFINITY;
+    for (int i = 0; i < args.list_heads; ++i)
+      args.partial_lse[pick * args.list_heads + i] = -INFINITY;
     return;
   }
   const int place = block * args.lists.block_pages;
@@ -89,8 +90,8 @@ __global__ void __launch_bounds__(kThreads) plan_picks(const __grid_constant__ B
   const int most = ByBlockPlan::kTaskQueries / args.list_heads;
   HeadTotals& totals = args.totals[kv_head];
   const int first = kv_head * args.head_picks + atomicAdd(&totals.picks, bin.picks);
-  BlockTask* task =
-      args.tasks + kv_head * args.head_tasks + atomicAdd(&totals.tasks, (bin.picks + most - 1) / most);
+  BlockTask* task = args.tasks + kv_head * args.head_tasks +
+                    atomicAdd(&totals.tasks, (bin.picks + most - 1) / most);
   args.bins[index].first = first;
   for (int done = 0; done < bin.picks; done += most) {
     *task++ = {index, bin.keys, first + done, min(bin.picks - done, most)};
