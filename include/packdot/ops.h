@@ -233,8 +233,9 @@ struct ReorderScales {
 };
 
 /// y[h · B + j, m] is the largest dot product of head h of query m with the keys that it sees in
-/// block j of its sequence, or -inf if it sees none. Which it sees is as in Attention. Sums within
-/// a group are exact. A NaN scale on the query or on such a key gives an unspecified score.
+/// block j of its sequence, or -inf if it sees none. Which it sees is as in Attention. Elements
+/// are decoded exactly, and summed in f32 or better. A NaN scale on the query or on such a key
+/// gives an unspecified score.
 struct BlockScores {
   IndexVectors q;    ///< M rows of H; head h reads key head h / (H / index.heads)
   IndexPages index;  ///< one page is one block
