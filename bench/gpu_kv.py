@@ -75,7 +75,9 @@ def report_models(options: argparse.Namespace, caches: list[str]) -> None:
 
 
 def run_reports(
-    parser: argparse.ArgumentParser, reports: Callable[[argparse.Namespace], None], depths: list[int]
+    parser: argparse.ArgumentParser,
+    reports: Callable[[argparse.Namespace], None],
+    depths: list[int],
 ) -> None:
     add = parser.add_argument
     add("--depths", nargs="*", type=int, default=depths, help="of the model's cache")

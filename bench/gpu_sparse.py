@@ -33,10 +33,12 @@ def report_scores(options: argparse.Namespace) -> None:
 
 def report_steps(options: argparse.Namespace) -> None:
     shape = ["--heads", HEADS, "--kv-heads", KV_HEADS, "--index-key-heads", 1, "--length", LENGTH]
-    start_table("Step", "cuDNN, µs", *(f"{x}{unit}" for x in FORMATS for unit in (", µs", " ratio")))
+    columns = [f"{x}{unit}" for x in FORMATS for unit in (", µs", " ratio")]
+    start_table("Step", "cuDNN, µs", *columns)
     for name, (batch, queries) in STEPS.items():
         step = [*shape, "--batch", batch, "--queries", queries, "--method", "index"]
-        ours = [packdot(options, "sparse", *step, "--format", x)[0]["microseconds"] for x in FORMATS]
+        results = [packdot(options, "sparse", *step, "--format", x)[0] for x in FORMATS]
+        ours = [result["microseconds"] for result in results]
         dense = time_cudnn(batch, LENGTH, HEADS, KV_HEADS, prefill=queries > 1)
         cells = [cell for time in ours for cell in (f"{time:,.1f}", f"{dense / time:.1f}")]
         print_row([name, f"{dense:,.1f}", *cells])
