@@ -25,6 +25,7 @@ class IndexStream {
 
   /// Names the block to come, or none with -1. The one that was coming is now read.
   PACKDOT_DEVICE void begin_block(int block) {
+    __syncwarp();  // the new scales replace those that other lanes have just read
     coming_ = block >= 0;
     source_ = keys_.codes.data + int64_t{block} * ScoreShape::kCodeBytes + 16 * lane();
     if (coming_) {
