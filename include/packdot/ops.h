@@ -25,6 +25,22 @@ struct Norm {
   float eps = 1e-6F;
 };
 
+/// (v[j] - mean(v)) · (variance(v) + eps)^(-1/2) · (1 + scale[j]) + shift[j]. Skipped where both
+/// vectors are absent.
+struct Modulation {
+  Tensor shift;  ///< [1, length of v]
+  Tensor scale;
+  float eps = 1e-6F;
+};
+
+/// What Q4_ZP and Q4_ZP_T weights are multiplied with. Other formats take only Fastest.
+enum class Activations : uint8_t {
+  Fastest,     ///< the device's choice
+  Floats,      ///< W4A16: rounded to 16 bits at most
+  Int8Groups,  ///< W4A8: int8 with a scale for every 16, ties to even
+  Int8Rows,    ///< W4A8: int8 with a scale for the row, as in W8A8
+};
+
 /// t = norm(x) · weightsᵀ + bias; then, with `swiglu`, t = silu(first half) · second half; then
 /// y = residual + gate · t.
 struct Linear {
@@ -34,8 +50,14 @@ struct Linear {
   Norm norm;
   Tensor bias;  ///< [1, N], optional
   bool swiglu = false;
-  Tensor residual;  ///< shaped like y, optional; may be y itself
-  Tensor gate;      ///< [1, y.cols], optional
+  Tensor residual;        ///< shaped like y, optional; may be y itself
+  Tensor gate;            ///< [1, y.cols], optional
+  Modulation modulation;  ///< in place of `norm`
+  Activations activations = Activations::Fastest;
+  /// 0, or a power of two up to 256 that divides K. After the norm, each run of that many elements
+  /// is multiplied by the orthonormal Hadamard matrix, which spreads outliers before they are
+  /// rounded. For the same product, the rows of the weights must have been rotated too.
+  int rotation = 0;
 };
 
 /// Normalises each run of norm.weight.cols elements: a whole row, or each head in it.
@@ -77,11 +99,12 @@ enum class RopePairing : uint8_t {
 };
 
 /// Normalises each head of q and k, then turns its pair j by the f32 product
-/// positions[m] · frequencies[j] and multiplies it by `magnitude`. Works in place.
+/// positions[m] · frequencies[j] and multiplies it by `magnitude`. Works in place. With several
+/// axes, each row of `positions` serves an equal run of the pairs.
 struct QkNormRope {
   Tensor q;            ///< [M, heads · D]
   Tensor k;            ///< [M, kv_heads · D]
-  Tensor positions;    ///< [1, M]
+  Tensor positions;    ///< [axes, M]
   Tensor frequencies;  ///< F32 [1, D/2], from rope_table() in packdot/rope.h; D is at most 256
   float magnitude = 1.0F;
   RopePairing pairing = RopePairing::Halves;
@@ -285,8 +308,54 @@ struct MixPages {
   Tensor residual;  ///< shaped like y, optional; may be y itself
 };
 
+/// y = a · x + b · z.
+struct WeightedSum {
+  Tensor x;
+  Tensor y;  ///< shaped like x; may be x itself
+  float a = 1.0F;
+  Tensor z;  ///< shaped like x, optional
+  float b = 1.0F;
+};
+
+/// Measures a picture for a group norm, which is then x[p, c] · y[0, c] + y[1, c]. Convolution
+/// applies that, also to other pixels than those measured.
+struct GroupNormFactors {
+  Tensor x;       ///< [pixels, C]
+  Tensor weight;  ///< [1, C]
+  Tensor bias;    ///< [1, C]
+  Tensor y;       ///< F32 [2, C]
+  int groups = 32;
+  float eps = 1e-6F;
+};
+
+/// y = residual + bias + the convolution of u with a stride of 1, where u is x after `factors`,
+/// `silu` and `upsample`, and is zero beyond its edges. A picture has a row for each pixel, in
+/// reading order.
+struct Convolution {
+  Tensor x;           ///< [height · width, C]
+  int64_t width = 0;  ///< of x
+  /// [N, C] for a kernel of 1×1, or [N, 9C] for 3×3 with the taps in reading order. F32, F16 or
+  /// BF16, uniform, and without a multiplier.
+  Matrix weights;
+  Tensor y;        ///< [x.rows, N], or [4 · x.rows, N] with `upsample`
+  Tensor factors;  ///< as GroupNormFactors::y, optional
+  bool silu = false;
+  bool upsample = false;  ///< each pixel becomes 2×2
+  Tensor bias;            ///< [1, N], optional
+  Tensor residual;        ///< shaped like y, optional; may be y itself
+};
+
+/// y = softmax(q · kᵀ / √D) · v for one head that may be too wide for a KvPages, with no mask.
+struct WideAttention {
+  Tensor q;  ///< [M, D], with D at most 512
+  Tensor k;  ///< [N, D], contiguous, with N at least 1
+  Tensor v;  ///< of the same shape and type, contiguous
+  Tensor y;  ///< shaped like q
+};
+
 using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
                         Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
-                        IndexQuantize, IndexAppend, ReorderScales, BlockScores>;
+                        IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
+                        GroupNormFactors, Convolution, WideAttention>;
 
 }  // namespace packdot

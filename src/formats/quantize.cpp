@@ -3,11 +3,13 @@
 #include <cstring>
 
 #include "core/check.h"
+#include "core/hadamard.h"
 #include "core/math.h"
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "formats/codec.h"
 #include "formats/quantizers.h"
+#include "formats/rows.h"
 
 namespace packdot {
 
@@ -40,7 +42,8 @@ PackedMatrix build_matrix(Format format, int64_t rows, int64_t cols, const Quant
   return matrix;
 }
 
-PackedMatrix quantize(const PackedMatrix& source, Format format, const QuantizeOptions& options) {
+PackedMatrix quantize_rotated(const PackedMatrix& source, int rotation, Format format,
+                              const QuantizeOptions& options) {
   const RowSource rows({source});
   Quantizer* const quantize_row = codec_of(format).quantize;
   return build_matrix(format, source.rows, source.cols, options, [&](Layout layout) -> RowMaker {
@@ -49,11 +52,16 @@ PackedMatrix quantize(const PackedMatrix& source, Format format, const QuantizeO
                int64_t row, UnpackedRow& out) mutable {
       rows.unpack(row, unpacked);
       decode_row(rows.layout(), unpacked, std::span(values).first(source.cols));
+      if (rotation > 0) rotate(std::span(values).first(source.cols), rotation);
       check(std::isfinite(largest_magnitude(values)),
             "cannot quantise row {}: it has a weight that is not finite", row);
       quantize_row(layout, values, out);
     };
   });
+}
+
+PackedMatrix quantize(const PackedMatrix& source, Format format, const QuantizeOptions& options) {
+  return quantize_rotated(source, 0, format, options);
 }
 
 PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols, Format format,

@@ -50,10 +50,6 @@ inline float scale_value(ScaleKind kind, uint32_t bits, float super) {
   return 1.0F;
 }
 
-constexpr bool is_zero_point(OffsetKind kind) {
-  return kind == OffsetKind::ZeroU8 || kind == OffsetKind::ZeroF32;
-}
-
 /// A group's zero point; 0 for the kinds that have none.
 inline float zero_point(OffsetKind kind, uint32_t bits) {
   if (kind == OffsetKind::ZeroF32) return std::bit_cast<float>(bits);

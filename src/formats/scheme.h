@@ -44,6 +44,10 @@ enum class OffsetKind : uint8_t {
   ZeroF32,  ///< minus (scale times an f32 zero point)
 };
 
+constexpr bool is_zero_point(OffsetKind kind) {
+  return kind == OffsetKind::ZeroU8 || kind == OffsetKind::ZeroF32;
+}
+
 inline constexpr std::array<int8_t, 16> kNlLevels = {-127, -104, -83, -65, -49, -35, -22, -10,
                                                      1,    13,   25,  38,  53,  69,  89,  113};
 /// Twice the E2M1 values, which makes them integers.

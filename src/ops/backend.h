@@ -27,6 +27,7 @@ struct MatrixSegment {
   int64_t rows;
   Layout layout;
   std::unique_ptr<const Weights> weights;
+  bool has_row_scales;
 };
 
 /// A matrix is a stack of segments, so that q, k and v share one op even in a mixed-type file.

@@ -7,6 +7,7 @@
 #include "formats/fp4.h"
 #include "formats/kv/layout.h"
 #include "ops/backend.h"
+#include "ops/image_checks.h"
 #include "ops/index_checks.h"
 #include "ops/operands.h"
 
@@ -14,10 +15,11 @@ namespace packdot {
 namespace {
 
 constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
-    "linear",         "rms_norm",       "swiglu",      "embed",     "gather_rows",
-    "argmax",         "qk_norm_rope",   "kv_append",   "attention", "kv_compress",
-    "page_relevance", "top_blocks",     "score_pages", "mix_pages", "index_quantize",
-    "index_append",   "reorder_scales", "block_scores"};
+    "linear",         "rms_norm",       "swiglu",       "embed",        "gather_rows",
+    "argmax",         "qk_norm_rope",   "kv_append",    "attention",    "kv_compress",
+    "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
+    "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
+    "convolution",    "wide_attention"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -35,6 +37,7 @@ class OpChecker : Operands {
             op.weights.data().segments.size());
     reads({"x", &op.x, kAny, op.weights.cols()});
     norm("norm.weight", op.norm, op.x.cols);
+    check_prologue(*this, op);
     reads({.name = "bias", .tensor = &op.bias, .rows = 1, .cols = n, .optional = true});
     reads({.name = "gate", .tensor = &op.gate, .rows = 1, .cols = outputs, .optional = true});
     reads({.name = "residual",
@@ -93,7 +96,9 @@ class OpChecker : Operands {
             "unknown pairing {}", static_cast<int>(op.pairing));
     norm("q_norm.weight", op.q_norm, size);
     norm("k_norm.weight", op.k_norm, size);
-    indices("positions", op.positions, kAny);
+    reads({"positions", &op.positions, kAny, kAny, DType::I32});
+    require(op.positions.rows > 0 && op.frequencies.cols % op.positions.rows == 0,
+            "{} pairs cannot be divided among {} axes", op.frequencies.cols, op.positions.rows);
     writes({"q", &op.q, op.positions.cols});
     writes({"k", &op.k, op.positions.cols});
     whole_heads("q", op.q, size);
@@ -189,7 +194,12 @@ class OpChecker : Operands {
     writes({.name = "y", .tensor = &op.y, .rows = rows, .cols = size, .in_place = &op.residual});
   }
 
-  /// The indexer's ops.
+  void operator()(const Convolution& op) {
+    matrix("weights", op.weights);
+    check_operands(*this, op);
+  }
+
+  /// The indexer's ops, and those for pictures.
   void operator()(const auto& op) { check_operands(*this, op); }
 
  private:
@@ -208,8 +218,7 @@ class OpChecker : Operands {
   void norm(std::string_view name, const Norm& norm, int64_t size) {
     if (!norm.weight) return;
     reads({name, &norm.weight, 1, size});
-    require(std::isfinite(norm.eps) && norm.eps >= 0, "eps must be finite and at least 0, not {}",
-            norm.eps);
+    epsilon(norm.eps);
   }
 
   void head_size(int64_t size) const {

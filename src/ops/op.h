@@ -13,6 +13,10 @@ namespace packdot {
 class Backend;
 
 inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxWideHeadSize = 512;
+inline constexpr int kMaxRotation = 256;
+/// Activations that share a scale in Activations::Int8Groups.
+inline constexpr int kActivationGroup = 16;
 
 /// As in messages: "linear", "qk_norm_rope".
 std::string_view name_of(const Op& op);
@@ -22,6 +26,26 @@ int64_t rows_of(const Op& op);
 
 /// Throws unless `backend` may trust the op's shapes, types, alignment and aliasing.
 void check_op(const Op& op, const Backend& backend);
+
+/// The pictures of a Convolution, and the side of its kernel.
+struct ConvolutionShape {
+  explicit ConvolutionShape(const Convolution& op)
+      : zoom(op.upsample ? 2 : 1),
+        width(zoom * op.width),
+        height(zoom * (op.x.rows / op.width)),
+        side(op.weights.cols() == op.x.cols ? 1 : 3) {}
+
+  /// The row of x under a pixel of y, or -1 beyond the edges.
+  int64_t source(int64_t row, int64_t col) const {
+    if (row < 0 || row >= height || col < 0 || col >= width) return -1;
+    return row / zoom * (width / zoom) + col / zoom;
+  }
+
+  int zoom;
+  int64_t width;  ///< of y
+  int64_t height;
+  int side;
+};
 
 /// Attention::scale, with its default filled in.
 inline float score_scale(const Attention& op) {

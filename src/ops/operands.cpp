@@ -1,6 +1,7 @@
 #include "ops/operands.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <span>
 
@@ -95,6 +96,10 @@ void Operands::writes(const Operand& operand) {
 
 void Operands::indices(std::string_view name, const Tensor& tensor, int64_t count) {
   reads({name, &tensor, 1, count, DType::I32});
+}
+
+void Operands::epsilon(float eps) const {
+  require(std::isfinite(eps) && eps >= 0, "eps must be finite and at least 0, not {}", eps);
 }
 
 void Operands::whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const {

@@ -45,6 +45,7 @@ class Operands {
   /// Reads an I32 vector.
   void indices(std::string_view name, const Tensor& tensor, int64_t count);
 
+  void epsilon(float eps) const;
   void whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const;
   void whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const;
   void contiguous(std::string_view name, const Tensor& tensor) const;

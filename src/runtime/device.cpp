@@ -152,7 +152,8 @@ Matrix Device::load(std::span<const PackedMatrix> parts) const {
     const auto end = std::find_if(
         first, parts.end(), [&](const PackedMatrix& part) { return layout_of(part) != layout; });
     const RowSource source({first, end});
-    data->segments.push_back({data->rows, source.rows(), layout, state_->backend->load(source)});
+    data->segments.push_back({data->rows, source.rows(), layout, state_->backend->load(source),
+                              source.has_row_scales()});
     data->rows += source.rows();
     first = end;
   }

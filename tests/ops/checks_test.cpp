@@ -172,5 +172,57 @@ TEST_F(OpChecks, DecodeStep) {
   EXPECT_VERDICT(op.step->append.v = op.y.slice_cols(0, 16), "attention: y overlaps step.append.v");
 }
 
+TEST_F(OpChecks, Prologue) {
+  const Linear valid = {.x = tensor(3, 32),
+                        .weights = device_.load(random_matrix(Format::Q4_ZP, 5, 32, 1)),
+                        .y = tensor(3, 5),
+                        .modulation = {tensor(1, 32), tensor(1, 32)},
+                        .activations = Activations::Int8Rows,
+                        .rotation = 32};
+  EXPECT_VERDICT(op.rotation = 0, "");
+  EXPECT_VERDICT(op.modulation.shift = {}, "linear: modulation.shift is missing");
+  EXPECT_VERDICT(op.norm.weight = tensor(1, 32), "linear: modulation takes the place of norm");
+  EXPECT_VERDICT(op.rotation = 12,
+                 "linear: rotation must be 0 or a power of two up to 256, not 12");
+  EXPECT_VERDICT(op.rotation = 64,
+                 "linear: x has 32 columns, which is not a positive multiple of 64");
+  EXPECT_VERDICT(op.weights = matrix(5, 32),
+                 "linear: only q4_zp and q4_zp_t weights offer a choice of activations, not int8");
+}
+
+TEST_F(OpChecks, Convolution) {
+  PackedMatrix taps = random_matrix(Format::F32, 5, 36, 1);
+  const Convolution valid = {tensor(6, 4), 3, device_.load(taps), tensor(6, 5)};
+  EXPECT_VERDICT(op.width = 2, "");
+  EXPECT_VERDICT(op.width = 4, "convolution: 6 pixels are not whole rows of width 4");
+  EXPECT_VERDICT(op.width = 0, "convolution: 6 pixels are not whole rows of width 0");
+  EXPECT_VERDICT(op.weights = {}, "convolution: weights is missing");
+  EXPECT_VERDICT(op.x.cols = 3,
+                 "convolution: for 3 channels, weights must have 3 or 27 columns, not 36");
+  EXPECT_VERDICT(op.upsample = true, "convolution: y must be [24, 5], not [6, 5]");
+  EXPECT_VERDICT(op.factors = tensor(1, 4), "convolution: factors must be [2, 4], not [1, 4]");
+  taps.multiplier = 2;
+  for (const Matrix& unfit : {matrix(5, 32), device_.load(taps)}) {
+    EXPECT_VERDICT(
+        op.weights = unfit,
+        "convolution: weights must be f32, f16 or bf16 throughout, without a multiplier");
+  }
+}
+
+TEST_F(OpChecks, GroupNormFactors) {
+  const GroupNormFactors valid = {tensor(6, 8), tensor(1, 8), tensor(1, 8), tensor(2, 8), 4};
+  EXPECT_VERDICT(op.groups = 8, "");
+  EXPECT_VERDICT(op.groups = 0,
+                 "group_norm_factors: x has 8 columns, which is not a positive multiple of 0");
+  EXPECT_VERDICT(op.x.rows = 0, "group_norm_factors: x has no pixels");
+}
+
+TEST_F(OpChecks, WideAttention) {
+  const WideAttention valid = {tensor(2, 8), tensor(3, 8), tensor(3, 8), tensor(2, 8)};
+  EXPECT_VERDICT(op.k.rows = 0, "wide_attention: there are no keys");
+  EXPECT_VERDICT(op.v.type = F16, "wide_attention: v must be f32, not f16");
+  EXPECT_VERDICT(op.q = tensor(2, 513), "wide_attention: the head size must be 1 to 512, not 513");
+}
+
 }  // namespace
 }  // namespace packdot

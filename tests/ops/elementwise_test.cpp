@@ -127,6 +127,7 @@ struct RopeCase {
   Placing placing;
   int last_position;
   float magnitude = 1;
+  int axes = 1;
 };
 
 void expect_rope(const Device& device, const RopeCase& test, RopePairing pairing, bool q_norm,
@@ -137,7 +138,7 @@ void expect_rope(const Device& device, const RopeCase& test, RopePairing pairing
   const int64_t q_cols = test.heads * test.size;
   const int64_t k_cols = test.kv_heads * test.size;
   const Array qkv = Array::random(random, test.type, test.rows, q_cols + 2 * k_cols);
-  const Array positions = Array::of(I32, 1, test.rows, [&](int64_t, int64_t m) {
+  const Array positions = Array::of(I32, test.axes, test.rows, [&](int64_t, int64_t m) {
     return m == 0 ? test.last_position : m == 1 ? 0 : uniform(random, 0, test.last_position);
   });
   const Array frequencies = Array::of(F32, 1, test.size / 2, [&](int64_t, int64_t j) {
@@ -173,6 +174,34 @@ TEST_P(ElementwiseOp, QkNormRope) {
       expect_rope(device(), test, pairing, true, true);
       expect_rope(device(), test, pairing, test.rows % 3 == 0, test.rows % 3 != 0);
     }
+  }
+}
+
+PACKDOT_IMAGE_SUITE(ImageElementwiseOp);
+
+TEST_P(ImageElementwiseOp, RopeWithSeveralAxes) {
+  constexpr RopeCase kCases[] = {{9, 3, 3, 128, F32, Packed, 511, 1, 4},
+                                 {5, 2, 1, 8, F16, Misaligned, 64, 1, 4},
+                                 {33, 1, 1, 36, BF16, Strided, 4096, 1, 3}};
+  for (const RopeCase& test : kCases) {
+    expect_rope(device(), test, RopePairing::Adjacent, true, true);
+    expect_rope(device(), test, RopePairing::Halves, false, false);
+  }
+}
+
+TEST_P(ImageElementwiseOp, WeightedSum) {
+  Random random(7);
+  for (const Shape& shape : kShapes) {
+    SCOPED_TRACE(shape.text());
+    const Array x = Array::random(random, shape.in, shape.rows, shape.cols);
+    const Array z = Array::random(random, shape.out, shape.rows, shape.cols);
+    const Array poison = Array::poison(shape.out, x.rows, x.cols);
+    const auto tolerance = [](int64_t, int64_t) { return 0x1p-21; };
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      const Tensor both = stage.out(x, shape.placing, tolerance);
+      return {WeightedSum{stage.in(x, shape.placing), stage.out(poison, shape.placing)},
+              WeightedSum{both, both, 0.3F, stage.in(z, shape.placing), -1.7F}};
+    });
   }
 }
 

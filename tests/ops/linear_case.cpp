@@ -39,12 +39,17 @@ struct ActivationRun {
   double near_ties = 0;  ///< the same, counting only values that f32 noise could tip over
 };
 
-std::vector<ActivationRun> activation_runs(const Array& x, int64_t m) {
-  double largest = 0;
-  for (int64_t k = 0; k < x.cols; ++k) largest = std::max(largest, std::abs(x.at(m, k)));
-  const double step = largest / 127;
+/// `group` activations share a scale.
+std::vector<ActivationRun> activation_runs(const Array& x, int64_t m, int64_t group) {
+  double step = 0;
   std::vector<ActivationRun> runs(ceil_div(x.cols, kRun));
   for (int64_t k = 0; k < x.cols; ++k) {
+    if (k % group == 0) {
+      step = 0;
+      for (int64_t j = k; j < std::min(k + group, x.cols); ++j) {
+        step = std::max(step, std::abs(x.at(m, j)) / 127);
+      }
+    }
     const double value = std::abs(x.at(m, k));
     if (value == 0) continue;
     ActivationRun& run = runs[k / kRun];
@@ -57,7 +62,7 @@ std::vector<ActivationRun> activation_runs(const Array& x, int64_t m) {
 
 /// The variance that each unit of an ActivationRun's fields adds to a product with some weights.
 ActivationRun sensitivity(std::span<const float> weights, const PackedMatrix& part,
-                          Precision precision, bool exact) {
+                          Precision precision, const LinearCase& test) {
   double mean = 0;
   double peak = 0;
   for (const float weight : weights) {
@@ -66,17 +71,18 @@ ActivationRun sensitivity(std::span<const float> weights, const PackedMatrix& pa
   }
   const double summation = rounding_noise(DType::F32) * (8 + std::sqrt(part.cols));
   ActivationRun result = {.energy = square(summation) * mean};
-  if (exact) return result;
+  if (test.exact) return result;
 
   const bool f16 = part.format == Format::F32 || part.format == Format::F16;
   const bool dense = f16 || part.format == Format::BF16;
-  if (part.format == Format::W8A8) {
+  if (part.format == Format::W8A8 || test.activations == Activations::Int8Groups ||
+      test.activations == Activations::Int8Rows) {
     result.near_ties = mean;  // the reference rounds the activations too
   } else if (precision.half_operands) {
     // An offset, and the scaled code that cancels it, can be as large as the largest weight.
     result.energy += square(rounding_noise(f16 ? DType::F16 : DType::BF16)) *
                      (dense ? 2 * mean : 3 * mean + 2 * peak);
-  } else if (precision.int8_activations && !dense) {
+  } else if (precision.int8_activations && !dense && test.activations != Activations::Floats) {
     result.int8 = mean;
   }
   return result;
@@ -85,7 +91,8 @@ ActivationRun sensitivity(std::span<const float> weights, const PackedMatrix& pa
 /// The error allowed in each element of x · weightsᵀ.
 Array product_bounds(const Array& x, const LinearCase& test, int64_t outputs, Precision precision) {
   std::vector<std::vector<ActivationRun>> rows;
-  for (int64_t m = 0; m < x.rows; ++m) rows.push_back(activation_runs(x, m));
+  const int64_t group = test.activations == Activations::Int8Groups ? 16 : x.cols;
+  for (int64_t m = 0; m < x.rows; ++m) rows.push_back(activation_runs(x, m, group));
   Array bounds = Array::poison(DType::F32, x.rows, outputs);
   std::vector<float> weights(x.cols);
   std::vector<ActivationRun> factors(ceil_div(x.cols, kRun));
@@ -95,7 +102,7 @@ Array product_bounds(const Array& x, const LinearCase& test, int64_t outputs, Pr
       dequantize_row(part, row, weights);
       for (int64_t k = 0; k < x.cols; k += kRun) {
         const auto run = std::span(weights).subspan(k, std::min(kRun, x.cols - k));
-        factors[k / kRun] = sensitivity(run, part, precision, test.exact);
+        factors[k / kRun] = sensitivity(run, part, precision, test);
       }
       for (int64_t m = 0; m < x.rows; ++m) {
         double variance = 0;
@@ -121,11 +128,15 @@ struct Extras {
       const DType type = test.residual == Residual::InPlace ? test.output : test.vectors;
       residual = Array::random(random, type, test.x.rows, outputs);
     }
+    if (test.modulation) {
+      shift = Array::random(random, test.vectors, 1, test.x.cols);
+      scale = Array::random(random, test.vectors, 1, test.x.cols, -2, 2);
+    }
   }
 
   static constexpr float kEps = 1e-2F;  // large enough to be missed if it is left out
   int64_t outputs;
-  Array norm, bias, gate, residual;
+  Array norm, bias, gate, residual, shift, scale;
 };
 
 /// Carries the product's bounds through the epilogue.
@@ -138,6 +149,18 @@ Array output_bounds(const LinearCase& test, const Extras& extras, int64_t n, Pre
     const Tensor normed = stage.out(Array::poison(DType::F32, x.rows, x.cols));
     reference.run(RmsNorm{x, normed, norm});
     x = normed;
+  }
+  if (test.modulation || test.rotation > 0) {
+    std::vector<float> identity(x.cols * x.cols);
+    for (int64_t k = 0; k < x.cols; ++k) identity[k * x.cols + k] = 1;
+    const Tensor prepared = stage.out(Array::poison(DType::F32, x.rows, x.cols));
+    reference.run(
+        Linear{.x = x,
+               .weights = reference.load(quantize(identity, x.cols, x.cols, Format::F32)),
+               .y = prepared,
+               .modulation = {stage.in(extras.shift), stage.in(extras.scale), Extras::kEps},
+               .rotation = test.rotation});
+    x = prepared;
   }
   const Array product = product_bounds(stage.read(x), test, n, precision);
   const Tensor sums = stage.out(Array::poison(DType::F32, x.rows, n));
@@ -253,7 +276,11 @@ void expect_linear(const Device& device, const LinearCase& test) {
                     .norm = {stage.in(extras.norm, test.placing), Extras::kEps},
                     .bias = stage.in(extras.bias, test.placing),
                     .swiglu = test.swiglu,
-                    .gate = stage.in(extras.gate, test.placing)};
+                    .gate = stage.in(extras.gate, test.placing),
+                    .modulation = {stage.in(extras.shift, test.placing),
+                                   stage.in(extras.scale, test.placing), Extras::kEps},
+                    .activations = test.activations,
+                    .rotation = test.rotation};
     whole.residual = in_place ? whole.y : stage.in(extras.residual, test.placing);
 
     std::vector<Op> calls;

@@ -45,6 +45,9 @@ struct LinearCase {
   bool gate = false;
   bool exact = false;         ///< no path needs to round these operands, so none may
   int64_t rows_per_call = 0;  ///< splits x among several calls; 0: one call
+  bool modulation = false;
+  Activations activations = Activations::Fastest;
+  int rotation = 0;
 };
 
 void expect_linear(const Device& device, const LinearCase& test);

@@ -8,7 +8,8 @@ target_link_libraries(packdot_cpu PRIVATE OpenMP::OpenMP_CXX)
 function(packdot_cpu_target name)
   add_library(packdot_cpu_${name} OBJECT
     attention.cpp elementwise.cpp embed.cpp linear.cpp linear_dense.cpp linear_integer.cpp rope.cpp
-    indexer.cpp page_reader.cpp pages.cpp shortlist.cpp target.cpp)
+    convolution.cpp group_norm.cpp indexer.cpp page_reader.cpp pages.cpp shortlist.cpp target.cpp
+    wide_attention.cpp)
   target_compile_definitions(packdot_cpu_${name} PRIVATE PACKDOT_TARGET=${name} ${ARGN})
   target_link_libraries(packdot_cpu_${name} PRIVATE packdot_ops hwy::hwy)
   target_sources(packdot_cpu PRIVATE $<TARGET_OBJECTS:packdot_cpu_${name}>)

@@ -88,7 +88,7 @@ class AttentionTasks {
         if (HeadsInLanes::suits(queries.count, size_)) {
           attend<HeadsInLanes>(sequence, tile, queries);
         } else {
-          attend<QueriesInLanes>(sequence, tile, queries);
+          attend<QueriesInLanes<SoftmaxMemory>>(sequence, tile, queries);
         }
         tile.first += queries.count;
       }

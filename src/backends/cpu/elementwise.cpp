@@ -9,15 +9,16 @@ PACKDOT_SIMD_BEGIN
 
 namespace {
 
-/// Sums in two levels, which keeps the rounding error of a long row small.
-float sum_of_squares(Row row) {
+/// Σ (value - centre)^kPower, in two levels, which keeps the rounding error of a long row small.
+template <int kPower>
+float sum_of_powers(Row row, float centre = 0) {
   constexpr int64_t kPart = 32 * kLanes;
   Floats total = splat(0);
   for (int64_t first = 0; first < row.size; first += kPart) {
     Floats part = splat(0);
     for (int64_t i = first; i < std::min(first + kPart, row.size); i += kLanes) {
-      const Floats values = row.get(i);
-      part = hn::MulAdd(values, values, part);
+      const Floats values = row.get(i, centre) - splat(centre);
+      part = kPower == 1 ? part + values : hn::MulAdd(values, values, part);
     }
     total = total + part;
   }
@@ -56,9 +57,21 @@ void clear(Row row) { std::memset(row.data, 0, row.size * size_of(row.type)); }
 
 void normalize(Row from, const Norm& norm, Row to) {
   if (!norm.weight) return copy(from, to);
-  const Floats scale = splat(1 / std::sqrt(sum_of_squares(from) / from.size + norm.eps));
+  const Floats scale = splat(1 / std::sqrt(sum_of_powers<2>(from) / from.size + norm.eps));
   const Row weight = row_of(norm.weight, 0);
   for (int64_t i = 0; i < from.size; i += kLanes) to.set(i, from.get(i) * scale * weight.get(i));
+}
+
+void modulate(Row row, const Modulation& modulation) {
+  const float mean = sum_of_powers<1>(row) / row.size;
+  const Floats factor =
+      splat(1 / std::sqrt(sum_of_powers<2>(row, mean) / row.size + modulation.eps));
+  const Row scale = row_of(modulation.scale, 0);
+  const Row shift = row_of(modulation.shift, 0);
+  for (int64_t i = 0; i < row.size; i += kLanes) {
+    const Floats normed = (row.get(i) - splat(mean)) * factor;
+    row.set(i, hn::MulAdd(normed, splat(1) + scale.get(i), shift.get(i)));
+  }
 }
 
 void run(const RmsNorm& op, Worker& worker) {
@@ -76,6 +89,17 @@ void run(const SwiGlu& op, Worker& worker) {
     const Row gate = row_of(op.x, m).slice(0, y.size);
     const Row up = row_of(op.x, m).slice(y.size, y.size);
     for (int64_t i = 0; i < y.size; i += kLanes) y.set(i, swiglu(gate.get(i), up.get(i)));
+  }
+}
+
+void run(const WeightedSum& op, Worker& worker) {
+  for (const int64_t m : worker.share(op.y.rows)) {
+    const Row x = row_of(op.x, m);
+    const Row y = row_of(op.y, m);
+    for (int64_t i = 0; i < y.size; i += kLanes) {
+      const Floats first = x.get(i) * splat(op.a);
+      y.set(i, op.z ? hn::MulAdd(row_of(op.z, m).get(i), splat(op.b), first) : first);
+    }
   }
 }
 

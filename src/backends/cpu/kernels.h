@@ -20,6 +20,7 @@ void run(const PageRelevance& op, Worker& worker);
 void run(const IndexQuantize& op, Worker& worker);
 void run(const IndexAppend& op, Worker& worker);
 void run(const ReorderScales& op, Worker& worker);
+void run(const WeightedSum& op, Worker& worker);
 
 void run(const Linear& op, Worker& worker, Workspace& workspace);
 void run(const Embed& op, Worker& worker, Workspace& workspace);
@@ -29,6 +30,9 @@ void run(const TopBlocks& op, Worker& worker, Workspace& workspace);
 void run(const ScorePages& op, Worker& worker, Workspace& workspace);
 void run(const MixPages& op, Worker& worker, Workspace& workspace);
 void run(const BlockScores& op, Worker& worker, Workspace& workspace);
+void run(const GroupNormFactors& op, Worker& worker, Workspace& workspace);
+void run(const Convolution& op, Worker& worker, Workspace& workspace);
+void run(const WideAttention& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
@@ -38,6 +42,9 @@ void reserve(const TopBlocks& op, Workspace& workspace);
 void reserve(const ScorePages& op, Workspace& workspace);
 void reserve(const MixPages& op, Workspace& workspace);
 void reserve(const BlockScores& op, Workspace& workspace);
+void reserve(const GroupNormFactors& op, Workspace& workspace);
+void reserve(const Convolution& op, Workspace& workspace);
+void reserve(const WideAttention& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Attention& op);
@@ -49,6 +56,7 @@ void copy(Row from, Row to);
 void clear(Row row);
 /// Only copies if the norm is absent. `to` may be `from`.
 void normalize(Row from, const Norm& norm, Row to);
+void modulate(Row row, const Modulation& modulation);
 
 /// The sequence of a ragged batch that owns a row, or -1.
 inline int64_t sequence_at(const Tensor& query_starts, int64_t row) {

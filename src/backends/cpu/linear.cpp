@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "backends/cpu/kernels.h"
+#include "core/hadamard.h"
 #include "core/math.h"
 
 PACKDOT_SIMD_BEGIN
@@ -23,8 +24,10 @@ constexpr int64_t kLargestBatch = 8;
 constexpr int64_t kMostSums = 2 * kStripWidth + kTileRows;
 static_assert(kStripWidth % kTileRows == 0);
 
-const LinearKernel& kernel_of(const MatrixSegment& segment) {
+const LinearKernel& kernel_of(const Linear& op, const MatrixSegment& segment) {
   const SchemeId scheme = segment.layout.scheme;
+  if (op.activations == Activations::Floats) return widening_kernel(scheme);
+  if (op.activations == Activations::Int8Rows) return row_scaled_kernel(scheme);
   return scheme_of(scheme).dense() ? dense_kernel(scheme) : integer_kernel(scheme);
 }
 
@@ -38,7 +41,7 @@ int64_t batched_tokens(const LinearKernel& kernel, int64_t tokens) {
 struct Buffers {
   Buffers(const Linear& op, Workspace& workspace) {
     for (const MatrixSegment& segment : op.weights.data().segments) {
-      const InputFormat& format = *kernel_of(segment).input;
+      const InputFormat& format = *kernel_of(op, segment).input;
       input_stride = std::max(input_stride, ceil_div(op.x.cols, format.span) * format.span_bytes);
     }
     // An odd number of lines spreads the tokens over the sets of the cache.
@@ -61,10 +64,13 @@ void convert_token(const Linear& op, int64_t token, const InputFormat& format,
                    const Buffers& buffers) {
   const int64_t spans = ceil_div(op.x.cols, format.span);
   std::byte* const records = buffers.input + token * buffers.input_stride;
-  if (op.x.type == DType::F32 && !op.norm.weight && spans * format.span == op.x.cols) {
+  const bool prologue = op.norm.weight || op.modulation.scale || op.rotation > 0;
+  if (op.x.type == DType::F32 && !prologue && spans * format.span == op.x.cols) {
     return format.convert(op.x.row<float>(token), spans, records);
   }
   normalize(row_of(op.x, token), op.norm, row_of(buffers.row, op.x.cols));
+  if (op.modulation.scale) modulate(row_of(buffers.row, op.x.cols), op.modulation);
+  if (op.rotation > 0) rotate({buffers.row, static_cast<size_t>(op.x.cols)}, op.rotation);
   std::fill(buffers.row + op.x.cols, buffers.row + spans * format.span, 0.0F);
   format.convert(buffers.row, spans, records);
 }
@@ -140,7 +146,7 @@ class SegmentProduct {
       : op_(op),
         segment_(segment),
         weights_(tiles_of(segment)),
-        kernel_(kernel_of(segment)),
+        kernel_(kernel_of(op, segment)),
         buffers_(buffers),
         outputs_(op.swiglu ? segment.rows / 2 : segment.rows),
         strips_(ceil_div(outputs_, kStripWidth)),
@@ -216,7 +222,7 @@ void reserve(const Linear& op, Workspace& workspace) { Buffers(op, workspace); }
 std::string details(const Linear& op) {
   std::string text;
   for (const MatrixSegment& segment : op.weights.data().segments) {
-    const LinearKernel& kernel = kernel_of(segment);
+    const LinearKernel& kernel = kernel_of(op, segment);
     const int64_t batched = batched_tokens(kernel, op.x.rows);
     const int tokens = batched == 0                     ? 1
                        : batched < kernel.largest_batch ? kernel.batch
@@ -232,7 +238,7 @@ void run(const Linear& op, Worker& worker, Workspace& workspace) {
   const Buffers buffers(op, workspace);
   const InputFormat* converted = nullptr;
   for (const MatrixSegment& segment : op.weights.data().segments) {
-    if (const InputFormat* format = kernel_of(segment).input; format != converted) {
+    if (const InputFormat* format = kernel_of(op, segment).input; format != converted) {
       convert_input(op, *format, buffers, worker);
       converted = format;
     }

@@ -44,5 +44,8 @@ struct LinearKernel {
 
 const LinearKernel& dense_kernel(SchemeId scheme);
 const LinearKernel& integer_kernel(SchemeId scheme);
+/// These two take only the schemes with zero points: for Activations::Floats, and for Int8Rows.
+const LinearKernel& widening_kernel(SchemeId scheme);
+const LinearKernel& row_scaled_kernel(SchemeId scheme);
 
 PACKDOT_SIMD_END

@@ -1,16 +1,13 @@
-// Dense weights times f32 activations.
+// Weights that are dense, or widened to f32 a few columns at a time, times f32 activations.
 #include <cstring>
 
 #include "backends/cpu/linear.h"
 #include "backends/cpu/multiply.h"
+#include "backends/cpu/span.h"
 
 PACKDOT_SIMD_BEGIN
 
 namespace {
-
-constexpr int kBatch = kRegisters == 32 ? 8 : 6;
-/// Columns of a tile that stay in the first-level cache while all tokens pass.
-constexpr int64_t kCachedCols = 4096 / kTileRows;
 
 void keep_floats(const float* row, int64_t count, std::byte* records) {
   std::memcpy(records, row, count * sizeof(float));
@@ -18,35 +15,87 @@ void keep_floats(const float* row, int64_t count, std::byte* records) {
 
 constexpr InputFormat kFloatInput = {"f32", 1, sizeof(float), keep_floats};
 
-template <DType kType, int kTokens>
-void multiply(const TileJob& job) {
-  const int64_t cols = job.weights.cols();
+/// Multiplies every token by the cached columns from `first` on, whose panels lie `step` apart.
+template <DType kType, int kTokens, bool kStream>
+HWY_INLINE void multiply_columns(const TileJob& job, int64_t first, const void* panels,
+                                 int64_t step) {
   const int64_t stride = job.input_stride / sizeof(float);
-  for (int64_t first = 0; first < cols; first += kCachedCols) {
-    for (int64_t token = 0; token < job.tokens; token += kTokens) {
-      multiply_add<kTokens, kPanels, kType, kTokens == 1>({
-          .a = reinterpret_cast<const float*>(job.input) + token * stride + first,
-          .a_stride = stride,
-          .b = job.weights.tile(job.tile) + first * kLanes * size_of(kType),
-          .b_stride = kLanes,
-          .b_step = job.weights.panel_stride() / size_of(kType),
-          .c = job.sums + token * job.sums_stride,
-          .c_stride = job.sums_stride,
-          .depth = std::min(kCachedCols, cols - first),
-      });
-    }
+  for (int64_t token = 0; token < job.tokens; token += kTokens) {
+    multiply_add<kTokens, kPanels, kType, kStream>({
+        .a = reinterpret_cast<const float*>(job.input) + token * stride + first,
+        .a_stride = stride,
+        .b = panels,
+        .b_stride = kLanes,
+        .b_step = step,
+        .c = job.sums + token * job.sums_stride,
+        .c_stride = job.sums_stride,
+        .depth = std::min(kCachedCols, job.weights.cols() - first),
+    });
   }
 }
 
+template <DType kType, int kTokens>
+void multiply(const TileJob& job) {
+  for (int64_t first = 0; first < job.weights.cols(); first += kCachedCols) {
+    multiply_columns<kType, kTokens, kTokens == 1>(
+        job, first, job.weights.tile(job.tile) + first * kLanes * size_of(kType),
+        job.weights.panel_stride() / size_of(kType));
+  }
+}
+
+/// Stores a span of one panel as a vector for each column.
+template <SchemeId kId>
+HWY_INLINE void widen(const PackedSpan<kId>& span, int panel, float* to) {
+  const Floats scale = span.scale(panel);
+  const Floats offset = span.offset(panel, 0);
+  PACKDOT_UNROLL
+  for (int col = 0; col < Integer<kId>::kSpan; ++col) {
+    const Words quad = span.codes(panel, 0, col / kQuad);
+    const Words level = hn::ShiftRightSame(quad, col % kQuad * 8) & hn::Set(kU32, 0xFF);
+    store(hn::MulSub(hn::ConvertTo(kF32, hn::BitCast(kI32, level)), scale, offset),
+          to + col * kLanes);
+  }
+}
+
+template <SchemeId kId, int kTokens>
+void multiply_widened(const TileJob& job) {
+  constexpr int kSpan = Integer<kId>::kSpan;
+  alignas(kCacheLine) float panels[kPanels][kCachedCols * kLanes];
+  for (int64_t first = 0; first < job.weights.cols(); first += kCachedCols) {
+    for (int64_t col = 0; col < std::min(kCachedCols, job.weights.cols() - first); col += kSpan) {
+      const PackedSpan<kId> span(job.weights, job.tile, (first + col) / kSpan);
+      span.prefetch(0);
+      for (int panel = 0; panel < kPanels; ++panel)
+        widen(span, panel, &panels[panel][col * kLanes]);
+    }
+    multiply_columns<DType::F32, kTokens, false>(job, first, panels, kCachedCols * kLanes);
+  }
+}
+
+template <SchemeId kId>
+struct WideningKernelOf {
+  static constexpr LinearKernel kValue = [] {
+    if constexpr (is_zero_point(scheme_of(kId).offset)) {
+      return LinearKernel{&kFloatInput, multiply_widened<kId, 1>,
+                          multiply_widened<kId, kProductRows>, kProductRows, 2};
+    }
+    return LinearKernel{};
+  }();
+};
+
 template <DType kType>
-constexpr LinearKernel kKernel = {&kFloatInput, multiply<kType, 1>, multiply<kType, kBatch>, kBatch,
-                                  2};
+constexpr LinearKernel kKernel = {&kFloatInput, multiply<kType, 1>, multiply<kType, kProductRows>,
+                                  kProductRows, 2};
 
 }  // namespace
 
 const LinearKernel& dense_kernel(SchemeId scheme) {
   if (scheme == SchemeId::F32) return kKernel<DType::F32>;
   return scheme == SchemeId::F16 ? kKernel<DType::F16> : kKernel<DType::BF16>;
+}
+
+const LinearKernel& widening_kernel(SchemeId scheme) {
+  return kSchemeTable<WideningKernelOf>[static_cast<size_t>(scheme)];
 }
 
 PACKDOT_SIMD_END

@@ -4,6 +4,7 @@
 #include "backends/cpu/linear.h"
 #include "backends/cpu/span.h"
 #include "core/math.h"
+#include "ops/op.h"
 
 PACKDOT_SIMD_BEGIN
 
@@ -252,7 +253,30 @@ struct KernelOf {
   static constexpr LinearKernel kValue = kernel_of<kId>();
 };
 
+/// Records have the same fields whether their scales differ or not, so only the conversion changes.
+template <SchemeId kId>
+struct RowScaledKernelOf {
+  static constexpr Quantization kInput = [] {
+    Quantization how = Integer<SchemeId::Int4ZeroF16>::kInput;
+    how.per_row = true;
+    return how;
+  }();
+  static constexpr LinearKernel kValue = [] {
+    if (!is_zero_point(scheme_of(kId).offset)) return LinearKernel{};
+    LinearKernel kernel = kernel_of<kId>();
+    kernel.input = &kQuantizedInput<kInput>;
+    return kernel;
+  }();
+};
+
+static_assert(Integer<SchemeId::Int4ZeroF16>::kSpan == kActivationGroup,
+              "the usual kernel also serves Activations::Int8Groups");
+
 }  // namespace
+
+const LinearKernel& row_scaled_kernel(SchemeId scheme) {
+  return kSchemeTable<RowScaledKernelOf>[static_cast<size_t>(scheme)];
+}
 
 const LinearKernel& integer_kernel(SchemeId scheme) {
   return kSchemeTable<KernelOf>[static_cast<size_t>(scheme)];

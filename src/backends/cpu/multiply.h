@@ -5,6 +5,11 @@
 
 PACKDOT_SIMD_BEGIN
 
+/// The rows of c whose sums, for one tile of weights, fill the registers.
+inline constexpr int kProductRows = kRegisters == 32 ? 8 : 6;
+/// Columns of a tile that stay in the first-level cache while all rows pass.
+inline constexpr int64_t kCachedCols = 4096 / kTileRows;
+
 /// The operands of c[i, j] += Σ a[i, k] · b[k, j] over k below `depth`. Strides are in elements.
 struct Product {
   const float* a;

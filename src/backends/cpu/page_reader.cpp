@@ -142,7 +142,7 @@ void PageReader::load_query(Row query, float scale, float* to) const {
 
 void PageReader::restore(float* sum) const {
   if (layout_.format.mode == PageMode::Turbo3) {
-    kv::rotate(std::span(sum, channels()), layout_.format.group);
+    rotate(std::span(sum, channels()), layout_.format.group);
   }
 }
 

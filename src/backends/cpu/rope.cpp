@@ -12,8 +12,9 @@ class Turns {
  public:
   Turns(const QkNormRope& op, int64_t token)
       : pairs_(static_cast<int>(op.frequencies.cols)), pairing_(op.pairing) {
-    const auto position = static_cast<float>(op.positions.row<int32_t>(0)[token]);
+    const auto axis_pairs = static_cast<int>(pairs_ / op.positions.rows);
     for (int j = 0; j < pairs_; ++j) {
+      const auto position = static_cast<float>(op.positions.row<int32_t>(j / axis_pairs)[token]);
       // The library reduces angles exactly, however large they are.
       const float angle = position * op.frequencies.row<float>(0)[j];
       cos_[j] = op.magnitude * std::cos(angle);

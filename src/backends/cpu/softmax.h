@@ -24,7 +24,7 @@ struct Queries {
   int64_t visible[kTileRows];  ///< each query sees the keys before this one
 };
 
-/// Consecutive rows of a page, at most kBlockKeys, in the 16-bit type that `add` is told.
+/// Consecutive rows of a page, at most kBlockKeys, in the type that `add` is told.
 struct KeyBlock {
   const std::byte* keys;
   const std::byte* values;
@@ -40,11 +40,12 @@ struct SoftmaxState {
   int stride;
 };
 
-struct SoftmaxMemory {
-  float queries[kTileRows * kMaxHeadSize];
-  float weighted[kTileRows * kMaxHeadSize];
+template <int kHeadSize>
+struct SoftmaxMemoryFor {
+  float queries[kTileRows * kHeadSize];
+  float weighted[kTileRows * kHeadSize];
   float scores[kTileRows * kBlockKeys];
-  float widened[kBlockKeys * kMaxHeadSize];
+  float widened[kBlockKeys * kHeadSize];
   float largest[kTileRows];
   float totals[kTileRows];
 
@@ -55,6 +56,8 @@ struct SoftmaxMemory {
     std::fill_n(totals, kTileRows, 0.0F);
   }
 };
+
+using SoftmaxMemory = SoftmaxMemoryFor<kMaxHeadSize>;
 
 /// Turns one query's next scores, a whole number of vectors, into exp(score - largest), or 0 from
 /// `visible` on. If they raise `largest`, the query's earlier sums shrink to match.
@@ -84,11 +87,12 @@ HWY_INLINE void exponentiate(std::span<float> scores, int64_t visible, float& la
 
 /// One query to each lane: both products are matrix multiplications, and the softmax needs no sums
 /// across lanes. Takes any head size, and as long for one query as for a full tile.
+template <class Memory>
 class QueriesInLanes {
   static constexpr int kRows = kRegisters / 4;
 
  public:
-  QueriesInLanes(const Queries& queries, SoftmaxMemory& memory)
+  QueriesInLanes(const Queries& queries, Memory& memory)
       : queries_(queries), memory_(memory), size_(queries.head_size), stride_(round_up(size_, 16)) {
     memory.reset(size_);
     std::fill_n(memory.queries, size_ * kTileRows, 0.0F);
@@ -144,7 +148,7 @@ class QueriesInLanes {
     const int64_t size = size_;
     const int64_t stride = stride_;
     for (int key = 0; key < count; ++key) {
-      const Row row = {const_cast<std::byte*>(rows) + key * size * 2, kType, size};
+      const Row row = {const_cast<std::byte*>(rows) + key * size * size_of(kType), kType, size};
       for (int64_t d = 0; d < stride; d += kLanes) store(row.get(d), widened + key * stride + d);
     }
     std::fill(widened + count * stride, widened + round_up(count, kRows) * stride, 0.0F);
@@ -170,7 +174,7 @@ class QueriesInLanes {
   }
 
   const Queries& queries_;
-  SoftmaxMemory& memory_;
+  Memory& memory_;
   int size_;
   int stride_;
 };

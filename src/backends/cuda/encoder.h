@@ -6,6 +6,7 @@
 
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/kernels/kernel.h"
+#include "core/check.h"
 #include "core/math.h"
 #include "core/memory.h"
 #include "packdot/ops.h"
@@ -72,5 +73,13 @@ void encode(Encoder& encoder, const IndexQuantize& op);
 void encode(Encoder& encoder, const IndexAppend& op);
 void encode(Encoder& encoder, const ReorderScales& op);
 void encode(Encoder& encoder, const BlockScores& op);
+
+/// For what only the image models use.
+[[noreturn]] inline void refuse(std::string_view what) { fail("cuda has no kernel for {}", what); }
+
+inline void encode(Encoder&, const WeightedSum&) { refuse("weighted_sum"); }
+inline void encode(Encoder&, const GroupNormFactors&) { refuse("group_norm_factors"); }
+inline void encode(Encoder&, const Convolution&) { refuse("convolution"); }
+inline void encode(Encoder&, const WideAttention&) { refuse("wide_attention"); }
 
 }  // namespace packdot::cuda

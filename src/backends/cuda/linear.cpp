@@ -62,13 +62,13 @@ void launch_matmul(Encoder& encoder, SchemeId id, const MatmulArgs& args) {
 }
 
 /// Activations as a product reads them.
-struct Activations {
+struct Prepared {
   Operand operand;
   Rows x;
   const float* scales;
 };
 
-Activations prepare(Encoder& encoder, const Linear& op, Operand operand) {
+Prepared prepare(Encoder& encoder, const Linear& op, Operand operand) {
   const Rows x = rows_of(op.x);
   const bool scaled = operand != Operand::Bf16;
   if (!scaled && !op.norm.weight && x.type == DType::BF16 && x.aligned() && op.x.cols % 8 == 0) {
@@ -126,6 +126,10 @@ void encode(Encoder& encoder, const Linear& op) {
   constexpr int64_t kMostTokens = int64_t{1} << 30;
   check(op.x.rows <= kMostTokens, "linear: {} rows exceed the limit of {} on cuda", op.x.rows,
         kMostTokens);
+  if (op.modulation.scale || op.rotation > 0) refuse("linear with a modulation or a rotation");
+  if (op.activations == Activations::Int8Groups || op.activations == Activations::Int8Rows) {
+    refuse("linear with 4-bit weights and int8 activations");
+  }
   const std::vector<MatrixSegment>& segments = op.weights.data().segments;
   const auto route_at = [&](size_t i) { return route_of(encoder.gpu(), op, segments[i]); };
   // No kernel may come between two that run together.
@@ -135,7 +139,7 @@ void encode(Encoder& encoder, const Linear& op) {
     const Route own = route_at(i);
     return before.path != Path::Matmul && own.path != Path::Matmul && before.operand == own.operand;
   };
-  std::optional<Activations> prepared;
+  std::optional<Prepared> prepared;
   for (size_t i = 0; i < segments.size(); ++i) {
     const SchemeId id = segments[i].layout.scheme;
     const auto [path, operand] = route_at(i);

@@ -6,6 +6,7 @@
 namespace packdot::cuda {
 
 void encode(Encoder& encoder, const QkNormRope& op) {
+  if (op.positions.rows > 1) refuse("qk_norm_rope with several axes");
   const RopeArgs args = rope_args_of(op);
   constexpr int64_t kResidentWarps = 32;
   const int64_t wanted = kResidentWarps * encoder.gpu().multiprocessors() / args.tokens;

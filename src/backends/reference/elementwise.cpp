@@ -12,6 +12,12 @@ void normalize(std::span<double> values, const Norm& norm) {
   }
 }
 
+Moments::Moments(std::span<const double> values) {
+  const auto count = static_cast<double>(values.size());
+  for (const double value : values) mean += value / count;
+  for (const double value : values) variance += (value - mean) * (value - mean) / count;
+}
+
 void run(const RmsNorm& op, int /*threads*/) {
   for (int64_t m = 0; m < op.x.rows; ++m) {
     std::vector<double> row = get_row(op.x, m);
@@ -24,6 +30,14 @@ void run(const SwiGlu& op, int /*threads*/) {
   for (int64_t m = 0; m < op.y.rows; ++m) {
     for (int64_t f = 0; f < op.y.cols; ++f) {
       set(op.y, m, f, swiglu(get(op.x, m, f), get(op.x, m, op.y.cols + f)));
+    }
+  }
+}
+
+void run(const WeightedSum& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.y.rows; ++m) {
+    for (int64_t n = 0; n < op.y.cols; ++n) {
+      set(op.y, m, n, op.a * get(op.x, m, n) + (op.z ? op.b * get(op.z, m, n) : 0));
     }
   }
 }

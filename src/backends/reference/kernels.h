@@ -33,6 +33,12 @@ void run(const IndexQuantize& op, int threads);
 void run(const IndexAppend& op, int threads);
 void run(const ReorderScales& op, int threads);
 void run(const BlockScores& op, int threads);
+void run(const WeightedSum& op, int threads);
+void run(const GroupNormFactors& op, int threads);
+void run(const Convolution& op, int threads);
+void run(const WideAttention& op, int threads);
+
+std::vector<float> weight_row(const Matrix& matrix, int64_t row);
 
 /// A compressed page as [tokens, head_size].
 std::vector<float> decode(const PageShape& shape, const std::byte* page,
@@ -43,6 +49,13 @@ int64_t sequence_of(const Tensor& query_starts, int64_t m);
 
 /// Normalises each run of the weight's length, or does nothing if there is no weight.
 void normalize(std::span<double> values, const Norm& norm);
+
+struct Moments {
+  explicit Moments(std::span<const double> values);
+
+  double mean = 0;
+  double variance = 0;
+};
 
 inline double swiglu(double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }
 

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <bit>
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "ops/op.h"
 
 namespace packdot::reference {
 namespace {
@@ -39,24 +41,20 @@ const MatrixSegment& segment_of(const Matrix& matrix, int64_t row) {
   });
 }
 
-std::vector<float> weight_row(const Matrix& matrix, int64_t row) {
-  const MatrixSegment& segment = segment_of(matrix, row);
-  UnpackedRow unpacked(segment.layout, matrix.cols());
-  static_cast<const PackedWeights&>(*segment.weights)
-      .source.unpack(row - segment.first_row, unpacked);
-  std::vector<float> weights(matrix.cols());
-  decode_row(segment.layout, unpacked, weights);
-  return weights;
-}
-
 bool quantizes_input(const MatrixSegment& segment) {
   return segment.layout.scheme == SchemeId::W8A8;
 }
 
+float largest_of(std::span<const double> values) {
+  float largest = 0;
+  for (const double value : values)
+    largest = std::max(largest, std::abs(static_cast<float>(value)));
+  return largest;
+}
+
 /// The int8 rounding is part of what W8A8 means, so it is done in f32 as that format defines it.
 std::vector<double> rounded_to_int8(std::vector<double> row) {
-  float largest = 0;
-  for (const double value : row) largest = std::max(largest, std::abs(static_cast<float>(value)));
+  const float largest = largest_of(row);
   if (largest == 0) return row;
   const double step = largest / 127;
   for (double& value : row) {
@@ -64,6 +62,45 @@ std::vector<double> rounded_to_int8(std::vector<double> row) {
     value = std::clamp(code, -127.0F, 127.0F) * step;
   }
   return row;
+}
+
+void round_groups_to_int8(std::span<double> row) {
+  for (size_t first = 0; first < row.size(); first += kActivationGroup) {
+    const auto group = row.subspan(first, std::min<size_t>(kActivationGroup, row.size() - first));
+    const float largest = largest_of(group);
+    if (largest == 0) continue;
+    for (double& value : group) value = std::nearbyint(value * 127 / largest) * largest / 127;
+  }
+}
+
+void modulate(std::span<double> row, const Modulation& modulation) {
+  const Moments moments(row);
+  const double factor = 1 / std::sqrt(moments.variance + modulation.eps);
+  for (int64_t k = 0; k < std::ssize(row); ++k) {
+    row[k] = (row[k] - moments.mean) * factor * (1 + get(modulation.scale, 0, k)) +
+             get(modulation.shift, 0, k);
+  }
+}
+
+std::vector<double> rotated(const std::vector<double>& row, size_t run) {
+  std::vector<double> result(row.size());
+  for (size_t k = 0; k < row.size(); ++k) {
+    for (size_t j = 0; j < run; ++j) {
+      const int sign = std::popcount(k & j) % 2 == 0 ? 1 : -1;
+      result[k] += sign * row[k - k % run + j] / std::sqrt(run);
+    }
+  }
+  return result;
+}
+
+/// A token as the weights see it, but for the rounding that W8A8 implies.
+std::vector<double> input_row(const Linear& op, int64_t m) {
+  std::vector<double> row = get_row(op.x, m);
+  normalize(row, op.norm);
+  if (op.modulation.scale) modulate(row, op.modulation);
+  if (op.rotation > 0) row = rotated(row, op.rotation);
+  if (op.activations == Activations::Int8Groups) round_groups_to_int8(row);
+  return op.activations == Activations::Int8Rows ? rounded_to_int8(row) : row;
 }
 
 }  // namespace
@@ -74,12 +111,22 @@ std::unique_ptr<const Weights> load(const RowSource& source) {
   return std::make_unique<PackedWeights>(std::move(parts));
 }
 
+std::vector<float> weight_row(const Matrix& matrix, int64_t row) {
+  const MatrixSegment& segment = segment_of(matrix, row);
+  UnpackedRow unpacked(segment.layout, matrix.cols());
+  static_cast<const PackedWeights&>(*segment.weights)
+      .source.unpack(row - segment.first_row, unpacked);
+  std::vector<float> weights(matrix.cols());
+  decode_row(segment.layout, unpacked, weights);
+  return weights;
+}
+
 void run(const Linear& op, int threads) {
   const bool any_int8 = std::ranges::any_of(op.weights.data().segments, quantizes_input);
   Rows x;
   Rows x_int8;
   for (int64_t m = 0; m < op.x.rows; ++m) {
-    normalize(x.emplace_back(get_row(op.x, m)), op.norm);
+    x.push_back(input_row(op, m));
     if (any_int8) x_int8.push_back(rounded_to_int8(x.back()));
   }
 

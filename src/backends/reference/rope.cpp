@@ -6,11 +6,11 @@ namespace {
 void turn_heads(const QkNormRope& op, const Tensor& heads, const Norm& norm, int64_t m) {
   const int64_t pairs = op.frequencies.cols;
   const bool adjacent = op.pairing == RopePairing::Adjacent;
-  const auto position = static_cast<float>(index_at(op.positions, m));
   std::vector<double> row = get_row(heads, m);
   normalize(row, norm);
   for (int64_t j = 0; j < pairs; ++j) {
-    const float angle = position * op.frequencies.row<float>(0)[j];
+    const int32_t position = op.positions.row<int32_t>(j * op.positions.rows / pairs)[m];
+    const float angle = static_cast<float>(position) * op.frequencies.row<float>(0)[j];
     const double cos = op.magnitude * std::cos(double{angle});
     const double sin = op.magnitude * std::sin(double{angle});
     for (int64_t head = 0; head < heads.cols; head += 2 * pairs) {

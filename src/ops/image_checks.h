@@ -1,0 +1,17 @@
+// The operand checks of what the image models add to the ops.
+#pragma once
+
+#include "ops/operands.h"
+#include "packdot/ops.h"
+
+namespace packdot {
+
+/// The modulation, the rotation and the kind of activations.
+void check_prologue(Operands& operands, const Linear& op);
+
+void check_operands(Operands& operands, const WeightedSum& op);
+void check_operands(Operands& operands, const GroupNormFactors& op);
+void check_operands(Operands& operands, const Convolution& op);
+void check_operands(Operands& operands, const WideAttention& op);
+
+}  // namespace packdot
