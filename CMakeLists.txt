@@ -2,8 +2,9 @@ cmake_minimum_required(VERSION 3.22)
 project(packdot VERSION 0.1.0 LANGUAGES CXX)
 
 set(PACKDOT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where a GPU is")
-option(PACKDOT_COMMAND "Build the command, which needs CLI11 and the hub" ${PROJECT_IS_TOP_LEVEL})
+option(PACKDOT_COMMAND "Build the command, which needs CLI11, the hub and PNG" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_HUB "Build packdot_hub, which needs libcurl and OpenSSL" ${PROJECT_IS_TOP_LEVEL})
+option(PACKDOT_PNG "Build packdot_png, which needs libpng" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_WERROR "Treat warnings as errors" OFF)
 

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/parallel.h"
 #include "io/gguf_split.h"
+#include "io/input_file.h"
 #include "io/output_file.h"
 #include "io/recipe.h"
 #include "packdot/hub.h"
@@ -40,7 +41,7 @@ void warn_of_requantising(const Checkpoint& source, const Checkpoint& converted)
     const std::string& to = converted.tensors[i].type;
     const auto quantised = [](std::string_view type) {
       const auto formats = all_formats();
-      return type != "f32" && type != "f16" && type != "bf16" &&
+      return !is_float_type(type) &&
              std::ranges::find(formats, type, &FormatInfo::name) != formats.end();
     };
     if (from != to && quantised(from) && quantised(to)) {

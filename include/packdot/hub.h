@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "packdot/image_parts.h"
 #include "packdot/progress.h"
 
 namespace packdot {
@@ -19,5 +20,10 @@ std::filesystem::path locate_model(std::string_view name, const Progress& progre
 
 /// The same for Checkpoint::open_metadata: safetensors weights are not downloaded.
 std::filesystem::path locate_metadata(std::string_view name, const Progress& progress = {});
+
+/// The same for open_image_part. Of a diffusers pipeline only that part is downloaded, and
+/// OWNER/NAME:FILE may also name a safetensors file.
+std::filesystem::path locate_image_part(std::string_view name, ImagePart part,
+                                        const Progress& progress = {});
 
 }  // namespace packdot

@@ -3,6 +3,10 @@ find_package(nlohmann_json 3.10 REQUIRED)
 packdot_layer(io
   SOURCES
     checkpoint.cpp
+    flux/bundle.cpp
+    flux/parts.cpp
+    flux/transformer_names.cpp
+    flux/vae_names.cpp
     gguf_reader.cpp
     gguf_types.cpp
     gguf_writer.cpp
@@ -21,4 +25,9 @@ packdot_layer(io
 
 if(PACKDOT_HUB OR PACKDOT_COMMAND)
   add_subdirectory(hub)
+endif()
+
+if(PACKDOT_PNG OR PACKDOT_COMMAND)
+  find_package(PNG 1.6 REQUIRED)
+  packdot_layer(png SOURCES png.cpp USES packdot_io packdot_text PNG::PNG)
 endif()

@@ -69,7 +69,7 @@ bool is_folder(const std::filesystem::path& path) {
 }  // namespace
 
 Checkpoint Checkpoint::open(const std::filesystem::path& path) {
-  return is_folder(path) ? open_hf_folder(path) : open_gguf(path);
+  return is_folder(path) ? open_hf_folder(path, path) : open_gguf(path);
 }
 
 Metadata Checkpoint::open_metadata(const std::filesystem::path& path) {

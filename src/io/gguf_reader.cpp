@@ -114,8 +114,10 @@ void read_preamble(HeaderReader& reader, std::string_view file) {
 
 Record read_record(HeaderReader& reader) {
   Record record{reader.read<std::string>()};
-  check(!record.name.empty() && record.name.size() <= gguf::kMostNameBytes,
-        "a tensor's name has {} bytes, not 1 to {}", record.name.size(), gguf::kMostNameBytes);
+  const size_t most = gguf::kMostNameBytes +
+                      (record.name.starts_with(kDiffusionPrefix) ? kDiffusionPrefix.size() : 0);
+  check(!record.name.empty() && record.name.size() <= most,
+        "a tensor's name has {} bytes, not 1 to {}", record.name.size(), most);
   about("tensor " + record.name, [&] {
     const auto rank = reader.read<uint32_t>();
     check(rank <= gguf::kMostRank, "its rank is {}, above {}", rank, gguf::kMostRank);

@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "io/input_file.h"
+#include "io/json_fields.h"
 #include "io/json_file.h"
 #include "packdot/rope.h"
 
@@ -15,62 +16,6 @@ namespace packdot {
 namespace {
 
 using Json = nlohmann::json;
-
-/// The fields of a JSON object. One that is null counts as absent, and one with no default is
-/// required.
-class Fields {
- public:
-  explicit Fields(const Json& object) : object_(object) {}
-
-  const Json* find(const char* key) const {
-    const auto field = object_.find(key);
-    return field == object_.end() || field->is_null() ? nullptr : &*field;
-  }
-
-  double positive(const char* key, std::optional<double> fallback = {}) const {
-    const auto value = get(key, fallback, &Json::is_number, "a number");
-    check(value > 0 && value <= std::numeric_limits<float>::max(), "{} cannot be {}", key, value);
-    return value;
-  }
-
-  int64_t count(const char* key, std::optional<int64_t> fallback = {}, int64_t least = 1) const {
-    constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
-    const auto value = get<double>(key, fallback, &Json::is_number, "a number");
-    check(value >= static_cast<double>(least) && value <= kMost && value == std::trunc(value),
-          "{} must be a whole number from {} to {}, not {}", key, least, kMost, value);
-    return static_cast<int64_t>(value);
-  }
-
-  bool flag(const char* key, bool fallback) const {
-    return get<bool>(key, fallback, &Json::is_boolean, "true or false");
-  }
-
-  std::string text(const char* key, const std::optional<std::string>& fallback = {}) const {
-    return get(key, fallback, &Json::is_string, "a string");
-  }
-
-  /// Refuses any value but the one that packdot implements.
-  void expect(const char* key, double only) const {
-    const double value = positive(key, only);
-    check(std::abs(value - only) <= 1e-6 * only, "{} = {} is not supported, only {}", key, value,
-          only);
-  }
-
- private:
-  template <class T>
-  T get(const char* key, const std::optional<T>& fallback, bool (Json::*is_kind)() const,
-        const char* kind) const {
-    const Json* field = find(key);
-    if (field == nullptr) {
-      if (!fallback) fail("{} is missing", key);
-      return *fallback;
-    }
-    check((field->*is_kind)(), "{} must be {}", key, kind);
-    return field->get<T>();
-  }
-
-  const Json& object_;
-};
 
 void set_count(HfConfig& config, const char* key, int64_t value) {
   config.metadata.set(config.architecture + "." + key, static_cast<uint32_t>(value));

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <map>
 
 #include "core/check.h"
 #include "core/memory.h"
@@ -16,8 +15,6 @@ namespace packdot {
 namespace {
 
 namespace fs = std::filesystem;
-
-using StoredTensors = std::map<std::string, StoredTensor>;
 
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
@@ -33,24 +30,6 @@ bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
     b.file->release(b.data.subspan(at, size));
   }
   return same;
-}
-
-StoredTensors read_weights(const fs::path& folder) {
-  std::vector<std::string> files = {kSafetensorsFile};
-  if (!fs::exists(folder / kSafetensorsFile)) {
-    check(fs::exists(folder / kSafetensorsIndex),
-          "{} has neither {} nor {}; PyTorch .bin files are not read", folder.string(),
-          kSafetensorsFile, kSafetensorsIndex);
-    files = safetensors_shards(folder / kSafetensorsIndex);
-  }
-  StoredTensors tensors;
-  for (const std::string& file : files) {
-    for (const StoredTensor& tensor : read_safetensors(folder / file)) {
-      check(tensors.emplace(tensor.name, tensor).second, "{}: duplicate tensor {}",
-            (folder / file).string(), tensor.name);
-    }
-  }
-  return tensors;
 }
 
 /// Interleaves the halves of each head's outputs, which turns RoPE's pairs (j, j + D/2) into
@@ -169,14 +148,14 @@ Metadata with_tokenizer(const fs::path& folder, const HfConfig& config) {
 
 }  // namespace
 
-Checkpoint open_hf_folder(const fs::path& folder) {
+Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_folder) {
   const HfConfig config = read_hf_config(folder);
-  Importer importer(config, read_weights(folder));
+  Importer importer(config, read_safetensors_folder(folder, SafetensorsNames()));
   auto tensors = about(folder.string(), [&] { return std::move(importer).import(); });
   if (!config.rope_freqs.empty()) {
     tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
   }
-  return {with_tokenizer(folder, config), std::move(tensors)};
+  return {with_tokenizer(tokenizer_folder, config), std::move(tensors)};
 }
 
 Metadata read_hf_metadata(const fs::path& folder) {

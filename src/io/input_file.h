@@ -45,6 +45,15 @@ inline int64_t row_count(std::span<const int64_t> shape) {
   return shape.empty() ? 1 : element_count(shape.first(shape.size() - 1));
 }
 
+/// Some converters put this before the names of an image model's tensors, even where that makes
+/// them longer than GGUF allows.
+inline constexpr std::string_view kDiffusionPrefix = "model.diffusion_model.";
+
+/// For the type of a tensor.
+inline bool is_float_type(std::string_view type) {
+  return type == "f32" || type == "f16" || type == "bf16";
+}
+
 /// A tensor where its file has it.
 struct StoredTensor {
   std::string name;

@@ -95,6 +95,24 @@ std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path) {
   return about(path.string(), [&] { return read_tensors(file); });
 }
 
+StoredTensors read_safetensors_folder(const std::filesystem::path& folder,
+                                      const SafetensorsNames& names) {
+  std::vector<std::string> files = {names.file};
+  if (!exists(folder / names.file)) {
+    check(exists(folder / names.index), "{} has neither {} nor {}; PyTorch .bin files are not read",
+          folder.string(), names.file, names.index);
+    files = safetensors_shards(folder / names.index);
+  }
+  StoredTensors tensors;
+  for (const std::string& file : files) {
+    for (const StoredTensor& tensor : read_safetensors(folder / file)) {
+      check(tensors.emplace(tensor.name, tensor).second, "{}: duplicate tensor {}",
+            (folder / file).string(), tensor.name);
+    }
+  }
+  return tensors;
+}
+
 std::vector<std::string> safetensors_shards(const std::filesystem::path& index) {
   Json contents = read_json_file(index);
   const Json& places = contents["weight_map"];

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -8,11 +9,22 @@
 
 namespace packdot {
 
-inline constexpr const char* kSafetensorsFile = "model.safetensors";
-inline constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";
+/// The weights in a folder are one file, or shards with an index. transformers' stem is "model".
+struct SafetensorsNames {
+  explicit SafetensorsNames(const std::string& stem = "model")
+      : file(stem + ".safetensors"), index(file + ".index.json") {}
+
+  std::string file;
+  std::string index;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
 
 /// Maps and checks one file. The tensors come in the order of their data.
 std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path);
+
+StoredTensors read_safetensors_folder(const std::filesystem::path& folder,
+                                      const SafetensorsNames& names);
 
 /// The files that the index of a sharded model names, each once. They lie beside it.
 std::vector<std::string> safetensors_shards(const std::filesystem::path& index);

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/names.h"
+#include "io/flux/parts.h"
 #include "io/gguf_split.h"
 #include "io/hf_config.h"
 #include "io/hub/repository.h"
@@ -93,21 +94,71 @@ fs::path fetch_settings(Repository& repository) {
   return folder;
 }
 
+bool has_weights(const Repository& repository, const SafetensorsNames& names) {
+  return repository.has("config.json") &&
+         (repository.has(names.file) || repository.has(names.index));
+}
+
+/// `folder` is empty or ends in a slash.
+void fetch_weights(Repository& repository, const std::string& folder,
+                   const SafetensorsNames& names) {
+  if (repository.has(folder + names.file)) {
+    repository.fetch(folder + names.file);
+    return;
+  }
+  for (const std::string& shard : safetensors_shards(repository.fetch(folder + names.index))) {
+    repository.fetch(folder + shard);
+  }
+}
+
 fs::path fetch_folder(Repository& repository) {
   fs::path folder = fetch_settings(repository);
-  if (repository.has(kSafetensorsFile)) {
-    repository.fetch(kSafetensorsFile);
-  } else {
-    for (const std::string& shard : safetensors_shards(repository.fetch(kSafetensorsIndex))) {
-      repository.fetch(shard);
-    }
-  }
+  fetch_weights(repository, "", SafetensorsNames());
   return folder;
 }
 
+fs::path fetch_from_pipeline(Repository& repository, ImagePart part) {
+  fs::path root = repository.fetch(flux::kPipelineIndex).parent_path();
+  // An unsupported model is refused before its weights are downloaded.
+  flux::check_pipeline(root);
+  const std::string folder = fmt::format("{}/", flux::folder_of(part));
+  repository.fetch(folder + "config.json");
+  if (part != ImagePart::TextEncoder) {
+    fetch_weights(repository, folder, SafetensorsNames(flux::kDiffusersStem));
+    return root;
+  }
+  for (const char* name : kTokenizerFiles) {
+    const std::string file = fmt::format("{}/{}", flux::kTokenizerFolder, name);
+    if (repository.has(file)) repository.fetch(file);
+  }
+  fetch_weights(repository, folder, SafetensorsNames());
+  return root;
+}
+
+fs::path fetch_model(Repository& repository, std::string_view type);
+
+fs::path fetch_part(Repository& repository, std::string_view type, ImagePart part) {
+  const SafetensorsNames diffusers(flux::kDiffusersStem);
+  fs::path path;
+  if (type.ends_with(".safetensors")) {
+    path = repository.fetch(std::string(type));
+  } else if (type.empty() && repository.has(flux::kPipelineIndex)) {
+    path = fetch_from_pipeline(repository, part);
+  } else if (type.empty() && has_weights(repository, diffusers)) {
+    path = repository.fetch("config.json").parent_path();
+    fetch_weights(repository, "", diffusers);
+  } else {
+    return fetch_model(repository, type);
+  }
+  repository.keep();
+  return path;
+}
+
 fs::path fetch_model(Repository& repository, std::string_view type) {
-  const bool folder = type.empty() && repository.has("config.json") &&
-                      (repository.has(kSafetensorsFile) || repository.has(kSafetensorsIndex));
+  if (type.empty() && repository.has(flux::kPipelineIndex)) {
+    return fetch_part(repository, type, ImagePart::Transformer);
+  }
+  const bool folder = type.empty() && has_weights(repository, SafetensorsNames());
   fs::path path = folder ? fetch_folder(repository) : fetch_gguf(repository, type);
   repository.keep();
   return path;
@@ -124,7 +175,7 @@ fs::path fetch_metadata(Repository& repository, std::string_view type) {
 }
 
 fs::path locate(std::string_view name, const Progress& progress,
-                fs::path (*fetch)(Repository&, std::string_view type)) {
+                const std::function<fs::path(Repository&, std::string_view type)>& fetch) {
   std::error_code error;
   if (fs::exists(name, error)) return name;
   check(!error, "cannot read {}: {}", name, error.message());
@@ -152,6 +203,12 @@ fs::path locate(std::string_view name, const Progress& progress,
 
 fs::path locate_model(std::string_view name, const Progress& progress) {
   return locate(name, progress, fetch_model);
+}
+
+fs::path locate_image_part(std::string_view name, ImagePart part, const Progress& progress) {
+  return locate(name, progress, [&](Repository& repository, std::string_view type) {
+    return fetch_part(repository, type, part);
+  });
 }
 
 fs::path locate_metadata(std::string_view name, const Progress& progress) {

@@ -1,0 +1,28 @@
+// The files of a FLUX.2 klein model.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+#include "packdot/checkpoint.h"
+#include "packdot/format.h"
+
+namespace packdot {
+
+enum class ImagePart : uint8_t {
+  Transformer,  ///< a diffusers folder, a safetensors or GGUF file, or a bundle
+  TextEncoder,  ///< a Qwen3 model, as for Checkpoint::open
+  Vae,          ///< a diffusers folder or a safetensors file
+};
+
+/// Opens a part at its own path, or finds it in the folder of a diffusers pipeline. The tensors of
+/// the transformer and the VAE get the names and the row order of Black Forest Labs' files.
+Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part);
+
+/// As `quantize`, but only the matrices of the transformer's blocks are converted. The small layers
+/// around them stay floats, or become f16.
+Checkpoint quantize_transformer(const Checkpoint& source, std::string_view type,
+                                const QuantizeOptions& options = {});
+
+}  // namespace packdot

@@ -1,0 +1,56 @@
+// The pieces of open_image_part.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "packdot/checkpoint.h"
+#include "packdot/image_parts.h"
+
+namespace packdot::flux {
+
+inline constexpr const char* kPipelineIndex = "model_index.json";
+inline constexpr const char* kManifest = "manifest.json";
+/// What the names of a diffusers model's safetensors files start with.
+inline constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
+inline constexpr const char* kTokenizerFolder = "tokenizer";
+/// Follows the name of a bundle's matrix, for its W8A8 copy.
+inline constexpr const char* kInt8Copy = "_i8";
+
+inline constexpr const char* kFirstGeneration =
+    "this is a FLUX.1 model; only FLUX.2 klein is supported";
+
+/// Settings of a VAE that its tensors do not show.
+inline constexpr std::string_view kNormGroupsKey = "vae.norm_groups";
+inline constexpr std::string_view kLatentEpsKey = "vae.latent_eps";
+
+/// In a pipeline's folder.
+constexpr const char* folder_of(ImagePart part) {
+  return part == ImagePart::Transformer ? "transformer"
+         : part == ImagePart::Vae       ? "vae"
+                                        : "text_encoder";
+}
+
+bool is_pipeline(const std::filesystem::path& path);
+/// Refuses other pipelines than FLUX.2 klein.
+void check_pipeline(const std::filesystem::path& folder);
+/// Whether a folder or a safetensors file is meant for ImagePart::Transformer.
+bool names_transformer(const std::filesystem::path& path);
+/// Of either generation and in either naming.
+bool is_transformer(const Checkpoint& checkpoint);
+
+/// Refuses other models than FLUX.2. What has the right names already stays as it is.
+Checkpoint with_transformer_names(Checkpoint checkpoint);
+/// Keeps the decoder and the statistics of the latent. Attention gets 1×1 convolutions.
+Checkpoint with_vae_names(Checkpoint checkpoint);
+
+Checkpoint open_bundle(const std::filesystem::path& folder);
+
+/// Whether a matrix of the transformer is in one of its blocks.
+inline bool is_in_block(std::string_view name) {
+  return name.starts_with("double_blocks.") || name.starts_with("single_blocks.");
+}
+
+}  // namespace packdot::flux
