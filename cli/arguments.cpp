@@ -14,6 +14,7 @@ namespace {
 /// What --help shows beside an option: the kind of its value and any default.
 struct Describe {
   std::string operator()(const std::vector<int>*) const { return "N,N,..."; }
+  std::string operator()(const std::vector<float>*) const { return "X,X,..."; }
   std::string operator()(const std::vector<std::string>*) const { return "TEXT,TEXT,..."; }
   std::string operator()(const std::string* text) const {
     return text->empty() ? "TEXT" : "TEXT=" + *text;
@@ -76,7 +77,7 @@ void Option::read(std::string_view text, T& target) const {
 }
 
 void Option::assign(std::string_view text) {
-  given_ = true;
+  text_ = text;
   std::visit([&](auto* target) { read(text, *target); }, target_);
 }
 
@@ -113,7 +114,19 @@ void Arguments::parse() {
 
 bool Arguments::given(Option::Target target) const {
   return std::ranges::any_of(
-      options_, [&](const Option& option) { return option.target_ == target && option.given_; });
+      options_, [&](const Option& option) { return option.target_ == target && option.text_; });
+}
+
+std::vector<std::pair<std::string, std::string>> Arguments::texts_given() const {
+  std::vector<std::pair<std::string, std::string>> texts;
+  for (const Option& option : options_) {
+    const size_t dashes = option.names_.find("--");
+    if (!option.text_ || dashes == std::string::npos) continue;
+    std::string name = option.names_.substr(dashes + 2);
+    std::ranges::replace(name, '-', '_');
+    texts.emplace_back(name, *option.text_);
+  }
+  return texts;
 }
 
 void Arguments::dispatch(std::span<const Command> commands) {

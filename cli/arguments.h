@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,7 +38,7 @@ class Option {
   /// Where the value goes; what is there already is the default. A bool makes a flag, and a vector
   /// takes a list separated by commas.
   using Target = std::variant<bool*, int*, int64_t*, uint64_t*, float*, std::string*,
-                              std::vector<int>*, std::vector<std::string>*>;
+                              std::vector<int>*, std::vector<float>*, std::vector<std::string>*>;
 
   Option(std::string_view names, Target target, std::string_view help)
       : names_(names), target_(target), help_(help) {}
@@ -61,7 +62,7 @@ class Option {
   double low_ = -std::numeric_limits<double>::infinity();
   double high_ = std::numeric_limits<double>::infinity();
   bool required_ = false;
-  bool given_ = false;
+  std::optional<std::string> text_;  ///< as it was given
 };
 
 class Arguments {
@@ -76,6 +77,8 @@ class Arguments {
   void parse();
   /// Whether the option with this target was on the command line.
   bool given(Option::Target target) const;
+  /// The options that were, by their long names with underscores for dashes.
+  std::vector<std::pair<std::string, std::string>> texts_given() const;
 
   /// In place of `parse`: runs the command that the first word names.
   void dispatch(std::span<const Command> commands);

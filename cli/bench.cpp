@@ -25,13 +25,14 @@ constexpr Command kBenchmarks[] = {
     {"attention", "Time attention on a KV cache", bench_attention_command},
     {"indexer", "Time the block scores of the FP4 indexer", bench_indexer_command},
     {"sparse", "Time attention to chosen blocks beside dense attention", bench_sparse_command},
+    {"image", "Time a denoising step of FLUX.2 klein, or its VAE", bench_image_command},
     {"memory", "Time the reading of host memory, which bounds decode", bench_memory_command},
 };
 
 std::string json_line(const std::vector<Field>& fields) {
   nlohmann::ordered_json object;
   for (const Field& field : fields) {
-    std::visit([&](const auto& value) { object[std::string(field.key)] = value; }, field.value);
+    std::visit([&](const auto& value) { object[field.key] = value; }, field.value);
   }
   return object.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
 }
@@ -48,7 +49,7 @@ std::string table_line(const std::vector<Field>& fields, bool headings) {
   std::string line;
   for (const Field& field : fields) {
     if (field.heading.empty()) continue;
-    const std::string text = headings ? std::string(field.heading) : cell_text(field);
+    const std::string text = headings ? field.heading : cell_text(field);
     if (std::holds_alternative<std::string>(field.value)) {
       line += fmt::format("{:<{}}  ", text, std::max<size_t>(field.heading.size(), 11));
     } else {

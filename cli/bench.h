@@ -18,6 +18,7 @@ void bench_linear_command(Arguments& arguments);
 void bench_attention_command(Arguments& arguments);
 void bench_indexer_command(Arguments& arguments);
 void bench_sparse_command(Arguments& arguments);
+void bench_image_command(Arguments& arguments);
 void bench_memory_command(Arguments& arguments);
 
 double seconds_of(const std::function<void()>& work);
@@ -35,8 +36,8 @@ Buffer random_activations(const Device& device, DType type, int64_t rows, int64_
 Buffer upload_indices(const Device& device, const std::vector<int32_t>& values, int64_t rows = 1);
 
 struct Field {
-  std::string_view key;      ///< in JSON
-  std::string_view heading;  ///< in the table; if it is empty, only JSON has the field
+  std::string key;      ///< in JSON
+  std::string heading;  ///< in the table; if it is empty, only JSON has the field
   std::variant<std::string, int64_t, double> value;
 };
 

@@ -12,6 +12,7 @@ void inspect_command(Arguments& arguments);
 void tokenize_command(Arguments& arguments);
 void logits_command(Arguments& arguments);
 void eval_command(Arguments& arguments);
+void image_command(Arguments& arguments);
 void devices_command(Arguments& arguments);
 void bench_command(Arguments& arguments);
 void synthesize_command(Arguments& arguments);
@@ -24,6 +25,7 @@ inline constexpr Command kCommands[] = {
     {"tokenize", "Print the token ids of a text or a chat", tokenize_command},
     {"logits", "Write the logits of some token ids to a .npy file", logits_command},
     {"eval", "Measure perplexity on a text, or the distance from another model", eval_command},
+    {"image", "Make a picture from a prompt", image_command},
     {"devices", "List the back ends, devices and SIMD targets", devices_command},
     {"bench", "Measure speed", bench_command},
     {"synthesize", "Write a model with random weights, for benchmarks", synthesize_command},

@@ -114,7 +114,7 @@ void inspect_command(Arguments& arguments) {
   arguments.parse();
 
   const std::string path = locate_model(model, show_progress("downloading"));
-  const Checkpoint checkpoint = Checkpoint::open(path);
+  const Checkpoint checkpoint = open_path(path);
   Tally total;
   for (const CheckpointTensor& tensor : checkpoint.tensors) total.add(tensor);
   (json ? print_json : print_text)(path, checkpoint, total);

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/parallel.h"
+#include "io/flux/parts.h"
 #include "io/gguf_split.h"
 #include "io/input_file.h"
 #include "io/output_file.h"
@@ -30,15 +31,20 @@ bool belongs_to(const fs::path& file, const fs::path& model) {
     }
   }
   for (const fs::path& entry : fs::directory_iterator(model, missing)) {
-    if (entry.extension() != ".gguf" && is(entry)) return true;
+    const fs::path ending = entry.extension();
+    if (ending != ".gguf" && ending != ".png" && is(entry)) return true;
+    if (flux::is_pipeline(model) && fs::is_directory(entry, missing) && belongs_to(file, entry))
+      return true;
   }
   return is(model);
 }
 
 void warn_of_requantising(const Checkpoint& source, const Checkpoint& converted) {
-  for (size_t i = 0; i < source.tensors.size(); ++i) {
-    const std::string& from = source.tensors[i].type;
-    const std::string& to = converted.tensors[i].type;
+  for (const CheckpointTensor& tensor : converted.tensors) {
+    const CheckpointTensor* stored = source.find(tensor.name);
+    if (stored == nullptr) continue;
+    const std::string& from = stored->type;
+    const std::string& to = tensor.type;
     const auto quantised = [](std::string_view type) {
       const auto formats = all_formats();
       return !is_float_type(type) &&
@@ -63,15 +69,22 @@ void add_threads(Arguments& arguments, int& threads) {
   arguments.add("-t,--threads", &threads, "CPU threads (default: every core)").range(0, 1024);
 }
 
+Checkpoint open_path(const fs::path& path) {
+  if (flux::names_transformer(path)) return open_image_part(path, ImagePart::Transformer);
+  return Checkpoint::open(path);
+}
+
 Checkpoint open_checkpoint(const std::string& name) {
-  return Checkpoint::open(locate_model(name, show_progress("downloading")));
+  return open_path(locate_model(name, show_progress("downloading")));
 }
 
 Checkpoint open_checkpoint(const std::string& name, const std::string& type, int threads) {
   // A mistyped type is refused before a long download.
   static_cast<void>(Recipe(type));
   const Checkpoint source = open_checkpoint(name);
-  Checkpoint converted = quantize(source, type, {.threads = threads});
+  const QuantizeOptions options = {.threads = threads};
+  Checkpoint converted = flux::is_transformer(source) ? quantize_transformer(source, type, options)
+                                                      : quantize(source, type, options);
   warn_of_requantising(source, converted);
   return converted;
 }

@@ -2,6 +2,7 @@
 // holds their values after Arguments::parse.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,9 @@ namespace packdot::cli {
 void add_model(Arguments& arguments, std::string& name);
 void add_threads(Arguments& arguments, int& threads);
 
-/// Opens a GGUF file, a Hugging Face folder or a hub name, downloading what is missing.
+/// A language model, or the transformer of an image model.
+Checkpoint open_path(const std::filesystem::path& path);
+/// Takes a hub name too, and downloads what is missing.
 Checkpoint open_checkpoint(const std::string& name);
 /// The same, converted to `type` as it is read.
 Checkpoint open_checkpoint(const std::string& name, const std::string& type, int threads);

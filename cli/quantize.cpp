@@ -1,5 +1,6 @@
 #include "commands.h"
 #include "core/check.h"
+#include "io/flux/parts.h"
 #include "io/recipe.h"
 #include "io/tokenizer_keys.h"
 #include "options.h"
@@ -33,6 +34,7 @@ void quantize_command(Arguments& arguments) {
   check_output(output, model);
   const Checkpoint checkpoint = open_checkpoint(model, type, threads);
   checkpoint.save(output, show_progress("writing"));
+  if (flux::is_transformer(checkpoint)) return;
   if (checkpoint.metadata.text(tokenizer_keys::kModel).value_or("none") == "none") {
     report(fmt::format("warning: the file has no tokenizer: {}",
                        checkpoint.metadata.text(tokenizer_keys::kRefusal)

@@ -1,7 +1,6 @@
 // Models with real shapes and random weights, for benchmarks.
 #include <algorithm>
 #include <array>
-#include <random>
 
 #include "commands.h"
 #include "core/check.h"
@@ -9,6 +8,7 @@
 #include "io/recipe.h"
 #include "io/tokenizer_keys.h"
 #include "options.h"
+#include "random_weights.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -79,21 +79,6 @@ std::vector<CheckpointTensor> tensors_of(const Shape& shape) {
   return tensors;
 }
 
-/// Weights of a norm, from 0.5 to 1.5.
-PackedMatrix random_gains(int64_t count, uint64_t seed) {
-  std::mt19937_64 random(seed);
-  std::vector<float> gains(count);
-  for (float& gain : gains) gain = 0.5F + static_cast<float>(random() >> 40) * 0x1p-24F;
-  return quantize(gains, 1, count, Format::F32);
-}
-
-/// FNV-1a: unlike std::hash, it gives the same file with every compiler.
-uint64_t seed_of(std::string_view name) {
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const unsigned char letter : name) hash = (hash ^ letter) * 0x100000001B3;
-  return hash;
-}
-
 }  // namespace
 
 void synthesize_command(Arguments& arguments) {
@@ -116,9 +101,7 @@ void synthesize_command(Arguments& arguments) {
   if (layers > 0) shape.layers = layers;
 
   const auto produce = [&](const CheckpointTensor& tensor, Format format) {
-    const uint64_t seed = seed_of(tensor.name);
-    if (tensor.shape.size() == 1) return random_gains(tensor.shape[0], seed);
-    return random_matrix(format, tensor.shape[0], tensor.shape[1], seed, {.threads = threads});
+    return random_tensor(tensor, format, threads);
   };
   Recipe(type)
       .apply({metadata_of(shape), tensors_of(shape)}, produce)

@@ -20,6 +20,11 @@ bool line_open = false;
 /// A failure to write to stderr is nothing to stop for, and fmt::print would throw.
 void write_error_stream(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
+void draw(const std::string& line, bool terminal, bool finished) {
+  line_open = terminal && !finished;
+  write_error_stream((terminal ? "\r" : "") + line + (line_open ? "" : "\n"));
+}
+
 }  // namespace
 
 std::string printable(std::string_view text) {
@@ -63,8 +68,22 @@ Progress show_progress(std::string verb) {
     last = Clock::now();
     const std::string line = fmt::format("{} {}: {}% of {}", verb, printable(file),
                                          finished ? 100 : done * 100 / total, readable_size(total));
-    line_open = terminal && !finished;
-    write_error_stream((terminal ? "\r" : "") + line + (line_open ? "" : "\n"));
+    draw(line, terminal, finished);
+  };
+}
+
+std::function<void(int done, int steps)> show_steps() {
+  constexpr int kBarWidth = 32;
+  const bool terminal = isatty(STDERR_FILENO) != 0;
+  return [=, start = Clock::now()](int done, int steps) mutable {
+    if (done == 0) start = Clock::now();
+    if (done == 0 && !terminal) return;
+    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const std::string bar =
+        fmt::format("[{:.<{}}] ", std::string(done * kBarWidth / steps, '#'), kBarWidth);
+    draw(fmt::format("denoising: {}step {} of {}, {:.1f} s", terminal ? bar : "", done, steps,
+                     seconds),
+         terminal, done == steps);
   };
 }
 

@@ -58,11 +58,6 @@ Format with_blocks_of_32(Format format) {
   }
 }
 
-Format fitted(Format format, int64_t cols) {
-  if (cols % format_info(format).block_elements == 0) return format;
-  return cols % 32 == 0 ? with_blocks_of_32(format) : Format::F16;
-}
-
 /// llama.cpp's label for a file that is mostly of one format.
 std::optional<uint32_t> file_type(Format format, bool mixed) {
   switch (format) {
@@ -93,6 +88,11 @@ std::optional<uint32_t> file_type(Format format, bool mixed) {
 
 }  // namespace
 
+Format fitted_format(Format format, int64_t cols) {
+  if (cols % format_info(format).block_elements == 0) return format;
+  return cols % 32 == 0 ? with_blocks_of_32(format) : Format::F16;
+}
+
 Recipe::Recipe(std::string_view type) : mixed_(lower_case(type) == "q4_k_m") {
   try {
     if (!mixed_) format_ = parse_format(type);
@@ -112,7 +112,7 @@ Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce, int 
   for (const CheckpointTensor& tensor : source.tensors) {
     const Format wanted = mixed_ ? mix.format_of(tensor.name) : format_;
     const Format format =
-        tensor.shape.size() < 2 ? Format::F32 : fitted(wanted, tensor.shape.back());
+        tensor.shape.size() < 2 ? Format::F32 : fitted_format(wanted, tensor.shape.back());
     const uint64_t nbytes = about("tensor " + tensor.name, [&] {
       const PackedSizes sizes = packed_sizes({.format = format,
                                               .rows = row_count(tensor.shape),

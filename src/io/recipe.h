@@ -8,6 +8,9 @@
 
 namespace packdot {
 
+/// `format`, or a similar one if rows of `cols` are not whole blocks of it.
+Format fitted_format(Format format, int64_t cols);
+
 /// What a type's name says about the format of each tensor in a model.
 class Recipe {
  public:

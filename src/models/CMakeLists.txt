@@ -1,9 +1,25 @@
 packdot_layer(models
   SOURCES
     decoder.cpp
+    decoder_layer.cpp
     decoder_settings.cpp
     decoder_weights.cpp
     evaluation.cpp
+    flux/checks.cpp
+    flux/denoiser.cpp
+    flux/linear_type.cpp
+    flux/pipeline.cpp
+    flux/plan.cpp
+    flux/sampling.cpp
+    flux/schedule.cpp
+    flux/shapes.cpp
+    flux/text_cache.cpp
+    flux/text_encoder.cpp
+    flux/transformer.cpp
+    flux/vae.cpp
+    flux/vae_ops.cpp
+    flux/weights.cpp
     generate.cpp
     language_model.cpp
+    tensor_index.cpp
   USES packdot_io packdot_runtime packdot_text)

@@ -28,17 +28,6 @@ PassSize capacity_for(const ModelOptions& options, int vocabulary) {
 /// a step gets no more of the table than the first of these widths that its sequences fit.
 constexpr std::array<int64_t, 2> kStepPages = {64, 256};
 
-/// The first rows of an F32 buffer, or of as many narrower elements.
-Tensor view(const Tensor& buffer, int64_t rows, DType type = DType::F32) {
-  return {buffer.memory, type, rows, buffer.cols};
-}
-
-/// Makes `op` add to its output.
-Linear added(Linear op) {
-  op.residual = op.y;
-  return op;
-}
-
 template <class T>
 std::span<T> download_more(const Device& device, const Tensor& from, std::vector<T>& out) {
   const size_t count = from.rows * from.cols;
@@ -132,6 +121,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
       weights_(load_decoder_weights(checkpoint, settings, device)),
       pool_(std::make_shared<PagePool>(device, pool_shape(settings, options), options.kv)),
       host_indices_(Indices(*this, capacity_).size),
+      feed_forward_(device, settings, weights_, capacity_.tokens),
       programs_(device) {
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
@@ -143,11 +133,6 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   qkv_ = floats(tokens, settings.q_width() + 2 * settings.kv_width());
   plan_selection(options.kv);
   attended_ = floats(tokens, settings.q_width());
-  const auto fused = [](const DecoderLayer& layer) { return layer.gate_up.weights.uniform(); };
-  if (!std::ranges::all_of(weights_.layers, fused)) {
-    gate_up_ = floats(tokens, int64_t{2} * settings.ffn_width);
-  }
-  hidden_ = floats(tokens, settings.ffn_width);
   picked_residual_ = floats(predictions, settings.width);
   picked_attended_ = floats(predictions, settings.q_width());
   logits_ = floats(predictions, settings.vocabulary);
@@ -303,10 +288,6 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
 }
 
-Linear Decoder::project(const Projection& projection, const Tensor& x, const Tensor& y) const {
-  return {x, projection.weights, y, {projection.norm, settings_.norm_eps}, projection.bias};
-}
-
 void Decoder::plan_selection(const KvOptions& options) {
   const Shortlist& shortlist = options.shortlist;
   int64_t chosen = options.sparse;
@@ -356,21 +337,6 @@ void Decoder::add_selection(const Indices& indices, int layer, Attention& attent
   ops.emplace_back(top);
 }
 
-void Decoder::add_feed_forward(const DecoderLayer& layer, const Tensor& x,
-                               std::vector<Op>& ops) const {
-  const Tensor hidden = view(hidden_, x.rows, layer.down.weights.preferred_input());
-  if (layer.gate_up.weights.uniform()) {
-    Linear fused = project(layer.gate_up, x, hidden);
-    fused.swiglu = true;
-    ops.emplace_back(std::move(fused));
-  } else {
-    const Tensor gate_up = view(gate_up_, x.rows);
-    ops.emplace_back(project(layer.gate_up, x, gate_up));
-    ops.emplace_back(SwiGlu{gate_up, hidden});
-  }
-  ops.emplace_back(added(project(layer.down, hidden, x)));
-}
-
 std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   const DecoderSettings& s = settings_;
   const int64_t tokens = plan.rows.tokens;
@@ -391,15 +357,8 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
     const KvPages cache = pool_->exact(i);
     const PackedPages packed = pool_->packed(i);
     const bool last = i + 1 == s.layers;
-    ops.emplace_back(project(layer.qkv, x, qkv));
-    const DecodeStep step = {{.q = q,
-                              .k = k,
-                              .positions = indices.positions,
-                              .frequencies = weights_.rope_frequencies,
-                              .magnitude = weights_.rope_magnitude,
-                              .pairing = s.pairing,
-                              .q_norm = {layer.q_norm, s.norm_eps},
-                              .k_norm = {layer.k_norm, s.norm_eps}},
+    ops.emplace_back(project(s, layer.qkv, x, qkv));
+    const DecodeStep step = {rope_of(s, weights_, layer, q, k, indices.positions),
                              {k, v, indices.slots, cache}};
     if (!plan.step) ops.insert(ops.end(), {step.rope, step.append});
     if (plan.fills) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
@@ -430,12 +389,12 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
       x = pick(x, picked_residual_);
       attended = pick(attended, picked_attended_);
     }
-    ops.emplace_back(added(project(layer.output, attended, x)));
-    add_feed_forward(layer, x, ops);
+    ops.emplace_back(added(project(s, layer.output, attended, x)));
+    feed_forward_.add(s, layer, x, ops);
   }
 
   const Tensor logits = view(logits_, predictions);
-  ops.emplace_back(project(weights_.head, x.slice_rows(0, predictions), logits));
+  ops.emplace_back(project(s, weights_.head, x.slice_rows(0, predictions), logits));
   if (plan.greedy) ops.emplace_back(Argmax{logits, choices_.tensor().slice_cols(0, predictions)});
   return ops;
 }

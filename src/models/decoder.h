@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/decoder_weights.h"
+#include "models/decoder_layer.h"
 #include "packdot/sampler.h"
 #include "runtime/page_pool.h"
 #include "runtime/program_cache.h"
@@ -73,7 +73,6 @@ class Decoder {
   int64_t launch(std::span<const Piece> pieces, bool greedy);
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
   std::vector<Op> ops_for(const Plan& plan) const;
-  Linear project(const Projection& projection, const Tensor& x, const Tensor& y) const;
   /// Prepares for a shortlist or a sparse cache, if it can leave anything out.
   void plan_selection(const KvOptions& options);
   /// Adds the ops that choose the blocks for `attention`, and makes it use them.
@@ -81,7 +80,6 @@ class Decoder {
                      std::vector<Op>& ops) const;
   /// Pages in the blocks that are chosen: a shortlist chooses single pages.
   int block_pages() const { return pool_->indexes() ? kBlockPages : 1; }
-  void add_feed_forward(const DecoderLayer& layer, const Tensor& x, std::vector<Op>& ops) const;
 
   Device device_;
   DecoderSettings settings_;
@@ -100,8 +98,7 @@ class Decoder {
   Buffer query_codes_;  ///< these two only if an index chooses them
   Buffer query_scales_;
   Buffer attended_;
-  Buffer gate_up_;  ///< only if some layer cannot fuse its SwiGLU
-  Buffer hidden_;
+  FeedForward feed_forward_;
   Buffer picked_residual_;
   Buffer picked_attended_;
   Buffer logits_;

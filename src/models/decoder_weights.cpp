@@ -1,24 +1,14 @@
 #include "models/decoder_weights.h"
 
-#include <algorithm>
-#include <cmath>
 #include <string>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "core/check.h"
 #include "io/input_file.h"
+#include "models/tensor_index.h"
+#include "runtime/transfer.h"
 
 namespace packdot {
 namespace {
-
-using Shape = std::vector<int64_t>;
-
-std::string to_text(const Shape& shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
-  return "[" + text + "]";
-}
 
 /// One of the matrices that a Projection stacks.
 struct Part {
@@ -31,9 +21,7 @@ struct Part {
 class Loader {
  public:
   Loader(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device* device)
-      : checkpoint_(checkpoint), settings_(settings), device_(device) {
-    for (const CheckpointTensor& tensor : checkpoint.tensors) by_name_[tensor.name] = &tensor;
-  }
+      : index_(checkpoint), settings_(settings), device_(device) {}
 
   DecoderWeights walk() {
     const DecoderSettings& s = settings_;
@@ -42,15 +30,12 @@ class Loader {
     weights.embedding = matrix("", {{"token_embd", s.vocabulary}}, s.width);
     for (int i = 0; i < s.layers; ++i) weights.layers.push_back(layer(fmt::format("blk.{}.", i)));
     weights.head = {.norm = vector("output_norm.weight", s.width),
-                    .weights = by_name_.contains("output.weight")
+                    .weights = index_.has("output.weight")
                                    ? matrix("", {{"output", s.vocabulary}}, s.width)
                                    : weights.embedding,
                     .bias = bias("", {{"output", s.vocabulary}})};
     weights.nbytes = nbytes_;
-    for (const CheckpointTensor& tensor : checkpoint_.tensors) {
-      check(used_.contains(tensor.name), "tensor {} has no place in a {} model of {} layers",
-            tensor.name, s.architecture, s.layers);
-    }
+    index_.expect_no_others(fmt::format("a {} model of {} layers", s.architecture, s.layers));
     return weights;
   }
 
@@ -77,26 +62,12 @@ class Loader {
 
   void load_rope(DecoderWeights& weights) {
     RopeSettings rope = settings_.rope;
-    if (by_name_.contains("rope_freqs.weight")) {
-      rope.divisors = floats("rope_freqs.weight", settings_.head_size / 2);
+    if (index_.has("rope_freqs.weight")) {
+      rope.divisors = index_.floats("rope_freqs.weight", settings_.head_size / 2);
     }
     const RopeTable table = rope_table(rope);
     weights.rope_frequencies = upload(table.frequencies);
     weights.rope_magnitude = table.magnitude;
-  }
-
-  const CheckpointTensor& take(const std::string& name, const Shape& shape) {
-    const auto found = by_name_.find(name);
-    check(found != by_name_.end(), "the model has no tensor {}", name);
-    const CheckpointTensor& tensor = *found->second;
-    check(tensor.shape == shape, "tensor {} must be {}, not {}", name, to_text(shape),
-          to_text(tensor.shape));
-    const auto formats = all_formats();
-    if (std::ranges::find(formats, tensor.type, &FormatInfo::name) == formats.end()) {
-      tensor.read();  // throws, naming the type
-    }
-    used_.insert(name);
-    return tensor;
   }
 
   /// The parts are released as soon as they are repacked, and mapped pages with them.
@@ -104,10 +75,8 @@ class Loader {
     std::vector<PackedMatrix> packed;
     std::string names;
     for (const auto& [name, rows] : parts) {
-      const std::string stem = block + std::string(name);
-      const CheckpointTensor& tensor = take(stem + ".weight", {rows, cols});
-      // Reading applies the first. The second only serves engines that round activations to FP4.
-      used_.insert({stem + ".scale", stem + ".input_scale"});
+      const CheckpointTensor& tensor =
+          index_.take(fmt::format("{}{}.weight", block, name), {rows, cols});
       names += (names.empty() ? "" : ", ") + tensor.name;
       if (device_ != nullptr) packed.push_back(tensor.read());
     }
@@ -123,45 +92,38 @@ class Loader {
     bool any = false;
     for (const auto& [name, rows] : parts) {
       const std::string suffix = std::string(name) + ".bias";
-      const bool present = by_name_.contains(block + suffix) ||
-                           (!block.empty() && by_name_.contains("blk.0." + suffix));
-      const auto values = present ? floats(block + suffix, rows) : std::vector<float>(rows);
+      const bool present =
+          index_.has(block + suffix) || (!block.empty() && index_.has("blk.0." + suffix));
+      const auto values = present ? index_.floats(block + suffix, rows) : std::vector<float>(rows);
       stacked.insert(stacked.end(), values.begin(), values.end());
       any |= present;
     }
     return any ? upload(stacked) : Buffer{};
   }
 
-  Buffer vector(const std::string& name, int64_t size) { return upload(floats(name, size)); }
+  Buffer vector(const std::string& name, int64_t size) { return upload(index_.floats(name, size)); }
 
-  std::vector<float> floats(const std::string& name, int64_t size) {
-    std::vector<float> values = dequantize(take(name, {size}).read());
-    check(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
-          "tensor {} holds a value that is not finite", name);
-    return values;
-  }
-
-  Buffer upload(std::span<const float> values) {
+  Buffer upload(const std::vector<float>& values) {
     if (device_ == nullptr) return {};
-    Buffer buffer = device_->allocate(DType::F32, 1, std::ssize(values));
-    device_->upload(buffer, std::as_bytes(values));
-    nbytes_ += values.size_bytes();
-    return buffer;
+    nbytes_ += values.size() * sizeof(float);
+    return to_device(*device_, values);
   }
 
-  const Checkpoint& checkpoint_;
+  TensorIndex index_;
   const DecoderSettings& settings_;
   const Device* device_;
-  std::unordered_map<std::string_view, const CheckpointTensor*> by_name_;
-  std::unordered_set<std::string> used_;
   size_t nbytes_ = 0;
 };
 
 }  // namespace
 
+void check_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings) {
+  Loader(checkpoint, settings, nullptr).walk();
+}
+
 DecoderWeights load_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings,
                                     const Device& device) {
-  Loader(checkpoint, settings, nullptr).walk();
+  check_decoder_weights(checkpoint, settings);
   return Loader(checkpoint, settings, &device).walk();
 }
 

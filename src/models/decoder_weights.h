@@ -33,7 +33,9 @@ struct DecoderWeights {
   size_t nbytes = 0;
 };
 
-/// Checks the name, shape and type of every tensor before it reads any.
+/// The name, shape and type of every tensor.
+void check_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings);
+/// Checks them before it reads any matrix.
 DecoderWeights load_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings,
                                     const Device& device);
 

@@ -1,0 +1,91 @@
+#include "bench.h"
+#include "image_options.h"
+#include "models/flux/checks.h"
+#include "models/flux/shapes.h"
+#include "models/flux/vae.h"
+#include "packdot/image_pipeline.h"
+#include "random_weights.h"
+
+namespace packdot::cli {
+namespace {
+
+/// As in the published files.
+Checkpoint in_bf16(std::vector<CheckpointTensor> tensors, int threads) {
+  for (CheckpointTensor& tensor : tensors) {
+    tensor.type = tensor.shape.size() == 1 ? "f32" : "bf16";
+    tensor.read = [tensor, threads] { return random_tensor(tensor, Format::BF16, threads); };
+  }
+  return {.tensors = std::move(tensors)};
+}
+
+/// A multiply-add counts as 2. The small layers around the blocks are left out.
+double operations_of(const DenoiserConfig& config, double tokens) {
+  const double width = config.width;
+  const double block =
+      2 * tokens * width * (4 * width + 3.0 * config.mlp_width) + 4 * tokens * tokens * width;
+  return block * (config.double_blocks + config.single_blocks);
+}
+
+std::vector<Field> time_step(const DenoiserArguments& shared, const DenoiserConfig& config,
+                             const Device& device, LatentGrid grid, int repetitions) {
+  Denoiser denoiser(in_bf16(flux::transformer_tensors(config), shared.device.threads), device,
+                    shared.options());
+  Text text = {.key = "random"};
+  text.context = [&] { return seeded_noise(1, int64_t{text.tokens} * config.context_width); };
+  DenoiseOptions options = {.steps = 1, .profile = shared.profile()};
+  // A GPU needs a run to reach its clock. A step on a CPU is long, and its first is like the rest.
+  if (!runs_on_host(device)) denoiser.denoise(text, grid, options);
+  options.steps = repetitions;
+  options.progress = [](int, int) {};  // so that each step is waited for
+  const DenoiseReport report = denoiser.denoise(text, grid, options).report;
+
+  const double operations = operations_of(config, static_cast<double>(text.tokens + grid.tokens()));
+  std::vector<Field> fields = {
+      {"type", "type", shared.type.empty() ? "w8a8" : shared.type},
+      {"weight_gigabytes", "weights GB", 1e-9 * static_cast<double>(denoiser.weight_bytes())},
+      {"microseconds", "microseconds", 1e3 * report.median_step},
+      {"tflops", "TFLOPS", 1e-9 * operations / report.median_step}};
+  for (const auto& [phase, time] : report.phases)
+    fields.push_back({phase, phase, 1e3 * time / repetitions});
+  return fields;
+}
+
+std::vector<Field> time_vae(const DenoiserArguments& shared, const Device& device, LatentGrid grid,
+                            int repetitions) {
+  const flux::VaeConfig config;
+  const flux::Vae vae(in_bf16(flux::vae_tensors(config), shared.device.threads), config, device,
+                      ImageOptions().vae_tile);
+  const std::vector<float> latent = seeded_noise(1, grid.tokens() * 4 * config.latent_channels);
+  const double seconds =
+      median_of(repetitions, [&] { return seconds_of([&] { vae.decode(latent, grid); }); });
+  return {{"microseconds", "microseconds", 1e6 * seconds}};
+}
+
+}  // namespace
+
+void bench_image_command(Arguments& arguments) {
+  DenoiserConfig config;
+  bool vae = false;
+  int repetitions = 3;
+  const DenoiserArguments shared(arguments);
+  arguments.add("--vae", &vae, "Time the VAE's decoder in place of a step");
+  arguments.add("--double-blocks", &config.double_blocks, "Double blocks in the model")
+      .range(1, 100);
+  arguments.add("--single-blocks", &config.single_blocks, "Single blocks in the model")
+      .range(0, 100);
+  arguments.add("-r,--repetitions", &repetitions, "Runs to take the median of")
+      .range(1, flux::kMostSteps);
+  Results results(arguments);
+  arguments.parse();
+
+  const PictureSize size = shared.picture_size();
+  const LatentGrid grid = {size.height / flux::kTokenPixels, size.width / flux::kTokenPixels};
+  const Device device = shared.open_device();
+  std::vector<Field> fields = vae ? time_vae(shared, device, grid, repetitions)
+                                  : time_step(shared, config, device, grid, repetitions);
+  fields.insert(fields.begin(),
+                {{"device", "device", device.info().name}, {"size", "size", shared.size}});
+  results.print(fields);
+}
+
+}  // namespace packdot::cli

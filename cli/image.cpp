@@ -1,0 +1,233 @@
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "core/digest.h"
+#include "core/stopwatch.h"
+#include "image_options.h"
+#include "image_report.h"
+#include "image_steps.h"
+#include "io/flux/parts.h"
+#include "io/input_file.h"
+#include "io/npy.h"
+#include "models/flux/checks.h"
+#include "models/flux/plan.h"
+#include "models/flux/shapes.h"
+#include "packdot/hub.h"
+#include "packdot/image_pipeline.h"
+#include "terminal.h"
+#include "text_file.h"
+
+namespace packdot::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Drops the batch of one that PyTorch puts first.
+NpyArray read_array(const std::string& path, size_t rank, std::string_view wanted) {
+  NpyArray array = read_npy(path);
+  if (array.shape.size() == rank + 1 && array.shape[0] == 1) array.shape.erase(array.shape.begin());
+  check(array.shape.size() == rank && !array.values.empty(), "{} must be {}, not [{}]", path,
+        wanted, fmt::join(array.shape, ", "));
+  return array;
+}
+
+class ImageCommand {
+ public:
+  explicit ImageCommand(Arguments& arguments)
+      : arguments_(arguments), shared_(arguments), steps_(arguments) {
+    arguments.add("MODEL", &model_,
+                  "A diffusers folder or hub name; or the transformer alone, as a folder, a "
+                  "safetensors or GGUF file or a bundle");
+    arguments.add("--vae", &vae_, "The VAE, if it is not MODEL's");
+    arguments.add("--text-encoder", &text_encoder_, "The Qwen3 text encoder, if it is not MODEL's");
+    arguments.add("-p,--prompt", &prompt_, "What to picture");
+    arguments.add("-f,--file", &prompt_file_, "A file that holds the prompt; -: standard input");
+    arguments.add("--context", &context_,
+                  "A .npy file [tokens, width] in place of the text encoder");
+    arguments.add("--noise", &noise_,
+                  "A .npy file [128, height / 16, width / 16] in place of the seed");
+    arguments.add("-o,--output", &output_, "The PNG file to write");
+    arguments.add("--latent", &latent_, "A .npy file to write the latent to: f32 [tokens, 128]");
+    arguments.add("--text-type", &options_.text_type,
+                  "The text encoder's type (default: follows --type)");
+    arguments.add("--text-layers", &options_.text_layers, "The layers after which it is read")
+        .range(1);
+    arguments
+        .add("--text-tokens", &options_.text_tokens, "The prompt is cut or padded to this many")
+        .range(1);
+    arguments.add("--text-cache", &text_cache_, "A folder that keeps the projections of prompts");
+    arguments.add("--text-projection", &projection_,
+                  "A raw f32 file that holds this prompt's projection");
+    arguments.add("--vae-tile", &options_.vae_tile,
+                  "Larger pictures than this square are decoded in tiles");
+    arguments.add("--stop-after", &stop_.name,
+                  "Print statistics at input_projection, double_blocks, double_block_I[_attn] or "
+                  "single_block_I[_attn]");
+    arguments.add("--text-values", &stop_.text_values, "Values of the text rows to take there")
+        .range(0);
+    arguments.add("--image-values", &image_values_, "The same for the image (default: all)")
+        .range(0);
+    arguments.add("--json", &json_, "Print the times, or the statistics, as JSON");
+  }
+
+  void run() {
+    arguments_.parse();
+    DenoiseOptions denoise = steps_.options(arguments_);
+    denoise.profile = shared_.profile();
+    denoise.progress = show_steps();
+    options_.denoiser = shared_.options();
+    options_.denoiser.text_cache = text_cache_;
+    size_ = shared_.picture_size();
+    if (arguments_.given(&image_values_)) stop_.image_values = image_values_;
+    check_usage(denoise.extent);
+    if (!prompt_file_.empty()) prompt_ = read_text_file(prompt_file_);
+
+    const Device device = shared_.open_device();
+    const ImageModel model = open_model();
+    // All that can be refused comes before the weights are loaded.
+    const DenoiserConfig config =
+        about("the transformer", [&] { return flux::transformer_config(model.transformer); });
+    const int token_side = 2 * about("the VAE", [&] { return flux::vae_config(model.vae); }).zoom();
+    if (!noise_.empty()) denoise.noise = read_noise(config, token_side);
+    const LatentGrid grid = {size_.height / token_side, size_.width / token_side};
+    const flux::Plan plan(config, grid, denoise);
+    if (stops()) plan.check_stop(stop_.name);
+    Text text = context_.empty() ? Text() : read_context(config);
+    if (!context_.empty()) options_.text_tokens = text.tokens;
+
+    ImagePipeline pipeline(model, device, options_);
+    if (context_.empty()) text = pipeline.text(prompt_);
+    text.projection = projection_;
+    if (stops())
+      return print_stopped(pipeline.denoiser().inspect(text, grid, stop_, denoise), json_);
+    if (denoise.guidance != 1)
+      denoise.empty = about("--guidance", [&] { return pipeline.text(""); });
+    const Denoised denoised = pipeline.denoiser().denoise(text, grid, denoise);
+    if (!latent_.empty())
+      write_npy(latent_, denoised.latent, {grid.tokens(), config.latent_channels});
+    double decode_milliseconds = 0;
+    if (!output_.empty()) {
+      Stopwatch stopwatch;
+      const Picture picture = pipeline.decode(denoised.latent, grid);
+      decode_milliseconds = stopwatch.lap();
+      write_png(output_, picture, png_texts(denoise));
+    }
+    print_report(denoised.report, denoise.seed, decode_milliseconds, json_);
+  }
+
+ private:
+  bool stops() { return arguments_.given(&stop_.name); }
+
+  void check_usage(Extent extent) {
+    const int prompts = int{arguments_.given(&prompt_)} + int{!prompt_file_.empty()};
+    if (prompts > 1 || (prompts == 0 && context_.empty())) {
+      throw UsageError("give one of --prompt and --file, or --context");
+    }
+    const bool writes = !output_.empty() || !latent_.empty();
+    if (writes == (stops() || extent != Extent::Whole)) {
+      throw UsageError(writes
+                           ? "--stop-after and --only end the run before there is anything to write"
+                           : "--output is required");
+    }
+    for (const std::string& output : {output_, latent_}) {
+      if (output.empty()) continue;
+      for (const std::string& input :
+           {model_, vae_, text_encoder_, prompt_file_, context_, noise_, projection_}) {
+        check_output(output, input);
+      }
+    }
+  }
+
+  ImageModel open_model() const {
+    const auto locate = [](const std::string& name, ImagePart part) {
+      return locate_image_part(name, part, show_progress("downloading"));
+    };
+    const fs::path path = locate(model_, ImagePart::Transformer);
+    const auto open = [&](const std::string& name, std::string_view option, ImagePart part) {
+      check(!name.empty() || flux::is_pipeline(path), "{} is only the transformer, so {} is needed",
+            model_, option);
+      return open_image_part(locate(name.empty() ? model_ : name, part), part);
+    };
+    ImageModel model = {open_image_part(path, ImagePart::Transformer),
+                        open(vae_, "--vae", ImagePart::Vae)};
+    if (context_.empty() || steps_.guided()) {
+      model.text_encoder = open(text_encoder_, "--text-encoder", ImagePart::TextEncoder);
+    }
+    return model;
+  }
+
+  /// Sets the size too, unless it was given.
+  std::vector<float> read_noise(const DenoiserConfig& config, int token_side) {
+    NpyArray noise = read_array(noise_, 3, "[channels, rows, columns]");
+    const std::vector<int64_t>& shape = noise.shape;
+    if (!arguments_.given(&shared_.size) && shape[1] * shape[2] <= flux::kMostImageTokens) {
+      size_ = {static_cast<int>(shape[2]) * token_side, static_cast<int>(shape[1]) * token_side};
+    }
+    const std::vector<int64_t> wanted = {config.latent_channels, size_.height / token_side,
+                                         size_.width / token_side};
+    check(shape == wanted, "the noise for {}x{} must be [{}], not [{}]", size_.width, size_.height,
+          fmt::join(wanted, ", "), fmt::join(shape, ", "));
+    return std::move(noise.values);
+  }
+
+  Text read_context(const DenoiserConfig& config) const {
+    const NpyArray context = read_array(context_, 2, "[tokens, width]");
+    check(context.shape[1] == config.context_width,
+          "the context in {} has a width of {}, but the model takes {}", context_, context.shape[1],
+          config.context_width);
+    flux::check_values("the context", context.values, std::ssize(context.values));
+    Text text = {.tokens = static_cast<int>(std::min<int64_t>(context.shape[0], INT32_MAX)),
+                 .context = [values = context.values] { return values; },
+                 .key = "context " + Digest().add(std::as_bytes(std::span(context.values))).text()};
+    flux::check_text(text);
+    return text;
+  }
+
+  /// Files appear by their names alone, since pictures get passed on.
+  std::vector<PngText> png_texts(const DenoiseOptions& denoise) {
+    nlohmann::ordered_json settings = {{"size", fmt::format("{}x{}", size_.width, size_.height)}};
+    const auto name = [&](const char* key, const std::string& path) {
+      if (!path.empty()) settings[key] = (fs::path(path) / "").parent_path().filename().string();
+    };
+    name("model", model_);
+    name("vae", vae_);
+    name("text_encoder", text_encoder_);
+    name("context", context_);
+    name("noise", noise_);
+    name("text_projection", projection_);
+    if (noise_.empty()) settings["seed"] = denoise.seed;
+    settings["steps"] = denoise.times.empty() ? denoise.steps : std::ssize(denoise.times) - 1;
+    for (const auto& [option, text] : arguments_.texts_given()) {
+      constexpr std::string_view kNoSetting[] = {"prompt",     "file",    "output",
+                                                 "latent",     "json",    "threads",
+                                                 "text_cache", "profile", "profile_fine"};
+      if (!settings.contains(option) && std::ranges::count(kNoSetting, option) == 0)
+        settings[option] = text;
+    }
+    std::vector<PngText> texts = {
+        {"Software", "packdot"},
+        {"settings", settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)}};
+    if (!prompt_.empty()) texts.push_back({"prompt", prompt_});
+    return texts;
+  }
+
+  Arguments& arguments_;
+  DenoiserArguments shared_;
+  StepArguments steps_;
+  ImageOptions options_;
+  StopAfter stop_;
+  int64_t image_values_ = 0;
+  PictureSize size_;
+  std::string model_, vae_, text_encoder_;
+  std::string prompt_, prompt_file_, context_, noise_, projection_;
+  std::string output_, latent_, text_cache_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+void image_command(Arguments& arguments) { ImageCommand(arguments).run(); }
+
+}  // namespace packdot::cli

@@ -1,0 +1,72 @@
+// From a prompt to a picture with FLUX.2 klein.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "packdot/denoiser.h"
+#include "packdot/image_parts.h"
+#include "packdot/picture.h"
+
+namespace packdot {
+
+struct ImageModel {
+  Checkpoint transformer;
+  Checkpoint vae;
+  std::optional<Checkpoint> text_encoder;  ///< without it, a caller supplies each Text
+
+  /// From the folder of a diffusers pipeline.
+  static ImageModel open(const std::filesystem::path& folder);
+};
+
+struct ImageOptions {
+  DenoiserOptions denoiser;
+  /// A type for the text encoder, or "bf16" for no quantisation. By default it follows the blocks,
+  /// with Q8_0 for W8A8; a file that is quantised already stays as it is.
+  std::string text_type;
+  /// The context joins the residual stream after this many layers each.
+  std::vector<int> text_layers = {9, 18, 27};
+  int text_tokens = 512;
+  /// The VAE decodes at most this many pixels squared at once, and larger pictures in tiles.
+  int vae_tile = 1024;
+};
+
+struct GeneratedImage {
+  Picture picture;  ///< empty unless the extent is Whole
+  DenoiseReport report;
+  double decode_milliseconds = 0;
+};
+
+class ImagePipeline {
+ public:
+  /// Checks every part before it loads any. The text encoder is loaded when it is first needed.
+  ImagePipeline(const ImageModel& model, const Device& device, const ImageOptions& options = {});
+  ImagePipeline(ImagePipeline&&) noexcept;
+  ImagePipeline& operator=(ImagePipeline&&) noexcept;
+  ~ImagePipeline();
+
+  /// With guidance, `options.empty` defaults to the empty prompt.
+  GeneratedImage generate(std::string_view prompt, PictureSize size,
+                          const DenoiseOptions& options = {});
+  GeneratedImage generate(const Text& text, PictureSize size, const DenoiseOptions& options = {});
+
+  /// The three steps of `generate`. A prompt that has to be cut gets a warning. Spellings of
+  /// control tokens in it stay text.
+  Text text(std::string_view prompt);
+  Denoiser& denoiser();
+  Picture decode(std::span<const float> latent, LatentGrid grid);
+
+  /// Refuses a size that is not a multiple of 16.
+  LatentGrid grid_of(PictureSize size) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace packdot

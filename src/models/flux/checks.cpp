@@ -1,0 +1,65 @@
+#include "models/flux/checks.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+
+namespace packdot::flux {
+
+void check_device(const Device& device) {
+  const Buffer probe = device.allocate(DType::F32, 1, 1);
+  try {
+    device.describe(WeightedSum{probe, probe});
+  } catch (const Error&) {
+    fail("the image models do not run on {}, only on the CPU", device.info().name);
+  }
+}
+
+void check_size(PictureSize size) {
+  const auto [width, height] = size;
+  check(width > 0 && height > 0 && width % kTokenPixels == 0 && height % kTokenPixels == 0,
+        "the size must be positive multiples of {}, not {}x{}", kTokenPixels, width, height);
+  check(int64_t{width / kTokenPixels} * (height / kTokenPixels) <= kMostImageTokens,
+        "{}x{} has more pixels than the limit, which is 4096x4096", width, height);
+}
+
+void check_text(const Text& text) {
+  check(text.tokens >= 1 && text.tokens <= kMostTextTokens,
+        "a text must have 1 to {} tokens, not {}", kMostTextTokens, text.tokens);
+}
+
+void check_grid(LatentGrid grid) {
+  check(grid.rows >= 1 && grid.cols >= 1 && grid.tokens() <= kMostImageTokens,
+        "a latent must have 1 to {} tokens, not {} rows of {}", kMostImageTokens, grid.rows,
+        grid.cols);
+}
+
+void check_values(std::string_view name, std::span<const float> values, int64_t count) {
+  check(std::ssize(values) == count, "{} must have {} values, not {}", name, count, values.size());
+  const int64_t others =
+      std::ranges::count_if(values, [](float value) { return !std::isfinite(value); });
+  check(others == 0, "{} is not finite in {} of its {} values", name, others, count);
+}
+
+Statistics statistics_of(std::span<const float> values) {
+  Statistics result;
+  for (const double value : values) {
+    if (!std::isfinite(value)) continue;
+    result.min = result.finite == 0 ? value : std::min(result.min, value);
+    result.max = result.finite == 0 ? value : std::max(result.max, value);
+    result.mean += value;
+    ++result.finite;
+  }
+  result.non_finite = std::ssize(values) - result.finite;
+  if (result.finite == 0) return result;
+  result.mean /= static_cast<double>(result.finite);
+  double squares = 0;
+  for (const double value : values) {
+    if (std::isfinite(value)) squares += (value - result.mean) * (value - result.mean);
+  }
+  result.deviation = std::sqrt(squares / static_cast<double>(result.finite));
+  return result;
+}
+
+}  // namespace packdot::flux

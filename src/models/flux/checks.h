@@ -1,0 +1,27 @@
+// The limits of the image models, and the checks of what they are given and what they give.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "packdot/denoiser.h"
+#include "packdot/picture.h"
+
+namespace packdot::flux {
+
+/// The side of what a latent token stands for.
+inline constexpr int kTokenPixels = 16;
+inline constexpr int kMostSteps = 1000;
+inline constexpr int64_t kMostImageTokens = 1 << 16;
+inline constexpr int kMostTextTokens = 8192;
+
+/// Refuses a device that has no kernels for the image models, before anything is loaded on it.
+void check_device(const Device& device);
+void check_size(PictureSize size);
+void check_grid(LatentGrid grid);
+void check_text(const Text& text);
+/// They must be finite, and `count` in number.
+void check_values(std::string_view name, std::span<const float> values, int64_t count);
+Statistics statistics_of(std::span<const float> values);
+
+}  // namespace packdot::flux

@@ -1,0 +1,26 @@
+// What the names in LinearTypes mean.
+#pragma once
+
+#include <string>
+
+#include "packdot/denoiser.h"
+
+namespace packdot::flux {
+
+enum class LinearGroup : uint8_t { Double, SingleQkv, SingleMlp, SingleOutput, Conditioning, Ends };
+
+struct LinearType {
+  Format format;
+  Activations activations = Activations::Fastest;
+};
+
+/// Refuses a name that is no type.
+void check_types(const LinearTypes& types);
+
+LinearType linear_type(const LinearTypes& types, LinearGroup group, const CheckpointTensor& stored);
+
+/// The type for `quantize` that ImageOptions::text_type stands for, or nothing to keep the stored.
+std::string text_encoder_type(const std::string& asked, const LinearTypes& types,
+                              bool stored_as_floats);
+
+}  // namespace packdot::flux

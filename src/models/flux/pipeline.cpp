@@ -1,0 +1,119 @@
+#include <fmt/ranges.h>
+
+#include "core/stopwatch.h"
+#include "io/input_file.h"
+#include "models/flux/checks.h"
+#include "models/flux/linear_type.h"
+#include "models/flux/text_encoder.h"
+#include "models/flux/vae.h"
+#include "packdot/image_pipeline.h"
+
+namespace packdot {
+
+using namespace flux;
+
+namespace {
+
+/// The parts, once each has been checked by itself and against the others.
+struct CheckedParts {
+  CheckedParts(const ImageModel& model, const Device& device, const ImageOptions& options) {
+    check_types(options.denoiser.types);
+    check_device(device);
+    Vae::check_tile(options.vae_tile);
+    const DenoiserConfig config =
+        about("the transformer", [&] { return transformer_config(model.transformer); });
+    vae = about("the VAE", [&] { return vae_config(model.vae); });
+    check(config.latent_channels == 4 * vae.latent_channels,
+          "the transformer's latent has {} channels, but the VAE's has {}", config.latent_channels,
+          4 * vae.latent_channels);
+    if (!model.text_encoder) return;
+    encoder = about("the text encoder", [&] {
+      return std::make_shared<TextEncoder>(*model.text_encoder, device, options);
+    });
+    check(encoder->context_width() == config.context_width,
+          "the text encoder gives a context of width {}, but the transformer takes {}",
+          encoder->context_width(), config.context_width);
+  }
+
+  VaeConfig vae;
+  std::shared_ptr<TextEncoder> encoder;
+};
+
+}  // namespace
+
+ImageModel ImageModel::open(const std::filesystem::path& folder) {
+  return {open_image_part(folder, ImagePart::Transformer), open_image_part(folder, ImagePart::Vae),
+          open_image_part(folder, ImagePart::TextEncoder)};
+}
+
+struct ImagePipeline::State {
+  State(const CheckedParts& parts, const ImageModel& model, const Device& device,
+        const ImageOptions& options)
+      : encoder(parts.encoder),
+        vae(model.vae, parts.vae, device, options.vae_tile),
+        denoiser(model.transformer, device, options.denoiser),
+        text_tokens(options.text_tokens),
+        keeps_texts_on_disk(!options.denoiser.text_cache.empty()) {}
+
+  std::shared_ptr<TextEncoder> encoder;  ///< a Text may outlive the pipeline
+  Vae vae;
+  Denoiser denoiser;
+  int text_tokens;
+  bool keeps_texts_on_disk;
+};
+
+ImagePipeline::ImagePipeline(const ImageModel& model, const Device& device,
+                             const ImageOptions& options)
+    : state_(
+          std::make_unique<State>(CheckedParts(model, device, options), model, device, options)) {}
+
+ImagePipeline::ImagePipeline(ImagePipeline&&) noexcept = default;
+ImagePipeline& ImagePipeline::operator=(ImagePipeline&&) noexcept = default;
+ImagePipeline::~ImagePipeline() = default;
+
+Denoiser& ImagePipeline::denoiser() { return state_->denoiser; }
+
+LatentGrid ImagePipeline::grid_of(PictureSize size) const {
+  check_size(size);
+  const int token_side = 2 * state_->vae.config().zoom();
+  return {size.height / token_side, size.width / token_side};
+}
+
+Text ImagePipeline::text(std::string_view prompt) {
+  const std::shared_ptr<TextEncoder>& encoder = state_->encoder;
+  check(encoder != nullptr, "a prompt needs a text encoder, and the pipeline has none");
+  const std::vector<Token> tokens = encoder->tokenize(prompt);
+  // In memory a key meets only this encoder, and its identity takes seconds to find.
+  const std::string identity = state_->keeps_texts_on_disk ? encoder->identity() : "tokens";
+  return {.tokens = state_->text_tokens,
+          .context = [encoder, tokens] { return encoder->encode(tokens); },
+          .key = fmt::format("{}: {}", identity, fmt::join(tokens, " "))};
+}
+
+Picture ImagePipeline::decode(std::span<const float> latent, LatentGrid grid) {
+  return state_->vae.decode(latent, grid);
+}
+
+GeneratedImage ImagePipeline::generate(std::string_view prompt, PictureSize size,
+                                       const DenoiseOptions& options) {
+  return generate(text(prompt), size, options);
+}
+
+GeneratedImage ImagePipeline::generate(const Text& text, PictureSize size,
+                                       const DenoiseOptions& options) {
+  const LatentGrid grid = grid_of(size);
+  DenoiseOptions complete = options;
+  const Text& empty = options.empty;
+  if (options.guidance != 1 && !empty.context && empty.key.empty() && empty.projection.empty()) {
+    complete.empty = about("guidance", [&] { return this->text(""); });
+  }
+  const Denoised denoised = state_->denoiser.denoise(text, grid, complete);
+  GeneratedImage image = {.report = denoised.report};
+  if (options.extent != Extent::Whole) return image;
+  Stopwatch stopwatch;
+  image.picture = decode(denoised.latent, grid);
+  image.decode_milliseconds = stopwatch.lap();
+  return image;
+}
+
+}  // namespace packdot

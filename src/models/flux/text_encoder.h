@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "models/decoder_weights.h"
+#include "packdot/image_pipeline.h"
+#include "packdot/tokenizer.h"
+
+namespace packdot::flux {
+
+/// The first layers of a decoder, which turn a prompt into the transformer's context.
+class TextEncoder {
+ public:
+  /// Checks the model, but loads nothing yet.
+  TextEncoder(const Checkpoint& checkpoint, Device device, const ImageOptions& options);
+
+  int64_t context_width() const { return std::ssize(taps_) * settings_.width; }
+
+  /// The prompt in its wrapping, cut to the context's tokens but not padded.
+  std::vector<Token> tokenize(std::string_view prompt) const;
+  /// [tokens, context_width]. The padding has rows too, since the transformer reads them.
+  std::vector<float> encode(std::vector<Token> tokens);
+  /// Covers the weights, their quantisation and the settings. The first call reads every weight.
+  const std::string& identity();
+
+ private:
+  Device device_;
+  std::vector<int> taps_;
+  int tokens_;
+  Warn warn_;
+  Checkpoint checkpoint_;  ///< without the layers after the last tap
+  DecoderSettings settings_;
+  std::string type_;
+  QuantizeOptions quantize_;
+  Tokenizer tokenizer_;
+  Token padding_;
+  std::optional<DecoderWeights> weights_;
+  std::string identity_;
+};
+
+}  // namespace packdot::flux

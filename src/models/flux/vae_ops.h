@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "models/flux/shapes.h"
+
+namespace packdot::flux {
+
+/// A convolution or a norm.
+struct VaeLayer {
+  Matrix taps;
+  Buffer gains;
+  Buffer bias;
+  Buffer factors;  ///< of a norm: what it last measured
+};
+
+/// By the names of their tensors.
+using VaeLayers = std::map<std::string, VaeLayer>;
+
+/// The ops of one half of the VAE's decoder for a picture of one size, with their memory.
+struct VaePass {
+  Tensor input;  ///< both F32, with a row for each pixel
+  Tensor output;
+  std::vector<Op> ops;
+  std::vector<Buffer> memory;
+};
+
+/// The sizes are those of the input, in latent pixels.
+VaePass vae_trunk(const Device& device, const VaeConfig& config, const VaeLayers& layers,
+                  int height, int width);
+VaePass vae_levels(const Device& device, const VaeConfig& config, const VaeLayers& layers,
+                   int height, int width);
+
+/// How far, in latent pixels, the input of the levels reaches into their output.
+int reach_of_levels(const VaeConfig& config);
+
+}  // namespace packdot::flux

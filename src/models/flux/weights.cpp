@@ -1,0 +1,128 @@
+#include "models/flux/weights.h"
+
+#include <numeric>
+
+#include "formats/rows.h"
+#include "io/flux/parts.h"
+#include "io/input_file.h"
+#include "models/flux/linear_type.h"
+#include "models/tensor_index.h"
+#include "ops/op.h"
+#include "runtime/transfer.h"
+
+namespace packdot::flux {
+namespace {
+
+class Loader {
+ public:
+  Loader(const Checkpoint& checkpoint, const DenoiserConfig& config, const Device& device,
+         const DenoiserOptions& options)
+      : checkpoint_(checkpoint),
+        index_(checkpoint),
+        config_(config),
+        device_(device),
+        options_(options) {}
+
+  TransformerWeights load() {
+    using enum LinearGroup;
+    TransformerWeights weights = {
+        .image_input = layer("img_in", Ends),
+        .text_input = layer("txt_in", Ends),
+        .time_input = layer("time_in.in_layer", Conditioning),
+        .time_output = layer("time_in.out_layer", Conditioning),
+        .double_modulation = {layer("double_stream_modulation_txt.lin", Conditioning),
+                              layer("double_stream_modulation_img.lin", Conditioning)},
+        .single_modulation = layer("single_stream_modulation.lin", Conditioning),
+        .final_modulation = layer("final_layer.adaLN_modulation.1", Conditioning),
+        .output = layer("final_layer.linear", Ends)};
+    for (int i = 0; i < config_.double_blocks; ++i) {
+      weights.double_blocks.push_back({stream(fmt::format("double_blocks.{}.txt", i)),
+                                       stream(fmt::format("double_blocks.{}.img", i))});
+    }
+    for (int i = 0; i < config_.single_blocks; ++i) {
+      weights.single_blocks.push_back(single_block(fmt::format("single_blocks.{}", i)));
+    }
+    weights.nbytes = nbytes_;
+    if (!options_.text_cache.empty()) weights.text_input_identity = identity("txt_in", Ends);
+    return weights;
+  }
+
+ private:
+  /// How a stored matrix becomes a Layer.
+  struct Conversion {
+    const CheckpointTensor* source;
+    LinearType type;
+    int rotation;
+  };
+
+  BlockWeights stream(const std::string& name) {
+    return {.qkv = layer(name + "_attn.qkv", LinearGroup::Double),
+            .q_norm = norm(name + "_attn.norm.query_norm"),
+            .k_norm = norm(name + "_attn.norm.key_norm"),
+            .attention_output = layer(name + "_attn.proj", LinearGroup::Double),
+            .mlp = layer(name + "_mlp.0", LinearGroup::Double),
+            .output = layer(name + "_mlp.2", LinearGroup::Double)};
+  }
+
+  /// The parts of linear1 may differ in type, and only the second ends in SwiGLU.
+  BlockWeights single_block(const std::string& name) {
+    const int64_t qkv = int64_t{3} * config_.width;
+    return {.qkv = layer(name + ".linear1", LinearGroup::SingleQkv, 0, qkv),
+            .q_norm = norm(name + ".norm.query_norm"),
+            .k_norm = norm(name + ".norm.key_norm"),
+            .mlp = layer(name + ".linear1", LinearGroup::SingleMlp, qkv,
+                         int64_t{2} * config_.mlp_width),
+            .output = layer(name + ".linear2", LinearGroup::SingleOutput)};
+  }
+
+  Conversion conversion(const std::string& name, LinearGroup group) const {
+    const CheckpointTensor* source = checkpoint_.find(name + ".weight");
+    const LinearType type = linear_type(options_.types, group, *source);
+    if (type.format != Format::W8A8) return {source, type, 0};
+    if (const auto* copy = checkpoint_.find(source->name + kInt8Copy)) source = copy;
+    return {source, type,
+            options_.rotate ? static_cast<int>(std::gcd(source->shape[1], kMaxRotation)) : 0};
+  }
+
+  /// With no `count`, all rows.
+  Layer layer(const std::string& name, LinearGroup group, int64_t first = 0, int64_t count = 0) {
+    const Conversion how = conversion(name, group);
+    const Matrix weights = about("tensor " + how.source->name, [&] {
+      PackedMatrix matrix = how.source->read();
+      if (count > 0) matrix = slice_rows(matrix, first, count, options_.quantize.threads);
+      if (matrix.format != how.type.format || how.rotation > 0) {
+        matrix = quantize_rotated(matrix, how.rotation, how.type.format, options_.quantize);
+      }
+      return device_.load(matrix);
+    });
+    nbytes_ += weights.nbytes();
+    return {weights, how.type.activations, how.rotation};
+  }
+
+  Buffer norm(const std::string& name) {
+    nbytes_ += config_.head_size * sizeof(float);
+    return to_device(device_, index_.floats(name + ".scale", config_.head_size));
+  }
+
+  std::string identity(const std::string& name, LinearGroup group) const {
+    const auto [source, type, rotation] = conversion(name, group);
+    return fmt::format("{} as {} {} {} {}", digest_of({source, 1}), format_info(type.format).name,
+                       static_cast<int>(type.activations), rotation, options_.quantize.group);
+  }
+
+  const Checkpoint& checkpoint_;
+  TensorIndex index_;
+  const DenoiserConfig& config_;
+  const Device& device_;
+  const DenoiserOptions& options_;
+  size_t nbytes_ = 0;
+};
+
+}  // namespace
+
+TransformerWeights load_transformer(const Checkpoint& checkpoint, const DenoiserConfig& config,
+                                    const Device& device, const DenoiserOptions& options) {
+  return Loader(checkpoint, config, device, options).load();
+}
+
+}  // namespace packdot::flux

@@ -1,0 +1,72 @@
+#include "models/tensor_index.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "core/digest.h"
+
+namespace packdot {
+
+TensorIndex::TensorIndex(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
+  for (const CheckpointTensor& tensor : checkpoint.tensors) by_name_[tensor.name] = &tensor;
+}
+
+const CheckpointTensor& TensorIndex::find(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  check(found != by_name_.end(), "the model has no tensor {}", name);
+  return *found->second;
+}
+
+int TensorIndex::extent(const std::string& name, size_t rank, size_t axis) const {
+  constexpr int64_t kMostExtent = 1 << 20;
+  const Shape& shape = find(name).shape;
+  check(shape.size() == rank && shape[axis] >= 1 && shape[axis] <= kMostExtent,
+        "tensor {} cannot be [{}]", name, fmt::join(shape, ", "));
+  return static_cast<int>(shape[axis]);
+}
+
+const CheckpointTensor& TensorIndex::take(const std::string& name, const Shape& shape) {
+  const CheckpointTensor& tensor = find(name);
+  check(tensor.shape == shape, "tensor {} must be [{}], not [{}]", name, fmt::join(shape, ", "),
+        fmt::join(tensor.shape, ", "));
+  const auto formats = all_formats();
+  if (std::ranges::find(formats, tensor.type, &FormatInfo::name) == formats.end()) {
+    tensor.read();  // throws, naming the type
+  }
+  used_.insert(name);
+  if (shape.size() == 2 && name.ends_with(".weight")) {
+    // Reading applies the first. The second only serves engines that round activations to FP4.
+    const std::string stem = name.substr(0, name.rfind('.'));
+    used_.insert({stem + ".scale", stem + ".input_scale"});
+  }
+  return tensor;
+}
+
+std::vector<float> TensorIndex::floats(const std::string& name, int64_t size) {
+  std::vector<float> values = dequantize(take(name, {size}).read());
+  check(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
+        "tensor {} holds a value that is not finite", name);
+  return values;
+}
+
+void TensorIndex::expect_no_others(std::string_view model) const {
+  for (const CheckpointTensor& tensor : checkpoint_.tensors) {
+    check(used_.contains(tensor.name), "tensor {} has no place in {}", tensor.name, model);
+  }
+}
+
+std::string digest_of(std::span<const CheckpointTensor> tensors) {
+  Digest digest;
+  for (const CheckpointTensor& tensor : tensors) {
+    const PackedMatrix matrix = tensor.read();
+    digest.add(fmt::format("{} {} [{}] {} {}", tensor.name, tensor.type,
+                           fmt::join(tensor.shape, " "), matrix.group, matrix.multiplier));
+    digest.add(matrix.data).add(matrix.scales).add(matrix.zeros);
+  }
+  return digest.text();
+}
+
+}  // namespace packdot

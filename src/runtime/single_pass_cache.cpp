@@ -1,0 +1,42 @@
+#include "runtime/single_pass_cache.h"
+
+#include <numeric>
+
+#include "core/math.h"
+#include "runtime/page_pool.h"
+#include "runtime/transfer.h"
+
+namespace packdot {
+
+SinglePassCache::SinglePassCache(const Device& device, int64_t tokens, int kv_heads, int head_size)
+    : kv_heads_(kv_heads),
+      keys_(device.allocate(DType::F16, round_up(tokens, kPageTokens) * kv_heads, head_size)),
+      values_(device.allocate(DType::F16, keys_.tensor().rows, head_size)),
+      starts_(to_device(device, std::vector{0, static_cast<int32_t>(tokens)})),
+      length_(to_device(device, std::vector{static_cast<int32_t>(tokens)})) {
+  std::vector<int32_t> counting(tokens);
+  std::iota(counting.begin(), counting.end(), 0);
+  counting_ = to_device(device, counting);
+}
+
+void SinglePassCache::limit(const Device& device, int32_t keys) const {
+  device.upload(length_, std::as_bytes(std::span(&keys, 1)));
+}
+
+void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
+                             bool causal, std::vector<Op>& ops) const {
+  const KvPages cache = {keys_, values_, kv_heads_, kPageTokens};
+  const Tensor& counting = counting_;
+  ops.emplace_back(KvAppend{k, v, counting, cache});
+  // The offset of 0 keeps each query in its place when the keys end before the queries do.
+  ops.emplace_back(Attention{.q = q,
+                             .cache = cache,
+                             .page_table = counting.slice_cols(0, cache.pages()),
+                             .query_starts = starts_,
+                             .lengths = length_,
+                             .y = y,
+                             .causal = causal,
+                             .query_offsets = causal ? counting.slice_cols(0, 1) : Tensor{}});
+}
+
+}  // namespace packdot
