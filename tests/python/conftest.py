@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from tiny_flux import TinyFlux, build_pipeline
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -92,3 +93,11 @@ def llama_cpp():
     if not folder or not Path(folder).is_dir():
         unavailable("PACKDOT_LLAMA_CPP does not name the folder of llama.cpp's programs")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def flux(packdot, need, real_model, tmp_path_factory):
+    """A tiny FLUX.2 klein with a real tokenizer."""
+    torch = need("torch")
+    pipeline = build_pipeline(torch, need("diffusers"), need("transformers"), real_model)
+    return TinyFlux(packdot, torch, pipeline, tmp_path_factory.mktemp("flux"))
