@@ -3,7 +3,7 @@
 // Dot<kWide> sums the products of unsigned codes and signed activations over a run of quads,
 // separately in each 32-bit lane. kWide says that codes may exceed 127.
 //
-//   kVectors                   registers in a Sum
+//   Activation                 the integer that holds an int8 activation in memory
 //   longest_run(peak)          the most weights in a run, given the largest |code - zero|
 //   prepare(words)             codes in the form that `add` takes
 //   bias(x, count, zero)       the value for `start` that subtracts `zero` from every code of a run
@@ -96,9 +96,8 @@ struct Dot;
 /// from the start, only the true result has to fit.
 template <>
 struct Dot<false> {
+  using Activation = int8_t;
   using Codes = Words;
-  using Sum = Ints;
-  static constexpr int kVectors = 1;
 
   static constexpr int longest_run(int peak) {
     return std::bit_floor(2U * INT16_MAX / (127 * peak));
@@ -116,9 +115,9 @@ struct Dot<false> {
     return _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_srli_si128(sums, 4)));
   }
 
-  static HWY_INLINE Sum start(int32_t bias) { return hn::Set(kI32, bias); }
+  static HWY_INLINE Ints start(int32_t bias) { return hn::Set(kI32, bias); }
 
-  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x, int quad) {
+  static HWY_INLINE Ints add(Ints sum, Codes codes, const int8_t* x, int quad) {
     const __m256i four = _mm256_set1_epi32(load_unaligned<int32_t>(x + quad * kQuad));
     __m256i result = _mm256_add_epi16(sum.raw, _mm256_maddubs_epi16(codes.raw, four));
     // Otherwise compilers put off the additions, and run out of registers for the products.
@@ -132,49 +131,55 @@ struct Dot<false> {
     return {_mm256_shuffle_epi8(values.raw, low_half_twice)};
   }
 
-  static HWY_INLINE Ints finish(Sum sum, Ints factor) {
+  static HWY_INLINE Ints finish(Ints sum, Ints factor) {
     return {_mm256_madd_epi16(sum.raw, factor.raw)};
   }
-  static HWY_INLINE Ints finish(Sum sum) { return finish(sum, {_mm256_set1_epi16(1)}); }
+  static HWY_INLINE Ints finish(Ints sum) { return finish(sum, {_mm256_set1_epi16(1)}); }
 };
 
-/// Whole bytes would saturate maddubs, so each nibble has a sum of its own.
+/// Whole bytes would saturate maddubs, so both operands are widened to 16 bits. That takes as many
+/// instructions as a sum for each nibble would, but half the registers.
 template <>
 struct Dot<true> {
-  using Nibble = Dot<false>;
+  using Activation = int16_t;
   struct Codes {
-    Words low, high;
+    Words first, second;  ///< pairs of a quad
   };
-  struct Sum {
-    Ints low, high;
-  };
-  static constexpr int kVectors = 2;
 
-  static constexpr int longest_run(int /*peak*/) { return Nibble::longest_run(15); }
+  static constexpr int longest_run(int /*peak*/) { return 64; }
 
   static HWY_INLINE Codes prepare(Words codes) {
-    const Words mask = hn::Set(kU32, 0x0F0F0F0F);
-    return {codes & mask, hn::ShiftRight<4>(codes) & mask};
+    const __m256i first = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1));
+    const __m256i second = _mm256_add_epi16(first, _mm256_set1_epi16(2));
+    return {{_mm256_shuffle_epi8(codes.raw, first)}, {_mm256_shuffle_epi8(codes.raw, second)}};
   }
 
-  /// `zero` is a multiple of 16.
-  static HWY_INLINE int32_t bias(const int8_t* x, int count, int zero) {
-    return Nibble::bias(x, count, zero / 16);
+  static HWY_INLINE int32_t bias(const int16_t* x, int count, int zero) {
+    int32_t sum = 0;
+    for (int i = 0; i < count; ++i) sum += x[i];
+    return -zero * sum;
   }
 
-  static HWY_INLINE Sum start(int32_t bias) { return {Nibble::start(0), Nibble::start(bias)}; }
+  static HWY_INLINE Ints start(int32_t bias) { return hn::Set(kI32, bias); }
 
-  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x, int quad) {
-    return {Nibble::add(sum.low, codes.low, x, quad), Nibble::add(sum.high, codes.high, x, quad)};
+  static HWY_INLINE Ints add(Ints sum, Codes codes, const int16_t* x, int quad) {
+    return add_two(add_two(sum, codes.first, x + quad * kQuad), codes.second, x + quad * kQuad + 2);
   }
 
-  static HWY_INLINE Ints factor(Ints values) { return Nibble::factor(values); }
+  static HWY_INLINE Ints factor(Ints values) { return values; }
+  static HWY_INLINE Ints finish(Ints sum, Ints factor) { return sum * factor; }
+  static HWY_INLINE Ints finish(Ints sum) { return sum; }
 
-  static HWY_INLINE Ints finish(Sum sum, Ints factor) {
-    return Nibble::finish(sum.low, factor) +
-           Nibble::finish(sum.high, {_mm256_slli_epi16(factor.raw, 4)});
+ private:
+  static HWY_INLINE Ints add_two(Ints sum, Words codes, const int16_t* x) {
+    // Otherwise compilers load the codes again for each token, and the loads set the pace.
+    asm("" : "+x"(codes.raw));
+    const __m256i two = _mm256_set1_epi32(load_unaligned<int32_t>(x));
+    __m256i result = _mm256_add_epi32(sum.raw, _mm256_madd_epi16(codes.raw, two));
+    asm("" : "+x"(result));
+    return {result};
   }
-  static HWY_INLINE Ints finish(Sum sum) { return finish(sum, {_mm256_set1_epi16(1)}); }
 };
 
 #else
@@ -191,9 +196,8 @@ HWY_INLINE Ints add_lane(Ints sum, Words codes, int8x16_t quads) {
 /// Sums in 32 bits, where no run is too long and no code too wide.
 template <bool kWide>
 struct Dot {
+  using Activation = int8_t;
   using Codes = Words;
-  using Sum = Ints;
-  static constexpr int kVectors = 1;
 
   /// Arm's instructions take signed codes, so wide ones are lowered by 128.
   static constexpr bool kLowered = kWide && HWY_ARCH_ARM_A64;
@@ -209,9 +213,9 @@ struct Dot {
     return ((kLowered ? 128 : 0) - zero) * sum_of(x, count);
   }
 
-  static HWY_INLINE Sum start(int32_t bias) { return hn::Set(kI32, bias); }
+  static HWY_INLINE Ints start(int32_t bias) { return hn::Set(kI32, bias); }
 
-  static HWY_INLINE Sum add(Sum sum, Codes codes, const int8_t* x, int quad) {
+  static HWY_INLINE Ints add(Ints sum, Codes codes, const int8_t* x, int quad) {
 #ifdef PACKDOT_NEON
     // One load serves four quads.
     const int8x16_t quads = vld1q_s8(x + quad / 4 * 16);
@@ -240,8 +244,8 @@ struct Dot {
   }
 
   static HWY_INLINE Ints factor(Ints values) { return values; }
-  static HWY_INLINE Ints finish(Sum sum, Ints factor) { return sum * factor; }
-  static HWY_INLINE Ints finish(Sum sum) { return sum; }
+  static HWY_INLINE Ints finish(Ints sum, Ints factor) { return sum * factor; }
+  static HWY_INLINE Ints finish(Ints sum) { return sum; }
 };
 
 #endif

@@ -215,7 +215,7 @@ class IndexBlock {
     for (int i = 0; i < kCount * kVectors; ++i) totals[i / kVectors][i % kVectors] = splat(0);
 #pragma GCC unroll 1
     for (int64_t group = 0; group < kGroups; ++group) {
-      Bytes::Sum sums[kCount][kVectors];
+      Ints sums[kCount][kVectors];
       PACKDOT_UNROLL
       for (int i = 0; i < kCount * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = Bytes::start(queries[i / kVectors].biases[group]);

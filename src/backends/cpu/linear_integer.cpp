@@ -60,6 +60,17 @@ class Sums {
     }
   }
 
+  /// A token's part of the cached spans is too short for the hardware to fetch it ahead.
+  HWY_INLINE void prefetch_next_tokens(int64_t span) const {
+    if constexpr (sizeof(typename Dots::Activation) > 1) {
+      PACKDOT_UNROLL
+      for (int i = 0; i < kCount; i += kPanels) {
+        prefetch_ahead(reinterpret_cast<const std::byte*>(&input(i, span)), sizeof(Input::codes),
+                       kTokens * input_stride_);
+      }
+    }
+  }
+
   /// W8A8's sums stay integers until the `last` span has been added.
   HWY_INLINE void save(bool last) {
     PACKDOT_UNROLL
@@ -98,7 +109,7 @@ class Sums {
     constexpr int kChains = chains(Span::kRaise);
     // With neither a bias nor a factor, a run can go on where the last one stopped.
     constexpr bool kContinues = kFusedDot && Traits::kOffsets && !Span::kFactors;
-    typename Dots::Sum dots[kChains][kCount];
+    Ints dots[kChains][kCount];
     PACKDOT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       PACKDOT_UNROLL
@@ -185,7 +196,7 @@ void multiply_packed(const TileJob& job, int64_t token) {
 
 /// Running dot products take half of 16 registers. Of 32 they take 12, and their totals 12 more.
 template <SchemeId kId>
-constexpr int kBatch = kFusedDot ? 6 : kRegisters / 2 / kPanels / Integer<kId>::Dots::kVectors;
+constexpr int kBatch = kFusedDot ? 6 : kRegisters / 2 / kPanels;
 /// For the tokens that fill no whole batch.
 template <SchemeId kId>
 constexpr int kSmallBatch = kFusedDot ? 2 : kBatch<kId>;
@@ -203,7 +214,10 @@ void multiply_unpacked(const TileJob& job, int64_t tokens) {
     }
     for (int64_t token = 0; token < tokens; token += kBatch<kId>) {
       Sums<kId, kBatch<kId>> sums(job, token);
-      for (int64_t i = 0; i < count; ++i) sums.add(unpacked[i], first + i);
+      for (int64_t i = 0; i < count; ++i) {
+        sums.prefetch_next_tokens(first + i);
+        sums.add(unpacked[i], first + i);
+      }
       sums.save(first + count == spans);
     }
   }

@@ -31,7 +31,7 @@ template <Quantization kHow>
 struct QuantizedSpan {
   static constexpr int kParts = kHow.span / kHow.part;
 
-  int8_t codes[kHow.span];
+  typename Dot<kHow.wide>::Activation codes[kHow.span];
   float scale;
   std::conditional_t<kHow.term == Term::Sum, float,
                      std::conditional_t<kHow.term == Term::Bias, int32_t, int16_t>>
@@ -72,13 +72,13 @@ void quantize_row(const float* row, int64_t count, std::byte* records) {
         scaled = round_half_away(load(row) * splat(127) / splat(largest));
         scaled = hn::Clamp(scaled, splat(-127), splat(127));
       }
-      const Narrow<int8_t> bytes;
-      hn::StoreU(hn::DemoteTo(bytes, hn::NearestInt(scaled)), bytes, span.codes + i);
+      const Narrow<typename Dot<kHow.wide>::Activation> narrow;
+      hn::StoreU(hn::DemoteTo(narrow, hn::NearestInt(scaled)), narrow, span.codes + i);
     }
   }
   for (auto& span : spans) {
     for (int part = 0; part < span.kParts; ++part) {
-      const int8_t* codes = span.codes + part * kHow.part;
+      const auto* codes = span.codes + part * kHow.part;
       if constexpr (kHow.term == Term::Sum) {
         span.terms[part] = span.scale * static_cast<float>(sum_of(codes, kHow.part));
       } else if constexpr (kHow.term == Term::SumOfCodes) {
