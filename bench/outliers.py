@@ -16,7 +16,11 @@ TOKENS = 512
 WIDTH = 3072
 OUTLIERS = 8
 ROTATION = 256
-FIXED, WEAK, MOVING = "fixed channels", "fixed, with weights as much smaller", "other channels in each token"
+FIXED, WEAK, MOVING = (
+    "fixed channels",
+    "fixed, with weights as much smaller",
+    "other channels in each token",
+)
 
 
 def to_int8(rows: Array) -> Array:

@@ -18,6 +18,7 @@ packdot_layer(models
     flux/transformer.cpp
     flux/vae.cpp
     flux/vae_ops.cpp
+    flux/vae_weights.cpp
     flux/weights.cpp
     generate.cpp
     language_model.cpp

@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <set>
 #include <vector>
 
+#include "core/digest.h"
 #include "core/floats.h"
 #include "core/memory.h"
 #include "core/parallel.h"
@@ -54,6 +56,18 @@ TEST(ParallelFor, CoversEachIndexOnceAndPassesErrorsOn) {
   EXPECT_EQ(visits, std::vector<int>(1001, 1));
   const auto throwing = [](int64_t, int64_t) { throw Error("inner"); };
   EXPECT_TRUE(refuses([&] { parallel_for(100, 1, 3, throwing); }, "inner"));
+}
+
+TEST(Digest, EveryBitAndEveryBoundaryCounts) {
+  std::string text(70, '\0');
+  std::set<std::string> seen = {Digest().add(text).text(), Digest().add(text + '\0').text(),
+                                Digest().add(text).add("").text()};
+  for (size_t bit = 0; bit < 8 * text.size(); ++bit) {
+    std::string other = text;
+    other[bit / 8] = static_cast<char>(1 << bit % 8);
+    seen.insert(Digest().add(other).text());
+  }
+  EXPECT_EQ(seen.size(), 3 + 8 * text.size());
 }
 
 }  // namespace

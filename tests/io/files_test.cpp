@@ -92,5 +92,28 @@ TEST_F(Files, BadJsonIsRefusedByName) {
   }
 }
 
+TEST_F(Files, NpyComesBackAndABrokenOneIsRefused) {
+  const std::vector<float> values = {1, 2, 3, 4, 5, -6};
+  write_npy(folder_ / "a.npy", values, {2, 1, 3});
+  const NpyArray array = read_npy(folder_ / "a.npy");
+  EXPECT_EQ(array.values, values);
+  EXPECT_EQ(array.shape, (std::vector<int64_t>{2, 1, 3}));
+
+  const std::string whole = read("a.npy");
+  const auto refused = [&](const std::string& bytes, std::string_view cause) {
+    return refuses([&] { read_npy(write("b.npy", bytes)); }, cause);
+  };
+  const auto with = [&](std::string_view from, std::string_view to) {
+    return std::string(whole).replace(whole.find(from), from.size(), to);
+  };
+  for (size_t size = 1; size < whole.size(); ++size)
+    EXPECT_TRUE(refused(whole.substr(0, size), "b.npy"));
+  EXPECT_TRUE(refused(with("<f4", ">f4"), "not little-endian floats"));
+  EXPECT_TRUE(refused(with("shape", "shope"), "its header has no shape"));
+  EXPECT_TRUE(refused(with("2, 1", "2, x"), "its shape is malformed"));
+  EXPECT_TRUE(refused(with("2, 1", "2,-1"), "overflows"));
+  EXPECT_TRUE(refused(with("2, 1", "2, 2"), "it has 24 bytes of data, but its shape needs 48"));
+}
+
 }  // namespace
 }  // namespace packdot

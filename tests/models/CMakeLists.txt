@@ -1,6 +1,6 @@
 packdot_test(models
-  SOURCES evaluation_test.cpp generate_test.cpp kv_cache_test.cpp language_model_test.cpp
-          sparse_test.cpp tiny_model.cpp
+  SOURCES denoiser_test.cpp evaluation_test.cpp generate_test.cpp kv_cache_test.cpp
+          language_model_test.cpp sparse_test.cpp tiny_model.cpp vae_test.cpp
   USES packdot_models)
 
 # The manual's example is compiled from the page itself, so that the two cannot drift apart.

@@ -1,7 +1,11 @@
 #include "models/tiny_model.h"
 
+#include <cmath>
 #include <memory>
 #include <random>
+
+#include "io/input_file.h"
+#include "packdot/denoiser.h"
 
 namespace packdot {
 
@@ -71,6 +75,20 @@ Checkpoint TinyModel::checkpoint() const {
   }
   norm("output_norm", kWidth);
   if (!tied) matrix("output", kVocabulary, kWidth);
+  return result;
+}
+
+Checkpoint with_random_values(const std::vector<CheckpointTensor>& tensors) {
+  Checkpoint result;
+  for (const CheckpointTensor& tensor : tensors) {
+    const int64_t count = element_count(tensor.shape);
+    std::vector<float> values = seeded_noise(result.tensors.size(), count);
+    const float gain = std::sqrt(static_cast<float>(tensor.shape[0]) / static_cast<float>(count));
+    const float centre = tensor.name.ends_with("bias") ? 0 : 1;
+    for (float& value : values)
+      value = tensor.shape.size() == 1 ? centre + 0.1F * value : gain * value;
+    set_tensor(result, tensor.name, tensor.shape, values);
+  }
   return result;
 }
 

@@ -24,6 +24,9 @@ struct TinyModel {
 void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,
                 const std::vector<float>& values);
 
+/// Gives names and shapes random F32 values that keep activations near 1.
+Checkpoint with_random_values(const std::vector<CheckpointTensor>& tensors);
+
 std::vector<Token> random_tokens(int count, uint64_t seed = 1);
 
 }  // namespace packdot

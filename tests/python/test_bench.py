@@ -35,6 +35,16 @@ def test_linear_times_each_type_at_each_batch_size(packdot):
         assert row["copies"] * 512 * 1024 > 90e6
 
 
+def test_image_times_a_step_and_the_vae(packdot):
+    small = ["bench", "image", "--device", "cpu", "--size", "16x32", "-r", 1, "--json"]
+    blocks = ["--double-blocks", 1, "--single-blocks", 0, "--type", "q4_zp", "--profile"]
+    (step,) = objects(packdot(*small, *blocks))
+    operations = 26 * 3072**2 * 514 + 4 * 514**2 * 3072
+    assert step["tflops"] * step["microseconds"] == pytest.approx(1e-6 * operations)
+    assert 0 < step["double_blocks"] < step["microseconds"]
+    assert objects(packdot(*small, "--vae"))[0]["microseconds"] > 0
+
+
 def test_linear_prints_a_table(packdot):
     heading, row = packdot(*LINEAR, "--type", "f16", "--input", "bf16").stdout.splitlines()
     assert heading.split()[:6] == ["type", "input", "m", "n", "k", "microseconds"]

@@ -72,6 +72,28 @@ def fail_with(status, **headers):
     return lambda *answer: (status, headers, b"<html>")
 
 
+def test_downloads_only_the_parts_of_a_pipeline_that_are_used(
+    flux, hub, packdot, refusal, tmp_path
+):
+    files = [path for path in flux.folder.rglob("*") if path.is_file()]
+    hub.files = {str(path.relative_to(flux.folder)): path.read_bytes() for path in files}
+    hub.files["single.safetensors"] = hub.files["vae/diffusion_pytorch_model.safetensors"] + b" "
+    packdot("image", REPOSITORY, *flux.inputs, "-o", tmp_path / "a.png")
+    assert [name.split("/")[0] for name, _ in hub.downloads()] == ["transformer", "vae"]
+    packdot("image", REPOSITORY, "-p", "a", "--size", "16x16", "-o", tmp_path / "a.png")
+    assert [name.split("/")[0] for name, _ in hub.downloads()[2:]] == ["text_encoder"]
+
+    vae = ["--vae", REPOSITORY + ":single.safetensors"]
+    result = packdot("image", REPOSITORY, *vae, *flux.inputs, "--only", "setup", status=1)
+    assert "single.safetensors: bytes follow the last tensor" in result.stderr
+
+    hub.commit, hub.requests = "d1" * 20, []
+    hub.files = {name: b"{}" for name in hub.files}
+    hub.files["model_index.json"] = b'{"_class_name": "FluxPipeline"}'
+    assert "FLUX.1" in refusal()
+    assert hub.downloads() == []
+
+
 def test_downloads_only_what_is_needed_and_missing(hub, locate, cache):
     needed = folder_files(shards=2) | {"generation_config.json": b"{}"}
     hub.files = needed | {"README.md": b"x", "onnx/model.safetensors": b"x", "m.gguf": b"x"}

@@ -77,7 +77,7 @@ def test_only_the_first_blocks(flux):
     ours, _ = flux.latent(
         "--type", "bf16", "--steps", 1, "--double-blocks", 1, "--single-blocks", 2
     )
-    assert distance(ours, flux.start() - flux.predict(flux.start(), 1, model)) < CLOSE
+    assert distance(ours, flux.one_step(model)) < CLOSE
 
 
 def test_stopping_after_each_place(flux):
@@ -149,17 +149,22 @@ def test_the_profile(flux, option, singles):
 
 def test_rotation_rescues_w8a8_from_outlier_channels(flux, tmp_path):
     model = copy.deepcopy(flux.pipeline.transformer)
-    # These channels are 60 times the others after every modulation, and matter no more than before.
-    for name, weights in model.named_parameters():
-        if name.startswith("single_stream_modulation"):
-            weights[[5, 70]] *= 60
-        if "to_qkv_mlp_proj" in name:
-            weights[:, [5, 70]] /= 60
-    model.save_pretrained(tmp_path)
-    exact, _ = flux.latent("--type", "bf16", model=tmp_path)
-    plain, rotated = (
-        distance(flux.latent(*rotate, model=tmp_path)[0], exact) for rotate in ([], ["--rotate"])
+    # One channel is shifted to about 100, and matters no more than before. In rows of 128, that
+    # leaves a rotation at most a factor of 3.5 to gain.
+    shift = model.single_stream_modulation.linear.weight
+    shift[5] *= (
+        100
+        / model.single_stream_modulation(
+            model.time_guidance_embed(flux.torch.tensor([1000.0]), None)
+        )[0, 5]
     )
+    for block in model.single_transformer_blocks:
+        block.attn.to_qkv_mlp_proj.weight[:, 5] /= 100
+    model.save_pretrained(tmp_path)
+    exact = flux.one_step(model)
+    types = ["--steps", 1, "--type", "bf16", "--linears", "single_qkv=w8a8,single_mlp=w8a8"]
+    plain = np.std(flux.latent(*types, model=tmp_path)[0] - exact)
+    rotated = np.std(flux.latent(*types, "--rotate", model=tmp_path)[0] - exact)
     assert rotated < plain / 2
 
 

@@ -1,5 +1,6 @@
 """A tiny random FLUX.2 klein pipeline, built by diffusers, and its weights in the other layouts."""
 
+import copy
 import json
 import re
 
@@ -269,6 +270,20 @@ class TinyFlux:
             .sample[0]
             .numpy()
         )
+
+    def with_weights(self, arrays):
+        """diffusers' transformer, loaded by diffusers' own converter from BFL's names."""
+        from diffusers.loaders.single_file_utils import (
+            convert_flux2_transformer_checkpoint_to_diffusers,
+        )
+
+        tensors = {name: self.torch.tensor(array) for name, array in arrays.items()}
+        model = copy.deepcopy(self.pipeline.transformer)
+        model.load_state_dict(convert_flux2_transformer_checkpoint_to_diffusers(tensors))
+        return model
+
+    def one_step(self, transformer=None):
+        return self.start() - self.predict(self.start(), 1, transformer)
 
     def start(self):
         return self.noise.reshape(128, -1).T

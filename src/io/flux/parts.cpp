@@ -63,7 +63,9 @@ Checkpoint open_model(const fs::path& path, void (*read_config)(const Fields&, M
 
 /// The sizes come from the tensors, so all that is left is to refuse other constants.
 void check_transformer_config(const Fields& fields, Metadata& /*metadata*/) {
-  check(fields.text("_class_name", "") != "FluxTransformer2DModel", kFirstGeneration);
+  const std::string name = fields.text("_class_name", "Flux2Transformer2DModel");
+  check(name != "FluxTransformer2DModel", kFirstGeneration);
+  check(name == "Flux2Transformer2DModel", "{} is not a FLUX.2 transformer", name.substr(0, 100));
   fields.expect("rope_theta", 2000);
   fields.expect("eps", 1e-6);
   fields.expect("patch_size", 1);

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "core/math.h"
-#include "io/input_file.h"
+#include "core/check.h"
 #include "models/flux/checks.h"
+#include "models/flux/cuts.h"
 #include "models/tensor_index.h"
 #include "runtime/transfer.h"
 
@@ -15,71 +14,6 @@ namespace {
 
 constexpr int kSmallestTile = 256;
 constexpr int kLargestTile = 4096;
-/// The side of a sample in the mosaic, in latent pixels.
-constexpr int kSampleSide = 16;
-
-/// From [outputs, inputs, taps] to [outputs, taps, inputs].
-PackedMatrix taps_first(const CheckpointTensor& tensor) {
-  const std::vector<float> stored = dequantize(tensor.read());
-  const int64_t inputs = tensor.shape[1];
-  const int64_t taps = tensor.shape[2] * tensor.shape[3];
-  std::vector<float> values(stored.size());
-  for (int64_t first = 0; first < std::ssize(values); first += inputs * taps) {
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      for (int64_t c = 0; c < inputs; ++c)
-        values[first + tap * inputs + c] = stored[first + c * taps + tap];
-    }
-  }
-  return quantize(values, tensor.shape[0], inputs * taps, Format::F32);
-}
-
-/// How one side of the picture is cut into windows of equal length, in latent pixels.
-class Cuts {
- public:
-  /// The pixels from `first` to `end` are taken from the window at `start`.
-  struct Piece {
-    int start;
-    int first;
-    int end;
-  };
-
-  Cuts(int length, int longest, int reach) : length_(length), window_(length), reach_(reach) {
-    if (length <= longest) return;
-    count_ = static_cast<int>(ceil_div(length - 2 * reach, longest - 2 * reach));
-    window_ = static_cast<int>(ceil_div(length - 2 * reach, count_)) + 2 * reach;
-  }
-
-  int count() const { return count_; }
-  int window() const { return window_; }
-
-  Piece operator[](int i) const {
-    const int step = window_ - 2 * reach_;
-    return {std::min(i * step, length_ - window_), i == 0 ? 0 : i * step + reach_,
-            i + 1 == count_ ? length_ : (i + 1) * step + reach_};
-  }
-
-  std::vector<int> places(const Piece& piece) const {
-    std::vector<int> result(window_);
-    std::iota(result.begin(), result.end(), piece.start);
-    return result;
-  }
-
-  /// As many places as a window has, in runs that are spread evenly.
-  std::vector<int> samples() const {
-    const int runs = static_cast<int>(ceil_div(window_, kSampleSide));
-    std::vector<int> result(window_);
-    for (int i = 0; i < window_; ++i) {
-      result[i] = i + (length_ - window_) * (2 * (i * runs / window_) + 1) / (2 * runs);
-    }
-    return result;
-  }
-
- private:
-  int length_;
-  int window_;
-  int reach_;
-  int count_ = 1;
-};
 
 /// The longest side of a window along `length`, if the other side is `across`.
 int longest_side(int length, int across, int side) {
@@ -110,26 +44,15 @@ void Vae::check_tile(int tile) {
 }
 
 Vae::Vae(const Checkpoint& checkpoint, VaeConfig config, Device device, int tile)
-    : device_(std::move(device)), config_(std::move(config)), tile_(tile) {
+    : device_(std::move(device)),
+      config_(std::move(config)),
+      tile_(tile),
+      layers_(load_vae_layers(checkpoint, config_, device_)) {
   TensorIndex index(checkpoint);
   latent_means_ = index.floats("bn.running_mean", int64_t{4} * config_.latent_channels);
   for (const float variance : index.floats("bn.running_var", std::ssize(latent_means_))) {
     check(variance >= 0, "tensor bn.running_var holds a negative value");
     latent_deviations_.push_back(std::sqrt(variance + config_.latent_eps));
-  }
-  for (const CheckpointTensor& wanted : vae_tensors(config_)) {
-    if (!wanted.name.ends_with(".weight")) continue;
-    const std::string name = wanted.name.substr(0, wanted.name.rfind('.'));
-    const int64_t outputs = wanted.shape[0];
-    VaeLayer& layer = layers_[name];
-    layer.bias = to_device(device_, index.floats(name + ".bias", outputs));
-    if (wanted.shape.size() == 1) {
-      layer.gains = to_device(device_, index.floats(wanted.name, outputs));
-      layer.factors = device_.allocate(DType::F32, 2, outputs);
-    } else {
-      const CheckpointTensor& tensor = index.take(wanted.name, wanted.shape);
-      layer.taps = about("tensor " + tensor.name, [&] { return device_.load(taps_first(tensor)); });
-    }
   }
 }
 

@@ -31,9 +31,9 @@ class Vae {
   Device device_;
   VaeConfig config_;
   int tile_;
+  VaeLayers layers_;
   std::vector<float> latent_means_;
   std::vector<float> latent_deviations_;
-  VaeLayers layers_;
 };
 
 }  // namespace packdot::flux

@@ -1,23 +1,10 @@
 #pragma once
 
-#include <map>
-#include <string>
 #include <vector>
 
-#include "models/flux/shapes.h"
+#include "models/flux/vae_weights.h"
 
 namespace packdot::flux {
-
-/// A convolution or a norm.
-struct VaeLayer {
-  Matrix taps;
-  Buffer gains;
-  Buffer bias;
-  Buffer factors;  ///< of a norm: what it last measured
-};
-
-/// By the names of their tensors.
-using VaeLayers = std::map<std::string, VaeLayer>;
 
 /// The ops of one half of the VAE's decoder for a picture of one size, with their memory.
 struct VaePass {

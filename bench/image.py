@@ -1,0 +1,118 @@
+#!/usr/bin/env python3
+"""Times a denoising step of FLUX.2 klein 4B and its VAE beside diffusers, as a Markdown table.
+
+Both run on the CPU with random weights, diffusers in f32, for which it needs 17 GB of memory. The
+two take turns, and each is given its least time, since other load only ever adds.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import diffusers
+import torch
+from compare import RunError, output_of, print_row
+
+TEXT_TOKENS = 512
+CONTEXT_WIDTH = 7680
+
+
+def with_random_weights(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    """Far quicker than the module's own initialisation."""
+    with torch.device("meta"):
+        module = make()
+    for parameter in module.to_empty(device="cpu").parameters():
+        parameter.uniform_(*((0.5, 1.5) if parameter.ndim == 1 else (-0.03, 0.03)))
+    return module.eval()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    """The lesser of two runs, so that no first use is timed."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return min(once(), once())
+
+
+def time_torch_step(side: int) -> float:
+    model = with_random_weights(
+        lambda: diffusers.Flux2Transformer2DModel(
+            num_layers=5,
+            num_single_layers=20,
+            num_attention_heads=24,
+            joint_attention_dim=CONTEXT_WIDTH,
+            guidance_embeds=False,
+        )
+    )
+    # packdot projects the text once for all steps, so that is left out here too.
+    model.context_embedder = torch.nn.Identity()
+    tokens = (side // 16) ** 2
+    inputs = torch.randn(1, tokens, 128), torch.randn(1, TEXT_TOKENS, 3072), torch.ones(1)
+    ids = {"img_ids": torch.zeros(tokens, 4), "txt_ids": torch.zeros(TEXT_TOKENS, 4)}
+    return seconds_of(lambda: model(*inputs, **ids))
+
+
+def time_torch_vae(side: int) -> float:
+    vae = with_random_weights(diffusers.AutoencoderKLFlux2).to(memory_format=torch.channels_last)
+    latent = torch.randn(1, 32, side // 8, side // 8)
+    return seconds_of(lambda: vae.decode(latent))
+
+
+def time_packdot(options: argparse.Namespace, *arguments: str) -> float:
+    command = [options.packdot, "bench", "image", "--size", f"{options.side}x{options.side}"]
+    command += ["--device", options.device, "-t", options.threads, "-r", 2, "--json", *arguments]
+    return float(json.loads(output_of(command))["microseconds"]) / 1e6
+
+
+def compare(
+    peer: Callable[[int], float], cases: dict[str, list[str]], options: argparse.Namespace
+) -> None:
+    turns = [
+        [peer(options.side), *(time_packdot(options, *arguments) for arguments in cases.values())]
+        for _ in range(options.rounds)
+    ]
+    theirs, *ours = (min(times) for times in zip(*turns, strict=True))
+    for name, own in zip(cases, ours, strict=True):
+        print_row([name, f"{own:.1f}", f"{theirs:.1f}", f"{theirs / own:.2f}"])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--side", type=int, default=256, help="of the picture, a multiple of 16")
+    add("--types", default="w8a8", help="for packdot's blocks, separated by commas")
+    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("-r", "--rounds", type=int, default=2, help="turns that each program takes")
+    add("--device", default="cpu", help="cpu, or one of its targets from `packdot devices`")
+    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
+    options = parser.parse_args()
+    if options.side < 16 or options.side % 16 != 0:
+        parser.error("--side must be a positive multiple of 16")
+    if min(options.rounds, options.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    torch.set_num_threads(options.threads)
+    torch.set_grad_enabled(False)
+    print_row(["Seconds", "packdot", "PyTorch, f32", "Ratio"])
+    print_row(["---"] + ["---:"] * 3)
+    try:
+        steps = {f"step, `{name}`": ["--type", name] for name in options.types.split(",")}
+        compare(time_torch_step, steps, options)
+        compare(time_torch_vae, {"VAE": ["--vae"]}, options)
+    except RunError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

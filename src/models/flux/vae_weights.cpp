@@ -1,0 +1,48 @@
+#include "models/flux/vae_weights.h"
+
+#include "io/input_file.h"
+#include "models/tensor_index.h"
+#include "runtime/transfer.h"
+
+namespace packdot::flux {
+namespace {
+
+/// From [outputs, inputs, taps] to [outputs, taps, inputs].
+PackedMatrix taps_first(const CheckpointTensor& tensor) {
+  const std::vector<float> stored = dequantize(tensor.read());
+  const int64_t inputs = tensor.shape[1];
+  const int64_t taps = tensor.shape[2] * tensor.shape[3];
+  std::vector<float> values(stored.size());
+  for (int64_t first = 0; first < std::ssize(values); first += inputs * taps) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t c = 0; c < inputs; ++c)
+        values[first + tap * inputs + c] = stored[first + c * taps + tap];
+    }
+  }
+  return quantize(values, tensor.shape[0], inputs * taps, Format::F32);
+}
+
+}  // namespace
+
+VaeLayers load_vae_layers(const Checkpoint& checkpoint, const VaeConfig& config,
+                          const Device& device) {
+  TensorIndex index(checkpoint);
+  VaeLayers layers;
+  for (const CheckpointTensor& wanted : vae_tensors(config)) {
+    if (!wanted.name.ends_with(".weight")) continue;
+    const std::string name = wanted.name.substr(0, wanted.name.rfind('.'));
+    const int64_t outputs = wanted.shape[0];
+    VaeLayer& layer = layers[name];
+    layer.bias = to_device(device, index.floats(name + ".bias", outputs));
+    if (wanted.shape.size() == 1) {
+      layer.gains = to_device(device, index.floats(wanted.name, outputs));
+      layer.factors = device.allocate(DType::F32, 2, outputs);
+    } else {
+      const CheckpointTensor& tensor = index.take(wanted.name, wanted.shape);
+      layer.taps = about("tensor " + tensor.name, [&] { return device.load(taps_first(tensor)); });
+    }
+  }
+  return layers;
+}
+
+}  // namespace packdot::flux
