@@ -8,7 +8,7 @@
 #   make clean
 #
 #   CUDA=1, CUDA=0   with or without the CUDA back end (default: with it where there is a GPU)
-#   ORACLES=1        also installs torch and transformers (6 GB), for the tests that compare with them
+#   ORACLES=1        also installs torch, transformers and diffusers (6 GB), for the tests against them
 #   WERROR=1         treats warnings as errors
 
 VENV ?= .venv

@@ -124,6 +124,19 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def parse_cpu_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the options that the comparisons with PyTorch share."""
+    add = parser.add_argument
+    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
+    add("--device", default="cpu", help="cpu, or one of its targets from `packdot devices`")
+    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
+    options = parser.parse_args()
+    if min(options.rounds, options.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    return options
+
+
 def print_row(cells: list[str]) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 

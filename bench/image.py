@@ -7,15 +7,13 @@ two take turns, and each is given its least time, since other load only ever add
 
 import argparse
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import diffusers
 import torch
-from compare import RunError, output_of, print_row
+from compare import RunError, output_of, parse_cpu_arguments, print_row
 
 TEXT_TOKENS = 512
 CONTEXT_WIDTH = 7680
@@ -88,15 +86,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--side", type=int, default=256, help="of the picture, a multiple of 16")
     add("--types", default="w8a8", help="for packdot's blocks, separated by commas")
-    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("-r", "--rounds", type=int, default=2, help="turns that each program takes")
-    add("--device", default="cpu", help="cpu, or one of its targets from `packdot devices`")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    options = parser.parse_args()
+    options = parse_cpu_arguments(parser)
     if options.side < 16 or options.side % 16 != 0:
         parser.error("--side must be a positive multiple of 16")
-    if min(options.rounds, options.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
     return options
 
 

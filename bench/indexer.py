@@ -9,13 +9,11 @@ sizes. The two take turns, and each is given its least time, since other load on
 import argparse
 import json
 import math
-import os
 import sys
 import time
-from pathlib import Path
 
 import torch
-from compare import RunError, output_of, print_row
+from compare import RunError, output_of, parse_cpu_arguments, print_row
 
 SIZE = 128  # of a vector, and of a block
 HEADS = 64
@@ -107,15 +105,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--queries", type=int, default=512)
     add("--length", type=int, default=8192, help="keys, a multiple of 128")
-    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
-    add("--device", default="cpu", help="cpu, or one of its targets from `packdot devices`")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    options = parser.parse_args()
+    options = parse_cpu_arguments(parser)
     if options.length % SIZE != 0 or not 1 <= options.queries <= options.length:
         parser.error("--length must be a multiple of 128, and --queries 1 to that")
-    if min(options.rounds, options.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
     return options
 
 

@@ -100,13 +100,24 @@ class ImageCommand {
     ImagePipeline pipeline(model, device, options_);
     if (context_.empty()) text = pipeline.text(prompt_);
     text.projection = projection_;
-    if (stops())
-      return print_stopped(pipeline.denoiser().inspect(text, grid, stop_, denoise), json_);
-    if (denoise.guidance != 1)
-      denoise.empty = about("--guidance", [&] { return pipeline.text(""); });
-    const Denoised denoised = pipeline.denoiser().denoise(text, grid, denoise);
-    if (!latent_.empty())
-      write_npy(latent_, denoised.latent, {grid.tokens(), config.latent_channels});
+    if (stops()) {
+      print_stopped(pipeline.denoiser().inspect(text, grid, stop_, denoise), json_);
+    } else {
+      generate(pipeline, text, grid, denoise);
+    }
+  }
+
+ private:
+  bool stops() { return arguments_.given(&stop_.name); }
+
+  void generate(ImagePipeline& pipeline, const Text& text, LatentGrid grid,
+                DenoiseOptions denoise) {
+    if (steps_.guided()) denoise.empty = pipeline.text("");
+    Denoiser& denoiser = pipeline.denoiser();
+    const Denoised denoised = denoiser.denoise(text, grid, denoise);
+    if (!latent_.empty()) {
+      write_npy(latent_, denoised.latent, {grid.tokens(), denoiser.config().latent_channels});
+    }
     double decode_milliseconds = 0;
     if (!output_.empty()) {
       Stopwatch stopwatch;
@@ -116,9 +127,6 @@ class ImageCommand {
     }
     print_report(denoised.report, denoise.seed, decode_milliseconds, json_);
   }
-
- private:
-  bool stops() { return arguments_.given(&stop_.name); }
 
   void check_usage(Extent extent) {
     const int prompts = int{arguments_.given(&prompt_)} + int{!prompt_file_.empty()};

@@ -32,7 +32,8 @@ bool belongs_to(const fs::path& file, const fs::path& model) {
   }
   for (const fs::path& entry : fs::directory_iterator(model, missing)) {
     const fs::path ending = entry.extension();
-    if (ending != ".gguf" && ending != ".png" && is(entry)) return true;
+    const bool result = ending == ".gguf" || ending == ".png" || ending == ".npy";
+    if (!result && is(entry)) return true;
     if (flux::is_pipeline(model) && fs::is_directory(entry, missing) && belongs_to(file, entry))
       return true;
   }

@@ -33,7 +33,7 @@ struct ImageOptions {
   std::vector<int> text_layers = {9, 18, 27};
   int text_tokens = 512;
   /// The VAE decodes at most this many pixels squared at once, and larger pictures in tiles.
-  int vae_tile = 1024;
+  int vae_tile = 1536;
 };
 
 struct GeneratedImage {

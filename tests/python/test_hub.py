@@ -88,7 +88,7 @@ def test_downloads_only_the_parts_of_a_pipeline_that_are_used(
     assert "single.safetensors: bytes follow the last tensor" in result.stderr
 
     hub.commit, hub.requests = "d1" * 20, []
-    hub.files = {name: b"{}" for name in hub.files}
+    hub.files = dict.fromkeys(hub.files, b"{}")
     hub.files["model_index.json"] = b'{"_class_name": "FluxPipeline"}'
     assert "FLUX.1" in refusal()
     assert hub.downloads() == []

@@ -1,5 +1,7 @@
 #include <fmt/ranges.h>
 
+#include <random>
+
 #include "core/stopwatch.h"
 #include "io/input_file.h"
 #include "models/flux/checks.h"
@@ -60,6 +62,8 @@ struct ImagePipeline::State {
   Denoiser denoiser;
   int text_tokens;
   bool keeps_texts_on_disk;
+  /// Stands for the encoder in keys that end with the process: its identity takes seconds to find.
+  std::string nickname = fmt::format("{} {}", std::random_device()(), std::random_device()());
 };
 
 ImagePipeline::ImagePipeline(const ImageModel& model, const Device& device,
@@ -83,8 +87,8 @@ Text ImagePipeline::text(std::string_view prompt) {
   const std::shared_ptr<TextEncoder>& encoder = state_->encoder;
   check(encoder != nullptr, "a prompt needs a text encoder, and the pipeline has none");
   const std::vector<Token> tokens = encoder->tokenize(prompt);
-  // In memory a key meets only this encoder, and its identity takes seconds to find.
-  const std::string identity = state_->keeps_texts_on_disk ? encoder->identity() : "tokens";
+  const std::string& identity =
+      state_->keeps_texts_on_disk ? encoder->identity() : state_->nickname;
   return {.tokens = state_->text_tokens,
           .context = [encoder, tokens] { return encoder->encode(tokens); },
           .key = fmt::format("{}: {}", identity, fmt::join(tokens, " "))};
