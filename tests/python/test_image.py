@@ -1,11 +1,12 @@
 """Whole pictures against diffusers in f32."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image
-from tiny_flux import SIZE, distance, psnr
+from tiny_flux import SIZE, distance, psnr, read_png
 
 PROMPT = "A naïve painting of a fox, 夜, with 3 moons"
 
@@ -114,6 +115,15 @@ def test_the_png_holds_the_prompt_and_the_settings(flux):
     again = [word for key, value in settings.items() for word in (f"--{key}", value)]
     assert np.array_equal(flux.picture("-p", prompt, "--seed", seed, "-t", 1, *again), first)
     assert not np.array_equal(flux.picture("-p", prompt, "--seed", seed + 1, *again), first)
+
+
+def test_the_manual_s_example(flux, tmp_path):
+    example = flux.packdot.path.parent / "tests/models/images_example"
+    subprocess.run([example, flux.folder], cwd=tmp_path, check=True)
+    ours = flux.picture(
+        "-p", "A fox in the snow", "--size", "256x256", "--seed", 1, "--device", "cpu"
+    )
+    assert np.array_equal(read_png(tmp_path / "fox.png"), ours)
 
 
 def test_tiles_meet_without_seams(flux):

@@ -193,7 +193,7 @@ def test_a_bundle_with_each_type_in_each_group(flux, arrays, tmp_path, types):
     else:
         ours = run("--type", "w4a16", "--linears", ",".join(map("=".join, types.items())))
     expected = flux.one_step(with_types(flux, meant, types))
-    # Some activations round the other way. Without the rounding the ratio is 1, and with another √2.
+    # Some activations round the other way. With no rounding the ratio is 1, and with another √2.
     assert np.std(ours - expected) < 0.75 * np.std(exact - expected)
 
 
