@@ -42,7 +42,7 @@ DenoiserArguments::DenoiserArguments(Arguments& arguments) : device(arguments) {
 }
 
 Device DenoiserArguments::open_device() const {
-  const Device chosen = device.open();
+  Device chosen = device.open();
   try {
     flux::check_device(chosen);
   } catch (const Error& error) {

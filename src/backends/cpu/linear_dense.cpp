@@ -73,14 +73,18 @@ void multiply_widened(const TileJob& job) {
 }
 
 template <SchemeId kId>
+constexpr LinearKernel widening_kernel_of() {
+  if constexpr (is_zero_point(scheme_of(kId).offset)) {
+    return {&kFloatInput, multiply_widened<kId, 1>, multiply_widened<kId, kProductRows>,
+            kProductRows, 2};
+  } else {
+    return {};
+  }
+}
+
+template <SchemeId kId>
 struct WideningKernelOf {
-  static constexpr LinearKernel kValue = [] {
-    if constexpr (is_zero_point(scheme_of(kId).offset)) {
-      return LinearKernel{&kFloatInput, multiply_widened<kId, 1>,
-                          multiply_widened<kId, kProductRows>, kProductRows, 2};
-    }
-    return LinearKernel{};
-  }();
+  static constexpr LinearKernel kValue = widening_kernel_of<kId>();
 };
 
 template <DType kType>

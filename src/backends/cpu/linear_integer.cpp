@@ -268,19 +268,23 @@ struct KernelOf {
 };
 
 /// Records have the same fields whether their scales differ or not, so only the conversion changes.
+constexpr Quantization kRowScaled = [] {
+  Quantization how = Integer<SchemeId::Int4ZeroF16>::kInput;
+  how.per_row = true;
+  return how;
+}();
+
+template <SchemeId kId>
+constexpr LinearKernel row_scaled_kernel_of() {
+  if (!is_zero_point(scheme_of(kId).offset)) return {};
+  LinearKernel kernel = kernel_of<kId>();
+  kernel.input = &kQuantizedInput<kRowScaled>;
+  return kernel;
+}
+
 template <SchemeId kId>
 struct RowScaledKernelOf {
-  static constexpr Quantization kInput = [] {
-    Quantization how = Integer<SchemeId::Int4ZeroF16>::kInput;
-    how.per_row = true;
-    return how;
-  }();
-  static constexpr LinearKernel kValue = [] {
-    if (!is_zero_point(scheme_of(kId).offset)) return LinearKernel{};
-    LinearKernel kernel = kernel_of<kId>();
-    kernel.input = &kQuantizedInput<kInput>;
-    return kernel;
-  }();
+  static constexpr LinearKernel kValue = row_scaled_kernel_of<kId>();
 };
 
 static_assert(Integer<SchemeId::Int4ZeroF16>::kSpan == kActivationGroup,

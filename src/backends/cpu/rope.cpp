@@ -14,7 +14,8 @@ class Turns {
       : pairs_(static_cast<int>(op.frequencies.cols)), pairing_(op.pairing) {
     const auto axis_pairs = static_cast<int>(pairs_ / op.positions.rows);
     for (int j = 0; j < pairs_; ++j) {
-      const auto position = static_cast<float>(op.positions.row<int32_t>(j / axis_pairs)[token]);
+      const int axis = j / axis_pairs;
+      const auto position = static_cast<float>(op.positions.row<int32_t>(axis)[token]);
       // The library reduces angles exactly, however large they are.
       const float angle = position * op.frequencies.row<float>(0)[j];
       cos_[j] = op.magnitude * std::cos(angle);

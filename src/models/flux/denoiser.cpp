@@ -1,6 +1,7 @@
 #include "packdot/denoiser.h"
 
 #include <algorithm>
+#include <span>
 
 #include "core/check.h"
 #include "core/math.h"
@@ -146,7 +147,7 @@ Stopped Denoiser::inspect(const Text& text, LatentGrid grid, const StopAfter& st
   const Buffer projection = state.texts.get(text).rows;
   state.start_from_noise(grid, options);
   transformer.set_inputs(projection, plan.steps.front().time);
-  for (const Stage& stage : std::ranges::subrange(stages.begin(), last + 1)) {
+  for (const Stage& stage : std::span(stages.begin(), last + 1)) {
     for (const Op& op : stage.ops) state.device.run(op);
   }
   return {state.snapshot(last->result.slice_rows(0, text.tokens), stop.text_values),
