@@ -92,12 +92,19 @@ struct QueryTile {
 
   PACKDOT_DEVICE QueryTile(const AttentionArgs& args, Unplaced)
       : args(args),
-        kv_head(blockIdx.x % args.pool.kv_heads),
-        split(blockIdx.x / args.pool.kv_heads % args.splits) {}
+        kv_head(keys_index() % args.pool.kv_heads),
+        split(keys_index() / args.pool.kv_heads) {}
 
-  /// Later queries see more keys, so they go first.
+  // With a mask, later queries see more keys, so they go first in all heads. Without one, the tiles
+  // of a head run together and share its keys in L2.
+
+  PACKDOT_DEVICE int keys_index() const {
+    return args.sequences.causal ? blockIdx.x % (args.pool.kv_heads * args.splits)
+                                 : blockIdx.x / args.tiles;
+  }
   PACKDOT_DEVICE int index() const {
-    return args.tiles - 1 - blockIdx.x / args.pool.kv_heads / args.splits;
+    return args.sequences.causal ? args.tiles - 1 - blockIdx.x / (args.pool.kv_heads * args.splits)
+                                 : blockIdx.x % args.tiles;
   }
 };
 

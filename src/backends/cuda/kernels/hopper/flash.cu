@@ -21,7 +21,6 @@ class FlashBlock {
   static constexpr int kStages = FlashPlan::stages(kPacked);
   static constexpr int kWarps = FlashPlan::kQueries / 16;
   static constexpr int kKeysBytes = kKeys * 2 * HeadSize;
-  static constexpr int kBoxBytes = kKeysBytes / kBoxes;
   static_assert(kBoxKeys == kCodedPageTokens);
 
   /// A page's unused rows may hold NaN, which no weight would cancel. A box with fewer keys is
@@ -109,6 +108,7 @@ class FlashBlock {
 
   /// A warp fills one box of every stage: of the keys if `part` is 0, and else of the values.
   PACKDOT_DEVICE void decode_pages(int part, int box) const {
+    constexpr int kBoxBytes = kKeysBytes / kBoxes;
     const PageSide& side = part == 0 ? args_.attention.packed.keys : args_.attention.packed.values;
     const bool copies = side.reading.codes != PageCodes::Other;
     std::byte* staged = keys(kStages) + (part * kBoxes + box) * kBoxBytes;
@@ -218,17 +218,21 @@ class FlashBlock {
     wait_for_products<0>();
     weigh(0, tile_.first_key, shrink);
     pack_weights();
+    header_.values[0].filled.wait(0);
 #pragma unroll 1
     for (int key = tile_.first_key + kKeys; key < tile_.end_key; key += kKeys, last = at) {
       at.advance(kStages);
       header_.keys[at.stage].filled.wait(at.parity);
-      header_.values[last.stage].filled.wait(last.parity);
       await_turn();
       start_scores(at.stage);
       start_sums(last.stage);
       pass_turn();
       wait_for_products<1>();
       weigh(at.stage, key, shrink);
+      // The next round needs these values. Their wait is a loop, and stands here so that ptxas
+      // cannot lift the wait for the sums above the softmax.
+      pin(scores_);
+      header_.values[at.stage].filled.wait(at.parity);
       wait_for_products<0>();
       pin(sums_);
       header_.values[last.stage].drained.arrive();
@@ -236,7 +240,6 @@ class FlashBlock {
       for (int i = 0; i < HeadSize / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
       pack_weights();
     }
-    header_.values[last.stage].filled.wait(last.parity);
     if (warp_ < 4) await_turn();
     start_sums(last.stage);
     wait_for_products<0>();
