@@ -80,7 +80,7 @@ void bench_image_command(Arguments& arguments) {
 
   const PictureSize size = shared.picture_size();
   const LatentGrid grid = {size.height / flux::kTokenPixels, size.width / flux::kTokenPixels};
-  const Device device = shared.open_device();
+  const Device device = shared.device.open();
   std::vector<Field> fields = vae ? time_vae(shared, device, grid, repetitions)
                                   : time_step(shared, config, device, grid, repetitions);
   fields.insert(fields.begin(),

@@ -84,7 +84,7 @@ class ImageCommand {
     check_usage(denoise.extent);
     if (!prompt_file_.empty()) prompt_ = read_text_file(prompt_file_);
 
-    const Device device = shared_.open_device();
+    const Device device = shared_.device.open();
     const ImageModel model = open_model();
     // All that can be refused comes before the weights are loaded.
     const DenoiserConfig config =

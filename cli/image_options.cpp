@@ -41,18 +41,6 @@ DenoiserArguments::DenoiserArguments(Arguments& arguments) : device(arguments) {
   arguments.add("--profile-fine", &profile_fine, "The same, with single blocks in three parts");
 }
 
-Device DenoiserArguments::open_device() const {
-  Device chosen = device.open();
-  try {
-    flux::check_device(chosen);
-  } catch (const Error& error) {
-    if (lower_case(device.name) != "auto") throw;
-    report(fmt::format("warning: {}", error.what()));
-    return device.open("cpu");
-  }
-  return chosen;
-}
-
 DenoiserOptions DenoiserArguments::options() const {
   DenoiserOptions options = {
       .types = {type},

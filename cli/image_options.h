@@ -14,8 +14,6 @@ namespace packdot::cli {
 struct DenoiserArguments {
   explicit DenoiserArguments(Arguments& arguments);
 
-  /// `auto` passes over a device that cannot run the image models.
-  Device open_device() const;
   DenoiserOptions options() const;
   PictureSize picture_size() const;
   Profile profile() const;

@@ -9,6 +9,7 @@
 #include "models/tiny_model.h"
 #include "packdot/image_pipeline.h"
 #include "runtime/transfer.h"
+#include "support/devices.h"
 #include "support/refusal.h"
 
 namespace packdot {
@@ -65,6 +66,30 @@ TEST(VaeTiles, NothingBeyondTheReachTouchesAPixel) {
       std::ranges::count_if(first_row, [](float value) { return std::isnan(value); }) / 3;
   EXPECT_GT(touched, reach * kVae.zoom());
   EXPECT_LE(touched, (reach + 1) * kVae.zoom());
+}
+
+PACKDOT_DEVICE_SUITE(Pictures);
+
+TEST_P(Pictures, ComeCloseToTheReference) {
+  // Heads and channels of 64 reach the tuned kernels of a GPU.
+  const flux::VaeConfig vae = {
+      .latent_channels = 2, .widths = {64, 8, 8, 8}, .blocks = 1, .groups = 2};
+  ImageModel model = {with_random_values(flux::transformer_tensors({128, 64, 96, 1, 2, 8, 16, 16})),
+                      with_random_values(flux::vae_tensors(vae))};
+  model.vae.metadata.set(flux::kNormGroupsKey, vae.groups);
+  const Text text = {30, [] { return seeded_noise(0, 30 * 16); }};
+  for (const char* type : {"bf16", "w8a8", "w4a16", "w4a8"}) {
+    const auto picture = [&](const Device& on) {
+      ImagePipeline pipeline(model, on, {.denoiser = {.types = {type}, .rotate = true}});
+      return pipeline.generate(text, {80, 48}, {.steps = 3, .tail_delta = {{2, 1}}}).picture.rgb;
+    };
+    const std::vector<uint8_t> ours = picture(device());
+    const std::vector<uint8_t> expected = picture(Device::open("reference"));
+    double squares = 0;
+    for (size_t i = 0; i < ours.size(); ++i) squares += std::pow(ours[i] - expected[i], 2);
+    EXPECT_GT(std::ranges::max(expected) - std::ranges::min(expected), 100);
+    EXPECT_GT(10 * std::log10(255.0 * 255 * std::ssize(ours) / squares), 37) << type;
+  }
 }
 
 TEST(ImagePipeline, RunsOnATextOfOnesOwn) {

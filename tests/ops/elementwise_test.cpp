@@ -177,9 +177,7 @@ TEST_P(ElementwiseOp, QkNormRope) {
   }
 }
 
-PACKDOT_IMAGE_SUITE(ImageElementwiseOp);
-
-TEST_P(ImageElementwiseOp, RopeWithSeveralAxes) {
+TEST_P(ElementwiseOp, RopeWithSeveralAxes) {
   constexpr RopeCase kCases[] = {{9, 3, 3, 128, F32, Packed, 511, 1, 4},
                                  {5, 2, 1, 8, F16, Misaligned, 64, 1, 4},
                                  {33, 1, 1, 36, BF16, Strided, 4096, 1, 3}};
@@ -189,7 +187,7 @@ TEST_P(ImageElementwiseOp, RopeWithSeveralAxes) {
   }
 }
 
-TEST_P(ImageElementwiseOp, WeightedSum) {
+TEST_P(ElementwiseOp, WeightedSum) {
   Random random(7);
   for (const Shape& shape : kShapes) {
     SCOPED_TRACE(shape.text());

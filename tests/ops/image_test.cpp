@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "ops/harness.h"
+#include "ops/image_cases.h"
 #include "support/devices.h"
 
 namespace packdot {
@@ -13,7 +13,7 @@ using enum DType;
 using enum Placing;
 using Ops = std::vector<Op>;
 
-PACKDOT_IMAGE_SUITE(ImageOp);
+PACKDOT_DEVICE_SUITE(ImageOp);
 
 TEST_P(ImageOp, GroupNormFactors) {
   struct Case {
@@ -26,7 +26,8 @@ TEST_P(ImageOp, GroupNormFactors) {
   constexpr Case kCases[] = {
       {1, 64, 2, F32, Packed, 0, 1},       {700, 128, 32, F32, Packed, 0, 1},
       {257, 21, 7, F16, Misaligned, 3, 1}, {513, 32, 32, BF16, Strided, 0, 1e5},
-      {5000, 8, 1, F32, Packed, 1000, 1},  {300, 12, 4, F32, Packed, 2, 0}};
+      {5000, 8, 1, F32, Packed, 1000, 1},  {300, 12, 4, F32, Packed, 2, 0},
+      {9001, 520, 4, BF16, Packed, 1, 4}};
   Random random(1);
   for (const auto& [pixels, channels, groups, type, placing, mean, spread] : kCases) {
     SCOPED_TRACE(fmt::format("{} x {} in {} groups", pixels, channels, groups));
@@ -48,48 +49,6 @@ TEST_P(ImageOp, GroupNormFactors) {
   }
 }
 
-struct ConvolutionCase {
-  int64_t height, width, channels, outputs;
-  int side;
-  Format format = Format::F32;
-  DType type = F32;
-  Placing placing = Packed;
-};
-
-enum Extra { kFactors = 1, kSilu = 2, kUpsample = 4, kBias = 8, kResidual = 16, kInPlace = 32 };
-
-void expect_convolution(const Device& device, const ConvolutionCase& test, int extras) {
-  SCOPED_TRACE(fmt::format("{} x {}, {} to {} channels, side {}, extras {}", test.height,
-                           test.width, test.channels, test.outputs, test.side, extras));
-  Random random(extras);
-  const int64_t taps = test.channels * test.side * test.side;
-  const int64_t pixels = test.height * test.width * (extras & kUpsample ? 4 : 1);
-  const PackedMatrix weights = random_matrix(test.format, test.outputs, taps, 1);
-  const auto optional = [&](int extra, DType type, int64_t rows, int64_t cols) {
-    return extras & extra ? Array::random(random, type, rows, cols) : Array{};
-  };
-  const Array x = Array::random(random, test.type, test.height * test.width, test.channels, -4, 4);
-  const Array factors = optional(kFactors, F32, 2, test.channels);
-  const Array bias = optional(kBias, test.type, 1, test.outputs);
-  const Array residual = optional(kResidual | kInPlace, test.type, pixels, test.outputs);
-  // Inputs stay below 5, and weights below 2^-5.
-  const double bound = 0x1p-21 + 0x1p-19 * 5 * 0x1p-5 * std::sqrt(taps);
-  expect_matches_reference(device, [&](Stage& stage) -> Ops {
-    const Tensor y =
-        stage.out(extras & kInPlace ? residual : Array::poison(test.type, pixels, test.outputs),
-                  test.placing, [&](int64_t, int64_t) { return bound; });
-    return {Convolution{.x = stage.in(x, test.placing),
-                        .width = test.width,
-                        .weights = stage.device().load(weights),
-                        .y = y,
-                        .factors = stage.in(factors, test.placing),
-                        .silu = (extras & kSilu) != 0,
-                        .upsample = (extras & kUpsample) != 0,
-                        .bias = stage.in(bias, test.placing),
-                        .residual = extras & kInPlace ? y : stage.in(residual, test.placing)}};
-  });
-}
-
 TEST_P(ImageOp, Convolution) {
   constexpr ConvolutionCase kCases[] = {{1, 1, 1, 1, 3},
                                         {9, 25, 8, 3, 3, Format::BF16},
@@ -106,33 +65,12 @@ TEST_P(ImageOp, Convolution) {
 }
 
 TEST_P(ImageOp, WideAttention) {
-  struct Case {
-    int64_t queries, keys, size;
-    DType type;
-    Placing placing;
-    double reach;
-  };
-  constexpr Case kCases[] = {{1, 1, 1, F32, Packed, 1},
-                             {35, 70, 512, F32, Strided, 2},
-                             {17, 33, 37, F16, Misaligned, 2},
-                             {64, 200, 128, BF16, Packed, 1},
-                             {5, 100, 64, F32, Packed, 12}};
-  Random random(3);
-  for (const Case& test : kCases) {
-    SCOPED_TRACE(fmt::format("{} queries, {} keys of {}", test.queries, test.keys, test.size));
-    const Array q = Array::random(random, F32, test.queries, test.size, -test.reach, test.reach);
-    const Array k = Array::random(random, test.type, test.keys, test.size, -test.reach, test.reach);
-    const Array v = Array::random(random, test.type, test.keys, test.size);
-    // The error of a score grows with its size, and moves the shares of values below 1.
-    const auto tolerance = [&](int64_t, int64_t) {
-      return 0x1p-20 * (1 + test.reach * test.reach);
-    };
-    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
-      return {WideAttention{
-          stage.in(q, test.placing), stage.in(k), stage.in(v),
-          stage.out(Array::poison(test.type, q.rows, q.cols), test.placing, tolerance)}};
-    });
-  }
+  constexpr WideAttentionCase kCases[] = {{1, 1, 1, F32, Packed, 1},
+                                          {35, 70, 512, F32, Strided, 2},
+                                          {17, 33, 37, F16, Misaligned, 2},
+                                          {64, 200, 128, BF16, Packed, 1},
+                                          {5, 100, 64, F32, Packed, 12}};
+  for (const WideAttentionCase& test : kCases) expect_wide_attention(device(), test);
 }
 
 TEST(ReferenceImage, ConvolutionTakesTapsInReadingOrderAndPadsAfterTheFactors) {

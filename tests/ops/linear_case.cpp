@@ -75,15 +75,17 @@ ActivationRun sensitivity(std::span<const float> weights, const PackedMatrix& pa
 
   const bool f16 = part.format == Format::F32 || part.format == Format::F16;
   const bool dense = f16 || part.format == Format::BF16;
-  if (part.format == Format::W8A8 || test.activations == Activations::Int8Groups ||
+  const bool w8a8 = part.format == Format::W8A8;
+  if (w8a8 || test.activations == Activations::Int8Groups ||
       test.activations == Activations::Int8Rows) {
     result.near_ties = mean;  // the reference rounds the activations too
-  } else if (precision.half_operands) {
+  } else if (precision.int8_activations && !dense && test.activations != Activations::Floats) {
+    result.int8 = mean;
+  }
+  if (precision.half_operands && !w8a8) {
     // An offset, and the scaled code that cancels it, can be as large as the largest weight.
     result.energy += square(rounding_noise(f16 ? DType::F16 : DType::BF16)) *
                      (dense ? 2 * mean : 3 * mean + 2 * peak);
-  } else if (precision.int8_activations && !dense && test.activations != Activations::Floats) {
-    result.int8 = mean;
   }
   return result;
 }

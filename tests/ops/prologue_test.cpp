@@ -12,7 +12,7 @@ namespace {
 using enum DType;
 using enum Placing;
 
-PACKDOT_IMAGE_SUITE(LinearPrologue);
+PACKDOT_DEVICE_SUITE(LinearPrologue);
 
 constexpr Format kFormats[] = {Format::BF16, Format::W8A8, Format::Q4_ZP, Format::Q4_K};
 
@@ -72,9 +72,45 @@ TEST_P(LinearPrologue, EveryChoiceOfActivationsOnEveryKindOfZeroPoint) {
   }
 }
 
+TEST_P(LinearPrologue, AProgramSharesOnlyWhatIsAlike) {
+  Random random(1);
+  Stage stage(device());
+  const Tensor x = stage.in(activations(F32, 40, 256));
+  const Tensor vectors = stage.in(Array::random(random, F32, 2, 256));
+  const Tensor one = vectors.slice_rows(0, 1);
+  const Tensor other = vectors.slice_rows(1, 1);
+  const auto load = [&](Format format) { return device().load(random_matrix(format, 16, 256, 1)); };
+  Linear op = {.x = x, .weights = load(Format::W8A8), .modulation = {one, one}};
+  std::vector<Op> ops;
+  const auto add_twice = [&] {
+    for (int i = 0; i < 2; ++i) {
+      op.y = stage.out(Array::poison(F32, op.x.rows, 16));
+      ops.emplace_back(op);
+    }
+  };
+  add_twice();
+  op.modulation.shift = other, add_twice();
+  op.modulation.scale = other, add_twice();
+  op.modulation.eps = 1, add_twice();
+  op.rotation = 16, add_twice();
+  op.weights = load(Format::Q4_ZP), add_twice();
+  op.activations = Activations::Int8Groups, add_twice();
+  op.modulation = {}, add_twice();
+  op.norm = {one}, add_twice();
+  op.norm.eps = 1, add_twice();
+  op.norm.weight = other, add_twice();
+  op.x = x.slice_rows(1, 39), add_twice();
+
+  for (const Op& each : ops) device().run(each);
+  const auto singly = stage.snapshot();
+  stage.reset();
+  device().record(ops).run();
+  EXPECT_TRUE(stage.snapshot() == singly);
+}
+
 /// The first output of a token whose weights are all 1.
-double sum_through(Linear op, const Array& x, Format format) {
-  Stage stage(reference_device());
+double sum_through(const Device& device, Linear op, const Array& x, Format format) {
+  Stage stage(device);
   std::vector<float> ones(x.cols, 1.0F);
   op.weights = stage.device().load(quantize(ones, 1, x.cols, format));
   op.x = stage.in(x);
@@ -83,23 +119,25 @@ double sum_through(Linear op, const Array& x, Format format) {
   return stage.read(op.y).at(0, 0);
 }
 
-TEST(ReferencePrologue, RoundsByGroupOrByRow) {
+TEST_P(LinearPrologue, RoundsByGroupOrByRow) {
   // Beside 127, 0.4 rounds to 0 and 2.5 to 2 or 3. Alone in its group, 0.4 is exact.
   const Array x = Array::of(F32, 1, 32, [](int64_t, int64_t k) {
     return k == 0 ? 127 : k == 1 ? 2.5 : k == 2 || k == 16 ? 0.4 : 0;
   });
   const auto sum = [&](Activations choice) {
-    return sum_through({.activations = choice}, x, Format::Q4_ZP);
+    return sum_through(device(), {.activations = choice}, x, Format::Q4_ZP);
   };
   const double weight = sum(Activations::Floats) / 130.3;
-  EXPECT_NEAR(weight, 1, 1e-3);
-  EXPECT_NEAR(sum(Activations::Int8Groups) / weight, 129.4, 1e-4);
-  EXPECT_NEAR(sum(Activations::Int8Rows) / weight, 130, 1e-4);
+  const bool halves = Precision::of(device()).half_operands;
+  const double allowed = halves ? 3 * 0.4 * 0x1p-8 : 1e-4;
+  EXPECT_NEAR(weight, 1, halves ? 0x1p-7 : 1e-3);
+  EXPECT_NEAR(sum(Activations::Int8Groups) / weight, 129.4, allowed);
+  EXPECT_NEAR(sum(Activations::Int8Rows) / weight, 130, allowed);
 }
 
 TEST(ReferencePrologue, RotationSpreadsAnOutlierEvenly) {
   const Array x = Array::of(F32, 1, 32, [](int64_t, int64_t k) { return k == 16 ? 8 : 0; });
-  EXPECT_EQ(sum_through({.rotation = 16}, x, Format::F32), 16 * 2);
+  EXPECT_EQ(sum_through(reference_device(), {.rotation = 16}, x, Format::F32), 16 * 2);
 }
 
 }  // namespace

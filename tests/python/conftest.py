@@ -31,6 +31,8 @@ class Packdot:
 
         `env` adds to the environment. Other options, such as `input`, go to subprocess.run.
         """
+        if arguments[:1] == ("image",) and "--device" not in arguments:
+            env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})}  # those tests count on f32
         options = {"encoding": "utf-8", "timeout": 600, **options}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)

@@ -15,10 +15,11 @@ PROMPT = "A naïve painting of a fox, 夜, with 3 moons"
 def test_from_prompt_and_seed_to_picture(flux, devices, types, decibels):
     expected = flux.expected(prompt=PROMPT, generator=flux.torch.Generator().manual_seed(7))
     assert expected.std() > 20
-    for device in [name for name in devices if name.startswith("cpu")]:
+    for device in [name for name in devices if name != "reference"]:
         options = ["--type", types, "--device", device]
         ours = flux.picture("-p", PROMPT, "--seed", 7, "--size", SIZE, *options)
-        assert psnr(ours, expected) >= decibels, device
+        # A GPU rounds the operands of every product, so it is held to the bound of the 8-bit types.
+        assert psnr(ours, expected) >= (decibels if device.startswith("cpu") else 37), device
 
 
 def test_the_text_matters_and_its_padding_too(flux):

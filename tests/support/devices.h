@@ -43,22 +43,9 @@ inline std::string device_name(const testing::TestParamInfo<DeviceInfo>& each) {
   return test_name(each.param.name);
 }
 
-/// Skips a back end that has no kernels for the image models.
-class OnImageDevices : public OnEveryDevice {
- protected:
-  void SetUp() override {
-    if (GetParam().name.starts_with("cuda")) GTEST_SKIP() << "cuda does not run the image models";
-    OnEveryDevice::SetUp();
-  }
-};
-
 /// Declares a suite whose TEST_Ps run on every device of list_devices().
 #define PACKDOT_DEVICE_SUITE(Suite)      \
   class Suite : public OnEveryDevice {}; \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(list_devices()), device_name)
-
-#define PACKDOT_IMAGE_SUITE(Suite)        \
-  class Suite : public OnImageDevices {}; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(list_devices()), device_name)
 
 }  // namespace packdot

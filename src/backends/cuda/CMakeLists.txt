@@ -29,12 +29,13 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp indexer.cpp linear.cpp page_sources.cpp
-          pages.cpp repack.cpp reservations.cpp rope.cpp select.cpp splits.cpp token_attention.cpp
+  SOURCES attention.cpp backend.cpp elementwise.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
+          norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp
+          select.cpp splits.cpp token_attention.cpp wide_attention.cpp
           hopper/attention.cpp hopper/by_block.cpp hopper/linear.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/index.cu
-          kernels/pages.cu kernels/rope.cu kernels/scores.cu kernels/select.cu
-          kernels/token_attention.cu ${portable_units}
+          kernels/norm.cu kernels/pages.cu kernels/picture.cu kernels/rope.cu kernels/scores.cu
+          kernels/select.cu kernels/token_attention.cu kernels/wide_attention.cu ${portable_units}
   USES packdot_hopper_kernels)
 set_source_files_properties(kernels/compress.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 

@@ -79,7 +79,7 @@ void launch_tiles(Encoder& encoder, const Attention& op) {
 }  // namespace
 
 void encode(Encoder& encoder, const KvAppend& op) {
-  const int64_t threads = op.k.rows * op.cache.kv_heads * ceil_div(op.cache.head_size(), 4);
+  const int64_t threads = op.k.rows * op.cache.kv_heads * ceil_div(op.cache.head_size(), 8);
   encoder.launch(
       append_kernel(), {ceil_div(threads, kAppendThreads), kAppendThreads},
       {rows_of(op.k), rows_of(op.v), op.k.rows, op.slots.row<int32_t>(0), pool_of(op.cache)});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <type_traits>
+#include <utility>
 
 #include "backends/cuda/encoder.h"
 #include "backends/cuda/repack.h"
@@ -122,8 +123,9 @@ class CudaBackend final : public Backend {
   void run(std::span<const Op> ops, const Launch& launch) override {
     const DeviceScope scope(gpu_.index());
     cudaStream_t stream = launch.stream ? static_cast<cudaStream_t>(launch.stream) : gpu_.stream();
+    const Op* previous = nullptr;
     for (const Op& op : ops) {
-      Encoder encoder(gpu_, stream, launch.workspace.row(0));
+      Encoder encoder(gpu_, stream, launch.workspace.row(0), std::exchange(previous, &op));
       encode_any(encoder, op);
     }
   }

@@ -2,11 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <string>
+#include <utility>
 
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/kernels/kernel.h"
-#include "core/check.h"
 #include "core/math.h"
 #include "core/memory.h"
 #include "packdot/ops.h"
@@ -18,11 +19,13 @@ namespace packdot::cuda {
 class Encoder {
  public:
   explicit Encoder(const Gpu& gpu) : gpu_(gpu), dry_(true) {}
-  Encoder(const Gpu& gpu, cudaStream_t stream, std::byte* workspace)
-      : gpu_(gpu), stream_(stream), workspace_(workspace) {}
+  Encoder(const Gpu& gpu, cudaStream_t stream, std::byte* workspace, const Op* previous)
+      : gpu_(gpu), stream_(stream), workspace_(workspace), previous_(previous) {}
 
   const Gpu& gpu() const { return gpu_; }
   bool dry() const { return dry_; }
+  /// The op that last had the workspace, if that is known.
+  const Op* previous() const { return previous_; }
   size_t workspace_bytes() const { return used_; }
   const std::string& description() const { return description_; }
 
@@ -33,12 +36,27 @@ class Encoder {
     return dry_ ? nullptr : reinterpret_cast<T*>(workspace_ + first);
   }
 
+  /// Calls `body(first, count)` for bands of at most `most` rows, which all get the same workspace.
+  /// A dry run sees only the first.
+  template <class Body>
+  void for_each_band(int64_t rows, int64_t most, Body body) {
+    const size_t before = used_;
+    for (int64_t first = 0; first < (dry_ ? 1 : rows); first += most) {
+      used_ = before;
+      body(first, std::min(most, rows - first));
+    }
+  }
+
   template <class Args>
-  void launch(const Kernel<Args>& kernel, const Grid& grid, const Args& args) {
+  void launch(const Kernel<Args>& kernel, Grid grid, const Args& args) {
+    grid.overlaps = std::exchange(overlaps_, true);
     if (!dry_) return gpu_.launch(kernel.function, grid, &args, stream_);
     if (!description_.empty()) description_ += " + ";
     description_ += kernel.name;
   }
+
+  /// Keeps the next kernel from starting before all earlier ones have ended.
+  void finish_kernels() { overlaps_ = false; }
 
   /// Adds to the description of the last launch.
   template <class... Args>
@@ -51,6 +69,8 @@ class Encoder {
   bool dry_ = false;
   cudaStream_t stream_ = nullptr;
   std::byte* workspace_ = nullptr;
+  const Op* previous_ = nullptr;
+  bool overlaps_ = true;
   size_t used_ = 0;
   std::string description_;
 };
@@ -73,13 +93,9 @@ void encode(Encoder& encoder, const IndexQuantize& op);
 void encode(Encoder& encoder, const IndexAppend& op);
 void encode(Encoder& encoder, const ReorderScales& op);
 void encode(Encoder& encoder, const BlockScores& op);
-
-/// For what only the image models use.
-[[noreturn]] inline void refuse(std::string_view what) { fail("cuda has no kernel for {}", what); }
-
-inline void encode(Encoder&, const WeightedSum&) { refuse("weighted_sum"); }
-inline void encode(Encoder&, const GroupNormFactors&) { refuse("group_norm_factors"); }
-inline void encode(Encoder&, const Convolution&) { refuse("convolution"); }
-inline void encode(Encoder&, const WideAttention&) { refuse("wide_attention"); }
+void encode(Encoder& encoder, const WeightedSum& op);
+void encode(Encoder& encoder, const GroupNormFactors& op);
+void encode(Encoder& encoder, const Convolution& op);
+void encode(Encoder& encoder, const WideAttention& op);
 
 }  // namespace packdot::cuda

@@ -41,6 +41,7 @@ struct Grid {
   /// On Hopper, blocks of up to kHalfSharedBytes can be spread one to a multiprocessor, where each
   /// leaves room for a block of the next kernel.
   bool spread = false;
+  bool overlaps = true;  ///< whether it may start while earlier kernels run
 };
 
 /// The product's kernel that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.

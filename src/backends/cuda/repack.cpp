@@ -20,25 +20,6 @@ constexpr int64_t kMostCols = int64_t{1} << 24;
 /// Tiles are built on the host this much at a time, which bounds the memory that loading takes.
 constexpr int64_t kStagingBytes = int64_t{32} << 20;
 
-TiledMatrix measure(const RowSource& source) {
-  check(source.rows() <= kMostRows && source.cols() <= kMostCols,
-        "cuda: a matrix of {} x {} exceeds the limit of {} x {}", source.rows(), source.cols(),
-        kMostRows, kMostCols);
-  const Layout layout = source.layout();
-  const Geometry geometry = geometry_of(scheme_of(layout.scheme));
-  const auto run = [&](int unit, int bytes) {
-    return static_cast<int>(ceil_div(source.cols(), unit)) * bytes;
-  };
-  TiledMatrix matrix{.rows = static_cast<int>(source.rows()),
-                     .cols = static_cast<int>(source.cols()),
-                     .group_shift = std::countr_zero(static_cast<unsigned>(layout.group)),
-                     .weight_divisor = weight_divisor(scheme_of(layout.scheme))};
-  matrix.groups_at = run(kSlab, geometry.slab_bytes());
-  matrix.supers_at = matrix.groups_at + run(layout.group, geometry.group_bytes());
-  matrix.tile_bytes = matrix.supers_at + run(kSuperGroup, geometry.super_group_bytes());
-  return matrix;
-}
-
 /// Adds one row's fields to a plane of a zeroed slab. `position` is 2g for row g of the tile, and
 /// 2g + 1 for row g + 8.
 template <int Width, int FirstBit, class Code>
@@ -154,8 +135,26 @@ void pack_tile(const RowSource& source, const TiledMatrix& matrix, int index, Un
 
 }  // namespace
 
+TiledMatrix measure_tiles(const Layout& layout, int64_t rows, int64_t cols) {
+  check(rows <= kMostRows && cols <= kMostCols,
+        "cuda: a matrix of {} x {} exceeds the limit of {} x {}", rows, cols, kMostRows, kMostCols);
+  const Geometry geometry = geometry_of(scheme_of(layout.scheme));
+  const auto run = [&](int unit, int bytes) {
+    return static_cast<int>(ceil_div(cols, unit)) * bytes;
+  };
+  TiledMatrix matrix{.rows = static_cast<int>(rows),
+                     .cols = static_cast<int>(cols),
+                     .group_shift = std::countr_zero(static_cast<unsigned>(layout.group)),
+                     .weight_divisor = weight_divisor(scheme_of(layout.scheme))};
+  matrix.groups_at = run(kSlab, geometry.slab_bytes());
+  matrix.supers_at = matrix.groups_at + run(layout.group, geometry.group_bytes());
+  matrix.tile_bytes = matrix.supers_at + run(kSuperGroup, geometry.super_group_bytes());
+  return matrix;
+}
+
 TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
-    : scheme_(source.layout().scheme), matrix_(measure(source)) {
+    : scheme_(source.layout().scheme),
+      matrix_(measure_tiles(source.layout(), source.rows(), source.cols())) {
   const int64_t tiles = matrix_.tile_count();
   const int64_t tile_bytes = matrix_.tile_bytes;
   std::vector<float> row_scales;

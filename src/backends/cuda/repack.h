@@ -8,6 +8,9 @@
 
 namespace packdot::cuda {
 
+/// All of a TiledMatrix but its pointers.
+TiledMatrix measure_tiles(const Layout& layout, int64_t rows, int64_t cols);
+
 /// A matrix segment on the device, laid out as layout.h describes.
 class TiledWeights final : public Weights {
  public:

@@ -6,13 +6,20 @@
 namespace packdot::cuda {
 
 void encode(Encoder& encoder, const QkNormRope& op) {
-  if (op.positions.rows > 1) refuse("qk_norm_rope with several axes");
-  const RopeArgs args = rope_args_of(op);
   constexpr int64_t kResidentWarps = 32;
-  const int64_t wanted = kResidentWarps * encoder.gpu().multiprocessors() / args.tokens;
-  const auto warps = static_cast<int>(std::clamp<int64_t>(wanted, 1, args.q.heads + args.k.heads));
-  encoder.launch(rope_kernel(args.pairs),
-                 {ceil_div(args.tokens * warps, kRopeWarps), kRopeWarps * kWarp}, {args, warps});
+  const RopeArgs args = rope_args_of(op);
+  const auto head_lanes = static_cast<int>(
+      std::bit_ceil(static_cast<uint64_t>(ceil_div(args.pairs, RopeKernelArgs::kLanePairs))));
+  const int64_t wanted = kResidentWarps * encoder.gpu().multiprocessors() / (2 * args.tokens);
+  const int64_t most = ceil_div(std::max(args.q.heads, args.k.heads), kWarp / head_lanes);
+  const int64_t warps = std::clamp<int64_t>(wanted, 1, most);
+  encoder.launch(rope_kernel(args.adjacent),
+                 {ceil_div(2 * args.tokens * warps, kRopeWarps), kRopeWarps * kWarp},
+                 {.rope = args,
+                  .axis_pairs = static_cast<int>(args.pairs / op.positions.rows),
+                  .axis_stride = op.positions.stride,
+                  .head_lanes = head_lanes,
+                  .warps = static_cast<int>(warps)});
 }
 
 }  // namespace packdot::cuda

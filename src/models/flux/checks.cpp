@@ -7,15 +7,6 @@
 
 namespace packdot::flux {
 
-void check_device(const Device& device) {
-  const Buffer probe = device.allocate(DType::F32, 1, 1);
-  try {
-    device.describe(WeightedSum{probe, probe});
-  } catch (const Error&) {
-    fail("the image models do not run on {}, only on the CPU", device.info().name);
-  }
-}
-
 void check_size(PictureSize size) {
   const auto [width, height] = size;
   check(width > 0 && height > 0 && width % kTokenPixels == 0 && height % kTokenPixels == 0,

@@ -15,8 +15,6 @@ inline constexpr int kMostSteps = 1000;
 inline constexpr int64_t kMostImageTokens = 1 << 16;
 inline constexpr int kMostTextTokens = 8192;
 
-/// Refuses a device that has no kernels for the image models, before anything is loaded on it.
-void check_device(const Device& device);
 void check_size(PictureSize size);
 void check_grid(LatentGrid grid);
 void check_text(const Text& text);

@@ -67,7 +67,6 @@ struct Denoiser::State {
 Denoiser::Denoiser(const Checkpoint& checkpoint, const Device& device,
                    const DenoiserOptions& options) {
   check_types(options.types);
-  check_device(device);
   Stopwatch stopwatch;
   state_ = std::make_unique<State>(checkpoint, device, options);
   state_->load_milliseconds = stopwatch.lap();

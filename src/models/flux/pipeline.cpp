@@ -20,7 +20,6 @@ namespace {
 struct CheckedParts {
   CheckedParts(const ImageModel& model, const Device& device, const ImageOptions& options) {
     check_types(options.denoiser.types);
-    check_device(device);
     Vae::check_tile(options.vae_tile);
     const DenoiserConfig config =
         about("the transformer", [&] { return transformer_config(model.transformer); });

@@ -81,7 +81,7 @@ Transformer::Transformer(const Device& device, const DenoiserConfig& config,
   positions_ = to_device(device, positions_of(grid, text_tokens), kRopeAxes);
   frequencies_ = to_device(device, frequencies_of(config.head_size));
   stream_ = floats(tokens_, width);
-  qkv_ = floats(tokens_, 3 * width);
+  qkv_ = device.allocate(weights.qkv_type, tokens_, 3 * width);
   joined_ = floats(tokens_, width + config.mlp_width);
 }
 
@@ -102,7 +102,7 @@ Tensor Transformer::rows_of(Stream stream, const Tensor& joint) const {
 }
 
 Tensor Transformer::joined(const Layer& reader) const {
-  return view(joined_, tokens_, reader.weights.preferred_input());
+  return view(joined_, tokens_, reader.input);
 }
 
 QkNormRope Transformer::rope(const BlockWeights& block, int64_t first, int64_t count) const {

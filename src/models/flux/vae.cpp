@@ -1,6 +1,7 @@
 #include "models/flux/vae.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/check.h"
@@ -23,7 +24,9 @@ int longest_side(int length, int across, int side) {
 }
 
 uint8_t to_byte(float value) {
-  return static_cast<uint8_t>(std::lrint(255 * std::clamp(value / 2 + 0.5F, 0.0F, 1.0F)));
+  // Adding 2^23 rounds as lrint does, and vectorises.
+  const float level = 255 * std::min(std::max(value / 2 + 0.5F, 0.0F), 1.0F);
+  return static_cast<uint8_t>(std::bit_cast<uint32_t>(level + 0x1p23F));
 }
 
 /// `pixels` are those of the window, `width` in a row.

@@ -17,12 +17,13 @@ class Builder {
           std::vector<Buffer> memory = {})
       : config_(config),
         layers_(layers),
+        type_(layers.at("decoder.conv_in").taps.preferred_input()),
         height_(height),
         width_(width),
         pass_{.memory = std::move(memory)} {}
 
   void trunk() {
-    pass_.input = x_ = take(kFirst, config_.latent_channels);
+    pass_.input = x_ = take(kFirst, config_.latent_channels, DType::F32);
     advance(convolution("decoder.post_quant_conv", x_, other()));
     advance(convolution("decoder.conv_in", x_, other()));
     block("decoder.mid.block_1");
@@ -31,18 +32,20 @@ class Builder {
   }
 
   void levels() {
-    pass_.input = x_ = take(kFirst, config_.widths.front());
+    pass_.input = x_ = take(kFirst, config_.widths.front(), type_);
     for (int level = 0; level < config_.levels(); ++level) {
       const std::string name = config_.level_name(level);
       for (int i = 0; i < config_.blocks; ++i) block(fmt::format("{}.block.{}", name, i));
       if (level + 1 < config_.levels()) upsample(name + ".upsample.conv");
     }
-    advance(activated("decoder.norm_out", convolution("decoder.conv_out", x_, other())));
+    Convolution last = convolution("decoder.conv_out", x_, other());
+    last.y = take(other(), last.y.cols, DType::F32);
+    advance(activated("decoder.norm_out", std::move(last)));
   }
 
   std::vector<Buffer> allocate(const Device& device) const {
     std::vector<Buffer> memory;
-    for (const int64_t size : sizes_) memory.push_back(device.allocate(DType::F32, 1, size));
+    for (const int64_t size : sizes_) memory.push_back(device.allocate(DType::U8, 1, size));
     return memory;
   }
 
@@ -57,9 +60,9 @@ class Builder {
 
   Slot other() const { return slot_ == kFirst ? kSecond : kFirst; }
 
-  Tensor take(Slot slot, int64_t channels) {
-    sizes_[slot] = std::max(sizes_[slot], height_ * width_ * channels);
-    return {pass_.memory.empty() ? nullptr : pass_.memory[slot].tensor().memory, DType::F32,
+  Tensor take(Slot slot, int64_t channels, DType type) {
+    sizes_[slot] = std::max(sizes_[slot], height_ * width_ * channels * size_of(type));
+    return {pass_.memory.empty() ? nullptr : pass_.memory[slot].tensor().memory, type,
             height_ * width_, channels};
   }
 
@@ -68,7 +71,7 @@ class Builder {
     return {.x = x,
             .width = width_,
             .weights = layer.taps,
-            .y = take(to, layer.taps.rows()),
+            .y = take(to, layer.taps.rows(), type_),
             .bias = layer.bias};
   }
 
@@ -115,7 +118,7 @@ class Builder {
       return add(std::move(op));
     };
     const WideAttention op = {project(".q", kHidden), project(".k", kKeys), project(".v", kValues),
-                              take(other(), x_.cols)};
+                              take(other(), x_.cols, type_)};
     pass_.ops.emplace_back(op);
     add_to_x(convolution(name + ".proj_out", op.y, slot_));
   }
@@ -131,6 +134,7 @@ class Builder {
 
   const VaeConfig& config_;
   const VaeLayers& layers_;
+  DType type_;
   int64_t height_;
   int64_t width_;
   VaePass pass_;

@@ -8,7 +8,7 @@ namespace packdot::flux {
 
 /// The ops of one half of the VAE's decoder for a picture of one size, with their memory.
 struct VaePass {
-  Tensor input;  ///< both F32, with a row for each pixel
+  Tensor input;  ///< both have a row for each pixel; the latent and the picture are F32
   Tensor output;
   std::vector<Op> ops;
   std::vector<Buffer> memory;

@@ -1,6 +1,7 @@
 #include "models/flux/vae_weights.h"
 
 #include "io/input_file.h"
+#include "models/flux/precision.h"
 #include "models/tensor_index.h"
 #include "runtime/transfer.h"
 
@@ -8,7 +9,7 @@ namespace packdot::flux {
 namespace {
 
 /// From [outputs, inputs, taps] to [outputs, taps, inputs].
-PackedMatrix taps_first(const CheckpointTensor& tensor) {
+PackedMatrix taps_first(const CheckpointTensor& tensor, Format format) {
   const std::vector<float> stored = dequantize(tensor.read());
   const int64_t inputs = tensor.shape[1];
   const int64_t taps = tensor.shape[2] * tensor.shape[3];
@@ -19,7 +20,7 @@ PackedMatrix taps_first(const CheckpointTensor& tensor) {
         values[first + tap * inputs + c] = stored[first + c * taps + tap];
     }
   }
-  return quantize(values, tensor.shape[0], inputs * taps, Format::F32);
+  return quantize(values, tensor.shape[0], inputs * taps, format);
 }
 
 }  // namespace
@@ -27,6 +28,8 @@ PackedMatrix taps_first(const CheckpointTensor& tensor) {
 VaeLayers load_vae_layers(const Checkpoint& checkpoint, const VaeConfig& config,
                           const Device& device) {
   TensorIndex index(checkpoint);
+  // Not f16, whose range the activations of such decoders are known to leave.
+  const Format format = multiplies_halves(device) ? Format::BF16 : Format::F32;
   VaeLayers layers;
   for (const CheckpointTensor& wanted : vae_tensors(config)) {
     if (!wanted.name.ends_with(".weight")) continue;
@@ -39,7 +42,8 @@ VaeLayers load_vae_layers(const Checkpoint& checkpoint, const VaeConfig& config,
       layer.factors = device.allocate(DType::F32, 2, outputs);
     } else {
       const CheckpointTensor& tensor = index.take(wanted.name, wanted.shape);
-      layer.taps = about("tensor " + tensor.name, [&] { return device.load(taps_first(tensor)); });
+      layer.taps =
+          about("tensor " + tensor.name, [&] { return device.load(taps_first(tensor, format)); });
     }
   }
   return layers;

@@ -6,6 +6,7 @@
 #include "io/flux/parts.h"
 #include "io/input_file.h"
 #include "models/flux/linear_type.h"
+#include "models/flux/precision.h"
 #include "models/tensor_index.h"
 #include "ops/op.h"
 #include "runtime/transfer.h"
@@ -21,7 +22,8 @@ class Loader {
         index_(checkpoint),
         config_(config),
         device_(device),
-        options_(options) {}
+        options_(options),
+        halves_(multiplies_halves(device)) {}
 
   TransformerWeights load() {
     using enum LinearGroup;
@@ -42,6 +44,7 @@ class Loader {
     for (int i = 0; i < config_.single_blocks; ++i) {
       weights.single_blocks.push_back(single_block(fmt::format("single_blocks.{}", i)));
     }
+    if (halves_) weights.qkv_type = DType::F16;  // as attention takes them
     weights.nbytes = nbytes_;
     if (!options_.text_cache.empty()) weights.text_input_identity = identity("txt_in", Ends);
     return weights;
@@ -96,7 +99,10 @@ class Loader {
       return device_.load(matrix);
     });
     nbytes_ += weights.nbytes();
-    return {weights, how.type.activations, how.rotation};
+    // Rounding to bf16 adds little to rounding to int8, and halves the traffic.
+    const bool narrow = halves_ && how.type.format == Format::W8A8;
+    return {weights, how.type.activations, how.rotation,
+            narrow ? DType::BF16 : weights.preferred_input()};
   }
 
   Buffer norm(const std::string& name) {
@@ -115,6 +121,7 @@ class Loader {
   const DenoiserConfig& config_;
   const Device& device_;
   const DenoiserOptions& options_;
+  bool halves_;
   size_t nbytes_ = 0;
 };
 

@@ -13,6 +13,7 @@ struct Layer {
   Matrix weights;
   Activations activations = Activations::Fastest;
   int rotation = 0;
+  DType input = DType::F32;  ///< for activations that only this layer reads
 
   Linear operator()(const Tensor& x, const Tensor& y, const Modulation& modulation = {}) const {
     return {.x = x,
@@ -49,6 +50,7 @@ struct TransformerWeights {
   std::vector<BlockWeights> single_blocks;
   Layer output;
 
+  DType qkv_type = DType::F32;
   size_t nbytes = 0;
   std::string text_input_identity;  ///< covers its weights and their quantisation
 };

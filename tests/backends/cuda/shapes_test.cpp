@@ -5,6 +5,7 @@
 #include "backends/cuda/kernels/hopper/linear.h"
 #include "core/check.h"
 #include "formats/unpack.h"
+#include "ops/image_cases.h"
 #include "ops/linear_case.h"
 #include "support/refusal.h"
 
@@ -64,6 +65,7 @@ TEST_P(GemmShapes, EveryFormat) {
   const GemmShape& shape = kGemmShapes[GetParam()];
   const Device forced = open_with_splits(1);
   for (const WeightKind& kind : weight_kinds()) {
+    if (shape.int8_only && kind.format != Format::W8A8) continue;
     // Two blocks each way, the second ragged, and enough columns to go round the ring.
     const GemmPlan plan(layout_of(kind.random(1, 1)).scheme, shape);
     const int64_t cols = kind.fit((plan.stages + 1) * plan.tile.cols + 75);
@@ -85,7 +87,8 @@ TEST_P(GemmShapes, EveryWayToTheOutputs) {
     const Device forced = open_with_splits(splits);
     int tokens = shape.tokens - 9;
     for (LinearCase test : ends) {
-      const WeightKind kind = {.format = tokens % 2 == 0 ? Format::W8A8 : Format::Q4_K};
+      const bool int8 = shape.int8_only || tokens % 2 == 0;
+      const WeightKind kind = {.format = int8 ? Format::W8A8 : Format::Q4_K};
       test.x = activations(DType::F32, tokens += 7, splits == 8 ? 2304 : 768);
       test.parts = {kind.random(shape.rows() + 16, test.x.cols)};
       expect_linear(forced, test);
@@ -95,11 +98,25 @@ TEST_P(GemmShapes, EveryWayToTheOutputs) {
 
 TEST_P(GemmShapes, MoreJobsThanMultiprocessors) {
   const GemmShape& shape = kGemmShapes[GetParam()];
-  const WeightKind kind = {.format = Format::Q4_0};
-  expect_linear(open_with_splits(1), {.x = activations(DType::BF16, 1030, 160),
-                                      .parts = {kind.random(int64_t{30} * shape.rows(), 160)},
-                                      .output = DType::BF16,
-                                      .swiglu = true});
+  const WeightKind kind = {.format = shape.int8_only ? Format::W8A8 : Format::Q4_0};
+  // With an even number of blocks of rows they go in pairs, whose second has few tokens or none.
+  for (const auto& [blocks, tokens] : {std::pair(30, 1030), {29, 1030}, {30, 1144}}) {
+    expect_linear(open_with_splits(1), {.x = activations(DType::BF16, tokens, 160),
+                                        .parts = {kind.random(int64_t{blocks} * shape.rows(), 160)},
+                                        .output = DType::BF16,
+                                        .swiglu = true});
+  }
+}
+
+TEST_P(GemmShapes, Windows) {
+  constexpr int kAll = kFactors | kSilu | kBias | kInPlace;
+  const int64_t rows = kGemmShapes[GetParam()].rows();
+  const Device whole = open_with_splits(1);
+  expect_convolution(whole, {31, 37, 64, rows + 16, 3, Format::BF16, DType::BF16}, kAll);
+  expect_convolution(whole, {2, 300, 128, 16, 3, Format::BF16, DType::BF16, Placing::Strided}, 0);
+  expect_convolution(whole, {140, 1, 128, 32, 3, Format::BF16}, kAll | kUpsample);
+  expect_convolution(whole, {1030, 1, 64, 3, 3, Format::BF16}, kResidual);
+  expect_convolution(open_with_splits(3), {9, 40, 192, 16, 3, Format::BF16, DType::BF16}, kAll);
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, GemmShapes, testing::Range<size_t>(0, kGemmShapes.size()));
@@ -128,6 +145,21 @@ TEST_P(MatvecSizes, RoundTheRing) {
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, MatvecSizes, testing::ValuesIn(kMatvecTokens));
+
+TEST_F(OnCuda, OpsThatGoInBands) {
+  expect_convolution(device(), {150, 130, 400, 2, 3}, kFactors | kSilu | kInPlace);
+  expect_wide_attention(device(), {70, (1 << 20) + 3, 8, DType::F16, Placing::Packed, 6});
+  expect_wide_attention(device(), {600, 1100, 512, DType::BF16, Placing::Packed, 3});
+}
+
+TEST_F(OnCuda, PrologueOfManyRowsOrLongOnes) {
+  for (const auto& [m, k] : {std::pair(7000, 256), {3, 12544}}) {
+    expect_linear(device(), {.x = activations(DType::F32, m, k),
+                             .parts = {WeightKind{.format = Format::W8A8}.random(16, k)},
+                             .modulation = true,
+                             .rotation = 256});
+  }
+}
 
 TEST_F(OnCuda, TheShapeAskedForIsTheOneDescribed) {
   const Device forced = open_with_shape("4");

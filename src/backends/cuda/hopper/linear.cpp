@@ -49,10 +49,15 @@ bool can_store_in_bulk(const GemmShape& shape, int splits, const MatmulArgs& pro
   return shape.stores_in_bulk() && splits == 1 && aligned && !e.residual;
 }
 
+bool gains_by_pairs(const Gpu& gpu, const GemmShape& shape, const MatmulArgs& product) {
+  return ceil_div(product.weights.tile_count(), shape.tiles()) % 2 == 0 &&
+         2 * gpu.resident_clusters(2, 1) == gpu.multiprocessors();
+}
+
 /// Microseconds, fitted to Q4_K on an H100.
 double estimate(const Gpu& gpu, size_t index, int splits, const MatmulArgs& product) {
   // For 1024 columns of each shape: with the multiprocessor to itself, and for two blocks on one.
-  constexpr std::array<double, kGemmShapes.size()> kAlone = {3.0, 3.0, 4.1, 5.5, 11.8, 11.2};
+  constexpr std::array<double, kGemmShapes.size()> kAlone = {3.0, 3.0, 4.1, 5.5, 11.8, 11.2, 12.9};
   constexpr std::array<double, kGemmShapes.size()> kTogether = {5.2, 5.25, 6.9};
   constexpr double kStart = 2.4;
   constexpr double kSplit = 0.08;
@@ -79,12 +84,17 @@ double estimate(const Gpu& gpu, size_t index, int splits, const MatmulArgs& prod
 }
 
 GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
-  const PreferredShape preferred = gpu.preferred_shape().value_or(PreferredShape{});
+  PreferredShape preferred = gpu.preferred_shape().value_or(PreferredShape{});
+  if (preferred.index > PreferredShape::kMatvec &&
+      !has_gemm(id, kGemmShapes[preferred.index - PreferredShape::kMatvec - 1])) {
+    preferred = {};
+  }
   GemmChoice best;
   double least = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < kGemmShapes.size(); ++index) {
     const bool asked = preferred.index == PreferredShape::kMatvec + 1 + index;
     if (preferred.index > PreferredShape::kMatvec && !asked) continue;
+    if (!has_gemm(id, kGemmShapes[index])) continue;
     const GemmPlan plan(id, kGemmShapes[index]);
     const int64_t stages = ceil_div(product.weights.cols, plan.tile.cols);
     for (int splits = 1; splits <= std::min<int64_t>(stages, kMostClusterBlocks); ++splits) {
@@ -106,15 +116,15 @@ void map_inputs(GemmArgs& args, SchemeId id, const GemmPlan& plan, const Rows& x
   const int element = kPanelBytes / plan.panel_cols;
   const auto map_x = [&](int tokens) -> CUtensorMap {
     if (tokens == 0) return {};
-    return tensor_map({x.data,
-                       x.pitch,
-                       element,
-                       {round_up(w.cols, 16 / element), args.tokens},
-                       {plan.panel_cols, tokens},
-                       true});
+    const auto [width, channels] = args.windows;
+    const int64_t cols = width > 0 ? channels : round_up(w.cols, 16 / element);
+    const BoxedRows rows = {
+        x.data, x.pitch, element, {cols, args.tokens}, {plan.panel_cols, tokens}, true};
+    return width > 0 ? windows_map(rows, width) : tensor_map(rows);
   };
-  args.x[0] = map_x(plan.shape.tokens);
-  args.x[1] = map_x(args.tokens % plan.shape.tokens);
+  const int share = plan.shape.tokens / (args.paired ? 2 : 1);
+  args.x[0] = map_x(share);
+  args.x[1] = map_x(args.tokens % share);
   const auto map_run = [&](int first, int end, int staged) -> CUtensorMap {
     if (first == end) return {};
     return tensor_map({w.tiles + first,
@@ -142,6 +152,37 @@ void map_outputs(GemmArgs& args, const GemmShape& shape) {
                                {kBoxRows, shape.chunk_tokens()},
                                true});
   }
+}
+
+void launch_chosen(Encoder& encoder, SchemeId id, const MatmulArgs& product, GemmChoice choice,
+                   Turn turn, Windows windows) {
+  const Gpu& gpu = encoder.gpu();
+  const auto [index, splits] = choice;
+  const GemmPlan plan(id, kGemmShapes[index]);
+  const GemmShape& shape = plan.shape;
+  const int64_t jobs = count_jobs(shape, product);
+  const bool in_bulk = can_store_in_bulk(shape, splits, product);
+  GemmArgs args{.weights = product.weights,
+                .tokens = product.tokens,
+                .splits = splits,
+                .in_bulk = in_bulk,
+                .paired = in_bulk && gains_by_pairs(gpu, shape, product),
+                .windows = windows,
+                .turn = turn,
+                .epilogue = product.epilogue};
+  if (!encoder.dry()) map_inputs(args, id, plan, product.x);
+  if (!encoder.dry() && in_bulk) map_outputs(args, shape);
+  encoder.launch(
+      kernels_of<HopperKernels>(id).gemm[index],
+      {.blocks = in_bulk ? std::min<int64_t>(jobs, gpu.multiprocessors()) : jobs * splits,
+       .threads = shape.threads(),
+       .shared_bytes = plan.shared_bytes(),
+       .cluster = args.paired ? 2 : splits,
+       .spread = shape.resident > 1 && jobs <= gpu.resident_clusters(splits, 1)},
+      args);
+  encoder.detail("{}, {} rows x {} tokens, {} splits{}{}", scheme_of(id).name, shape.rows(),
+                 shape.tokens, splits, args.paired ? ", paired" : "",
+                 windows.width > 0 ? ", windows" : "");
 }
 
 }  // namespace
@@ -175,30 +216,30 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
 }
 
 void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn) {
-  const int multiprocessors = encoder.gpu().multiprocessors();
-  const auto [index, splits] = choose_gemm(encoder.gpu(), id, product);
-  const GemmPlan plan(id, kGemmShapes[index]);
-  const GemmShape& shape = plan.shape;
-  GemmArgs args{.weights = product.weights,
-                .tokens = product.tokens,
-                .splits = splits,
-                .in_bulk = can_store_in_bulk(shape, splits, product),
-                .turn = turn,
-                .epilogue = product.epilogue};
-  if (!encoder.dry()) map_inputs(args, id, plan, product.x);
-  if (!encoder.dry() && args.in_bulk) map_outputs(args, shape);
-  const int64_t jobs = count_jobs(shape, product);
-  const int64_t blocks = args.in_bulk ? std::min<int64_t>(jobs, multiprocessors) : jobs * splits;
-  encoder.launch(
-      kernels_of<HopperKernels>(id).gemm[index],
-      {.blocks = blocks,
-       .threads = shape.threads(),
-       .shared_bytes = plan.shared_bytes(),
-       .cluster = splits,
-       .spread = shape.resident > 1 && jobs <= encoder.gpu().resident_clusters(splits, 1)},
-      args);
-  encoder.detail("{}, {} rows x {} tokens, {} splits", scheme_of(id).name, shape.rows(),
-                 shape.tokens, splits);
+  launch_chosen(encoder, id, product, choose_gemm(encoder.gpu(), id, product), turn, {});
+}
+
+bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int64_t pixels) {
+  // Smaller pictures gain nothing, and their maps have not been tried.
+  constexpr int64_t kLeastBytes = 128 << 10;
+  const int channels = weights.cols / 9;
+  return id == SchemeId::BF16 && suits_gemm(gpu, id, weights) && 2 * channels % kPanelBytes == 0 &&
+         2 * pixels * channels >= kLeastBytes;
+}
+
+void launch_windows(Encoder& encoder, const MatmulArgs& product, int width) {
+  constexpr SchemeId kId = SchemeId::BF16;
+  // The copy engine can add in bf16 too, though it then rounds twice.
+  MatmulArgs adding = product;
+  if (Epilogue& e = adding.epilogue;
+      e.residual && e.residual.data == e.y.data && e.y.type == DType::BF16) {
+    e.residual = {};
+    e.adds = true;
+  }
+  const GemmChoice choice = choose_gemm(encoder.gpu(), kId, adding);
+  const bool in_bulk = can_store_in_bulk(kGemmShapes[choice.shape], choice.splits, adding);
+  launch_chosen(encoder, kId, in_bulk ? adding : product, choice, Turn::Alone,
+                {width, product.weights.cols / 9});
 }
 
 }  // namespace packdot::cuda

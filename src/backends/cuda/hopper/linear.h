@@ -15,4 +15,9 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights);
 /// x is in gemm_operand_of(id).
 void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn);
 
+/// For a 3×3 convolution.
+bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int64_t pixels);
+/// x is the picture, in BF16.
+void launch_windows(Encoder& encoder, const MatmulArgs& product, int width);
+
 }  // namespace packdot::cuda

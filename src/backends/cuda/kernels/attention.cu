@@ -7,19 +7,20 @@ namespace {
 
 __global__ void __launch_bounds__(kAppendThreads) append(const __grid_constant__ AppendArgs args) {
   const PagePool& pool = args.pool;
-  const int quads = (pool.head_size + 3) / 4;
+  const int runs = (pool.head_size + 7) / 8;
   const int64_t index = int64_t{blockIdx.x} * kAppendThreads + threadIdx.x;
-  const int64_t token = index / quads / pool.kv_heads;
-  const int head = static_cast<int>(index / quads % pool.kv_heads);
-  const int col = static_cast<int>(index % quads) * 4;
+  const int64_t token = index / (runs * pool.kv_heads);
+  const auto in_token = static_cast<int>(index - token * runs * pool.kv_heads);
+  const int head = in_token / runs;
+  const int col = in_token % runs * 8;
   const int count = pool.head_size - col;
   start_next_kernel();
   wait_for_previous_kernel();
   if (token >= args.tokens) return;
 
   const int slot = args.slots[token];
-  const Quad k = load_floats(args.k, token, head * pool.head_size + col, count);
-  const Quad v = load_floats(args.v, token, head * pool.head_size + col, count);
+  const auto k = load_floats<8>(args.k, token, head * pool.head_size + col, count);
+  const auto v = load_floats<8>(args.v, token, head * pool.head_size + col, count);
   const KeyRows rows = pool.rows(slot >> pool.page_shift, head, slot, 1);
   if (rows.count == 0) return;
   store_floats(pool.keys, rows.first, col, count, k);

@@ -53,7 +53,7 @@ struct BlockLists {
 
 inline constexpr int kAppendThreads = 256;
 
-/// A thread copies four elements of a key and of its value.
+/// A thread copies eight elements of a key and of its value.
 struct AppendArgs {
   Rows k;
   Rows v;

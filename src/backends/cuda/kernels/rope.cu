@@ -1,57 +1,98 @@
 #include "backends/cuda/kernels/rope.cuh"
 
+#include "backends/cuda/kernels/reader.cuh"
+
 namespace packdot::cuda {
 namespace {
 
+constexpr int kLanePairs = RopeKernelArgs::kLanePairs;
+
+/// A lane's pairs of one head, as the two runs in which they lie in memory.
+template <bool Adjacent>
+struct LanePairs {
+  Quad runs[2];
+
+  PACKDOT_DEVICE float& at(int pair, int element) {
+    return Adjacent ? runs[pair / 2].v[pair % 2 * 2 + element] : runs[element].v[pair];
+  }
+};
+
 /// A warp works out its token's angles once, for all of its heads.
-template <int LanePairs>
+template <bool Adjacent>
 __global__ void __launch_bounds__(kRopeWarps* kWarp)
     rope(const __grid_constant__ RopeKernelArgs all) {
+  constexpr int kBatch = 2;
   const RopeArgs& args = all.rope;
   const int64_t warp = int64_t{blockIdx.x} * kRopeWarps + threadIdx.x / kWarp;
-  const int64_t token = warp / all.warps;
-  const auto first = static_cast<int>(warp % all.warps);
-  const auto for_each_pair = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < LanePairs; ++i) {
-      if (const int j = threadIdx.x % kWarp + i * kWarp; j < args.pairs) visit(i, j);
-    }
-  };
+  const int64_t token = warp / 2 / all.warps;
+  const RotatedHeads& heads = warp % 2 == 0 ? args.q : args.k;
   start_next_kernel();
-  prefetch_rope_constants(args, first < args.q.heads ? args.q : args.k);
+  prefetch_rope_constants(args, heads);
   wait_for_previous_kernel();
   if (token >= args.tokens) return;
 
-  const auto position = static_cast<float>(args.positions[token]);
-  float2 turns[LanePairs];
-  for_each_pair([&](int i, int j) { turns[i] = RopePair::turn(position, args.frequencies[j]); });
-  for (int head = first; head < args.q.heads + args.k.heads; head += all.warps) {
-    const RotatedHeads& own = head < args.q.heads ? args.q : args.k;
-    const int64_t start =
-        int64_t{head < args.q.heads ? head : head - args.q.heads} * 2 * args.pairs;
-    with_constant_type(own.values.type, [&](DType type) {
-      const Rows values = {own.values.row(token) + start * size_of(type), 0, type};
-      RopePair pairs[LanePairs];
-      float squares = 0.0F;
-      for_each_pair([&](int i, int j) {
-        pairs[i] =
-            RopePair::load(args, j, values.data, type, own.norm_weight.data, own.norm_weight.type);
-      });
-      for (const RopePair& pair : pairs) squares += pair.squares();
-      const float factor = head_factor(args, own, squares);
-      for_each_pair([&](int i, int j) {
-        const float2 turned = pairs[i].turned(turns[i], factor);
-        store_element(values, 0, RopePair::cols(args, j).x, turned.x);
-        store_element(values, 0, RopePair::cols(args, j).y, turned.y);
-      });
-    });
+  const int lane = threadIdx.x % kWarp, size = 2 * args.pairs;
+  const int first_pair = lane % all.head_lanes * kLanePairs;
+  const auto col = [&](int run) {
+    return Adjacent ? 2 * first_pair + 4 * run : first_pair + args.pairs * run;
+  };
+  const auto count = [&](int run) { return Adjacent ? size - col(run) : args.pairs - first_pair; };
+  LanePairs<Adjacent> weights = {{Quad::all(1.0F), Quad::all(1.0F)}};
+  float2 turns[kLanePairs];
+#pragma unroll
+  for (int i = 0; i < kLanePairs; ++i) {
+    const int j = min(first_pair + i, args.pairs - 1);
+    const int position = args.positions[j / all.axis_pairs * all.axis_stride + token];
+    turns[i] = RopePair::turn(static_cast<float>(position), args.frequencies[j]);
   }
+#pragma unroll
+  for (int run = 0; run < 2 && heads.norm_weight; ++run) {
+    weights.runs[run] = load_floats(heads.norm_weight, 0, col(run), count(run));
+  }
+
+  const auto turn = [&](int head, LanePairs<Adjacent>& x) {
+    float factor = args.magnitude;
+    if (heads.norm_weight) {
+      float squares = 0.0F;
+#pragma unroll
+      for (int i = 0; i < 2 * kLanePairs; ++i) squares += x.at(i / 2, i % 2) * x.at(i / 2, i % 2);
+      for (int apart = all.head_lanes / 2; apart > 0; apart /= 2)
+        squares += __shfl_xor_sync(kAllLanes, squares, apart);
+      factor *= rsqrtf(__fdividef(squares, static_cast<float>(size)) + heads.eps);
+    }
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+      const RopePair pair = {{x.at(i, 0), x.at(i, 1)}, {weights.at(i, 0), weights.at(i, 1)}};
+      const float2 turned = pair.turned(turns[i], factor);
+      x.at(i, 0) = turned.x, x.at(i, 1) = turned.y;
+    }
+#pragma unroll
+    for (int run = 0; run < 2 && head < heads.heads; ++run) {
+      store_floats(heads.values, token, int64_t{head} * size + col(run), count(run), x.runs[run]);
+    }
+  };
+
+  const int warp_heads = kWarp / all.head_lanes, step = all.warps * warp_heads;
+  with_reader<4>(heads.values, args.pairs == all.head_lanes * kLanePairs, [&](auto read) {
+    for (int first = warp / 2 % all.warps * warp_heads; first < heads.heads;
+         first += kBatch * step) {
+      const auto head = [&](int i) { return first + i * step + lane / all.head_lanes; };
+      LanePairs<Adjacent> batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const int64_t start = int64_t{min(head(i / 2), heads.heads - 1)} * size;
+        batch[i / 2].runs[i % 2] = read(token, start + col(i % 2), count(i % 2));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) turn(head(i), batch[i]);
+    }
+  });
 }
 
 }  // namespace
 
-Kernel<RopeKernelArgs> rope_kernel(int pairs) {
-  return make_kernel<RopeKernelArgs>(pairs <= 2 * kWarp ? rope<2> : rope<4>, "rope");
+Kernel<RopeKernelArgs> rope_kernel(bool adjacent) {
+  return make_kernel<RopeKernelArgs>(adjacent ? rope<true> : rope<false>, "rope");
 }
 
 }  // namespace packdot::cuda

@@ -24,12 +24,16 @@ struct RopeArgs {
   bool adjacent;
 };
 
-/// `warps` share the heads of each token.
 struct RopeKernelArgs {
+  static constexpr int kLanePairs = 4;
+
   RopeArgs rope;
-  int warps;
+  int axis_pairs;
+  int64_t axis_stride;  ///< of the positions
+  int head_lanes;       ///< a power of two
+  int warps;            ///< that share a token's queries; as many share its keys
 };
 
-Kernel<RopeKernelArgs> rope_kernel(int pairs);
+Kernel<RopeKernelArgs> rope_kernel(bool adjacent);
 
 }  // namespace packdot::cuda

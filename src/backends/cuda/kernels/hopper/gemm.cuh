@@ -2,7 +2,8 @@
 // ring; two warpgroups decode the tiles into registers while their earlier products still run.
 //
 // Blocks take jobs in turn, so the ring already fills for the next while this one is written. Where
-// jobs are too few, the blocks of a cluster divide a job's K.
+// jobs are too few, the blocks of a cluster divide a job's K. Where they are many, a pair of blocks
+// shares the copying of its tokens.
 #pragma once
 
 #include "backends/cuda/kernels/hopper/gemm_outputs.cuh"
@@ -61,10 +62,12 @@ class GemmBlock {
   PACKDOT_DEVICE void run() {
     begin_turn(args_.turn);
     if (threadIdx.x == 0) {
-      for (int stage = 0; stage < kStages; ++stage) barriers(stage).init(2, GemmShape::kWarps);
+      for (int stage = 0; stage < kStages; ++stage)
+        barriers(stage).init(2, GemmShape::kWarps, paired() ? GemmShape::kWarps : 0);
       delivered().init(1);
     }
     publish_barriers();
+    if (paired()) meet_cluster();
     if (warp_ >= GemmShape::kWarps) {
       if constexpr (kResident == 1) release_registers<24>();
       if (threadIdx.x == GemmShape::kWarps * kWarp) copy_weights();
@@ -73,6 +76,7 @@ class GemmBlock {
       if constexpr (kResident == 1) claim_registers<240>();
       wait_for_operands(args_.turn);
       compute();
+      if (paired()) meet_cluster();  // the other block may still arrive at this one's barriers
       if (blockIdx.x == 0) end_turn(args_.turn);
     }
   }
@@ -90,6 +94,9 @@ class GemmBlock {
     return max(kCols >> Decode::group_shift(args_.weights), 1) * Decode::kGroupBytes;
   }
 
+  PACKDOT_DEVICE bool paired() const { return kStoresInBulk && args_.paired; }
+  PACKDOT_DEVICE int place_in_pair() const { return paired() ? blockIdx.x % 2 : 0; }
+
   PACKDOT_DEVICE int token_blocks() const { return (args_.tokens + kTokens - 1) / kTokens; }
   PACKDOT_DEVICE int row_blocks() const {
     return (args_.weights.tile_count() + kTiles - 1) / kTiles;
@@ -101,8 +108,9 @@ class GemmBlock {
     constexpr int kBand = 1024 / kTokens;
     const int first = index / row_blocks() / kBand * kBand;
     const int width = min(token_blocks() - first, kBand);
-    const int in_band = index - first * row_blocks();
-    return {in_band / width * kTiles, (first + in_band % width) * kTokens};
+    const int in_band = (index - first * row_blocks()) >> paired();
+    return {((in_band / width << paired()) + place_in_pair()) * kTiles,
+            (first + in_band % width) * kTokens};
   }
 
   template <class Body>
@@ -139,18 +147,46 @@ class GemmBlock {
     });
   }
 
+  PACKDOT_DEVICE void copy_panel(std::byte* to, const CUtensorMap& map, int col, int token,
+                                 Barrier& filled) const {
+    if (const auto [width, channels] = args_.windows; Id == SchemeId::BF16 && width > 0) {
+      // Columns past the last tap become channels past the last, which read as zeros.
+      const int tap = min(col / channels, 8);
+      copy_tap(to, map,
+               {col - tap * channels,
+                {token % width - 1, token / width - 1},
+                make_ushort2(tap % 3, tap / 3)},
+               paired(), filled);
+    } else if (paired()) {
+      copy_box_to_pair(to, map, col, token, filled);
+    } else {
+      copy_box(to, map, col, token, filled);
+    }
+  }
+
   PACKDOT_DEVICE void copy_tokens() const {
-    prefetch_map(args_.x[args_.tokens < kTokens]);
+    const int share = kTokens >> paired();
+    const int first = place_in_pair() * share;
+    prefetch_map(args_.x[args_.tokens < share]);
     wait_for_operands(args_.turn);
     fill_stages([&](const GemmJob& job, int col, int stage, Barrier& filled) {
       const int tokens = min(args_.tokens - job.first_token, kTokens);
       filled.arrive_expecting(tokens * (kTokenBytes / kTokens));
+      if (tokens <= first) return;
 #pragma unroll
       for (int panel = 0; panel < kCols / kPanelCols; ++panel) {
-        copy_box(staged_tokens(stage) + panel * kTokens * kPanelBytes, args_.x[tokens < kTokens],
-                 col + panel * kPanelCols, job.first_token, filled);
+        copy_panel(staged_tokens(stage) + (panel * kTokens + first) * kPanelBytes,
+                   args_.x[tokens - first < share], col + panel * kPanelCols,
+                   job.first_token + first, filled);
       }
     });
+  }
+
+  PACKDOT_DEVICE void release(int stage) const {
+    barriers(stage).drained.arrive();
+    if constexpr (kStoresInBulk) {
+      barriers(stage).drained.arrive_in(~blockIdx.x % 2, paired() && threadIdx.x % kWarp == 0);
+    }
   }
 
   PACKDOT_DEVICE void multiply(Sums& sums, RingCursor& at) const {
@@ -192,13 +228,13 @@ class GemmBlock {
         }
         commit_products();
         wait_for_products<1>();
-        if (first == 0 && previous >= 0) barriers(previous).drained.arrive();
+        if (first == 0 && previous >= 0) release(previous);
       }
       previous = at.stage;
     }
     wait_for_products<0>();
     pin(sums);
-    barriers(previous).drained.arrive();
+    release(previous);
   }
 
   PACKDOT_DEVICE void compute() const {

@@ -25,6 +25,8 @@ template <int Tokens, int WarpTiles>
 class BulkOutputs {
   static constexpr int kChunk = GemmShape{Tokens, WarpTiles}.chunk_tokens();
   static constexpr int kOctets = kChunk / 8;
+  static constexpr int kMatrices = std::min(kOctets, 4);  ///< in one store of 16-bit values
+  static constexpr int kOwnScales = (Tokens + kWarpgroup - 1) / kWarpgroup;
 
  public:
   /// Starts the loads that the outputs need, so that the products hide them.
@@ -36,7 +38,7 @@ class BulkOutputs {
       rows_[t] = RowPair(args.epilogue, args.weights, tile * 8 + lane() / 4);
     }
 #pragma unroll
-    for (int i = 0; i < Tokens / kWarpgroup; ++i) {
+    for (int i = 0; i < kOwnScales; ++i) {
       const int m = min(job.first_token + member() + i * kWarpgroup, args.tokens - 1);
       token_scales_[i] = args.epilogue.token_scales ? args.epilogue.token_scales[m] : 1.0F;
     }
@@ -51,9 +53,10 @@ class BulkOutputs {
     const int box_bytes = kChunk * kBoxRows * (e.y.type == DType::F32 ? 4 : 2);
     const int tokens = min(args_.tokens - job_.first_token, Tokens);
 #pragma unroll
-    for (int i = 0; i < Tokens / kWarpgroup; ++i)
-      scales[member() + i * kWarpgroup] = token_scales_[i];
-      // One copy of this code serves all chunks; only the choice of registers is unrolled.
+    for (int i = 0; i < kOwnScales; ++i) {
+      if (const int m = member() + i * kWarpgroup; m < Tokens) scales[m] = token_scales_[i];
+    }
+    // One copy of this code serves all chunks; only the choice of registers is unrolled.
 #pragma unroll 1
     for (int first = 0, used = room; first < tokens; first += kChunk) {
       if (used == room) {
@@ -124,12 +127,13 @@ class BulkOutputs {
         if (type == DType::F32) {
           std::byte* to = place(t, octet, lane() % 4 * 2 + i, warp_ % 4 * 32 + lane() / 4 * 4);
           *reinterpret_cast<float*>(to) = value(t, octet, i);
-        } else if (octet % 4 == 0 && i == 0) {
-          uint32_t pairs[4];
+        } else if (octet % kMatrices == 0 && i == 0) {
+          uint32_t pairs[kMatrices];
 #pragma unroll
-          for (int j = 0; j < 4; ++j)
+          for (int j = 0; j < kMatrices; ++j)
             pairs[j] = narrow(type, value(t, octet + j, 0), value(t, octet + j, 1));
-          store_matrices_transposed(place(t, octet, lane(), warp_ % 4 * 16), pairs);
+          store_matrices_transposed(place(t, octet, lane() % (8 * kMatrices), warp_ % 4 * 16),
+                                    pairs);
         }
       });
     }
@@ -149,7 +153,7 @@ class BulkOutputs {
   GemmJob job_;
   int warp_;
   RowPair rows_[WarpTiles];
-  float token_scales_[Tokens / kWarpgroup];
+  float token_scales_[kOwnScales];
 };
 
 /// Serves any operands, and a cluster that has divided K. Its blocks now divide the tokens: each

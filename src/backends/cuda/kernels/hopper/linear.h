@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <numeric>
+
 #include "backends/cuda/kernels/hopper/resources.h"
 #include "backends/cuda/kernels/linear.h"
 
@@ -65,7 +67,8 @@ struct GemmShape {
 
   int tokens;
   int warp_tiles;
-  int resident;  ///< blocks that fit a multiprocessor
+  int resident;            ///< blocks that fit a multiprocessor
+  bool int8_only = false;  ///< its sums leave too few registers to decode weights
 
   constexpr int tiles() const { return kWarps * warp_tiles; }
   constexpr int rows() const { return tiles() * kTileRows; }
@@ -73,20 +76,23 @@ struct GemmShape {
   constexpr int threads() const { return (kWarps + (resident == 1 ? 4 : 2)) * kWarp; }
   /// Whether the copy engine can store the outputs, which it does this many tokens at a time.
   constexpr bool stores_in_bulk() const { return resident == 1; }
-  constexpr int chunk_tokens() const { return 64 / warp_tiles; }
+  constexpr int chunk_tokens() const { return std::gcd(64 / warp_tiles, tokens); }
   /// What a block needs to receive its share of a cluster's sums.
   constexpr int inbox_bytes(int splits) const {
     return (tokens / 8 + splits - 1) / splits * splits * tiles() * kWarp * 16;
   }
 };
 
-inline constexpr std::array<GemmShape, 6> kGemmShapes = {{
+/// The last is there for products with few rows, whose jobs of 128 or 256 tokens would leave the
+/// last wave half empty.
+inline constexpr std::array<GemmShape, 7> kGemmShapes = {{
     {.tokens = 16, .warp_tiles = 1, .resident = 2},
     {.tokens = 32, .warp_tiles = 1, .resident = 2},
     {.tokens = 64, .warp_tiles = 1, .resident = 2},
     {.tokens = 128, .warp_tiles = 1, .resident = 1},
     {.tokens = 128, .warp_tiles = 2, .resident = 1},
     {.tokens = 256, .warp_tiles = 1, .resident = 1},
+    {.tokens = 144, .warp_tiles = 2, .resident = 1, .int8_only = true},
 }};
 
 /// W8A8 runs on the integer tensor cores.
@@ -97,8 +103,9 @@ constexpr Operand gemm_operand_of(SchemeId id) {
 /// A box of the copy engine has rows of at most 256 elements of 8 bytes.
 inline constexpr int kMostBoxBytes = 2048;
 
-constexpr bool has_gemm(SchemeId id) {
-  return geometry_of(scheme_of(id)).slab_bytes() <= kMostBoxBytes;
+constexpr bool has_gemm(SchemeId id, const GemmShape& shape = kGemmShapes[0]) {
+  return geometry_of(scheme_of(id)).slab_bytes() <= kMostBoxBytes &&
+         (!shape.int8_only || gemm_operand_of(id) == Operand::Bytes);
 }
 
 /// The outputs of each token in a box that the copy engine stores.
@@ -123,7 +130,8 @@ struct GemmPlan {
         tile(scheme_of(id), 2 * panel_cols / block.warp_tiles) {
     // Long stages cost fewer barriers, and room for more boxes fewer waits; but four stages, to
     // cover the latency of memory, come first.
-    if (block.stores_in_bulk()) boxes_bytes = 16 * 1024;
+    if (block.stores_in_bulk())
+      boxes_bytes = 2 * block.warp_tiles * block.chunk_tokens() * kBoxRows * 4;
     if (stages_that_fit() < 4 || tile.code_bytes > kMostBoxBytes)
       tile = {scheme_of(id), panel_cols};
     boxes_bytes *= 2;
@@ -148,9 +156,16 @@ struct GemmPlan {
   }
 };
 
+/// Makes a product with BF16 weights a 3×3 convolution. x is then a picture, and the copy engine
+/// gathers the nine taps around each pixel into a token.
+struct Windows {
+  int width = 0;     ///< of the picture; 0 for a plain product
+  int channels = 0;  ///< whole panels
+};
+
 struct GemmArgs {
-  /// [tokens, cols] in the scheme's operand, in boxes of a block's tokens and of the last block's.
-  /// The copy engine is slow to fill rows with zeros, and nobody reads their sums.
+  /// [tokens, cols] in the scheme's operand, in boxes of the tokens that a block copies, and of the
+  /// last few. The copy engine is slow to fill rows with zeros, and nobody reads their sums.
   CUtensorMap x[2];
   CUtensorMap codes;  ///< these three are [tiles, the bytes of that run / 8]
   CUtensorMap groups;
@@ -162,6 +177,10 @@ struct GemmArgs {
   /// Whether the copy engine stores the outputs. Then there is no residual, and a block may take
   /// several jobs; otherwise a cluster takes one.
   bool in_bulk;
+  /// Only `in_bulk`, and with an even number of blocks of rows. Two blocks then take the same
+  /// tokens, and each copies half of them to both, which spares L2 a third or more of its traffic.
+  bool paired;
+  Windows windows;
   Turn turn;
   Epilogue epilogue;
 };

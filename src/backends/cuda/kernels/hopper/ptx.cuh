@@ -34,6 +34,16 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  /// Arrives at the same barrier in block `rank` of the cluster, if `wanted`.
+  PACKDOT_DEVICE void arrive_in(int rank, bool wanted) {
+    asm volatile(
+        "{ .reg .pred wanted; .reg .b32 there; setp.ne.b32 wanted, %2, 0;\n"
+        "@wanted mapa.shared::cluster.u32 there, %0, %1;\n"
+        "@wanted mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+        "r"(rank), "r"(int{wanted})
+        : "memory");
+  }
+
   /// Waits for the end of the phase with this parity. Before the first, parity 1 has ended.
   PACKDOT_DEVICE void wait(int parity) {
     asm volatile(
@@ -61,9 +71,10 @@ struct StageBarriers {
   Barrier filled;
   Barrier drained;
 
-  PACKDOT_DEVICE void init(int copying_threads, int reading_warps) {
+  /// A warp of another block arrives just once.
+  PACKDOT_DEVICE void init(int copying_threads, int reading_warps, int other_warps = 0) {
     filled.init(copying_threads);
-    drained.init(reading_warps * kWarp);
+    drained.init(reading_warps * kWarp + other_warps);
   }
 };
 
@@ -118,7 +129,47 @@ PACKDOT_DEVICE void copy_box(void* shared, const CUtensorMap& map, int x, int y,
       : "memory");
 }
 
-/// Stores four 8 × 8 matrices of 16-bit values, transposed. Lane 8i + r places row r of matrix i.
+/// Copies a box to both blocks of a cluster of two, and counts its bytes on the barrier of each.
+PACKDOT_DEVICE void copy_box_to_pair(void* shared, const CUtensorMap& map, int x, int y,
+                                     Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(x), "r"(y), "r"(done.address()), "h"(uint16_t{3})
+      : "memory");
+}
+
+/// Some channels at one tap of a run of windows, which starts with the window at `corner`.
+struct TapOfWindows {
+  int channel;
+  int2 corner;
+  ushort2 tap;
+};
+
+/// Copies from a map of windows, to this block or to both of a pair.
+PACKDOT_DEVICE void copy_tap(void* shared, const CUtensorMap& map, const TapOfWindows& from,
+                             bool to_pair, Barrier& done) {
+  asm volatile(
+      "{ .reg .pred pair; setp.ne.b32 pair, %8, 0;\n"
+      "@!pair cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, 0}], [%5], {%6, %7};\n"
+      "@pair cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, 0}], [%5], {%6, %7}, 3; }" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(from.channel), "r"(from.corner.x), "r"(from.corner.y), "r"(done.address()),
+      "h"(from.tap.x), "h"(from.tap.y), "r"(int{to_pair})
+      : "memory");
+}
+
+/// Stores two or four 8 × 8 matrices of 16-bit values, transposed. Lane 8i + r places row r of
+/// matrix i.
+PACKDOT_DEVICE void store_matrices_transposed(void* row, const uint32_t (&pairs)[2]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)),
+      "r"(pairs[0]), "r"(pairs[1])
+      : "memory");
+}
+
 PACKDOT_DEVICE void store_matrices_transposed(void* row, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),

@@ -11,10 +11,8 @@ template <>
 struct Instances<HopperKernels> {
   template <SchemeId Id>
   static HopperKernels of() {
-    HopperKernels kernels = {matvecs<Id>(std::make_index_sequence<kMatvecTokens.size()>())};
-    if constexpr (has_gemm(Id))
-      kernels.gemm = gemms<Id>(std::make_index_sequence<kGemmShapes.size()>());
-    return kernels;
+    return {matvecs<Id>(std::make_index_sequence<kMatvecTokens.size()>()),
+            gemms<Id>(std::make_index_sequence<kGemmShapes.size()>())};
   }
 
   template <SchemeId Id, size_t... Sizes>
@@ -24,7 +22,16 @@ struct Instances<HopperKernels> {
 
   template <SchemeId Id, size_t... Shapes>
   static auto gemms(std::index_sequence<Shapes...>) {
-    return std::array{make_kernel<GemmArgs>(gemm<Id, Shapes>, "gemm")...};
+    return std::array{gemm_if_any<Id, Shapes>()...};
+  }
+
+  template <SchemeId Id, size_t Shape>
+  static Kernel<GemmArgs> gemm_if_any() {
+    if constexpr (has_gemm(Id, kGemmShapes[Shape])) {
+      return make_kernel<GemmArgs>(gemm<Id, Shape>, "gemm");
+    } else {
+      return {};
+    }
   }
 };
 

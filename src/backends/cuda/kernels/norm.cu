@@ -1,0 +1,227 @@
+#include <cfloat>
+
+#include "backends/cuda/kernels/elements.cuh"
+#include "backends/cuda/kernels/norm.h"
+
+namespace packdot::cuda {
+namespace {
+
+constexpr int kRun = NormArgs::kRun;
+using Run = Floats<kRun>;
+
+/// Like Max, but NaN wins, so that quantising does not hide it.
+struct MaxMagnitude {
+  PACKDOT_DEVICE float operator()(float a, float b) const {
+    return __uint_as_float(max(__float_as_uint(a) & 0x7FFFFFFF, __float_as_uint(b) & 0x7FFFFFFF));
+  }
+};
+
+PACKDOT_DEVICE float largest_of(const Run& run) {
+  float largest = 0.0F;
+  for (const float v : run.v) largest = MaxMagnitude()(largest, v);
+  return largest;
+}
+
+/// Adding this rounds a float, and leaves the integer's two's complement in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+
+/// Counts values in steps of `largest` / 127.
+class Int8Steps {
+ public:
+  PACKDOT_DEVICE explicit Int8Steps(float largest)
+      : largest_(largest < FLT_MIN ? 127.0F : largest), inverse_(1.0F / largest_) {}
+
+  PACKDOT_DEVICE float step() const { return isfinite(largest_) ? largest_ / 127.0F : NAN; }
+
+  /// One correction makes ties exact, at a third of the cost of a division.
+  PACKDOT_DEVICE float operator()(float value) const {
+    const float scaled = __fmul_rn(value, 127.0F), guess = scaled * inverse_;
+    return fmaf(fmaf(-guess, largest_, scaled), inverse_, guess);
+  }
+
+  /// kRounder + the nearest step. The factor moves ties away from zero.
+  PACKDOT_DEVICE float code(float value) const {
+    return fmaf((*this)(value), 1.0F + FLT_EPSILON, kRounder);
+  }
+
+ private:
+  float largest_;
+  float inverse_;
+};
+
+PACKDOT_DEVICE void round_to_int8(Run& group) {
+  const Int8Steps steps(largest_of(group));
+  for (float& v : group.v) v = rintf(steps(v)) * steps.step();
+}
+
+/// Stores Int8Steps' codes in the order of Operand::Bytes.
+PACKDOT_DEVICE void store_bytes(std::byte* to, const Run& codes) {
+  const auto bits = [&](int i) { return __float_as_uint(codes.v[i]); };
+  const auto pair = [&](int i) { return __byte_perm(bits(i), bits(i + 1), 0x40); };
+  const auto word = [&](int i) { return __byte_perm(pair(2 * i), pair(2 * i + 8), 0x5410); };
+  *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
+}
+
+/// The fast Hadamard transform of every `size` elements. Takes a whole warp.
+PACKDOT_DEVICE void rotate(Run& run, int size) {
+#pragma unroll
+  for (int apart = 1; apart < kRun; apart *= 2) {
+    if (apart >= size) break;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      if (j & apart) continue;
+      const float low = run.v[j], high = run.v[j + apart];
+      run.v[j] = low + high, run.v[j + apart] = low - high;
+    }
+  }
+  for (int lanes = 1; lanes * kRun < size; lanes *= 2) {
+    const float sign = threadIdx.x & lanes ? -1.0F : 1.0F;
+    for (float& v : run.v) v = fmaf(sign, v, __shfl_xor_sync(kAllLanes, v, lanes));
+  }
+  const float factor = rsqrtf(static_cast<float>(size));
+  for (float& v : run.v) v *= factor;
+}
+
+/// A *stage* is a function from a run's first column to its elements, which are zero past the end.
+/// In a `Short` vector a thread has one run, so each stage is worked out once. A longer vector is
+/// read again in each pass.
+template <bool Short>
+class NormBlock {
+ public:
+  PACKDOT_DEVICE explicit NormBlock(const NormArgs& args)
+      : args_(args), start_(blockIdx.x % args.vectors_per_row * args.length) {}
+
+  PACKDOT_DEVICE void run() const {
+    start_next_kernel();
+    if (args_.weight) prefetch(args_.weight, 0, 0);
+    wait_for_previous_kernel();
+    const auto weight = stage([&](int64_t i) { return load(args_.weight, 0, 0, i); });
+    const auto shift = stage([&](int64_t i) { return load(args_.shift, 0, 0, i); });
+    const int64_t step = gridDim.x / args_.vectors_per_row;
+    for (int64_t row = blockIdx.x / args_.vectors_per_row; row < args_.rows; row += step) {
+      if (row + step < args_.rows) prefetch(args_.x, row + step, start_);
+      const auto x = centred(stage([&](int64_t i) { return load(args_.x, row, start_, i); }));
+      store(row, transformed(x, weight, shift));
+      __syncthreads();  // before the reductions reuse their memory
+    }
+  }
+
+ private:
+  static PACKDOT_DEVICE int own() { return kRun * threadIdx.x; }
+
+  template <class Stage>
+  static PACKDOT_DEVICE auto stage(Stage at) {
+    if constexpr (Short) {
+      return [run = at(own())](int64_t) { return run; };
+    } else {
+      return at;
+    }
+  }
+
+  /// The lanes of a warp stay together.
+  template <class Body>
+  PACKDOT_DEVICE void for_each_run(Body body) const {
+    if constexpr (Short) {
+      body(own());
+    } else {
+      for (int64_t first = 0; first < args_.length; first += NormArgs::kShort) body(first + own());
+    }
+  }
+
+  PACKDOT_DEVICE void prefetch(const Rows& from, int64_t row, int64_t start) const {
+    if (own() < args_.length) prefetch_to_l2(from.row(row) + (start + own()) * size_of(from.type));
+  }
+
+  PACKDOT_DEVICE Run load(const Rows& from, int64_t row, int64_t start, int64_t i) const {
+    return from ? load_floats<kRun>(from, row, start + i, args_.length - i) : Run{};
+  }
+
+  template <class Stage, class Term>
+  PACKDOT_DEVICE float mean(const Stage& x, Term term) const {
+    float sum = 0.0F;
+    for_each_run([&](int64_t i) {
+      for (const float v : x(i).v) sum += term(v);
+    });
+    return reduce_block(sum, Sum()) / static_cast<float>(args_.length);
+  }
+
+  template <class Stage>
+  PACKDOT_DEVICE auto centred(const Stage& x) const {
+    float centre = 0.0F;
+    if (args_.shift) {
+      centre = mean(x, [](float v) { return v; });
+      __syncthreads();
+    }
+    return stage([=, this](int64_t i) {
+      Run run = x(i);
+      if (!args_.shift) return run;
+      const auto count = static_cast<int>(min(args_.length - i, int64_t{kRun}));
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) run.v[j] -= j < count ? centre : 0.0F;
+      return run;
+    });
+  }
+
+  template <class Stage, class Weight, class Shift>
+  PACKDOT_DEVICE auto transformed(const Stage& x, const Weight& weight, const Shift& shift) const {
+    const float factor =
+        args_.weight ? rsqrtf(mean(x, [](float v) { return v * v; }) + args_.eps) : 1.0F;
+    return stage([&, factor](int64_t i) {
+      Run run = x(i);
+      if (args_.weight) {
+        const Run gain = weight(i), term = shift(i);
+        const float one = args_.shift ? 1.0F : 0.0F;
+#pragma unroll
+        for (int j = 0; j < kRun; ++j)
+          run.v[j] = fmaf(run.v[j] * factor, gain.v[j] + one, term.v[j]);
+      }
+      if (args_.rotation > 1) rotate(run, args_.rotation);
+      if (args_.rounds_groups) round_to_int8(run);
+      return run;
+    });
+  }
+
+  template <class Stage>
+  PACKDOT_DEVICE void store(int64_t row, const Stage& y) const {
+    const auto store_each = [&](auto convert) {
+      for_each_run([&](int64_t i) {
+        Run run = y(i);
+        if (i >= args_.padded_length) return;
+        for (float& v : run.v) v = convert(v);
+        if (args_.operand == Operand::Bytes) return store_bytes(args_.y.row(row) + i, run);
+        store_floats(args_.y, row, start_ + i, args_.padded_length - i, run);
+      });
+    };
+    if (!args_.scales) return store_each([](float v) { return v; });
+
+    float largest = 0.0F;
+    for_each_run([&](int64_t i) { largest = MaxMagnitude()(largest, largest_of(y(i))); });
+    largest = reduce_block(largest, MaxMagnitude());
+    if (args_.operand == Operand::ScaledF16) {
+      const float divisor = f16_range_divisor(largest), inverse = 1.0F / divisor;
+      if (threadIdx.x == 0) args_.scales[row] = isfinite(largest) ? divisor : NAN;
+      return store_each([&](float v) { return v * inverse; });
+    }
+    const Int8Steps steps(largest);
+    if (threadIdx.x == 0) args_.scales[row] = steps.step();
+    if (args_.operand == Operand::Bytes) return store_each([&](float v) { return steps.code(v); });
+    store_each([&](float v) { return steps.code(v) - kRounder; });
+  }
+
+  const NormArgs& args_;
+  int64_t start_;
+};
+
+template <bool Short>
+__global__ void __launch_bounds__(NormArgs::kMostThreads)
+    norm(const __grid_constant__ NormArgs args) {
+  NormBlock<Short>(args).run();
+}
+
+}  // namespace
+
+Kernel<NormArgs> norm_kernel(int64_t length) {
+  return make_kernel<NormArgs>(length <= NormArgs::kShort ? norm<true> : norm<false>, "norm");
+}
+
+}  // namespace packdot::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/kernel.h"
+#include "backends/cuda/layout.h"
+
+namespace packdot::cuda {
+
+/// RmsNorm, and all that a product does to its tokens first. A block takes vectors of `length`
+/// elements, from the same place in some of the rows.
+struct NormArgs {
+  /// Neighbouring elements that a thread takes at a time.
+  static constexpr int kRun = 16;
+  static constexpr int kMostThreads = 768;
+  /// A vector of up to this length stays in registers.
+  static constexpr int kShort = kRun * kMostThreads;
+
+  Rows x;
+  int64_t rows;
+  int64_t length;
+  int64_t vectors_per_row = 1;
+  Rows weight;  ///< absent: no norm
+  Rows shift;   ///< makes the norm a Modulation, with `weight` as its scale
+  float eps;
+  int rotation;
+  bool rounds_groups;  ///< as in Activations::Int8Groups
+  Operand operand;
+  Rows y;
+  int64_t padded_length;  ///< y is zero from `length` to here
+  /// If not null, each row is divided by a scale as `operand` needs, which is stored here.
+  float* scales;
+
+  int threads() const {
+    constexpr int kWarpRun = kWarp * kRun;
+    return static_cast<int>(
+        std::min<int64_t>((length + kWarpRun - 1) / kWarpRun * kWarp, kMostThreads));
+  }
+};
+
+Kernel<NormArgs> norm_kernel(int64_t length);
+
+}  // namespace packdot::cuda

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "backends/cuda/encoder.h"
+#include "backends/cuda/kernels/norm.h"
+
+namespace packdot::cuda {
+
+/// Activations as a product reads them.
+struct Prepared {
+  Operand operand;
+  Rows x;
+  const float* scales;
+};
+
+/// Takes `args` as far as their operand, and puts the result in the workspace unless x will do or
+/// it is `there` already.
+Prepared prepare_tokens(Encoder& encoder, NormArgs args, bool there = false);
+
+}  // namespace packdot::cuda
