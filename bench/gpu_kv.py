@@ -24,7 +24,13 @@ PREFILL = ["--queries", 512, "--length", 32768]
 
 
 def time_cudnn(
-    batch: int, length: int, heads: int = HEADS, kv_heads: int = KV_HEADS, *, prefill: bool = False
+    batch: int,
+    length: int,
+    heads: int = HEADS,
+    kv_heads: int = KV_HEADS,
+    *,
+    prefill: bool = False,
+    mask: bool = True,
 ) -> float:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -34,7 +40,7 @@ def time_cudnn(
 
     q = random(heads, length if prefill else 1)
     caches = [(random(kv_heads, length), random(kv_heads, length)) for _ in range(2)]
-    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=prefill)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=prefill and mask)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return time_in_torch(lambda cache: attend(q, *cache, enable_gqa=True), caches)
 
@@ -77,10 +83,11 @@ def report_models(options: argparse.Namespace, caches: list[str]) -> None:
 def run_reports(
     parser: argparse.ArgumentParser,
     reports: Callable[[argparse.Namespace], None],
-    depths: list[int],
+    depths: list[int] | None = None,
 ) -> None:
     add = parser.add_argument
-    add("--depths", nargs="*", type=int, default=depths, help="of the model's cache")
+    if depths:
+        add("--depths", nargs="*", type=int, default=depths, help="of the model's cache")
     add("--device", default="cuda")
     add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
     try:

@@ -11,21 +11,9 @@ import sys
 import time
 from collections.abc import Callable
 
-import diffusers
+import klein
 import torch
 from compare import RunError, output_of, parse_cpu_arguments, print_row
-
-TEXT_TOKENS = 512
-CONTEXT_WIDTH = 7680
-
-
-def with_random_weights(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
-    """Far quicker than the module's own initialisation."""
-    with torch.device("meta"):
-        module = make()
-    for parameter in module.to_empty(device="cpu").parameters():
-        parameter.uniform_(*((0.5, 1.5) if parameter.ndim == 1 else (-0.03, 0.03)))
-    return module.eval()
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -40,27 +28,11 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def time_torch_step(side: int) -> float:
-    model = with_random_weights(
-        lambda: diffusers.Flux2Transformer2DModel(
-            num_layers=5,
-            num_single_layers=20,
-            num_attention_heads=24,
-            joint_attention_dim=CONTEXT_WIDTH,
-            guidance_embeds=False,
-        )
-    )
-    # packdot projects the text once for all steps, so that is left out here too.
-    model.context_embedder = torch.nn.Identity()
-    tokens = (side // 16) ** 2
-    inputs = torch.randn(1, tokens, 128), torch.randn(1, TEXT_TOKENS, 3072), torch.ones(1)
-    ids = {"img_ids": torch.zeros(tokens, 4), "txt_ids": torch.zeros(TEXT_TOKENS, 4)}
-    return seconds_of(lambda: model(*inputs, **ids))
+    return seconds_of(klein.step_of(klein.transformer(), side))
 
 
 def time_torch_vae(side: int) -> float:
-    vae = with_random_weights(diffusers.AutoencoderKLFlux2).to(memory_format=torch.channels_last)
-    latent = torch.randn(1, 32, side // 8, side // 8)
-    return seconds_of(lambda: vae.decode(latent))
+    return seconds_of(klein.decoding_of(klein.vae(), side))
 
 
 def time_packdot(options: argparse.Namespace, *arguments: str) -> float:

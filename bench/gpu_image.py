@@ -1,0 +1,115 @@
+#!/usr/bin/env python3
+"""Times FLUX.2 klein 4B on a GPU beside diffusers in bf16 and cuDNN, and prints Markdown tables.
+
+Weights are random. To find the memory that the whole pipeline takes, it writes 14 GB of them to the
+temporary folder; nothing else may use the GPU meanwhile.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import klein
+import torch
+from compare import output_of, print_row
+from gpu import packdot, start_table
+from gpu_kv import run_reports, time_cudnn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+SIDES = [512, 1024]
+RUNS = 20
+
+
+def time_torch(work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    once()
+    return statistics.median(once() for _ in range(RUNS))
+
+
+def time_packdot(options: argparse.Namespace, side: int, *flags: str) -> float:
+    (result,) = packdot(options, "image", "--size", f"{side}x{side}", "-r", RUNS, *flags)
+    return float(result["microseconds"]) / 1e3
+
+
+def report_times(options: argparse.Namespace) -> None:
+    def row(name: str, milliseconds: Callable[[int], float]) -> None:
+        print_row([name, *(f"{milliseconds(side):.1f}" for side in SIDES)])
+
+    start_table("Milliseconds", *(f"{side}×{side}" for side in SIDES))
+    for name in options.types:
+        row(
+            f"a step, `{name}`", lambda side, name=name: time_packdot(options, side, "--type", name)
+        )
+    model = klein.transformer()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        row("a step, PyTorch", lambda side: time_torch(klein.step_of(model, side)))
+        model.compile_repeated_blocks(dynamic=False)
+        row("a step, PyTorch compiled", lambda side: time_torch(klein.step_of(model, side)))
+    vae = klein.vae()
+    row("the VAE", lambda side: time_packdot(options, side, "--vae"))
+    row("the VAE, PyTorch", lambda side: time_torch(klein.decoding_of(vae, side)))
+
+
+def report_attention(options: argparse.Namespace) -> None:
+    start_table("Tokens", "Attention, TFLOPS", "cuDNN")
+    heads = klein.HEADS
+    for tokens in (klein.TEXT_TOKENS + (side // 16) ** 2 for side in SIDES):
+        shape = ["--heads", heads, "--kv-heads", heads, "--length", tokens, "--queries", tokens]
+        (ours,) = packdot(options, "attention", *shape, "--no-mask")
+        theirs = time_cudnn(1, tokens, heads, heads, prefill=True, mask=False)
+        rate = 4e-6 * tokens**2 * klein.WIDTH / theirs
+        print_row([f"{tokens:,}", f"{ours['tflops']:.0f}", f"{rate:.0f}"])
+
+
+def peak_gigabytes(command: list[object]) -> float:
+    torch.cuda.empty_cache()
+    before = least = torch.cuda.mem_get_info()[0]
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(output_of, command)
+        while not running.done():
+            least = min(least, torch.cuda.mem_get_info()[0])
+            time.sleep(0.001)
+        running.result()
+    return (before - least) / 1e9
+
+
+def report_memory(options: argparse.Namespace) -> None:
+    start_table("Type", "Prompt to PNG at 1024×1024, GB")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        klein.transformer().save_pretrained(folder / "transformer")
+        klein.vae().save_pretrained(folder / "vae")
+        klein.save_text_encoder(folder / "text")
+        command = [options.packdot, "image", folder / "transformer", "--vae", folder / "vae"]
+        command += ["--text-encoder", folder / "text", "--device", options.device]
+        command += ["-p", "A fox in the snow", "-o", folder / "fox.png"]
+        for each in options.types:
+            print_row([f"`{each}`", f"{peak_gigabytes([*command, '--type', each]):.2f}"])
+
+
+def report(options: argparse.Namespace) -> None:
+    torch.set_default_device("cuda")
+    torch.set_default_dtype(torch.bfloat16)
+    torch.set_grad_enabled(False)
+    report_times(options)
+    report_attention(options)
+    report_memory(options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--types", nargs="+", default=["w8a8", "q4_zp"], help="of packdot's blocks")
+    run_reports(parser, report)
+
+
+if __name__ == "__main__":
+    main()
