@@ -73,7 +73,7 @@ Gpu::Gpu(int index, bool portable) : index_(index), preferred_shape_(shape_from_
   has_pool_ = attribute(cudaDevAttrMemoryPoolsSupported) != 0;
   // The code's version decides, not the device's: kernels built for an older one do not wait.
   cudaFuncAttributes code{};
-  check_cuda(cudaFuncGetAttributes(&code, norm_kernel(1).function), "loading the kernels");
+  check_cuda(cudaFuncGetAttributes(&code, norm_kernel({}).function), "loading the kernels");
   overlaps_launches_ = code.ptxVersion >= 90;
   for (int size = 1; hopper_ && size <= kMostClusterBlocks; ++size) {
     resident_clusters_[0][size - 1] = count_clusters(size, kOverHalfSharedBytes);
@@ -139,7 +139,7 @@ void Gpu::configure(const void* kernel) const {
 }
 
 int Gpu::count_clusters(int size, int shared_bytes) const {
-  const void* kernel = norm_kernel(1).function;  // any will do: shared memory decides
+  const void* kernel = norm_kernel({}).function;  // any will do: shared memory decides
   configure(kernel);
   cudaLaunchAttribute cluster = cluster_of(size);
   const cudaLaunchConfig_t config{dim3(size), dim3(kWarp), static_cast<size_t>(shared_bytes),

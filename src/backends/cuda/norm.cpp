@@ -8,12 +8,14 @@ namespace {
 static_assert(NormArgs::kRun == kActivationGroup && kMaxRotation <= NormArgs::kRun * kWarp);
 
 void launch_norm(Encoder& encoder, const NormArgs& args) {
+  constexpr int kMostBlocks = 32;
   // A block that takes many rows reads its weights once, and fetches each row ahead.
   const int64_t resident =
-      int64_t{NormArgs::kMostThreads / args.threads()} * encoder.gpu().multiprocessors();
+      int64_t{std::min(args.resident_threads() / args.threads(), kMostBlocks)} *
+      encoder.gpu().multiprocessors();
   const int64_t at_once = std::max<int64_t>(resident / args.vectors_per_row, 1);
   const int64_t rows = args.rows <= 2 * at_once ? args.rows : at_once;
-  encoder.launch(norm_kernel(args.length), {rows * args.vectors_per_row, args.threads()}, args);
+  encoder.launch(norm_kernel(args), {rows * args.vectors_per_row, args.threads()}, args);
 }
 
 }  // namespace
@@ -21,7 +23,7 @@ void launch_norm(Encoder& encoder, const NormArgs& args) {
 Prepared prepare_tokens(Encoder& encoder, NormArgs args, bool there) {
   const Operand operand = args.operand;
   const bool scaled = operand != Operand::Bf16;
-  const bool changed = scaled || args.weight || args.rotation > 1 || args.rounds_groups;
+  const bool changed = scaled || args.transforms();
   if (!changed && args.x.type == DType::BF16 && args.x.aligned() && args.length % 8 == 0) {
     return {operand, args.x, nullptr};
   }

@@ -10,15 +10,17 @@ constexpr int kRun = NormArgs::kRun;
 using Run = Floats<kRun>;
 
 /// Like Max, but NaN wins, so that quantising does not hide it.
-struct MaxMagnitude {
+struct MaxOrNan {
   PACKDOT_DEVICE float operator()(float a, float b) const {
-    return __uint_as_float(max(__float_as_uint(a) & 0x7FFFFFFF, __float_as_uint(b) & 0x7FFFFFFF));
+    float out;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
+    return out;
   }
 };
 
 PACKDOT_DEVICE float largest_of(const Run& run) {
   float largest = 0.0F;
-  for (const float v : run.v) largest = MaxMagnitude()(largest, v);
+  for (const float v : run.v) largest = MaxOrNan()(largest, fabsf(v));
   return largest;
 }
 
@@ -85,7 +87,7 @@ PACKDOT_DEVICE void rotate(Run& run, int size) {
 /// A *stage* is a function from a run's first column to its elements, which are zero past the end.
 /// In a `Short` vector a thread has one run, so each stage is worked out once. A longer vector is
 /// read again in each pass.
-template <bool Short>
+template <bool Short, bool Transforms>
 class NormBlock {
  public:
   PACKDOT_DEVICE explicit NormBlock(const NormArgs& args)
@@ -93,15 +95,19 @@ class NormBlock {
 
   PACKDOT_DEVICE void run() const {
     start_next_kernel();
-    if (args_.weight) prefetch(args_.weight, 0, 0);
+    if (Transforms && args_.weight) prefetch(args_.weight, 0, 0);
     wait_for_previous_kernel();
     const auto weight = stage([&](int64_t i) { return load(args_.weight, 0, 0, i); });
     const auto shift = stage([&](int64_t i) { return load(args_.shift, 0, 0, i); });
     const int64_t step = gridDim.x / args_.vectors_per_row;
     for (int64_t row = blockIdx.x / args_.vectors_per_row; row < args_.rows; row += step) {
       if (row + step < args_.rows) prefetch(args_.x, row + step, start_);
-      const auto x = centred(stage([&](int64_t i) { return load(args_.x, row, start_, i); }));
-      store(row, transformed(x, weight, shift));
+      const auto x = stage([&](int64_t i) { return load(args_.x, row, start_, i); });
+      if constexpr (Transforms) {
+        store(row, transformed(centred(x), weight, shift));
+      } else {
+        store(row, x);
+      }
       __syncthreads();  // before the reductions reuse their memory
     }
   }
@@ -195,8 +201,8 @@ class NormBlock {
     if (!args_.scales) return store_each([](float v) { return v; });
 
     float largest = 0.0F;
-    for_each_run([&](int64_t i) { largest = MaxMagnitude()(largest, largest_of(y(i))); });
-    largest = reduce_block(largest, MaxMagnitude());
+    for_each_run([&](int64_t i) { largest = MaxOrNan()(largest, largest_of(y(i))); });
+    largest = reduce_block(largest, MaxOrNan());
     if (args_.operand == Operand::ScaledF16) {
       const float divisor = f16_range_divisor(largest), inverse = 1.0F / divisor;
       if (threadIdx.x == 0) args_.scales[row] = isfinite(largest) ? divisor : NAN;
@@ -212,16 +218,19 @@ class NormBlock {
   int64_t start_;
 };
 
-template <bool Short>
-__global__ void __launch_bounds__(NormArgs::kMostThreads)
+template <bool Short, bool Transforms>
+__global__ void __launch_bounds__(NormArgs::kMostThreads, Transforms ? 1 : 2)
     norm(const __grid_constant__ NormArgs args) {
-  NormBlock<Short>(args).run();
+  NormBlock<Short, Transforms>(args).run();
 }
 
 }  // namespace
 
-Kernel<NormArgs> norm_kernel(int64_t length) {
-  return make_kernel<NormArgs>(length <= NormArgs::kShort ? norm<true> : norm<false>, "norm");
+Kernel<NormArgs> norm_kernel(const NormArgs& args) {
+  return make_kernel<NormArgs>(args.only_converts()              ? norm<true, false>
+                               : args.length <= NormArgs::kShort ? norm<true, true>
+                                                                 : norm<false, true>,
+                               "norm");
 }
 
 }  // namespace packdot::cuda

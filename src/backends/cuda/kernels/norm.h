@@ -31,6 +31,11 @@ struct NormArgs {
   /// If not null, each row is divided by a scale as `operand` needs, which is stored here.
   float* scales;
 
+  bool transforms() const { return weight || rotation > 1 || rounds_groups; }
+  /// Such a kernel needs half the registers.
+  bool only_converts() const { return !transforms() && length <= kShort; }
+  int resident_threads() const { return kMostThreads * (only_converts() ? 2 : 1); }
+
   int threads() const {
     constexpr int kWarpRun = kWarp * kRun;
     return static_cast<int>(
@@ -38,6 +43,6 @@ struct NormArgs {
   }
 };
 
-Kernel<NormArgs> norm_kernel(int64_t length);
+Kernel<NormArgs> norm_kernel(const NormArgs& args);
 
 }  // namespace packdot::cuda

@@ -7,13 +7,16 @@ namespace {
 
 constexpr int kLanePairs = RopeKernelArgs::kLanePairs;
 
-/// A lane's pairs of one head, as the two runs in which they lie in memory.
+/// A lane's pairs of one head, as the runs in which they lie in memory.
 template <bool Adjacent>
 struct LanePairs {
-  Quad runs[2];
+  static constexpr int kRuns = Adjacent ? 1 : 2;
+  static constexpr int kRun = 2 * kLanePairs / kRuns;
+
+  Floats<kRun> runs[kRuns];
 
   PACKDOT_DEVICE float& at(int pair, int element) {
-    return Adjacent ? runs[pair / 2].v[pair % 2 * 2 + element] : runs[element].v[pair];
+    return Adjacent ? runs[0].v[2 * pair + element] : runs[element].v[pair];
   }
 };
 
@@ -21,7 +24,7 @@ struct LanePairs {
 template <bool Adjacent>
 __global__ void __launch_bounds__(kRopeWarps* kWarp)
     rope(const __grid_constant__ RopeKernelArgs all) {
-  constexpr int kBatch = 2;
+  constexpr int kBatch = 2, kRuns = LanePairs<Adjacent>::kRuns, kRun = LanePairs<Adjacent>::kRun;
   const RopeArgs& args = all.rope;
   const int64_t warp = int64_t{blockIdx.x} * kRopeWarps + threadIdx.x / kWarp;
   const int64_t token = warp / 2 / all.warps;
@@ -32,12 +35,10 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
   if (token >= args.tokens) return;
 
   const int lane = threadIdx.x % kWarp, size = 2 * args.pairs;
+  const int part = static_cast<int>(warp / 2 % all.warps);
   const int first_pair = lane % all.head_lanes * kLanePairs;
-  const auto col = [&](int run) {
-    return Adjacent ? 2 * first_pair + 4 * run : first_pair + args.pairs * run;
-  };
-  const auto count = [&](int run) { return Adjacent ? size - col(run) : args.pairs - first_pair; };
-  LanePairs<Adjacent> weights = {{Quad::all(1.0F), Quad::all(1.0F)}};
+  const auto col = [&](int run) { return first_pair * 2 / kRuns + args.pairs * run; };
+  const int count = (args.pairs - first_pair) * 2 / kRuns;
   float2 turns[kLanePairs];
 #pragma unroll
   for (int i = 0; i < kLanePairs; ++i) {
@@ -45,9 +46,11 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
     const int position = args.positions[j / all.axis_pairs * all.axis_stride + token];
     turns[i] = RopePair::turn(static_cast<float>(position), args.frequencies[j]);
   }
+  LanePairs<Adjacent> weights;
 #pragma unroll
-  for (int run = 0; run < 2 && heads.norm_weight; ++run) {
-    weights.runs[run] = load_floats(heads.norm_weight, 0, col(run), count(run));
+  for (int run = 0; run < kRuns; ++run) {
+    weights.runs[run] = heads.norm_weight ? load_floats<kRun>(heads.norm_weight, 0, col(run), count)
+                                          : Floats<kRun>::all(1.0F);
   }
 
   const auto turn = [&](int head, LanePairs<Adjacent>& x) {
@@ -56,8 +59,11 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
       float squares = 0.0F;
 #pragma unroll
       for (int i = 0; i < 2 * kLanePairs; ++i) squares += x.at(i / 2, i % 2) * x.at(i / 2, i % 2);
-      for (int apart = all.head_lanes / 2; apart > 0; apart /= 2)
-        squares += __shfl_xor_sync(kAllLanes, squares, apart);
+#pragma unroll
+      for (int apart = 1; apart < kWarp; apart *= 2) {
+        const float other = __shfl_xor_sync(kAllLanes, squares, apart);
+        if (apart < all.head_lanes) squares += other;
+      }
       factor *= rsqrtf(__fdividef(squares, static_cast<float>(size)) + heads.eps);
     }
 #pragma unroll
@@ -67,21 +73,26 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
       x.at(i, 0) = turned.x, x.at(i, 1) = turned.y;
     }
 #pragma unroll
-    for (int run = 0; run < 2 && head < heads.heads; ++run) {
-      store_floats(heads.values, token, int64_t{head} * size + col(run), count(run), x.runs[run]);
+    for (int run = 0; run < kRuns && head < heads.heads; ++run) {
+      store_floats(heads.values, token, int64_t{head} * size + col(run), count, x.runs[run]);
     }
   };
 
   const int warp_heads = kWarp / all.head_lanes, step = all.warps * warp_heads;
-  with_reader<4>(heads.values, args.pairs == all.head_lanes * kLanePairs, [&](auto read) {
-    for (int first = warp / 2 % all.warps * warp_heads; first < heads.heads;
-         first += kBatch * step) {
+  with_reader<kRun>(heads.values, args.pairs == all.head_lanes * kLanePairs, [&](auto read) {
+    for (int first = part * warp_heads; first < heads.heads; first += kBatch * step) {
       const auto head = [&](int i) { return first + i * step + lane / all.head_lanes; };
       LanePairs<Adjacent> batch[kBatch];
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        const int64_t start = int64_t{min(head(i / 2), heads.heads - 1)} * size;
-        batch[i / 2].runs[i % 2] = read(token, start + col(i % 2), count(i % 2));
+      for (int i = 0; i < kRuns * kBatch; ++i) {
+        const int64_t start = int64_t{min(head(i / kRuns), heads.heads - 1)} * size;
+        batch[i / kRuns].runs[i % kRuns] = read(token, start + col(i % kRuns), count);
+      }
+#pragma unroll
+      for (int i = kRuns * kBatch; i < 2 * kRuns * kBatch; ++i) {
+        const int64_t at = int64_t{head(i / kRuns)} * size + col(i % kRuns);
+        if (at < int64_t{heads.heads} * size)
+          prefetch_to_l2(heads.values.row(token) + at * size_of(heads.values.type));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) turn(head(i), batch[i]);
