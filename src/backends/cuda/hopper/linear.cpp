@@ -50,15 +50,25 @@ bool can_store_in_bulk(const GemmShape& shape, int splits, const MatmulArgs& pro
 }
 
 bool gains_by_pairs(const Gpu& gpu, const GemmShape& shape, const MatmulArgs& product) {
-  return ceil_div(product.weights.tile_count(), shape.tiles()) % 2 == 0 &&
+  // The smallest of these shapes is chosen where weights stream from memory, and gains nothing.
+  return shape.rows() * shape.tokens > 128 * 128 &&
+         ceil_div(product.weights.tile_count(), shape.tiles()) % 2 == 0 &&
          2 * gpu.resident_clusters(2, 1) == gpu.multiprocessors();
 }
 
-/// Microseconds, fitted to Q4_K on an H100.
-double estimate(const Gpu& gpu, size_t index, int splits, const MatmulArgs& product) {
-  // For 1024 columns of each shape: with the multiprocessor to itself, and for two blocks on one.
-  constexpr std::array<double, kGemmShapes.size()> kAlone = {3.0, 3.0, 4.1, 5.5, 11.8, 11.2, 12.9};
-  constexpr std::array<double, kGemmShapes.size()> kTogether = {5.2, 5.25, 6.9};
+/// Microseconds for 1024 columns of each shape.
+struct GemmRates {
+  std::array<double, kGemmShapes.size()> alone;     ///< with the multiprocessor to itself
+  std::array<double, kGemmShapes.size()> together;  ///< for two blocks on one
+};
+
+// On an H100: Q4_K stands for all that are decoded.
+constexpr GemmRates kDecodedRates = {{3.0, 3.0, 4.1, 5.5, 11.8, 11.2}, {5.2, 5.25, 6.9}};
+constexpr GemmRates kInt8Rates = {{1.8, 1.8, 2.5, 3.3, 6.1, 5.4, 6.9}, {3.1, 3.15, 4.1}};
+
+/// In microseconds.
+double estimate(const Gpu& gpu, const GemmRates& rates, size_t index, int splits,
+                const MatmulArgs& product) {
   constexpr double kStart = 2.4;
   constexpr double kSplit = 0.08;
   constexpr double kOutput = 0.07;   // of each thread, unless they leave in bulk
@@ -69,8 +79,8 @@ double estimate(const Gpu& gpu, size_t index, int splits, const MatmulArgs& prod
   const double fixed = kStart + kSplit * (splits - 1) +
                        (can_store_in_bulk(shape, splits, product) ? 0 : kOutput * outputs);
   const double length = product.weights.cols / 1024.0 / splits;
-  const double alone = fixed + length * kAlone[index];
-  const double full = shape.resident == 1 ? alone : fixed + length * kTogether[index];
+  const double alone = fixed + length * rates.alone[index];
+  const double full = shape.resident == 1 ? alone : fixed + length * rates.together[index];
 
   const int64_t jobs = count_jobs(shape, product);
   const int64_t most = gpu.resident_clusters(splits, shape.resident);
@@ -89,6 +99,7 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
       !has_gemm(id, kGemmShapes[preferred.index - PreferredShape::kMatvec - 1])) {
     preferred = {};
   }
+  const GemmRates& rates = gemm_operand_of(id) == Operand::Bytes ? kInt8Rates : kDecodedRates;
   GemmChoice best;
   double least = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < kGemmShapes.size(); ++index) {
@@ -102,7 +113,7 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
       if (gpu.resident_clusters(splits, 1) == 0) break;
       if (splits == preferred.splits) return {index, splits};
       if (splits == 7) continue;  // it nearly always measures slower than 6
-      if (const double time = estimate(gpu, index, splits, product); time < least) {
+      if (const double time = estimate(gpu, rates, index, splits, product); time < least) {
         least = time;
         best = {index, splits};
       }
