@@ -64,6 +64,9 @@ TEST_P(AttentionOp, PrefillOverManyPages) {
   }
   // Enough blocks that none has to share its keys.
   expect_attention(device(), {.sequences = {{520, 520}}, .heads = 16, .kv_heads = 16, .out = F16});
+  // Scores so far apart that later keys often outweigh all before them.
+  expect_attention(device(),
+                   {.sequences = {{520, 640}}, .heads = 16, .kv_heads = 16, .q_size = 40});
 }
 
 TEST_P(AttentionOp, LongCaches) {

@@ -46,7 +46,7 @@ void launch_flash_with(Encoder& encoder, int64_t blocks, const Args& attention) 
 
 bool suits_flash(const Gpu& gpu, const Attention& op) {
   return suits_cache(gpu, op.cache) && op.cache.page_tokens >= FlashPlan::kBoxKeys &&
-         rows_of(op.y).aligned();
+         rows_of(op.q).aligned() && rows_of(op.y).aligned();
 }
 
 void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,

@@ -112,7 +112,8 @@ struct QueryTile {
 /// Half 0 is row g of lane 4g + t, and half 1 is row g + 8.
 template <int HeadSize>
 struct WarpQueries {
-  template <class Tile>
+  /// With `InPairs`, the heads are whole and their rows aligned.
+  template <bool InPairs = false, class Tile>
   PACKDOT_DEVICE void load(const Tile& tile, int first) {
     const AttentionArgs& args = tile.args;
     const int lane = threadIdx.x % kWarp;
@@ -127,7 +128,9 @@ struct WarpQueries {
 #pragma unroll
         for (int i = 0; i < HeadSize / 4; ++i) {
           const int col = i / 2 * 8 + lane % 4 * 2 + i % 2;
-          q[half][i] = col < head_size ? load_element(row, type, col) : 0.0F;
+          q[half][i] = InPairs ? load_aligned<2>(row + (col - i % 2) * size_of(type), type).v[i % 2]
+                       : col < head_size ? load_element(row, type, col)
+                                         : 0.0F;
         }
       }
     });

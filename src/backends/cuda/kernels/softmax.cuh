@@ -43,6 +43,47 @@ struct RunningSoftmax {
   }
 };
 
+/// The same for many keys at a time. `largest` may lag behind the scores, so that weights can
+/// exceed 1, and then the lanes seldom have to agree on a new one or to shrink their sums.
+struct LaggingSoftmax {
+  static constexpr float kMostLag = 8;
+
+  float largest = -INFINITY;
+  float total = 0.0F;
+
+  /// False only if none of this lane's products is too far ahead. Positive floats compare as their
+  /// bits do, and Hopper takes the largest of three integers at once.
+  template <int Count, class At>
+  PACKDOT_DEVICE bool may_lag(float to_log2, At at) const {
+    int top = 0;
+#pragma unroll
+    for (int i = 0; i < Count; i += 2)
+      top = __vimax3_s32(top, __float_as_int(at(i)), __float_as_int(at(i + 1)));
+    return !(fmaf(__int_as_float(top), to_log2, -largest) <= kMostLag);
+  }
+
+  /// Takes a whole warp. Returns the factor for the sums made with earlier weights.
+  template <int Count, class At>
+  PACKDOT_DEVICE float catch_up(float to_log2, At at) {
+    float top = at(0);
+#pragma unroll
+    for (int i = 1; i < Count; ++i) top = fmaxf(top, at(i));
+    top = reduce_lanes<4>(top, Max());
+    const float now = fmaf(top, to_log2, -largest) > kMostLag ? __fmul_ru(top, to_log2) : largest;
+    const float shrink = now == largest ? 1.0F : fast_exp2(largest - now);
+    largest = now;
+    total *= shrink;
+    return shrink;
+  }
+
+  template <int Count, class At>
+  PACKDOT_DEVICE void weigh(float to_log2, At at) {
+    const float base = largest == -INFINITY ? 0.0F : largest;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) total += at(i) = fast_exp2(fmaf(at(i), to_log2, -base));
+  }
+};
+
 /// Four elements of one query's weighted sum over some keys. In memory, a state is the whole sum,
 /// then `largest` and `total`.
 struct SoftmaxState {

@@ -175,13 +175,23 @@ class FlashBlock {
     commit_products();
   }
 
-  /// Turns finished scores into weights, in place, and frees their keys.
-  PACKDOT_DEVICE void weigh(int stage, int key, float (&shrink)[2]) {
-    pin(scores_);
+  PACKDOT_DEVICE void finish_sums(int stage) {
+    wait_for_products<0>();
+    pin(sums_);
+    header_.values[stage].drained.arrive();
+  }
+
+  /// Waits for a stage's scores, frees their keys, and turns them into weights in place. Returns
+  /// whether the sums made so far have to `shrink`.
+  template <int LaterProducts>
+  PACKDOT_DEVICE bool weigh(int stage, int key, float (&shrink)[2]) {
     const int gap[kBoxes] = {header_.gaps[stage][0], header_.gaps[stage][1]};
+    const bool masks = __any_sync(
+        kAllLanes, gap[0] + gap[1] > 0 || key + kKeys > tile_.all_seen_before(q_.seen[0]));
+    wait_for_products<LaterProducts>();
+    pin(scores_);
     header_.keys[stage].drained.arrive();
-    if (__any_sync(kAllLanes,
-                   gap[0] + gap[1] > 0 || key + kKeys > tile_.all_seen_before(q_.seen[0]))) {
+    if (masks) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
         const int box = i / (kBoxKeys / 2), row = i / 4 * 8 % kBoxKeys + i % 2;
@@ -190,11 +200,21 @@ class FlashBlock {
         if (row < first || row >= end) scores_[i] = -INFINITY;
       }
     }
+    const auto scores_of = [&](int half) {
+      return [this, half](int i) -> float& { return scores_[i / 2 * 4 + 2 * half + i % 2]; };
+    };
+    bool lags = false;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      shrink[half] = softmax_[half].template weigh<kKeys / 4>(
-          q_.to_log2[half], [&](int i) -> float& { return scores_[i / 2 * 4 + 2 * half + i % 2]; });
-    }
+    for (int half = 0; half < 2; ++half)
+      lags |= softmax_[half].template may_lag<kKeys / 4>(q_.to_log2[half], scores_of(half));
+    lags = __any_sync(kAllLanes, lags);
+#pragma unroll
+    for (int half = 0; half < 2 && lags; ++half)
+      shrink[half] = softmax_[half].template catch_up<kKeys / 4>(q_.to_log2[half], scores_of(half));
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      softmax_[half].template weigh<kKeys / 4>(q_.to_log2[half], scores_of(half));
+    return lags;
   }
 
   PACKDOT_DEVICE void pack_weights() {
@@ -210,36 +230,35 @@ class FlashBlock {
   PACKDOT_DEVICE void attend() {
     float shrink[2];
     RingCursor last, at;
-    q_.load(tile_, 16 * warp_);
+    q_.template load<true>(tile_, 16 * warp_);
     pin(q_.steps);
     if (warp_ >= 4) pass_turn();
     header_.keys[0].filled.wait(0);
     start_scores(0);
-    wait_for_products<0>();
-    weigh(0, tile_.first_key, shrink);
+    weigh<0>(0, tile_.first_key, shrink);
     pack_weights();
-    header_.values[0].filled.wait(0);
 #pragma unroll 1
     for (int key = tile_.first_key + kKeys; key < tile_.end_key; key += kKeys, last = at) {
       at.advance(kStages);
       header_.keys[at.stage].filled.wait(at.parity);
       await_turn();
       start_scores(at.stage);
+      header_.values[last.stage].filled.wait(last.parity);
       start_sums(last.stage);
       pass_turn();
-      wait_for_products<1>();
-      weigh(at.stage, key, shrink);
-      // The next round needs these values. Their wait is a loop, and stands here so that ptxas
-      // cannot lift the wait for the sums above the softmax.
+      const bool shrinks = weigh<1>(at.stage, key, shrink);
       pin(scores_);
-      header_.values[at.stage].filled.wait(at.parity);
-      wait_for_products<0>();
-      pin(sums_);
-      header_.values[last.stage].drained.arrive();
+      // With a wait in each branch, ptxas cannot lift it above the softmax.
+      if (shrinks) {
+        finish_sums(last.stage);
 #pragma unroll
-      for (int i = 0; i < HeadSize / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
+        for (int i = 0; i < HeadSize / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
+      } else {
+        finish_sums(last.stage);
+      }
       pack_weights();
     }
+    header_.values[last.stage].filled.wait(last.parity);
     if (warp_ < 4) await_turn();
     start_sums(last.stage);
     wait_for_products<0>();
@@ -275,7 +294,7 @@ class FlashBlock {
   int warp_ = warp_index();
 
   WarpQueries<HeadSize> q_;
-  RunningSoftmax softmax_[2];
+  LaggingSoftmax softmax_[2];
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];
   float sums_[HeadSize / 2];
