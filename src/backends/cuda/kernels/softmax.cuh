@@ -44,7 +44,8 @@ struct RunningSoftmax {
 };
 
 /// The same for many keys at a time. `largest` may lag behind the scores, so that weights can
-/// exceed 1, and then the lanes seldom have to agree on a new one or to shrink their sums.
+/// exceed 1, and then the lanes seldom have to agree on a new one or to shrink their sums. It is a
+/// whole number, so the weights round alike wherever it lags and however the keys are split.
 struct LaggingSoftmax {
   static constexpr float kMostLag = 8;
 
@@ -69,7 +70,8 @@ struct LaggingSoftmax {
 #pragma unroll
     for (int i = 1; i < Count; ++i) top = fmaxf(top, at(i));
     top = reduce_lanes<4>(top, Max());
-    const float now = fmaf(top, to_log2, -largest) > kMostLag ? __fmul_ru(top, to_log2) : largest;
+    const float now =
+        fmaf(top, to_log2, -largest) > kMostLag ? ceilf(__fmul_ru(top, to_log2)) : largest;
     const float shrink = now == largest ? 1.0F : fast_exp2(largest - now);
     largest = now;
     total *= shrink;
