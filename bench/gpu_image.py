@@ -6,7 +6,6 @@ temporary folder; nothing else may use the GPU meanwhile.
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from pathlib import Path
 import klein
 import torch
 from compare import output_of, print_row
-from gpu import packdot, start_table
+from gpu import packdot, start_table, time_in_torch
 from gpu_kv import run_reports, time_cudnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -25,14 +24,8 @@ RUNS = 20
 
 
 def time_torch(work: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start)
-
-    once()
-    return statistics.median(once() for _ in range(RUNS))
+    """In a graph, since Python would otherwise be the limit at the smaller size."""
+    return time_in_torch(lambda _: work(), [None] * 4) / 1e3
 
 
 def time_packdot(options: argparse.Namespace, side: int, *flags: str) -> float:

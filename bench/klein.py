@@ -20,8 +20,9 @@ def with_random_weights(make: Callable[[], torch.nn.Module]) -> Any:
     with torch.device("meta"):
         module = make()
     module.to_empty(device=torch.get_default_device()).requires_grad_(False)
-    for parameter in module.parameters():
-        parameter.uniform_(*((0.5, 1.5) if parameter.ndim == 1 else (-0.03, 0.03)))
+    for name, parameter in module.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.uniform_(*((0.5, 1.5) if is_gain else (-0.03, 0.03)))
     for buffer in module.buffers():
         buffer.fill_(1)
     return module.eval()
