@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import klein
@@ -28,7 +29,7 @@ def time_torch(work: Callable[[], object]) -> float:
     return time_in_torch(lambda _: work(), [None] * 4) / 1e3
 
 
-def time_packdot(options: argparse.Namespace, side: int, *flags: str) -> float:
+def time_packdot(options: argparse.Namespace, flags: list[str], side: int) -> float:
     (result,) = packdot(options, "image", "--size", f"{side}x{side}", "-r", RUNS, *flags)
     return float(result["microseconds"]) / 1e3
 
@@ -39,16 +40,14 @@ def report_times(options: argparse.Namespace) -> None:
 
     start_table("Milliseconds", *(f"{side}×{side}" for side in SIDES))
     for name in options.types:
-        row(
-            f"a step, `{name}`", lambda side, name=name: time_packdot(options, side, "--type", name)
-        )
+        row(f"a step, `{name}`", partial(time_packdot, options, ["--type", name]))
     model = klein.transformer()
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         row("a step, PyTorch", lambda side: time_torch(klein.step_of(model, side)))
         model.compile_repeated_blocks(dynamic=False)
         row("a step, PyTorch compiled", lambda side: time_torch(klein.step_of(model, side)))
     vae = klein.vae()
-    row("the VAE", lambda side: time_packdot(options, side, "--vae"))
+    row("the VAE", partial(time_packdot, options, ["--vae"]))
     row("the VAE, PyTorch", lambda side: time_torch(klein.decoding_of(vae, side)))
 
 
@@ -72,7 +71,7 @@ def peak_gigabytes(command: list[object]) -> float:
             least = min(least, torch.cuda.mem_get_info()[0])
             time.sleep(0.001)
         running.result()
-    return (before - least) / 1e9
+    return float(before - least) / 1e9
 
 
 def report_memory(options: argparse.Namespace) -> None:

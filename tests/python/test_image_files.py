@@ -348,10 +348,9 @@ def test_a_latent_that_is_not_finite_leaves_the_old_picture(flux, arrays, saved,
     out = tmp_path / "old.png"
     out.write_bytes(b"old")
     common = ["image", saved(arrays), "--vae", flux.folder, *flux.inputs, "-o", out]
-    assert (
-        "the denoised latent is not finite"
-        in flux.packdot(*common, "--type", "bf16", status=1).stderr
-    )
+    for device in ("cpu", "auto"):
+        result = flux.packdot(*common, "--type", "bf16", "--device", device, status=1)
+        assert "the denoised latent is not finite" in result.stderr
     assert "single_blocks.1.linear2.weight: cannot quantise" in flux.packdot.refusal(*common)
     assert out.read_bytes() == b"old"
 

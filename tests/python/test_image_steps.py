@@ -175,15 +175,9 @@ def test_channels_at_1e5_stay_finite(flux, tmp_path, types):
     model.context_embedder.weight[9] *= 2e5
     model.single_transformer_blocks[1].attn.to_qkv_mlp_proj.weight[2 * WIDTH + 1] *= 1e5
     model.save_pretrained(tmp_path)
-    stop = [
-        "--vae",
-        flux.folder / "vae",
-        "--type",
-        types,
-        "--stop-after",
-        "single_block_3",
-        "--json",
-    ]
-    stopped = json.loads(flux.packdot("image", tmp_path, *flux.inputs, *stop).stdout)["image"]
-    assert stopped["max"] > 1e5 and stopped["non_finite"] == 0
-    assert np.isfinite(flux.latent("--type", types, model=tmp_path)[0]).all()
+    stop = ["--vae", flux.folder / "vae", "--stop-after", "single_block_3", "--json"]
+    for device in ("cpu", "auto"):
+        options = ["--type", types, "--device", device]
+        stopped = json.loads(flux.packdot("image", tmp_path, *flux.inputs, *stop, *options).stdout)
+        assert stopped["image"]["max"] > 1e5 and stopped["image"]["non_finite"] == 0
+        assert np.isfinite(flux.latent(*options, model=tmp_path)[0]).all()
