@@ -71,7 +71,7 @@ TEST(VaeTiles, NothingBeyondTheReachTouchesAPixel) {
 PACKDOT_DEVICE_SUITE(Pictures);
 
 TEST_P(Pictures, ComeCloseToTheReference) {
-  // Heads and channels of 64 reach the tuned kernels of a GPU.
+  // Heads of 64 reach the tuned attention of a GPU.
   const flux::VaeConfig vae = {
       .latent_channels = 2, .widths = {64, 8, 8, 8}, .blocks = 1, .groups = 2};
   ImageModel model = {with_random_values(flux::transformer_tensors({128, 64, 96, 1, 2, 8, 16, 16})),

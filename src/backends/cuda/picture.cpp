@@ -46,7 +46,6 @@ Rows activated(Encoder& encoder, const Convolution& op, int side, DType type, in
                              .upsample = op.upsample,
                              .width = static_cast<int>(shape.width),
                              .height = static_cast<int>(shape.height),
-                             .side = side,
                              .first_pixel = static_cast<int>(first),
                              .y = {encoder.take_workspace<std::byte>(count * pitch), pitch, type}};
   encoder.launch(activate_kernel(side), grid_of(args.tiling), args);

@@ -231,7 +231,7 @@ void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn 
 }
 
 bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int64_t pixels) {
-  // Smaller pictures gain nothing, and their maps have not been tried.
+  // The maps of smaller pictures have not been tried, and their windows are cheap to write out.
   constexpr int64_t kLeastBytes = 128 << 10;
   const int channels = weights.cols / 9;
   return id == SchemeId::BF16 && suits_gemm(gpu, id, weights) && 2 * channels % kPanelBytes == 0 &&

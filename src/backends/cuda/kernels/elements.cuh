@@ -164,15 +164,15 @@ PACKDOT_DEVICE T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
-/// Every thread gets the result; zero must be neutral. Once a kernel for each `Combine`.
+/// Every thread gets the result. Two calls with the same `Combine` need a barrier between them.
 template <class T, class Combine>
-PACKDOT_DEVICE T reduce_block(T value, Combine combine) {
+PACKDOT_DEVICE T reduce_block(T value, Combine combine, T neutral = {}) {
   __shared__ T of_warp[kWarp];
   const unsigned lane = threadIdx.x % kWarp;
   value = reduce_lanes(value, combine);
   if (lane == 0) of_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
-  return reduce_lanes(lane < blockDim.x / kWarp ? of_warp[lane] : T{}, combine);
+  return reduce_lanes(lane < blockDim.x / kWarp ? of_warp[lane] : neutral, combine);
 }
 
 }  // namespace packdot::cuda

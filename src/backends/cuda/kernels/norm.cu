@@ -35,7 +35,7 @@ class Int8Steps {
 
   PACKDOT_DEVICE float step() const { return isfinite(largest_) ? largest_ / 127.0F : NAN; }
 
-  /// One correction makes ties exact, at a third of the cost of a division.
+  /// One correction makes ties exact, without a division for each value.
   PACKDOT_DEVICE float operator()(float value) const {
     const float scaled = __fmul_rn(value, 127.0F), guess = scaled * inverse_;
     return fmaf(fmaf(-guess, largest_, scaled), inverse_, guess);

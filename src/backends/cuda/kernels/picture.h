@@ -47,7 +47,6 @@ struct ActivateArgs {
   bool upsample;
   int width;  ///< of u
   int height;
-  int side;
   int first_pixel;
   Rows y;
 };

@@ -40,16 +40,11 @@ __global__ void __launch_bounds__(WeighArgs::kMostThreads)
     }
   };
 
-  // reduce_block would take 0 for a score.
-  __shared__ float of_warp[kWarp];
   float largest = -INFINITY;
   for_each_run([&](int, const Floats<kRun>& run) {
     for (const float v : run.v) largest = fmaxf(largest, v);
   });
-  largest = reduce_lanes(largest, Max());
-  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = largest;
-  __syncthreads();
-  largest = reduce_lanes(of_warp[min(threadIdx.x % kWarp, blockDim.x / kWarp - 1)], Max());
+  largest = reduce_block(largest, Max(), -INFINITY);
 
   float total = 0.0F;
   for_each_run([&](int key, Floats<kRun> run) {
