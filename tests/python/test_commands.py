@@ -145,16 +145,21 @@ def test_a_failed_write_keeps_the_old_file(packdot, folder, tmp_path):
     assert sorted(tmp_path.iterdir()) == [folder, out]
 
 
+def has_a_file_open(process, folder):
+    try:
+        links = Path(f"/proc/{process.pid}/fd").iterdir()
+        return any(folder in link.resolve().parents for link in links)
+    except FileNotFoundError:  # one was closed after it was listed
+        return False
+
+
 def test_an_interrupted_quantize_leaves_nothing(packdot, tmp_path):
     folder = write_folder(tmp_path / "model", random_weights(32768), intermediate_size=32768)
     out = tmp_path / "out"
     out.mkdir()
     command = [packdot.path, "quantize", folder, out / "m.gguf", "--type", "iq4_nl", "-t", "1"]
     with subprocess.Popen(command) as process:
-        descriptors = Path(f"/proc/{process.pid}/fd")
-        while process.poll() is None and not any(
-            out in link.resolve().parents for link in descriptors.iterdir()
-        ):
+        while process.poll() is None and not has_a_file_open(process, out):
             time.sleep(0.005)
         process.terminate()
     assert process.returncode == -signal.SIGTERM
