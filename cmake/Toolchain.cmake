@@ -2,6 +2,8 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -12,8 +14,9 @@ add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 
 find_program(PACKDOT_CCACHE ccache)
 if(PACKDOT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${PACKDOT_CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${PACKDOT_CCACHE})
+  # With paths relative to the source, the copy that pip builds finds what a checkout compiled.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${PACKDOT_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 # Ops are written with designated initialisers that leave optional operands out.
@@ -23,5 +26,9 @@ if(PACKDOT_WERROR)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${packdot_warnings}>")
 
-find_package(fmt REQUIRED)
+find_package(fmt QUIET)
+if(NOT fmt_FOUND)
+  message(FATAL_ERROR "fmt was not found. On Debian or Ubuntu, `scripts/install-packages build` "
+    "installs it and the other libraries that packdot needs.")
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/metadata.h"
 #include "packdot/tokenizer.h"
 
@@ -24,7 +25,7 @@ struct ChatOptions {
 };
 
 /// A model's Jinja chat template. Copies share it, and any thread may use it.
-class ChatTemplate {
+class PACKDOT_API ChatTemplate {
  public:
   ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer);
 

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/format.h"
 #include "packdot/metadata.h"
 #include "packdot/progress.h"
@@ -26,7 +27,7 @@ struct CheckpointTensor {
 
 /// A model's metadata and tensors, under their GGUF names and in GGUF's row order whatever they
 /// were read from.
-struct Checkpoint {
+struct PACKDOT_API Checkpoint {
   Metadata metadata;
   std::vector<CheckpointTensor> tensors;
 

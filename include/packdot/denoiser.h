@@ -13,6 +13,7 @@
 
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
+#include "packdot/export.h"
 #include "packdot/progress.h"
 
 namespace packdot {
@@ -166,12 +167,12 @@ struct Stopped {
 };
 
 /// steps + 1 times from 1 to 0.
-std::vector<float> denoise_schedule(int64_t image_tokens, int steps);
+PACKDOT_API std::vector<float> denoise_schedule(int64_t image_tokens, int steps);
 /// Standard normal values, the same on every device. For a seed below 2³², they are those that
 /// PyTorch draws in f32 on the CPU if `count` is a multiple of 16.
-std::vector<float> seeded_noise(uint64_t seed, int64_t count);
+PACKDOT_API std::vector<float> seeded_noise(uint64_t seed, int64_t count);
 
-class Denoiser {
+class PACKDOT_API Denoiser {
  public:
   /// Takes what open_image_part gives for the transformer.
   Denoiser(const Checkpoint& checkpoint, const Device& device, const DenoiserOptions& options = {});

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/format.h"
 #include "packdot/matrix.h"
 #include "packdot/ops.h"
@@ -27,7 +28,7 @@ struct DeviceInfo {
 };
 
 /// Every back end in this build, with each of its devices and SIMD targets.
-std::vector<DeviceInfo> list_devices();
+PACKDOT_API std::vector<DeviceInfo> list_devices();
 
 struct DeviceOptions {
   int threads = 0;  ///< for CPU kernels and for repacking; 0: every core the process may use
@@ -43,7 +44,7 @@ struct Launch {
 };
 
 /// Device memory, freed with the last copy.
-class Buffer {
+class PACKDOT_API Buffer {
  public:
   Buffer() = default;
   Buffer(std::shared_ptr<void> memory, const Tensor& tensor)
@@ -58,7 +59,7 @@ class Buffer {
 };
 
 /// Ops that were checked and prepared once. It keeps their matrices alive, but not their tensors.
-class Program {
+class PACKDOT_API Program {
  public:
   Program() = default;
   explicit Program(std::shared_ptr<Replay> replay) : replay_(std::move(replay)) {}
@@ -74,7 +75,7 @@ class Program {
 ///
 /// Work on the device's own stream happens in the order of the calls, and may go on after they
 /// return. Only `download` and `synchronize` wait for it.
-class Device {
+class PACKDOT_API Device {
  public:
   /// Takes a name from list_devices(), a back end's name alone, or "auto" for the fastest.
   static Device open(std::string_view name = "auto", const DeviceOptions& options = {});
@@ -88,15 +89,24 @@ class Device {
   Buffer reserve(DType type, int64_t rows, int64_t cols) const;
   /// Gives memory to a view of a buffer, unless it has some already. Throws if there is too little.
   void commit(const Tensor& view) const;
-  /// Copies between host bytes and the whole of a contiguous tensor.
-  void upload(const Tensor& to, std::span<const std::byte> from) const;
+  /// Copies between host bytes and the whole of a contiguous tensor. `stream` is as in Launch.
+  void upload(const Tensor& to, std::span<const std::byte> from, void* stream = nullptr) const;
   void download(const Tensor& from, std::span<std::byte> to) const;
+  /// Copies between contiguous tensors of as many bytes, which do not overlap.
+  void copy(const Tensor& to, const Tensor& from, void* stream = nullptr) const;
   void synchronize() const;
 
   /// Repacks weights without loss. The source is not needed afterwards.
   Matrix load(const PackedMatrix& weights) const;
   /// Stacks the rows of `parts`, which have one width but may differ in format.
   Matrix load(std::span<const PackedMatrix> parts) const;
+  /// Reads the parts back, in their formats and with the very same weights. A dense part is never
+  /// transposed, and absent zero points are spelled out.
+  std::vector<PackedMatrix> unload(const Matrix& matrix) const;
+  /// Uses a copy of Matrix::memory() that the caller keeps alive, aligned to 64 bytes. `like` is
+  /// the one part that was loaded, without its arrays. The bytes suit only a device of the same
+  /// name in the same release, so store what `unload` gives.
+  Matrix adopt(const PackedMatrix& like, const Tensor& memory) const;
 
   size_t workspace_bytes(const Op& op) const;
   /// The kernel that `run` would choose.

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/tensor.h"
 
 namespace packdot {
@@ -34,10 +35,10 @@ struct FormatInfo {
   int block_bytes;        ///< 0 where scales lie in arrays of their own (Q4_ZP, Q4_ZP_T, W8A8)
 };
 
-std::span<const FormatInfo> all_formats();
-const FormatInfo& format_info(Format format);
+PACKDOT_API std::span<const FormatInfo> all_formats();
+PACKDOT_API const FormatInfo& format_info(Format format);
 /// Accepts a name in any letter case; the error for an unknown one lists those that exist.
-Format parse_format(std::string_view name);
+PACKDOT_API Format parse_format(std::string_view name);
 
 /// A matrix of `rows` outputs by `cols` inputs. Copies share the bytes.
 struct PackedMatrix {
@@ -66,18 +67,34 @@ struct QuantizeOptions {
 };
 
 /// Packs row-major `values`, which must be finite.
-PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols, Format format,
-                      const QuantizeOptions& options = {});
+PACKDOT_API PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols,
+                                  Format format, const QuantizeOptions& options = {});
 /// Converts a packed or dense matrix, a few rows at a time.
-PackedMatrix quantize(const PackedMatrix& source, Format format,
-                      const QuantizeOptions& options = {});
+PACKDOT_API PackedMatrix quantize(const PackedMatrix& source, Format format,
+                                  const QuantizeOptions& options = {});
 
-std::vector<float> dequantize(const PackedMatrix& matrix);
-void dequantize_row(const PackedMatrix& matrix, int64_t row, std::span<float> out);
+PACKDOT_API std::vector<float> dequantize(const PackedMatrix& matrix);
+PACKDOT_API void dequantize(const PackedMatrix& matrix, std::span<float> out);
+PACKDOT_API void dequantize_row(const PackedMatrix& matrix, int64_t row, std::span<float> out);
+
+/// These four rearrange a matrix without quantising it again. A run of rows shares the bytes where
+/// the format keeps each row together.
+PACKDOT_API PackedMatrix slice_rows(const PackedMatrix& matrix, int64_t first, int64_t count,
+                                    int threads = 0);
+PACKDOT_API PackedMatrix gather_rows(const PackedMatrix& matrix, std::span<const int64_t> rows,
+                                     int threads = 0);
+/// The cuts lie at multiples of column_step(), or at the end of the rows.
+PACKDOT_API PackedMatrix slice_cols(const PackedMatrix& matrix, int64_t first, int64_t count,
+                                    int threads = 0);
+/// The parts have one format, width and multiplier.
+PACKDOT_API PackedMatrix stack_rows(std::span<const PackedMatrix> parts);
+
+/// The columns that share a block or a scale.
+PACKDOT_API int64_t column_step(const PackedMatrix& matrix);
 
 /// Random codes with scales that give the weights a deviation near 0.02, for benchmarks and tests.
 /// Far quicker than quantising random values.
-PackedMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed,
-                           const QuantizeOptions& options = {});
+PACKDOT_API PackedMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed,
+                                       const QuantizeOptions& options = {});
 
 }  // namespace packdot

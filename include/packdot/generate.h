@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/language_model.h"
 #include "packdot/sampler.h"
 #include "packdot/tokenizer.h"
@@ -17,7 +19,7 @@ namespace packdot {
 enum class StopReason : uint8_t { EndToken, Limit, ContextFull, Cancelled };
 
 /// As in "end token".
-std::string_view stop_reason_name(StopReason reason);
+PACKDOT_API std::string_view stop_reason_name(StopReason reason);
 
 struct GenerationOptions {
   std::optional<int64_t> max_tokens;
@@ -44,8 +46,29 @@ struct Generation {
 /// Answers a prompt. Whatever `sequence` has in common with the start of it is not computed again,
 /// so pass the same one for every turn of a conversation. The prompt and the answer together stay
 /// within the model's context, and a prompt that leaves no room is refused.
-Generation generate(LanguageModel& model, Sequence& sequence, const Tokenizer& tokenizer,
-                    Sampler& sampler, std::span<const Token> prompt,
-                    const GenerationOptions& options = {});
+PACKDOT_API Generation generate(LanguageModel& model, Sequence& sequence,
+                                const Tokenizer& tokenizer, Sampler& sampler,
+                                std::span<const Token> prompt,
+                                const GenerationOptions& options = {});
+
+/// The same, one pass of the model at a time. The model, the sequence and the sampler must outlive
+/// it, and nothing else may change the sequence meanwhile.
+class PACKDOT_API Generator {
+ public:
+  Generator(LanguageModel& model, Sequence& sequence, const Tokenizer& tokenizer, Sampler& sampler,
+            std::span<const Token> prompt, const GenerationOptions& options = {});
+  Generator(Generator&&) noexcept;
+  Generator& operator=(Generator&&) noexcept;
+  ~Generator();
+
+  /// Returns false once the answer has ended.
+  bool step();
+  /// What there is so far. Its reason is set at the end.
+  const Generation& result() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
 
 }  // namespace packdot

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "packdot/export.h"
 #include "packdot/image_parts.h"
 #include "packdot/progress.h"
 
@@ -16,14 +17,16 @@ namespace packdot {
 ///
 /// What the cache of huggingface_hub lacks is downloaded into it, as that library's environment
 /// variables direct. If the hub cannot be reached, the cache alone is used.
-std::filesystem::path locate_model(std::string_view name, const Progress& progress = {});
+PACKDOT_API std::filesystem::path locate_model(std::string_view name,
+                                               const Progress& progress = {});
 
 /// The same for Checkpoint::open_metadata: safetensors weights are not downloaded.
-std::filesystem::path locate_metadata(std::string_view name, const Progress& progress = {});
+PACKDOT_API std::filesystem::path locate_metadata(std::string_view name,
+                                                  const Progress& progress = {});
 
 /// The same for open_image_part. Of a diffusers pipeline only that part is downloaded, and
 /// OWNER/NAME:FILE may also name a safetensors file.
-std::filesystem::path locate_image_part(std::string_view name, ImagePart part,
-                                        const Progress& progress = {});
+PACKDOT_API std::filesystem::path locate_image_part(std::string_view name, ImagePart part,
+                                                    const Progress& progress = {});
 
 }  // namespace packdot

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "packdot/checkpoint.h"
+#include "packdot/export.h"
 #include "packdot/format.h"
 
 namespace packdot {
@@ -18,11 +19,11 @@ enum class ImagePart : uint8_t {
 
 /// Opens a part at its own path, or finds it in the folder of a diffusers pipeline. The tensors of
 /// the transformer and the VAE get the names and the row order of Black Forest Labs' files.
-Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part);
+PACKDOT_API Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part);
 
 /// As `quantize`, but only the matrices of the transformer's blocks are converted. The small layers
 /// around them stay floats, or become f16.
-Checkpoint quantize_transformer(const Checkpoint& source, std::string_view type,
-                                const QuantizeOptions& options = {});
+PACKDOT_API Checkpoint quantize_transformer(const Checkpoint& source, std::string_view type,
+                                            const QuantizeOptions& options = {});
 
 }  // namespace packdot

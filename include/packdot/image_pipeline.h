@@ -10,12 +10,13 @@
 #include <vector>
 
 #include "packdot/denoiser.h"
+#include "packdot/export.h"
 #include "packdot/image_parts.h"
 #include "packdot/picture.h"
 
 namespace packdot {
 
-struct ImageModel {
+struct PACKDOT_API ImageModel {
   Checkpoint transformer;
   Checkpoint vae;
   std::optional<Checkpoint> text_encoder;  ///< without it, a caller supplies each Text
@@ -42,7 +43,7 @@ struct GeneratedImage {
   double decode_milliseconds = 0;
 };
 
-class ImagePipeline {
+class PACKDOT_API ImagePipeline {
  public:
   /// Checks every part before it loads any. The text encoder is loaded when it is first needed.
   ImagePipeline(const ImageModel& model, const Device& device, const ImageOptions& options = {});

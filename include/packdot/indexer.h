@@ -2,10 +2,12 @@
 // how they fit together.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string_view>
 
+#include "packdot/export.h"
 #include "packdot/tensor.h"
 
 namespace packdot {
@@ -31,10 +33,10 @@ enum class ScaleLayout : uint8_t {
 };
 
 /// "mxfp4" or "nvfp4", and "public" or "preordered_mma". Parsing ignores letter case.
-std::string_view name_of(Fp4Format format);
-std::string_view name_of(ScaleLayout layout);
-Fp4Format parse_fp4_format(std::string_view name);
-ScaleLayout parse_scale_layout(std::string_view name);
+PACKDOT_API std::string_view name_of(Fp4Format format);
+PACKDOT_API std::string_view name_of(ScaleLayout layout);
+PACKDOT_API Fp4Format parse_fp4_format(std::string_view name);
+PACKDOT_API ScaleLayout parse_scale_layout(std::string_view name);
 
 struct IndexFormat {
   Fp4Format elements = Fp4Format::Nvfp4;
@@ -65,10 +67,10 @@ struct ScalesShape {
 };
 
 /// The shape of the scales that go with `rows` rows of `heads` vectors.
-ScalesShape scales_shape(const IndexFormat& format, int64_t rows, int64_t heads);
+PACKDOT_API ScalesShape scales_shape(const IndexFormat& format, int64_t rows, int64_t heads);
 
 /// The usual tensor scale for nvfp4, which gives the largest of `values` the largest scale.
-float nvfp4_tensor_scale(std::span<const float> values);
+PACKDOT_API float nvfp4_tensor_scale(std::span<const float> values);
 
 /// A host copy of the indices of a BlockScores, or of an Attention on RaggedPages.
 struct HostBatch {
@@ -81,10 +83,12 @@ struct HostBatch {
   int64_t most_queries = 0;  ///< in one sequence
   int64_t most_keys = 0;
   int page_tokens = kBlockTokens;
+  /// What a refusal calls the four arrays.
+  std::array<std::string_view, 4> names = {"query_starts", "key_starts", "page_starts", "pages"};
 };
 
 /// Throws if a total decreases, or a sequence is above its bounds, has too few pages or names one
 /// outside the pool. The ops are safe without this, but take such keys to be absent.
-void check_batch(const HostBatch& batch);
+PACKDOT_API void check_batch(const HostBatch& batch);
 
 }  // namespace packdot

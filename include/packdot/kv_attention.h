@@ -11,12 +11,13 @@
 #include <vector>
 
 #include "packdot/device.h"
+#include "packdot/export.h"
 #include "packdot/kv_page.h"
 
 namespace packdot {
 
 /// What calls did. A call that is given one adds to it, and gives the same results either way.
-struct KvTrace {
+struct PACKDOT_API KvTrace {
   /// A batch is one upload, one kernel launch over a run of like pages, or one softmax.
   struct Stage {
     int64_t batches = 0;
@@ -109,7 +110,7 @@ struct ShortlistRules {
 /// There is no mask, and queries are not scaled. Use it from one thread at a time.
 ///
 /// A call that is refused changes neither the cache nor the trace.
-class PageAttention {
+class PACKDOT_API PageAttention {
  public:
   /// Refuses a device that cannot run ScorePages and MixPages.
   explicit PageAttention(const Device& device, const PageCacheOptions& options = {});

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "packdot/export.h"
+
 namespace packdot {
 
 enum class PageMode : uint8_t {
@@ -53,12 +55,12 @@ constexpr bool holds_values(const PageFormat& format) {
 }
 
 /// A multiple of 16. Throws if no such page is possible.
-int64_t page_bytes(const PageShape& shape);
+PACKDOT_API int64_t page_bytes(const PageShape& shape);
 
 /// Reads a name such as "affine4", "M0/4", "turbo3", "f16" or "affine4:g64:per-channel", in any
 /// letter case.
-PageFormat parse_page_format(std::string_view name);
+PACKDOT_API PageFormat parse_page_format(std::string_view name);
 /// The shortest name that parse_page_format reads as an equivalent format.
-std::string name_of(const PageFormat& format);
+PACKDOT_API std::string name_of(const PageFormat& format);
 
 }  // namespace packdot

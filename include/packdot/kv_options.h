@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/kv_format.h"
 
 namespace packdot {
@@ -35,6 +36,6 @@ struct KvOptions {
 };
 
 /// "compact", or the name of a page format for both keys and values, in any letter case.
-KvOptions kv_preset(std::string_view name);
+PACKDOT_API KvOptions kv_preset(std::string_view name);
 
 }  // namespace packdot

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/kv_format.h"
 
 namespace packdot {
@@ -52,7 +53,7 @@ struct PageArray {
 using PageArrays = std::map<std::string, PageArray>;
 
 /// The basis of ProjectBasis::SvdShared pages. Copies share it, as do the pages that use it.
-class SharedBasis {
+class PACKDOT_API SharedBasis {
  public:
   SharedBasis() = default;
   explicit SharedBasis(std::shared_ptr<const SharedBasisData> data) : data_(std::move(data)) {}
@@ -100,7 +101,7 @@ struct PageStatistics {
 
 /// The keys or values of consecutive tokens in one head. It never changes, so any thread may read
 /// it. Copies share its memory and its identity, and views of it last as long as any copy.
-class KvPage {
+class PACKDOT_API KvPage {
  public:
   /// Compresses `values`, [tokens, head_size]. Refuses a value that is not finite or that would
   /// overflow a stored f16.
@@ -145,8 +146,8 @@ class KvPage {
 };
 
 /// Packs each run of `group` codes, of 1 to 8 bits, into words of its own, lowest bits first.
-std::vector<uint32_t> pack_codes(std::span<const uint8_t> codes, int bits, int group);
-std::vector<uint8_t> unpack_codes(std::span<const uint32_t> words, int bits, int group);
+PACKDOT_API std::vector<uint32_t> pack_codes(std::span<const uint8_t> codes, int bits, int group);
+PACKDOT_API std::vector<uint8_t> unpack_codes(std::span<const uint32_t> words, int bits, int group);
 
 /// What a PagePolicy looks at.
 struct PageMeasures {
@@ -156,7 +157,7 @@ struct PageMeasures {
 };
 
 /// `values` are [any, head_size].
-PageMeasures measure_page(std::span<const float> values, int head_size);
+PACKDOT_API PageMeasures measure_page(std::span<const float> values, int head_size);
 
 struct PageRule {
   SensitivityTier tier = SensitivityTier::Exact;
@@ -172,7 +173,7 @@ struct PageOverride {
 };
 
 /// Chooses a format for each page from its place, its age and its values.
-struct PagePolicy {
+struct PACKDOT_API PagePolicy {
   PageRule keys;
   PageRule values;
   /// One for a head beats one for its layer. Otherwise the last that matches wins.

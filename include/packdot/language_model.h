@@ -8,6 +8,7 @@
 
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
+#include "packdot/export.h"
 #include "packdot/kv_options.h"
 #include "packdot/sampler.h"
 #include "packdot/token.h"
@@ -35,7 +36,7 @@ struct ModelOptions {
 };
 
 /// The cached tokens of one conversation. Its pages return to the model when it is destroyed.
-class Sequence {
+class PACKDOT_API Sequence {
  public:
   Sequence(Sequence&&) noexcept;
   Sequence& operator=(Sequence&&) noexcept;
@@ -64,7 +65,7 @@ struct ModelInput {
 };
 
 /// A Llama or Qwen decoder on one device.
-class LanguageModel {
+class PACKDOT_API LanguageModel {
  public:
   LanguageModel(const Checkpoint& checkpoint, const Device& device,
                 const ModelOptions& options = {});

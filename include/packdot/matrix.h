@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "packdot/export.h"
 #include "packdot/tensor.h"
 
 namespace packdot {
@@ -12,7 +13,7 @@ struct MatrixData;
 
 /// Weights resident on a device, in the layout its kernels want. Made by Device::load; copies
 /// share the memory.
-class Matrix {
+class PACKDOT_API Matrix {
  public:
   Matrix() = default;
   explicit Matrix(std::shared_ptr<const MatrixData> data) : data_(std::move(data)) {}
@@ -25,6 +26,9 @@ class Matrix {
   bool uniform() const;
   /// The activation type that Linear reads fastest, with no loss beyond its own rounding.
   DType preferred_input() const;
+
+  /// U8 [1, nbytes()]: the repacked weights of a uniform matrix, for Device::adopt.
+  Tensor memory() const;
 
   const MatrixData& data() const { return *data_; }
 

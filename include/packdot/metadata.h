@@ -8,10 +8,12 @@
 #include <variant>
 #include <vector>
 
+#include "packdot/export.h"
+
 namespace packdot {
 
 /// A model's settings, as ordered GGUF keys and values.
-class Metadata {
+class PACKDOT_API Metadata {
  public:
   template <class... T>
   using ScalarOrArray = std::variant<T..., std::vector<T>...>;

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "packdot/export.h"
+
 namespace packdot {
 
 struct PictureSize {
@@ -24,7 +26,7 @@ struct PngText {
 };
 
 /// Writes the file whole or not at all. It is in packdot_png, the only target that needs libpng.
-void write_png(const std::filesystem::path& path, const Picture& picture,
-               std::span<const PngText> texts = {});
+PACKDOT_API void write_png(const std::filesystem::path& path, const Picture& picture,
+                           std::span<const PngText> texts = {});
 
 }  // namespace packdot

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "packdot/checkpoint.h"
+#include "packdot/export.h"
 #include "packdot/format.h"
 
 namespace packdot {
@@ -11,7 +12,7 @@ namespace packdot {
 ///
 /// `type` is a format's name or "q4_k_m" (llama.cpp's mix of Q4_K and Q6_K), in any letter case. A
 /// matrix whose rows are not whole blocks of its format gets a similar one with smaller blocks.
-Checkpoint quantize(const Checkpoint& source, std::string_view type,
-                    const QuantizeOptions& options = {});
+PACKDOT_API Checkpoint quantize(const Checkpoint& source, std::string_view type,
+                                const QuantizeOptions& options = {});
 
 }  // namespace packdot

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "packdot/export.h"
+
 namespace packdot {
 
 enum class RopeScaling : uint8_t {
@@ -27,7 +29,7 @@ struct RopeTable {
   float magnitude = 1.0F;
 };
 
-RopeTable rope_table(const RopeSettings& settings);
+PACKDOT_API RopeTable rope_table(const RopeSettings& settings);
 
 /// The defaults are those of Llama 3.1.
 struct Llama3Scaling {
@@ -37,6 +39,7 @@ struct Llama3Scaling {
   int64_t original_context = 8192;
 };
 
-std::vector<float> llama3_divisors(int head_size, double base, const Llama3Scaling& scaling = {});
+PACKDOT_API std::vector<float> llama3_divisors(int head_size, double base,
+                                               const Llama3Scaling& scaling = {});
 
 }  // namespace packdot

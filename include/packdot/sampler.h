@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "packdot/export.h"
 #include "packdot/token.h"
 
 namespace packdot {
@@ -17,7 +18,7 @@ struct SamplingOptions {
 };
 
 /// Picks tokens at random. The same seed and logits give the same tokens on every platform.
-class Sampler {
+class PACKDOT_API Sampler {
  public:
   explicit Sampler(const SamplingOptions& options = {});
 

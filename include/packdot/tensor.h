@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "packdot/export.h"
+
 namespace packdot {
 
 enum class DType : uint8_t { F32, F16, BF16, I32, U8 };
@@ -16,11 +18,11 @@ constexpr bool is_float(DType type) {
   return type == DType::F32 || type == DType::F16 || type == DType::BF16;
 }
 
-std::string_view name_of(DType type);
+PACKDOT_API std::string_view name_of(DType type);
 
 /// A row-major matrix in a device's memory, not owned. A vector is one row, and the heads of a
 /// token lie side by side in its row. A default Tensor stands for an absent optional operand.
-struct Tensor {
+struct PACKDOT_API Tensor {
   /// A pointer on the CPU and CUDA. The offset is apart because a back end may use handles.
   void* memory = nullptr;
   DType type = DType::F32;

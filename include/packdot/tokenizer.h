@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "packdot/export.h"
 #include "packdot/metadata.h"
 #include "packdot/token.h"
 
@@ -29,7 +30,7 @@ struct EncodeOptions {
 };
 
 /// A model's byte-level or SentencePiece BPE. Copies share it, and any thread may use it.
-class Tokenizer {
+class PACKDOT_API Tokenizer {
  public:
   explicit Tokenizer(const Metadata& metadata);
 
@@ -55,7 +56,7 @@ class Tokenizer {
 
 /// Turns tokens into text as they arrive. Every result is whole UTF-8: an unfinished character is
 /// held back, bytes that can form none become U+FFFD, and control tokens give nothing.
-class TextStream {
+class PACKDOT_API TextStream {
  public:
   /// Unless the tokens continue a text, the space that SentencePiece puts first is left out.
   explicit TextStream(Tokenizer tokenizer, bool continues = false);

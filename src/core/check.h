@@ -2,6 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <cstdint>
+#include <string>
+#include <string_view>
+
 #include "packdot/error.h"
 
 namespace packdot {
@@ -12,12 +16,25 @@ template <class... Args>
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
+/// Throws an error of the kind of `cause`, whose message is usually among the arguments.
+template <class... Args>
+[[noreturn]] void fail_like(const Error& cause, fmt::format_string<Args...> format,
+                            Args&&... args) {
+  const std::string message = fmt::format(format, std::forward<Args>(args)...);
+  if (dynamic_cast<const OutOfMemory*>(&cause) != nullptr) throw OutOfMemory(message);
+  throw Error(message);
+}
+
 /// Fails unless `condition` holds. The arguments are evaluated either way.
 template <class... Args>
 void check(bool condition, fmt::format_string<Args...> format, Args&&... args) {
   if (!condition) [[unlikely]] {
     fail(format, std::forward<Args>(args)...);
   }
+}
+
+inline void check_count(std::string_view name, int64_t value, int64_t most) {
+  check(value >= 1 && value <= most, "{} must be 1 to {}, not {}", name, most, value);
 }
 
 }  // namespace packdot

@@ -29,8 +29,9 @@ struct Descriptor {
 std::shared_ptr<std::byte> allocate_host(size_t bytes) {
   const bool huge = bytes >= kHugePage;
   void* memory = nullptr;
-  check(posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) == 0,
-        "out of memory: cannot allocate {} bytes", bytes);
+  if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) != 0) {
+    throw OutOfMemory(fmt::format("out of memory: cannot allocate {} bytes", bytes));
+  }
   // Only whole huge pages are advised, so that the tail does not grow to one.
   if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(memory), [](std::byte* block) { std::free(block); }};

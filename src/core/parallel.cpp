@@ -10,6 +10,7 @@
 
 #include "core/cgroup.h"
 #include "core/check.h"
+#include "core/interrupt.h"
 
 namespace packdot {
 
@@ -37,6 +38,7 @@ void parallel_for(int64_t count, int64_t grain, int threads,
   for (int64_t first = 0; first < count; first += grain) {
     if (failed.test()) continue;
     try {
+      poll_interrupt();
       body(first, std::min(first + grain, count));
     } catch (...) {
       if (!failed.test_and_set()) error = std::current_exception();

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "core/check.h"
 #include "core/names.h"
@@ -112,6 +114,30 @@ PackedSizes packed_sizes(const PackedMatrix& matrix) {
         "the length of a {} row must be a multiple of {}, not {}", codec.name,
         codec.storage.block_elements, cols);
   return codec.storage.sizes(matrix);
+}
+
+PackedMatrix without_arrays(const PackedMatrix& matrix) {
+  PackedMatrix like = {.format = matrix.format,
+                       .rows = matrix.rows,
+                       .cols = matrix.cols,
+                       .multiplier = matrix.multiplier};
+  if (!has_zero_points(matrix.format)) return like;
+  like.group = matrix.group;
+  like.scale_type = matrix.scale_type;
+  if (!matrix.zeros.empty()) like.zero_type = matrix.zero_type;
+  return like;
+}
+
+PackedMatrix owning_copy(PackedMatrix matrix) {
+  auto bytes = std::make_shared<std::vector<std::byte>>(matrix.nbytes());
+  std::byte* next = bytes->data();
+  for (auto* array : {&matrix.data, &matrix.scales, &matrix.zeros}) {
+    std::ranges::copy(*array, next);
+    *array = {next, array->size()};
+    next += array->size();
+  }
+  matrix.owner = std::move(bytes);
+  return matrix;
 }
 
 void validate(const PackedMatrix& matrix) {

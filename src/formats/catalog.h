@@ -25,7 +25,17 @@ inline size_t packed_bytes(Format format, int64_t rows, int64_t cols) {
   return packed_sizes({.format = format, .rows = rows, .cols = cols}).data;
 }
 
-/// Refuses a matrix whose arrays do not have those sizes.
+constexpr bool has_zero_points(Format format) {
+  return format == Format::Q4_ZP || format == Format::Q4_ZP_T;
+}
+
+/// What a copy of a matrix is like once its rows have been unpacked and packed again.
+PackedMatrix without_arrays(const PackedMatrix& matrix);
+
+/// The same matrix, in memory of its own.
+PackedMatrix owning_copy(PackedMatrix matrix);
+
+/// Refuses a matrix whose arrays do not have its packed_sizes().
 void validate(const PackedMatrix& matrix);
 
 /// Id 42 gives Q2_0; only the file around it can show that it means PQ2_0 or TQ2_0_G128.

@@ -7,6 +7,7 @@
 #include <functional>
 #include <span>
 
+#include "core/math.h"
 #include "formats/catalog.h"
 #include "formats/unpack.h"
 
@@ -48,12 +49,20 @@ struct Codec {
 
 const Codec& codec_of(Format format);
 
+/// How many rows a thread takes at a time.
+constexpr int64_t rows_in_run(int64_t cols) { return ceil_div(int64_t{1} << 17, cols); }
+
 /// Fills in one unpacked row.
 using RowMaker = std::function<void(int64_t row, UnpackedRow& out)>;
 
-/// Packs the rows of a new matrix on several threads. Each run of rows calls `start` for a maker of
-/// its own, which can therefore keep scratch memory.
-PackedMatrix build_matrix(Format format, int64_t rows, int64_t cols, const QuantizeOptions& options,
+/// Packs the rows of a new matrix on several threads; `like` has all of it but the arrays. Each run
+/// of rows calls `start` for a maker of its own, which can therefore keep scratch memory.
+PackedMatrix build_matrix(const PackedMatrix& like, int threads,
                           const std::function<RowMaker(Layout)>& start);
+
+/// What a quantiser makes: zero points come with f16 scales, and have 4 bits.
+inline PackedMatrix new_matrix(Format format, int64_t rows, int64_t cols, int group) {
+  return without_arrays({.format = format, .rows = rows, .cols = cols, .group = group});
+}
 
 }  // namespace packdot

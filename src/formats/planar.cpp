@@ -47,7 +47,7 @@ struct Dense {
   }
 };
 
-/// Q4_ZP and Q4_ZP_T. New matrices always get f16 scales and 4-bit zero points.
+/// Q4_ZP and Q4_ZP_T.
 template <bool kTransposed>
 struct ZeroPoints {
   static constexpr int kElements = 1;
@@ -105,10 +105,20 @@ struct ZeroPoints {
       wiring::plane<4, 1>(wiring::kPack, word, codes.data());
       store_unaligned(out.data + 4 * place(matrix, row, i, words), word);
     }
+    const bool halves = layout(matrix).scheme == SchemeId::Int4ZeroF16;
     for (int64_t g = 0; g < groups; ++g) {
-      store_unaligned<uint16_t>(out.scales + 2 * place(matrix, row, g, groups), in.scales[g]);
-      const int64_t nibble = zero_nibble(matrix, row, g, groups);
-      out.zeros[nibble / 2] |= static_cast<std::byte>(in.offsets[g] << (nibble % 2 * 4));
+      const int64_t at = place(matrix, row, g, groups);
+      if (halves) {
+        store_unaligned<uint16_t>(out.scales + 2 * at, in.scales[g]);
+      } else {
+        store_float(out.scales, matrix.scale_type, at, std::bit_cast<float>(in.scales[g]));
+      }
+      if (float_zeros(matrix)) {
+        store_float(out.zeros, matrix.zero_type, at, std::bit_cast<float>(in.offsets[g]));
+      } else {
+        const int64_t nibble = zero_nibble(matrix, row, g, groups);
+        out.zeros[nibble / 2] |= static_cast<std::byte>(in.offsets[g] << (nibble % 2 * 4));
+      }
     }
   }
 
@@ -130,8 +140,9 @@ struct ZeroPoints {
     return ceil_div(matrix.cols, matrix.group);
   }
 
+  /// A matrix without any arrays stands for one that has them all.
   static bool float_zeros(const PackedMatrix& matrix) {
-    return !matrix.zeros.empty() && matrix.zero_type != DType::U8;
+    return matrix.zero_type != DType::U8 && (!matrix.zeros.empty() || matrix.data.empty());
   }
 
   static uint32_t float_bits(std::span<const std::byte> array, DType type, int64_t index) {

@@ -9,16 +9,13 @@
 #include "core/parallel.h"
 #include "formats/codec.h"
 #include "formats/quantizers.h"
-#include "formats/rows.h"
+#include "formats/rotated.h"
 
 namespace packdot {
 
-PackedMatrix build_matrix(Format format, int64_t rows, int64_t cols, const QuantizeOptions& options,
+PackedMatrix build_matrix(const PackedMatrix& like, int threads,
                           const std::function<RowMaker(Layout)>& start) {
-  constexpr int64_t kWeightsInRun = 1 << 17;
-  PackedMatrix matrix{.format = format, .rows = rows, .cols = cols};
-  if (format == Format::Q4_ZP || format == Format::Q4_ZP_T) matrix.group = options.group;
-
+  PackedMatrix matrix = like;
   const PackedSizes sizes = packed_sizes(matrix);
   const auto memory = allocate_host(sizes.data + sizes.scales + sizes.zeros);
   std::byte* data = memory.get();
@@ -29,11 +26,11 @@ PackedMatrix build_matrix(Format format, int64_t rows, int64_t cols, const Quant
   matrix.zeros = {arrays.zeros, sizes.zeros};
   matrix.owner = memory;
 
-  const Storage& storage = codec_of(format).storage;
+  const Storage& storage = codec_of(like.format).storage;
   const Layout layout = storage.layout(matrix);
-  parallel_for(rows, ceil_div(kWeightsInRun, cols), options.threads, [&](int64_t row, int64_t end) {
+  parallel_for(like.rows, rows_in_run(like.cols), threads, [&](int64_t row, int64_t end) {
     const RowMaker make = start(layout);
-    UnpackedRow unpacked(layout, cols);
+    UnpackedRow unpacked(layout, like.cols);
     for (; row < end; ++row) {
       make(row, unpacked);
       storage.pack(unpacked, matrix, row, arrays);
@@ -46,7 +43,8 @@ PackedMatrix quantize_rotated(const PackedMatrix& source, int rotation, Format f
                               const QuantizeOptions& options) {
   const RowSource rows({source});
   Quantizer* const quantize_row = codec_of(format).quantize;
-  return build_matrix(format, source.rows, source.cols, options, [&](Layout layout) -> RowMaker {
+  const PackedMatrix like = new_matrix(format, source.rows, source.cols, options.group);
+  return build_matrix(like, options.threads, [&](Layout layout) -> RowMaker {
     return [&, layout, unpacked = UnpackedRow(rows.layout(), source.cols),
             values = std::vector<float>(round_up(source.cols, layout.group))](
                int64_t row, UnpackedRow& out) mutable {

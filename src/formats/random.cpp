@@ -153,7 +153,8 @@ void draw_dense(DType type, Random random, UnpackedRow& out) {
 
 PackedMatrix random_matrix(Format format, int64_t rows, int64_t cols, uint64_t seed,
                            const QuantizeOptions& options) {
-  return build_matrix(format, rows, cols, options, [&](Layout layout) -> RowMaker {
+  const PackedMatrix like = new_matrix(format, rows, cols, options.group);
+  return build_matrix(like, options.threads, [&](Layout layout) -> RowMaker {
     if (const Scheme& scheme = scheme_of(layout.scheme); scheme.dense()) {
       return [seed, type = dense_type(scheme)](int64_t row, UnpackedRow& out) {
         draw_dense(type, Random(seed, row), out);

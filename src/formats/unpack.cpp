@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/math.h"
+#include "core/parallel.h"
 #include "formats/codec.h"
 #include "formats/scales.h"
 
@@ -76,8 +77,7 @@ RowSource::RowSource(std::vector<PackedMatrix> parts) : parts_(std::move(parts))
 }
 
 bool RowSource::has_row_scales() const {
-  return layout_.scheme == SchemeId::W8A8 ||
-         std::ranges::any_of(parts_, [](const auto& part) { return part.multiplier != 1.0F; });
+  return std::ranges::any_of(parts_, packdot::has_row_scales);
 }
 
 void RowSource::unpack(int64_t row, UnpackedRow& out) const {
@@ -116,15 +116,23 @@ void decode_row(Layout layout, const UnpackedRow& row, std::span<float> out) {
 }
 
 std::vector<float> dequantize(const PackedMatrix& matrix) {
-  const RowSource source({matrix});
-  UnpackedRow unpacked(source.layout(), matrix.cols);
+  validate(matrix);
   std::vector<float> values(matrix.rows * matrix.cols);
-  for (int64_t row = 0; row < matrix.rows; ++row) {
-    source.unpack(row, unpacked);
-    decode_row(source.layout(), unpacked,
-               std::span(values).subspan(row * matrix.cols, matrix.cols));
-  }
+  dequantize(matrix, values);
   return values;
+}
+
+void dequantize(const PackedMatrix& matrix, std::span<float> out) {
+  const RowSource source({matrix});
+  check(std::ssize(out) == matrix.rows * matrix.cols,
+        "a matrix of {} by {} does not fit an output of {}", matrix.rows, matrix.cols, out.size());
+  parallel_for(matrix.rows, rows_in_run(matrix.cols), 0, [&](int64_t row, int64_t end) {
+    UnpackedRow unpacked(source.layout(), matrix.cols);
+    for (; row < end; ++row) {
+      source.unpack(row, unpacked);
+      decode_row(source.layout(), unpacked, out.subspan(row * matrix.cols, matrix.cols));
+    }
+  });
 }
 
 void dequantize_row(const PackedMatrix& matrix, int64_t row, std::span<float> out) {

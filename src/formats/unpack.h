@@ -49,6 +49,10 @@ class RowSource {
 
 Layout layout_of(const PackedMatrix& matrix);
 
+inline bool has_row_scales(const PackedMatrix& matrix) {
+  return matrix.format == Format::W8A8 || matrix.multiplier != 1.0F;
+}
+
 /// The weights of an unpacked row, the first `out.size()` of them.
 void decode_row(Layout layout, const UnpackedRow& row, std::span<float> out);
 

@@ -30,7 +30,7 @@ auto about(std::string_view subject, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
-    fail("{}: {}", subject, error.what());
+    fail_like(error, "{}: {}", subject, error.what());
   }
 }
 

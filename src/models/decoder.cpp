@@ -37,22 +37,6 @@ std::span<T> download_more(const Device& device, const Tensor& from, std::vector
   return added;
 }
 
-/// Fills `index`, which lies in host memory. Sequences beyond the pieces get no keys.
-void list_index_pages(std::span<const Piece> pieces, const RaggedPages& index) {
-  int32_t* const keys = index.key_starts.row<int32_t>(0);
-  int32_t* const entries = index.page_starts.row<int32_t>(0);
-  keys[0] = entries[0] = 0;
-  for (int64_t s = 0; s + 1 < index.key_starts.cols; ++s) {
-    keys[s + 1] = keys[s];
-    entries[s + 1] = entries[s];
-    if (s >= std::ssize(pieces)) continue;
-    const PageList& pages = *pieces[s].pages;
-    std::ranges::copy(pages.index(), index.pages.row<int32_t>(0) + entries[s]);
-    keys[s + 1] += static_cast<int32_t>(pages.tokens());
-    entries[s + 1] += static_cast<int32_t>(pages.index().size());
-  }
-}
-
 void check_finite(std::span<const float> logits) {
   // Only an exponent of all ones carries into the top bit. Unlike isfinite, this vectorises.
   uint32_t carries = 0;
@@ -64,46 +48,19 @@ void check_finite(std::span<const float> logits) {
 
 }  // namespace
 
-/// The index operands of a pass, side by side so that one upload serves them all.
+/// The index operands of a pass.
 struct Decoder::Indices {
-  /// With no memory in `all`, it only finds the size.
-  Indices(const Decoder& decoder, const PassSize& rows, const Tensor& all = {}) {
-    const auto take = [&](int64_t count, int64_t lines = 1) {
-      const Tensor taken = {all.memory, DType::I32, lines,
-                            count,      count,      size_of(DType::I32) * size};
-      size += lines * count;
-      return taken;
-    };
-    const int64_t pages = decoder.table_pages_;
-    const bool packed = decoder.pool_->compresses();
-    const bool indexed = decoder.pool_->indexes();
-    const int64_t filled =
-        packed ? std::min(rows.tokens, rows.tokens / kPageTokens + rows.sequences) : 0;
-    ids = take(rows.tokens);
-    positions = take(rows.tokens);
-    slots = take(rows.tokens);
-    picks = take(rows.predictions);
-    sources = take(filled);
-    targets = take(filled);
-    reach = take(packed || indexed ? rows.tokens : 0);
-    index_slots = take(indexed ? rows.tokens : 0);
-    starts = take(rows.sequences + 1);
-    lengths = take(rows.sequences);
-    if (indexed) {
-      index = {take(rows.sequences + 1), take(rows.sequences + 1),
-               take(rows.sequences * ceil_div(pages, kBlockPages))};
-    }
-    const Tensor tables = take(packed ? 2 * pages : pages, rows.sequences);
-    table = tables.slice_cols(0, pages);
-    if (packed) packed_table = tables.slice_cols(pages, pages);
-  }
+  /// With no memory, it only finds the size.
+  Indices(const Decoder& decoder, const PassSize& rows, void* memory = nullptr)
+      : arena(memory),
+        ids(arena.take(rows.tokens)),
+        picks(arena.take(rows.predictions)),
+        pages(*decoder.pool_, rows.tokens, rows.sequences, arena) {}
 
-  int64_t size = 0;
-  Tensor ids, positions, slots, picks, starts, lengths, table, packed_table;
-  Tensor sources, targets;  ///< of the pages that the pass fills
-  Tensor reach;             ///< the number of blocks up to each token's own
-  Tensor index_slots;
-  RaggedPages index;
+  IndexArena arena;
+  Tensor ids;
+  Tensor picks;
+  PageTables pages;
 };
 
 PoolShape pool_shape(const ModelConfig& config, const ModelOptions& options) {
@@ -116,11 +73,11 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
                  const Device& device, const ModelOptions& options)
     : device_(device),
       settings_(settings),
-      table_pages_(ceil_div(options.context, kPageTokens)),
       capacity_(capacity_for(options, settings.vocabulary)),
       weights_(load_decoder_weights(checkpoint, settings, device)),
       pool_(std::make_shared<PagePool>(device, pool_shape(settings, options), options.kv)),
-      host_indices_(Indices(*this, capacity_).size),
+      attention_(device, pool_, options.kv, capacity_.tokens),
+      host_indices_(Indices(*this, capacity_).arena.size()),
       feed_forward_(device, settings, weights_, capacity_.tokens),
       programs_(device) {
   const auto floats = [&](int64_t rows, int64_t cols) {
@@ -131,7 +88,6 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   device.upload(indices_, std::as_bytes(std::span(host_indices_)));
   residual_ = floats(tokens, settings.width);
   qkv_ = floats(tokens, settings.q_width() + 2 * settings.kv_width());
-  plan_selection(options.kv);
   attended_ = floats(tokens, settings.q_width());
   picked_residual_ = floats(predictions, settings.width);
   picked_attended_ = floats(predictions, settings.q_width());
@@ -207,13 +163,14 @@ std::vector<std::string> Decoder::attention_kernels() const {
 
 bool Decoder::is_step(const PassSize& size, bool fills) const {
   // Compressing and choosing pages come between the append and the attention.
-  if (fills || selected_.tensor() || pool_->indexes()) return false;
+  if (fills || attention_.selects() || pool_->indexes()) return false;
   return size.tokens == size.sequences && size.predictions > 0;
 }
 
 int64_t Decoder::step_pages(int64_t longest) const {
   const auto* fit = std::ranges::lower_bound(kStepPages, ceil_div(longest, kPageTokens));
-  return fit == kStepPages.end() ? table_pages_ : std::min(*fit, table_pages_);
+  const int64_t all = pool_->shape().pages;
+  return fit == kStepPages.end() ? all : std::min(*fit, all);
 }
 
 int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
@@ -245,106 +202,31 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
 }
 
 void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows) {
-  const Indices host(*this, rows, {host_indices_.data()});
-  const auto data = [](const Tensor& tensor) { return tensor.row<int32_t>(0); };
-  // -1 makes padding rows embed as zeros and stay out of the cache.
-  std::fill(data(host.ids), data(host.starts), -1);
-  std::fill_n(data(host.positions), rows.tokens, 0);
-  std::fill_n(data(host.lengths), rows.sequences, 0);
-
+  const Indices host(*this, rows, host_indices_.data());
+  int32_t* const ids = host.ids.row<int32_t>(0);
+  int32_t* pick = host.picks.row<int32_t>(0);
+  // -1 makes padding rows embed as zeros.
+  std::fill(ids, pick + rows.predictions, -1);
+  growths_.clear();
   int32_t row = 0;
-  int32_t* pick = data(host.picks);
-  int64_t filled = 0;
-  int32_t* end = data(host.table);
-  for (int64_t s = 0; s < std::ssize(pieces); ++s) {
-    const Piece& piece = pieces[s];
-    const PageList& pages = *piece.pages;
-    auto position = static_cast<int32_t>(pages.tokens() - std::ssize(piece.tokens));
-    data(host.starts)[s] = row;
-    for (const Token token : piece.tokens) {
-      const int32_t place = position / kPageTokens;
-      data(host.ids)[row] = token;
-      data(host.positions)[row] = position;
-      data(host.slots)[row] = pages.slot_of(position);
-      if (host.reach.cols > 0) data(host.reach)[row] = place / block_pages() + 1;
-      if (pool_->indexes()) data(host.index_slots)[row] = pages.index_slot_of(position);
-      ++row;
-      if (++position % kPageTokens == 0 && pages.packed()[place] >= 0) {
-        data(host.sources)[filled] = pages.exact()[place];
-        data(host.targets)[filled++] = pages.packed()[place];
-      }
-    }
+  for (const Piece& piece : pieces) {
+    for (const Token token : piece.tokens) ids[row++] = token;
     for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
-    data(host.lengths)[s] = position;
-    end = std::ranges::copy(pages.exact(), host.table.row<int32_t>(s)).out;
-    if (host.packed_table)
-      end = std::ranges::copy(pages.packed(), host.packed_table.row<int32_t>(s)).out;
+    growths_.push_back({piece.pages, std::ssize(piece.tokens)});
   }
-  std::fill(data(host.starts) + pieces.size(), data(host.lengths), row);
-  if (pool_->indexes()) list_index_pages(pieces, host.index);
-
-  // The rest of the table lies beyond every length.
-  const std::span<const int32_t> used(host_indices_.data(), end);
+  const std::span<const int32_t> used(ids, host.pages.fill(*pool_, growths_));
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
-}
-
-void Decoder::plan_selection(const KvOptions& options) {
-  const Shortlist& shortlist = options.shortlist;
-  int64_t chosen = options.sparse;
-  int64_t first = 1;
-  int64_t last = 1;
-  if (shortlist.pages > 0) {
-    chosen = shortlist.pages;
-    first = std::max<int64_t>(ceil_div(shortlist.sink, kPageTokens), pool_->sink_pages());
-    last += ceil_div(shortlist.recent, kPageTokens);
-  }
-  const int64_t blocks = ceil_div(table_pages_, block_pages());
-  const int64_t listed = first + chosen + last;
-  if (chosen == 0 || listed >= blocks) return;
-
-  const int heads = settings_.kv_heads;
-  top_blocks_ = {
-      .heads = heads, .force_begin = static_cast<int>(first), .force_end = static_cast<int>(last)};
-  relevance_ = device_.allocate(DType::F32, heads * blocks, capacity_.tokens);
-  selected_ = device_.allocate(DType::I32, capacity_.tokens, heads * listed);
-  if (!pool_->indexes()) return;
-  const ScalesShape scales = scales_shape(kIndexFormat, capacity_.tokens, heads);
-  query_codes_ = device_.allocate(DType::U8, capacity_.tokens, int64_t{heads} * kIndexBytes);
-  query_scales_ = device_.allocate(DType::U8, scales.rows, scales.cols);
-}
-
-void Decoder::add_selection(const Indices& indices, int layer, Attention& attention,
-                            std::vector<Op>& ops) const {
-  const Tensor& q = attention.q;
-  const Tensor& all = relevance_;
-  TopBlocks top = top_blocks_;
-  top.scores = {all.memory, all.type, all.rows, q.rows};
-  top.valid = indices.reach;
-  top.y = attention.selected = view(selected_, q.rows, DType::I32);
-  attention.block_pages = block_pages();
-  if (pool_->indexes()) {
-    // The queries of a KV head share a list, so their sum asks for all of them.
-    const IndexVectors queries = {view(query_codes_, q.rows, DType::U8),
-                                  view(query_scales_, q.rows, DType::U8)};
-    ops.emplace_back(IndexQuantize{
-        .x = q, .y = queries, .format = kIndexFormat, .summed = settings_.heads / top.heads});
-    ops.emplace_back(BlockScores{queries, pool_->index(layer), kIndexFormat, indices.starts,
-                                 indices.index, top.scores, true});
-  } else {
-    ops.emplace_back(PageRelevance{q, attention.packed.bounds, top.heads, indices.packed_table,
-                                   indices.starts, top.valid, top.scores});
-  }
-  ops.emplace_back(top);
 }
 
 std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   const DecoderSettings& s = settings_;
   const int64_t tokens = plan.rows.tokens;
   const int64_t predictions = plan.rows.predictions;
-  const Indices indices(*this, plan.rows, indices_);
-  const auto cut = [&](const Tensor& table) {
-    return table && plan.pages > 0 ? table.slice_cols(0, plan.pages) : table;
-  };
+  const Indices indices(*this, plan.rows, indices_.tensor().memory);
+  PageTables tables = indices.pages;
+  for (Tensor* table : {&tables.table, &tables.packed_table}) {
+    if (*table && plan.pages > 0) *table = table->slice_cols(0, plan.pages);
+  }
   const Tensor qkv = view(qkv_, tokens);
   const Tensor q = qkv.slice_cols(0, s.q_width());
   const Tensor k = qkv.slice_cols(s.q_width(), s.kv_width());
@@ -354,32 +236,17 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
   std::vector<Op> ops = {Embed{weights_.embedding, indices.ids, x}};
   for (int i = 0; i < s.layers; ++i) {
     const DecoderLayer& layer = weights_.layers[i];
-    const KvPages cache = pool_->exact(i);
-    const PackedPages packed = pool_->packed(i);
     const bool last = i + 1 == s.layers;
     ops.emplace_back(project(s, layer.qkv, x, qkv));
-    const DecodeStep step = {rope_of(s, weights_, layer, q, k, indices.positions),
-                             {k, v, indices.slots, cache}};
+    const DecodeStep step = {rope_of(s, weights_, layer, q, k, tables.positions),
+                             {k, v, tables.slots, pool_->exact(i)}};
     if (!plan.step) ops.insert(ops.end(), {step.rope, step.append});
-    if (plan.fills) ops.emplace_back(KvCompress{cache, packed, indices.sources, indices.targets});
-    if (query_codes_.tensor()) {
-      ops.emplace_back(IndexAppend{k, indices.index_slots, pool_->index(i), kIndexFormat});
-    }
+    attention_.add_upkeep(tables, i, k, plan.fills, ops);
     // From here on, the last layer matters only to the rows that are predicted.
     if (last && predictions == 0) return ops;
     Tensor attended = view(attended_, tokens, layer.output.weights.preferred_input());
-    Attention attention = {.q = q,
-                           .cache = cache,
-                           .page_table = cut(indices.table),
-                           .query_starts = indices.starts,
-                           .lengths = indices.lengths,
-                           .y = attended,
-                           .packed = packed,
-                           .packed_table = cut(indices.packed_table),
-                           .exact_pages = pool_->window_pages()};
+    Attention& attention = attention_.add_attention(tables, i, q, attended, ops);
     if (plan.step) attention.step = step;
-    if (selected_.tensor()) add_selection(indices, i, attention, ops);
-    ops.emplace_back(attention);
     if (last && plan.gather) {
       const auto pick = [&](const Tensor& from, const Tensor& buffer) {
         const Tensor picked = view(buffer, predictions, from.type);

@@ -8,7 +8,7 @@
 
 #include "models/decoder_layer.h"
 #include "packdot/sampler.h"
-#include "runtime/page_pool.h"
+#include "runtime/paged_attention.h"
 #include "runtime/program_cache.h"
 
 namespace packdot {
@@ -73,30 +73,19 @@ class Decoder {
   int64_t launch(std::span<const Piece> pieces, bool greedy);
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
   std::vector<Op> ops_for(const Plan& plan) const;
-  /// Prepares for a shortlist or a sparse cache, if it can leave anything out.
-  void plan_selection(const KvOptions& options);
-  /// Adds the ops that choose the blocks for `attention`, and makes it use them.
-  void add_selection(const Indices& indices, int layer, Attention& attention,
-                     std::vector<Op>& ops) const;
-  /// Pages in the blocks that are chosen: a shortlist chooses single pages.
-  int block_pages() const { return pool_->indexes() ? kBlockPages : 1; }
 
   Device device_;
   DecoderSettings settings_;
-  int64_t table_pages_;
   PassSize capacity_;
   DecoderWeights weights_;
   std::shared_ptr<PagePool> pool_;
-  TopBlocks top_blocks_;  ///< without operands
+  PagedAttention attention_;
 
+  std::vector<Growth> growths_;  ///< kept between passes for its memory
   std::vector<int32_t> host_indices_;
   Buffer indices_;
   Buffer residual_;
   Buffer qkv_;
-  Buffer relevance_;  ///< these two only if blocks are chosen
-  Buffer selected_;
-  Buffer query_codes_;  ///< these two only if an index chooses them
-  Buffer query_scales_;
   Buffer attended_;
   FeedForward feed_forward_;
   Buffer picked_residual_;

@@ -8,13 +8,12 @@
 #include "core/check.h"
 #include "io/tokenizer_keys.h"
 #include "ops/op.h"
+#include "runtime/page_pool.h"
 
 namespace packdot {
 namespace {
 
 // Far above what real models need.
-constexpr int kMostLayers = 1024;
-constexpr int kMostHeads = 4096;
 constexpr int kMostWidth = 1 << 20;
 constexpr int kMostVocabulary = 1 << 24;
 constexpr int kMostPositions = std::numeric_limits<int>::max();

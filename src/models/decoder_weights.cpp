@@ -16,6 +16,14 @@ struct Part {
   int64_t rows;
 };
 
+RopeTable rope_of(TensorIndex& index, const DecoderSettings& settings) {
+  RopeSettings rope = settings.rope;
+  if (index.has("rope_freqs.weight")) {
+    rope.divisors = index.floats("rope_freqs.weight", settings.head_size / 2);
+  }
+  return rope_table(rope);
+}
+
 /// Walks a decoder's tensors. With no device it only checks them, so that one description serves
 /// both the quick refusal and the long load.
 class Loader {
@@ -61,11 +69,7 @@ class Loader {
   }
 
   void load_rope(DecoderWeights& weights) {
-    RopeSettings rope = settings_.rope;
-    if (index_.has("rope_freqs.weight")) {
-      rope.divisors = index_.floats("rope_freqs.weight", settings_.head_size / 2);
-    }
-    const RopeTable table = rope_table(rope);
+    const RopeTable table = rope_of(index_, settings_);
     weights.rope_frequencies = upload(table.frequencies);
     weights.rope_magnitude = table.magnitude;
   }
@@ -119,6 +123,11 @@ class Loader {
 
 void check_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings) {
   Loader(checkpoint, settings, nullptr).walk();
+}
+
+RopeTable decoder_rope(const Checkpoint& checkpoint, const DecoderSettings& settings) {
+  TensorIndex index(checkpoint);
+  return rope_of(index, settings);
 }
 
 DecoderWeights load_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings,

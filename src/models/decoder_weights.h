@@ -39,4 +39,6 @@ void check_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& 
 DecoderWeights load_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings,
                                     const Device& device);
 
+RopeTable decoder_rope(const Checkpoint& checkpoint, const DecoderSettings& settings);
+
 }  // namespace packdot

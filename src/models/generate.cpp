@@ -27,59 +27,94 @@ std::string_view stop_reason_name(StopReason reason) {
   return kNames.at(static_cast<size_t>(reason));
 }
 
-Generation generate(LanguageModel& model, Sequence& sequence, const Tokenizer& tokenizer,
-                    Sampler& sampler, std::span<const Token> prompt,
-                    const GenerationOptions& options) {
+struct Generator::State {
+  void emit(const std::string& text) {
+    result.text += text;
+    if (options.on_text && !text.empty()) options.on_text(text);
+  }
+
+  std::optional<StopReason> pass() {
+    if (std::ssize(result.tokens) >= std::min(limit, room)) {
+      return limit <= room ? StopReason::Limit : StopReason::ContextFull;
+    }
+    if (options.cancelled && options.cancelled()) return StopReason::Cancelled;
+    const bool prefill = result.tokens.empty();
+    const std::span<const Token> pending = prefill ? std::span(fresh).subspan(result.prefill_tokens)
+                                                   : std::span(result.tokens).last(1);
+    const bool last = !options.cancelled || pending.size() <= kCancellableTokens;
+    const auto part = last ? pending : pending.first(kCancellableTokens);
+    const auto start = Clock::now();
+    const auto next =
+        advance(model, sampler, {&sequence, part, last ? Predict::Last : Predict::None});
+    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    (prefill ? result.prefill_seconds : result.decode_seconds) += seconds;
+    (prefill ? result.prefill_tokens : result.decode_steps) += std::ssize(part);
+
+    if (!next) return std::nullopt;
+    if (std::ranges::binary_search(tokenizer.end_tokens(), *next)) return StopReason::EndToken;
+    result.tokens.push_back(*next);
+    emit(stream.push(*next));
+    return std::nullopt;
+  }
+
+  LanguageModel& model;
+  Sequence& sequence;
+  Tokenizer tokenizer;
+  Sampler& sampler;
+  GenerationOptions options;
+  int64_t room;
+  int64_t limit = options.max_tokens.value_or(INT64_MAX);
+  TextStream stream{tokenizer, options.continues};
+  /// What the cache lacks of the prompt. A copy, since the prompt may be a view of the sequence.
+  std::vector<Token> fresh;
+  Generation result;
+  bool ended = false;
+};
+
+Generator::Generator(LanguageModel& model, Sequence& sequence, const Tokenizer& tokenizer,
+                     Sampler& sampler, std::span<const Token> prompt,
+                     const GenerationOptions& options)
+    : state_(new State{model, sequence, tokenizer, sampler, options,
+                       model.context() - std::ssize(prompt)}) {
   check(tokenizer.size() == model.config().vocabulary,
         "the tokenizer's vocabulary has {} tokens, but the model's has {}", tokenizer.size(),
         model.config().vocabulary);
   check(!prompt.empty(), "the prompt is empty");
-  const int64_t room = model.context() - std::ssize(prompt);
-  check(room > 0, "the prompt has {} tokens, which leaves no room in the context of {}",
+  check(state_->room > 0, "the prompt has {} tokens, which leaves no room in the context of {}",
         prompt.size(), model.context());
-  const int64_t limit = options.max_tokens.value_or(INT64_MAX);
-  check(limit >= 0, "the token limit must be at least 0, not {}", limit);
+  check(state_->limit >= 0, "the token limit must be at least 0, not {}", state_->limit);
 
-  Generation result;
   // The last token always runs, since its logits are not cached.
   const auto head = prompt.first(prompt.size() - 1);
-  result.reused_tokens = std::ranges::mismatch(head, sequence.tokens()).in1 - head.begin();
-  // A copy, since the prompt may be a view of the sequence.
-  const std::vector<Token> fresh(prompt.begin() + result.reused_tokens, prompt.end());
-  sequence.truncate(result.reused_tokens);
+  const int64_t reused = std::ranges::mismatch(head, sequence.tokens()).in1 - head.begin();
+  state_->result.reused_tokens = reused;
+  state_->fresh.assign(prompt.begin() + reused, prompt.end());
+  sequence.truncate(reused);
+}
 
-  TextStream stream(tokenizer, options.continues);
-  const auto emit = [&](const std::string& text) {
-    result.text += text;
-    if (options.on_text && !text.empty()) options.on_text(text);
-  };
-  const auto run = [&] {
-    std::span<const Token> pending = fresh;
-    while (std::ssize(result.tokens) < std::min(limit, room)) {
-      if (options.cancelled && options.cancelled()) return StopReason::Cancelled;
-      const bool last = !options.cancelled || pending.size() <= kCancellableTokens;
-      const auto part = last ? pending : pending.first(kCancellableTokens);
-      const auto start = Clock::now();
-      const auto next =
-          advance(model, sampler, {&sequence, part, last ? Predict::Last : Predict::None});
-      const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-      const bool prefill = result.tokens.empty();
-      (prefill ? result.prefill_seconds : result.decode_seconds) += seconds;
-      (prefill ? result.prefill_tokens : result.decode_steps) += std::ssize(part);
+Generator::Generator(Generator&&) noexcept = default;
+Generator& Generator::operator=(Generator&&) noexcept = default;
+Generator::~Generator() = default;
 
-      if (!next) {
-        pending = pending.subspan(part.size());
-        continue;
-      }
-      if (std::ranges::binary_search(tokenizer.end_tokens(), *next)) return StopReason::EndToken;
-      pending = {&result.tokens.emplace_back(*next), 1};
-      emit(stream.push(*next));
-    }
-    return limit <= room ? StopReason::Limit : StopReason::ContextFull;
-  };
-  result.reason = run();
-  emit(stream.finish());
-  return result;
+bool Generator::step() {
+  if (state_->ended) return false;
+  const std::optional<StopReason> reason = state_->pass();
+  if (!reason) return true;
+  state_->ended = true;
+  state_->result.reason = *reason;
+  state_->emit(state_->stream.finish());
+  return false;
+}
+
+const Generation& Generator::result() const { return state_->result; }
+
+Generation generate(LanguageModel& model, Sequence& sequence, const Tokenizer& tokenizer,
+                    Sampler& sampler, std::span<const Token> prompt,
+                    const GenerationOptions& options) {
+  Generator generator(model, sequence, tokenizer, sampler, prompt, options);
+  while (generator.step()) {
+  }
+  return generator.result();
 }
 
 }  // namespace packdot

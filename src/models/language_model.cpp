@@ -10,18 +10,10 @@ namespace packdot {
 namespace {
 
 constexpr int kDefaultContext = 8192;
-constexpr int kMostContext = 1 << 24;  // positions are exact in f32 up to here
-constexpr int kMostSequences = 1 << 16;
-constexpr int kMostBatchTokens = 1 << 16;
 
 ModelOptions completed(ModelOptions options, const ModelConfig& config, const Device& device) {
-  const auto check_range = [](std::string_view name, int value, int most) {
-    check(value >= 1 && value <= most, "{} must be 1 to {}, not {}", name, most, value);
-  };
   if (options.context == 0) options.context = std::min(config.trained_context, kDefaultContext);
-  check_range("the context", options.context, kMostContext);
-  check_range("the number of sequences", options.sequences, kMostSequences);
-  check_range("the number of tokens in a batch", options.batch_tokens, kMostBatchTokens);
+  check_capacity(options.context, options.sequences, options.batch_tokens);
   check_kv_options(options.kv, pool_shape(config, options), device);
   return options;
 }

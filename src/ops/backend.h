@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -14,12 +15,30 @@
 
 namespace packdot {
 
+/// Unpacks a row of repacked weights, on any thread. A back end may have moved a power of two from
+/// F32 weights to their row's scale.
+using RowReader = std::function<void(int64_t row, UnpackedRow& out)>;
+
+/// All that decides where a back end puts the bits of some weights.
+struct WeightsShape {
+  Layout layout;
+  int64_t rows;
+  int64_t cols;
+  bool has_row_scales;
+};
+
+inline WeightsShape shape_of(const RowSource& source) {
+  return {source.layout(), source.rows(), source.cols(), source.has_row_scales()};
+}
+
 /// Rows of one layout, repacked by a back end.
 class Weights {
  public:
   virtual ~Weights() = default;
   virtual size_t nbytes() const = 0;
   virtual DType preferred_input() const { return DType::F32; }
+  /// Where all nbytes() lie, as a Tensor::memory; null if the back end cannot `adopt` them.
+  virtual void* memory() const { return nullptr; }
 };
 
 struct MatrixSegment {
@@ -36,6 +55,7 @@ struct MatrixData {
   int64_t rows;
   int64_t cols;
   std::vector<MatrixSegment> segments;
+  std::vector<PackedMatrix> parts;  ///< as loaded, without their arrays
 };
 
 class Replay {
@@ -56,11 +76,20 @@ class Backend {
   virtual std::shared_ptr<void> reserve(size_t bytes) { return allocate(bytes); }
   virtual void commit(const Tensor& /*view*/) {}
   /// The host bytes may be reused as soon as this returns.
-  virtual void upload(const Tensor& to, std::span<const std::byte> from) = 0;
+  virtual void upload(const Tensor& to, std::span<const std::byte> from, void* stream) = 0;
   virtual void download(const Tensor& from, std::span<std::byte> to) = 0;
+  virtual void copy(const Tensor& to, const Tensor& from, size_t bytes, void* stream) = 0;
   virtual void synchronize() = 0;
 
   virtual std::unique_ptr<const Weights> load(const RowSource& source) = 0;
+  /// The weights outlive the result.
+  virtual RowReader read(const Weights& weights) = 0;
+  /// Reads nothing yet, since only the result tells how large `memory` has to be. Null if the back
+  /// end does not offer it.
+  virtual std::unique_ptr<const Weights> adopt(const WeightsShape& /*shape*/,
+                                               const Tensor& /*memory*/) {
+    return nullptr;
+  }
 
   /// Whether it takes this op with its `step`. If not, it is given three ops.
   virtual bool fuses_step(const Attention& /*op*/) const { return false; }
@@ -82,8 +111,9 @@ class Backend {
 class HostBackend : public Backend {
  public:
   std::shared_ptr<void> allocate(size_t bytes) override;
-  void upload(const Tensor& to, std::span<const std::byte> from) override;
+  void upload(const Tensor& to, std::span<const std::byte> from, void* stream) override;
   void download(const Tensor& from, std::span<std::byte> to) override;
+  void copy(const Tensor& to, const Tensor& from, size_t bytes, void* stream) override;
   void synchronize() override {}
 };
 

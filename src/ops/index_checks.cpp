@@ -66,9 +66,10 @@ void check_source(const Operands& operands, std::string_view name, const Tensor&
                    "mxfp4 takes no tensor_scale, but it is {}", op.tensor_scale);
 }
 
-void check_totals(std::string_view name, std::span<const int32_t> totals, size_t count) {
-  check(totals.size() == count, "{} has {} totals, but query_starts has {}", name, totals.size(),
-        count);
+void check_totals(std::string_view name, std::span<const int32_t> totals, const HostBatch& batch) {
+  const size_t count = batch.query_starts.size();
+  check(totals.size() == count, "{} has {} totals, but {} has {}", name, totals.size(),
+        batch.names[0], count);
   check(totals[0] == 0, "{} must start at 0, not {}", name, totals[0]);
   for (size_t s = 1; s < count; ++s) {
     check(totals[s] >= totals[s - 1], "{} decreases from {} to {} in sequence {}", name,
@@ -145,16 +146,16 @@ void check_offsets(Operands& operands, const Tensor& offsets, bool causal, int64
 
 void check_batch(const HostBatch& batch) {
   const size_t count = batch.query_starts.size();
-  check(count > 0, "query_starts is empty");
+  const auto& [queries_name, keys_name, entries_name, pages_name] = batch.names;
+  check(count > 0, "{} is empty", queries_name);
   check(batch.page_tokens > 0, "page_tokens must be positive, not {}", batch.page_tokens);
-  check_totals("query_starts", batch.query_starts, count);
-  check_totals("key_starts", batch.key_starts, count);
-  check_totals("page_starts", batch.page_starts, count);
-  check(batch.query_starts.back() <= batch.queries, "query_starts ends at {}, but q has {} rows",
-        batch.query_starts.back(), batch.queries);
-  check(batch.page_starts.back() <= std::ssize(batch.pages),
-        "page_starts ends at {}, but pages has {} entries", batch.page_starts.back(),
-        batch.pages.size());
+  check_totals(queries_name, batch.query_starts, batch);
+  check_totals(keys_name, batch.key_starts, batch);
+  check_totals(entries_name, batch.page_starts, batch);
+  check(batch.query_starts.back() <= batch.queries, "{} ends at {}, but q has {} rows",
+        queries_name, batch.query_starts.back(), batch.queries);
+  check(batch.page_starts.back() <= std::ssize(batch.pages), "{} ends at {}, but {} has {} entries",
+        entries_name, batch.page_starts.back(), pages_name, batch.pages.size());
   for (size_t s = 0; s + 1 < count; ++s) {
     const auto of = [&](std::span<const int32_t> totals) { return totals[s + 1] - totals[s]; };
     const int64_t keys = of(batch.key_starts);

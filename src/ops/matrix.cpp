@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/check.h"
 #include "ops/backend.h"
 
 namespace packdot {
@@ -26,6 +27,14 @@ DType Matrix::preferred_input() const {
     return segment.weights->preferred_input() == first;
   });
   return agreed ? first : DType::F32;
+}
+
+Tensor Matrix::memory() const {
+  check(data_ && uniform(), "only a matrix of one layout has its weights in one piece");
+  const Weights& weights = *data_->segments.front().weights;
+  check(weights.memory() != nullptr, "{} does not share the memory of its weights",
+        data_->backend->info().name);
+  return {weights.memory(), DType::U8, 1, static_cast<int64_t>(weights.nbytes())};
 }
 
 }  // namespace packdot

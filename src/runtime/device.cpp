@@ -4,11 +4,13 @@
 #include <limits>
 
 #include "core/check.h"
+#include "core/interrupt.h"
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "ops/op.h"
 #include "ops/operands.h"
 #include "runtime/backends.h"
+#include "runtime/matrices.h"
 
 namespace packdot {
 namespace {
@@ -95,17 +97,19 @@ void check_copy(std::string_view call, const Tensor& tensor, size_t host_bytes) 
 
 void Program::run() const {
   check(replay_ != nullptr, "run: the program was never recorded");
+  poll_interrupt();
   replay_->run();
 }
 
 struct Device::State {
   std::shared_ptr<Backend> backend;
+  int threads;
   Buffer lent_workspace;
 };
 
 Device Device::open(std::string_view name, const DeviceOptions& options) {
   thread_count(options.threads);
-  return Device(std::make_shared<State>(State{open_backend(name, options)}));
+  return Device(std::make_shared<State>(State{open_backend(name, options), options.threads}));
 }
 
 DeviceInfo Device::info() const { return state_->backend->info(); }
@@ -124,9 +128,9 @@ void Device::commit(const Tensor& view) const {
   if (view && view.rows > 0 && view.cols > 0) state_->backend->commit(view);
 }
 
-void Device::upload(const Tensor& to, std::span<const std::byte> from) const {
+void Device::upload(const Tensor& to, std::span<const std::byte> from, void* stream) const {
   check_copy("upload", to, from.size());
-  if (!from.empty()) state_->backend->upload(to, from);
+  if (!from.empty()) state_->backend->upload(to, from, stream);
 }
 
 void Device::download(const Tensor& from, std::span<std::byte> to) const {
@@ -135,29 +139,27 @@ void Device::download(const Tensor& from, std::span<std::byte> to) const {
   state_->backend->download(from, to);
 }
 
+void Device::copy(const Tensor& to, const Tensor& from, void* stream) const {
+  const auto bytes = static_cast<size_t>(from.rows) * from.cols * size_of(from.type);
+  check_copy("copy", from, bytes);
+  check_copy("copy", to, bytes);
+  if (bytes > 0) state_->backend->copy(to, from, bytes, stream);
+}
+
 void Device::synchronize() const { state_->backend->synchronize(); }
 
 Matrix Device::load(const PackedMatrix& weights) const { return load({&weights, 1}); }
 
 Matrix Device::load(std::span<const PackedMatrix> parts) const {
-  check(!parts.empty(), "load: there are no parts");
-  auto data = std::make_shared<MatrixData>(MatrixData{state_->backend, 0, parts.front().cols});
-  for (const PackedMatrix& part : parts) {
-    check(part.rows > 0 && part.cols > 0, "load: [{}, {}] is empty", part.rows, part.cols);
-    check(part.cols == data->cols, "load: parts of {} and {} columns cannot be stacked", data->cols,
-          part.cols);
-  }
-  for (auto first = parts.begin(); first != parts.end();) {
-    const Layout layout = layout_of(*first);
-    const auto end = std::find_if(
-        first, parts.end(), [&](const PackedMatrix& part) { return layout_of(part) != layout; });
-    const RowSource source({first, end});
-    data->segments.push_back({data->rows, source.rows(), layout, state_->backend->load(source),
-                              source.has_row_scales()});
-    data->rows += source.rows();
-    first = end;
-  }
-  return Matrix(std::move(data));
+  return load_matrix(state_->backend, parts);
+}
+
+std::vector<PackedMatrix> Device::unload(const Matrix& matrix) const {
+  return unload_matrix(*state_->backend, matrix, state_->threads);
+}
+
+Matrix Device::adopt(const PackedMatrix& like, const Tensor& memory) const {
+  return adopt_matrix(state_->backend, like, memory);
 }
 
 size_t Device::workspace_bytes(const Op& op) const {

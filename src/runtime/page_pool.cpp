@@ -43,6 +43,12 @@ void check_sparse(const KvOptions& options, const PoolShape& shape, const Device
 
 }  // namespace
 
+void check_capacity(int context, int sequences, int batch_tokens) {
+  check_count("the context", context, 1 << 24);  // positions are exact in f32 up to here
+  check_count("the number of sequences", sequences, 1 << 16);
+  check_count("the number of tokens in a batch", batch_tokens, 1 << 16);
+}
+
 void check_kv_options(const KvOptions& options, const PoolShape& shape, const Device& device) {
   for (const auto& [name, value] : {std::pair("the exact window", options.window),
                                     {"the exact sink", options.sink},
@@ -117,7 +123,7 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
   const int64_t blocks = indexes() ? ceil_div(shape.pages, kBlockPages) * shape.sequences : 0;
   // A sequence also holds the page or block being filled and, in a pass, the pages that its tokens
   // reach into.
-  const int64_t filling = indexes() ? kBlockPages : 1;
+  const int64_t filling = block_pages();
   const int64_t passing =
       shape.pass_tokens / kPageTokens + std::min(shape.sequences, shape.pass_tokens);
   const int64_t exact_pages =
@@ -140,8 +146,9 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
       index_scales_ = device.reserve(DType::U8, blocks * index_rows, kIndexScales);
     }
   } catch (const Error& error) {
-    fail("a KV cache of {} tokens, at {} bytes each, does not fit; use a shorter context ({})",
-         pages * kPageTokens, bytes_per_token(), error.what());
+    fail_like(error,
+              "a KV cache of {} tokens, at {} bytes each, does not fit; use a shorter context ({})",
+              pages * kPageTokens, bytes_per_token(), error.what());
   }
   exact_ = PageNumbers(exact_pages);
   packed_ = PageNumbers(compresses() ? pages : 0);
@@ -180,8 +187,18 @@ void PagePool::commit(std::span<const int32_t> pages, const PageNumbers& numbers
       cause = error.what();
     }
   }
-  fail("the KV cache cannot grow to {} bytes; use a shorter context or a smaller format ({})",
-       bytes_in_use(), cause);
+  throw OutOfMemory(fmt::format(
+      "the KV cache cannot grow to {} bytes; use a shorter context or a smaller format ({})",
+      bytes_in_use(), cause));
+}
+
+void PagePool::copy_page(int32_t to, int32_t from, const PageNumbers& numbers,
+                         const Backing& backing, void* stream) const {
+  if (to < 0 || from < 0) return;
+  for (const Tensor& array : backing.arrays) {
+    const int64_t rows = array.rows / numbers.count();
+    device_.copy(array.slice_rows(to * rows, rows), array.slice_rows(from * rows, rows), stream);
+  }
 }
 
 KvPages PagePool::exact(int layer) const {
@@ -248,6 +265,23 @@ PageList::~PageList() {
   --pool_->lists_;
 }
 
+std::unique_ptr<PageList> PageList::clone(void* stream) const {
+  auto twin = std::make_unique<PageList>(*this, tokens_);
+  const int64_t shared = twin->tokens_;
+  twin->grow(tokens_ - shared);
+  PagePool& pool = *pool_;
+  for (size_t place = shared / kPageTokens; place < exact_.size(); ++place) {
+    if (exact_[place] < 0) pool.exact_.release(twin->exact_[place]);
+    pool.copy_page(twin->exact_[place], exact_[place], pool.exact_, pool.exact_backing_, stream);
+    pool.copy_page(twin->packed_[place], packed_[place], pool.packed_, pool.packed_backing_,
+                   stream);
+  }
+  if (pool.indexes() && shared < tokens_) {
+    pool.copy_page(twin->index_.back(), index_.back(), pool.index_, pool.index_backing_, stream);
+  }
+  return twin;
+}
+
 void PageList::grow(int64_t count) {
   const int64_t tokens = tokens_ + count;
   const int64_t pages = ceil_div(tokens, kPageTokens);
@@ -285,16 +319,21 @@ void PageList::retire() noexcept {
   }
 }
 
+int64_t PageList::kept_by(int64_t tokens) const noexcept {
+  tokens = std::min(tokens, tokens_);
+  if (pool_->indexes() && tokens % kBlockTokens != 0 &&
+      pool_->index_.is_shared(index_[tokens / kBlockTokens])) {
+    return pool_->shareable(tokens);
+  }
+  const int64_t full = tokens / kPageTokens;
+  const bool whole =
+      tokens % kPageTokens == 0 || exact_[full] < 0 || pool_->exact_.is_shared(exact_[full]);
+  return whole ? full * kPageTokens : tokens;
+}
+
 void PageList::truncate(int64_t tokens) noexcept {
-  tokens_ = std::min(tokens, tokens_);
-  if (pool_->indexes() && tokens_ % kBlockTokens != 0 &&
-      pool_->index_.is_shared(index_[tokens_ / kBlockTokens])) {
-    tokens_ = pool_->shareable(tokens_);
-  }
+  tokens_ = kept_by(tokens);
   const int64_t full = tokens_ / kPageTokens;
-  if (tokens_ % kPageTokens != 0 && (exact_[full] < 0 || pool_->exact_.is_shared(exact_[full]))) {
-    tokens_ = full * kPageTokens;
-  }
   const int64_t pages = ceil_div(tokens_, kPageTokens);
   for (int64_t place = std::ssize(exact_) - 1; place >= full; --place) {
     if (place >= pages) pool_->exact_.release(exact_[place]);

@@ -16,6 +16,10 @@ inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
 /// With a tensor scale of 1, it holds magnitudes up to 2688.
 inline constexpr IndexFormat kIndexFormat = {Fp4Format::Nvfp4, ScaleLayout::Public};
 
+// Far above what real models need.
+inline constexpr int kMostLayers = 1024;
+inline constexpr int kMostHeads = 4096;
+
 struct PoolShape {
   int layers = 0;
   int kv_heads = 0;
@@ -24,6 +28,9 @@ struct PoolShape {
   int64_t sequences = 1;
   int64_t pass_tokens = 1;  ///< most that all sequences gain between two calls of PageList::retire
 };
+
+/// Throws unless each is at least 1 and within its limit.
+void check_capacity(int context, int sequences, int batch_tokens);
 
 /// Throws unless a model of this shape can use the options on the device. It needs little memory,
 /// so it can come before the weights are loaded.
@@ -58,6 +65,7 @@ class PagePool {
  public:
   PagePool(const Device& device, const PoolShape& shape, const KvOptions& options = {});
 
+  const PoolShape& shape() const { return shape_; }
   KvPages exact(int layer) const;
   /// Absent unless the pool compresses.
   PackedPages packed(int layer) const;
@@ -68,6 +76,8 @@ class PagePool {
   bool compresses() const { return !packed_memory_.empty(); }
   int window_pages() const { return window_pages_; }
   int sink_pages() const { return sink_pages_; }
+  /// Pages in the blocks that are chosen: a shortlist chooses single pages.
+  int block_pages() const { return indexes() ? kBlockPages : 1; }
 
   /// Of a sequence that is as long as it may be.
   size_t bytes_per_token() const;
@@ -93,6 +103,9 @@ class PagePool {
   void list_arrays();
   /// Gives memory to these pages, of which -1 stands for none, and to all that have lower numbers.
   void commit(std::span<const int32_t> pages, const PageNumbers& numbers, Backing& backing) const;
+  /// Does nothing if either page is -1.
+  void copy_page(int32_t to, int32_t from, const PageNumbers& numbers, const Backing& backing,
+                 void* stream) const;
   /// The most full pages of one sequence that stay exact between passes.
   int64_t resting_pages() const;
   /// How many of a sequence's first `tokens` a fork can share: whole pages of every kind.
@@ -129,6 +142,9 @@ class PageList {
   PageList& operator=(const PageList&) = delete;
   ~PageList();
 
+  /// Has all the tokens: it shares what it can, and copies the rest on `stream`.
+  std::unique_ptr<PageList> clone(void* stream) const;
+
   const PagePool* pool() const { return pool_.get(); }
   int64_t tokens() const { return tokens_; }
   /// Equally long, with -1 where a page has no such copy.
@@ -153,8 +169,9 @@ class PageList {
   void grow(int64_t count);
   /// Gives up the exact pages that neither the next token nor a fork will read.
   void retire() noexcept;
-  /// Keeps at most `tokens`. A page that is shared or only packed cannot be written again, so a cut
-  /// inside one drops all of it.
+  /// How many tokens a cut to `tokens` keeps. A page that is shared or only packed cannot be
+  /// written again, so a cut inside one drops all of it.
+  int64_t kept_by(int64_t tokens) const noexcept;
   void truncate(int64_t tokens) noexcept;
 
  private:

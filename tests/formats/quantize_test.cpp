@@ -3,7 +3,6 @@
 #include <numeric>
 #include <set>
 
-#include "formats/rows.h"
 #include "formats/unpack.h"
 #include "formats/weights.h"
 #include "support/refusal.h"
@@ -136,19 +135,6 @@ TEST(Quantize, RefusesBadShapesAndOptions) {
   EXPECT_TRUE(refuses([&] { quantize(values, 2, 48, Format::Q4_0); }, "multiple of 32, not 48"));
   EXPECT_TRUE(refuses([&] { quantize(values, 1, 96, Format::Q4_ZP, {.group = 24}); }, "not 24"));
   EXPECT_TRUE(refuses([&] { random_matrix(Format::F16, 4, 0, 1); }, "not 4 by 0"));
-}
-
-TEST(Rows, SlicingAndStackingLoseNothing) {
-  for (const FormatInfo& info : all_formats()) {
-    PackedMatrix matrix = random_matrix(info.format, 7, 256, 1);
-    matrix.multiplier = 0.5F;
-    const std::vector<float> all = dequantize(matrix);
-    const PackedMatrix turned =
-        stack_rows(std::array{slice_rows(matrix, 3, 4), slice_rows(matrix, 0, 3)});
-    std::vector<float> expected = all;
-    std::rotate(expected.begin(), expected.begin() + 3 * 256, expected.end());
-    EXPECT_EQ(dequantize(turned), expected) << info.name;
-  }
 }
 
 }  // namespace

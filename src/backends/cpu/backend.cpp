@@ -1,5 +1,7 @@
 #include "backends/cpu/backend.h"
 
+#include <functional>
+
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -8,7 +10,9 @@
 #include "backends/cpu/target.h"
 #include "backends/cpu/team.h"
 #include "core/check.h"
+#include "core/interrupt.h"
 #include "core/parallel.h"
+#include "ops/op.h"
 
 namespace packdot {
 namespace cpu {
@@ -61,6 +65,14 @@ class CpuBackend final : public HostBackend {
     return std::make_unique<TiledWeights>(source, target_.lanes, team_.size());
   }
 
+  RowReader read(const Weights& weights) override {
+    return std::bind_front(&TiledWeights::unpack, static_cast<const TiledWeights*>(&weights));
+  }
+
+  std::unique_ptr<const Weights> adopt(const WeightsShape& shape, const Tensor& memory) override {
+    return std::make_unique<TiledWeights>(shape, target_.lanes, memory.row(0));
+  }
+
   size_t workspace_bytes(const Op& op) const override {
     Workspace measure(team_.size());
     target_.reserve(op, measure);
@@ -72,7 +84,17 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(std::span<const Op> ops, const Launch& launch) override {
-    team_.run(ops, target_.run, launch.workspace.row(0));
+    // An interrupt is noticed between parallel regions. A decode step still takes only one.
+    constexpr int64_t kRowsInRegion = 4096;
+    while (!ops.empty()) {
+      size_t count = 0;
+      for (int64_t rows = 0; count < ops.size() && rows < kRowsInRegion; ++count) {
+        rows += rows_of(ops[count]);
+      }
+      poll_interrupt();
+      team_.run(ops.first(count), target_.run, launch.workspace.row(0));
+      ops = ops.subspan(count);
+    }
   }
 
  private:

@@ -88,18 +88,22 @@ inline constexpr auto kSchemeTable = []<size_t... kIds>(std::index_sequence<kIds
 class TiledWeights final : public Weights {
  public:
   TiledWeights(const RowSource& source, int lanes, int threads);
+  /// Writes nothing. If `memory` is null, it allocates its own.
+  TiledWeights(const WeightsShape& shape, int lanes, std::byte* memory);
 
   size_t nbytes() const override { return bytes_; }
+  void* memory() const override { return data_; }
 
   Layout layout() const { return layout_; }
   int64_t cols() const { return cols_; }
   /// The tile's first panel.
-  const std::byte* tile(int64_t index) const { return data_.get() + index * panel_bytes_; }
+  const std::byte* tile(int64_t index) const { return data_ + index * panel_bytes_; }
   /// Bytes from one panel of a tile to the next.
   int64_t panel_stride() const { return panel_stride_; }
   /// F32 [1, rows], or absent if all are 1.
   const Tensor& row_scales() const { return row_scales_; }
 
+  void unpack(int64_t row, UnpackedRow& out) const;
   /// The exact weights of a row. Not for several threads at once.
   void decode(int64_t row, std::span<float> out) const;
 
@@ -111,8 +115,9 @@ class TiledWeights final : public Weights {
   int lanes_;
   int64_t panel_bytes_;
   int64_t panel_stride_;
-  std::shared_ptr<std::byte> data_;
   size_t bytes_;
+  std::shared_ptr<std::byte> owned_;
+  std::byte* data_;
   Tensor row_scales_;            ///< in `data_`, after the tiles
   mutable UnpackedRow decoded_;  ///< kept so that `decode` need not allocate
 };

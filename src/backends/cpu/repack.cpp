@@ -171,18 +171,26 @@ int64_t row_bytes(Layout layout, int64_t cols) {
 
 }  // namespace
 
-TiledWeights::TiledWeights(const RowSource& source, int lanes, int threads)
-    : layout_(source.layout()),
-      cols_(source.cols()),
+TiledWeights::TiledWeights(const WeightsShape& shape, int lanes, std::byte* memory)
+    : layout_(shape.layout),
+      cols_(shape.cols),
       lanes_(lanes),
       panel_bytes_(row_bytes(layout_, cols_) * lanes),
-      panel_stride_(ceil_div(source.rows(), kPanels * lanes) * panel_bytes_),
+      panel_stride_(ceil_div(shape.rows, kPanels * lanes) * panel_bytes_),
+      data_(memory),
       decoded_(layout_, cols_) {
-  const int64_t scaled_rows = source.has_row_scales() ? source.rows() : 0;
+  const int64_t scaled_rows = shape.has_row_scales ? shape.rows : 0;
   const int64_t scales_start = round_up(kPanels * panel_stride_, sizeof(float));
   bytes_ = scales_start + scaled_rows * sizeof(float);
-  data_ = allocate_host(bytes_);
-  if (scaled_rows > 0) row_scales_ = {data_.get() + scales_start, DType::F32, 1, scaled_rows};
+  if (data_ == nullptr) {
+    owned_ = allocate_host(bytes_);
+    data_ = owned_.get();
+  }
+  if (scaled_rows > 0) row_scales_ = {data_ + scales_start, DType::F32, 1, scaled_rows};
+}
+
+TiledWeights::TiledWeights(const RowSource& source, int lanes, int threads)
+    : TiledWeights(shape_of(source), lanes, nullptr) {
   const int64_t padded_rows = round_up(source.rows(), kPanels * lanes);
   for (int64_t row = source.rows() / lanes * lanes; row < padded_rows; row += lanes) {
     std::memset(panel_of(row), 0, panel_bytes_);
@@ -202,13 +210,17 @@ TiledWeights::TiledWeights(const RowSource& source, int lanes, int threads)
 
 std::byte* TiledWeights::panel_of(int64_t row) const {
   const int64_t panel = row / lanes_;
-  return data_.get() + panel % kPanels * panel_stride_ + panel / kPanels * panel_bytes_;
+  return data_ + panel % kPanels * panel_stride_ + panel / kPanels * panel_bytes_;
+}
+
+void TiledWeights::unpack(int64_t row, UnpackedRow& out) const {
+  const auto read = kSchemeTable<Unpacker>[static_cast<size_t>(layout_.scheme)];
+  read({{panel_of(row), lanes_, row % lanes_}}, layout_.group, cols_, out);
+  out.row_scale = row_scales_ ? row_scales_.row<float>(0)[row] : 1.0F;
 }
 
 void TiledWeights::decode(int64_t row, std::span<float> out) const {
-  const auto unpack = kSchemeTable<Unpacker>[static_cast<size_t>(layout_.scheme)];
-  unpack({{panel_of(row), lanes_, row % lanes_}}, layout_.group, cols_, decoded_);
-  decoded_.row_scale = row_scales_ ? row_scales_.row<float>(0)[row] : 1.0F;
+  unpack(row, decoded_);
   decode_row(layout_, decoded_, out);
 }
 

@@ -103,16 +103,25 @@ class CudaBackend final : public Backend {
   std::shared_ptr<void> allocate(size_t bytes) override { return gpu_.allocate(bytes); }
   std::shared_ptr<void> reserve(size_t bytes) override { return reservations_.reserve(bytes); }
   void commit(const Tensor& view) override { reservations_.commit(view); }
-  void upload(const Tensor& to, std::span<const std::byte> from) override {
-    gpu_.upload(to.row(0), from);
+  void upload(const Tensor& to, std::span<const std::byte> from, void* stream) override {
+    gpu_.upload(to.row(0), from, stream);
   }
   void download(const Tensor& from, std::span<std::byte> to) override {
     gpu_.download(from.row(0), to);
+  }
+  void copy(const Tensor& to, const Tensor& from, size_t bytes, void* stream) override {
+    gpu_.copy(to.row(0), from.row(0), bytes, stream);
   }
   void synchronize() override { gpu_.synchronize(); }
 
   std::unique_ptr<const Weights> load(const RowSource& source) override {
     return std::make_unique<TiledWeights>(gpu_, source, threads_);
+  }
+  RowReader read(const Weights& weights) override {
+    return static_cast<const TiledWeights&>(weights).read(gpu_);
+  }
+  std::unique_ptr<const Weights> adopt(const WeightsShape& shape, const Tensor& memory) override {
+    return std::make_unique<TiledWeights>(gpu_, shape, memory.row(0));
   }
 
   bool fuses_step(const Attention& op) const override { return is_fusable_step(op); }
@@ -122,7 +131,7 @@ class CudaBackend final : public Backend {
 
   void run(std::span<const Op> ops, const Launch& launch) override {
     const DeviceScope scope(gpu_.index());
-    cudaStream_t stream = launch.stream ? static_cast<cudaStream_t>(launch.stream) : gpu_.stream();
+    cudaStream_t stream = gpu_.stream(launch.stream);
     const Op* previous = nullptr;
     for (const Op& op : ops) {
       Encoder encoder(gpu_, stream, launch.workspace.row(0), std::exchange(previous, &op));

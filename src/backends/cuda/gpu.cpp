@@ -40,7 +40,9 @@ cudaLaunchAttribute cluster_of(int size) {
 void check_cuda(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next caller to ask would be told of it again
-  fail("cuda: {} while {}", cudaGetErrorString(status), doing);
+  const std::string message = fmt::format("cuda: {} while {}", cudaGetErrorString(status), doing);
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Error(message);
 }
 
 void finish_work(int index) {
@@ -105,14 +107,15 @@ std::shared_ptr<void> Gpu::allocate_tightly(size_t bytes) const {
           }};
 }
 
-void Gpu::upload(void* to, std::span<const std::byte> from) const {
+void Gpu::upload(void* to, std::span<const std::byte> from, void* on) const {
   const DeviceScope scope(index_);
-  check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, stream_),
+  check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, stream(on)),
              "copying to the device");
   // Pageable memory has been staged by now, but pinned memory is read later.
   cudaPointerAttributes source{};
   check_cuda(cudaPointerGetAttributes(&source, from.data()), "copying to the device");
-  if (source.type != cudaMemoryTypeUnregistered) synchronize();
+  if (source.type == cudaMemoryTypeUnregistered) return;
+  check_cuda(cudaStreamSynchronize(stream(on)), "copying to the device");
 }
 
 void Gpu::download(const void* from, std::span<std::byte> to) const {
@@ -120,6 +123,12 @@ void Gpu::download(const void* from, std::span<std::byte> to) const {
   check_cuda(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream_),
              "copying from the device");
   synchronize();
+}
+
+void Gpu::copy(void* to, const void* from, size_t bytes, void* on) const {
+  const DeviceScope scope(index_);
+  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream(on)),
+             "copying within the device");
 }
 
 void Gpu::synchronize() const { check_cuda(cudaStreamSynchronize(stream_), "running kernels"); }

@@ -70,7 +70,10 @@ class Gpu {
   int blocks_with(int shared_bytes) const {
     return (most_shared_bytes_ + kTakenByDriver) / (shared_bytes + kTakenByDriver);
   }
-  cudaStream_t stream() const { return stream_; }
+  /// The caller's stream, or else the device's own.
+  cudaStream_t stream(void* given = nullptr) const {
+    return given != nullptr ? static_cast<cudaStream_t>(given) : stream_;
+  }
   /// Whether to use the kernels for sm_90.
   bool hopper() const { return hopper_; }
   /// On Hopper: how many clusters of `size` run at once, if a multiprocessor holds 1 or 2 blocks.
@@ -83,8 +86,9 @@ class Gpu {
   std::shared_ptr<void> allocate(size_t bytes) const;
   /// The same, from a pool. cudaMalloc rounds up to 2 MiB, which is much for a low-bit matrix.
   std::shared_ptr<void> allocate_tightly(size_t bytes) const;
-  void upload(void* to, std::span<const std::byte> from) const;
+  void upload(void* to, std::span<const std::byte> from, void* on = nullptr) const;
   void download(const void* from, std::span<std::byte> to) const;
+  void copy(void* to, const void* from, size_t bytes, void* on) const;
   void synchronize() const;
 
   /// Queues a kernel that takes the one struct at `args`. This device must be current.

@@ -15,16 +15,24 @@ TiledMatrix measure_tiles(const Layout& layout, int64_t rows, int64_t cols);
 class TiledWeights final : public Weights {
  public:
   TiledWeights(const Gpu& gpu, const RowSource& source, int threads);
+  /// Writes nothing. If `memory` is null, it allocates its own.
+  TiledWeights(const Gpu& gpu, const WeightsShape& shape, std::byte* memory);
 
   size_t nbytes() const override { return nbytes_; }
+  void* memory() const override { return const_cast<std::byte*>(matrix_.tiles); }
   DType preferred_input() const override;
   const TiledMatrix& matrix() const { return matrix_; }
+  /// Holds a copy of the tiles on the host.
+  RowReader read(const Gpu& gpu) const;
 
  private:
+  /// The rows' scales follow the tiles.
+  int64_t scales_at() const { return int64_t{matrix_.tile_count()} * matrix_.tile_bytes; }
+
   SchemeId scheme_;
   TiledMatrix matrix_;
   size_t nbytes_;
-  std::shared_ptr<void> memory_;
+  std::shared_ptr<void> owned_;
 };
 
 inline const TiledMatrix& tiled(const MatrixSegment& segment) {

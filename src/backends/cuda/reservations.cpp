@@ -27,8 +27,10 @@ const Driver& driver() {
 }
 
 void check_driver(CUresult status, std::string_view doing, size_t bytes) {
-  check(status == CUDA_SUCCESS, "cuda: {} while {} {} bytes on the device",
-        cudaGetErrorString(static_cast<cudaError_t>(status)), doing, bytes);
+  if (status == CUDA_SUCCESS) return;
+  // The runtime's codes are the driver's.
+  check_cuda(static_cast<cudaError_t>(status),
+             fmt::format("{} {} bytes on the device", doing, bytes));
 }
 
 }  // namespace

@@ -20,6 +20,8 @@ class ReferenceBackend final : public HostBackend {
     return reference::load(source);
   }
 
+  RowReader read(const Weights& weights) override { return reference::read(weights); }
+
   size_t workspace_bytes(const Op& /*op*/) const override { return 0; }
 
   std::string describe(const Op& op) const override {

@@ -14,6 +14,7 @@
 namespace packdot::reference {
 
 std::unique_ptr<const Weights> load(const RowSource& source);
+RowReader read(const Weights& weights);
 
 void run(const Linear& op, int threads);
 void run(const RmsNorm& op, int threads);

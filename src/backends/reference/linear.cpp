@@ -3,24 +3,13 @@
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "formats/catalog.h"
 #include "ops/op.h"
 
 namespace packdot::reference {
 namespace {
 
 using Rows = std::vector<std::vector<double>>;
-
-PackedMatrix copy_of(PackedMatrix matrix) {
-  auto bytes = std::make_shared<std::vector<std::byte>>(matrix.nbytes());
-  std::byte* next = bytes->data();
-  for (auto* array : {&matrix.data, &matrix.scales, &matrix.zeros}) {
-    std::ranges::copy(*array, next);
-    *array = {next, array->size()};
-    next += array->size();
-  }
-  matrix.owner = std::move(bytes);
-  return matrix;
-}
 
 /// The file's own bytes, decoded a row at a time.
 struct PackedWeights final : Weights {
@@ -107,8 +96,13 @@ std::vector<double> input_row(const Linear& op, int64_t m) {
 
 std::unique_ptr<const Weights> load(const RowSource& source) {
   std::vector<PackedMatrix> parts;
-  for (const PackedMatrix& part : source.parts()) parts.push_back(copy_of(part));
+  for (const PackedMatrix& part : source.parts()) parts.push_back(owning_copy(part));
   return std::make_unique<PackedWeights>(std::move(parts));
+}
+
+RowReader read(const Weights& weights) {
+  const RowSource& source = static_cast<const PackedWeights&>(weights).source;
+  return [&source](int64_t row, UnpackedRow& out) { source.unpack(row, out); };
 }
 
 std::vector<float> weight_row(const Matrix& matrix, int64_t row) {

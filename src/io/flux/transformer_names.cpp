@@ -3,7 +3,6 @@
 #include <map>
 
 #include "core/check.h"
-#include "formats/rows.h"
 #include "io/flux/parts.h"
 #include "io/input_file.h"
 

@@ -1,0 +1,50 @@
+// The index operands with which one pass writes and reads a PagePool.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "runtime/page_pool.h"
+
+namespace packdot {
+
+/// Lays index operands side by side, so that one upload serves them all.
+class IndexArena {
+ public:
+  /// With no memory, it only finds the size.
+  explicit IndexArena(void* memory = nullptr) : memory_(memory) {}
+
+  Tensor take(int64_t count, int64_t lines = 1) {
+    const Tensor taken = {memory_, DType::I32, lines, count, count, size_of(DType::I32) * size_};
+    size_ += lines * count;
+    return taken;
+  }
+  int64_t size() const { return size_; }
+
+ private:
+  void* memory_;
+  int64_t size_ = 0;
+};
+
+/// The last tokens of a sequence, which a pass writes.
+struct Growth {
+  const PageList* pages;
+  int64_t tokens;
+};
+
+struct PageTables {
+  /// The counts may include padding. The tables come last in the arena.
+  PageTables(const PagePool& pool, int64_t tokens, int64_t sequences, IndexArena& arena);
+
+  /// Fills them in, where they lie in host memory. Returns the end of what has to be uploaded: the
+  /// rest lies beyond every length.
+  const int32_t* fill(const PagePool& pool, std::span<const Growth> growths) const;
+
+  Tensor positions, slots, starts, lengths, table, packed_table;
+  Tensor sources, targets;  ///< of the pages that the pass fills
+  Tensor reach;             ///< the number of blocks up to each token's own
+  Tensor index_slots;
+  RaggedPages index;
+};
+
+}  // namespace packdot

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "runtime/page_tables.h"
+
+namespace packdot {
+
+/// The ops with which a layer keeps up a PagePool and attends to it, and their memory.
+class PagedAttention {
+ public:
+  /// `tokens` is the most in one pass.
+  PagedAttention(const Device& device, std::shared_ptr<const PagePool> pool,
+                 const KvOptions& options, int64_t tokens);
+
+  /// Whether a shortlist or an index can leave anything out.
+  bool selects() const { return static_cast<bool>(selected_.tensor()); }
+
+  /// Adds what follows the KvAppend of `k`. Unless the pass `fills` a page, none is compressed.
+  void add_upkeep(const PageTables& tables, int layer, const Tensor& k, bool fills,
+                  std::vector<Op>& ops) const;
+  /// Adds the ops that choose blocks, if any, and last the Attention, which it also returns.
+  Attention& add_attention(const PageTables& tables, int layer, const Tensor& q, const Tensor& y,
+                           std::vector<Op>& ops) const;
+
+ private:
+  void add_selection(const PageTables& tables, int layer, Attention& attention,
+                     std::vector<Op>& ops) const;
+
+  std::shared_ptr<const PagePool> pool_;
+  TopBlocks top_blocks_;  ///< without operands
+  Buffer relevance_;      ///< these two only if blocks are chosen
+  Buffer selected_;
+  Buffer query_codes_;  ///< these two only if an index chooses them
+  Buffer query_scales_;
+};
+
+}  // namespace packdot
