@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "bench.h"
@@ -67,11 +68,15 @@ void bench_linear_command(Arguments& arguments) {
     const DType type =
         input.value_or(runs_on_host(device) ? DType::F32 : copies[0].preferred_input());
     for (const int64_t m : batches) {
-      const Buffer x = random_activations(device, type, m, k);
+      // Neighbouring products of one input would share its rounding, which is to be timed.
+      const std::array x = {random_activations(device, type, m, k),
+                            random_activations(device, type, m, k)};
       const Buffer y = device.allocate(type, m, n);
       std::vector<Op> ops;
       ops.reserve(copies.size());
-      for (const Matrix& copy : copies) ops.emplace_back(Linear{.x = x, .weights = copy, .y = y});
+      for (const Matrix& copy : copies) {
+        ops.emplace_back(Linear{.x = x[ops.size() % 2], .weights = copy, .y = y});
+      }
       const double seconds = seconds_per_run(device, device.record(ops), repetitions) /
                              static_cast<double>(ops.size());
       const auto bytes =
