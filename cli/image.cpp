@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
-#include "core/digest.h"
 #include "core/stopwatch.h"
 #include "image_options.h"
 #include "image_report.h"
@@ -12,6 +11,7 @@
 #include "io/input_file.h"
 #include "io/npy.h"
 #include "models/flux/checks.h"
+#include "models/flux/given_text.h"
 #include "models/flux/plan.h"
 #include "models/flux/shapes.h"
 #include "packdot/hub.h"
@@ -185,12 +185,7 @@ class ImageCommand {
     check(context.shape[1] == config.context_width,
           "the context in {} has a width of {}, but the model takes {}", context_, context.shape[1],
           config.context_width);
-    flux::check_values("the context", context.values, std::ssize(context.values));
-    Text text = {.tokens = static_cast<int>(std::min<int64_t>(context.shape[0], INT32_MAX)),
-                 .context = [values = context.values] { return values; },
-                 .key = "context " + Digest().add(std::as_bytes(std::span(context.values))).text()};
-    flux::check_text(text);
-    return text;
+    return flux::given_text(context.values, context.shape[0]);
   }
 
   /// Files appear by their names alone, since pictures get passed on.

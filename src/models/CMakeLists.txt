@@ -7,6 +7,7 @@ packdot_layer(models
     evaluation.cpp
     flux/checks.cpp
     flux/denoiser.cpp
+    flux/given_text.cpp
     flux/linear_type.cpp
     flux/pipeline.cpp
     flux/plan.cpp

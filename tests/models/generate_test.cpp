@@ -13,16 +13,6 @@ namespace {
 
 using Tokens = std::vector<Token>;
 
-/// Each token is the byte of its id.
-Metadata byte_metadata(int size = TinyModel::kVocabulary) {
-  Metadata metadata = byte_level_metadata("gpt-2");
-  std::vector<std::string> tokens = *metadata.texts(keys::kTokens);
-  tokens.resize(size);
-  metadata.set(keys::kTokens, tokens);
-  for (const std::string_view key : {keys::kTypes, keys::kBos, keys::kEos}) metadata.erase(key);
-  return metadata;
-}
-
 class Generate : public testing::Test {
  protected:
   static constexpr int kContext = 600;
@@ -31,7 +21,7 @@ class Generate : public testing::Test {
     return generate(model, sequence, Tokenizer(metadata), sampler, prompt, options);
   }
 
-  Metadata metadata = byte_metadata();
+  Metadata metadata = byte_metadata(TinyModel::kVocabulary);
   LanguageModel model{
       TinyModel().checkpoint(), Device::open("cpu", {.threads = 1}), {.context = kContext}};
   Sequence sequence = model.new_sequence();

@@ -39,4 +39,14 @@ inline Metadata byte_level_metadata(const std::string& pre,
   return metadata;
 }
 
+/// Each token is the byte of its id.
+inline Metadata byte_metadata(int size) {
+  Metadata metadata = byte_level_metadata("gpt-2");
+  std::vector<std::string> tokens = *metadata.texts(keys::kTokens);
+  tokens.resize(size);
+  metadata.set(keys::kTokens, tokens);
+  for (const std::string_view key : {keys::kTypes, keys::kBos, keys::kEos}) metadata.erase(key);
+  return metadata;
+}
+
 }  // namespace packdot

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "formats/rows.h"
+#include "formats/rotated.h"
 #include "io/flux/parts.h"
 #include "io/input_file.h"
 #include "models/flux/linear_type.h"

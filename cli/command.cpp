@@ -1,0 +1,62 @@
+#include "command.h"
+
+#include <fmt/core.h>
+
+#include <csignal>
+#include <cstdio>
+#include <new>
+
+#include "commands.h"
+#include "core/check.h"
+#include "io/output_file.h"
+#include "terminal.h"
+
+namespace packdot::cli {
+namespace {
+
+void end_by_signal(int number) {
+  OutputFile::abandon_all();
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
+void handle_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(number, end_by_signal) == SIG_IGN) std::signal(number, SIG_IGN);
+  }
+  // A file that outgrows its limit is then an ordinary write error.
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+void run(std::vector<std::string> words) {
+  if (words.size() == 1 && words[0] == "--version") {
+    fmt::print("packdot {}\n", PACKDOT_VERSION);
+  } else {
+    Arguments("packdot", "Run neural networks on packed low-bit weights", std::move(words))
+        .dispatch(kCommands);
+  }
+  check(std::fflush(stdout) == 0 && std::ferror(stdout) == 0, "cannot write to standard output");
+}
+
+}  // namespace
+
+int command(std::vector<std::string> words) {
+  handle_signals();
+  try {
+    run(std::move(words));
+  } catch (const HelpShown&) {
+    return 0;
+  } catch (const UsageError& error) {
+    report(error.what());
+    return 2;
+  } catch (const std::bad_alloc&) {
+    report("out of memory");
+    return 1;
+  } catch (const std::exception& error) {
+    report(error.what());
+    return 1;
+  }
+  return 0;
+}
+
+}  // namespace packdot::cli

@@ -1,0 +1,537 @@
+/* The C API, for C99 and newer. docs/c.md introduces it, and ops.h defines what each op computes.
+ *
+ * - A call returns a status. After a failure, packdot_last_error() names the cause, and a handle
+ *   that the call was to make is null.
+ * - Handles are freed in any order. Freeing null does nothing.
+ * - A struct that begins with `size` can grow. Start from zeros, which are the defaults, and set
+ *   `size` to its sizeof. A null pointer to options stands for the defaults too.
+ * - Text is UTF-8. Names of formats, presets and devices are those of the command.
+ */
+#ifndef PACKDOT_PACKDOT_H
+#define PACKDOT_PACKDOT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "packdot/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum packdot_status {
+  PACKDOT_OK = 0,
+  PACKDOT_ERROR = 1,            /* bad input, or a file or device that failed */
+  PACKDOT_INVALID_ARGUMENT = 2, /* a null pointer, a wrong `size` or an unknown constant */
+  PACKDOT_OUT_OF_MEMORY = 3,
+  PACKDOT_TOO_SMALL = 4 /* the result does not fit; the count that it needs has been written */
+} packdot_status;
+
+/* The message of this thread's latest failure, which lasts until its next. */
+PACKDOT_API const char* packdot_last_error(void);
+/* As in "0.1.0". */
+PACKDOT_API const char* packdot_version(void);
+
+enum { PACKDOT_F32, PACKDOT_F16, PACKDOT_BF16, PACKDOT_I32, PACKDOT_U8 };
+
+/* A row-major matrix that is not owned. All zeros stand for an absent operand. It never grows. */
+typedef struct packdot_tensor {
+  void* data;
+  int32_t type;
+  int64_t rows;
+  int64_t cols;
+  int64_t stride; /* elements from one row to the next; 0 stands for cols */
+  int64_t offset; /* bytes from `data` to the first element */
+} packdot_tensor;
+
+/* Formats: packed weights in host memory */
+
+typedef struct packdot_packed packdot_packed;
+
+/* A matrix as a file stores it; docs/formats.md has the layouts. */
+typedef struct packdot_arrays {
+  size_t size;
+  const char* format;
+  int64_t rows;
+  int64_t cols;
+  const void* data;
+  size_t data_bytes;
+  const void* scales; /* q4_zp, q4_zp_t and w8a8 */
+  size_t scale_bytes;
+  const void* zeros; /* q4_zp and q4_zp_t, where they are optional */
+  size_t zero_bytes;
+  int32_t group;      /* q4_zp and q4_zp_t */
+  int32_t scale_bits; /* q4_zp: 16, or 32 for f32; 0 stands for 16 */
+  int32_t zero_bits;  /* q4_zp: 4, or 16 or 32 for floats; 0 stands for 4 */
+  float multiplier;   /* of every weight; 0 stands for 1 */
+} packdot_arrays;
+
+typedef struct packdot_quantize_options {
+  size_t size;
+  int32_t group;   /* for q4_zp and q4_zp_t; 0 stands for 32 */
+  int32_t threads; /* 0: every core */
+} packdot_quantize_options;
+
+/* The names of the formats, from index 0, and then null. */
+PACKDOT_API const char* packdot_format_name(size_t index);
+PACKDOT_API packdot_status packdot_quantize(const float* values, int64_t rows, int64_t cols,
+                                            const char* format,
+                                            const packdot_quantize_options* options,
+                                            packdot_packed** packed);
+/* `count` is rows times cols. */
+PACKDOT_API packdot_status packdot_dequantize(const packdot_packed* packed, float* values,
+                                              size_t count);
+/* Does not copy the arrays, which must outlive the result and its slices. */
+PACKDOT_API packdot_status packdot_packed_view(const packdot_arrays* arrays,
+                                               packdot_packed** packed);
+/* Set arrays->size first. The pointers last as long as `packed`. */
+PACKDOT_API packdot_status packdot_packed_arrays(const packdot_packed* packed,
+                                                 packdot_arrays* arrays);
+/* These two lose nothing. Columns are cut between blocks. */
+PACKDOT_API packdot_status packdot_packed_rows(const packdot_packed* packed, int64_t first,
+                                               int64_t count, packdot_packed** slice);
+PACKDOT_API packdot_status packdot_packed_cols(const packdot_packed* packed, int64_t first,
+                                               int64_t count, packdot_packed** slice);
+PACKDOT_API void packdot_packed_free(packdot_packed* packed);
+
+typedef struct packdot_checkpoint packdot_checkpoint;
+
+/* Opens a GGUF file or a Hugging Face folder. Unless `type` is null, its matrices are quantised to
+ * that as they are read. */
+PACKDOT_API packdot_status packdot_checkpoint_open(const char* path, const char* type,
+                                                   packdot_checkpoint** checkpoint);
+/* The GGUF names of the tensors, from index 0, and then null. */
+PACKDOT_API const char* packdot_checkpoint_name(const packdot_checkpoint* checkpoint, size_t index);
+PACKDOT_API packdot_status packdot_checkpoint_read(const packdot_checkpoint* checkpoint,
+                                                   const char* name, packdot_packed** packed);
+/* Writes a GGUF file, whole or not at all. */
+PACKDOT_API packdot_status packdot_checkpoint_save(const packdot_checkpoint* checkpoint,
+                                                   const char* path);
+PACKDOT_API void packdot_checkpoint_free(packdot_checkpoint* checkpoint);
+
+/* Devices and their memory */
+
+typedef struct packdot_device packdot_device;
+typedef struct packdot_buffer packdot_buffer;
+typedef struct packdot_matrix packdot_matrix;
+
+typedef struct packdot_device_options {
+  size_t size;
+  int32_t threads; /* 0: every core */
+  int32_t reserved;
+} packdot_device_options;
+
+/* A null name stands for "auto". */
+PACKDOT_API packdot_status packdot_device_open(const char* name,
+                                               const packdot_device_options* options,
+                                               packdot_device** device);
+PACKDOT_API const char* packdot_device_name(const packdot_device* device);
+/* Waits for the device's own stream. */
+PACKDOT_API packdot_status packdot_synchronize(packdot_device* device);
+PACKDOT_API void packdot_device_free(packdot_device* device);
+
+/* Ops also take memory that you allocated; on a CPU, that is any. */
+PACKDOT_API packdot_status packdot_buffer_new(packdot_device* device, int32_t type, int64_t rows,
+                                              int64_t cols, packdot_buffer** buffer);
+PACKDOT_API packdot_tensor packdot_buffer_tensor(const packdot_buffer* buffer);
+PACKDOT_API void packdot_buffer_free(packdot_buffer* buffer);
+/* These copy the whole of a contiguous tensor on the device's own stream. A download waits. */
+PACKDOT_API packdot_status packdot_upload(packdot_device* device, packdot_tensor to,
+                                          const void* from, size_t bytes);
+PACKDOT_API packdot_status packdot_download(packdot_device* device, packdot_tensor from, void* to,
+                                            size_t bytes);
+
+/* Repacks weights for the device's kernels, stacking the rows of `count` parts of one width. */
+PACKDOT_API packdot_status packdot_matrix_load(packdot_device* device, packdot_packed* const* parts,
+                                               size_t count, packdot_matrix** matrix);
+PACKDOT_API void packdot_matrix_free(packdot_matrix* matrix);
+
+/* Ops */
+
+/* Given a workspace, an op neither allocates nor waits, so a CUDA graph can capture it. */
+typedef struct packdot_launch {
+  size_t size;
+  void* stream;    /* a cudaStream_t; null is the device's own, not CUDA's default */
+  void* workspace; /* aligned to 256 bytes; if null, the device lends its own */
+  size_t workspace_bytes;
+  size_t* measure; /* if set, nothing runs, and this gets the workspace_bytes that the op needs */
+} packdot_launch;
+
+/* y = residual + gate · swiglu(norm(x) · weightsᵀ + bias). Every step but the product is optional.
+ */
+typedef struct packdot_linear_op {
+  size_t size;
+  packdot_tensor x;
+  const packdot_matrix* weights;
+  packdot_tensor y;
+  packdot_tensor norm;
+  packdot_tensor bias;
+  packdot_tensor residual;
+  packdot_tensor gate;
+  float eps; /* 0 stands for 1e-6, here and below */
+  bool swiglu;
+  uint8_t reserved[3];
+} packdot_linear_op;
+
+typedef struct packdot_embed_op {
+  size_t size;
+  const packdot_matrix* table;
+  packdot_tensor ids;
+  packdot_tensor y;
+} packdot_embed_op;
+
+typedef struct packdot_rms_norm_op {
+  size_t size;
+  packdot_tensor x;
+  packdot_tensor y;
+  packdot_tensor weight;
+  float eps;
+  int32_t reserved;
+} packdot_rms_norm_op;
+
+typedef struct packdot_argmax_op {
+  size_t size;
+  packdot_tensor x;
+  packdot_tensor indices;
+} packdot_argmax_op;
+
+/* The norm of each head, if it has a weight, and then RoPE, in place. */
+typedef struct packdot_rope_op {
+  size_t size;
+  packdot_tensor q;
+  packdot_tensor k;
+  packdot_tensor positions;
+  packdot_tensor frequencies;
+  packdot_tensor q_norm;
+  packdot_tensor k_norm;
+  float eps;
+  float magnitude; /* 0 stands for 1 */
+  bool adjacent;   /* pairs elements 2j and 2j + 1, not j and j + D/2 */
+  uint8_t reserved[7];
+} packdot_rope_op;
+
+/* One layer's pools of KV pages, for callers that keep their own page tables. */
+typedef struct packdot_pages {
+  size_t size;
+  packdot_tensor keys; /* [pages · kv_heads · page_tokens, D] */
+  packdot_tensor values;
+  int32_t kv_heads;
+  int32_t page_tokens;        /* 0 stands for 64 */
+  packdot_tensor packed_keys; /* optional: U8 [packed pages · kv_heads, packdot_page_bytes] */
+  packdot_tensor packed_values;
+  const char* key_format;
+  const char* value_format;
+} packdot_pages;
+
+PACKDOT_API packdot_status packdot_page_bytes(const char* format, int32_t tokens, int32_t head_size,
+                                              size_t* bytes);
+
+typedef struct packdot_kv_append_op {
+  size_t size;
+  const packdot_pages* pages;
+  packdot_tensor k;
+  packdot_tensor v;
+  packdot_tensor slots;
+} packdot_kv_append_op;
+
+typedef struct packdot_kv_compress_op {
+  size_t size;
+  const packdot_pages* pages;
+  packdot_tensor sources;
+  packdot_tensor targets;
+} packdot_kv_compress_op;
+
+typedef struct packdot_attention_op {
+  size_t size;
+  const packdot_pages* pages;
+  packdot_tensor q;
+  packdot_tensor y;
+  packdot_tensor lse;
+  packdot_tensor query_starts;
+  packdot_tensor page_table; /* either these two, */
+  packdot_tensor lengths;
+  packdot_tensor key_starts; /* or these three */
+  packdot_tensor page_starts;
+  packdot_tensor page_list;
+  packdot_tensor packed_table;
+  packdot_tensor query_offsets;
+  packdot_tensor selected;
+  float scale; /* 0 stands for 1/√D */
+  int32_t exact_pages;
+  int32_t block_pages; /* 0 stands for 1 */
+  bool causal;
+  bool list_per_head;
+  uint8_t reserved[2];
+} packdot_attention_op;
+
+/* The vectors of the FP4 block indexer, as in indexer.h: queries, or a pool of keys. */
+typedef struct packdot_index {
+  size_t size;
+  packdot_tensor codes;
+  packdot_tensor scales;
+  const char* format; /* "nvfp4", the default, or "mxfp4" */
+  const char* layout; /* "public", the default, or "preordered_mma" */
+  int32_t pool_heads; /* just for a pool; 0 stands for 1 */
+  float tensor_scale; /* 0 stands for 1 */
+} packdot_index;
+
+/* With slots, stores keys in a pool. Without, writes a row of y for each of x. */
+typedef struct packdot_index_quantize_op {
+  size_t size;
+  packdot_tensor x;
+  const packdot_index* y;
+  packdot_tensor slots;
+} packdot_index_quantize_op;
+
+typedef struct packdot_reorder_scales_op {
+  size_t size;
+  packdot_tensor x;
+  packdot_tensor y;
+  const char* format;
+  const char* layout; /* of y */
+} packdot_reorder_scales_op;
+
+typedef struct packdot_block_scores_op {
+  size_t size;
+  const packdot_index* q;
+  const packdot_index* keys;
+  packdot_tensor query_starts;
+  packdot_tensor key_starts;
+  packdot_tensor page_starts;
+  packdot_tensor page_list;
+  packdot_tensor query_offsets;
+  packdot_tensor y;
+  packdot_tensor valid;
+  bool causal;
+  uint8_t reserved[7];
+} packdot_block_scores_op;
+
+typedef struct packdot_top_blocks_op {
+  size_t size;
+  packdot_tensor scores;
+  packdot_tensor valid;
+  packdot_tensor y;
+  int32_t heads; /* 0 stands for 1 */
+  int32_t force_begin;
+  int32_t force_end;
+  int32_t reserved;
+} packdot_top_blocks_op;
+
+PACKDOT_API packdot_status packdot_linear(packdot_device* device, const packdot_linear_op* op,
+                                          const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_embed(packdot_device* device, const packdot_embed_op* op,
+                                         const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_rms_norm(packdot_device* device, const packdot_rms_norm_op* op,
+                                            const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_argmax(packdot_device* device, const packdot_argmax_op* op,
+                                          const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_rope(packdot_device* device, const packdot_rope_op* op,
+                                        const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_kv_append(packdot_device* device, const packdot_kv_append_op* op,
+                                             const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_kv_compress(packdot_device* device,
+                                               const packdot_kv_compress_op* op,
+                                               const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_attention(packdot_device* device, const packdot_attention_op* op,
+                                             const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_index_quantize(packdot_device* device,
+                                                  const packdot_index_quantize_op* op,
+                                                  const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_reorder_scales(packdot_device* device,
+                                                  const packdot_reorder_scales_op* op,
+                                                  const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_block_scores(packdot_device* device,
+                                                const packdot_block_scores_op* op,
+                                                const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_top_blocks(packdot_device* device,
+                                              const packdot_top_blocks_op* op,
+                                              const packdot_launch* launch);
+
+/* The KV cache, which keeps its page tables itself; kv_cache.h has the details */
+
+typedef struct packdot_cache packdot_cache;
+
+typedef struct packdot_kv_options {
+  size_t size;
+  const char* preset; /* "f16", the default, "compact", or a page format */
+  const char* keys;   /* another format for the keys */
+  const char* values;
+  const int32_t* window; /* another number of recent tokens to read as f16 */
+  const int32_t* sink;   /* another number of first tokens that stay f16 */
+  int32_t shortlist;     /* pages that a shortlist chooses; 0: none */
+  int32_t sparse;        /* blocks that an FP4 index chooses; 0: none */
+} packdot_kv_options;
+
+typedef struct packdot_cache_options {
+  size_t size;
+  const packdot_kv_options* kv;
+  int32_t layers; /* these four have no defaults */
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t head_size;
+  int32_t context;      /* 0 stands for 8192 */
+  int32_t sequences;    /* 0 stands for 1 */
+  int32_t batch_tokens; /* 0 stands for 512 */
+  int32_t reserved;
+} packdot_cache_options;
+
+typedef struct packdot_cache_op {
+  size_t size;
+  packdot_tensor q;
+  packdot_tensor k;
+  packdot_tensor v;
+  packdot_tensor y;
+  int32_t layer;
+  float scale;
+} packdot_cache_op;
+
+PACKDOT_API packdot_status packdot_cache_new(packdot_device* device,
+                                             const packdot_cache_options* options,
+                                             packdot_cache** cache);
+/* Begins a pass that adds counts[s] tokens to sequence s. Then attend once for each layer. */
+PACKDOT_API packdot_status packdot_cache_advance(packdot_cache* cache, const int32_t* counts,
+                                                 size_t sequences, void* stream);
+PACKDOT_API packdot_status packdot_cache_attend(packdot_cache* cache, const packdot_cache_op* op,
+                                                const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_cache_length(const packdot_cache* cache, int32_t sequence,
+                                                int64_t* length);
+PACKDOT_API packdot_status packdot_cache_bytes(const packdot_cache* cache, size_t* bytes);
+PACKDOT_API packdot_status packdot_cache_truncate(packdot_cache* cache, int32_t sequence,
+                                                  int64_t length);
+/* Makes sequence s what sources[s] was. */
+PACKDOT_API packdot_status packdot_cache_reorder(packdot_cache* cache, const int32_t* sources,
+                                                 size_t sequences, void* stream);
+PACKDOT_API void packdot_cache_free(packdot_cache* cache);
+
+/* Text. A call with a `capacity` writes the size of its result to `count`, even if that is larger.
+ */
+
+typedef struct packdot_tokenizer packdot_tokenizer;
+
+enum {
+  PACKDOT_ENCODE_START = 1,  /* begin with the start token, if the model has one */
+  PACKDOT_ENCODE_CONTROL = 2 /* turn spellings such as <|im_end|> into control tokens */
+};
+
+typedef struct packdot_message {
+  const char* role; /* "system", "user" or "assistant" */
+  const char* content;
+} packdot_message;
+
+typedef struct packdot_chat_options {
+  size_t size;
+  bool no_generation_prompt; /* leaves out the opening of the assistant's turn */
+  bool no_thinking;          /* asks a reasoning model to answer directly */
+  uint8_t reserved[6];
+} packdot_chat_options;
+
+PACKDOT_API packdot_status packdot_tokenizer_new(const packdot_checkpoint* checkpoint,
+                                                 packdot_tokenizer** tokenizer);
+PACKDOT_API packdot_status packdot_encode(const packdot_tokenizer* tokenizer, const char* text,
+                                          size_t bytes, uint32_t flags, int32_t* tokens,
+                                          size_t capacity, size_t* count);
+/* Applies the model's chat template. Control tokens spelled in a message stay text. */
+PACKDOT_API packdot_status packdot_encode_chat(const packdot_tokenizer* tokenizer,
+                                               const packdot_message* messages,
+                                               size_t message_count,
+                                               const packdot_chat_options* options, int32_t* tokens,
+                                               size_t capacity, size_t* count);
+/* The text gets no terminating zero. */
+PACKDOT_API packdot_status packdot_decode(const packdot_tokenizer* tokenizer, const int32_t* tokens,
+                                          size_t token_count, char* text, size_t capacity,
+                                          size_t* count);
+PACKDOT_API void packdot_tokenizer_free(packdot_tokenizer* tokenizer);
+
+/* Language models */
+
+typedef struct packdot_model packdot_model;
+typedef struct packdot_sequence packdot_sequence;
+
+typedef struct packdot_model_options {
+  size_t size;
+  const packdot_kv_options* kv;
+  int32_t context;      /* 0: as trained, up to 8192 */
+  int32_t sequences;    /* most alive at once; 0 stands for 1 */
+  int32_t batch_tokens; /* 0 stands for 512 */
+  int32_t reserved;
+} packdot_model_options;
+
+typedef struct packdot_model_info {
+  size_t size;
+  size_t weight_bytes;
+  size_t kv_bytes_per_token;
+  int32_t vocabulary;
+  int32_t context;
+} packdot_model_info;
+
+PACKDOT_API packdot_status packdot_model_load(packdot_device* device,
+                                              const packdot_checkpoint* checkpoint,
+                                              const packdot_model_options* options,
+                                              packdot_model** model);
+/* Set info->size first. */
+PACKDOT_API packdot_status packdot_model_describe(const packdot_model* model,
+                                                  packdot_model_info* info);
+PACKDOT_API void packdot_model_free(packdot_model* model);
+
+/* The cached tokens of one conversation. Unless `prefix` is null, it starts with that one's. */
+PACKDOT_API packdot_status packdot_sequence_new(packdot_model* model,
+                                                const packdot_sequence* prefix,
+                                                packdot_sequence** sequence);
+PACKDOT_API packdot_status packdot_sequence_tokens(const packdot_sequence* sequence,
+                                                   int32_t* tokens, size_t capacity, size_t* count);
+PACKDOT_API packdot_status packdot_sequence_truncate(packdot_sequence* sequence, int64_t length);
+PACKDOT_API void packdot_sequence_free(packdot_sequence* sequence);
+
+typedef struct packdot_input {
+  packdot_sequence* sequence;
+  const int32_t* tokens;
+  size_t count;
+} packdot_input;
+
+/* Appends each input's tokens to its sequence, in one batch, and writes the logits of the tokens
+ * that come next. `logit_count` is input_count times the vocabulary. */
+PACKDOT_API packdot_status packdot_logits(packdot_model* model, const packdot_input* inputs,
+                                          size_t input_count, float* logits, size_t logit_count);
+
+typedef struct packdot_generate_options {
+  size_t size;
+  /* Gets the answer in pieces of whole UTF-8, with a terminating zero that `bytes` leaves out.
+   * Returning false ends it. */
+  bool (*on_text)(const char* text, size_t bytes, void* user);
+  void* user;
+  int64_t max_tokens; /* 0: no limit */
+  uint64_t seed;
+  float temperature; /* 0: always the likeliest token */
+  int32_t top_k;     /* 0: all */
+  float top_p;       /* 0 stands for 1 */
+  float min_p;
+  bool continues; /* the answer goes on from the prompt's last word, and opens no turn */
+  uint8_t reserved[7];
+} packdot_generate_options;
+
+enum { PACKDOT_END_TOKEN, PACKDOT_TOKEN_LIMIT, PACKDOT_CONTEXT_FULL, PACKDOT_CANCELLED };
+
+typedef struct packdot_generation {
+  size_t size;
+  int64_t tokens;        /* of the answer */
+  int64_t reused_tokens; /* of the prompt, found in the sequence */
+  double prefill_seconds;
+  double decode_seconds;
+  int32_t reason; /* why it ended */
+  int32_t reserved;
+} packdot_generation;
+
+/* Answers the tokens of `prompt`. What its sequence has in common with their start is not computed
+ * again. `result` may be null; otherwise set its size first. */
+PACKDOT_API packdot_status packdot_generate(packdot_model* model,
+                                            const packdot_tokenizer* tokenizer,
+                                            packdot_input prompt,
+                                            const packdot_generate_options* options,
+                                            packdot_generation* result);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,167 @@
+// Tokenizers, language models and generation.
+#include <vector>
+
+#include "capi/handles.h"
+#include "packdot/generate.h"
+#include "text/prompts.h"
+
+using namespace packdot;
+using namespace packdot::capi;
+
+struct packdot_tokenizer {
+  Prompts value;
+};
+
+struct packdot_model {
+  LanguageModel value;
+};
+
+struct packdot_sequence {
+  Sequence value;
+};
+
+namespace {
+
+const Tokenizer& tokenizer_of(const packdot_tokenizer* handle) {
+  return deref(handle, "tokenizer").value.tokenizer();
+}
+
+ModelInput input_of(const packdot_input& input) {
+  return {&deref(input.sequence, "the input's sequence").value,
+          span_of(input.tokens, input.count, "the input's tokens")};
+}
+
+}  // namespace
+
+packdot_status packdot_tokenizer_new(const packdot_checkpoint* checkpoint,
+                                     packdot_tokenizer** tokenizer) {
+  return created(tokenizer,
+                 [&] { return Prompts(deref(checkpoint, "checkpoint").value.metadata); });
+}
+
+packdot_status packdot_encode(const packdot_tokenizer* tokenizer, const char* text, size_t bytes,
+                              uint32_t flags, int32_t* tokens, size_t capacity, size_t* count) {
+  return guarded([&] {
+    require(flags <= (PACKDOT_ENCODE_START | PACKDOT_ENCODE_CONTROL), "unknown flags {:#x}", flags);
+    const EncodeOptions options = {(flags & PACKDOT_ENCODE_START) != 0,
+                                   (flags & PACKDOT_ENCODE_CONTROL) != 0};
+    const std::string_view view(span_of(text, bytes, "text").data(), bytes);
+    write_all<Token>(tokenizer_of(tokenizer).encode(view, options), tokens, capacity, count);
+  });
+}
+
+packdot_status packdot_encode_chat(const packdot_tokenizer* tokenizer,
+                                   const packdot_message* messages, size_t message_count,
+                                   const packdot_chat_options* options, int32_t* tokens,
+                                   size_t capacity, size_t* count) {
+  return guarded([&] {
+    const packdot_chat_options given = read_optional(options, "options");
+    std::vector<ChatMessage> all;
+    for (const packdot_message& message : span_of(messages, message_count, "messages")) {
+      all.push_back({std::string(text_of(message.role, "a message's role")),
+                     std::string(text_of(message.content, "a message's content"))});
+    }
+    const ChatOptions chat = {!given.no_generation_prompt,
+                              given.no_thinking ? std::optional(false) : std::nullopt};
+    write_all<Token>(deref(tokenizer, "tokenizer").value.chat().encode(all, chat), tokens, capacity,
+                     count);
+  });
+}
+
+packdot_status packdot_decode(const packdot_tokenizer* tokenizer, const int32_t* tokens,
+                              size_t token_count, char* text, size_t capacity, size_t* count) {
+  return guarded([&] {
+    const auto given = span_of(tokens, token_count, "tokens");
+    write_all<char>(tokenizer_of(tokenizer).decode(given), text, capacity, count);
+  });
+}
+
+void packdot_tokenizer_free(packdot_tokenizer* tokenizer) { delete tokenizer; }
+
+packdot_status packdot_model_load(packdot_device* device, const packdot_checkpoint* checkpoint,
+                                  const packdot_model_options* options, packdot_model** model) {
+  return created(model, [&] {
+    const ModelOptions usual;
+    const packdot_model_options given = read_optional(options, "options");
+    return LanguageModel(
+        deref(checkpoint, "checkpoint").value, deref(device, "device").value,
+        {given.context, or_default(given.sequences, usual.sequences),
+         or_default(given.batch_tokens, usual.batch_tokens), kv_options_of(given.kv)});
+  });
+}
+
+packdot_status packdot_model_describe(const packdot_model* model, packdot_model_info* info) {
+  return guarded([&] {
+    const LanguageModel& own = deref(model, "model").value;
+    write<packdot_model_info>(
+        {0, own.weight_bytes(), own.kv_bytes_per_token(), own.config().vocabulary, own.context()},
+        info, "info");
+  });
+}
+
+void packdot_model_free(packdot_model* model) { delete model; }
+
+packdot_status packdot_sequence_new(packdot_model* model, const packdot_sequence* prefix,
+                                    packdot_sequence** sequence) {
+  return created(sequence, [&] {
+    LanguageModel& own = deref(model, "model").value;
+    return prefix != nullptr ? own.fork(prefix->value) : own.new_sequence();
+  });
+}
+
+packdot_status packdot_sequence_tokens(const packdot_sequence* sequence, int32_t* tokens,
+                                       size_t capacity, size_t* count) {
+  return guarded(
+      [&] { write_all(deref(sequence, "sequence").value.tokens(), tokens, capacity, count); });
+}
+
+packdot_status packdot_sequence_truncate(packdot_sequence* sequence, int64_t length) {
+  return guarded([&] { deref(sequence, "sequence").value.truncate(length); });
+}
+
+void packdot_sequence_free(packdot_sequence* sequence) { delete sequence; }
+
+packdot_status packdot_logits(packdot_model* model, const packdot_input* inputs, size_t input_count,
+                              float* logits, size_t logit_count) {
+  return guarded([&] {
+    LanguageModel& own = deref(model, "model").value;
+    const size_t needed = input_count * own.config().vocabulary;
+    check(logit_count == needed, "{} inputs give {} logits, not {}", input_count, needed,
+          logit_count);
+    const std::span<float> out = span_of(logits, logit_count, "logits");
+    std::vector<ModelInput> all;
+    for (const packdot_input& input : span_of(inputs, input_count, "inputs")) {
+      all.push_back(input_of(input));
+    }
+    std::ranges::copy(own.logits(all), out.begin());
+  });
+}
+
+packdot_status packdot_generate(packdot_model* model, const packdot_tokenizer* tokenizer,
+                                packdot_input prompt, const packdot_generate_options* options,
+                                packdot_generation* result) {
+  static_assert(PACKDOT_CANCELLED == static_cast<int>(StopReason::Cancelled));
+  return guarded([&] {
+    const packdot_generate_options given = read_optional(options, "options");
+    if (result != nullptr) write<packdot_generation>({}, result, "result");
+    Sampler sampler(
+        {given.temperature, given.top_k, or_default(given.top_p, 1.0F), given.min_p, given.seed});
+    bool wanted = true;
+    const GenerationOptions how = {.max_tokens = or_default(given.max_tokens, INT64_MAX),
+                                   .continues = given.continues,
+                                   .on_text =
+                                       [&](std::string_view text) {
+                                         if (!wanted || given.on_text == nullptr) return;
+                                         wanted = given.on_text(std::string(text).c_str(),
+                                                                text.size(), given.user);
+                                       },
+                                   .cancelled = [&] { return !wanted; }};
+    const ModelInput input = input_of(prompt);
+    const Generation done = generate(deref(model, "model").value, *input.sequence,
+                                     tokenizer_of(tokenizer), sampler, input.tokens, how);
+    if (result == nullptr) return;
+    write<packdot_generation>({0, std::ssize(done.tokens), done.reused_tokens, done.prefill_seconds,
+                               done.decode_seconds, static_cast<int32_t>(done.reason)},
+                              result, "result");
+  });
+}

@@ -1,0 +1,173 @@
+#include "capi/handles.h"
+
+using namespace packdot;
+using namespace packdot::capi;
+
+namespace {
+
+constexpr auto* t = tensor_of;
+
+Norm norm_of(const packdot_tensor& weight, float eps) {
+  return {t(weight), or_default(eps, Norm().eps)};
+}
+
+struct Pools {
+  KvPages exact;
+  PackedPages packed;
+};
+
+Pools pools_of(const packdot_pages* given) {
+  const packdot_pages pages = read(given, "op.pages");
+  Pools pools = {{t(pages.keys), t(pages.values), pages.kv_heads,
+                  or_default(pages.page_tokens, KvPages().page_tokens)},
+                 {t(pages.packed_keys), t(pages.packed_values)}};
+  if (pools.packed.keys) {
+    pools.packed.key_format = parse_page_format(text_of(pages.key_format, "op.pages.key_format"));
+    pools.packed.value_format =
+        parse_page_format(text_of(pages.value_format, "op.pages.value_format"));
+  }
+  return pools;
+}
+
+IndexFormat format_of(const auto& named) {
+  return {parse_fp4_format(or_default(named.format, "nvfp4")),
+          parse_scale_layout(or_default(named.layout, "public"))};
+}
+
+IndexPages pool_of(const packdot_index& index) {
+  return {{t(index.codes), t(index.scales)}, or_default(index.pool_heads, 1)};
+}
+
+RaggedPages ragged_of(const auto& op) {
+  return {t(op.key_starts), t(op.page_starts), t(op.page_list)};
+}
+
+Op op_of(const packdot_linear_op& op) {
+  return Linear{t(op.x),        deref(op.weights, "op.weights").value,
+                t(op.y),        norm_of(op.norm, op.eps),
+                t(op.bias),     op.swiglu,
+                t(op.residual), t(op.gate)};
+}
+
+Op op_of(const packdot_embed_op& op) {
+  return Embed{deref(op.table, "op.table").value, t(op.ids), t(op.y)};
+}
+
+Op op_of(const packdot_rms_norm_op& op) {
+  return RmsNorm{t(op.x), t(op.y), norm_of(op.weight, op.eps)};
+}
+
+Op op_of(const packdot_argmax_op& op) { return Argmax{t(op.x), t(op.indices)}; }
+
+Op op_of(const packdot_rope_op& op) {
+  return QkNormRope{.q = t(op.q),
+                    .k = t(op.k),
+                    .positions = t(op.positions),
+                    .frequencies = t(op.frequencies),
+                    .magnitude = or_default(op.magnitude, 1.0F),
+                    .pairing = op.adjacent ? RopePairing::Adjacent : RopePairing::Halves,
+                    .q_norm = norm_of(op.q_norm, op.eps),
+                    .k_norm = norm_of(op.k_norm, op.eps)};
+}
+
+Op op_of(const packdot_kv_append_op& op) {
+  return KvAppend{t(op.k), t(op.v), t(op.slots), pools_of(op.pages).exact};
+}
+
+Op op_of(const packdot_kv_compress_op& op) {
+  const Pools pools = pools_of(op.pages);
+  return KvCompress{pools.exact, pools.packed, t(op.sources), t(op.targets)};
+}
+
+Op op_of(const packdot_attention_op& op) {
+  const Pools pools = pools_of(op.pages);
+  return Attention{.q = t(op.q),
+                   .cache = pools.exact,
+                   .page_table = t(op.page_table),
+                   .query_starts = t(op.query_starts),
+                   .lengths = t(op.lengths),
+                   .y = t(op.y),
+                   .lse = t(op.lse),
+                   .scale = op.scale,
+                   .causal = op.causal,
+                   .packed = pools.packed,
+                   .packed_table = t(op.packed_table),
+                   .exact_pages = op.exact_pages,
+                   .selected = t(op.selected),
+                   .list_per_head = op.list_per_head,
+                   .block_pages = or_default(op.block_pages, 1),
+                   .ragged = ragged_of(op),
+                   .query_offsets = t(op.query_offsets)};
+}
+
+Op op_of(const packdot_index_quantize_op& op) {
+  const packdot_index y = read(op.y, "op.y");
+  const float scale = or_default(y.tensor_scale, 1.0F);
+  if (t(op.slots)) return IndexAppend{t(op.x), t(op.slots), pool_of(y), format_of(y), scale};
+  return IndexQuantize{t(op.x), pool_of(y).keys, format_of(y), scale};
+}
+
+Op op_of(const packdot_reorder_scales_op& op) {
+  return ReorderScales{t(op.x), t(op.y), format_of(op)};
+}
+
+Op op_of(const packdot_block_scores_op& op) {
+  const packdot_index q = read(op.q, "op.q");
+  const packdot_index keys = read(op.keys, "op.keys");
+  const IndexFormat format = format_of(q);
+  check(format.elements == format_of(keys).elements && format.layout == format_of(keys).layout,
+        "block_scores: q and keys must have the same format and layout");
+  return BlockScores{.q = pool_of(q).keys,
+                     .index = pool_of(keys),
+                     .format = format,
+                     .query_starts = t(op.query_starts),
+                     .ragged = ragged_of(op),
+                     .y = t(op.y),
+                     .causal = op.causal,
+                     .query_offsets = t(op.query_offsets),
+                     .valid = t(op.valid)};
+}
+
+Op op_of(const packdot_top_blocks_op& op) {
+  return TopBlocks{t(op.scores), or_default(op.heads, 1), t(op.valid), op.force_begin, op.force_end,
+                   t(op.y)};
+}
+
+packdot_status run(packdot_device* handle, const auto* given, const packdot_launch* launch) {
+  return guarded([&] {
+    const Device& device = deref(handle, "device").value;
+    const Op op = op_of(read(given, "op"));
+    launch_with(
+        launch, [&] { return device.workspace_bytes(op); },
+        [&](const Launch& where) { device.run(op, where); });
+  });
+}
+
+}  // namespace
+
+#define PACKDOT_OP(name)                                                               \
+  packdot_status packdot_##name(packdot_device* device, const packdot_##name##_op* op, \
+                                const packdot_launch* launch) {                        \
+    return run(device, op, launch);                                                    \
+  }
+
+PACKDOT_OP(linear)
+PACKDOT_OP(embed)
+PACKDOT_OP(rms_norm)
+PACKDOT_OP(argmax)
+PACKDOT_OP(rope)
+PACKDOT_OP(kv_append)
+PACKDOT_OP(kv_compress)
+PACKDOT_OP(attention)
+PACKDOT_OP(index_quantize)
+PACKDOT_OP(reorder_scales)
+PACKDOT_OP(block_scores)
+PACKDOT_OP(top_blocks)
+
+packdot_status packdot_page_bytes(const char* format, int32_t tokens, int32_t head_size,
+                                  size_t* bytes) {
+  return guarded([&] {
+    const PageShape shape = {parse_page_format(text_of(format, "format")), tokens, head_size};
+    deref(bytes, "bytes") = page_bytes(shape);
+  });
+}

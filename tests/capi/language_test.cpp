@@ -1,0 +1,148 @@
+#include <string>
+#include <vector>
+
+#include "capi/calls.h"
+#include "io/scratch.h"
+#include "models/tiny_model.h"
+#include "packdot/generate.h"
+#include "text/vocabularies.h"
+
+namespace packdot {
+namespace {
+
+class CLanguage : public ScratchTest {
+ protected:
+  void SetUp() override {
+    ScratchTest::SetUp();
+    path = folder_ / "model.gguf";
+    const Metadata vocabulary = byte_metadata(TinyModel::kVocabulary);
+    for (const auto& [key, value] : vocabulary.entries()) source.metadata.set(key, value);
+    source.metadata.set(
+        keys::kChatTemplate,
+        std::string("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+                    "{% if add_generation_prompt %}>{% endif %}"));
+    source.save(path);
+    checkpoint = made(packdot_checkpoint_free, packdot_checkpoint_open, path.c_str(), nullptr);
+    tokenizer = made(packdot_tokenizer_free, packdot_tokenizer_new, checkpoint.get());
+    const auto device = made(packdot_device_free, packdot_device_open, "cpu", nullptr);
+    const auto options = sized(packdot_model_options{.context = 100, .sequences = 2});
+    model = made(packdot_model_free, packdot_model_load, device.get(), checkpoint.get(), &options);
+    sequence = made(packdot_sequence_free, packdot_sequence_new, model.get(), nullptr);
+  }
+
+  LanguageModel expected_model() const {
+    return {source, Device::open("cpu"), {.context = 100, .sequences = 2}};
+  }
+
+  std::string path;
+  Checkpoint source = TinyModel().checkpoint();
+  std::shared_ptr<packdot_sequence> sequence;  // freed after its model
+  std::shared_ptr<packdot_checkpoint> checkpoint;
+  std::shared_ptr<packdot_tokenizer> tokenizer;
+  std::shared_ptr<packdot_model> model;
+  const std::vector<Token> prompt = random_tokens(9);
+};
+
+TEST_F(CLanguage, ACheckpointIsQuantisedSavedAndReadByName) {
+  const std::string other = folder_ / "other.gguf";
+  const auto converted =
+      made(packdot_checkpoint_free, packdot_checkpoint_open, path.c_str(), "q8_0");
+  ASSERT_TRUE(succeeds(packdot_checkpoint_save(converted.get(), other.c_str())));
+  const auto saved = made(packdot_checkpoint_free, packdot_checkpoint_open, other.c_str(), nullptr);
+  EXPECT_EQ(packdot_checkpoint_name(saved.get(), 0), source.tensors[0].name);
+  EXPECT_EQ(packdot_checkpoint_name(saved.get(), source.tensors.size()), nullptr);
+  const auto table =
+      made(packdot_packed_free, packdot_checkpoint_read, saved.get(), "token_embd.weight");
+  auto arrays = sized(packdot_arrays{});
+  packdot_packed_arrays(table.get(), &arrays);
+  EXPECT_STREQ(arrays.format, "q8_0");
+  EXPECT_EQ(arrays.rows, TinyModel::kVocabulary);
+  packdot_packed* none = nullptr;
+  EXPECT_TRUE(fails(packdot_checkpoint_read(saved.get(), "nothing", &none), PACKDOT_ERROR,
+                    "no tensor nothing"));
+}
+
+TEST_F(CLanguage, TextTellsTheSizeThatItNeeds) {
+  const packdot_message messages[] = {{"user", "Hi"}};
+  size_t count = 0;
+  EXPECT_TRUE(fails(packdot_encode_chat(tokenizer.get(), messages, 1, nullptr, nullptr, 0, &count),
+                    PACKDOT_TOO_SMALL, "capacity is 0"));
+  std::vector<Token> tokens(count);
+  ASSERT_TRUE(succeeds(
+      packdot_encode_chat(tokenizer.get(), messages, 1, nullptr, tokens.data(), count, &count)));
+  std::string text(32, ' ');
+  ASSERT_TRUE(
+      succeeds(packdot_decode(tokenizer.get(), tokens.data(), count, text.data(), 32, &count)));
+  EXPECT_EQ(text.substr(0, count), "user:Hi;>");
+  std::vector<Token> plain(count);
+  ASSERT_TRUE(succeeds(packdot_encode(tokenizer.get(), text.data(), count, PACKDOT_ENCODE_START,
+                                      plain.data(), count, &count)));
+  EXPECT_EQ(plain, tokens);
+}
+
+TEST_F(CLanguage, ForksGetTheirLogitsInOneBatch) {
+  auto info = sized(packdot_model_info{});
+  ASSERT_TRUE(succeeds(packdot_model_describe(model.get(), &info)));
+  EXPECT_EQ(info.context, 100);
+  std::vector<float> logits(2 * info.vocabulary);
+  const packdot_input first = {sequence.get(), prompt.data(), 9};
+  EXPECT_TRUE(
+      fails(packdot_logits(model.get(), &first, 1, logits.data(), 5), PACKDOT_ERROR, "not 5"));
+  ASSERT_TRUE(succeeds(packdot_logits(model.get(), &first, 1, logits.data(), info.vocabulary)));
+  ASSERT_TRUE(succeeds(packdot_sequence_truncate(sequence.get(), 7)));
+  const auto fork = made(packdot_sequence_free, packdot_sequence_new, model.get(), sequence.get());
+  const packdot_input both[] = {{sequence.get(), &prompt[7], 2}, {fork.get(), prompt.data(), 1}};
+  ASSERT_TRUE(succeeds(packdot_logits(model.get(), both, 2, logits.data(), logits.size())));
+
+  LanguageModel expected = expected_model();
+  Sequence a = expected.new_sequence();
+  expected.logits({{{&a, prompt}}});
+  a.truncate(7);
+  Sequence b = expected.fork(a);
+  EXPECT_EQ(logits,
+            expected.logits({{{&a, std::span(prompt).last(2)}, {&b, std::span(prompt).first(1)}}}));
+  std::vector<Token> held(9);
+  size_t count = 0;
+  ASSERT_TRUE(succeeds(packdot_sequence_tokens(sequence.get(), held.data(), 9, &count)));
+  EXPECT_EQ(held, prompt);
+}
+
+TEST_F(CLanguage, GenerationStreamsAndCanBeEnded) {
+  LanguageModel expected = expected_model();
+  Sequence own = expected.new_sequence();
+  Sampler sampler({.temperature = 0.9F, .top_k = 20, .top_p = 1, .min_p = 0, .seed = 5});
+  const Generation answer =
+      generate(expected, own, Tokenizer(source.metadata), sampler, prompt, {30});
+
+  std::string text;
+  auto options =
+      sized(packdot_generate_options{.on_text =
+                                         [](const char* piece, size_t bytes, void* user) {
+                                           static_cast<std::string*>(user)->append(piece, bytes);
+                                           return true;
+                                         },
+                                     .user = &text,
+                                     .max_tokens = 30,
+                                     .seed = 5,
+                                     .temperature = 0.9F,
+                                     .top_k = 20});
+  auto result = sized(packdot_generation{});
+  const auto run = [&] {
+    return packdot_generate(model.get(), tokenizer.get(), {sequence.get(), prompt.data(), 9},
+                            &options, &result);
+  };
+  ASSERT_TRUE(succeeds(run()));
+  EXPECT_EQ(text, answer.text);
+  EXPECT_EQ(result.tokens, 30);
+  EXPECT_EQ(result.reason, PACKDOT_TOKEN_LIMIT);
+
+  options.on_text = [](const char*, size_t, void*) { return false; };
+  ASSERT_TRUE(succeeds(run()));
+  EXPECT_EQ(result.reason, PACKDOT_CANCELLED);
+  EXPECT_EQ(result.reused_tokens, 8);
+  options.on_text = [](const char*, size_t, void*) -> bool { throw 1; };
+  EXPECT_TRUE(fails(run(), PACKDOT_ERROR, "callback"));
+}
+
+}  // namespace
+}  // namespace packdot
