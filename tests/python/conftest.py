@@ -1,25 +1,19 @@
-"""Fixtures for the tests that drive the built command.
+"""Fixtures for the tests of the built command, and in package/ of the Python package.
 
 PACKDOT names the command and PACKDOT_LLAMA_CPP the folder of llama.cpp's programs. A test that
 lacks a download, a module or llama.cpp skips, or fails if PACKDOT_REQUIRE_ALL=1.
 """
 
-import importlib
 import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from availability import require, unavailable
 from tiny_flux import TinyFlux, build_pipeline
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def unavailable(reason):
-    if os.environ.get("PACKDOT_REQUIRE_ALL") == "1":
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason)
 
 
 class Packdot:
@@ -69,14 +63,7 @@ def devices(packdot):
 @pytest.fixture(scope="session")
 def need():
     """need("torch") gives that module."""
-
-    def load(module):
-        try:
-            return importlib.import_module(module)
-        except ImportError as error:
-            return unavailable(f"{module} cannot be imported: {error}")
-
-    return load
+    return require
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,205 @@
+// Tokenizers, language models and generation.
+#include <utility>
+
+#include "core/check.h"
+#include "devices.h"
+#include "packdot/generate.h"
+#include "text/prompts.h"
+
+namespace packdot::python {
+namespace {
+
+using Tokens = std::vector<Token>;
+using Messages = std::vector<std::pair<std::string, std::string>>;
+
+struct SharedModel {
+  /// Has the device's turn while it calls `work`.
+  template <class Work>
+  auto use(Work work) {
+    return unattended(device->turns, [&, unwanted = std::exchange(dropped, {})]() mutable {
+      unwanted.clear();
+      return work();
+    });
+  }
+
+  std::shared_ptr<SharedDevice> device;
+  LanguageModel model;
+  /// Python may free a sequence while another thread runs the model, so its pages return at the
+  /// next turn. The GIL guards this.
+  std::vector<Sequence> dropped;
+};
+
+struct SharedSequence {
+  SharedSequence(std::shared_ptr<SharedModel> owner, Sequence sequence)
+      : owner(std::move(owner)), sequence(std::move(sequence)) {}
+  ~SharedSequence() { owner->dropped.push_back(std::move(sequence)); }
+
+  /// Ends the answer that is being written to it, if any.
+  Sequence& change(const SharedModel& model) {
+    check(owner.get() == &model, "the sequence belongs to another model");
+    ++changes;
+    return sequence;
+  }
+
+  std::shared_ptr<SharedModel> owner;
+  Sequence sequence;
+  uint64_t changes = 0;
+};
+
+class Answer {
+ public:
+  Answer(const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
+         const Tokens& prompt, const SamplingOptions& sampling, const GenerationOptions& options)
+      : sequence_(sequence), sampler_(sampling) {
+    SharedModel& owner = *sequence->owner;
+    owner.use([&] {
+      generator_.emplace(owner.model, sequence->change(owner), prompts.tokenizer(), sampler_,
+                         prompt, options);
+      changes_ = sequence->changes;
+    });
+  }
+
+  /// The text of the next pass, which may be empty, or nothing once the answer has ended.
+  std::optional<std::string> step() {
+    return sequence_->owner->use([&]() -> std::optional<std::string> {
+      if (ended_) return std::nullopt;
+      check(sequence_->changes == changes_,
+            "the answer cannot go on, since another call has used its sequence");
+      const size_t before = generator_->result().text.size();
+      ended_ = !generator_->step();
+      return generator_->result().text.substr(before);
+    });
+  }
+
+  auto result() {
+    const Generation g = sequence_->owner->use([&] { return generator_->result(); });
+    return std::tuple(g.text, g.tokens, stop_reason_name(g.reason), g.reused_tokens,
+                      g.prefill_tokens, g.prefill_seconds, g.decode_seconds);
+  }
+
+ private:
+  std::shared_ptr<SharedSequence> sequence_;
+  Sampler sampler_;
+  std::optional<Generator> generator_;
+  uint64_t changes_ = 0;
+  bool ended_ = false;
+};
+
+std::vector<ChatMessage> chat_of(const Messages& messages) {
+  std::vector<ChatMessage> chat;
+  for (const auto& [role, content] : messages) chat.push_back({role, content});
+  return chat;
+}
+
+nb::object logits(SharedModel& self, SharedSequence& text, const Tokens& tokens) {
+  return to_numpy(self.use([&] {
+    Sequence& sequence = text.change(self);
+    sequence.truncate(0);
+    return self.model.logits({{{&sequence, tokens, Predict::All}}});
+  }));
+}
+
+nb::object step(SharedModel& self, const std::vector<std::pair<SharedSequence*, Tokens>>& batch) {
+  return to_numpy(self.use([&] {
+    std::vector<ModelInput> inputs;
+    for (const auto& [sequence, tokens] : batch)
+      inputs.push_back({&sequence->change(self), tokens});
+    return self.model.logits(inputs);
+  }));
+}
+
+void bind_tokenizer(nb::module_& module) {
+  nb::class_<Prompts>(module, "Tokenizer")
+      .def(
+          "__init__",
+          [](Prompts* self, const Checkpoint& checkpoint) {
+            new (self) Prompts(checkpoint.metadata);
+          },
+          WithoutGil())
+      .def_prop_ro("size", [](const Prompts& self) { return self.tokenizer().size(); })
+      .def_prop_ro("start_token",
+                   [](const Prompts& self) { return self.tokenizer().start_token(); })
+      .def_prop_ro("end_tokens",
+                   [](const Prompts& self) {
+                     const std::span<const Token> ends = self.tokenizer().end_tokens();
+                     return Tokens(ends.begin(), ends.end());
+                   })
+      .def(
+          "encode",
+          [](const Prompts& self, std::string_view text, bool start, bool control) {
+            return self.tokenizer().encode(text, {start, control});
+          },
+          WithoutGil())
+      .def(
+          "encode_chat",
+          [](const Prompts& self, const Messages& messages, bool opens,
+             std::optional<bool> thinks) {
+            return self.chat().encode(chat_of(messages), {opens, thinks});
+          },
+          "messages"_a, "opens"_a, "thinks"_a.none(), WithoutGil())
+      .def("decode", [](const Prompts& self, const Tokens& tokens) {
+        const std::string text = unattended([&] { return self.tokenizer().decode(tokens); });
+        return nb::bytes(text.data(), text.size());
+      });
+}
+
+}  // namespace
+
+void bind_language(nb::module_& module) {
+  bind_tokenizer(module);
+
+  using Model = std::shared_ptr<SharedModel>;
+  nb::class_<SharedModel>(module, "LanguageModel")
+      .def("__init__",
+           [](SharedModel* self, const Checkpoint& checkpoint,
+              const std::shared_ptr<SharedDevice>& device, int context, int sequences,
+              int batch_tokens, const KvOptions& kv) {
+             new (self) SharedModel{device, unattended(device->turns, [&] {
+                                      return LanguageModel(checkpoint, device->device,
+                                                           {context, sequences, batch_tokens, kv});
+                                    })};
+           })
+      .def_prop_ro("context", [](const SharedModel& self) { return self.model.context(); })
+      .def_prop_ro("vocabulary",
+                   [](const SharedModel& self) { return self.model.config().vocabulary; })
+      .def_prop_ro("weight_bytes",
+                   [](const SharedModel& self) { return self.model.weight_bytes(); })
+      .def("logits", logits)
+      .def("step", step);
+
+  nb::class_<SharedSequence>(module, "Sequence")
+      .def(
+          "__init__",
+          [](SharedSequence* self, const Model& owner, const SharedSequence* prefix) {
+            LanguageModel& model = owner->model;
+            new (self) SharedSequence(owner, owner->use([&] {
+              return prefix != nullptr ? model.fork(prefix->sequence) : model.new_sequence();
+            }));
+          },
+          "model"_a, "prefix"_a.none())
+      .def("tokens",
+           [](SharedSequence& self) {
+             return self.owner->use([&] {
+               return Tokens(self.sequence.tokens().begin(), self.sequence.tokens().end());
+             });
+           })
+      .def("truncate", [](SharedSequence& self, int64_t length) {
+        self.owner->use([&] { self.change(*self.owner).truncate(length); });
+      });
+
+  nb::class_<Answer>(module, "Answer")
+      .def(
+          "__init__",
+          [](Answer* self, const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
+             const Tokens& prompt, std::optional<int64_t> max_tokens, bool continues,
+             float temperature, int top_k, float top_p, float min_p, uint64_t seed) {
+            new (self) Answer(sequence, prompts, prompt, {temperature, top_k, top_p, min_p, seed},
+                              {max_tokens, continues});
+          },
+          "sequence"_a, "tokenizer"_a, "prompt"_a, "max_tokens"_a.none(), "continues"_a,
+          "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "seed"_a)
+      .def("step", &Answer::step)
+      .def("result", &Answer::result);
+}
+
+}  // namespace packdot::python

@@ -1,0 +1,68 @@
+"""Neural networks on packed low-bit data.
+
+The ops take NumPy arrays and PyTorch tensors without copying them, and return the kind that they
+were given. `packdot.torch` has the same ops for `torch.compile`, and modules built on them.
+"""
+
+from packdot._attention import (
+    PackedPages,
+    attention,
+    kv_append,
+    kv_compress,
+    page_bytes,
+    sparse_attention,
+)
+from packdot._cache import KvCache, KvOptions
+from packdot._checkpoint import Checkpoint, TensorInfo
+from packdot._core import Error, OutOfMemoryError
+from packdot._core import version as __version__
+from packdot._device import Device, DeviceInfo, devices
+from packdot._image import ImagePipeline, write_png
+from packdot._indexer import block_scores, index_append, index_quantize, reorder_scales, top_blocks
+from packdot._language import Generation, LanguageModel, Sequence, Stream
+from packdot._linear import embed, linear
+from packdot._matrix import MatrixType, PackedMatrix, formats, quantize, stack
+from packdot._onnx import from_matmul_nbits
+from packdot._pages import KvPage, PageAttention
+from packdot._tokenizer import Tokenizer
+
+__all__ = [
+    "Checkpoint",
+    "Device",
+    "DeviceInfo",
+    "Error",
+    "Generation",
+    "ImagePipeline",
+    "KvCache",
+    "KvOptions",
+    "KvPage",
+    "LanguageModel",
+    "MatrixType",
+    "OutOfMemoryError",
+    "PackedMatrix",
+    "PackedPages",
+    "PageAttention",
+    "Sequence",
+    "Stream",
+    "TensorInfo",
+    "Tokenizer",
+    "__version__",
+    "attention",
+    "block_scores",
+    "devices",
+    "embed",
+    "formats",
+    "from_matmul_nbits",
+    "index_append",
+    "index_quantize",
+    "kv_append",
+    "kv_compress",
+    "linear",
+    "page_bytes",
+    "quantize",
+    "reorder_scales",
+    "sparse_attention",
+    "stack",
+    "top_blocks",
+    "write_png",
+]

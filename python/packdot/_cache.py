@@ -1,0 +1,123 @@
+"""The paged, compressed KV cache."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from packdot import _core
+from packdot._arrays import Array, ArrayT, output, run, shape_of, stream_of
+from packdot._attention import checked_scale
+from packdot._device import DeviceLike, shared_device
+
+
+@dataclasses.dataclass(frozen=True)
+class KvOptions:
+    """How a KV cache is kept; docs/kv-cache.md helps to choose. A preset's name will do for it.
+
+    Attributes:
+        preset: "f16", "compact", or a page format such as "affine4".
+        keys: Another page format for the keys, as `values` is for the values.
+        window: Another number of recent tokens to read as f16.
+        sink: Another number of first tokens that stay f16.
+        exact_layers: Layers that stay f16.
+        shortlist: Attends only to this many pages, besides the first and the latest.
+        sparse: Attends only to this many blocks that an FP4 index picks, the first and the last.
+    """
+
+    preset: str = "f16"
+    keys: str | None = None
+    values: str | None = None
+    window: int | None = None
+    sink: int | None = None
+    exact_layers: tuple[int, ...] = ()
+    shortlist: int = 0
+    sparse: int = 0
+
+
+def core_options(kv: KvOptions | str) -> _core.KvOptions:
+    options = KvOptions(kv) if isinstance(kv, str) else kv
+    return _core.KvOptions(**dataclasses.asdict(options))
+
+
+class KvCache:
+    """The KV cache of `LanguageModel`, for a model of your own.
+
+    A pass is one `advance`, and then one `attend` for each layer, all from one thread and on one
+    stream. Memory grows with use.
+
+    Args:
+        heads: The number of query heads.
+        context: The most tokens in a sequence.
+        sequences: Their number. Each starts empty.
+        batch_tokens: The most tokens in a pass.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        context: int = 8192,
+        sequences: int = 1,
+        batch_tokens: int = 512,
+        kv: KvOptions | str = "f16",
+        device: DeviceLike = "cpu",
+    ) -> None:
+        self._device = shared_device(device)
+        self._heads = heads, kv_heads, head_size
+        self._tokens: int | str = "tokens"
+        sizes = (layers, heads, kv_heads, head_size, context, sequences, batch_tokens)
+        self._core = _core.KvCache(self._device._core, *sizes, core_options(kv))
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of tokens in each sequence."""
+        return self._core.lengths()
+
+    @property
+    def nbytes(self) -> int:
+        """What the sequences hold now."""
+        return self._core.nbytes()
+
+    def advance(self, counts: Iterable[int]) -> None:
+        """Begins a pass that adds counts[s] tokens to sequence s."""
+        numbers = [int(count) for count in counts]
+        self._core.advance(numbers, stream_of(self._device))
+        self._tokens = sum(numbers)
+
+    def attend(
+        self,
+        layer: int,
+        q: ArrayT,
+        k: Array,
+        v: Array,
+        *,
+        scale: float | None = None,
+        out: ArrayT | None = None,
+    ) -> ArrayT:
+        """Stores k and v, and returns causal attention, shaped like q.
+
+        Each is [tokens of the pass, its heads, head_size], with one sequence after another, and
+        positions already applied. A CUDA graph can capture this call, though not `advance`. It then
+        serves every later pass with as many tokens and as many busy sequences.
+        """
+        heads, kv_heads, size = self._heads
+        shape = shape_of("q", q, self._tokens, heads, size)
+        shape_of("k", k, shape[0], kv_heads, size)
+        shape_of("v", v, shape[0], kv_heads, size)
+        y = output(out, q, shape)
+        run(self._core.attend, "q", q, self._device, layer, q, k, v, y, checked_scale(scale))
+        return y
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Forgets every token from `length` on.
+
+        Any of the latest pass can be taken back. A cut inside an earlier page is refused if that
+        page is shared, or has only its compressed copy left.
+        """
+        self._core.truncate(sequence, length)
+
+    def reorder(self, sources: Iterable[int]) -> None:
+        """Makes sequence s what sources[s] was. Copies share their full pages."""
+        self._core.reorder([int(source) for source in sources], stream_of(self._device))

@@ -1,0 +1,230 @@
+# The types of python/bindings.
+import builtins
+import enum
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Floats: TypeAlias = npt.NDArray[np.float32]
+_Bytes: TypeAlias = npt.NDArray[np.uint8]
+_MatrixType: TypeAlias = tuple[str, int, int, int, str, str, float]
+Queue: TypeAlias = tuple[Device, int, Callable[[int], object] | None]
+
+version: str
+
+class Error(RuntimeError): ...
+class OutOfMemoryError(Error, MemoryError): ...
+
+def command(words: list[bytes], /) -> int: ...
+
+class Device:
+    def __init__(self, name: str, threads: int, /) -> None: ...
+    name: str
+    description: str
+
+def list_devices() -> list[tuple[str, str, bool]]: ...
+
+class Packed:
+    @staticmethod
+    def from_arrays(type: _MatrixType, data: object, scales: object, zeros: object) -> Packed: ...
+    type: _MatrixType
+    def arrays(self) -> tuple[_Bytes | None, ...]: ...
+    def dequantize(self) -> _Floats: ...
+    def slice_rows(self, first: int, count: int, threads: int, /) -> Packed: ...
+    def slice_cols(self, first: int, count: int, threads: int, /) -> Packed: ...
+    def gather_rows(self, rows: list[int], /) -> Packed: ...
+
+class Resident:
+    def unload(self) -> Packed: ...
+    def memory(self) -> object: ...
+
+def quantize(array: object, format: str, group: int, threads: int, /) -> Packed: ...
+def stack_rows(parts: list[Packed], /) -> Packed: ...
+def load(device: Device, matrix: Packed, /) -> Resident: ...
+def adopt(device: Device, type: _MatrixType, memory: object, /) -> Resident: ...
+def packed_bytes(type: _MatrixType, /) -> int: ...
+def column_step(type: _MatrixType, /) -> int: ...
+def fitted_format(format: str, cols: int, /) -> str: ...
+def formats() -> list[str]: ...
+
+class ImagePart(enum.Enum):
+    TRANSFORMER = 0
+    TEXT_ENCODER = 1
+    VAE = 2
+
+class Checkpoint:
+    @staticmethod
+    def open(name: _Path, /) -> Checkpoint: ...
+    @staticmethod
+    def open_metadata(name: _Path, /) -> Checkpoint: ...
+    @staticmethod
+    def open_image_part(name: _Path, part: ImagePart, /) -> Checkpoint: ...
+    def metadata(self) -> dict[str, Any]: ...
+    def tensors(self) -> list[tuple[str, list[int], str, int]]: ...
+    def decoder(self) -> dict[str, Any]: ...
+    def read(self, index: int, /) -> Packed: ...
+    def quantize(self, type: str, group: int, threads: int, /) -> Checkpoint: ...
+    def save(self, path: _Path, /) -> None: ...
+
+def check_recipe(type: str, /) -> None: ...
+def is_pipeline(name: _Path, /) -> bool: ...
+
+# Each takes a Queue, and then the arguments in bindings/ops.cpp.
+linear: Callable[..., None]
+embed: Callable[..., None]
+kv_append: Callable[..., None]
+kv_compress: Callable[..., None]
+attention: Callable[..., None]
+sparse_attention: Callable[..., None]
+index_quantize: Callable[..., None]
+index_append: Callable[..., None]
+reorder_scales: Callable[..., None]
+block_scores: Callable[..., None]
+top_blocks: Callable[..., None]
+
+def page_bytes(format: str, tokens: int, head_size: int, /) -> int: ...
+
+class KvOptions:
+    def __init__(
+        self,
+        preset: str,
+        keys: str | None,
+        values: str | None,
+        window: int | None,
+        sink: int | None,
+        exact_layers: tuple[int, ...],
+        shortlist: int,
+        sparse: int,
+    ) -> None: ...
+
+class KvCache:
+    def __init__(
+        self,
+        device: Device,
+        layers: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        context: int,
+        sequences: int,
+        batch_tokens: int,
+        kv: KvOptions,
+        /,
+    ) -> None: ...
+    def advance(self, counts: list[int], stream: int, /) -> None: ...
+    def reorder(self, sources: list[int], stream: int, /) -> None: ...
+    def attend(
+        self, queue: Queue, layer: int, q: object, k: object, v: object, y: object, scale: float, /
+    ) -> None: ...
+    def lengths(self) -> list[int]: ...
+    def nbytes(self) -> int: ...
+    def truncate(self, sequence: int, length: int, /) -> None: ...
+
+class KvPage:
+    @staticmethod
+    def encode(array: object, format: str, tokens: int, size: int, keys: bool, /) -> KvPage: ...
+    @staticmethod
+    def from_bytes(
+        data: builtins.bytes, format: str, tokens: int, size: int, keys: bool, /
+    ) -> KvPage: ...
+    format: str
+    tokens: int
+    head_size: int
+    def decode(self) -> _Floats: ...
+    def bytes(self) -> builtins.bytes: ...
+
+class PageAttention:
+    def __init__(self, device: Device, budget: int | None) -> None: ...
+    def score(self, q: object, rows: int, keys: list[KvPage], /) -> _Floats: ...
+    def mix(self, weights: object, rows: int, values: list[KvPage], /) -> _Floats: ...
+    def attend(
+        self, q: object, rows: int, keys: list[KvPage], values: list[KvPage], /
+    ) -> _Floats: ...
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, /) -> None: ...
+    size: int
+    start_token: int | None
+    end_tokens: list[int]
+    def encode(self, text: str, start: bool, control: bool, /) -> list[int]: ...
+    def encode_chat(
+        self, messages: list[tuple[str, str]], opens: bool, thinks: bool | None
+    ) -> list[int]: ...
+    def decode(self, tokens: list[int], /) -> bytes: ...
+
+class LanguageModel:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: Device,
+        context: int,
+        sequences: int,
+        batch_tokens: int,
+        kv: KvOptions,
+        /,
+    ) -> None: ...
+    context: int
+    vocabulary: int
+    weight_bytes: int
+    def logits(self, sequence: Sequence, tokens: list[int], /) -> _Floats: ...
+    def step(self, batch: list[tuple[Sequence, list[int]]], /) -> _Floats: ...
+
+class Sequence:
+    def __init__(self, model: LanguageModel, prefix: Sequence | None) -> None: ...
+    def tokens(self) -> list[int]: ...
+    def truncate(self, length: int, /) -> None: ...
+
+class Answer:
+    def __init__(
+        self,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        max_tokens: int | None,
+        continues: bool,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        seed: int,
+    ) -> None: ...
+    def step(self) -> str | None: ...
+    def result(self) -> tuple[str, list[int], str, int, int, float, float]: ...
+
+class ImagePipeline:
+    def __init__(
+        self,
+        transformer: Checkpoint,
+        vae: Checkpoint,
+        text_encoder: Checkpoint | None,
+        device: Device,
+        type: str,
+        rotate: bool,
+        group: int,
+        text_type: str,
+        text_layers: list[int],
+        text_tokens: int,
+        text_cache: _Path | None,
+    ) -> None: ...
+    context_width: int
+    def noise_shape(self, width: int, height: int, /) -> tuple[int, int, int]: ...
+    def generate(
+        self,
+        prompt: str,
+        context: object,
+        width: int,
+        height: int,
+        steps: int,
+        seed: int,
+        guidance: float,
+        noise: object,
+        progress: Callable[[int, int], object] | None,
+    ) -> _Bytes: ...
+
+def write_png(
+    path: _Path, picture: object, width: int, height: int, texts: list[tuple[str, str]], /
+) -> None: ...

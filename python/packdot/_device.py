@@ -1,0 +1,76 @@
+"""Back ends and their devices."""
+
+import functools
+import sys
+from typing import NamedTuple, Protocol, TypeAlias
+
+from packdot import _core
+
+
+class DeviceInfo(NamedTuple):
+    """A line of `packdot devices`. The description of an unavailable one says why."""
+
+    name: str
+    description: str
+    available: bool
+
+
+def devices() -> list[DeviceInfo]:
+    """Every back end of this build, with each of its devices and SIMD targets."""
+    return [DeviceInfo(*info) for info in _core.list_devices()]
+
+
+class Device:
+    """A back end and one of its devices. Threads that share it take turns.
+
+    Wherever a device is wanted, its name will do. Make one to choose the number of CPU threads, or
+    to let two Python threads run at once.
+
+    Args:
+        name: "auto" for the fastest, "cpu", "cuda", or a name from `devices()`.
+        threads: For CPU kernels and for repacking. 0 is every core.
+    """
+
+    def __init__(self, name: str = "auto", *, threads: int = 0) -> None:
+        self._core = _core.Device(name, threads)
+        self.name: str = self._core.name
+        """As in "cpu:avx2" or "cuda:0"."""
+        on_gpu = self.name.startswith("cuda")
+        self.place: str = ":".join(self.name.split(":")[:2]) if on_gpu else "cpu"
+        """Where its arrays lie, as PyTorch would say: "cpu" or "cuda:0"."""
+
+    def __repr__(self) -> str:
+        return f"<packdot.Device {self.name}: {self._core.description}>"
+
+
+class TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+DeviceLike: TypeAlias = Device | str | TorchDevice
+
+
+def name_of(device: str | TorchDevice) -> str:
+    """Spells out "cuda" as PyTorch's current device, if it has one."""
+    name = str(device).lower()
+    torch = sys.modules.get("torch")
+    if name == "cuda" and torch is not None and torch.cuda.is_initialized():
+        return f"cuda:{torch.cuda.current_device()}"
+    return name
+
+
+@functools.cache
+def _shared(name: str, threads: int) -> Device:
+    device = Device(name, threads=threads)
+    return device if device.name == name else _shared(device.name, threads)
+
+
+def shared_device(device: DeviceLike, threads: int = 0) -> Device:
+    """The one Device that all callers get for a name."""
+    return device if isinstance(device, Device) else _shared(name_of(device), threads)
+
+
+def own_device(device: DeviceLike) -> Device:
+    """A new Device for a name, so that a model's long calls keep nobody else waiting."""
+    return device if isinstance(device, Device) else Device(name_of(device))

@@ -1,0 +1,200 @@
+"""Llama and Qwen language models."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+import numpy.typing as npt
+
+from packdot import _core
+from packdot._cache import KvOptions, core_options
+from packdot._checkpoint import Checkpoint, Source
+from packdot._device import DeviceLike, own_device
+from packdot._seed import checked_seed
+from packdot._tokenizer import Message, Tokenizer, token_list
+
+Prompt: TypeAlias = str | Iterable[Message] | Iterable[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """An answer. Its `tokens` leave out the end token.
+
+    Attributes:
+        reason: "end token", "token limit" or "context full".
+        reused_tokens: Those of the prompt that were in the cache. `prefill_tokens` are the rest.
+    """
+
+    text: str
+    tokens: list[int]
+    reason: str
+    reused_tokens: int
+    prefill_tokens: int
+    prefill_seconds: float
+    decode_seconds: float
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Stream(Iterator[str]):
+    """An answer in pieces of text, each computed when it is asked for."""
+
+    def __init__(self, answer: _core.Answer) -> None:
+        self._answer = answer
+
+    def __next__(self) -> str:
+        while (text := self._answer.step()) is not None:
+            if text:
+                return text
+        raise StopIteration
+
+    def finish(self) -> Generation:
+        """Computes whatever is left, and returns the whole answer."""
+        for _ in self:
+            pass
+        return Generation(*self._answer.result())
+
+
+class Sequence:
+    """The cached tokens of one conversation, from `LanguageModel.new_sequence`."""
+
+    def __init__(self, core: _core.Sequence) -> None:
+        self._core = core
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of them."""
+        return self._core.tokens()
+
+    def truncate(self, length: int) -> None:
+        """Forgets every token from `length` on."""
+        self._core.truncate(length)
+
+
+class GenerateOptions(TypedDict, total=False):
+    raw: bool
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+    enable_thinking: bool | None
+    sequence: Sequence | None
+
+
+class LanguageModel:
+    """A Llama, Qwen2 or Qwen3 model on one device. Threads that share it take turns.
+
+    Args:
+        source: A GGUF file, a Hugging Face folder, OWNER/NAME[:TYPE] on the hub, or a Checkpoint.
+        type: Quantises the weights as they load: a format, or "q4_k_m".
+        kv: How the KV cache is kept: "f16", "compact", a page format, or KvOptions.
+        context: The most tokens in a sequence. The default is as trained, up to 8192.
+        sequences: The most alive at once. A call that names none uses the model's own, which then
+            counts too.
+        batch_tokens: The most tokens in one pass.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        type: str | None = None,
+        device: DeviceLike = "auto",
+        kv: KvOptions | str = "f16",
+        context: int | None = None,
+        sequences: int = 1,
+        batch_tokens: int = 512,
+    ) -> None:
+        options = core_options(kv)
+        self.device = own_device(device)
+        self._checkpoint = Checkpoint(source, type=type)
+        self._core = _core.LanguageModel(
+            self._checkpoint._core,
+            self.device._core,
+            context or 0,
+            sequences,
+            batch_tokens,
+            options,
+        )
+        self._own_turn = threading.RLock()
+        self.context: int = self._core.context
+        self.vocabulary: int = self._core.vocabulary
+        self.weight_bytes: int = self._core.weight_bytes
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The model's own. Only text needs one."""
+        return Tokenizer(self._checkpoint)
+
+    @functools.cached_property
+    def _own_sequence(self) -> Sequence:
+        return self.new_sequence()
+
+    def new_sequence(self, prefix: Sequence | None = None) -> Sequence:
+        """An empty sequence, or one that shares the pages of `prefix`."""
+        return Sequence(_core.Sequence(self._core, None if prefix is None else prefix._core))
+
+    def logits(self, tokens: Iterable[int]) -> npt.NDArray[np.float32]:
+        """[tokens, vocabulary]: the prediction after each token of a new text."""
+        numbers = token_list("tokens", tokens)
+        with self._own_turn:
+            return self._core.logits(self._own_sequence._core, numbers).reshape(-1, self.vocabulary)
+
+    def step(self, inputs: Mapping[Sequence, Iterable[int]]) -> npt.NDArray[np.float32]:
+        """Appends tokens to each sequence, in one batch. Returns [sequences, vocabulary] logits."""
+        batch = [(each._core, token_list("inputs", tokens)) for each, tokens in inputs.items()]
+        return self._core.step(batch).reshape(-1, self.vocabulary)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        max_tokens: int | None = None,
+        temperature: float = 0.7,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        seed: int | None = None,
+        enable_thinking: bool | None = None,
+        sequence: Sequence | None = None,
+    ) -> Stream:
+        """Answers a prompt piece by piece, with the defaults of `packdot run`.
+
+        Args:
+            prompt: A user's message, a list of messages with a "role" and a "content", or tokens.
+            raw: Continues a text as it is, without the chat template.
+            temperature: 0 always takes the likeliest token.
+            seed: Makes sampling repeatable. The default is random.
+            enable_thinking: For reasoning models. By default the template decides.
+            sequence: Keeps the conversation. Whatever it has in common with the start of the prompt
+                is not computed again. Another call on it ends this answer, with an Error, so give
+                each concurrent answer its own.
+        """
+        items: list[Any] = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        )
+        is_chat = bool(items) and isinstance(items[0], Mapping)
+        if raw and isinstance(prompt, str):
+            tokens = self.tokenizer.encode(prompt, start=True, control=True)
+        elif not is_chat:
+            tokens = token_list("prompt", items)
+        elif raw:
+            raise ValueError("raw skips the chat template, so the prompt cannot be messages")
+        else:
+            tokens = self.tokenizer.encode_chat(items, enable_thinking=enable_thinking)
+        sampling = (temperature, top_k, top_p, min_p, checked_seed(seed))
+        core = (sequence or self._own_sequence)._core
+        return Stream(_core.Answer(core, self.tokenizer._core, tokens, max_tokens, raw, *sampling))
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
+        """The whole answer at once. It takes the options of `stream`."""
+        with contextlib.nullcontext() if options.get("sequence") else self._own_turn:
+            return self.stream(prompt, **options).finish()

@@ -1,0 +1,86 @@
+"""The ops on packed weights."""
+
+from typing import Any, Literal, TypeAlias
+
+from packdot import _core
+from packdot._arrays import Array, ArrayT, any_shape, check_optional, output, run
+from packdot._device import Device
+from packdot._matrix import PackedMatrix, check_matrix
+
+Activations: TypeAlias = Literal["fastest", "floats", "int8_groups", "int8_rows"]
+
+
+def product_shape(
+    x: Array,
+    weights: tuple[int, int],
+    bias: Array | None,
+    norm: Array | None,
+    swiglu: bool,
+    residual: Array | None,
+    gate: Array | None,
+) -> tuple[int, ...]:
+    """Checks the shapes of the arguments of `linear`, and returns that of its result."""
+    rows, cols = weights
+    given = any_shape("x", x)
+    if not given or given[-1] != cols:
+        raise ValueError(f"x must have the shape [..., {cols}], not {list(given)}")
+    shape = (*given[:-1], rows // 2 if swiglu else rows)
+    check_optional("bias", bias, rows)
+    check_optional("norm", norm, cols)
+    check_optional("residual", residual, *shape)
+    check_optional("gate", gate, shape[-1])
+    return shape
+
+
+def _loaded(name: str, matrix: PackedMatrix) -> tuple[Device, _core.Resident]:
+    check_matrix(name, matrix)
+    return matrix._resident()
+
+
+def linear(
+    x: ArrayT,
+    w: PackedMatrix,
+    bias: Array | None = None,
+    *,
+    norm: Array | None = None,
+    eps: float = 1e-6,
+    swiglu: bool = False,
+    residual: Array | None = None,
+    gate: Array | None = None,
+    activations: Activations = "fastest",
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """residual + gate * swiglu(rms_norm(x) @ w.T + bias), where all but the product is optional.
+
+    Every array is float32, float16 or bfloat16, and lies on `w.device`. No gradient is recorded.
+
+    Args:
+        x: [..., inputs]. Its rows may have gaps between them, but not within.
+        w: [outputs, inputs].
+        bias: [outputs].
+        norm: [inputs], the weights of an RMS norm with `eps`.
+        swiglu: Gives silu(first half) * second half, which halves the outputs.
+        residual: Shaped like the result, and may be `out` itself.
+        gate: A factor for each column of the result.
+        activations: What q4_zp weights are multiplied with: "floats" is W4A16, and "int8_groups"
+            and "int8_rows" are W4A8.
+        out: Takes the result. By default that is new, with the type of `x`.
+    """
+    device, weights = _loaded("w", w)
+    y = output(out, x, product_shape(x, w.shape, bias, norm, swiglu, residual, gate))
+    fused = (bias, norm, eps, swiglu, residual, gate, activations)
+    run(_core.linear, "x", x, device, x, weights, y, *fused)
+    return y
+
+
+def embed(
+    ids: ArrayT, table: PackedMatrix, *, dtype: Any = "float32", out: ArrayT | None = None
+) -> ArrayT:
+    """The rows of a packed table, as [*ids.shape, columns].
+
+    `ids` is int32. One outside the table is an IndexError on a CPU, and gives zeros on a GPU.
+    """
+    device, weights = _loaded("table", table)
+    y = output(out, ids, (*any_shape("ids", ids), table.shape[1]), dtype)
+    run(_core.embed, "ids", ids, device, ids, weights, y)
+    return y

@@ -1,0 +1,76 @@
+"""Text to tokens and back."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from packdot import _core
+from packdot._checkpoint import Checkpoint, Source
+
+Message: TypeAlias = Mapping[str, str]
+
+
+def token_list(name: str, tokens: Iterable[int]) -> list[int]:
+    """Takes any integers, also those in an array."""
+    try:
+        numbers = [operator.index(token) for token in tokens]
+    except TypeError as error:
+        raise TypeError(f"{name} must be a sequence of integers: {error}") from None
+    if any(not 0 <= number < 2**31 for number in numbers):
+        raise ValueError(f"{name} has a token that is negative, or beyond any vocabulary")
+    return numbers
+
+
+def _pair(message: Message) -> tuple[str, str]:
+    if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
+        raise ValueError(f"each of messages must have just a role and a content, not {message!r}")
+    if not all(isinstance(text, str) for text in message.values()):
+        raise TypeError(f"a message's role and content must be str, not {message!r}")
+    return message["role"], message["content"]
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Threads may share it.
+
+    `source` is as for `Checkpoint`, but a folder needs no weights, and none are downloaded.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._core = _core.Tokenizer(
+            source._core
+            if isinstance(source, Checkpoint)
+            else _core.Checkpoint.open_metadata(source)
+        )
+        self.start_token: int | None = self._core.start_token
+        """The token that the model expects before every text, if any."""
+        self.end_tokens: list[int] = self._core.end_tokens
+        """The tokens with which it ends an answer."""
+
+    def __len__(self) -> int:
+        return self._core.size
+
+    def encode(self, text: str, *, start: bool = False, control: bool = False) -> list[int]:
+        """The tokens of a text.
+
+        Args:
+            start: Begins with the start token, if the model has one.
+            control: Turns spellings such as "<|im_end|>" into control tokens, not text.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"text must be str, not {type(text).__name__}")
+        return self._core.encode(text, start, control)
+
+    def encode_chat(
+        self,
+        messages: Iterable[Message],
+        *,
+        add_generation_prompt: bool = True,
+        enable_thinking: bool | None = None,
+    ) -> list[int]:
+        """The prompt for messages of a "role" and a "content", whose control tokens stay text."""
+        pairs = [_pair(message) for message in messages]
+        return self._core.encode_chat(pairs, add_generation_prompt, enable_thinking)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of tokens, with U+FFFD for bytes that form no character."""
+        return self._core.decode(token_list("tokens", tokens)).decode(errors="replace")

@@ -1,0 +1,153 @@
+"""The indexer's operators. The two that are named fp4_indexer follow MiniMax Sparse Attention."""
+
+from torch import Tensor
+
+import packdot
+from packdot._arrays import any_shape, shape_of
+from packdot.torch._register import operator
+
+# Between the storage of preordered scales and the view [32, 4, RM, 4, RG, L] of it.
+TO_VIEW = (3, 4, 1, 5, 2, 0)
+TO_STORAGE = (5, 2, 4, 0, 1, 3)
+
+
+@operator("index_quantize")
+def _index_quantize(
+    x: Tensor, fp4_format: str, scale_layout: str, tensor_scale: float
+) -> tuple[Tensor, Tensor]:
+    return packdot.index_quantize(
+        x, fp4_format=fp4_format, scale_layout=scale_layout, tensor_scale=tensor_scale
+    )
+
+
+def index_quantize(
+    x: Tensor, *, fp4_format: str = "nvfp4", scale_layout: str = "public", tensor_scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """`packdot.index_quantize` as an operator. The codes and the scales are uint8."""
+    return _index_quantize(x, fp4_format, scale_layout, tensor_scale)
+
+
+@operator("index_append", "k", "k_scale")
+def index_append(
+    x: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    slots: Tensor,
+    *,
+    fp4_format: str = "nvfp4",
+    scale_layout: str = "public",
+    tensor_scale: float = 1.0,
+) -> None:
+    """`packdot.index_append` as an operator."""
+    packdot.index_append(
+        x,
+        k,
+        k_scale,
+        slots,
+        fp4_format=fp4_format,
+        scale_layout=scale_layout,
+        tensor_scale=tensor_scale,
+    )
+
+
+@operator("reorder_scales")
+def _reorder_scales(scales: Tensor, fp4_format: str) -> Tensor:
+    return packdot.reorder_scales(scales, fp4_format=fp4_format)
+
+
+def fp4_indexer_reorder_scales_for_mma_cute(
+    q_scale: Tensor, k_scale: Tensor, *, fp4_format: str
+) -> tuple[Tensor, Tensor]:
+    """Copies public scales to the layout "preordered_mma", and keeps their type.
+
+    Each result is a view [32, 4, RM, 4, RG, L], whose `permute(5, 2, 4, 0, 1, 3)` is contiguous.
+    `fp4_indexer_block_scores` takes either.
+    """
+    shape_of("q_scale", q_scale, "tokens", "heads", "scales")
+    shape_of("k_scale", k_scale, "pages", "heads", 128, "scales")
+    return (
+        _reorder_scales(q_scale, fp4_format).permute(TO_VIEW),
+        _reorder_scales(k_scale, fp4_format).permute(TO_VIEW),
+    )
+
+
+def _storage_of(name: str, scales: Tensor) -> Tensor:
+    shape = any_shape(name, scales)
+    return scales.permute(TO_STORAGE) if len(shape) == 6 and shape[3] == 4 else scales
+
+
+@operator("block_scores")
+def _block_scores(
+    q: Tensor,
+    k: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    cu_page_offsets: Tensor,
+    kv_indices: Tensor,
+    qo_offset: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    fp4_format: str,
+    scale_layout: str,
+    causal: bool,
+) -> Tensor:
+    scales = _storage_of("q_scale", q_scale), _storage_of("k_scale", k_scale)
+    batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices)
+    return packdot.block_scores(
+        q,
+        k,
+        *scales,
+        *batch,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        fp4_format=fp4_format,
+        scale_layout=scale_layout,
+        causal=causal,
+        qo_offset=qo_offset,
+    )
+
+
+def fp4_indexer_block_scores(
+    q: Tensor,
+    k: Tensor,
+    q_scale: Tensor,
+    k_scale: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    cu_page_offsets: Tensor,
+    *,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    kv_indices: Tensor,
+    fp4_format: str,
+    causal: bool = False,
+    qo_offset: Tensor | None = None,
+    scale_layout: str = "preordered_mma",
+) -> Tensor:
+    """`packdot.block_scores` as an operator: float32 [heads, blocks of max_seqlen_k, tokens]."""
+    batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset)
+    settings = (max_seqlen_q, max_seqlen_k, fp4_format, scale_layout, causal)
+    return _block_scores(q, k, q_scale, k_scale, *batch, *settings)
+
+
+@operator("top_blocks")
+def _top_blocks(
+    scores: Tensor, topk: int, num_valid: Tensor | None, force_begin: int, force_end: int
+) -> Tensor:
+    return packdot.top_blocks(
+        scores, topk, num_valid=num_valid, force_begin=force_begin, force_end=force_end
+    )
+
+
+def top_blocks(
+    scores: Tensor,
+    topk: int,
+    *,
+    num_valid: Tensor | None = None,
+    force_begin: int = 0,
+    force_end: int = 0,
+) -> Tensor:
+    """`packdot.top_blocks` as an operator."""
+    return _top_blocks(scores, topk, num_valid, force_begin, force_end)

@@ -1,0 +1,126 @@
+"""The operators on packed weights."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+import packdot
+from packdot._linear import Activations, product_shape
+from packdot.torch._layout import matrix_in, parse
+from packdot.torch._weights import PackedWeights
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+@torch.library.custom_op("packdot::linear", mutates_args=())
+def _linear(
+    x: Tensor,
+    weights: Tensor,
+    layout: str,
+    bias: Tensor | None = None,
+    norm: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    eps: float = 1e-6,
+    swiglu: bool = False,
+    activations: str = "fastest",
+) -> Tensor:
+    return packdot.linear(
+        x.contiguous(),
+        matrix_in(weights, layout),
+        _dense(bias),
+        norm=_dense(norm),
+        eps=eps,
+        swiglu=swiglu,
+        residual=_dense(residual),
+        gate=_dense(gate),
+        activations=cast(Activations, activations),
+    )
+
+
+@_linear.register_fake
+def _trace_linear(
+    x: Tensor,
+    weights: Tensor,
+    layout: str,
+    bias: Tensor | None = None,
+    norm: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    eps: float = 1e-6,
+    swiglu: bool = False,
+    activations: str = "fastest",
+) -> Tensor:
+    kind, _ = parse(layout)
+    return x.new_empty(product_shape(x, (kind.rows, kind.cols), bias, norm, swiglu, residual, gate))
+
+
+@torch.library.custom_op("packdot::embed", mutates_args=())
+def _embed(ids: Tensor, weights: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+    if ids.dtype == torch.int64:
+        ids = ids.clamp(-1, 2**31 - 1).int()  # what is outside the table stays outside
+    return packdot.embed(ids.contiguous(), matrix_in(weights, layout), dtype=dtype)
+
+
+@_embed.register_fake
+def _trace_embed(ids: Tensor, weights: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+    return ids.new_empty((*ids.shape, parse(layout)[0].cols), dtype=dtype)
+
+
+def dequantize(weights: Tensor, layout: str, rows: int, dtype: torch.dtype) -> Tensor:
+    ids = torch.arange(rows, dtype=torch.int32, device=weights.device)
+    return torch.ops.packdot.embed(ids, weights, layout, dtype)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weights, ctx.layout, bias, norm, residual, gate, _, swiglu, _ = inputs
+    ctx.fused = swiglu or any(each is not None for each in (norm, residual, gate))
+    ctx.bias_type = bias.dtype if bias is not None and bias.requires_grad else None
+    ctx.save_for_backward(weights)
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.fused:
+        raise RuntimeError(
+            "packdot's linear has a gradient only without norm, swiglu, residual and gate"
+        )
+    rows = grad.shape[-1]
+    to_x = to_bias = None
+    if ctx.needs_input_grad[0]:
+        to_x = grad @ dequantize(
+            ctx.saved_tensors[0], ctx.layout, parse(ctx.layout)[0].rows, grad.dtype
+        )
+    if ctx.bias_type is not None:
+        to_bias = grad.reshape(-1, rows).sum(0, dtype=ctx.bias_type)
+    return to_x, None, None, to_bias, *[None] * 6
+
+
+_linear.register_autograd(_linear_backward, setup_context=_keep_for_backward)
+
+
+def linear(
+    x: Tensor,
+    w: PackedWeights,
+    bias: Tensor | None = None,
+    *,
+    norm: Tensor | None = None,
+    eps: float = 1e-6,
+    swiglu: bool = False,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    activations: Activations = "fastest",
+) -> Tensor:
+    """`packdot.linear` as an operator, which takes any strides.
+
+    Without norm, swiglu, residual and gate, gradients reach `x` and `bias`.
+    """
+    fused = (bias, norm, residual, gate, eps, swiglu, activations)
+    return torch.ops.packdot.linear.default(x, w.memory, w.layout, *fused)
+
+
+def embed(ids: Tensor, table: PackedWeights) -> Tensor:
+    """`packdot.embed` as an operator, which also takes int64. The result has `table.dtype`."""
+    return torch.ops.packdot.embed.default(ids, table.memory, table.layout, table.dtype)

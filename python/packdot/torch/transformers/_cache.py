@@ -1,0 +1,240 @@
+"""A transformers cache on compressed pages, and the attention function that reads it.
+
+transformers gives the cache a layer's new keys and values, and hands what it returns to the
+attention function. So the cache returns them unstored, and the attention function does both jobs.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from packdot import KvCache, KvOptions
+from packdot._arrays import device_of
+from packdot._cache import core_options
+
+IMPLEMENTATION = "packdot"
+USUAL_CONTEXT = 32768
+
+
+class _NewTokens(NamedTuple):
+    layer: "_Layer"
+    states: Tensor
+
+
+class _Padding:
+    """Which of a pass's tokens are real. The layers share it, since finding out waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._mask: Tensor | None = None
+        self.rows: Tensor | None = None
+        self.counts: list[int] = []
+        self.columns = 0  # up to the last that has padding
+
+    def read(self, mask: Tensor | None, tokens: int, lengths: list[int]) -> None:
+        if mask is None:
+            self._mask, self.rows, self.counts = None, None, [tokens] * len(lengths)
+        if mask is None or mask is self._mask:
+            return
+        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1:
+            raise ValueError("PackedCache takes only a two-dimensional attention_mask")
+        seen = mask[:, 0].expand(len(lengths), -1, -1)
+        real = seen[:, :, -tokens:].diagonal(dim1=1, dim2=2)
+        expected = torch.tensor(lengths, device=mask.device)[:, None] + real.cumsum(1)
+        if (real & (seen.sum(2) != expected)).any():
+            raise ValueError(
+                "PackedCache takes only a causal mask, with padding that never changes"
+            )
+        self._mask, self.counts = mask, real.sum(1).tolist()
+        self.rows = None
+        if min(self.counts) < tokens:
+            self.rows = real.flatten().nonzero()[:, 0]
+            self.columns = int((~real).nonzero()[:, 1].max()) + 1
+
+
+def _passes(counts: list[int], most: int) -> Iterator[tuple[slice, list[int]]]:
+    """Cuts the tokens of all sequences into runs, each with its count for every sequence."""
+    ends = list(itertools.accumulate(counts))
+    for first in range(0, ends[-1], most):
+        overlaps = (
+            min(end, first + most) - max(end - n, first)
+            for end, n in zip(ends, counts, strict=True)
+        )
+        yield slice(first, first + most), [max(overlap, 0) for overlap in overlaps]
+
+
+class _Layer(CacheLayerMixin):
+    """Each has a KvCache of its own, and so can take a long prompt in several passes.
+
+    With one for all layers, the whole prompt would have to stay f16 until the last had seen it.
+    """
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, kv: KvOptions, context: int, batch_tokens: int, padding: _Padding) -> None:
+        super().__init__()
+        self.kv, self.context, self.batch_tokens, self.padding = kv, context, batch_tokens, padding
+        self.reset()
+
+    def reset(self) -> None:
+        self.pages: KvCache | None = None
+        self.columns = 0  # as transformers counts, with the padding
+        self.padded_columns = 0  # up to the last that has padding
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """The pages wait for `attend`, since only the queries show how many heads there are."""
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[_NewTokens, _NewTokens]:
+        return _NewTokens(self, key_states), _NewTokens(self, value_states)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+    ) -> Tensor:
+        """Takes [batch, heads, tokens, size], and returns [batch, tokens, heads, size]."""
+        batch, heads, tokens, size = q.shape
+        if self.pages is None:
+            self.pages = KvCache(
+                layers=1,
+                heads=heads,
+                kv_heads=k.shape[1],
+                head_size=size,
+                context=self.context,
+                sequences=batch,
+                batch_tokens=self.batch_tokens,
+                kv=self.kv,
+                device=device_of("query", q),
+            )
+        lengths = self.pages.lengths
+        if batch != len(lengths):
+            raise ValueError(f"the cache holds {len(lengths)} sequences, not {batch}")
+        self.padding.read(mask, tokens, lengths)
+        rows, counts = self.padding.rows, self.padding.counts
+        if (longest := max(map(sum, zip(lengths, counts, strict=True)))) > self.context:
+            raise ValueError(
+                f"{longest} tokens do not fit in the cache's context of {self.context}"
+            )
+
+        flat = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+        q, k, v = (each.contiguous() if rows is None else each[rows] for each in flat)
+        y = torch.empty_like(q)
+        for run, counts_in_run in _passes(counts, self.batch_tokens):
+            self.pages.advance(counts_in_run)
+            self.pages.attend(0, q[run], k[run], v[run], scale=scale, out=y[run])
+        if rows is not None:
+            y = y.new_zeros(batch * tokens, heads, size).index_copy_(0, rows, y)
+            self.padded_columns = self.columns + self.padding.columns
+        self.columns += tokens
+        return y.view(batch, tokens, heads, size)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.columns + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.columns
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.pages is not None:
+            self.pages.reorder(beam_idx.tolist())
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Takes the negative of a count."""
+        if not self.padded_columns <= self.columns + tokens_to_remove <= self.columns:
+            raise ValueError(
+                f"PackedCache cannot crop by {tokens_to_remove}: only its last unpadded tokens go"
+            )
+        if self.pages is not None:
+            for sequence, length in enumerate(self.pages.lengths):
+                self.pages.truncate(sequence, length + tokens_to_remove)
+        self.columns += tokens_to_remove
+
+
+@torch.compiler.disable
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | _NewTokens,
+    value: Tensor | _NewTokens,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(key, _NewTokens):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    for name in ("dropout", "softcap", "s_aux", "sliding_window"):
+        if options.get(name) is not None and (name != "dropout" or options[name]):
+            raise ValueError(f"PackedCache does not support attention with {name}")
+    if query.requires_grad:
+        raise RuntimeError("PackedCache has no gradient: call the model under torch.no_grad()")
+    return key.layer.attend(
+        query, key.states, value.states, attention_mask, options.get("scaling")
+    ), None
+
+
+transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+
+
+class PackedCache(transformers.Cache):
+    """Keeps a model's keys and values on compressed pages, which attention reads as they are.
+
+    Pass it to `generate` as `past_key_values`. It serves padded batches, beam search and assisted
+    decoding, for models with plain causal attention in every layer.
+
+    Args:
+        model: Gets the attention function "packdot", which is SDPA for every other cache.
+        kv: "compact", "f16", a page format, or KvOptions.
+        context: The most tokens in a sequence. The default is as trained, up to 32768.
+        batch_tokens: A prompt is compressed this many tokens at a time.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        kv: KvOptions | str = "compact",
+        *,
+        context: int | None = None,
+        batch_tokens: int = 512,
+    ) -> None:
+        config = self._config = model.config.get_text_config(decoder=True)
+        options = KvOptions(kv) if isinstance(kv, str) else kv
+        core_options(options)  # refuses unknown names now
+        layers = range(config.num_hidden_layers)
+        if not set(options.exact_layers) <= set(layers):
+            raise ValueError(
+                f"exact_layers must be below {len(layers)}, not {options.exact_layers}"
+            )
+        if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+            raise ValueError(f"PackedCache does not support layers of {', '.join(sorted(others))}")
+        model.set_attn_implementation(IMPLEMENTATION)
+        if config._attn_implementation != IMPLEMENTATION:
+            raise ValueError(f"{type(model).__name__} cannot change its attention function")
+        context = context or min(config.max_position_embeddings, USUAL_CONTEXT)
+        padding = _Padding()
+        own = (
+            dataclasses.replace(options, exact_layers=(0,) if layer in options.exact_layers else ())
+            for layer in layers
+        )
+        super().__init__(layers=[_Layer(each, context, batch_tokens, padding) for each in own])
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        if (name := self._config._attn_implementation) != IMPLEMENTATION:
+            raise ValueError(f"PackedCache needs the attention function that it set, not {name}")
+        return super().update(*args, **kwargs)
+
+    @property
+    def nbytes(self) -> int:
+        """What the pages hold now."""
+        return sum(layer.pages.nbytes for layer in self.layers if layer.pages is not None)

@@ -1,0 +1,128 @@
+"""From a GGUF file to a transformers model."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from packdot import Checkpoint, Error, Tokenizer
+from packdot._checkpoint import Source
+from packdot.torch import PackedEmbedding, PackedLinear, PackedWeights
+
+LINEARS = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+NORMS = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+}
+
+
+def _special_tokens(checkpoint: Checkpoint) -> dict[str, Any]:
+    try:
+        tokenizer = Tokenizer(checkpoint)
+    except Error:  # the caller may have one of its own
+        return {"bos_token_id": None, "eos_token_id": None}
+    return {"bos_token_id": tokenizer.start_token, "eos_token_id": tokenizer.end_tokens or None}
+
+
+def _config(checkpoint: Checkpoint, decoder: dict[str, Any]) -> Any:
+    return transformers.AutoConfig.for_model(
+        decoder["architecture"],
+        num_hidden_layers=decoder["layers"],
+        hidden_size=decoder["width"],
+        intermediate_size=decoder["ffn_width"],
+        num_attention_heads=decoder["heads"],
+        num_key_value_heads=decoder["kv_heads"],
+        head_dim=decoder["head_size"],
+        vocab_size=decoder["vocabulary"],
+        max_position_embeddings=decoder["context"],
+        rms_norm_eps=decoder["norm_eps"],
+        rope_parameters={"rope_type": "default", "rope_theta": decoder["rope_base"]},
+        tie_word_embeddings="output.weight" not in checkpoint,
+        **_special_tokens(checkpoint),
+    )
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+
+    def vector(self, name: str) -> nn.Parameter:
+        values = torch.from_numpy(self.checkpoint[name].dequantize()[0])
+        return nn.Parameter(values.to(self.device, self.dtype), requires_grad=False)
+
+    def weights(self, name: str, order: list[int] | None = None) -> PackedWeights:
+        matrix = self.checkpoint[f"{name}.weight"]
+        matrix = matrix if order is None else matrix.gather_rows(order)
+        return PackedWeights(matrix, device=self.device, dtype=self.dtype)
+
+    def bias(self, name: str, order: list[int] | None = None) -> torch.Tensor | None:
+        if f"{name}.bias" not in self.checkpoint:
+            return None
+        bias = self.vector(f"{name}.bias")
+        return bias if order is None else bias[order]
+
+
+def _halves_order(heads: int, size: int) -> list[int]:
+    """GGUF's Llama keeps RoPE's pairs side by side, and transformers half a head apart."""
+    return torch.arange(heads * size).view(heads, size // 2, 2).mT.flatten().tolist()
+
+
+def load_model(
+    source: Source,
+    *,
+    type: str | None = None,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """A LlamaForCausalLM, Qwen2ForCausalLM or Qwen3ForCausalLM whose matrices all stay packed.
+
+    Args:
+        source: A GGUF file, or anything else that `packdot.Checkpoint` opens.
+        type: Quantises the weights as they load: a format, or "q4_k_m".
+        dtype: Of the activations. The default is float32 on a CPU and bfloat16 on a GPU.
+    """
+    checkpoint = Checkpoint(source, type=type)
+    decoder = checkpoint._core.decoder()
+    device = torch.device(device)
+    dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            _config(checkpoint, decoder), dtype=dtype
+        )
+
+    read = _Reader(checkpoint, device, dtype)
+    orders = {
+        name: _halves_order(decoder[heads], decoder["head_size"])
+        for name, heads in [("attn_q", "heads"), ("attn_k", "kv_heads")]
+        if decoder["rope_adjacent"]
+    }
+    for index, layer in enumerate(model.model.layers):
+        for stored, name in LINEARS.items():
+            part = f"blk.{index}.{stored}", orders.get(stored)
+            layer.set_submodule(name, PackedLinear(read.weights(*part), read.bias(*part)))
+        for stored, name in NORMS.items():
+            if (key := f"blk.{index}.{stored}.weight") in checkpoint:
+                layer.get_submodule(name).weight = read.vector(key)
+    table = read.weights("token_embd")
+    head = table if model.config.tie_word_embeddings else read.weights("output")
+    model.model.embed_tokens = PackedEmbedding(table)
+    model.model.norm.weight = read.vector("output_norm.weight")
+    model.lm_head = PackedLinear(head, read.bias("output"))
+
+    # A file has Llama 3's scaling only as a table, so every kind is taken that way.
+    rope = model.model.rotary_emb
+    frequencies = torch.tensor(decoder["rope_frequencies"], device=device)
+    rope.inv_freq, rope.original_inv_freq = frequencies, frequencies.clone()
+    rope.attention_scaling = decoder["rope_magnitude"]
+    return model.eval()

@@ -1,0 +1,29 @@
+import pytest
+from tiny_folder import write_folder
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request, need):
+    """A device of PyTorch's."""
+    if request.param == "cuda" and not need("torch").cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+    return request.param
+
+
+@pytest.fixture
+def gpu(need):
+    if not need("torch").cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder without a tokenizer."""
+    return write_folder(tmp_path_factory.mktemp("tiny_llama"))
+
+
+@pytest.fixture(scope="session")
+def real_gguf(packdot, real_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("real") / "model.gguf"
+    packdot("quantize", real_model, path, "--type", "q8_0")
+    return path

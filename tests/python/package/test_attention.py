@@ -1,0 +1,177 @@
+"""KV pages, the cache and the indexer's steps, on NumPy arrays."""
+
+import numpy as np
+import pytest
+from expected import causal, decode_fp4, e4m3, i32, normal, softmax_attention, tokens_of
+
+import packdot as pd
+
+
+def test_appended_pages_give_causal_attention():
+    keys, values = np.full((2, 4, 2, 16, 32), np.nan, np.float16)
+    q, k, v = normal(3, 4, 32), normal(21, 2, 32, seed=1), normal(21, 2, 32, seed=2)
+    pd.kv_append(k, v, keys, values, i32(*range(48, 64), *range(16, 21)))
+    lse = np.empty((3, 4), np.float32)
+    y = pd.attention(q, keys, values, i32([3, 1]), i32(0, 3), i32(21), scale=0.1, lse=lse)
+    expected, expected_lse = softmax_attention(q, k, v, causal(3, 21), 0.1)
+    np.testing.assert_allclose(y, expected, atol=2e-3)
+    np.testing.assert_allclose(lse, expected_lse, atol=2e-3)
+
+
+def test_compressed_pages_are_read_as_they_decode():
+    keys, values = normal(2, 2, 1, 64, 64, dtype=np.float16)
+    formats = {"keys": "affine4:g64:per-channel", "values": "turbo3"}
+    pools = [np.zeros((1, 1, pd.page_bytes(name, 64, 64)), np.uint8) for name in formats.values()]
+    packed = pd.PackedPages(*pools, *formats.values())
+    pd.kv_compress(keys, values, packed, i32(1), i32(0))
+    pages = [
+        pd.KvPage.from_bytes(pool.tobytes(), name, kind, (64, 64))
+        for pool, (kind, name) in zip(pools, formats.items(), strict=True)
+    ]
+    assert bytes(pages[0]) == bytes(
+        pd.KvPage.encode(keys[1, 0].astype(np.float32), formats["keys"], "keys")
+    )
+
+    q = normal(1, 2, 64)
+    y = pd.attention(
+        q, keys, values, i32([-1, 0]), i32(0, 1), i32(70), packed=packed, packed_table=i32([0, -1])
+    )
+    k, v = (
+        np.concatenate([page.decode(), pool[0, 0, :6]])[:, None]
+        for page, pool in zip(pages, (keys, values), strict=True)
+    )
+    np.testing.assert_allclose(y, softmax_attention(q, k, v, True)[0], atol=1e-3)
+
+
+def test_host_pages_of_mixed_formats_are_scored_and_mixed():
+    names = ["affine4", "lut4", "f16"]
+    keys = [pd.KvPage.encode(normal(20, 32, seed=i), name, "keys") for i, name in enumerate(names)]
+    values = [pd.KvPage.encode(normal(20, 32, seed=9), name, "values") for name in names]
+    k, v = (np.concatenate([page.decode() for page in pages]) for pages in (keys, values))
+    attention, q = pd.PageAttention("cpu"), normal(2, 32) / 4
+    scores = attention.score(q, keys)
+    np.testing.assert_allclose(scores, q @ k.T, atol=1e-4)
+    weights = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+    np.testing.assert_allclose(attention.mix(weights, values), weights @ v, atol=1e-4)
+    np.testing.assert_allclose(attention.attend(q, keys, values), weights @ v, atol=1e-4)
+    with pytest.raises(pd.Error, match="other kind"):
+        attention.score(q, values)
+
+
+def test_the_cache_keeps_its_own_tables():
+    kv = pd.KvOptions("affine2", window=64, exact_layers=(1,))
+    cache = pd.KvCache(layers=2, heads=2, kv_heads=1, head_size=32, sequences=2, kv=kv)
+    q, k, v = normal(301, 2, 32), normal(301, 1, 32, seed=1), normal(301, 1, 32, seed=2)
+    for rows, counts in [(slice(300), [0, 300]), (slice(300, 301), [1, 0])]:
+        cache.advance(counts)
+        coarse, exact = (cache.attend(layer, q[rows], k[rows], v[rows]) for layer in (0, 1))
+        cache.reorder([1, 1] if counts[1] else [0, 1])
+    assert cache.lengths == [301, 300]
+    expected, _ = softmax_attention(q[300:], k, v, True)
+    assert np.abs(exact - expected).max() < 1e-3 < np.abs(coarse - expected).max() < 0.2
+    cache.advance([1, 1])
+    with pytest.raises(ValueError, match=r"q must have the shape \[2, 2, 32\]"):
+        cache.attend(0, q[:3], k[:3], v[:3])
+    for sequence in (0, 1):
+        cache.truncate(sequence, 0)
+    assert cache.nbytes == 0
+
+
+class Sparse:
+    """Two sequences, of 300 and 130 keys, in shuffled pages."""
+
+    batch = (i32(0, 5, 7), i32(0, 300, 430), i32(0, 3, 5), i32(4, 0, 2, 1, 3))
+    parts = [(slice(0, 5), [4, 0, 2], 300), (slice(5, 7), [1, 3], 130)]
+
+    def __init__(self):
+        self.q, self.q_scale = pd.index_quantize(normal(7, 2, 128))
+        self.k, self.k_scale = (
+            np.zeros((5, 1, 128, 64), np.uint8),
+            np.zeros((5, 1, 128, 8), np.uint8),
+        )
+        self.index_keys = normal(640, 1, 128)
+        pd.index_append(self.index_keys, self.k, self.k_scale, i32(*range(640)))
+
+    def scores(self, **changes):
+        names = ("cu_seqlens_q", "cu_seqlens_k", "cu_page_offsets", "kv_indices")
+        arguments = {name: getattr(self, name) for name in ("q", "k", "q_scale", "k_scale")}
+        arguments |= dict(zip(names, self.batch, strict=True))
+        return pd.block_scores(**arguments | {"max_seqlen_k": 300, "causal": True} | changes)
+
+
+def test_the_three_steps_follow_their_formulas():
+    case, valid = Sparse(), np.zeros(7, np.int32)
+    scores = case.scores(num_valid=valid)
+    index_q, index_k = (
+        decode_fp4(case.q, e4m3(case.q_scale)),
+        decode_fp4(case.k, e4m3(case.k_scale)),
+    )
+    assert np.corrcoef(index_k.ravel(), case.index_keys.ravel())[0, 1] > 0.99
+    reordered = {name: pd.reorder_scales(getattr(case, name)) for name in ("q_scale", "k_scale")}
+    np.testing.assert_array_equal(case.scores(**reordered, scale_layout="preordered_mma"), scores)
+    blocks = pd.top_blocks(scores, 2, num_valid=valid, force_end=1)
+    q, (keys, values) = normal(7, 4, 64), normal(2, 5, 2, 128, 64, dtype=np.float16)
+    y = pd.sparse_attention(q, keys, values, blocks, *case.batch, causal=True)
+
+    for rows, pages, length in case.parts:
+        seen = causal(rows.stop - rows.start, length)
+        dots = np.where(seen, index_q[rows] @ tokens_of(index_k, pages, length)[:, 0].T, -np.inf)
+        best = np.stack([dots[..., at : at + 128].max(2) for at in range(0, length, 128)], -1)
+        np.testing.assert_allclose(
+            scores[:, : len(pages), rows], best.transpose(1, 2, 0), rtol=1e-5
+        )
+        assert (scores[:, len(pages) :, rows] == -np.inf).all()
+        np.testing.assert_array_equal(blocks[rows, :, 0], best[..., :-1].argmax(2))
+        assert (blocks[rows, :, 1] == len(pages) - 1).all()
+        listed = (np.arange(length) // 128 == blocks[rows, :, :, None]).any(2).repeat(2, 1)
+        k, v = (tokens_of(pool, pages, length) for pool in (keys, values))
+        np.testing.assert_allclose(
+            y[rows], softmax_attention(q[rows], k, v, seen & listed)[0], atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("coding", ["e4m3", "nvfp4"])
+def test_sparse_attention_reads_coded_pools_with_a_list_for_each_head(coding):
+    random = np.random.default_rng(0)
+    if coding == "e4m3":
+        pools, options = random.integers(0x40, size=(2, 4, 1, 64, 32), dtype=np.uint8), {}
+        decoded = e4m3(pools)
+    else:
+        pools = random.integers(256, size=(2, 4, 1, 64, 16), dtype=np.uint8)
+        scales = random.integers(0x20, 0x30, size=(2, 4, 1, 64, 2), dtype=np.uint8)
+        options, decoded = (
+            {"key_scales": scales[0], "value_scales": scales[1]},
+            decode_fp4(pools, e4m3(scales)),
+        )
+    q, batch = normal(1, 2, 32), (i32(0, 1), i32(0, 200), i32(0, 4), i32(0, 1, 2, 3))
+    y = pd.sparse_attention(q, *pools, i32([[1], [0]]), *batch, value_tensor_scale=2, **options)
+    k, v = (tokens_of(pool, range(4), 200) for pool in decoded)
+    listed = np.arange(200) // 128 == np.array([[1], [0]])
+    np.testing.assert_allclose(y, softmax_attention(q, k, 2 * v, listed)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"q": np.zeros((7, 2, 32), np.uint8)}, ValueError, "q must have the shape"),
+        ({"k": np.zeros((5, 1, 64, 64), np.uint8)}, ValueError, "k must have the shape"),
+        ({"k": np.zeros((5, 1, 128, 64), np.float32)}, TypeError, "k must be uint8"),
+        (
+            {"q_scale": np.zeros((7, 2, 16), np.uint8)[..., ::2]},
+            ValueError,
+            "q_scale must be contig",
+        ),
+        ({"fp4_format": "mxfp4"}, ValueError, r"q_scale must have the shape \[7, 2, 4\]"),
+        ({"fp4_format": "fp8"}, ValueError, "fp4_format must be"),
+        ({"scale_layout": "mma"}, ValueError, "scale_layout must be"),
+        ({"cu_seqlens_q": np.array([0, 5, 7])}, TypeError, "cu_seqlens_q must be int32, not int64"),
+        ({"cu_seqlens_k": i32(0, 300)}, ValueError, "cu_seqlens_k must have the shape"),
+        ({"cu_seqlens_k": i32(0, 300, 200)}, ValueError, "cu_seqlens_k decreases"),
+        ({"kv_indices": i32(4, 0, 2, 1, 5)}, ValueError, "page 5, outside the pool"),
+        ({"max_seqlen_k": 256}, ValueError, "300 keys, above the bound of 256"),
+        ({"qo_offset": i32(0, 0), "causal": False}, ValueError, "qo_offset needs causal"),
+    ],
+)
+def test_a_wrong_argument_is_named(change, kind, message):
+    with pytest.raises(kind, match=message):
+        Sparse().scores(**change)
