@@ -1,14 +1,16 @@
 # Short cuts over the CMake presets, which also install what is missing.
 #
-#   make          builds build/packdot
-#   make demo     gets a small chat model, quantises it and streams an answer
-#   make test     builds and runs every test
-#   make test-arm cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
-#   make lint     checks formatting, and runs clang-tidy, ruff and mypy
+#   make              builds build/packdot and build/libpackdot.so
+#   make demo         gets a small chat model, quantises it and streams an answer
+#   make wheel        builds a Python wheel with its libraries bundled, in dist/
+#   make test         builds and runs the tests
+#   make test-install installs every package elsewhere, and runs the examples against them
+#   make test-arm     cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
+#   make lint         checks formatting, and runs clang-tidy, ruff and mypy
 #   make clean
 #
 #   CUDA=1, CUDA=0   with or without the CUDA back end (default: with it where there is a GPU)
-#   ORACLES=1        also installs torch, transformers and diffusers (6 GB), for the tests against them
+#   ORACLES=1        also installs torch, transformers, diffusers and onnxruntime (6 GB), for their tests
 #   WERROR=1         treats warnings as errors
 
 VENV ?= .venv
@@ -16,19 +18,26 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
 preset := $(if $(filter 1,$(CUDA)),cuda,$(if $(filter 0,$(CUDA)),cpu,default))
-python_groups := test $(if $(filter 1,$(ORACLES)),oracles)
+python_groups := package test $(if $(filter 1,$(ORACLES)),oracles)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
-sources = $(shell find cli include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+sources = $(shell find cli examples include python src tests \
+  -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build configure demo test test-arm lint clean
+# pip's builds read these too.
+export PACKDOT_CUDA := $(if $(filter 1,$(CUDA)),ON,$(if $(filter 0,$(CUDA)),OFF,AUTO))
+export PACKDOT_WERROR := $(if $(filter 1,$(WERROR)),ON,OFF)
+configure := cmake --preset $(preset) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
+with_python := -DPACKDOT_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python"
+
+.PHONY: build configure demo wheel test test-install test-arm lint clean
 .NOTPARALLEL:
 
 build: configure
-	cmake --build --preset $(preset) --target packdot_cli
+	cmake --build --preset $(preset) --target packdot_cli packdot_shared
 
 configure:
 	@scripts/install-packages build
-	cmake --preset $(preset) -DPACKDOT_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF) --log-level=NOTICE
+	$(configure) -DPACKDOT_PYTHON=OFF
 
 demo: build $(demo_file)
 	build/packdot run $(demo_file) -p "$$PROMPT" -n 200 --temp 0
@@ -37,27 +46,38 @@ export PROMPT
 $(demo_file): | build
 	build/packdot quantize $(MODEL) $@ --type q4_k_m
 
+wheel:
+	scripts/build-wheel "$(VENV)"
+
 test: configure
-	cmake --build --preset $(preset)
-	ctest --preset default --no-tests=error --progress
-	@if scripts/install-python "$(VENV)" $(python_groups); then \
-	  "$(VENV)/bin/pytest"; \
+	@if scripts/install-packages python && scripts/install-python "$(VENV)" $(python_groups); then \
+	  $(configure) $(with_python); \
 	else \
-	  echo "Skipped the Python tests: their packages could not be installed." >&2; \
+	  echo "Skipping the Python tests: their packages could not be installed." >&2; \
 	  test "$$PACKDOT_REQUIRE_ALL" != 1; \
 	fi
+	cmake --build --preset $(preset)
+	ctest --preset default --no-tests=error --progress
+	@if grep -q '^PACKDOT_PYTHON:BOOL=ON' build/CMakeCache.txt; then "$(VENV)/bin/pytest"; fi
+
+test-install: build
+	@scripts/install-python "$(VENV)" test oracles
+	"$(VENV)/bin/pytest" tests/install
 
 test-arm:
-	scripts/test-arm -DPACKDOT_WERROR=$(if $(filter 1,$(WERROR)),ON,OFF)
+	scripts/test-arm -DPACKDOT_WERROR=$(PACKDOT_WERROR)
 
-lint: configure
-	@scripts/install-packages lint
-	@scripts/install-python "$(VENV)" lint
+lint:
+	@scripts/install-packages build python lint
+	@scripts/install-python "$(VENV)" package lint
+	$(configure) $(with_python)
 	@clang-format --dry-run --Werror $(sources)
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"
-	run-clang-tidy -quiet -p build -j "$$(nproc)" '\.cpp$$'
+	clang-tidy -quiet examples/*.c -- -Iinclude
+	clang-tidy -quiet examples/*.cpp -- -Iinclude -std=c++20
+	run-clang-tidy -quiet -p build -j "$$(nproc)" '^(?!.*/nanobind/).*\.cpp$$'
 
 clean:
-	rm -rf build build-arm build-sanitize .venv
+	rm -rf build build-arm build-sanitize build-wheel dist .venv

@@ -1,5 +1,7 @@
 """The operators on pools of KV pages. The functions of `packdot` describe their arguments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -97,7 +99,7 @@ def attention(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`packdot.attention` as an operator. With `return_lse`, it returns that too."""
-    pool: tuple[object, object, str, str] = packed or NO_PACKED_PAGES
+    pool: tuple[Any, Any, str, str] = packed or NO_PACKED_PAGES
     batch = (page_table, cu_seqlens_q, lengths)
     y, lse = _attention(
         q, keys, values, *batch, *pool, packed_table, exact_pages, scale, causal, return_lse

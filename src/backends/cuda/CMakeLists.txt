@@ -24,7 +24,8 @@ packdot_layer(hopper_kernels
           kernels/hopper/scores.cu kernels/hopper/step.cu ${hopper_units}
   USES packdot_ops CUDA::cudart_static)
 set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(packdot_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+# ccache takes the short spelling, -gencode, for a debug option that ties it to the build folder.
+target_compile_options(packdot_hopper_kernels PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${shards})
 
 shard_units(portable_units SchemeKernels shard.cuh)

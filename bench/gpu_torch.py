@@ -1,0 +1,160 @@
+#!/usr/bin/env python3
+"""Times PyTorch's calls of packdot, captured in CUDA graphs, beside `packdot bench`.
+
+It prints a Markdown table, and needs the Python package.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from compare import print_row
+from gpu import K, N, start_table, time_in_torch
+from gpu import packdot as bench
+from gpu_kv import run_reports
+
+import packdot
+import packdot.torch as ops
+
+TYPES = ["q4_k", "q1_0", "w8a8", "bf16"]
+ROWS = [1, 16, 256, 4096]
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+HEADS, KV_HEADS, SIZE, PAGE = 32, 8, 128, 64
+# A page format, sequences, their length, and the queries of each.
+ATTENTION = [
+    ("f16", 1, 8192, 1),
+    ("f16", 16, 8192, 1),
+    ("affine4", 16, 8192, 1),
+    ("f16", 1, 8192, 8192),
+]
+INDEX_HEADS, INDEX_KEY_HEADS, BLOCK = 64, 4, 128
+INDEXER = {"prefill_q8k_k8k": (1, 8192, 8192), "decode_uniform": (30, 67584, 8)}
+
+# A name, and the microseconds of the command and of the captured call.
+Timing = tuple[str, float, float]
+
+
+def totals(count: int, step: int) -> Any:
+    return torch.arange(count + 1, dtype=torch.int32, device="cuda") * step
+
+
+def time_linear(options: argparse.Namespace) -> Iterator[Timing]:
+    floats = torch.randn(N, K) * 0.02
+    for name in TYPES:
+        matrix = packdot.quantize(floats, name)
+        copies: list[ops.PackedWeights] = []
+        for m in ROWS:
+            (result,) = bench(options, "linear", "--type", name, "-m", m, "-n", N, "-k", K)
+            copies = copies or [
+                ops.PackedWeights(matrix, device="cuda") for _ in range(result["copies"])
+            ]
+            x = torch.randn(m, K, dtype=DTYPES[result["input"]], device="cuda")
+            captured = time_in_torch(partial(ops.linear, x), copies)
+            yield f"`linear`, {name.upper()}, M = {m:,}", result["microseconds"], captured
+
+
+def random_cache(kv: str, table: Any) -> dict[str, Any]:
+    shape = (2, table.numel(), KV_HEADS, PAGE, SIZE)
+    keys, values = torch.randn(shape, dtype=torch.float16, device="cuda")
+    if kv == "f16":
+        return {"keys": keys, "values": values, "page_table": table}
+    # A head's keys and values lie together, as they do in a KvCache.
+    pool = keys.new_empty(
+        (table.numel(), KV_HEADS, 2, packdot.page_bytes(kv, PAGE, SIZE)), dtype=torch.uint8
+    )
+    packed = packdot.PackedPages(pool[:, :, 0], pool[:, :, 1], kv, kv)
+    ops.kv_compress(keys, values, packed, table.flatten(), table.flatten())
+    exact = torch.full_like(table, -1)
+    exact[:, -1] = table[:, -1]
+    return {
+        "keys": keys,
+        "values": values,
+        "page_table": exact,
+        "packed": packed,
+        "packed_table": table,
+    }
+
+
+def time_attention(
+    options: argparse.Namespace, kv: str, batch: int, length: int, queries: int
+) -> Timing:
+    shape = ["--batch", batch, "--length", length, "--queries", queries]
+    (result,) = bench(options, "attention", "--kv", kv, *shape)
+    table = totals(batch * length // PAGE - 1, 1).view(batch, -1)
+    attend = partial(
+        ops.attention,
+        torch.randn(batch * queries, HEADS, SIZE, device="cuda"),
+        cu_seqlens_q=totals(batch, queries),
+        lengths=table.new_full((batch,), length),
+    )
+    caches = [random_cache(kv, table) for _ in range(result["copies"])]
+    captured = time_in_torch(lambda cache: attend(**cache), caches)
+    kind = "decode" if queries == 1 else "prefill"
+    return f"`attention`, {kv}, {kind} of {batch} × {length:,}", result["microseconds"], captured
+
+
+def time_indexer(options: argparse.Namespace, case: str) -> Timing:
+    (result,) = bench(options, "indexer", "--case", case)
+    batch, length, queries = INDEXER[case]
+    blocks = length // BLOCK
+    random = partial(torch.randint, dtype=torch.uint8, device="cuda")
+    shapes = [(batch * queries, INDEX_HEADS), (batch * blocks, INDEX_KEY_HEADS, BLOCK)]
+    codes = [random(256, (*shape, 64)) for shape in shapes]
+    public = [random(16, 89, (*shape, 8)).view(torch.float8_e4m3fn) for shape in shapes]
+    scales = ops.fp4_indexer_reorder_scales_for_mma_cute(*public, fp4_format="nvfp4")
+    operands = [*codes, *scales, *(totals(batch, step) for step in (queries, length, blocks))]
+    scores = partial(
+        ops.fp4_indexer_block_scores,
+        max_seqlen_q=queries,
+        max_seqlen_k=length,
+        kv_indices=totals(batch * blocks - 1, 1),
+        fp4_format="nvfp4",
+        causal=True,
+    )
+    captured = time_in_torch(lambda given: scores(*given), [operands])
+    return (
+        f"block scores, `{case}`",
+        result["microseconds"],
+        captured,
+    )
+
+
+def report_captured(options: argparse.Namespace) -> None:
+    start_table("Microseconds", "`packdot bench`", "Captured", "Ratio")
+    for timings in (
+        time_linear(options),
+        (time_attention(options, *case) for case in ATTENTION),
+        (time_indexer(options, case) for case in INDEXER),
+    ):
+        for name, command, captured in timings:
+            print_row([name, f"{command:,.1f}", f"{captured:,.1f}", f"{captured / command:.2f}"])
+
+
+def report_eager() -> None:
+    """What the host spends on a call whose kernel takes no time to speak of."""
+    calls = 5000
+    dense = torch.nn.Linear(256, 256, bias=False, dtype=torch.bfloat16, device="cuda")
+    packed = ops.PackedLinear.from_linear(dense, "q4_k")
+    plain = partial(packdot.linear, w=packed.packed.matrix())
+    x = torch.randn(1, 256, dtype=torch.bfloat16, device="cuda")
+    start_table("Not captured", "Microseconds")
+    for name, call in {"nn.Linear": dense, "PackedLinear": packed, "packdot.linear": plain}.items():
+        with torch.no_grad():
+            call(x)
+            start = time.perf_counter()
+            for _ in range(calls):
+                call(x)
+            torch.cuda.synchronize()
+        print_row([f"`{name}`", f"{1e6 * (time.perf_counter() - start) / calls:.0f}"])
+
+
+def report(options: argparse.Namespace) -> None:
+    report_captured(options)
+    report_eager()
+
+
+if __name__ == "__main__":
+    run_reports(argparse.ArgumentParser(description=__doc__), report)
