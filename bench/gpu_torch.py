@@ -5,10 +5,11 @@ It prints a Markdown table, and needs the Python package.
 """
 
 import argparse
+import statistics
 import time
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from compare import print_row
@@ -19,8 +20,8 @@ from gpu_kv import run_reports
 import packdot
 import packdot.torch as ops
 
-TYPES = ["q4_k", "q1_0", "w8a8", "bf16"]
-ROWS = [1, 16, 256, 4096]
+TYPES = ["q4_k", "q1_0", "w8a8"]
+ROWS = [1, 64, 4096]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 HEADS, KV_HEADS, SIZE, PAGE = 32, 8, 128, 64
 # A page format, sequences, their length, and the queries of each.
@@ -33,27 +34,37 @@ ATTENTION = [
 INDEX_HEADS, INDEX_KEY_HEADS, BLOCK = 64, 4, 128
 INDEXER = {"prefill_q8k_k8k": (1, 8192, 8192), "decode_uniform": (30, 67584, 8)}
 
-# A name, and the microseconds of the command and of the captured call.
-Timing = tuple[str, float, float]
+ROUNDS = 3
+
+# A call, and the operands that it rotates through.
+Prepared = tuple[Callable[[Any], object], list[Any]]
+
+
+class Case(NamedTuple):
+    name: str
+    words: list[object]
+    """Of `packdot bench`."""
+    prepare: Callable[[dict[str, Any]], Prepared]
+    """Takes its result."""
 
 
 def totals(count: int, step: int) -> Any:
     return torch.arange(count + 1, dtype=torch.int32, device="cuda") * step
 
 
-def time_linear(options: argparse.Namespace) -> Iterator[Timing]:
-    floats = torch.randn(N, K) * 0.02
-    for name in TYPES:
-        matrix = packdot.quantize(floats, name)
-        copies: list[ops.PackedWeights] = []
-        for m in ROWS:
-            (result,) = bench(options, "linear", "--type", name, "-m", m, "-n", N, "-k", K)
-            copies = copies or [
-                ops.PackedWeights(matrix, device="cuda") for _ in range(result["copies"])
-            ]
-            x = torch.randn(m, K, dtype=DTYPES[result["input"]], device="cuda")
-            captured = time_in_torch(partial(ops.linear, x), copies)
-            yield f"`linear`, {name.upper()}, M = {m:,}", result["microseconds"], captured
+@lru_cache(maxsize=1)
+def weight_copies(name: str, count: int) -> list[Any]:
+    matrix = packdot.quantize(torch.randn(N, K) * 0.02, name)
+    return [ops.PackedWeights(matrix, device="cuda") for _ in range(count)]
+
+
+def linear_case(name: str, m: int) -> Case:
+    def prepare(result: dict[str, Any]) -> Prepared:
+        x = torch.randn(m, K, dtype=DTYPES[result["input"]], device="cuda")
+        return partial(ops.linear, x), weight_copies(name, result["copies"])
+
+    words = ["linear", "--type", name, "-m", m, "-n", N, "-k", K]
+    return Case(f"`linear`, {name.upper()}, M = {m:,}", words, prepare)
 
 
 def random_cache(kv: str, table: Any) -> dict[str, Any]:
@@ -78,59 +89,58 @@ def random_cache(kv: str, table: Any) -> dict[str, Any]:
     }
 
 
-def time_attention(
-    options: argparse.Namespace, kv: str, batch: int, length: int, queries: int
-) -> Timing:
-    shape = ["--batch", batch, "--length", length, "--queries", queries]
-    (result,) = bench(options, "attention", "--kv", kv, *shape)
-    table = totals(batch * length // PAGE - 1, 1).view(batch, -1)
-    attend = partial(
-        ops.attention,
-        torch.randn(batch * queries, HEADS, SIZE, device="cuda"),
-        cu_seqlens_q=totals(batch, queries),
-        lengths=table.new_full((batch,), length),
-    )
-    caches = [random_cache(kv, table) for _ in range(result["copies"])]
-    captured = time_in_torch(lambda cache: attend(**cache), caches)
+def attention_case(kv: str, batch: int, length: int, queries: int) -> Case:
+    def prepare(result: dict[str, Any]) -> Prepared:
+        table = totals(batch * length // PAGE - 1, 1).view(batch, -1)
+        attend = partial(
+            ops.attention,
+            torch.randn(batch * queries, HEADS, SIZE, device="cuda"),
+            cu_seqlens_q=totals(batch, queries),
+            lengths=table.new_full((batch,), length),
+        )
+        caches = [random_cache(kv, table) for _ in range(result["copies"])]
+        return lambda cache: attend(**cache), caches
+
+    words = ["attention", "--kv", kv, "--batch", batch, "--length", length, "--queries", queries]
     kind = "decode" if queries == 1 else "prefill"
-    return f"`attention`, {kv}, {kind} of {batch} × {length:,}", result["microseconds"], captured
+    return Case(f"`attention`, {kv}, {kind} of {batch} × {length:,}", words, prepare)
 
 
-def time_indexer(options: argparse.Namespace, case: str) -> Timing:
-    (result,) = bench(options, "indexer", "--case", case)
-    batch, length, queries = INDEXER[case]
-    blocks = length // BLOCK
-    random = partial(torch.randint, dtype=torch.uint8, device="cuda")
-    shapes = [(batch * queries, INDEX_HEADS), (batch * blocks, INDEX_KEY_HEADS, BLOCK)]
-    codes = [random(256, (*shape, 64)) for shape in shapes]
-    public = [random(16, 89, (*shape, 8)).view(torch.float8_e4m3fn) for shape in shapes]
-    scales = ops.fp4_indexer_reorder_scales_for_mma_cute(*public, fp4_format="nvfp4")
-    operands = [*codes, *scales, *(totals(batch, step) for step in (queries, length, blocks))]
-    scores = partial(
-        ops.fp4_indexer_block_scores,
-        max_seqlen_q=queries,
-        max_seqlen_k=length,
-        kv_indices=totals(batch * blocks - 1, 1),
-        fp4_format="nvfp4",
-        causal=True,
-    )
-    captured = time_in_torch(lambda given: scores(*given), [operands])
-    return (
-        f"block scores, `{case}`",
-        result["microseconds"],
-        captured,
-    )
+def indexer_case(name: str, batch: int, length: int, queries: int) -> Case:
+    def prepare(_: dict[str, Any]) -> Prepared:
+        blocks = length // BLOCK
+        random = partial(torch.randint, dtype=torch.uint8, device="cuda")
+        shapes = [(batch * queries, INDEX_HEADS), (batch * blocks, INDEX_KEY_HEADS, BLOCK)]
+        codes = [random(256, (*shape, 64)) for shape in shapes]
+        public = [random(16, 89, (*shape, 8)).view(torch.float8_e4m3fn) for shape in shapes]
+        scales = ops.fp4_indexer_reorder_scales_for_mma_cute(*public, fp4_format="nvfp4")
+        operands = [*codes, *scales, *(totals(batch, step) for step in (queries, length, blocks))]
+        scores = partial(
+            ops.fp4_indexer_block_scores,
+            max_seqlen_q=queries,
+            max_seqlen_k=length,
+            kv_indices=totals(batch * blocks - 1, 1),
+            fp4_format="nvfp4",
+            causal=True,
+        )
+        return lambda given: scores(*given), [operands]
+
+    return Case(f"block scores, `{name}`", ["indexer", "--case", name], prepare)
 
 
 def report_captured(options: argparse.Namespace) -> None:
+    cases = [linear_case(name, m) for name in TYPES for m in ROWS]
+    cases += [attention_case(*each) for each in ATTENTION]
+    cases += [indexer_case(name, *sizes) for name, sizes in INDEXER.items()]
     start_table("Microseconds", "`packdot bench`", "Captured", "Ratio")
-    for timings in (
-        time_linear(options),
-        (time_attention(options, *case) for case in ATTENTION),
-        (time_indexer(options, case) for case in INDEXER),
-    ):
-        for name, command, captured in timings:
-            print_row([name, f"{command:,.1f}", f"{captured:,.1f}", f"{captured / command:.2f}"])
+    for case in cases:
+        # Under load the clock drifts, so the two take turns.
+        times = []
+        for _ in range(ROUNDS):
+            (result,) = bench(options, *case.words)
+            times.append((result["microseconds"], time_in_torch(*case.prepare(result))))
+        command, captured = map(statistics.median, zip(*times, strict=True))
+        print_row([case.name, f"{command:,.1f}", f"{captured:,.1f}", f"{captured / command:.2f}"])
 
 
 def report_eager() -> None:

@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "cli/command.h"
 #include "packdot/error.h"
+#include "threads.h"
 
 namespace packdot::python {
 namespace {
@@ -50,6 +51,7 @@ NB_MODULE(_core, module) {
   // PyTorch's registries hold on to objects until after the interpreter has ended.
   nb::set_leak_warnings(false);
   module.attr("version") = PACKDOT_VERSION;
+  Unattended::find_main_thread();
   bind_errors(module);
   bind_devices(module);
   bind_matrices(module);

@@ -13,15 +13,34 @@ using Clock = std::chrono::steady_clock;
 /// Taking the GIL from a busy thread costs up to 5 ms.
 constexpr auto kPollPeriod = std::chrono::milliseconds(100);
 
+unsigned long main_thread = 0;
+
+void poll_signals(Clock::time_point& next) {
+  if (Clock::now() < next || PyThread_get_thread_ident() != main_thread) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  next = Clock::now() + kPollPeriod;
+}
+
 }  // namespace
 
 Unattended::Unattended()
-    : scope_([next = Clock::now() + kPollPeriod]() mutable {
-        if (Clock::now() < next) return;
-        const nb::gil_scoped_acquire gil;
-        if (PyErr_CheckSignals() != 0) throw nb::python_error();
-        next = Clock::now() + kPollPeriod;
-      }) {}
+    : scope_([next = Clock::now() + kPollPeriod]() mutable { poll_signals(next); }),
+      state_(PyEval_SaveThread()) {}
+
+Unattended::~Unattended() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // An interpreter that is ending unwinds its daemon threads here, which would abort the process.
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+}
+
+void Unattended::find_main_thread() {
+  const nb::object thread = nb::module_::import_("threading").attr("main_thread")();
+  main_thread = nb::cast<unsigned long>(thread.attr("ident"));
+}
 
 void Turns::lock() {
   check(owner_ != std::this_thread::get_id(),

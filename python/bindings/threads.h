@@ -15,10 +15,16 @@ namespace packdot::python {
 class Unattended {
  public:
   Unattended();
+  Unattended(const Unattended&) = delete;
+  Unattended& operator=(const Unattended&) = delete;
+  ~Unattended();
+
+  /// Finds the one thread on which Python runs signal handlers.
+  static void find_main_thread();
 
  private:
-  nb::gil_scoped_release released_;
   InterruptScope scope_;
+  PyThreadState* state_;
 };
 
 /// Guards what one thread at a time may use. Take it only while Unattended: a thread that holds it

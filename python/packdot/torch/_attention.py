@@ -17,9 +17,13 @@ def _new_lse(q: Tensor, wanted: bool) -> Tensor:
 
 
 @operator("kv_append", "keys", "values")
+def _kv_append(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    packdot.kv_append(k, v, keys, values, slots)
+
+
 def kv_append(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     """`packdot.kv_append` as an operator."""
-    packdot.kv_append(k, v, keys, values, slots)
+    _kv_append(k, v, keys, values, slots)
 
 
 @operator("kv_compress", "packed_keys", "packed_values")

@@ -1,5 +1,6 @@
 """The indexer's operators. The two that are named fp4_indexer follow MiniMax Sparse Attention."""
 
+import torch
 from torch import Tensor
 
 import packdot
@@ -28,6 +29,26 @@ def index_quantize(
 
 
 @operator("index_append", "k", "k_scale")
+def _index_append(
+    x: Tensor,
+    k: Tensor,
+    k_scale: Tensor,
+    slots: Tensor,
+    fp4_format: str,
+    scale_layout: str,
+    tensor_scale: float,
+) -> None:
+    packdot.index_append(
+        x,
+        k,
+        k_scale,
+        slots,
+        fp4_format=fp4_format,
+        scale_layout=scale_layout,
+        tensor_scale=tensor_scale,
+    )
+
+
 def index_append(
     x: Tensor,
     k: Tensor,
@@ -39,15 +60,7 @@ def index_append(
     tensor_scale: float = 1.0,
 ) -> None:
     """`packdot.index_append` as an operator."""
-    packdot.index_append(
-        x,
-        k,
-        k_scale,
-        slots,
-        fp4_format=fp4_format,
-        scale_layout=scale_layout,
-        tensor_scale=tensor_scale,
-    )
+    _index_append(x, k, k_scale, slots, fp4_format, scale_layout, tensor_scale)
 
 
 @operator("reorder_scales")
@@ -92,10 +105,12 @@ def _block_scores(
     fp4_format: str,
     scale_layout: str,
     causal: bool,
-) -> Tensor:
+    return_num_valid: bool,
+) -> tuple[Tensor, Tensor]:
+    valid = q.new_empty(q.shape[:1] if return_num_valid else (0,), dtype=torch.int32)
     scales = _storage_of("q_scale", q_scale), _storage_of("k_scale", k_scale)
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices)
-    return packdot.block_scores(
+    scores = packdot.block_scores(
         q,
         k,
         *scales,
@@ -106,7 +121,9 @@ def _block_scores(
         scale_layout=scale_layout,
         causal=causal,
         qo_offset=qo_offset,
+        num_valid=valid if return_num_valid else None,
     )
+    return scores, valid
 
 
 def fp4_indexer_block_scores(
@@ -125,11 +142,18 @@ def fp4_indexer_block_scores(
     causal: bool = False,
     qo_offset: Tensor | None = None,
     scale_layout: str = "preordered_mma",
-) -> Tensor:
-    """`packdot.block_scores` as an operator: float32 [heads, blocks of max_seqlen_k, tokens]."""
+    return_num_valid: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`packdot.block_scores` as an operator: float32 [heads, blocks of max_seqlen_k, tokens].
+
+    With `return_num_valid`, which is packdot's own, it also returns that argument of `top_blocks`.
+    """
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset)
-    settings = (max_seqlen_q, max_seqlen_k, fp4_format, scale_layout, causal)
-    return _block_scores(q, k, q_scale, k_scale, *batch, *settings)
+    settings = (fp4_format, scale_layout, causal, return_num_valid)
+    scores, valid = _block_scores(
+        q, k, q_scale, k_scale, *batch, max_seqlen_q, max_seqlen_k, *settings
+    )
+    return (scores, valid) if return_num_valid else scores
 
 
 @operator("top_blocks")

@@ -55,7 +55,8 @@ void finish_work(int index) {
 
 DeviceScope::DeviceScope(int index) : index_(index) {
   check_cuda(cudaGetDevice(&previous_), "finding the current device");
-  if (previous_ != index) check_cuda(cudaSetDevice(index), "selecting the device");
+  // Even if it is the current one: a new thread has no context, which the driver's own calls need.
+  check_cuda(cudaSetDevice(index), "selecting the device");
 }
 
 DeviceScope::~DeviceScope() {

@@ -2,8 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +73,17 @@ def test_threads_that_share_a_matrix_get_the_same_bits():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda rows: pd.linear(rows, w), [*x] * 20))
     np.testing.assert_array_equal(results, [pd.linear(rows, w) for rows in x] * 20)
+
+
+def test_a_daemon_thread_in_a_call_lets_the_process_end():
+    program = """
+import threading, time, numpy, packdot
+x = numpy.ones((512, 512), "f")
+w = packdot.quantize(x, "q4_0")
+def work():
+    while True:
+        packdot.linear(x[:4], w)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.1)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(pd.__file__).parents[1], check=True)

@@ -82,7 +82,7 @@ class Step:
             scales, self.index[1], fp4_format="nvfp4"
         )
         batch = totals, totals, t["entries"]
-        scores = pt.fp4_indexer_block_scores(
+        scores, valid = pt.fp4_indexer_block_scores(
             codes,
             self.index[0],
             *scales,
@@ -92,8 +92,9 @@ class Step:
             kv_indices=t["pages"],
             fp4_format="nvfp4",
             causal=True,
+            return_num_valid=True,
         )
-        blocks = pt.top_blocks(scores, 3)
+        blocks = pt.top_blocks(scores, 3, num_valid=valid, force_end=1)
         sparse = pt.sparse_attention(
             q, self.keys, self.values, blocks, *batch, t["pages"], causal=True
         )
@@ -177,15 +178,17 @@ def test_a_captured_cache_serves_later_passes(gpu):
 def test_a_product_waits_for_the_current_stream(gpu, op):
     matrix = pd.quantize(randn(64, 256, place="cuda"), "q4_k")
     linear, w = (pt.linear, pt.PackedWeights(matrix)) if op == "operator" else (pd.linear, matrix)
+    values = randn(40, 256, place="cuda")
+    expected = linear(values, w)
     for stream in (torch.cuda.Stream(), torch.cuda.default_stream()):
-        x = torch.zeros(40, 256, device="cuda")
+        x = torch.zeros_like(values)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(100_000_000)
-            x += 1
+            x.copy_(values)
             y = linear(x, w)
             assert not stream.query()
-            assert_product(host(y), host(x), matrix.dequantize())
+            assert torch.equal(y, expected)
 
 
 def test_a_thread_that_never_used_cuda_can_multiply(gpu):
