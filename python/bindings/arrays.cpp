@@ -15,7 +15,7 @@ template <class... Args>
 }
 
 /// A torch.Tensor's own __dlpack__ is slow, looks at streams, and refuses one with a gradient.
-nb::object exported(nb::handle array) {
+nb::object exported(std::string_view name, nb::handle array) {
   static nb::handle tensor_type;
   static nb::handle to_dlpack;
   if (!to_dlpack) {
@@ -24,7 +24,15 @@ nb::object exported(nb::handle array) {
     tensor_type = nb::object(torch.attr("torch").attr("Tensor")).release();
     to_dlpack = nb::object(torch.attr("to_dlpack")).release();
   }
-  return nb::isinstance(array, tensor_type) ? to_dlpack(array) : nb::borrow(array);
+  if (!nb::isinstance(array, tensor_type)) return nb::borrow(array);
+  if (nb::cast<bool>(array.attr("is_neg")())) {
+    refuse(nb::value_error, "{} is negated only by a flag, which resolve_neg() applies", name);
+  }
+  try {
+    return to_dlpack(array);
+  } catch (const nb::python_error& error) {
+    refuse(nb::value_error, "{} cannot be shared: {}", name, nb::str(error.value()).c_str());
+  }
 }
 
 std::optional<DType> type_of(nb::dlpack::dtype type) {
@@ -90,15 +98,9 @@ bool flatten(const nb::ndarray<nb::ro>& array, int column_axes, Tensor& tensor) 
 template <class Access>
 Tensor Arrays::take(std::string_view name, nb::handle array, const Form& form) {
   if (array.is_none()) return {};
-  nb::object source;
-  try {
-    source = exported(array);
-  } catch (const nb::python_error& error) {
-    refuse(nb::value_error, "{} cannot be shared: {}", name, nb::str(error.value()).c_str());
-  }
   Access imported;
-  if (!nb::try_cast(source, imported, false)) {
-    if (Array readable; nb::try_cast(exported(array), readable, false)) {
+  if (!nb::try_cast(exported(name, array), imported, false)) {
+    if (Array readable; nb::try_cast(exported(name, array), readable, false)) {
       refuse(nb::value_error, "{} is read-only", name);
     }
     refuse(nb::type_error, "{} must be an array of {}, not {}", name, names_of(form.types),

@@ -33,9 +33,14 @@ class KvOptions:
     sparse: int = 0
 
 
+def kv_options(kv: KvOptions | str) -> KvOptions:
+    if not isinstance(kv, KvOptions | str):
+        raise TypeError(f"kv must be a preset's name or KvOptions, not {type(kv).__name__}")
+    return KvOptions(kv) if isinstance(kv, str) else kv
+
+
 def core_options(kv: KvOptions | str) -> _core.KvOptions:
-    options = KvOptions(kv) if isinstance(kv, str) else kv
-    return _core.KvOptions(**dataclasses.asdict(options))
+    return _core.KvOptions(**dataclasses.asdict(kv_options(kv)))
 
 
 class KvCache:

@@ -31,6 +31,8 @@ class Checkpoint(Mapping[str, PackedMatrix]):
     """
 
     def __init__(self, source: "Source", *, type: str | None = None, group: int = 32) -> None:
+        if not isinstance(source, Checkpoint | str | os.PathLike):
+            raise TypeError(f"source must be a path, a name or a Checkpoint, not {source!r}")
         if type is not None:
             _core.check_recipe(type)  # before a long download
         core = source._core if isinstance(source, Checkpoint) else _core.Checkpoint.open(source)

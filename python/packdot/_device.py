@@ -52,12 +52,12 @@ DeviceLike: TypeAlias = Device | str | TorchDevice
 
 
 def name_of(device: str | TorchDevice) -> str:
-    """Spells out "cuda" as PyTorch's current device, if it has one."""
+    """Takes PyTorch's names too, where "cuda" is its current device."""
     name = str(device).lower()
     torch = sys.modules.get("torch")
     if name == "cuda" and torch is not None and torch.cuda.is_initialized():
         return f"cuda:{torch.cuda.current_device()}"
-    return name
+    return "cpu" if name == "cpu:0" else name
 
 
 @functools.cache

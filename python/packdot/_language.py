@@ -178,6 +178,8 @@ class LanguageModel:
                 is not computed again. Another call on it ends this answer, with an Error, so give
                 each concurrent answer its own.
         """
+        if isinstance(prompt, bytes | bytearray):
+            raise TypeError("prompt must not be bytes: decode them")
         items: list[Any] = (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         )

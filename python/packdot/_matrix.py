@@ -157,6 +157,8 @@ def quantize(array: Array, format: str, *, group: int = 32, threads: int = 0) ->
         group: For q4_zp and q4_zp_t, the inputs that share a scale.
         threads: 0 is every core.
     """
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a name, not {type(format).__name__}")
     if 0 in shape_of("array", array, "outputs", "inputs"):
         raise ValueError(f"array is empty: its shape is {list(any_shape('array', array))}")
     matrix = PackedMatrix(_core.quantize(on_host(array), format, group, threads))

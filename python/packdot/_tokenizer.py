@@ -21,12 +21,20 @@ def token_list(name: str, tokens: Iterable[int]) -> list[int]:
     return numbers
 
 
+def _text(name: str, text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has a lone surrogate at {error.start}") from None
+    return text
+
+
 def _pair(message: Message) -> tuple[str, str]:
     if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
         raise ValueError(f"each of messages must have just a role and a content, not {message!r}")
-    if not all(isinstance(text, str) for text in message.values()):
-        raise TypeError(f"a message's role and content must be str, not {message!r}")
-    return message["role"], message["content"]
+    return _text("a role", message["role"]), _text("a message's content", message["content"])
 
 
 class Tokenizer:
@@ -56,9 +64,7 @@ class Tokenizer:
             start: Begins with the start token, if the model has one.
             control: Turns spellings such as "<|im_end|>" into control tokens, not text.
         """
-        if not isinstance(text, str):
-            raise TypeError(f"text must be str, not {type(text).__name__}")
-        return self._core.encode(text, start, control)
+        return self._core.encode(_text("text", text), start, control)
 
     def encode_chat(
         self,

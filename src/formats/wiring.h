@@ -43,9 +43,9 @@ void bits(Way<kPacks> /*way*/, uint8_t* stored, int from, Value* values, int cou
   }
 }
 
-/// Each byte's fields, moved to a byte each.
+/// Each byte's fields, moved to a byte each. g++ would export a variable template.
 template <int kWidth>
-inline constexpr auto kSpread = [] {
+[[gnu::visibility("hidden")]] inline constexpr auto kSpread = [] {
   std::array<uint64_t, 256> table{};
   for (uint64_t byte = 0; byte < table.size(); ++byte) {
     for (int i = 0; i < 8 / kWidth; ++i) {

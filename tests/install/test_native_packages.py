@@ -65,8 +65,13 @@ def test_just_what_the_headers_declare_is_exported(run, prefix):
     assert [each for each in parts if len(each) > 2] == []
 
 
-def test_fetch_content_builds_the_library_from_git(run, examples, git_url, tmp_path):
-    # Without optimisation or CUDA, which would take several times as long.
-    settings = ["-DCMAKE_BUILD_TYPE=None", "-DPACKDOT_CUDA=OFF"]
-    build_examples(run, examples, tmp_path, f"-DPACKDOT_GIT={git_url}", *settings)
-    assert "absent.gguf" in run(tmp_path / "answer", "absent.gguf", QUESTION, status=1)
+def test_fetch_content_builds_the_library_from_git(run, examples, git_url, gguf, tmp_path):
+    settings = [f"-DPACKDOT_GIT={git_url}", "-DCMAKE_BUILD_TYPE=Release", "-DPACKDOT_CUDA=OFF"]
+    settings += [f"-DPACKDOT_WERROR={os.environ.get('PACKDOT_WERROR', 'OFF')}"]
+    run("cmake", "-S", examples, "-B", tmp_path, *settings)
+    # In a build folder inside the fetched copy, ccache finds what the checkout has compiled.
+    fetched = tmp_path / "_deps/packdot-src"
+    build_examples(
+        run, examples, fetched / "build", *settings, f"-DFETCHCONTENT_SOURCE_DIR_PACKDOT={fetched}"
+    )
+    assert "Paris" in run(fetched / "build/answer", gguf, QUESTION)

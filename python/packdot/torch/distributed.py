@@ -118,6 +118,8 @@ class ShardedEmbedding(_Sharded):
         super().__init__(whole.packed, "rows", None, group)
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and ((input < 0) | (input >= self.bounds[-1])).any():
+            raise IndexError(f"input has an id outside the table of {self.bounds[-1]} rows")
         own = (input >= self.start) & (input < self.stop)
         y = embed((input - self.start) * own, self.packed) * own.unsqueeze(-1)
         dist.all_reduce(y, group=self.group)

@@ -92,6 +92,10 @@ def test_a_conversation_reuses_its_earlier_turns(model):
     assert second.reason == "token limit"
     with pytest.raises(ValueError, match="a role and a content"):
         model.generate([{"role": "user"}])
+    with pytest.raises(TypeError, match="prompt must not be bytes"):
+        model.generate(b"Hello")
+    with pytest.raises(ValueError, match="lone surrogate"):
+        model.generate("\ud800")
 
 
 def test_threads_that_share_a_model_get_their_own_answers(model):

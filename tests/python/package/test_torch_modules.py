@@ -166,6 +166,14 @@ def test_copies_and_pickles_hold_the_stored_form(place):
     assert torch.equal(loaded(x.cpu()), module.cpu()(x.cpu()))
 
 
+def test_an_exported_program_keeps_its_weights():
+    module, x = pt.quantize_module(network(), "q4_k"), torch.randn(3, 256)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (x,)), file)
+    file.seek(0)
+    assert torch.equal(torch.export.load(file).module()(x), module(x))
+
+
 def test_weights_that_are_absent_or_laid_out_for_another_device_are_refused():
     layer, x = pt.quantize_module(nn.Linear(64, 4), "q4_0"), torch.randn(1, 64)
     foreign = layer.packed.layout.replace("cpu:", "other:")

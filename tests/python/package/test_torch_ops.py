@@ -213,6 +213,8 @@ def test_tensors_go_in_and_out_of_the_plain_functions(place, dtype):
         pd.linear(randn(256, 3, place=place).T, w)
     with pytest.raises(TypeError, match="bias must be .* not torch.float64"):
         pd.linear(x, w, randn(24, place=place, dtype=torch.float64))
+    with pytest.raises(ValueError, match="x is negated only by a flag"):
+        pd.linear(torch._neg_view(x), w)
     with pytest.raises(ValueError, match="bias"):
         pd.linear(x, w, torch.empty(24, device="meta"))
 

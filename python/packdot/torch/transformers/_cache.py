@@ -18,7 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from packdot import KvCache, KvOptions
 from packdot._arrays import device_of
-from packdot._cache import core_options
+from packdot._cache import core_options, kv_options
 
 IMPLEMENTATION = "packdot"
 USUAL_CONTEXT = 32768
@@ -209,7 +209,7 @@ class PackedCache(transformers.Cache):
         batch_tokens: int = 512,
     ) -> None:
         config = self._config = model.config.get_text_config(decoder=True)
-        options = KvOptions(kv) if isinstance(kv, str) else kv
+        options = kv_options(kv)
         core_options(options)  # refuses unknown names now
         layers = range(config.num_hidden_layers)
         if not set(options.exact_layers) <= set(layers):
