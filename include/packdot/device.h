@@ -103,7 +103,7 @@ class PACKDOT_API Device {
   /// Reads the parts back, in their formats and with the very same weights. A dense part is never
   /// transposed, and absent zero points are spelled out.
   std::vector<PackedMatrix> unload(const Matrix& matrix) const;
-  /// Uses a copy of Matrix::memory() that the caller keeps alive, aligned to 64 bytes. `like` is
+  /// Uses a copy of Matrix::memory() that the caller keeps alive, aligned to 16 bytes. `like` is
   /// the one part that was loaded, without its arrays. The bytes suit only a device of the same
   /// name in the same release, so store what `unload` gives.
   Matrix adopt(const PackedMatrix& like, const Tensor& memory) const;

@@ -11,6 +11,7 @@ from packdot._arrays import Array, any_shape, bytes_of, on_host, shape_of, torch
 from packdot._device import Device, DeviceLike, shared_device
 
 ARRAY_NAMES = ("data", "scales", "zeros")
+PICKLE_VERSION = 1
 
 
 class MatrixType(NamedTuple):
@@ -117,7 +118,7 @@ class PackedMatrix:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as a file would store it, so it comes back on the CPU of any machine."""
-        return _unpickle, (tuple(self.type), self.arrays())
+        return _unpickle, (PICKLE_VERSION, tuple(self.type), self.arrays())
 
     def _packed(self) -> _core.Packed:
         held = self._held
@@ -132,8 +133,10 @@ class PackedMatrix:
         return held
 
 
-def _unpickle(type: tuple[Any, ...], arrays: Mapping[str, Array]) -> PackedMatrix:
+def _unpickle(version: int, type: tuple[Any, ...], arrays: Mapping[str, Array]) -> PackedMatrix:
     """Stored pickles name this function and give it these arguments."""
+    if version != PICKLE_VERSION:
+        raise ValueError(f"the pickle has version {version}, but packdot reads {PICKLE_VERSION}")
     return PackedMatrix.from_arrays(MatrixType(*type), arrays)
 
 

@@ -10,7 +10,7 @@
 namespace packdot {
 namespace {
 
-constexpr int kAdoptedAlignment = 64;
+constexpr int kAdoptedAlignment = 16;
 
 /// Gives F32 weights back the power of two that a back end moved to their row's scale.
 void restore_f32(UnpackedRow& row, const PackedMatrix& like) {

@@ -60,22 +60,25 @@ TEST_P(Matrices, AnAdoptedCopyMultipliesAlike) {
   }
   for (const PackedMatrix& matrix : matrices_of_every_kind(37)) {
     SCOPED_TRACE(format_info(matrix.format).name);
-    std::vector<float> values(matrix.cols);
-    std::iota(values.begin(), values.end(), -300.0F);
-    const Buffer x = to_device(device(), values);
-    const Buffer y = device().allocate(DType::F32, 1, matrix.rows);
-    const auto product = [&](const Matrix& weights) {
+    const auto product = [&](const Matrix& weights, int64_t rows) {
+      std::vector<float> values(rows * matrix.cols);
+      std::iota(values.begin(), values.end(), -300.0F);
+      const Buffer x = to_device(device(), values, rows);
+      const Buffer y = device().allocate(DType::F32, rows, matrix.rows);
       device().run(Linear{x, weights, y});
       return to_host(device(), y);
     };
     const Matrix loaded = device().load(matrix);
-    const Buffer copy = device().allocate(DType::U8, 1, loaded.memory().cols);
+    const Buffer memory = device().allocate(DType::U8, 1, 16 + loaded.memory().cols);
+    const Tensor copy = memory.tensor().slice_cols(16, loaded.memory().cols);
     device().copy(copy, loaded.memory());
     device().synchronize();
     const PackedMatrix like = without_arrays(matrix);
-    EXPECT_EQ(product(device().adopt(like, copy)), product(loaded));
-    EXPECT_TRUE(refuses([&] { device().adopt(like, copy.tensor().slice_cols(0, 64)); }, "not 64"));
-    EXPECT_TRUE(refuses([&] { device().adopt(like, copy.tensor().slice_cols(4, 64)); }, "aligned"));
+    for (const int64_t rows : {1, 70}) {
+      EXPECT_EQ(product(device().adopt(like, copy), rows), product(loaded, rows));
+    }
+    EXPECT_TRUE(refuses([&] { device().adopt(like, copy.slice_cols(0, 64)); }, "not 64"));
+    EXPECT_TRUE(refuses([&] { device().adopt(like, copy.slice_cols(4, 64)); }, "aligned"));
   }
 }
 

@@ -23,15 +23,7 @@ class GraphReplay final : public Replay {
   template <class Queue>
   GraphReplay(const Gpu& gpu, Queue queue) : gpu_(gpu) {
     const DeviceScope scope(gpu.index());
-    check_cuda(cudaStreamBeginCapture(gpu.stream(), cudaStreamCaptureModeThreadLocal),
-               "recording a graph");
-    try {
-      queue();
-    } catch (...) {
-      end_capture();
-      throw;
-    }
-    const Owned<cudaGraph_t> graph = end_capture();
+    const Owned<cudaGraph_t> graph = capture(queue);
     if (!graph) check_cuda(cudaGetLastError(), "recording a graph");
     cudaGraphExec_t executable = nullptr;
     check_cuda(cudaGraphInstantiate(&executable, graph.get(), 0), "preparing a graph");
@@ -44,6 +36,20 @@ class GraphReplay final : public Replay {
   }
 
  private:
+  template <class Queue>
+  Owned<cudaGraph_t> capture(Queue queue) {
+    const std::scoped_lock capturing(capture_mutex());
+    check_cuda(cudaStreamBeginCapture(gpu_.stream(), cudaStreamCaptureModeThreadLocal),
+               "recording a graph");
+    try {
+      queue();
+    } catch (...) {
+      end_capture();
+      throw;
+    }
+    return end_capture();
+  }
+
   Owned<cudaGraph_t> end_capture() {
     cudaGraph_t graph = nullptr;
     cudaStreamEndCapture(gpu_.stream(), &graph);

@@ -45,7 +45,13 @@ void check_cuda(cudaError_t status, std::string_view doing) {
   throw Error(message);
 }
 
+std::mutex& capture_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
 void finish_work(int index) {
+  const std::scoped_lock no_capture(capture_mutex());
   int previous = index;
   cudaGetDevice(&previous);
   cudaSetDevice(index);

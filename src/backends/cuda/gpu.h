@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -16,6 +17,9 @@ namespace packdot::cuda {
 
 /// Throws if a runtime call failed while `doing` something.
 void check_cuda(cudaError_t status, std::string_view doing);
+
+/// Held while a graph is captured. A wait for the whole device, on any thread, would spoil that.
+std::mutex& capture_mutex();
 
 /// Waits for every stream of a device, before memory that they may use is given up. Never throws.
 void finish_work(int index);

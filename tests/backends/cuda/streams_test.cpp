@@ -1,6 +1,8 @@
 // What a caller with its own streams, graphs and memory relies on.
 #include <cuda_runtime_api.h>
 
+#include <thread>
+
 #include "backends/cuda/cuda_test.h"
 #include "core/floats.h"
 #include "ops/linear_case.h"
@@ -167,6 +169,25 @@ TEST_F(OnCuda, APoolLargerThanTheDeviceGrowsUntilItIsRefused) {
   std::vector<std::byte> key(512);
   device().download(pool->exact(0).values.slice_rows(int64_t{pages.exact().back()} * 32 * 64, 1),
                     key);
+}
+
+TEST_F(OnCuda, OneThreadRecordsWhileAnotherFreesMemory) {
+  const PackedMatrix packed = random_matrix(Format::Q4_K, 256, 256, 1);
+  const Buffer x = device().allocate(DType::BF16, 300, 256);
+  const Buffer y = device().allocate(DType::BF16, 300, 256);
+  const std::vector<Op> ops(200, Linear{x, device().load(packed), y});
+  const std::jthread freeing([&](const std::stop_token& stop) {
+    const Device other = Device::open(device().info().name);
+    while (!stop.stop_requested()) {
+      other.load(packed);
+      other.allocate(DType::U8, 1, 1);
+      other.reserve(DType::U8, 1, 1);
+    }
+  });
+  for (int i = 0; i < 300; ++i) ASSERT_NO_THROW(device().record(ops).run());
+  // A thread's first call is then one to the driver, for a tensor map.
+  std::thread([&] { EXPECT_NO_THROW(device().run(ops[0])); }).join();
+  device().synchronize();
 }
 
 TEST_F(OnCuda, RefusalsLeaveTheDeviceUsable) {

@@ -20,6 +20,8 @@ def interrupt(call):
 
     One that waited for the call to end would be raised too, so each test shows that it did not end.
     """
+    # A shell has its background jobs ignore the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.15, os.kill, [os.getpid(), signal.SIGINT])
     timer.start()
     try:
@@ -27,6 +29,7 @@ def interrupt(call):
             call()
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_quantising_ends_before_its_last_row():

@@ -151,6 +151,14 @@ def test_arrays_are_checked_and_copied():
         pd.PackedMatrix.from_arrays(w.type, {"data": arrays["data"]})
 
 
+def test_pickles_of_version_1_stay_readable():
+    unpickle = pickle.loads(b"cpackdot._matrix\n_unpickle\n.")
+    stored = ("f16", 1, 2, 0, "f16", "u8", 2.0), {"data": np.float16([1, 3]).view(np.uint8)}
+    assert unpickle(1, *stored).dequantize().tolist() == [[2, 6]]
+    with pytest.raises(ValueError, match="version 2"):
+        unpickle(2, *stored)
+
+
 def test_gguf_tensors_are_found_by_name(need):
     gguf = need("gguf")
     path = VECTORS / "weights/formats.gguf"
