@@ -10,7 +10,7 @@
 #   make clean
 #
 #   CUDA=1, CUDA=0   with or without the CUDA back end (default: with it where there is a GPU)
-#   ORACLES=1        also installs torch, transformers, diffusers and onnxruntime (6 GB), for their tests
+#   ORACLES=1        also installs torch, transformers, diffusers and onnxruntime (6 GB)
 #   WERROR=1         treats warnings as errors
 
 VENV ?= .venv

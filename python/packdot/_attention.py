@@ -33,6 +33,8 @@ def page_bytes(format: str, tokens: int, head_size: int) -> int:
 def _pool(keys: Array, values: Array) -> tuple[Array, Array, int, int]:
     shape = shape_of("keys", keys, "pages", "kv_heads", "page_tokens", "head_size")
     shape_of("values", values, *shape)
+    if dtype_name(values) != dtype_name(keys):
+        raise TypeError(f"values must be {dtype_name(keys)} as keys is, not {dtype_name(values)}")
     return keys, values, shape[1], shape[2]
 
 
