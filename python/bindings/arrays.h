@@ -43,6 +43,8 @@ struct Form {
 };
 
 inline constexpr Form kIndices = {{DType::I32}};
+/// [tokens, heads, size].
+inline constexpr Form kHeads = {kFloats, 2};
 
 /// The array arguments of one call, which it keeps alive. A refusal is a TypeError or a ValueError
 /// that names the argument. None gives an absent tensor.

@@ -50,7 +50,6 @@ SharedCache new_cache(const std::shared_ptr<SharedDevice>& device, int layers, i
 
 void attend(SharedCache& self, const Queue& queue, int layer, nb::handle q, nb::handle k,
             nb::handle v, nb::handle y, float scale) {
-  constexpr Form kHeads = {kFloats, 2};
   Call call(queue);
   const KvLayerPass pass = {layer,
                             call.in("q", q, kHeads),

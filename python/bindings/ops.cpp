@@ -8,8 +8,6 @@ namespace {
 using Array = nb::handle;
 using enum DType;
 
-/// [tokens, heads, size].
-constexpr Form kHeads = {kFloats, 2};
 constexpr Form kBytePool = {{U8}, 1, true};
 
 Activations parse_activations(std::string_view name) {

@@ -90,9 +90,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows = grad.shape[-1]
     to_x = to_bias = None
     if ctx.needs_input_grad[0]:
-        to_x = grad @ dequantize(
-            ctx.saved_tensors[0], ctx.layout, parse(ctx.layout)[0].rows, grad.dtype
-        )
+        to_x = grad @ dequantize(ctx.saved_tensors[0], ctx.layout, rows, grad.dtype)
     if ctx.bias_type is not None:
         to_bias = grad.reshape(-1, rows).sum(0, dtype=ctx.bias_type)
     return to_x, None, None, to_bias, *[None] * 6
