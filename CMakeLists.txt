@@ -3,6 +3,7 @@ project(packdot VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "Neural networks on packed low-bit data")
 
 set(PACKDOT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where a GPU is")
+option(PACKDOT_WEBGPU "Build the WebGPU back end, which needs wgpu-native" OFF)
 option(PACKDOT_COMMAND "Build the command, which needs CLI11, the hub and PNG" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_HUB "Build packdot_hub, which needs libcurl and OpenSSL" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_PNG "Build packdot_png, which needs libpng" ${PROJECT_IS_TOP_LEVEL})
@@ -13,6 +14,7 @@ option(PACKDOT_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/WebGpu.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(src)

@@ -20,7 +20,7 @@ class Backend;
 class Replay;
 
 struct DeviceInfo {
-  /// What Device::open takes: "reference", "cpu", "cpu:avx2", "cuda:0".
+  /// What Device::open takes: "reference", "cpu", "cpu:avx2", "cuda:0", "webgpu:0".
   std::string name;
   /// The hardware, or why the device cannot be used.
   std::string description;
@@ -81,6 +81,8 @@ class PACKDOT_API Device {
   static Device open(std::string_view name = "auto", const DeviceOptions& options = {});
 
   DeviceInfo info() const;
+  /// Whether Tensor::memory names a buffer from `allocate`, as on WebGPU, and is no address.
+  bool uses_handles() const;
 
   /// Uninitialised and contiguous.
   Buffer allocate(DType type, int64_t rows, int64_t cols) const;

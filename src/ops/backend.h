@@ -69,6 +69,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual DeviceInfo info() const = 0;
+  /// As Device::uses_handles.
+  virtual bool uses_handles() const { return false; }
 
   /// The result is a Tensor::memory, and stays valid even if the back end is destroyed first.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;

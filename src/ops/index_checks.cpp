@@ -25,7 +25,7 @@ Operand scales_operand(const Operands& operands, std::string_view name, const Te
                        const IndexFormat& format, int64_t rows, int64_t heads) {
   const ScalesShape shape = scales_shape(format, rows, heads);
   const Operand operand = {name, &scales, shape.rows, shape.cols, DType::U8};
-  Operands(operands.call()).reads(operand);
+  operands.afresh().reads(operand);
   check_layout(operands, name, scales, format.layout == ScaleLayout::Public ? 4 : 16);
   return operand;
 }
@@ -35,7 +35,7 @@ std::array<Operand, 2> vectors(const Operands& operands, std::array<std::string_
                                const IndexVectors& all, const IndexFormat& format, int64_t rows) {
   check_format(operands, format);
   const Operand codes = {names[0], &all.codes, rows, kAny, DType::U8};
-  Operands(operands.call()).reads(codes);
+  operands.afresh().reads(codes);
   operands.whole_heads(codes.name, all.codes, kIndexBytes);
   check_layout(operands, codes.name, all.codes, 16);
   return {codes,
@@ -100,7 +100,7 @@ void check_operands(Operands& operands, const ReorderScales& op) {
   const bool to_public = op.format.layout == ScaleLayout::Public;
   const Tensor& plain = to_public ? op.y : op.x;
   const Operand any = {to_public ? "y" : "x", &plain, kAny, kAny, DType::U8};
-  Operands(operands.call()).reads(any);
+  operands.afresh().reads(any);
   const int scales = scales_per_vector(op.format.elements);
   operands.whole_heads(any.name, plain, scales);
   const auto side = [&](std::string_view name, const Tensor& tensor) {

@@ -26,7 +26,7 @@ constexpr int kMostBlockPages = 1 << 16;
 /// One overload for each op.
 class OpChecker : Operands {
  public:
-  OpChecker(std::string_view name, const Backend& backend) : Operands(name), backend_(backend) {}
+  OpChecker(std::string_view name, const Backend& backend) : Operands(name, backend.uses_handles()), backend_(backend) {}
 
   void operator()(const Linear& op) {
     matrix("weights", op.weights);
@@ -270,7 +270,7 @@ class OpChecker : Operands {
     require(op.query_starts.cols == op.q.rows + 1, "a step has {} rows for {} sequences", op.q.rows,
             op.query_starts.cols - 1);
     // Run as one, the three ops write while they still read.
-    Operands apart(call());
+    Operands apart = afresh();
     apart.reads({"step.append.k", &append.k});
     apart.reads({"step.append.v", &append.v});
     apart.indices("step.append.slots", append.slots, kAny);
@@ -314,7 +314,7 @@ class OpChecker : Operands {
     const kv::PageLayout layout = layout_of(run.shape);
     require(!run.pages.empty(), "there are no pages");
     for (const Tensor& page : run.pages) {
-      Operands pair(call());
+      Operands pair = afresh();
       pair.reads({"a page", &page, 1, layout.bytes, DType::U8});
       pair.writes({"y", &y});
       aligned("a page", page, 4);
@@ -345,7 +345,7 @@ class OpChecker : Operands {
     require(!is_coded(cache),
             "only attention without compressed pages takes a cache that is coded or scaled");
     pages(cache);
-    Operands(call()).reads(keys_of(cache));
+    afresh().reads(keys_of(cache));
   }
 
   /// Reads a cache of any coding.

@@ -87,6 +87,7 @@ void Operands::writes(const Operand& operand) {
   if (!*operand.tensor) return;
   const Footprint written(*operand.tensor);
   for (const Operand& other : earlier) {
+    if (handles_ && other.tensor->memory != operand.tensor->memory) continue;
     const bool replaces =
         other.tensor == operand.in_place && same_view(*other.tensor, *operand.tensor);
     require(replaces || !overlap(written, Footprint(*other.tensor)), "{} overlaps {}", operand.name,

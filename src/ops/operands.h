@@ -29,7 +29,11 @@ struct Operand {
 /// Checks the operands of one call, and starts every message with the call's name.
 class Operands {
  public:
-  explicit Operands(std::string_view call) : call_(call) {}
+  /// With `handles`, tensors can overlap only if their `memory` is the same.
+  Operands(std::string_view call, bool handles) : call_(call), handles_(handles) {}
+
+  /// For other operands of the same call.
+  Operands afresh() const { return {call_, handles_}; }
 
   template <class... Args>
   void require(bool condition, fmt::format_string<Args...> format, Args&&... args) const {
@@ -58,6 +62,7 @@ class Operands {
   void check_view(const Operand& operand) const;
 
   std::string_view call_;
+  bool handles_;
   std::array<Operand, 20> seen_;
   size_t count_ = 0;
 };

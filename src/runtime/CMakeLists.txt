@@ -7,5 +7,9 @@ packdot_layer(runtime
 
 if(PACKDOT_HAS_CUDA)
   target_link_libraries(packdot_runtime PUBLIC packdot_cuda)
-  set_property(SOURCE backends.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_WITH_CUDA)
+  set_property(SOURCE backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS PACKDOT_WITH_CUDA)
+endif()
+if(PACKDOT_WEBGPU)
+  target_link_libraries(packdot_runtime PUBLIC packdot_webgpu)
+  set_property(SOURCE backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS PACKDOT_WITH_WEBGPU)
 endif()

@@ -13,25 +13,40 @@
 #ifdef PACKDOT_WITH_CUDA
 #include "backends/cuda/backend.h"
 #endif
+#ifdef PACKDOT_WITH_WEBGPU
+#include "backends/webgpu/backend.h"
+#endif
 
 namespace packdot {
 namespace {
 
-#ifndef PACKDOT_WITH_CUDA
-constexpr const char* kNoCuda = "this build has no CUDA back end (build with -DPACKDOT_CUDA=ON)";
-
-const BackendFactory kCudaBackend = {
-    "cuda",
+/// Stands for a back end that was not built, and says how to get it.
+template <const char* kName, const char* kReason>
+constexpr BackendFactory kAbsent = {
+    kName,
     [] {
-      return std::vector<DeviceInfo>{{"cuda", kNoCuda, false}};
+      return std::vector<DeviceInfo>{{kName, kReason, false}};
     },
     [](std::string_view, const DeviceOptions&) -> std::shared_ptr<Backend> {
-      fail("cannot use cuda: {}", kNoCuda);
+      fail("cannot use {}: {}", kName, kReason);
     }};
+
+#ifndef PACKDOT_WITH_CUDA
+constexpr char kCuda[] = "cuda";
+constexpr char kNoCuda[] = "this build has no CUDA back end (build with -DPACKDOT_CUDA=ON)";
+const BackendFactory kCudaBackend = kAbsent<kCuda, kNoCuda>;
 #endif
 
-/// Fastest first.
-constexpr std::array kFactories = {&kCudaBackend, &kCpuBackend, &kReferenceBackend};
+#ifndef PACKDOT_WITH_WEBGPU
+constexpr char kWebGpu[] = "webgpu";
+constexpr char kNoWebGpu[] = "this build has no WebGPU back end (build with `make webgpu`)";
+const BackendFactory kWebGpuBackend = kAbsent<kWebGpu, kNoWebGpu>;
+#endif
+
+/// In the order in which "auto" tries them. WebGPU may be a small GPU or software, and takes no
+/// host arrays, so beside a CPU back end it has to be asked for.
+constexpr std::array kFactories = {&kCudaBackend, &kCpuBackend, &kWebGpuBackend,
+                                   &kReferenceBackend};
 
 }  // namespace
 

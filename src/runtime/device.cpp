@@ -114,6 +114,8 @@ Device Device::open(std::string_view name, const DeviceOptions& options) {
 
 DeviceInfo Device::info() const { return state_->backend->info(); }
 
+bool Device::uses_handles() const { return state_->backend->uses_handles(); }
+
 Buffer Device::allocate(DType type, int64_t rows, int64_t cols) const {
   return buffer_of(state_->backend->allocate(bytes_for("allocate", type, rows, cols)), type, rows,
                    cols);

@@ -71,7 +71,7 @@ struct KvCache::State {
     check(layer.layer >= 0 && layer.layer < shape.layers,
           "attend: there is no layer {}: the cache has 0 to {}", layer.layer, shape.layers - 1);
     const int64_t tokens = pass_tokens();
-    Operands operands("attend");
+    Operands operands("attend", device.uses_handles());
     operands.reads({"q", &layer.q, tokens, int64_t{shape.heads} * shape.head_size});
     operands.reads({"k", &layer.k, tokens, int64_t{shape.kv_heads} * shape.head_size});
     operands.reads({"v", &layer.v, tokens, layer.k.cols});

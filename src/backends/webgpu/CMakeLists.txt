@@ -1,0 +1,19 @@
+file(GLOB shaders CONFIGURE_DEPENDS shaders/*.wgsl)
+set(embed ${PROJECT_SOURCE_DIR}/cmake/EmbedShaders.cmake)
+add_custom_command(OUTPUT shader_files.cc
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/shaders -DOUTPUT=shader_files.cc
+    -P ${embed}
+  DEPENDS ${shaders} ${embed})
+
+packdot_layer(webgpu
+  SOURCES attention.cpp backend.cpp compress.cpp elementwise.cpp encoder.cpp gpu.cpp indexer.cpp
+          kernel.cpp linear.cpp pages.cpp picture.cpp plan.cpp preprocessor.cpp repack.cpp rope.cpp
+          shortlist.cpp shader_files.cc
+  USES packdot_ops)
+
+if(EMSCRIPTEN)
+  target_sources(packdot_webgpu PRIVATE browser.cpp)
+else()
+  target_sources(packdot_webgpu PRIVATE native.cpp)
+  target_link_libraries(packdot_webgpu PUBLIC packdot_wgpu_native)
+endif()

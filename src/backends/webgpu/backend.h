@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace packdot {
+
+extern const BackendFactory kWebGpuBackend;
+
+}  // namespace packdot

@@ -1,0 +1,108 @@
+// Turns ops into dispatches.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <vector>
+
+#include "backends/webgpu/kernel.h"
+#include "packdot/ops.h"
+
+namespace packdot::webgpu {
+
+/// Memory for what one dispatch hands to the next. The queue runs one op after another, so all the
+/// ops and programs of a back end share it. A caller's workspace would not do: what a dispatch
+/// writes has to be in another buffer than what it reads quickly.
+class Scratch {
+ public:
+  enum Slot : uint8_t { kFirst, kSecond, kGathered, kSlots };
+
+  /// Programs keep an older, smaller buffer for as long as they need it.
+  Tensor take(Gpu& gpu, Slot slot, DType type, int64_t rows, int64_t cols);
+
+ private:
+  std::array<std::shared_ptr<Memory>, kSlots> slots_;
+};
+
+struct Dispatch {
+  Kernel kernel;
+  std::vector<Binding> bindings;
+  uint32_t width;  ///< of the grid
+  uint32_t height;
+};
+
+/// Some of an op's rows. An absent tensor stays absent.
+struct Run {
+  int64_t first;
+  int64_t count;
+
+  Tensor rows(const Tensor& all) const { return all ? all.slice_rows(first, count) : all; }
+  Tensor cols(const Tensor& all) const { return all ? all.slice_cols(first, count) : all; }
+};
+
+class Encoder {
+ public:
+  /// About as many workgroups as a large GPU needs to be busy. WebGPU does not tell its size.
+  static constexpr int64_t kFullGrid = 128;
+
+  Encoder(Gpu& gpu, Scratch& scratch) : gpu_(gpu), scratch_(scratch) {}
+
+  const Limits& limits() const { return gpu_.limits(); }
+
+  Tensor scratch(Scratch::Slot slot, DType type, int64_t rows, int64_t cols) {
+    return scratch_.take(gpu_, slot, type, rows, cols);
+  }
+
+  /// How many rows of each of these fit a binding, along with `scratch_bytes` for each row.
+  int64_t rows_that_fit(std::initializer_list<Tensor> tensors, int64_t scratch_bytes = 0) const;
+  /// Cuts `rows` into the fewest runs that fit.
+  std::vector<Run> runs(int64_t rows, std::initializer_list<Tensor> tensors,
+                        int64_t scratch_bytes = 0) const;
+
+  void dispatch(Kernel kernel, int64_t groups);
+  /// With a thread for each of `count` items.
+  void dispatch_threads(Kernel kernel, int64_t count);
+  /// Between runs of bytes, with any alignment.
+  void copy(const Tensor& to, const Tensor& from, int64_t bytes);
+
+  std::vector<Dispatch> finish() && { return std::move(dispatches_); }
+
+ private:
+  std::vector<Binding> few_bindings(Kernel& kernel);
+
+  Gpu& gpu_;
+  Scratch& scratch_;
+  std::vector<Dispatch> dispatches_;
+};
+
+void encode(Encoder& encoder, const Linear& op);
+void encode(Encoder& encoder, const RmsNorm& op);
+void encode(Encoder& encoder, const SwiGlu& op);
+void encode(Encoder& encoder, const Embed& op);
+void encode(Encoder& encoder, const GatherRows& op);
+void encode(Encoder& encoder, const Argmax& op);
+void encode(Encoder& encoder, const QkNormRope& op);
+void encode(Encoder& encoder, const KvAppend& op);
+void encode(Encoder& encoder, const DecodeStep& op);
+void encode(Encoder& encoder, const Attention& op);
+void encode(Encoder& encoder, const KvCompress& op);
+void encode(Encoder& encoder, const PageRelevance& op);
+void encode(Encoder& encoder, const TopBlocks& op);
+void encode(Encoder& encoder, const ScorePages& op);
+void encode(Encoder& encoder, const MixPages& op);
+void encode(Encoder& encoder, const IndexQuantize& op);
+void encode(Encoder& encoder, const IndexAppend& op);
+void encode(Encoder& encoder, const ReorderScales& op);
+void encode(Encoder& encoder, const BlockScores& op);
+void encode(Encoder& encoder, const WeightedSum& op);
+void encode(Encoder& encoder, const GroupNormFactors& op);
+void encode(Encoder& encoder, const Convolution& op);
+void encode(Encoder& encoder, const WideAttention& op);
+
+/// The smallest power of two that is at least `count`, up to `most`.
+int team_for(int64_t count, int most);
+
+int64_t tuned(const char* name, int64_t value);
+
+}  // namespace packdot::webgpu

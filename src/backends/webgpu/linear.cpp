@@ -1,0 +1,151 @@
+#include "backends/webgpu/linear.h"
+
+#include <optional>
+
+#include "ops/op.h"
+
+namespace packdot::webgpu {
+namespace {
+
+/// Up to this many tokens, reading the weights takes longer than multiplying them.
+constexpr int64_t kMostMatvecTokens = 32;
+/// With more columns, the integer sum of a whole row could overflow.
+constexpr int64_t kMostIntegerCols = INT32_MAX / (127 * 128);
+
+/// How activations reach a product, which is the number of them that share an int8 scale.
+enum class Rounding : int8_t { None = 0, By16 = kActivationGroup, By32 = kChunk, ByRow = -1 };
+
+Rounding rounding_for(const Linear& op, const Layout& layout) {
+  if (scheme_of(layout.scheme).dense() || op.activations == Activations::Floats) {
+    return Rounding::None;
+  }
+  if (layout.scheme == SchemeId::W8A8 || op.activations == Activations::Int8Rows) {
+    return Rounding::ByRow;
+  }
+  return op.activations == Activations::Int8Groups ? Rounding::By16 : Rounding::By32;
+}
+
+/// Activations as products take them.
+struct Prepared {
+  Rounding rounding;
+  Tensor values;  ///< floats, or words of four int8
+  Tensor steps;   ///< for each 16 int8: their scale, and their sum times it
+};
+
+Prepared prepare(Encoder& encoder, const Linear& op, const Tensor& x, Rounding rounding) {
+  const bool floats = rounding == Rounding::None;
+  const bool measured = op.norm.weight || op.modulation.scale || rounding == Rounding::ByRow;
+  if (floats && !measured && op.rotation == 0) return {rounding, x};
+
+  constexpr int kThreads = 256;
+  const int64_t cols = round_up(x.cols, kChunk);
+  Prepared out = {rounding, encoder.scratch(Scratch::kFirst, floats ? DType::F32 : DType::I32,
+                                            x.rows, floats ? cols : cols / 4)};
+  if (!floats) out.steps = encoder.scratch(Scratch::kSecond, DType::F32, x.rows, cols / 8);
+  // Workgroups that share a row each measure all of it, which pays only while others are idle.
+  const int64_t parts =
+      measured && x.rows >= kMostMatvecTokens ? 1 : ceil_div(cols, int64_t{4} * kThreads);
+  encoder.dispatch(Kernel("prepare", kThreads)
+                       .reads("x", x)
+                       .reads("norm", op.norm.weight)
+                       .reads("shift", op.modulation.shift)
+                       .reads("scale", op.modulation.scale)
+                       .writes("values", out.values)
+                       .writes("steps", out.steps)
+                       .define("ROTATION", op.rotation > 1 ? op.rotation : 0)
+                       .define("ROUNDED", std::max(static_cast<int>(rounding), 0))
+                       .define("BY_ROW", rounding == Rounding::ByRow)
+                       .pass("eps", op.norm.weight ? op.norm.eps : op.modulation.eps)
+                       .pass("parts", parts),
+                   x.rows * parts);
+  return out;
+}
+
+void dispatch_matvec(Encoder& encoder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
+                     const Piece& piece) {
+  const int together = tokens == 1 ? 1 : 4;
+  const int team = team_for(shape.chunks, tuned("TEAM", 32));
+  const int depth = together == 1 && shape.chunks > team && !shape.scheme().dense() ? tuned("DEPTH", 2) : 1;
+  const int64_t token_tiles = ceil_div(tokens, together);
+  const int64_t groups = ceil_div(piece.quads * team, kernel.threads()) * token_tiles;
+  kernel.define("TOKENS", together).define("TEAM", team).define("DEPTH", depth);
+  encoder.dispatch(kernel.pass("token_tiles", token_tiles), groups);
+}
+
+void multiply(Encoder& encoder, const Linear& op, const Run& run, const MatrixSegment& segment,
+              const Prepared& x) {
+  const QuadWeights& weights = weights_of(segment);
+  const bool few = run.count <= kMostMatvecTokens;
+  const bool floats = x.rounding == Rounding::None;
+  const Run outputs = {segment.first_row, op.swiglu ? segment.rows / 2 : segment.rows};
+  const bool whole_rows =
+      segment.layout.scheme == SchemeId::W8A8 && op.x.cols <= kMostIntegerCols;
+  const bool halves = x.rounding == Rounding::By16 || segment.layout.group < kChunk;
+  for (const Piece& piece : weights.pieces) {
+    Kernel kernel = few ? Kernel("matvec", tuned("MTHREADS", 128))
+                        : Kernel(floats ? "matmul_floats" : "matmul_int8", kTileThreads);
+    weights.bind(kernel, piece);
+    kernel.reads("x", x.values)
+        .reads("steps", x.steps)
+        .reads("bias", Run{segment.first_row, segment.rows}.cols(op.bias))
+        .reads("gate", outputs.cols(op.gate))
+        .reads("residual", outputs.cols(run.rows(op.residual)))
+        .writes("y", outputs.cols(run.rows(op.y)))
+        .define("SWIGLU", op.swiglu)
+        .define("WHOLE_ROWS", whole_rows)
+        .define("SUMS", halves ? 2 : 1)
+        .define("SUM_VECTORS", halves ? 1 : 2);
+    if (few) {
+      dispatch_matvec(encoder, std::move(kernel), run.count, weights.shape, piece);
+    } else {
+      dispatch_tiles(encoder, std::move(kernel), run.count, piece);
+    }
+  }
+}
+
+}  // namespace
+
+void dispatch_tiles(Encoder& encoder, Kernel kernel, int64_t tokens, const Piece& piece) {
+  constexpr int kTileQuads = 32;
+  const int64_t quad_tiles = ceil_div(piece.quads, kTileQuads);
+  int tile_tokens = tuned("TILE", 128);
+  while (tile_tokens > 32 && (tile_tokens >= 2 * tokens ||
+                              quad_tiles * ceil_div(tokens, tile_tokens) < tuned("FULL", Encoder::kFullGrid))) {
+    tile_tokens /= 2;
+  }
+  const int quads = tuned("QUADS", 1);
+  const int64_t token_tiles = ceil_div(tokens, tile_tokens);
+  kernel.define("TILE_QUADS", kTileQuads)
+      .define("TILE_TOKENS", tile_tokens)
+      .define("QUADS", quads)
+      .define("TOKENS", tile_tokens * kTileQuads / quads / kTileThreads)
+      .define("FETCHES", ceil_div(4 * tile_tokens, kTileThreads))
+      .pass("token_tiles", token_tiles);
+  encoder.dispatch(std::move(kernel), quad_tiles * token_tiles);
+}
+
+void encode(Encoder& encoder, const Linear& op) {
+  const int64_t scratch = 4 * round_up(op.x.cols, kChunk);
+  for (const Run& run : encoder.runs(op.x.rows, {op.x, op.y, op.residual}, scratch)) {
+    std::optional<Prepared> x;
+    for (const MatrixSegment& segment : op.weights.data().segments) {
+      const Rounding rounding = rounding_for(op, segment.layout);
+      if (!x || x->rounding != rounding) x = prepare(encoder, op, run.rows(op.x), rounding);
+      multiply(encoder, op, run, segment, *x);
+    }
+  }
+}
+
+void encode(Encoder& encoder, const Embed& op) {
+  const QuadWeights& weights = weights_of(op.table.data().segments.front());
+  for (const Run& run : encoder.runs(op.y.rows, {op.y})) {
+    for (const Piece& piece : weights.pieces) {
+      Kernel kernel("embed", 64);
+      weights.bind(kernel, piece);
+      kernel.reads("ids", run.cols(op.ids)).writes("y", run.rows(op.y));
+      encoder.dispatch_threads(std::move(kernel), run.count * ceil_div(op.y.cols, 4));
+    }
+  }
+}
+
+}  // namespace packdot::webgpu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/webgpu/encoder.h"
+
+namespace packdot::webgpu {
+
+/// Holds the arguments of a plan's dispatches. Plans that are submitted once may take turns at it.
+struct ArgumentBuffer {
+  RawBuffer buffer;
+  int64_t bytes = 0;
+};
+
+/// Dispatches that are compiled and bound. It keeps their memory alive.
+class Plan {
+ public:
+  Plan(Gpu& gpu, const std::vector<Dispatch>& dispatches, ArgumentBuffer& arguments);
+
+  /// WebGPU lets commands be submitted only once.
+  Commands commands() const;
+
+ private:
+  struct Step {
+    WGPUComputePipeline pipeline;
+    Owned<WGPUBindGroup, wgpuBindGroupRelease> group;
+    uint32_t width;
+    uint32_t height;
+  };
+
+  Gpu& gpu_;
+  std::vector<std::shared_ptr<Memory>> memory_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace packdot::webgpu

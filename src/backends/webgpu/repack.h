@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backends/webgpu/kernel.h"
+#include "backends/webgpu/layout.h"
+#include "ops/backend.h"
+
+namespace packdot::webgpu {
+
+/// As many quads as fit a binding, in a buffer of their own.
+struct Piece {
+  std::shared_ptr<Memory> memory;
+  int64_t first_quad;
+  int64_t quads;
+};
+
+struct QuadWeights final : Weights {
+  explicit QuadWeights(const QuadLayout& layout) : shape(layout) {}
+
+  size_t nbytes() const override { return 4 * shape.words * shape.quads(); }
+
+  /// Gives a kernel what shaders/weights.wgsl needs to read a piece.
+  void bind(Kernel& kernel, const Piece& piece) const;
+
+  QuadLayout shape;
+  std::vector<Piece> pieces;
+};
+
+inline const QuadWeights& weights_of(const MatrixSegment& segment) {
+  return static_cast<const QuadWeights&>(*segment.weights);
+}
+
+std::unique_ptr<const Weights> load(Gpu& gpu, const RowSource& source, int threads);
+RowReader read(Gpu& gpu, const Weights& weights);
+
+}  // namespace packdot::webgpu

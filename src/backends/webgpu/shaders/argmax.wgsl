@@ -1,0 +1,30 @@
+#include "main.wgsl"
+
+const SPAN = 4u * THREADS;
+
+var<workgroup> best_rank: atomic<u32>;
+var<workgroup> inverse_col: atomic<u32>;
+
+fn run(row: u32) {
+  atomicStore(&best_rank, 0u);
+  atomicStore(&inverse_col, 0u);
+  workgroupBarrier();
+  var rank = 0u;
+  var best = 0u;
+  for (var start = 4u * thread; start < args.x.cols; start += 8u * SPAN) {
+    unroll i < 8 {
+      let col = start + i * SPAN;
+      let four = x_four(row, col);
+      unroll j < 4 {
+        let better = col + j < args.x.cols && rank_of(four[j]) > rank;
+        rank = select(rank, rank_of(four[j]), better);
+        best = select(best, col + j, better);
+      }
+    }
+  }
+  atomicMax(&best_rank, rank);
+  workgroupBarrier();
+  if rank == atomicLoad(&best_rank) { atomicMax(&inverse_col, ~best); }
+  workgroupBarrier();
+  if thread == 0u { y_set_bits(0u, row, ~atomicLoad(&inverse_col)); }
+}

@@ -1,0 +1,30 @@
+// What becomes of a quad's sums for one token.
+#include "weights.wgsl"
+
+fn store_two(token: u32, col: u32, end: u32, values: vec2f) {
+  var result = values;
+#if gate
+  result *= vec2f(gate_at(0u, col), gate_at(0u, col + 1u));
+#endif
+#if residual
+  result += vec2f(residual_at(token, col), residual_at(token, col + 1u));
+#endif
+  y_set_two(token, col, end, result);
+}
+
+fn finish(token: u32, quad: u32, sums: vec4f) {
+  if token >= args.y.rows || quad >= args.weights.rows { return; }
+  let first = 2u * (args.first_quad + quad);
+  let second = args.half_rows + first;
+  var t = sums * row_scales(quad);
+#if bias
+  t += vec4f(bias_at(0u, first), bias_at(0u, first + 1u), bias_at(0u, second),
+             bias_at(0u, second + 1u));
+#endif
+#if SWIGLU
+  store_two(token, first, args.half_rows, silu(t).xy * t.zw);
+#else
+  store_two(token, first, args.half_rows, t.xy);
+  store_two(token, second, args.matrix_rows, t.zw);
+#endif
+}

@@ -1,0 +1,89 @@
+// WGSL may assume that nothing is NaN or infinite, and leaves the rounding of conversions open. So
+// whatever depends on either is done on bits.
+
+const NONE = 0xFFFFFFFFu;
+const SIGN_BIT = 0x80000000u;
+const INFINITY_BITS = 0x7F800000u;
+const MINUS_INFINITY_BITS = 0xFF800000u;
+const LOWEST = -0x1.FFFFFEp127f;
+const F16_MAX = 65504.0f;
+const LOG2_E = 1.4426950408889634f;
+const LANES = vec4u(0u, 1u, 2u, 3u);
+
+fn ceil_div(value: u32, divisor: u32) -> u32 {
+  return (value + divisor - 1u) / divisor;
+}
+
+fn is_nan(bits: u32) -> bool {
+  return (bits & ~SIGN_BIT) > INFINITY_BITS;
+}
+
+// Ordered as the floats are, with both zeros equal. NaN gives 0, which is below -inf.
+fn rank_of(value: f32) -> u32 {
+  let bits = bitcast<u32>(value);
+  let rank = select(bits | SIGN_BIT, ~bits, bits > SIGN_BIT);
+  return select(rank, 0u, is_nan(bits));
+}
+
+fn value_of_rank(rank: u32) -> f32 {
+  return bitcast<f32>(select(~rank, rank ^ SIGN_BIT, rank >= SIGN_BIT));
+}
+
+fn f16_pairs(words: vec2u) -> vec4f {
+  return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+fn bf16_pairs(words: vec2u) -> vec4f {
+  return bitcast<vec4f>((words.xxyy << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xFFFF0000u));
+}
+
+// Rounds to nearest even, and saturates.
+fn f16_bits(value: f32) -> u32 {
+  let bits = bitcast<u32>(value);
+  let size = min(bits & ~SIGN_BIT, bitcast<u32>(F16_MAX));
+  let normal = (size - (112u << 23u) + 0xFFFu + ((size >> 13u) & 1u)) >> 13u;
+  let subnormal = u32(round(bitcast<f32>(size) * 0x1p24f));
+  let magnitude = select(select(normal, subnormal, size < (113u << 23u)), 0x7E00u, is_nan(bits));
+  return ((bits >> 16u) & 0x8000u) | magnitude;
+}
+
+fn bf16_bits(value: f32) -> u32 {
+  let bits = bitcast<u32>(value);
+  return select(bits + 0x7FFFu + ((bits >> 16u) & 1u), bits | 0x400000u, is_nan(bits)) >> 16u;
+}
+
+// NaN's code is read as 480.
+fn e4m3_values(codes: vec4u) -> vec4f {
+  let size = codes & vec4u(0x7Fu);
+  let normal = bitcast<vec4f>((size << vec4u(20u)) + vec4u(120u << 23u));
+  let magnitude = select(normal, vec4f(size) * 0x1p-9f, size < vec4u(8u));
+  return select(magnitude, -magnitude, codes > vec4u(0x7Fu));
+}
+
+// Twice the values of the four E2M1 codes in the low 16 bits.
+fn e2m1_levels(word: u32) -> vec4i {
+  let codes = vec4u(word) >> (4u * LANES);
+  let size = vec4i((vec4u(0xC8643210u) >> (4u * (codes & vec4u(7u)))) & vec4u(15u));
+  return select(size, -size, (codes & vec4u(8u)) != vec4u());
+}
+
+fn sum_of(values: vec4f) -> f32 {
+  return (values.x + values.y) + (values.z + values.w);
+}
+
+fn largest_of(values: vec4f) -> f32 {
+  return max(max(values.x, values.y), max(values.z, values.w));
+}
+
+fn silu(values: vec4f) -> vec4f {
+  let small = exp2(-abs(values) * LOG2_E);
+  return values * select(vec4f(1.0), small, values < vec4f()) / (1.0 + small);
+}
+
+// The unnormalised Hadamard transform of each run of `size`, as far as it stays within four values.
+fn hadamard(values: vec4f, size: u32) -> vec4f {
+  if size == 1u { return values; }
+  let pairs = values.xxzz + values.yyww * vec4f(1.0, -1.0, 1.0, -1.0);
+  if size == 2u { return pairs; }
+  return pairs.xyxy + pairs.zwzw * vec4f(1.0, 1.0, -1.0, -1.0);
+}
