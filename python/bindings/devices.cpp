@@ -16,7 +16,11 @@ Call::Call(const Queue& queue)
     : Arrays(std::get<0>(queue)->place),
       shared_(*std::get<0>(queue)),
       stream_(std::bit_cast<void*>(std::get<1>(queue))),
-      allocate_(std::get<2>(queue)) {}
+      allocate_(std::get<2>(queue)) {
+  if (shared_.device.uses_handles()) {
+    throw nb::value_error("webgpu runs models, but cannot read arrays: use cpu or cuda");
+  }
+}
 
 void Call::run(const Op& op) {
   launch([&] { return shared_.device.workspace_bytes(op); },

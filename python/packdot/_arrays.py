@@ -102,7 +102,7 @@ def device_of(name: str, array: Array, device: DeviceLike | None = None) -> Devi
 def stream_of(device: Device) -> int:
     """PyTorch's current stream, or 0 on a CPU."""
     torch = sys.modules.get("torch")
-    if device.place == "cpu" or torch is None:
+    if not device.place.startswith("cuda") or torch is None:
         return 0
     return torch.cuda.current_stream(device.place).cuda_stream or CUDA_STREAM_LEGACY
 
@@ -128,7 +128,7 @@ def run(
         return
     chosen = device_of(name, first, device)
     queue: _core.Queue = (chosen._core, 0, None)
-    if chosen.place != "cpu":
+    if chosen.place.startswith("cuda"):
         if not torch_of(first):
             kind = type(first).__name__
             raise ValueError(f"{name} must be a PyTorch tensor on {chosen.place}, not {kind}")

@@ -27,7 +27,7 @@ class Device:
     to let two Python threads run at once.
 
     Args:
-        name: "auto" for the fastest, "cpu", "cuda", or a name from `devices()`.
+        name: "auto" for the fastest, "cpu", "cuda", "webgpu", or a name from `devices()`.
         threads: For CPU kernels and for repacking. 0 is every core.
     """
 
@@ -35,9 +35,9 @@ class Device:
         self._core = _core.Device(name, threads)
         self.name: str = self._core.name
         """As in "cpu:avx2" or "cuda:0"."""
-        on_gpu = self.name.startswith("cuda")
+        on_gpu = self.name.startswith(("cuda", "webgpu"))
         self.place: str = ":".join(self.name.split(":")[:2]) if on_gpu else "cpu"
-        """Where its arrays lie, as PyTorch would say: "cpu" or "cuda:0"."""
+        """Where its arrays lie, as PyTorch would say: "cpu" or "cuda:0". WebGPU takes none."""
 
     def __repr__(self) -> str:
         return f"<packdot.Device {self.name}: {self._core.description}>"

@@ -129,8 +129,10 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
   const int64_t exact_pages =
       std::min(pages, (resting_pages() + filling) * shape.sequences + passing);
   try {
-    exact_memory_ =
-        device.reserve(DType::F16, 2 * exact_pages * page_rows * shape.layers, shape.head_size);
+    // WebGPU's buffers are limited, on some devices to 256 MiB.
+    exact_memory_.resize(device.uses_handles() ? shape.layers : 1);
+    const int64_t rows = 2 * exact_pages * page_rows * shape.layers / std::ssize(exact_memory_);
+    for (Buffer& memory : exact_memory_) memory = device.reserve(DType::F16, rows, shape.head_size);
     for (PackedLayer& layer : packed_memory_) {
       // A head's keys and values lie together, in the order in which attention reads them.
       const int64_t keys = bytes(layer.pages.key_format);
@@ -203,7 +205,9 @@ void PagePool::copy_page(int32_t to, int32_t from, const PageNumbers& numbers,
 
 KvPages PagePool::exact(int layer) const {
   const int64_t rows = exact_.count() * shape_.kv_heads * kPageTokens;
-  const Tensor both = exact_memory_.tensor().slice_rows(2 * rows * layer, 2 * rows);
+  const int64_t together = shape_.layers / std::ssize(exact_memory_);
+  const Tensor& all = exact_memory_[layer / together];
+  const Tensor both = all.slice_rows(2 * rows * (layer % together), 2 * rows);
   return {both.slice_rows(0, rows), both.slice_rows(rows, rows), shape_.kv_heads, kPageTokens};
 }
 

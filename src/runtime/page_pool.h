@@ -118,7 +118,7 @@ class PagePool {
   int sink_pages_;
   size_t packed_page_bytes_ = 0;
   size_t index_page_bytes_ = 0;
-  Buffer exact_memory_;
+  std::vector<Buffer> exact_memory_;  ///< each with an equal share of the layers
   std::vector<PackedLayer> packed_memory_;
   Buffer index_codes_;
   Buffer index_scales_;

@@ -164,6 +164,7 @@ TEST_P(PackedAttentionOp, PoolsBeyondFourGigabytes) {
   expected.write(near.packed_table, table);
   actual.write(far.packed_table, table);
   constexpr int64_t kStride = (int64_t{1} << 31) + 64;
+  if (device().uses_handles()) GTEST_SKIP() << "WGSL counts bytes in 32 bits";
   const Buffer memory = device().allocate(U8, 3, kStride);
   for (Tensor* pool : {&far.packed.keys, &far.packed.values}) {
     const Tensor moved =

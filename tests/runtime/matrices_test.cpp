@@ -53,7 +53,7 @@ TEST_P(Matrices, AStackComesBackAsItsParts) {
 }
 
 TEST_P(Matrices, AnAdoptedCopyMultipliesAlike) {
-  if (GetParam().name == "reference") {
+  if (GetParam().name == "reference" || device().uses_handles()) {
     const Matrix loaded = device().load(random_matrix(Format::Q4_0, 1, 32, 1));
     EXPECT_TRUE(refuses([&] { loaded.memory(); }, "does not share"));
     return;

@@ -23,7 +23,8 @@ struct TileShape {
     tokens = most_tokens > 1 ? rows / heads : 1;
   }
 
-  Kernel kernel(std::string_view name, int64_t size) const {
+  /// Decoding a compressed page takes much code, which drivers are slow to compile many times over.
+  Kernel kernel(std::string_view name, int64_t size, bool packed) const {
     const int64_t quads = ceil_div(tokens * heads, 4);
     return Kernel(name, kThreads)
         .define("HEADS", heads)
@@ -31,7 +32,7 @@ struct TileShape {
         .define("ROWS", 4 * quads)
         .define("HEAD_SIZE", size)
         .define("FOUR_LANES", team_for(ceil_div(size, 4), kThreads))
-        .define("DEPTH", quads > 2 ? tuned("ADEPTH", 2) : tuned("DDEPTH", 8));
+        .define("DEPTH", quads > 2 ? tuned("ADEPTH", 1) : packed ? tuned("PDEPTH", 2) : tuned("DDEPTH", 4));
   }
 
   int64_t heads;
@@ -100,7 +101,7 @@ class AttentionEncoder {
 
   void walk(const Run& run, const Outputs& out, int64_t splits, bool packed) const {
     const KvPages& cache = op_.cache;
-    Kernel kernel = tile_.kernel("attention", size_);
+    Kernel kernel = tile_.kernel("attention", size_, packed);
     const int64_t tiles = bind_sequences(kernel, op_, run, tile_.tokens, page_tokens());
     if (packed) {
       bind_pages(kernel, "keys", op_.packed.keys, shape_of(cache, op_.packed.key_format));
@@ -164,7 +165,7 @@ void encode(Encoder& encoder, const WideAttention& op) {
   const int64_t size = op.q.cols;
   const TileShape tile(encoder.limits(), size, 1, op.q.rows);
   for (const Run& run : encoder.runs(op.q.rows, {op.q, op.y})) {
-    Kernel kernel = tile.kernel("wide_attention", size);
+    Kernel kernel = tile.kernel("wide_attention", size, false);
     bind_exact(kernel, {op.k, op.v});
     kernel.reads("q", run.rows(op.q))
         .writes("y", run.rows(op.y))

@@ -183,8 +183,8 @@ std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& opt
   static std::map<std::string, std::weak_ptr<Gpu>> opened;
   const std::lock_guard lock(mutex);
   std::shared_ptr<Gpu> gpu = opened[request.name()].lock();
-  if (gpu == nullptr) {
-    gpu = std::make_shared<Gpu>(open_adapter(request.index, request.baseline),
+  if (gpu == nullptr || !gpu->alive()) {
+    gpu = std::make_shared<Gpu>(open_adapter(request.index, request.baseline || tuned("BASELINE", 0)),
                                 1024 * request.binding_kib);
     opened[request.name()] = gpu;
   }

@@ -25,6 +25,15 @@ Gpu::Gpu(std::unique_ptr<Platform> platform, int64_t binding_bytes)
   limits_.binding_bytes = std::min(most, kLargestBinding) / kBindingAlignment * kBindingAlignment;
 }
 
+bool Gpu::alive() const {
+  try {
+    platform_->check_alive();
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
+}
+
 RawBuffer Gpu::create(int64_t bytes, uint32_t usage) {
   const std::lock_guard lock(mutex_);
   platform_->check_alive();

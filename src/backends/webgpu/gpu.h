@@ -52,6 +52,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   WGPUDevice device() const { return platform_->device(); }
   const Limits& limits() const { return limits_; }
+  /// False from the first fault on.
+  bool alive() const;
 
   std::shared_ptr<Memory> allocate(int64_t bytes);
   RawBuffer allocate_arguments(int64_t bytes);

@@ -64,7 +64,7 @@ Prepared prepare(Encoder& encoder, const Linear& op, const Tensor& x, Rounding r
 void dispatch_matvec(Encoder& encoder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
                      const Piece& piece) {
   const int together = tokens == 1 ? 1 : 4;
-  const int team = team_for(shape.chunks, tuned("TEAM", 32));
+  const int team = team_for(std::min(shape.chunks, std::max(tuned("TEAM", 32), tuned("BUSY", 1 << 17) / piece.quads)), kernel.threads());
   const int depth = together == 1 && shape.chunks > team && !shape.scheme().dense() ? tuned("DEPTH", 2) : 1;
   const int64_t token_tiles = ceil_div(tokens, together);
   const int64_t groups = ceil_div(piece.quads * team, kernel.threads()) * token_tiles;

@@ -2,6 +2,7 @@
 #include <wgpu.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <mutex>
 
@@ -104,15 +105,19 @@ class Native final : public Platform {
 
   WGPUBuffer create_buffer(uint64_t bytes, uint32_t usage) override {
     const WGPUBufferDescriptor descriptor = {.usage = usage, .size = bytes};
-    wgpuDevicePushErrorScope(device(), WGPUErrorFilter_OutOfMemory);
+    // wgpu reports some failures for want of memory as invalid calls.
+    constexpr std::array kFilters = {WGPUErrorFilter_OutOfMemory, WGPUErrorFilter_Validation};
+    for (const WGPUErrorFilter filter : kFilters) wgpuDevicePushErrorScope(device(), filter);
     Owned<WGPUBuffer, wgpuBufferRelease> buffer(wgpuDeviceCreateBuffer(device(), &descriptor));
     const auto drop_if_failed = [](WGPUPopErrorScopeStatus, WGPUErrorType type, WGPUStringView,
                                    void* made, void*) {
       if (type != WGPUErrorType_NoError) static_cast<decltype(buffer)*>(made)->reset();
     };
+    for (size_t i = 0; i < kFilters.size(); ++i) {
     wgpuDevicePopErrorScope(device(), {.mode = WGPUCallbackMode_AllowSpontaneous,
                                        .callback = drop_if_failed,
                                        .userdata1 = &buffer});
+    }
     return buffer.release();
   }
 

@@ -32,6 +32,16 @@ def test_logits_are_those_of_the_command(packdot, tiny_llama, tmp_path):
         model.generate("Hello")
 
 
+def test_webgpu_runs_models_but_takes_no_arrays(devices, tiny_llama):
+    if "webgpu:0" not in devices:
+        pytest.skip("there is no WebGPU device")
+    cpu, webgpu = (pd.LanguageModel(tiny_llama, device=name) for name in ("cpu", "webgpu"))
+    np.testing.assert_allclose(webgpu.logits([1, 2, 3]), cpu.logits([1, 2, 3]), atol=1e-3)
+    x = np.ones((1, 32), np.float32)
+    with pytest.raises(ValueError, match="cannot read arrays"):
+        pd.linear(x, pd.quantize(x, "q4_0").to("webgpu"))
+
+
 def test_sequences_fork_step_together_and_give_their_place_back(tiny_llama):
     model = pd.LanguageModel(tiny_llama, sequences=3, device="cpu")
     expected = [model.logits([1, 2, 3, last])[-1] for last in (4, 5)]

@@ -66,7 +66,7 @@ fn best_of(first: u32, count: u32, token: u32, head: u32) -> u32 {
   for (var start = 0u; start < PAGE_TOKENS; start += STAGED) {
     stage_keys(first + start);
     for (var key = thread % TEAM; key < STAGED && start + key < count; key += TEAM) {
-      var sums: array<vec4i, QUADS>;
+      var sums = array<vec4i, QUADS>();
       unroll i < 8 {
         let other = key_levels[key][i];
         let g = 16u * i / GROUP;

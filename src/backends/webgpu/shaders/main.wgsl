@@ -2,7 +2,8 @@
 // THREADS threads. kernel.cpp declares `Arguments` and the buffers, and adds tensor.wgsl for each
 // operand.
 //
-// No kernel counts on workgroup memory starting as zeros: under wgpu on lavapipe it does not.
+// No kernel counts on zeros that it has not written, in workgroup memory or in a variable declared
+// in a loop: wgpu does not always supply them.
 #include "numbers.wgsl"
 
 // A tensor in its binding. The start and the pitch are in bytes.

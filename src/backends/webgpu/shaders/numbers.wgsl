@@ -52,12 +52,11 @@ fn bf16_bits(value: f32) -> u32 {
   return select(bits + 0x7FFFu + ((bits >> 16u) & 1u), bits | 0x400000u, is_nan(bits)) >> 16u;
 }
 
-// NaN's code is read as 480.
 fn e4m3_values(codes: vec4u) -> vec4f {
   let size = codes & vec4u(0x7Fu);
-  let normal = bitcast<vec4f>((size << vec4u(20u)) + vec4u(120u << 23u));
-  let magnitude = select(normal, vec4f(size) * 0x1p-9f, size < vec4u(8u));
-  return select(magnitude, -magnitude, codes > vec4u(0x7Fu));
+  let normal = select((size << vec4u(20u)) + (120u << 23u), vec4u(~SIGN_BIT), size == vec4u(0x7Fu));
+  let magnitude = select(normal, bitcast<vec4u>(vec4f(size) * 0x1p-9f), size < vec4u(8u));
+  return bitcast<vec4f>(magnitude | ((codes ^ size) << vec4u(24u)));
 }
 
 // Twice the values of the four E2M1 codes in the low 16 bits.

@@ -61,7 +61,10 @@ fn scales_of(fields: Fields) -> vec4f {
   let subnormal = vec4u(0x200000u) << bytes;
   return bitcast<vec4f>(select((bytes - 1u) << vec4u(23u), subnormal, bytes < vec4u(2u)));
 #elif SCALE == ue4m3
-  return select(0.5 * e4m3_values(bytes & vec4u(0x7Fu)), vec4f(), bytes == vec4u(0x7Fu));
+  // 0x7F is zero, and with the unused top bit it is 480.
+  let size = bytes & vec4u(0x7Fu);
+  let last = select(vec4f(), vec4f(240.0), bytes > size);
+  return select(0.5 * e4m3_values(size), last, size == vec4u(0x7Fu));
 #elif SCALE == sub4
   return f16_pairs(fields.supers.xy) * vec4f(bytes & vec4u(15u));
 #elif SCALE == sub8

@@ -1,0 +1,113 @@
+// What WebGPU's limits make the back end do: small bindings stand in for large operands, and the
+// baseline has 8 bindings, 16 KiB for a workgroup and no subgroups.
+#include "backends/webgpu/webgpu_test.h"
+#include "ops/attention_case.h"
+#include "ops/image_cases.h"
+#include "ops/linear_case.h"
+#include "runtime/transfer.h"
+#include "support/refusal.h"
+
+namespace packdot {
+namespace {
+
+using enum DType;
+using Ops = std::vector<Op>;
+
+class WebGpuLimits : public WebGpuTest {
+ protected:
+  Device tight() const { return variant("baseline:bind=64"); }
+};
+
+PackedMatrix weights(Format format, int64_t rows, int64_t cols) {
+  return WeightKind{.format = format}.random(rows, cols);
+}
+
+TEST_F(WebGpuLimits, ProductsSplitTheirWeightsAndTheirTokens) {
+  for (const Format format : {Format::Q4_K, Format::W8A8, Format::BF16}) {
+    for (const int64_t m : {1, 130}) {
+      expect_linear(tight(), {.x = activations(F32, m, 256),
+                              .parts = {weights(format, 602, 256)},
+                              .output = F16,
+                              .bias = true,
+                              .swiglu = true,
+                              .residual = Residual::Apart,
+                              .gate = true,
+                              .modulation = true,
+                              .rotation = 64});
+    }
+  }
+  expect_linear(tight(), {.x = activations(F32, 3, 256),
+                          .parts = {weights(Format::Q6_K, 701, 256), weights(Format::Q1_0, 9, 256)},
+                          .norm = true});
+}
+
+TEST_F(WebGpuLimits, WideProductsTakeTheLargestTiles) {
+  for (const Format format : {Format::Q4_1, Format::W8A8, Format::F16}) {
+    expect_linear(device(), {.x = activations(F32, 500, 64), .parts = {weights(format, 4100, 64)}});
+  }
+}
+
+TEST_F(WebGpuLimits, RowsAreFoundInEveryPiece) {
+  Random random(1);
+  const PackedMatrix table = weights(Format::Q8_0, 999, 256);
+  const Array x = Array::random(random, F32, 999, 50);
+  const Array ids = Array::of(I32, 1, 400, [](int64_t, int64_t i) { return i * 7 % 1010 - 5; });
+  expect_matches_reference(tight(), [&](Stage& stage) -> Ops {
+    const auto rounding = [](int64_t, int64_t) { return 0x1p-24; };
+    return {Embed{stage.device().load(table), stage.in(ids),
+                  stage.out(Array::poison(F32, 400, 256), Placing::Packed, rounding)},
+            GatherRows{stage.in(x), stage.in(ids), stage.out(Array::poison(F32, 400, 50))},
+            Argmax{stage.in(x), stage.out(Array::poison(I32, 1, 999))}};
+  });
+}
+
+TEST_F(WebGpuLimits, PicturesSplitIntoBands) {
+  for (const int extras : {kFactors | kSilu | kInPlace, kUpsample | kBias}) {
+    expect_convolution(tight(), {.height = 41, .width = 24, .channels = 32, .outputs = 24, .side = 3},
+                       extras);
+  }
+  Random random(2);
+  const Array x = Array::random(random, F32, 1500, 32, 5, 7);
+  const Array vector = Array::random(random, F32, 1, 32);
+  expect_matches_reference(tight(), [&](Stage& stage) -> Ops {
+    // The results reach 11, and take a few roundings.
+    const auto rounding = [](int64_t, int64_t) { return 11 * 0x1p-21; };
+    return {GroupNormFactors{stage.in(x), stage.in(vector), stage.in(vector),
+                             stage.out(Array::poison(F32, 2, 32), Placing::Packed, rounding), 4}};
+  });
+  expect_wide_attention(tight(), {70, 20, 512, F32, Placing::Packed, 1});
+}
+
+TEST_F(WebGpuLimits, AttentionSplitsItsQueriesAndGathersItsIndices) {
+  const AttentionCase test = {
+      .sequences = {{70, 90}, {0, 3}, {61, 61}}, .heads = 8, .kv_heads = 1, .padding = 9};
+  expect_attention(tight(), test);
+  AttentionCase everything = test;
+  everything.key_format = everything.value_format = "affine4";
+  everything.page_tokens = 16;
+  everything.selected = 3;
+  everything.ragged = true;
+  everything.offsets = {5, 0, 0};
+  expect_attention(tight(), everything);
+}
+
+TEST_F(WebGpuLimits, APoolMustFitABinding) {
+  Stage stage(tight());
+  const Attention op = Batch({.sequences = {{1, 1000}}}).stage_on(stage, {}, {});
+  EXPECT_TRUE(refuses([&] { stage.device().run(op); },
+                      "keys spans 278528 bytes, but this WebGPU device binds at most 65536"));
+}
+
+TEST_F(WebGpuLimits, AGridHoldsMoreThanARowOfWorkgroups) {
+  constexpr int64_t kRows = 65535 + 4;
+  std::vector<float> values(3 * kRows);
+  for (int64_t row = 0; row < kRows; ++row) values[3 * row + row % 3] = 1;
+  const Buffer best = device().allocate(I32, 1, kRows);
+  device().run(Argmax{to_device(device(), values, kRows), best});
+  std::vector<int32_t> found(kRows);
+  device().download(best, std::as_writable_bytes(std::span(found)));
+  for (int64_t row = 0; row < kRows; ++row) ASSERT_EQ(found[row], row % 3) << row;
+}
+
+}  // namespace
+}  // namespace packdot
