@@ -25,17 +25,19 @@ constexpr uint64_t kMostHeaderBytes = 64 << 20;
 
 class HeaderReader {
  public:
-  explicit HeaderReader(std::span<const std::byte> file) : file_(file) {}
+  explicit HeaderReader(const FileRange& file)
+      : file_size_(file.size()), start_(file.slice(0, kMostHeaderBytes).read()) {}
 
+  std::string_view start() const { return as_text(start_.bytes); }
   uint64_t position() const { return position_; }
 
   std::span<const std::byte> take(uint64_t size) {
-    check(size <= file_.size() - position_,
+    check(size <= file_size_ - position_,
           "the file is truncated or corrupt: its header goes on past its end");
     check(size <= kMostHeaderBytes - position_, "the header is larger than {} MiB",
           kMostHeaderBytes >> 20);
     position_ += size;
-    return file_.subspan(position_ - size, size);
+    return start_.bytes.subspan(position_ - size, size);
   }
 
   template <class T>
@@ -80,7 +82,8 @@ class HeaderReader {
     return values;
   }
 
-  std::span<const std::byte> file_;
+  uint64_t file_size_;
+  FileBytes start_;
   uint64_t position_ = 0;
   uint64_t array_elements_ = 0;
 };
@@ -90,19 +93,19 @@ struct Record {
   std::vector<int64_t> shape;
   uint32_t type_id = 0;
   uint64_t offset = 0;
-  std::span<const std::byte> room;  ///< up to the next tensor or the end of the file
+  FileRange room;  ///< up to the next tensor or the end of the file
 };
 
 /// One file, before the types of its tensors are settled.
 struct Part {
   std::string path;
-  std::shared_ptr<const MappedFile> file;
   Metadata metadata;
   int64_t alignment = 0;
   std::vector<Record> records;
 };
 
-void read_preamble(HeaderReader& reader, std::string_view file) {
+void read_preamble(HeaderReader& reader) {
+  const std::string_view file = reader.start();
   check(file.substr(std::min<size_t>(8, file.size()), 2) != "{\"",
         "this is a safetensors file; give the folder that holds it and its config.json");
   check(file.starts_with(gguf::kMagic), "not a GGUF file");
@@ -131,7 +134,7 @@ Record read_record(HeaderReader& reader) {
   return record;
 }
 
-void assign_rooms(std::vector<Record>& records, std::span<const std::byte> data,
+void assign_rooms(std::vector<Record>& records, const FileRange& data,
                   int64_t alignment) {
   for (size_t i = 0; i < records.size(); ++i) {
     const auto& [name, shape, type_id, offset, room] = records[i];
@@ -140,17 +143,17 @@ void assign_rooms(std::vector<Record>& records, std::span<const std::byte> data,
     check(i == 0 ? offset == 0 : offset >= records[i - 1].offset,
           "tensor {}: its offset {} is out of order", name, offset);
     check(offset <= data.size(), "the file is truncated: it ends before tensor {}", name);
-    records[i].room = data.subspan(offset);
-    if (i > 0) records[i - 1].room = records[i - 1].room.first(offset - records[i - 1].offset);
+    records[i].room = data.slice(offset);
+    if (i > 0) records[i - 1].room = records[i - 1].room.slice(0, offset - records[i - 1].offset);
   }
 }
 
 Part read_part(const std::string& path) {
-  Part part{path, map_input(path)};
-  const std::span<const std::byte> bytes = part.file->bytes();
+  Part part{path};
+  const FileRange file = open_input(path);
   about(path, [&] {
-    HeaderReader reader(bytes);
-    read_preamble(reader, as_text(bytes));
+    HeaderReader reader(file);
+    read_preamble(reader);
     const auto tensors = reader.read<uint64_t>();
     const auto keys = reader.read<uint64_t>();
     check(tensors <= kMostTensors, "{} tensors are above the limit of {}", tensors, kMostTensors);
@@ -165,8 +168,7 @@ Part read_part(const std::string& path) {
 
     part.alignment = gguf::alignment(part.metadata);
     const uint64_t start = round_up(static_cast<int64_t>(reader.position()), part.alignment);
-    assign_rooms(part.records, bytes.subspan(std::min(start, bytes.size())), part.alignment);
-    part.file->release(bytes.first(reader.position()));
+    assign_rooms(part.records, file.slice(start), part.alignment);
   });
   return part;
 }
@@ -199,14 +201,16 @@ bool fills(uint64_t nbytes, const Record& record, int64_t alignment) {
 
 /// Whether the first blocks, read in one of the layouts of id 42, are what a ternary quantiser
 /// emits: a finite scale that is not negative, and no code 3. Too few blocks prove nothing.
-bool looks_ternary(std::span<const std::byte> data, int64_t elements, Format layout) {
+bool looks_ternary(const FileRange& data, int64_t elements, Format layout) {
   constexpr int64_t kSampleElements = 256 * 128;
   if (elements < kSampleElements) return false;
   const FormatInfo& info = format_info(layout);
   const bool scale_last = layout == Format::TQ2_0_G128;
   const size_t code_bytes = info.block_elements / 4;
-  for (int64_t i = 0; i < kSampleElements / info.block_elements; ++i) {
-    const auto block = data.subspan(i * info.block_bytes, info.block_bytes);
+  const int64_t blocks = kSampleElements / info.block_elements;
+  const FileBytes sample = data.slice(0, blocks * info.block_bytes).read();
+  for (int64_t i = 0; i < blocks; ++i) {
+    const auto block = sample.bytes.subspan(i * info.block_bytes, info.block_bytes);
     if (load_unaligned<uint16_t>(&block[scale_last ? code_bytes : 0]) >= 0x7C00) return false;
     for (const std::byte codes : scale_last ? block.first(code_bytes) : block.last(code_bytes)) {
       if ((codes & (codes >> 1) & std::byte{0x55}) != std::byte{0}) return false;
@@ -266,8 +270,7 @@ StoredTensor locate(const Part& part, const Record& record, Format shared_ternar
     check(fills(nbytes, record, part.alignment), "as {} it takes {} bytes, but its offsets give {}",
           type.name, nbytes, record.room.size());
   }
-  return {record.name, record.shape, std::string(type.name), type.format, record.room.first(nbytes),
-          part.file};
+  return {record.name, record.shape, std::string(type.name), type.format, record.room.slice(0, nbytes)};
 }
 
 }  // namespace

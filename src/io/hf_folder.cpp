@@ -21,13 +21,11 @@ constexpr const char* kHead = "lm_head.weight";
 
 /// Keeps little of either in memory.
 bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
-  constexpr size_t kPiece = 16 << 20;
+  constexpr uint64_t kPiece = 16 << 20;
   bool same = a.data.size() == b.data.size();
-  for (size_t at = 0; same && at < a.data.size(); at += kPiece) {
-    const size_t size = std::min(kPiece, a.data.size() - at);
-    same = as_text(a.data.subspan(at, size)) == as_text(b.data.subspan(at, size));
-    a.file->release(a.data.subspan(at, size));
-    b.file->release(b.data.subspan(at, size));
+  for (uint64_t at = 0; same && at < a.data.size(); at += kPiece) {
+    same = as_text(a.data.slice(at, kPiece).read().bytes) ==
+           as_text(b.data.slice(at, kPiece).read().bytes);
   }
   return same;
 }

@@ -300,8 +300,8 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
 void import_chat_template(const fs::path& folder, const json& config, Metadata& metadata) {
   if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
     constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-    const auto file = map_input(path);
-    std::string_view source = as_text(file->bytes());
+    const FileBytes file = open_input(path).read();
+    std::string_view source = as_text(file.bytes);
     source.remove_prefix(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
     metadata.set(keys::kChatTemplate, std::string(source));
     return;

@@ -6,10 +6,10 @@
 
 namespace packdot {
 
-std::shared_ptr<const MappedFile> map_input(const std::filesystem::path& path) {
-  auto file = std::make_shared<const MappedFile>(path);
+FileRange open_input(const std::filesystem::path& path) {
+  FileRange file(path);
   const std::string name = path.string();
-  std::string start = lower_case(as_text(file->bytes()).substr(0, 256));
+  std::string start = lower_case(as_text(file.slice(0, 256).read().bytes));
   check(!start.empty(), "{} is empty", name);
   start.erase(0, start.find_first_not_of(" \t\r\n\xEF\xBB\xBF"));
   check(!start.starts_with("version https://git-lfs"),
@@ -34,12 +34,12 @@ int64_t element_count(std::span<const int64_t> shape) {
 
 PackedMatrix StoredTensor::matrix() const {
   check(format.has_value(), "tensor {} has the unsupported type {}", name, upper_case(type));
-  const auto release = [file = file, data = data](const void*) { file->release(data); };
+  const auto [bytes, owner] = data.read();
   return {.format = *format,
           .rows = row_count(shape),
           .cols = row_length(shape),
-          .data = data,
-          .owner = std::shared_ptr<const void>(data.data(), release)};
+          .data = bytes,
+          .owner = owner};
 }
 
 CheckpointTensor StoredTensor::lazy() const {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/file_range.h"
 #include "core/memory.h"
 #include "packdot/checkpoint.h"
 
@@ -20,9 +21,9 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// Maps a file, refusing what a failed download leaves in its place: an empty file, a Git LFS
+/// Opens a file, refusing what a failed download leaves in its place: an empty file, a Git LFS
 /// pointer or a web page.
-std::shared_ptr<const MappedFile> map_input(const std::filesystem::path& path);
+FileRange open_input(const std::filesystem::path& path);
 
 /// Calls `work`, and puts `subject` before the message of any Error that it throws.
 template <class Work>
@@ -60,11 +61,8 @@ struct StoredTensor {
   std::vector<int64_t> shape;    ///< slowest-varying first
   std::string type;              ///< in lower case: "q4_k", "i8"
   std::optional<Format> format;  ///< absent if packdot cannot compute with the type
-  std::span<const std::byte> data;
-  std::shared_ptr<const MappedFile> file;
+  FileRange data;
 
-  /// The pages leave the resident set with the last copy of the result, so that loading a model
-  /// never holds both the file and the repacked weights.
   PackedMatrix matrix() const;
   CheckpointTensor lazy() const;
 };

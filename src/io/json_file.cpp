@@ -41,7 +41,7 @@ nlohmann::json parse_json(std::string_view text, std::string_view source) {
 }
 
 nlohmann::json read_json_file(const std::filesystem::path& path) {
-  nlohmann::json value = parse_json(as_text(map_input(path)->bytes()), path.string());
+  nlohmann::json value = parse_json(as_text(open_input(path).read().bytes), path.string());
   check(value.is_object(), "{} does not hold a JSON object", path.string());
   return value;
 }

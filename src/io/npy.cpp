@@ -73,8 +73,8 @@ NpyArray parse_npy(std::span<const std::byte> bytes) {
 }  // namespace
 
 NpyArray read_npy(const std::filesystem::path& path) {
-  const auto file = map_input(path);
-  return about(path.string(), [&] { return parse_npy(file->bytes()); });
+  const FileBytes file = open_input(path).read();
+  return about(path.string(), [&] { return parse_npy(file.bytes); });
 }
 
 void write_npy(const std::filesystem::path& path, std::span<const float> values,

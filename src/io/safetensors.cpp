@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <utility>
 
 #include "core/check.h"
 #include "core/floats.h"
@@ -42,7 +43,7 @@ std::vector<int64_t> counts(const Json& entry, const char* key) {
   return list->get<std::vector<int64_t>>();
 }
 
-StoredTensor locate(const Json& entry, std::span<const std::byte> data) {
+StoredTensor locate(const Json& entry, const FileRange& data) {
   check(entry.contains("dtype") && entry["dtype"].is_string(), "it has no dtype");
   StoredTensor tensor{.shape = counts(entry, "shape"),
                       .type = lower_case(entry["dtype"].get<std::string>())};
@@ -54,44 +55,43 @@ StoredTensor locate(const Json& entry, std::span<const std::byte> data) {
   const int64_t nbytes = element_count(tensor.shape) * type->bytes;
   check(range.size() == 2 && range[1] - range[0] == nbytes,
         "its data_offsets do not span the {} bytes of its shape", nbytes);
-  check(range[1] <= std::ssize(data), "the file is truncated: it ends {} bytes too soon",
+  check(std::cmp_less_equal(range[1], data.size()), "the file is truncated: it ends {} bytes too soon",
         range[1] - data.size());
-  tensor.data = data.subspan(range[0], nbytes);
+  tensor.data = data.slice(range[0], nbytes);
   return tensor;
 }
 
-std::vector<StoredTensor> read_tensors(const std::shared_ptr<const MappedFile>& file) {
-  const std::span<const std::byte> bytes = file->bytes();
-  check(bytes.size() > 8 && bytes[8] == std::byte{'{'}, "not a safetensors file");
-  const auto size = load_unaligned<uint64_t>(bytes.data());
-  check(size <= bytes.size() - 8, "the file is truncated or corrupt: it ends inside its header");
+std::vector<StoredTensor> read_tensors(const FileRange& file) {
+  const FileBytes start = file.slice(0, 9).read();
+  check(file.size() > 8 && start.bytes[8] == std::byte{'{'}, "not a safetensors file");
+  const auto size = load_unaligned<uint64_t>(start.bytes.data());
+  check(size <= file.size() - 8, "the file is truncated or corrupt: it ends inside its header");
   check(size <= kMostHeaderBytes, "the header is larger than {} MiB", kMostHeaderBytes >> 20);
-  const Json header = parse_json(as_text(bytes.subspan(8, size)), "the header");
-  const std::span<const std::byte> data = bytes.subspan(8 + size);
+  const Json header = parse_json(as_text(file.slice(8, size).read().bytes), "the header");
+  const FileRange data = file.slice(8 + size);
 
   std::vector<StoredTensor> tensors;
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() == "__metadata__") continue;
     tensors.push_back(about("tensor " + entry.key(), [&] { return locate(*entry, data); }));
     tensors.back().name = entry.key();
-    tensors.back().file = file;
   }
   std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
-    return std::pair(tensor.data.data(), tensor.data.size());
+    return std::pair(tensor.data.offset(), tensor.data.size());
   });
-  const std::byte* end = data.data();
+  uint64_t end = data.offset();
   for (const StoredTensor& tensor : tensors) {
-    check(tensor.data.data() == end, "tensor {} overlaps another or follows a gap", tensor.name);
+    check(tensor.data.offset() == end, "tensor {} overlaps another or follows a gap", tensor.name);
     end += tensor.data.size();
   }
-  check(end == data.data() + data.size(), "bytes follow the last tensor");
+  check(end == data.offset() + data.size(), "bytes follow the last tensor");
   return tensors;
 }
 
 }  // namespace
 
 std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path) {
-  const auto file = map_input(path);
+  const FileRange file = open_input(path);
   return about(path.string(), [&] { return read_tensors(file); });
 }
 

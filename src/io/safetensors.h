@@ -20,7 +20,7 @@ struct SafetensorsNames {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-/// Maps and checks one file. The tensors come in the order of their data.
+/// Opens and checks one file. The tensors come in the order of their data.
 std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path);
 
 StoredTensors read_safetensors_folder(const std::filesystem::path& folder,

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 #include <vector>
 
 #include "core/digest.h"
+#include "core/file_range.h"
 #include "core/floats.h"
 #include "core/memory.h"
 #include "core/parallel.h"
@@ -46,6 +48,16 @@ TEST(Tensor, SlicesKeepTheStride) {
 TEST(MappedFile, NamesWhatItCannotRead) {
   EXPECT_TRUE(refuses([] { MappedFile file("no/such/file"); }, "no/such/file: No such file"));
   EXPECT_TRUE(refuses([] { MappedFile file("."); }, "not a regular file"));
+}
+
+TEST(FileRange, SlicesEndWithTheRangeAndBytesOutliveIt) {
+  const MappedFile whole("LICENSE");
+  const FileRange part = FileRange("LICENSE").slice(100, 50);
+  EXPECT_EQ(part.slice(40, 20).offset(), 140);
+  EXPECT_EQ(part.slice(40, 20).size(), 10);
+  EXPECT_TRUE(part.slice(60).read().bytes.empty());
+  const FileBytes read = FileRange("LICENSE").slice(100, 50).slice(10).read();
+  EXPECT_TRUE(std::ranges::equal(read.bytes, whole.bytes().subspan(110, 40)));
 }
 
 TEST(ParallelFor, CoversEachIndexOnceAndPassesErrorsOn) {

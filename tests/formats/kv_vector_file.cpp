@@ -39,7 +39,7 @@ KvPage KvVectorFile::page(const std::string& page, const SharedBasis& basis) con
   PageArrays arrays;
   for (const auto& [name, tensor] : tensors()) {
     if (name.starts_with(page + "."))
-      arrays[name.substr(page.size() + 1)] = {tensor.shape, tensor.data};
+      arrays[name.substr(page.size() + 1)] = {tensor.shape, bytes(name)};
   }
   arrays.erase("dense");
   return KvPage::from_arrays(header(page), arrays, basis);

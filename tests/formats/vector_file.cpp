@@ -10,7 +10,10 @@
 namespace packdot {
 
 VectorFile::VectorFile(const std::filesystem::path& path) : name_(path.filename().string()) {
-  for (const StoredTensor& tensor : read_safetensors(path)) tensors_[tensor.name] = tensor;
+  for (const StoredTensor& tensor : read_safetensors(path)) {
+tensors_[tensor.name] = tensor;
+contents_[tensor.name] = tensor.data.read();
+}
   const MappedFile file(path);
   const auto header = file.bytes().subspan(8, load_unaligned<uint64_t>(file.bytes().data()));
   nlohmann::json::parse(as_text(header)).at("__metadata__").get_to(metadata_);
@@ -44,7 +47,7 @@ nlohmann::json VectorFile::json(const std::string& key) const {
 std::vector<float> VectorFile::floats(const std::string& name) const {
   const StoredTensor& tensor = tensors_.at(name);
   check(tensor.type == "f16" || tensor.type == "f32", "{} is {}", name, tensor.type);
-  return floats_of(tensor.data, tensor.type == "f16" ? DType::F16 : DType::F32);
+  return floats_of(bytes(name), tensor.type == "f16" ? DType::F16 : DType::F32);
 }
 
 std::vector<float> floats_of(std::span<const std::byte> bytes, DType type) {

@@ -32,12 +32,13 @@ class VectorFile {
   const std::vector<int64_t>& shape(const std::string& name) const {
     return tensors_.at(name).shape;
   }
+  std::span<const std::byte> bytes(const std::string& name) const { return contents_.at(name).bytes; }
   std::vector<float> floats(const std::string& name) const;
   template <class T>
   std::vector<T> elements(const std::string& name) const {
-    const std::span<const std::byte> bytes = tensors_.at(name).data;
-    std::vector<T> values(bytes.size() / sizeof(T));
-    std::memcpy(values.data(), bytes.data(), bytes.size());
+    const std::span<const std::byte> stored = bytes(name);
+    std::vector<T> values(stored.size() / sizeof(T));
+    std::memcpy(values.data(), stored.data(), stored.size());
     return values;
   }
 
@@ -45,6 +46,7 @@ class VectorFile {
   std::string name_;
   std::map<std::string, std::string> metadata_;
   std::map<std::string, StoredTensor> tensors_;
+  std::map<std::string, FileBytes> contents_;
 };
 
 std::vector<float> floats_of(std::span<const std::byte> bytes, DType type);

@@ -27,7 +27,7 @@ struct Case {
 std::vector<float> floats_of(const StoredTensor& tensor) {
   check(tensor.format == Format::F32, "{} is not F32", tensor.name);
   std::vector<float> values(tensor.data.size() / sizeof(float));
-  std::ranges::copy(tensor.data, std::as_writable_bytes(std::span(values)).begin());
+  std::ranges::copy(tensor.data.read().bytes, std::as_writable_bytes(std::span(values)).begin());
   return values;
 }
 
@@ -44,11 +44,12 @@ PackedMatrix from_bytes(const StoredTensor& tensor, const PackedMatrix& like) {
   } else if (tensor.data.size() == packed_bytes(Format::Q1_0_SOA, like.rows, like.cols)) {
     format = Format::Q1_0_SOA;
   }
+  const auto [bytes, owner] = tensor.data.read();
   return {.format = format,
           .rows = like.rows,
           .cols = like.cols,
-          .data = tensor.data,
-          .owner = tensor.file};
+          .data = bytes,
+          .owner = owner};
 }
 
 void add_cases(const std::filesystem::path& path, std::vector<Case>& cases) {

@@ -195,7 +195,7 @@ TEST_F(Gguf, ListsAnUnsupportedTypeAndNamesItOnReading) {
       open({{}, {record("a", {256}, 16), record("b", {3}, 24, 96)}, zeros(96) + "xyz"});
   EXPECT_EQ(checkpoint.tensors[0].nbytes, 66);
   EXPECT_TRUE(refuses(checkpoint.tensors[0].read, "tensor a has the unsupported type IQ2_XXS"));
-  EXPECT_EQ(as_text(read_gguf(folder_ / "m.gguf").tensors[1].data), "xyz");
+  EXPECT_EQ(as_text(read_gguf(folder_ / "m.gguf").tensors[1].data.read().bytes), "xyz");
 }
 
 TEST_F(Gguf, OpensASplitFileByAnyPart) {

@@ -1,5 +1,6 @@
 // A folder of headerless arrays that manifest.json describes; docs/images.md has the format.
 #include <algorithm>
+#include <array>
 
 #include "core/math.h"
 #include "formats/catalog.h"
@@ -13,41 +14,40 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The files of one tensor, each of which is one of its arrays.
-class Files {
- public:
-  explicit Files(fs::path folder) : folder_(std::move(folder)) {}
+FileRange open_array(const fs::path& folder, const std::string& name) {
+  const fs::path relative = fs::path(name).lexically_normal();
+  check(relative.is_relative() && !relative.empty() && *relative.begin() != "..",
+        "the file '{}' is not in the bundle's folder", name);
+  return open_input(folder / relative);
+}
 
-  std::span<const std::byte> map(const std::string& name) {
-    const fs::path relative = fs::path(name).lexically_normal();
-    check(relative.is_relative() && !relative.empty() && *relative.begin() != "..",
-          "the file '{}' is not in the bundle's folder", name);
-    return files_.emplace_back(map_input(folder_ / relative))->bytes();
+FileRange open_array(const fs::path& folder, const std::string& name, size_t size) {
+  FileRange file = open_array(folder, name);
+  check(file.size() == size, "{} has {} bytes, but its shape needs {}", name, file.size(), size);
+  return file;
+}
+
+/// A matrix with a file for each of its arrays.
+struct StoredMatrix {
+  PackedMatrix like;
+  FileRange data;
+  FileRange scales;
+  FileRange zeros;
+
+  PackedMatrix read() const {
+    const std::array arrays = {data.read(), scales.read(), zeros.read()};
+    PackedMatrix matrix = like;
+    matrix.data = arrays[0].bytes;
+    matrix.scales = arrays[1].bytes;
+    matrix.zeros = arrays[2].bytes;
+    matrix.owner = std::make_shared<decltype(arrays)>(arrays);
+    return matrix;
   }
 
-  std::span<const std::byte> map(const std::string& name, size_t size) {
-    const std::span<const std::byte> bytes = map(name);
-    check(bytes.size() == size, "{} has {} bytes, but its shape needs {}", name, bytes.size(),
-          size);
-    return bytes;
+  CheckpointTensor lazy(std::string name, std::vector<int64_t> shape) const {
+    return {std::move(name), std::move(shape), std::string(format_info(like.format).name),
+            data.size() + scales.size() + zeros.size(), [stored = *this] { return stored.read(); }};
   }
-
-  CheckpointTensor tensor(std::string name, std::vector<int64_t> shape,
-                          const PackedMatrix& stored) const {
-    const auto read = [stored, files = files_] {
-      PackedMatrix matrix = stored;
-      matrix.owner = std::shared_ptr<const void>(matrix.data.data(), [files](const void*) {
-        for (const auto& file : files) file->release(file->bytes());
-      });
-      return matrix;
-    };
-    return {std::move(name), std::move(shape), std::string(format_info(stored.format).name),
-            stored.nbytes(), read};
-  }
-
- private:
-  fs::path folder_;
-  std::vector<std::shared_ptr<const MappedFile>> files_;
 };
 
 /// For a field that the shape already settles.
@@ -71,9 +71,9 @@ std::string name_of(const Fields& fields) {
   return {};
 }
 
-PackedMatrix map_q4(const Fields& fields, int64_t rows, int64_t cols, Files& files) {
+StoredMatrix open_q4(const fs::path& folder, const Fields& fields, int64_t rows, int64_t cols) {
   const Fields blocks = fields.object("matmul_nbits");
-  PackedMatrix matrix = {.format = Format::Q4_ZP_T,
+  const PackedMatrix matrix = {.format = Format::Q4_ZP_T,
                          .rows = rows,
                          .cols = cols,
                          .group = static_cast<int>(blocks.count("block_size"))};
@@ -85,45 +85,41 @@ PackedMatrix map_q4(const Fields& fields, int64_t rows, int64_t cols, Files& fil
   expect_count(q4, "scale_count", sizes.scales / 2);
   expect_count(q4, "zero_point_count", sizes.zeros / 4);
   const bool alias = q4.find("packed_u32") == nullptr && q4.find("qweight_u32") != nullptr;
-  matrix.data = files.map(q4.text(alias ? "qweight_u32" : "packed_u32"), sizes.data);
-  matrix.scales = files.map(q4.text("scales_f16"), sizes.scales);
-  matrix.zeros = files.map(q4.text("zero_points_u32"), sizes.zeros);
-  return matrix;
+  return {matrix, open_array(folder, q4.text(alias ? "qweight_u32" : "packed_u32"), sizes.data),
+          open_array(folder, q4.text("scales_f16"), sizes.scales),
+          open_array(folder, q4.text("zero_points_u32"), sizes.zeros)};
 }
 
-PackedMatrix map_int8(const Fields& i8, int64_t rows, int64_t cols, Files& files) {
-  PackedMatrix matrix = {.format = Format::W8A8, .rows = rows, .cols = cols};
+StoredMatrix open_int8(const fs::path& folder, const Fields& i8, int64_t rows, int64_t cols) {
+  const PackedMatrix matrix = {.format = Format::W8A8, .rows = rows, .cols = cols};
   const PackedSizes sizes = packed_sizes(matrix);
   expect_count(i8, "k_words", ceil_div(cols, 4));
   expect_count(i8, "packed_u32_count", sizes.data / 4);
   expect_count(i8, "scale_count", rows);
-  matrix.data = files.map(i8.text("packed_u32"), sizes.data);
-  matrix.scales = files.map(i8.text("scales_f32"), sizes.scales);
-  return matrix;
+  return {matrix, open_array(folder, i8.text("packed_u32"), sizes.data),
+          open_array(folder, i8.text("scales_f32"), sizes.scales)};
 }
 
 void add_linear(const fs::path& folder, const Fields& fields, const std::string& name,
                 Checkpoint& checkpoint) {
   const int64_t rows = fields.object("shape").count("N");
   const int64_t cols = fields.object("shape").count("K");
-  Files q4_files(folder);
-  const PackedMatrix q4 = map_q4(fields, rows, cols, q4_files);
-  checkpoint.tensors.push_back(q4_files.tensor(name + ".weight", {rows, cols}, q4));
+  const StoredMatrix q4 = open_q4(folder, fields, rows, cols);
+  checkpoint.tensors.push_back(q4.lazy(name + ".weight", {rows, cols}));
   if (fields.find("i8_dp4a") == nullptr) return;
-  Files i8_files(folder);
-  const PackedMatrix i8 = map_int8(fields.object("i8_dp4a"), rows, cols, i8_files);
-  checkpoint.tensors.push_back(i8_files.tensor(name + ".weight" + kInt8Copy, {rows, cols}, i8));
+  const StoredMatrix i8 = open_int8(folder, fields.object("i8_dp4a"), rows, cols);
+  checkpoint.tensors.push_back(i8.lazy(name + ".weight" + kInt8Copy, {rows, cols}));
 }
 
 void add_norms(const fs::path& folder, const Fields& fields, const std::string& name,
                Checkpoint& checkpoint) {
   for (const std::string norm : {"query_norm", "key_norm"}) {
-    Files files(folder);
-    const auto bytes = files.map(fields.object("files").text((norm + "_scale_f16").c_str()));
-    const PackedMatrix vector = {Format::F16, 1, std::ssize(bytes) / 2, bytes};
-    validate(vector);
-    checkpoint.tensors.push_back(
-        files.tensor(fmt::format("{}.{}.scale", name, norm), {vector.cols}, vector));
+    const FileRange file =
+        open_array(folder, fields.object("files").text((norm + "_scale_f16").c_str()));
+    const auto size = static_cast<int64_t>(file.size() / 2);
+    const StoredMatrix vector = {{Format::F16, 1, size}, file};
+    validate(vector.read());
+    checkpoint.tensors.push_back(vector.lazy(fmt::format("{}.{}.scale", name, norm), {size}));
   }
 }
 

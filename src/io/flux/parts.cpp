@@ -29,8 +29,8 @@ bool is_diffusers_model(const fs::path& path) {
 bool is_safetensors(const fs::path& path) {
   std::error_code unreadable;
   if (!fs::is_regular_file(path, unreadable)) return false;
-  const auto file = map_input(path);
-  const std::string_view text = as_text(file->bytes());
+  const FileBytes start = open_input(path).slice(0, 9).read();
+  const std::string_view text = as_text(start.bytes);
   return !text.starts_with("GGUF") &&
          (path.extension() == ".safetensors" || (text.size() > 8 && text[8] == '{'));
 }
