@@ -26,6 +26,11 @@ if(PACKDOT_WERROR)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${packdot_warnings}>")
 
+if(EMSCRIPTEN)
+  include(cmake/Emscripten.cmake)
+  return()
+endif()
+
 find_package(fmt QUIET)
 if(NOT fmt_FOUND)
   message(FATAL_ERROR "fmt was not found. On Debian or Ubuntu, `scripts/install-packages build` "

@@ -1,5 +1,11 @@
 packdot_layer(core
-  SOURCES cgroup.cpp digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp parallel.cpp
-          tensor.cpp
-  USES fmt::fmt OpenMP::OpenMP_CXX)
+  SOURCES digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp tensor.cpp
+  USES fmt::fmt)
 target_compile_features(packdot_core PUBLIC cxx_std_20)
+
+if(EMSCRIPTEN)
+  target_sources(packdot_core PRIVATE serial.cpp)
+else()
+  target_sources(packdot_core PRIVATE cgroup.cpp parallel.cpp)
+  target_link_libraries(packdot_core PUBLIC OpenMP::OpenMP_CXX)
+endif()

@@ -23,8 +23,8 @@ struct FileRange::File {
     // The browser makes a copy of its own of each piece.
     constexpr uint64_t kPiece = 16 << 20;
     if (size > PTRDIFF_MAX) {
-      throw OutOfMemory(fmt::format("out of memory: cannot hold {} bytes of {}", size,
-                                    path.string()));
+      throw OutOfMemory(
+          fmt::format("out of memory: cannot hold {} bytes of {}", size, path.string()));
     }
     const std::shared_ptr<std::byte> copy = allocate_host(size);
     const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
@@ -70,8 +70,6 @@ FileRange FileRange::slice(uint64_t offset, uint64_t size) const {
   return part;
 }
 
-FileBytes FileRange::read() const {
-  return size_ == 0 ? FileBytes() : file_->read(offset_, size_);
-}
+FileBytes FileRange::read() const { return size_ == 0 ? FileBytes() : file_->read(offset_, size_); }
 
 }  // namespace packdot

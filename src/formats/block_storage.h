@@ -50,7 +50,7 @@ class BlockStorage {
   static Layout layout(const PackedMatrix& /*matrix*/) { return Block::kLayout; }
 
   static PackedSizes sizes(const PackedMatrix& matrix) {
-    return {.data = matrix.rows * (matrix.cols / kElements) * sizeof(Block)};
+    return {.data = matrix.rows * (matrix.cols / kElements) * uint64_t{sizeof(Block)}};
   }
 
   [[gnu::flatten]] static void unpack(const PackedMatrix& matrix, int64_t row, UnpackedRow& out) {

@@ -143,7 +143,7 @@ PackedMatrix owning_copy(PackedMatrix matrix) {
 void validate(const PackedMatrix& matrix) {
   const Codec& codec = codec_of(matrix.format);
   const PackedSizes sizes = packed_sizes(matrix);
-  const auto expect = [&](std::string_view what, size_t needed, size_t given) {
+  const auto expect = [&](std::string_view what, uint64_t needed, size_t given) {
     check(given == needed, "a {} matrix of {} by {} needs {} bytes of {}, not {}", codec.name,
           matrix.rows, matrix.cols, needed, what, given);
   };

@@ -11,9 +11,9 @@ namespace packdot {
 
 /// The bytes in each array of a PackedMatrix.
 struct PackedSizes {
-  size_t data = 0;
-  size_t scales = 0;
-  size_t zeros = 0;
+  uint64_t data = 0;
+  uint64_t scales = 0;
+  uint64_t zeros = 0;
 };
 
 /// The sizes that a matrix's format, shape and options call for; its arrays are not looked at.

@@ -28,7 +28,7 @@ struct Dense {
   }
 
   static PackedSizes sizes(const PackedMatrix& matrix) {
-    return {.data = static_cast<size_t>(matrix.rows * matrix.cols * kBytes)};
+    return {.data = static_cast<uint64_t>(matrix.rows * matrix.cols * kBytes)};
   }
 
   static void unpack(const PackedMatrix& matrix, int64_t row, UnpackedRow& out) {
@@ -63,7 +63,7 @@ struct ZeroPoints {
 
   static PackedSizes sizes(const PackedMatrix& matrix) {
     check_options(matrix);
-    const size_t rows = matrix.rows;
+    const uint64_t rows = matrix.rows;
     const int64_t groups = group_count(matrix);
     int64_t zero_bytes = kTransposed ? 4 * groups : ceil_div(groups, 2);
     if (matrix.zero_type != DType::U8) zero_bytes = groups * size_of(matrix.zero_type);
@@ -169,7 +169,7 @@ struct Int8Rows {
   }
 
   static PackedSizes sizes(const PackedMatrix& matrix) {
-    const size_t rows = matrix.rows;
+    const uint64_t rows = matrix.rows;
     return {.data = rows * round_up(matrix.cols, 4), .scales = rows * sizeof(float)};
   }
 

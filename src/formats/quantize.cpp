@@ -21,9 +21,9 @@ PackedMatrix build_matrix(const PackedMatrix& like, int threads,
   std::byte* data = memory.get();
   const PackedArrays arrays{data, data + sizes.data, data + sizes.data + sizes.scales};
   std::memset(arrays.zeros, 0, sizes.zeros);
-  matrix.data = {arrays.data, sizes.data};
-  matrix.scales = {arrays.scales, sizes.scales};
-  matrix.zeros = {arrays.zeros, sizes.zeros};
+  matrix.data = {arrays.data, arrays.scales};
+  matrix.scales = {arrays.scales, arrays.zeros};
+  matrix.zeros = {arrays.zeros, arrays.zeros + sizes.zeros};
   matrix.owner = memory;
 
   const Storage& storage = codec_of(like.format).storage;

@@ -1,4 +1,6 @@
-find_package(nlohmann_json 3.10 REQUIRED)
+if(NOT EMSCRIPTEN)
+  find_package(nlohmann_json 3.10 REQUIRED)
+endif()
 
 packdot_layer(io
   SOURCES

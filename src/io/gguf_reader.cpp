@@ -134,8 +134,7 @@ Record read_record(HeaderReader& reader) {
   return record;
 }
 
-void assign_rooms(std::vector<Record>& records, const FileRange& data,
-                  int64_t alignment) {
+void assign_rooms(std::vector<Record>& records, const FileRange& data, int64_t alignment) {
   for (size_t i = 0; i < records.size(); ++i) {
     const auto& [name, shape, type_id, offset, room] = records[i];
     check(offset % alignment == 0, "tensor {}: its offset {} is not a multiple of the alignment {}",
@@ -270,7 +269,8 @@ StoredTensor locate(const Part& part, const Record& record, Format shared_ternar
     check(fills(nbytes, record, part.alignment), "as {} it takes {} bytes, but its offsets give {}",
           type.name, nbytes, record.room.size());
   }
-  return {record.name, record.shape, std::string(type.name), type.format, record.room.slice(0, nbytes)};
+  return {record.name, record.shape, std::string(type.name), type.format,
+          record.room.slice(0, nbytes)};
 }
 
 }  // namespace

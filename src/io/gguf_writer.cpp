@@ -42,15 +42,15 @@ class HeaderWriter {
   std::string bytes_{gguf::kMagic};
 };
 
-struct Record {
+struct Placement {
   const CheckpointTensor* tensor;
   Format format;
   int64_t offset;
   int64_t nbytes;
 };
 
-std::vector<Record> lay_out(const Checkpoint& checkpoint, int64_t alignment) {
-  std::vector<Record> records;
+std::vector<Placement> lay_out(const Checkpoint& checkpoint, int64_t alignment) {
+  std::vector<Placement> placements;
   std::unordered_set<std::string_view> names;
   int64_t offset = 0;
   for (const CheckpointTensor& tensor : checkpoint.tensors) {
@@ -62,17 +62,17 @@ std::vector<Record> lay_out(const Checkpoint& checkpoint, int64_t alignment) {
       const Format format = parse_format(tensor.type);
       check(format_info(format).gguf_id >= 0, "GGUF files cannot hold {}", tensor.type);
       const auto nbytes = static_cast<int64_t>(gguf::tensor_type(format).nbytes(tensor.shape));
-      records.push_back({&tensor, format, offset, nbytes});
+      placements.push_back({&tensor, format, offset, nbytes});
       offset += round_up(nbytes, alignment);
     });
   }
-  return records;
+  return placements;
 }
 
 /// The metadata, made to say what id 42 means in this file.
-Metadata marked(Metadata metadata, const std::vector<Record>& records) {
+Metadata marked(Metadata metadata, const std::vector<Placement>& placements) {
   const auto holds = [&](Format format) {
-    return std::ranges::count(records, format, &Record::format) > 0;
+    return std::ranges::count(placements, format, &Placement::format) > 0;
   };
   if (holds(Format::TQ2_0_G128)) {
     check(!holds(Format::Q2_0), "q2_0 and tq2_0_g128 share an id, so one file cannot hold both");
@@ -81,19 +81,19 @@ Metadata marked(Metadata metadata, const std::vector<Record>& records) {
   return metadata;
 }
 
-HeaderWriter header_of(const Metadata& metadata, const std::vector<Record>& records) {
+HeaderWriter header_of(const Metadata& metadata, const std::vector<Placement>& placements) {
   HeaderWriter header;
   header.put<uint32_t>(3);
-  header.put<uint64_t>(records.size());
+  header.put<uint64_t>(placements.size());
   header.put<uint64_t>(metadata.entries().size());
   for (const auto& [key, value] : metadata.entries()) header.put_entry(key, value);
-  for (const Record& record : records) {
-    const std::vector<int64_t>& shape = record.tensor->shape;
-    header.put(record.tensor->name);
+  for (const Placement& placement : placements) {
+    const std::vector<int64_t>& shape = placement.tensor->shape;
+    header.put(placement.tensor->name);
     header.put<uint32_t>(shape.size());
     std::for_each(shape.rbegin(), shape.rend(), [&](int64_t extent) { header.put(extent); });
-    header.put<uint32_t>(format_info(record.format).gguf_id);
-    header.put(record.offset);
+    header.put<uint32_t>(format_info(placement.format).gguf_id);
+    header.put(placement.offset);
   }
   return header;
 }
@@ -102,16 +102,17 @@ HeaderWriter header_of(const Metadata& metadata, const std::vector<Record>& reco
 
 void Checkpoint::save(const std::filesystem::path& path, const Progress& progress) const {
   const int64_t alignment = gguf::alignment(metadata);
-  const std::vector<Record> records = lay_out(*this, alignment);
-  const int64_t total = records.empty() ? 0 : records.back().offset + records.back().nbytes;
+  const std::vector<Placement> placements = lay_out(*this, alignment);
+  const int64_t total =
+      placements.empty() ? 0 : placements.back().offset + placements.back().nbytes;
 
   OutputFile file(path);
   const auto write_padded = [&](std::span<const std::byte> bytes) {
     file.write(bytes);
     file.write(std::vector<std::byte>(round_up(std::ssize(bytes), alignment) - bytes.size()));
   };
-  write_padded(header_of(marked(metadata, records), records).bytes());
-  for (const auto& [tensor, format, offset, nbytes] : records) {
+  write_padded(header_of(marked(metadata, placements), placements).bytes());
+  for (const auto& [tensor, format, offset, nbytes] : placements) {
     const PackedMatrix matrix = tensor->read();
     check(matrix.format == format && std::ssize(matrix.data) == nbytes && !matrix.transposed,
           "cannot write tensor {}: its data does not match its type and shape", tensor->name);

@@ -24,15 +24,19 @@ class Fields {
     return field == object_.end() || field->is_null() ? nullptr : &*field;
   }
 
+  double number(const char* key, std::optional<double> fallback = {}) const {
+    return get(key, fallback, &Json::is_number, "a number");
+  }
+
   double positive(const char* key, std::optional<double> fallback = {}) const {
-    const auto value = get(key, fallback, &Json::is_number, "a number");
+    const double value = number(key, fallback);
     check(value > 0 && value <= std::numeric_limits<float>::max(), "{} cannot be {}", key, value);
     return value;
   }
 
   int64_t count(const char* key, std::optional<int64_t> fallback = {}, int64_t least = 1) const {
     constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
-    const auto value = get<double>(key, fallback, &Json::is_number, "a number");
+    const double value = number(key, fallback);
     check(value >= static_cast<double>(least) && value <= kMost && value == std::trunc(value),
           "{} must be a whole number from {} to {}, not {}", key, least, kMost, value);
     return static_cast<int64_t>(value);

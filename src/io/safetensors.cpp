@@ -16,7 +16,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr uint64_t kMostHeaderBytes = 8 << 20;
+constexpr uint64_t kMostJsonBytes = 8 << 20;
 
 struct ElementType {
   std::string_view name;
@@ -55,8 +55,8 @@ StoredTensor locate(const Json& entry, const FileRange& data) {
   const int64_t nbytes = element_count(tensor.shape) * type->bytes;
   check(range.size() == 2 && range[1] - range[0] == nbytes,
         "its data_offsets do not span the {} bytes of its shape", nbytes);
-  check(std::cmp_less_equal(range[1], data.size()), "the file is truncated: it ends {} bytes too soon",
-        range[1] - data.size());
+  check(std::cmp_less_equal(range[1], data.size()),
+        "the file is truncated: it ends {} bytes too soon", range[1] - data.size());
   tensor.data = data.slice(range[0], nbytes);
   return tensor;
 }
@@ -66,7 +66,7 @@ std::vector<StoredTensor> read_tensors(const FileRange& file) {
   check(file.size() > 8 && start.bytes[8] == std::byte{'{'}, "not a safetensors file");
   const auto size = load_unaligned<uint64_t>(start.bytes.data());
   check(size <= file.size() - 8, "the file is truncated or corrupt: it ends inside its header");
-  check(size <= kMostHeaderBytes, "the header is larger than {} MiB", kMostHeaderBytes >> 20);
+  check(size <= kMostJsonBytes, "the header is larger than {} MiB", kMostJsonBytes >> 20);
   const Json header = parse_json(as_text(file.slice(8, size).read().bytes), "the header");
   const FileRange data = file.slice(8 + size);
 

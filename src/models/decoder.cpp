@@ -168,7 +168,7 @@ bool Decoder::is_step(const PassSize& size, bool fills) const {
 }
 
 int64_t Decoder::step_pages(int64_t longest) const {
-  const auto* fit = std::ranges::lower_bound(kStepPages, ceil_div(longest, kPageTokens));
+  const auto fit = std::ranges::lower_bound(kStepPages, ceil_div(longest, kPageTokens));
   const int64_t all = pool_->shape().pages;
   return fit == kStepPages.end() ? all : std::min(*fit, all);
 }

@@ -98,7 +98,7 @@ Scores score_chunk(LanguageModel& model, std::span<const Token> chunk,
   };
 
   const int64_t last = std::ssize(chunk) - 1;
-  const int64_t first_scored = std::min(std::ssize(chunk) / 2, last - 1);
+  const int64_t first_scored = std::min<int64_t>(std::ssize(chunk) / 2, last - 1);
   feed(chunk.first(first_scored), Predict::None);
   Scores total;
   for (int64_t first = first_scored; first < last; first += kSliceTokens) {

@@ -3,7 +3,11 @@ packdot_layer(runtime
           page_tables.cpp paged_attention.cpp single_pass_cache.cpp
           kv/attention.cpp kv/page_cache.cpp kv/page_call.cpp kv/shortlist.cpp kv/steps.cpp
           kv/trace.cpp
-  USES packdot_cpu packdot_reference)
+  USES packdot_reference)
+
+if(NOT EMSCRIPTEN)
+  target_link_libraries(packdot_runtime PUBLIC packdot_cpu)
+endif()
 
 if(PACKDOT_HAS_CUDA)
   target_link_libraries(packdot_runtime PUBLIC packdot_cuda)

@@ -31,7 +31,11 @@ const BackendFactory kCudaBackend = {
 #endif
 
 /// Fastest first.
-constexpr std::array kFactories = {&kCudaBackend, &kCpuBackend, &kReferenceBackend};
+constexpr std::array kFactories = {&kCudaBackend,
+#ifndef __EMSCRIPTEN__
+                                   &kCpuBackend,
+#endif
+                                   &kReferenceBackend};
 
 }  // namespace
 

@@ -1,7 +1,3 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET GLOBAL libpcre2-8>=10.40)
-pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
-
 packdot_layer(text
   SOURCES
     byte_level.cpp
@@ -18,13 +14,22 @@ packdot_layer(text
     jinja/tests.cpp
     jinja/text.cpp
     jinja/value.cpp
-    pattern.cpp
     sampler.cpp
     sentence_piece.cpp
     tokenizer.cpp
     unicode.cpp
     vocabulary.cpp
-  USES packdot_io PkgConfig::pcre2 PkgConfig::utf8proc)
+  USES packdot_io)
 
-# Fused multiply-adds would make a seed give other tokens on other processors.
-set_source_files_properties(sampler.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+if(EMSCRIPTEN)
+  target_sources(packdot_text PRIVATE browser/pattern.cpp browser/unicode_tables.cpp)
+  packdot_javascript(text browser/text.js)
+else()
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET GLOBAL libpcre2-8>=10.40)
+  pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
+  target_sources(packdot_text PRIVATE pattern.cpp unicode_tables.cpp)
+  target_link_libraries(packdot_text PUBLIC PkgConfig::pcre2 PkgConfig::utf8proc)
+  # Fused multiply-adds would make a seed give other tokens on other processors.
+  set_source_files_properties(sampler.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+endif()

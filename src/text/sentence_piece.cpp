@@ -13,7 +13,7 @@ namespace {
 
 namespace keys = tokenizer_keys;
 
-std::string unspell(std::string_view spelling) {
+std::string with_spaces(std::string_view spelling) {
   return replace_all(spelling, keys::kSpaceMark, " ");
 }
 
@@ -24,7 +24,7 @@ size_t byte_pair(std::string_view text, size_t second) {
 class SentencePieceEncoder final : public Encoder {
  public:
   explicit SentencePieceEncoder(const Metadata& metadata)
-      : Encoder(metadata, unspell),
+      : Encoder(metadata, with_spaces),
         scores_(metadata.reals(keys::kScores).value_or(std::vector<float>())),
         unknown_(vocabulary().named(metadata, keys::kUnknown).value_or(kNoToken)),
         adds_space_(metadata.boolean(keys::kAddSpacePrefix).value_or(true)),
@@ -48,7 +48,7 @@ class SentencePieceEncoder final : public Encoder {
   bool adds_space() const override { return adds_space_; }
 
   void encode(std::string_view stretch, bool first, std::vector<Token>& tokens) const override {
-    std::string spaced = unspell(stretch);
+    std::string spaced = with_spaces(stretch);
     if (adds_space_ &&
         (prepend_scheme_.empty() || (spaced[0] != ' ' && (first || prepend_scheme_ == "always")))) {
       spaced.insert(spaced.begin(), ' ');

@@ -1,37 +1,8 @@
 #include "text/unicode.h"
 
-#include <utf8proc.h>
-
-#include <algorithm>
-#include <array>
 #include <cstdint>
-#include <vector>
 
 namespace packdot {
-namespace {
-
-constexpr auto kCompose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-
-int combining_class(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
-
-/// Appends the composition of decomposed characters to `text`, and clears them.
-void compose(std::vector<utf8proc_int32_t>& codes, std::string& text) {
-  // utf8proc's own reordering is quadratic in the length of a run of marks.
-  for (auto run = codes.begin(); run != codes.end();) {
-    const auto end = std::find_if_not(run + 1, codes.end(), combining_class);
-    if (!std::ranges::is_sorted(run, end, {}, combining_class)) {
-      std::ranges::stable_sort(run, end, {}, combining_class);
-    }
-    run = end;
-  }
-  codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), kCompose));
-  for (const utf8proc_int32_t code : codes) {
-    append_utf8(text, code);
-  }
-  codes.clear();
-}
-
-}  // namespace
 
 Utf8Char first_char(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
@@ -57,9 +28,10 @@ Utf8Char first_char(std::string_view text) {
 }
 
 void append_utf8(std::string& text, char32_t code) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), size);
+  constexpr uint8_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
+  const int trailing = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+  text += static_cast<char>(kLeads[trailing] | code >> 6 * trailing);
+  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
 }
 
 size_t valid_prefix(std::string_view text) {
@@ -72,34 +44,6 @@ size_t valid_prefix(std::string_view text) {
     size += next.size;
   }
   return size;
-}
-
-std::string to_nfc(std::string_view text) {
-  constexpr char32_t kFirstMark = 0x300;
-  // A vowel that older versions of utf8proc swallow after a Hangul syllable.
-  constexpr char32_t kHangulOYae = 0x11A7;
-  std::string result;
-  result.reserve(text.size());
-  std::vector<utf8proc_int32_t> codes;
-  while (!text.empty()) {
-    if (codes.empty() && text.size() > 1 && ((text[0] | text[1]) & 0x80) == 0) {
-      result += text[0];
-      text.remove_prefix(1);
-      continue;
-    }
-    const Utf8Char next = first_char(text);
-    if (!codes.empty() && (next.code < kFirstMark || next.code == kHangulOYae)) {
-      compose(codes, result);
-      continue;
-    }
-    std::array<utf8proc_int32_t, 8> parts{};
-    const auto count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(next.code),
-                                               parts.data(), parts.size(), kCompose, nullptr);
-    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
-    text.remove_prefix(next.size);
-  }
-  compose(codes, result);
-  return result;
 }
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {

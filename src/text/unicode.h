@@ -23,6 +23,11 @@ size_t valid_prefix(std::string_view text);
 
 /// Normalisation form C of valid UTF-8, in O(n log n).
 std::string to_nfc(std::string_view text);
+/// The mappings of one character to one.
+char32_t to_upper(char32_t code);
+char32_t to_lower(char32_t code);
+/// A letter, mark, number, punctuation or symbol.
+bool is_visible(char32_t code);
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 

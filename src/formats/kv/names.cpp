@@ -50,14 +50,15 @@ constexpr std::array<std::string_view, 4> kBases = {"hadamard", "dct", "svd", "s
 
 std::optional<int> number(std::string_view text) {
   int value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(value)
+                                                                  : std::nullopt;
 }
 
 /// Returns false unless the format's mode has this option.
 bool apply(std::string_view option, PageFormat& format) {
   const PageMode mode = format.mode;
-  if (const auto* basis = std::ranges::find(kBases, option); basis != kBases.end()) {
+  if (const auto basis = std::ranges::find(kBases, option); basis != kBases.end()) {
     format.basis = static_cast<ProjectBasis>(basis - kBases.begin());
     return mode == Project;
   }
@@ -69,7 +70,7 @@ bool apply(std::string_view option, PageFormat& format) {
     format.order = PayloadOrder::TokenMajor;
     return mode != Escape && holds_values(format);
   }
-  const auto* count = std::ranges::find(kCounts, option.empty() ? ' ' : option[0], &Count::letter);
+  const auto count = std::ranges::find(kCounts, option.empty() ? ' ' : option[0], &Count::letter);
   const auto value = count == kCounts.end() ? std::nullopt : number(option.substr(1));
   if (!value) return false;
   format.*count->field = *value;
@@ -96,7 +97,7 @@ PageFormat parse_page_format(std::string_view name) {
     return word;
   };
   const std::string_view first = next();
-  const auto* stem = std::ranges::find_if(
+  const auto stem = std::ranges::find_if(
       kStems, [&](const Stem& each) { return each.name == first || each.alias == first; });
   check(stem != kStems.end(),
         "unknown page format '{}'; the formats are f16, f32, int8, affine8, affine4, affine3, "

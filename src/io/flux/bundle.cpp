@@ -21,7 +21,7 @@ FileRange open_array(const fs::path& folder, const std::string& name) {
   return open_input(folder / relative);
 }
 
-FileRange open_array(const fs::path& folder, const std::string& name, size_t size) {
+FileRange open_array(const fs::path& folder, const std::string& name, uint64_t size) {
   FileRange file = open_array(folder, name);
   check(file.size() == size, "{} has {} bytes, but its shape needs {}", name, file.size(), size);
   return file;
@@ -51,7 +51,7 @@ struct StoredMatrix {
 };
 
 /// For a field that the shape already settles.
-void expect_count(const Fields& fields, const char* key, size_t implied) {
+void expect_count(const Fields& fields, const char* key, uint64_t implied) {
   const auto wanted = static_cast<int64_t>(implied);
   const int64_t stated = fields.count(key, wanted);
   check(stated == wanted, "{} is {}, but the shape implies {}", key, stated, wanted);
@@ -74,9 +74,9 @@ std::string name_of(const Fields& fields) {
 StoredMatrix open_q4(const fs::path& folder, const Fields& fields, int64_t rows, int64_t cols) {
   const Fields blocks = fields.object("matmul_nbits");
   const PackedMatrix matrix = {.format = Format::Q4_ZP_T,
-                         .rows = rows,
-                         .cols = cols,
-                         .group = static_cast<int>(blocks.count("block_size"))};
+                               .rows = rows,
+                               .cols = cols,
+                               .group = static_cast<int>(blocks.count("block_size"))};
   const PackedSizes sizes = packed_sizes(matrix);
   expect_count(blocks, "groups_per_col", ceil_div(cols, matrix.group));
   expect_count(blocks, "packed_group_words", matrix.group / 8);

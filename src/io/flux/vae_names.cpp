@@ -27,7 +27,9 @@ constexpr std::pair<std::string_view, std::string_view> kRenamings[] = {
 /// The number after kLevels, or -1.
 int level_of(std::string_view name) {
   int level = -1;
-  if (name.starts_with(kLevels)) std::from_chars(&name[kLevels.size()], name.end(), level);
+  if (name.starts_with(kLevels)) {
+    std::from_chars(name.data() + kLevels.size(), name.data() + name.size(), level);
+  }
   return level;
 }
 

@@ -37,7 +37,8 @@ Checkpoint first_layers(Checkpoint checkpoint, const std::vector<int>& taps) {
   std::erase_if(checkpoint.tensors, [&](const CheckpointTensor& tensor) {
     const std::string_view name = tensor.name;
     int layer = 0;
-    if (name.starts_with("blk.")) std::from_chars(name.begin() + 4, name.end(), layer);
+    if (name.starts_with("blk."))
+      std::from_chars(name.data() + 4, name.data() + name.size(), layer);
     return layer >= layers || name.starts_with("output.");
   });
   return checkpoint;

@@ -1,4 +1,3 @@
-#include <charconv>
 #include <cmath>
 
 #include "text/jinja/budget.h"
@@ -120,7 +119,7 @@ Value sum(const Value& self, const Arguments& arguments) {
   return total;
 }
 
-Value join(const Value& self, const Arguments& arguments) {
+Value join_items(const Value& self, const Arguments& arguments) {
   const auto [separator, path] = arguments.get("d", "attribute");
   List parts = self.elements().list();
   for (Value& part : parts) {
@@ -204,9 +203,7 @@ Value to_number(const Value& self, const Arguments& arguments) {
   double real = self.is_number() ? self.real() : NAN;
   if (self.is(Kind::String)) {
     spend(self.text().size() * sizeof(char32_t));
-    const std::string digits = to_utf8(trim(self, {}).text());
-    const char* end = digits.data() + digits.size();
-    real = std::from_chars(digits.data(), end, real).ptr == end ? real : NAN;
+    real = parse_real(to_utf8(trim(self, {}).text())).value_or(NAN);
   }
   if (std::abs(real) < (std::is_integral_v<Number> ? 0x1p63 : INFINITY)) {
     return static_cast<Number>(real);
@@ -229,7 +226,7 @@ constexpr NamedBuiltin kFilters[] = {
     {"indent", indent},
     {"int", to_number<int64_t>},
     {"items", items},
-    {"join", join},
+    {"join", join_items},
     {"last", element_at<-1>},
     {"length", length},
     {"list", to_list},

@@ -11,7 +11,6 @@
 namespace packdot::jinja {
 namespace {
 
-using Type = Lexeme::Type;
 constexpr size_t kNone = std::string_view::npos;
 
 constexpr std::array<std::string_view, 6> kLongSymbols = {"==", "!=", "<=", ">=", "//", "**"};
@@ -46,13 +45,13 @@ class Lexer {
         open = rest_.find('{', open + 1);
       }
       if (open == kNone) {
-        add(Type::Data, take(rest_.size()));
+        add(Lexeme::Type::Data, take(rest_.size()));
       } else {
         data_before_tag(open);
         tag();
       }
     }
-    add(Type::End, "");
+    add(Lexeme::Type::End, "");
     return std::move(lexemes_);
   }
 
@@ -66,7 +65,7 @@ class Lexer {
     return taken;
   }
 
-  void add(Type type, std::string_view text) {
+  void add(Lexeme::Type type, std::string_view text) {
     lexemes_.push_back({type, std::string(text), line_});
   }
 
@@ -90,7 +89,7 @@ class Lexer {
       }
     }
     if (!data.empty()) {
-      add(Type::Data, data);
+      add(Lexeme::Type::Data, data);
     }
   }
 
@@ -105,14 +104,14 @@ class Lexer {
       return;
     }
     const std::string_view end = open == "{{" ? "}}" : "%}";
-    add(Type::Symbol, open);
+    add(Lexeme::Type::Symbol, open);
     int braces = 0;
     for (skip_space(); braces > 0 || !close(end); skip_space()) {
       check(!rest_.empty(), "line {}: '{}' is missing", line_, end);
       braces += (peek() == '{') - (peek() == '}');
       lexeme();
     }
-    add(Type::Symbol, end);
+    add(Lexeme::Type::Symbol, end);
   }
 
   /// Takes the end of a tag, if that comes next, and the white space that goes with it.
@@ -137,13 +136,13 @@ class Lexer {
     } else if (is_digit(peek())) {
       number();
     } else if (is_name_char(peek())) {
-      add(Type::Name, take(std::ranges::find_if_not(rest_, is_name_char) - rest_.begin()));
+      add(Lexeme::Type::Name, take(std::ranges::find_if_not(rest_, is_name_char) - rest_.begin()));
     } else if (std::ranges::count(kLongSymbols, rest_.substr(0, 2)) > 0) {
-      add(Type::Symbol, take(2));
+      add(Lexeme::Type::Symbol, take(2));
     } else {
       check(kShortSymbols.find(peek()) != kNone, "line {}: unexpected '{}'", line_,
             rest_.substr(0, first_char(rest_).size));
-      add(Type::Symbol, take(1));
+      add(Lexeme::Type::Symbol, take(1));
     }
   }
 
@@ -160,7 +159,7 @@ class Lexer {
     if ((peek(size) == 'e' || peek(size) == 'E') && is_digit(peek(exponent))) {
       size = digits_from(exponent);
     }
-    add(Type::Number, take(size));
+    add(Lexeme::Type::Number, take(size));
   }
 
   void string() {
@@ -176,7 +175,7 @@ class Lexer {
       }
     }
     take(1);
-    add(Type::String, text);
+    add(Lexeme::Type::String, text);
   }
 
   void escape(std::string& text) {

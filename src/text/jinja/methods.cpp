@@ -1,9 +1,8 @@
-#include <utf8proc.h>
-
 #include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
+#include "text/unicode.h"
 
 namespace packdot::jinja {
 namespace {
@@ -126,9 +125,9 @@ Value change_case(const Value& self, const Arguments& /*arguments*/) {
   spend(text.size() * kStepCost / 2);
   bool upper = kCase != Case::Lower;
   for (char32_t& c : text) {
-    const auto code = static_cast<utf8proc_int32_t>(code_of(c));
-    c = (c & kVerbatim) | (upper ? utf8proc_toupper(code) : utf8proc_tolower(code));
-    const bool cased = utf8proc_toupper(code) != utf8proc_tolower(code);
+    const char32_t code = code_of(c);
+    c = (c & kVerbatim) | (upper ? to_upper(code) : to_lower(code));
+    const bool cased = to_upper(code) != to_lower(code);
     upper = kCase == Case::Upper || (kCase == Case::Title && !cased);
   }
   return text;

@@ -402,12 +402,14 @@ class Parser {
 
   Node number() {
     const std::string digits = take();
-    const auto read = [&](auto value) {
-      check(std::from_chars(digits.data(), digits.data() + digits.size(), value).ec == std::errc(),
-            "the number {} is out of range", digits);
-      return literal(value);
-    };
-    return digits.find_first_of(".eE") == std::string::npos ? read(int64_t{0}) : read(0.0);
+    if (digits.find_first_of(".eE") == std::string::npos) {
+      int64_t value = 0;
+      const auto read = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+      if (read.ec == std::errc()) return literal(value);
+    } else if (const std::optional<double> value = parse_real(digits)) {
+      return literal(*value);
+    }
+    fail("the number {} is out of range", digits);
   }
 
   Node word() {

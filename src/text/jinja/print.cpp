@@ -1,7 +1,5 @@
 #include "text/jinja/print.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 
 #include "core/check.h"
@@ -20,13 +18,8 @@ std::string number(const Value& value) {
   return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
 }
 
-bool is_printable(uint32_t code) {
-  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
-  return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
-}
-
 std::string python_escape(uint32_t code) {
-  if (is_printable(code)) {
+  if (code == ' ' || is_visible(code)) {
     return {};
   }
   if (code <= 0xFF) {

@@ -1,6 +1,9 @@
 #include "text/jinja/text.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
 
 #include "core/check.h"
 #include "text/jinja/budget.h"
@@ -82,6 +85,22 @@ bool is_space(char32_t c) {
   return (c >= 0x09 && c <= 0x0D) || (c >= 0x1C && c <= 0x20) || c == 0x85 || c == 0xA0 ||
          c == 0x1680 || (c >= 0x2000 && c <= 0x200A) || c == 0x2028 || c == 0x2029 || c == 0x202F ||
          c == 0x205F || c == 0x3000;
+}
+
+std::optional<double> parse_real(const std::string& digits) {
+  const char* end = digits.data() + digits.size();
+#ifdef __EMSCRIPTEN__  // its from_chars reads only integers
+  char* stop = nullptr;
+  const double value = std::strtod(digits.c_str(), &stop);
+  const bool read = !digits.empty() && digits[0] != '+' &&
+                    digits.find_first_of("xX") == digits.npos && stop == end &&
+                    std::isfinite(value);
+#else
+  double value = 0;
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  const bool read = error == std::errc() && stop == end && std::isfinite(value);
+#endif
+  return read ? std::optional(value) : std::nullopt;
 }
 
 }  // namespace packdot::jinja

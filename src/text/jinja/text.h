@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,5 +40,8 @@ size_t search(TextView text, TextView part);
 
 /// Python's str.isspace.
 bool is_space(char32_t c);
+
+/// Nothing unless all of `digits` is a decimal number that a double can hold.
+std::optional<double> parse_real(const std::string& digits);
 
 }  // namespace packdot::jinja
