@@ -3,9 +3,11 @@
 #   make              builds build/packdot and build/libpackdot.so
 #   make demo         gets a small chat model, quantises it and streams an answer
 #   make wheel        builds a Python wheel with its libraries bundled, in dist/
+#   make web          builds the WebAssembly module, and serves its page on 127.0.0.1
 #   make test         builds and runs the tests
 #   make test-install installs every package elsewhere, and runs the examples against them
 #   make test-arm     cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
+#   make test-web     drives that page in headless Chromium (Debian only; installs the oracles)
 #   make lint         checks formatting, and runs clang-tidy, ruff and mypy
 #   make clean
 #
@@ -14,13 +16,15 @@
 #   WERROR=1         treats warnings as errors
 
 VENV ?= .venv
+DEPS ?= .deps
+PORT ?= 8000
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
 preset := $(if $(filter 1,$(CUDA)),cuda,$(if $(filter 0,$(CUDA)),cpu,default))
 python_groups := package test $(if $(filter 1,$(ORACLES)),oracles)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
-sources = $(shell find cli examples include python src tests \
+sources = $(shell find cli examples include python src tests web \
   -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # pip's builds read these too.
@@ -28,8 +32,9 @@ export PACKDOT_CUDA := $(if $(filter 1,$(CUDA)),ON,$(if $(filter 0,$(CUDA)),OFF,
 export PACKDOT_WERROR := $(if $(filter 1,$(WERROR)),ON,OFF)
 configure := cmake --preset $(preset) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
 with_python := -DPACKDOT_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python"
+with_emscripten := PATH="$(abspath $(DEPS))/emscripten/bin:$$PATH"
 
-.PHONY: build configure demo wheel test test-install test-arm lint clean
+.PHONY: build configure demo wheel site web test test-install test-arm test-web lint clean
 .NOTPARALLEL:
 
 build: configure
@@ -49,6 +54,15 @@ $(demo_file): | build
 wheel:
 	scripts/build-wheel "$(VENV)"
 
+site:
+	@scripts/install-packages build
+	@scripts/install-conda "$(DEPS)/emscripten" emscripten=4.0.9
+	$(with_emscripten) emcmake cmake --preset web -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
+	$(with_emscripten) cmake --build build-web
+
+web: site
+	$(with_emscripten) python3 -m http.server --bind 127.0.0.1 --directory build-web/site $(PORT)
+
 test: configure
 	@if scripts/install-packages python && scripts/install-python "$(VENV)" $(python_groups); then \
 	  $(configure) $(with_python); \
@@ -67,6 +81,14 @@ test-install: build
 test-arm:
 	scripts/test-arm -DPACKDOT_WERROR=$(PACKDOT_WERROR)
 
+# The command gives the results that the page must match. Emscripten comes with TypeScript.
+test-web: site
+	@test -x build/packdot || $(MAKE) build
+	@scripts/install-packages browser
+	@scripts/install-python "$(VENV)" test oracles browser
+	$(with_emscripten) node "$(DEPS)"/emscripten/lib/emscripten-*/node_modules/typescript/bin/tsc -p web
+	"$(VENV)/bin/pytest" tests/web
+
 lint:
 	@scripts/install-packages build python lint
 	@scripts/install-python "$(VENV)" package lint
@@ -80,4 +102,4 @@ lint:
 	run-clang-tidy -quiet -p build -j "$$(nproc)" '^(?!.*/nanobind/).*\.cpp$$'
 
 clean:
-	rm -rf build build-arm build-sanitize build-wheel dist .venv
+	rm -rf build build-arm build-sanitize build-web build-wheel dist .venv

@@ -11,9 +11,9 @@ namespace packdot {
 
 VectorFile::VectorFile(const std::filesystem::path& path) : name_(path.filename().string()) {
   for (const StoredTensor& tensor : read_safetensors(path)) {
-tensors_[tensor.name] = tensor;
-contents_[tensor.name] = tensor.data.read();
-}
+    tensors_[tensor.name] = tensor;
+    contents_[tensor.name] = tensor.data.read();
+  }
   const MappedFile file(path);
   const auto header = file.bytes().subspan(8, load_unaligned<uint64_t>(file.bytes().data()));
   nlohmann::json::parse(as_text(header)).at("__metadata__").get_to(metadata_);

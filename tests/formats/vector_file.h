@@ -32,7 +32,9 @@ class VectorFile {
   const std::vector<int64_t>& shape(const std::string& name) const {
     return tensors_.at(name).shape;
   }
-  std::span<const std::byte> bytes(const std::string& name) const { return contents_.at(name).bytes; }
+  std::span<const std::byte> bytes(const std::string& name) const {
+    return contents_.at(name).bytes;
+  }
   std::vector<float> floats(const std::string& name) const;
   template <class T>
   std::vector<T> elements(const std::string& name) const {

@@ -45,11 +45,7 @@ PackedMatrix from_bytes(const StoredTensor& tensor, const PackedMatrix& like) {
     format = Format::Q1_0_SOA;
   }
   const auto [bytes, owner] = tensor.data.read();
-  return {.format = format,
-          .rows = like.rows,
-          .cols = like.cols,
-          .data = bytes,
-          .owner = owner};
+  return {.format = format, .rows = like.rows, .cols = like.cols, .data = bytes, .owner = owner};
 }
 
 void add_cases(const std::filesystem::path& path, std::vector<Case>& cases) {

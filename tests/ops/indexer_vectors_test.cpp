@@ -122,7 +122,8 @@ class indexer_vectors : public OnEveryDevice {
       const int64_t size = 2 * row_length(codes.shape);
       rows = stage_->in(Array::of(type, row_count(codes.shape), size, [&](int64_t row, int64_t d) {
         const int64_t i = row * size + d;
-        return fp4_level(file_->bytes(name).data(), i) * 0.5 * e4m3_value(steps[i / 16]) * tensor_scale;
+        return fp4_level(file_->bytes(name).data(), i) * 0.5 * e4m3_value(steps[i / 16]) *
+               tensor_scale;
       }));
     };
     take("k", cache.keys, cache.key_scales, cache.key_tensor_scale);

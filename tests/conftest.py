@@ -1,4 +1,4 @@
-"""Fixtures for the tests of the built command, and in package/ of the Python package.
+"""Fixtures for the tests of the built command, the Python package and the page.
 
 PACKDOT names the command and PACKDOT_LLAMA_CPP the folder of llama.cpp's programs. A test that
 lacks a download, a module or llama.cpp skips, or fails if PACKDOT_REQUIRE_ALL=1.
@@ -49,7 +49,7 @@ class Packdot:
 
 @pytest.fixture(scope="session")
 def packdot():
-    path = Path(os.environ.get("PACKDOT", Path(__file__).parents[2] / "build/packdot")).resolve()
+    path = Path(os.environ.get("PACKDOT", Path(__file__).parents[1] / "build/packdot")).resolve()
     assert path.is_file(), f"{path} is not built"
     return Packdot(path)
 

@@ -1,0 +1,34 @@
+# Makes site/: the page, and in site/packdot/ the module, which is all that another page needs.
+set(site ${PROJECT_BINARY_DIR}/site)
+
+# These go through every weight as it is loaded.
+foreach(layer core formats)
+  target_compile_options(packdot_${layer} PRIVATE -O2)
+endforeach()
+
+add_executable(packdot_web
+  bindings/chat.cpp bindings/images.cpp bindings/messages.cpp bindings/serve.cpp)
+target_link_libraries(packdot_web PRIVATE packdot_models)
+packdot_javascript(web bindings/messages.js)
+set_target_properties(packdot_web PROPERTIES
+  OUTPUT_NAME core RUNTIME_OUTPUT_DIRECTORY ${site}/packdot)
+target_link_options(packdot_web PRIVATE
+  # Above -O1 the link runs wasm-opt, and conda-forge's is too old for its Emscripten.
+  -O1
+  # Its C library comes compiled only with assertions, and another would take a minute to build.
+  -sASSERTIONS
+  --no-entry -sEXPORT_ES6 -sENVIRONMENT=worker -sDYNAMIC_EXECUTION=0
+  # The core waits for the GPU as it does natively, while the worker's event loop goes on.
+  -sJSPI -sJSPI_EXPORTS=packdot_serve -Wno-experimental
+  -sALLOW_MEMORY_GROWTH -sMAXIMUM_MEMORY=4GB -sSTACK_SIZE=8MB
+  -sEXPORTED_FUNCTIONS=_packdot_serve,_free
+  -sEXPORTED_RUNTIME_METHODS=FS,stringToNewUTF8
+  -lidbfs.js -lworkerfs.js)
+
+foreach(file
+    index.html
+    packdot/connection.js packdot/files.js packdot/packdot.d.ts packdot/packdot.js
+    packdot/text_cache.js packdot/worker.js
+    page/chat.js page/main.js page/panel.js page/picture.js page/style.css)
+  configure_file(${file} ${site}/${file} COPYONLY)
+endforeach()

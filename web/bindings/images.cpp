@@ -1,0 +1,85 @@
+#include <array>
+
+#include "core/stopwatch.h"
+#include "messages.h"
+#include "models.h"
+#include "models/flux/checks.h"
+#include "packdot/image_pipeline.h"
+#include "packdot/interrupt.h"
+
+namespace packdot::web {
+namespace {
+
+void stop_if_cancelled() { check(!cancelled(), "cancelled"); }
+
+class Images final : public Model {
+ public:
+  Images(ImageModel model, const Device& device, const ImageOptions& options)
+      : vae_meter_(model.vae, "Loading the VAE"),
+        transformer_meter_(model.transformer, "Loading the transformer"),
+        encoder_meter_(*model.text_encoder, "Identifying the text encoder"),
+        pipeline_(model, device, options) {
+    device.synchronize();
+    send("result", model_info(device, pipeline_.denoiser().weight_bytes()));
+  }
+
+  void call(std::string_view /*method*/, const Fields& request) override {
+    const InterruptScope scope(stop_if_cancelled);
+    const PictureSize size = {static_cast<int>(request.count("width", PictureSize().width)),
+                              static_cast<int>(request.count("height", PictureSize().height))};
+    flux::check_size(size);
+    DenoiseOptions options;
+    options.steps = static_cast<int>(request.count("steps", options.steps));
+    options.seed = request.count("seed", {}, 0);
+    options.guidance = static_cast<float>(request.number("guidance", options.guidance));
+    Stopwatch stopwatch;
+    options.progress = [&](int done, int steps) {
+      stop_if_cancelled();
+      const double seconds = stopwatch.lap() / 1000;
+      if (done > 0) send("step", {{"done", done}, {"total", steps}, {"seconds", seconds}});
+    };
+
+    const Text text = pipeline_.text(request.text("prompt"));
+    encoder_meter_.restart("Loading the text encoder");
+    const GeneratedImage image = pipeline_.generate(text, size, options);
+    constexpr std::array kSources = {"memory", "cache", "file", "computed"};
+    send("result",
+         {{"width", size.width},
+          {"height", size.height},
+          {"textSource", kSources.at(static_cast<size_t>(image.report.text_source))},
+          {"textSeconds", image.report.text / 1000},
+          {"denoiseSeconds", image.report.total_steps / 1000},
+          {"decodeSeconds", image.decode_milliseconds / 1000}},
+         image.picture.rgb);
+  }
+
+ private:
+  Meter vae_meter_;
+  Meter transformer_meter_;
+  Meter encoder_meter_;
+  ImagePipeline pipeline_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> load_images(const Fields& request) {
+  const Fields paths = request.object("paths");
+  const auto open = [&](const char* key, const char* name, ImagePart part) {
+    check(paths.find(key) || paths.find("pipeline"),
+          "the {} is missing: give its files, or the folder of a pipeline", name);
+    return open_image_part(paths.text(paths.find(key) ? key : "pipeline"), part);
+  };
+  ImageModel model = {open("transformer", "transformer", ImagePart::Transformer),
+                      open("vae", "VAE", ImagePart::Vae),
+                      open("textEncoder", "text encoder", ImagePart::TextEncoder)};
+  ImageOptions options = {
+      .denoiser = {.types = {request.text("type", "")},
+                   .text_cache = request.text("cacheFolder", ""),
+                   .warn = [](std::string_view message) { send("warning", message); }},
+      .text_type = request.text("textType", "")};
+  options.text_tokens = static_cast<int>(request.count("textTokens", options.text_tokens));
+  return std::make_unique<Images>(std::move(model), Device::open(request.text("device", "webgpu")),
+                                  options);
+}
+
+}  // namespace packdot::web

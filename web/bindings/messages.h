@@ -1,0 +1,39 @@
+// What the core tells the page. packdot.d.ts describes the fields.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "packdot/checkpoint.h"
+#include "packdot/device.h"
+
+namespace packdot::web {
+
+using Json = nlohmann::json;
+
+/// `bytes` arrive as the field of that name. Text that is not UTF-8 gets U+FFFD.
+void send(std::string_view type, const Json& value, std::span<const uint8_t> bytes = {});
+
+/// Whether the page has asked to stop. That arrives only while the core waits for the GPU.
+bool cancelled();
+
+/// Sends "progress" as the tensors of a checkpoint are read.
+class Meter {
+ public:
+  Meter(Checkpoint& checkpoint, std::string stage);
+
+  /// For another pass over the tensors.
+  void restart(std::string stage);
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// What is known of any model once it is loaded.
+Json model_info(const Device& device, uint64_t weight_bytes);
+
+}  // namespace packdot::web

@@ -1,0 +1,136 @@
+/** Resolves to why this browser cannot run models, in a sentence for users, or to null if it can. */
+export function whyUnsupported(): Promise<string | null>;
+
+/** A GGUF or safetensors file, the parts of a split one, or all the files of a folder. */
+export type Files = File | Iterable<File>;
+
+/** Bytes of weights read so far. A stage that needs only some of them ends before its total. */
+export interface Progress {
+  stage: string;
+  done: number;
+  total: number;
+}
+
+export interface LoadOptions {
+  /** "webgpu" by default. "reference" is scalar code that needs no GPU, for tiny models only. */
+  device?: string;
+  onProgress?: (progress: Progress) => void;
+  /** Aborting rejects with the signal's reason. */
+  signal?: AbortSignal;
+}
+
+export interface ModelInfo {
+  device: string;
+  /** Of an ImagePipeline, only the transformer's. */
+  weightBytes: number;
+  /** The size to which loading made the WebAssembly heap grow. */
+  heapBytes: number;
+}
+
+export interface Message {
+  role: "system" | "user" | "assistant";
+  content: string;
+}
+
+export interface ChatOptions {
+  /** 0.7 by default. At 0 the likeliest token is always taken. */
+  temperature?: number;
+  topK?: number;
+  topP?: number;
+  minP?: number;
+  /** From 0 to 2³¹ - 1, and random by default. */
+  seed?: number;
+  maxTokens?: number;
+  /** For models that can reason before they answer. By default the template decides. */
+  thinking?: boolean;
+  /** Gets the answer as it grows. */
+  onText?: (text: string) => void;
+  /** Aborting ends the answer, which resolves with what there is. */
+  signal?: AbortSignal;
+}
+
+export interface Answer {
+  text: string;
+  tokens: number[];
+  reason: "end token" | "token limit" | "context full" | "cancelled";
+  /** Of the prompt, found in the cache. */
+  reusedTokens: number;
+  prefillTokens: number;
+  prefillSeconds: number;
+  decodeSteps: number;
+  decodeSeconds: number;
+}
+
+/** A Llama or Qwen chat model in a worker of its own. Calls run one after another. */
+export class LanguageModel {
+  private constructor();
+  /** `context` is in tokens, and by default as trained, up to 8192. */
+  static load(files: Files, options?: LoadOptions & { context?: number }): Promise<LanguageModel>;
+
+  readonly info: ModelInfo & { name: string; architecture: string; context: number };
+
+  /** What the messages have in common with those of the last call is not computed again. */
+  chat(messages: Message[], options?: ChatOptions): Promise<Answer>;
+  /** Spellings of control tokens stay text. */
+  tokenize(text: string): Promise<number[]>;
+  /** Frees its memory, and rejects the calls that have not ended. */
+  close(): void;
+}
+
+/** A part that is absent is taken from `pipeline`, the folder of a diffusers pipeline. */
+export interface ImageFiles {
+  pipeline?: Files;
+  transformer?: Files;
+  textEncoder?: Files;
+  vae?: Files;
+}
+
+export interface ImageLoadOptions extends LoadOptions {
+  /** For the transformer's blocks and for the text encoder, as --type and --text-type. */
+  type?: string;
+  textType?: string;
+  /** A prompt is cut or padded to this many; 512 by default. */
+  textTokens?: number;
+  /** Keeps the projections of prompts in IndexedDB, unless it is false. */
+  textCache?: boolean;
+  onWarning?: (message: string) => void;
+}
+
+export interface PictureOptions {
+  /** Multiples of 16; 1024 by default. */
+  width?: number;
+  height?: number;
+  steps?: number;
+  /** From 0 to 2³¹ - 1, and random by default. */
+  seed?: number;
+  /** For the base model. */
+  guidance?: number;
+  /** The text encoder is loaded for the first prompt that is not in the cache. */
+  onProgress?: (progress: Progress) => void;
+  onStep?: (step: { done: number; total: number; seconds: number }) => void;
+  onWarning?: (message: string) => void;
+  /** Aborting rejects with the signal's reason, at the latest after the current step. */
+  signal?: AbortSignal;
+}
+
+export interface Picture {
+  image: ImageData;
+  seed: number;
+  /** Where the prompt's projection came from; "cache" is IndexedDB. */
+  textSource: "computed" | "memory" | "cache";
+  textSeconds: number;
+  denoiseSeconds: number;
+  decodeSeconds: number;
+}
+
+/** FLUX.2 klein in a worker of its own. Calls run one after another. */
+export class ImagePipeline {
+  private constructor();
+  static load(files: ImageFiles, options?: ImageLoadOptions): Promise<ImagePipeline>;
+
+  readonly info: ModelInfo;
+
+  generate(prompt: string, options?: PictureOptions): Promise<Picture>;
+  /** Frees its memory, and rejects the calls that have not ended. */
+  close(): void;
+}

@@ -1,0 +1,79 @@
+import { LanguageModel } from "../packdot/packdot.js";
+import { Panel, megabytes, numberIn } from "./panel.js";
+
+const speed = (tokens, seconds) => (tokens > 0 ? `, ${(tokens / seconds).toFixed(1)} tokens/s` : "");
+
+/** @param {import("../packdot/packdot.js").Answer} answer */
+function summary(answer) {
+  const cached = answer.reusedTokens > 0 ? ` after ${answer.reusedTokens} cached` : "";
+  return [
+    `Prompt: ${answer.prefillTokens} tokens${cached}` +
+      speed(answer.prefillTokens, answer.prefillSeconds),
+    `Answer: ${answer.tokens.length} tokens${speed(answer.decodeSteps, answer.decodeSeconds)}`,
+    `Stopped: ${answer.reason}`,
+  ].join(" · ");
+}
+
+export function setUpChat(section) {
+  const panel = new Panel(section);
+  const transcript = panel.find(".transcript");
+  /** @type {import("../packdot/packdot.js").Message[]} */
+  let messages = [];
+
+  function clear() {
+    messages = [];
+    transcript.replaceChildren();
+  }
+
+  function addBubble(role, text) {
+    const bubble = document.createElement("li");
+    bubble.className = role;
+    bubble.textContent = text;
+    return transcript.appendChild(bubble);
+  }
+
+  const { files, folder } = panel.find(".load").elements;
+  files.addEventListener("change", () => (folder.value = ""));
+  folder.addEventListener("change", () => (files.value = ""));
+  panel.find("[name=clear]").addEventListener("click", clear);
+
+  panel.connect({
+    load(fields, signal) {
+      clear();
+      const picked = [...files.files, ...folder.files];
+      if (picked.length === 0) throw new Error("Pick a file or a folder first.");
+      const context = numberIn(fields.context);
+      return LanguageModel.load(picked, { context, onProgress: panel.progress, signal });
+    },
+
+    describe: ({ info }) =>
+      `${info.name || info.architecture} · ${megabytes(info.weightBytes)} of weights · ` +
+      `context of ${info.context} · ${info.device}`,
+
+    async run(model, fields, signal) {
+      const content = fields.prompt.value;
+      const [question, reply] = [addBubble("user", content), addBubble("assistant", "")];
+      panel.status("Reading the prompt");
+      try {
+        const answer = await model.chat([...messages, { role: "user", content }], {
+          temperature: numberIn(fields.temperature),
+          maxTokens: numberIn(fields.maxTokens),
+          onText(text) {
+            reply.append(text);
+            panel.status("Answering");
+            panel.find("footer").scrollIntoView({ block: "nearest" });
+          },
+          signal,
+        });
+        messages.push({ role: "user", content }, { role: "assistant", content: answer.text });
+        fields.prompt.value = "";
+        panel.status(summary(answer));
+      } catch (error) {
+        // The message stays in its field, to be changed and sent again.
+        question.remove();
+        reply.remove();
+        throw error;
+      }
+    },
+  });
+}
