@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/operators.h"
+#include "text/unicode.h"
 
 namespace packdot::jinja {
 namespace {
