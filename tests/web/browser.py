@@ -14,7 +14,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 SITE = Path(__file__).parents[2] / "build-web/site"
-PATIENCE = 300
+PATIENCE = 200
 
 
 class Site(http.server.ThreadingHTTPServer):
@@ -56,9 +56,9 @@ def start_chromium(*flags):
 class Panel:
     """The page, freshly opened at "chat" or "picture"."""
 
-    def __init__(self, driver, url, name):
+    def __init__(self, driver, url, name, device="webgpu"):
         self.driver, self.name = driver, name
-        driver.get(url)
+        driver.get(f"{url}?device={device}")
         tab = driver.find_element(By.CSS_SELECTOR, f"[aria-controls={name}]")
         self.wait(tab.is_displayed)
         tab.click()

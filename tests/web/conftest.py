@@ -42,6 +42,12 @@ def chat(open_page):
 
 
 @pytest.fixture
+def quick_chat(open_page):
+    """For what no kernel bears on: a software GPU takes many seconds to compile them."""
+    return open_page("chat", "reference")
+
+
+@pytest.fixture
 def weights():
     """Small enough that attention is not all on one token, so the whole prompt matters."""
     weights = random_weights()

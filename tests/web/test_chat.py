@@ -35,6 +35,14 @@ def test_a_conversation_gets_the_answers_of_the_cpu(chat, write_model, answer_of
     assert chat.texts("li")[3] + "\n" == second
     assert "cached" in chat.text(".status")
 
+    chat.find("[name=clear]").click()
+    chat.start(".run", prompt=PROMPT, maxTokens=400)
+    chat.wait(lambda: first in chat.text(".assistant"))
+    chat.find(".stop").click()
+    assert chat.finish() == ""
+    assert chat.text(".status").endswith("cancelled")
+    assert chat.text(".assistant").startswith(first)
+
 
 def test_a_quantised_file(chat, write_model, answer_of, packdot, tmp_path):
     packdot("quantize", write_model(), tmp_path / "q4.gguf", "--type", "q4_0")
@@ -44,7 +52,7 @@ def test_a_quantised_file(chat, write_model, answer_of, packdot, tmp_path):
     assert chat.text(".assistant") == answer_of(tmp_path / "q4.gguf", PROMPT, 16, "reference")
 
 
-def test_markup_stays_text(chat, write_model, weights, need, packdot, tmp_path):
+def test_markup_stays_text(quick_chat, write_model, weights, need, packdot, tmp_path):
     tokenizer = train(need, "qwen2")
     tokenizer.add_tokens([MARKUP])
     # With layers that add nothing, every token is followed by the same one.
@@ -60,43 +68,32 @@ def test_markup_stays_text(chat, write_model, weights, need, packdot, tmp_path):
     (keys,) = struct.unpack_from("<Q", plain, 16)
     path.write_bytes(plain[:16] + struct.pack("<Q", keys + 1) + entry + plain[24:])
 
-    chat.load(files=path)
-    chat.run(prompt=MARKUP, temperature=0, maxTokens=2)
-    assert chat.text(".model").startswith(MARKUP)
-    assert chat.texts("li") == [MARKUP, MARKUP * 2]
-    assert chat.texts(":is(img, b)") == []
+    quick_chat.load(files=path)
+    quick_chat.run(prompt=MARKUP, temperature=0, maxTokens=2)
+    assert quick_chat.text(".model").startswith(MARKUP)
+    assert quick_chat.texts("li") == [MARKUP, MARKUP * 2]
+    assert quick_chat.texts(":is(img, b)") == []
 
     broken = tmp_path / "<b>broken<img src=x>.gguf"
     broken.write_bytes(b"no model")
-    assert f"{broken.name}: not a GGUF file" in chat.attempt(".load", files=broken)
-    assert chat.texts(":is(img, b)") == []
+    assert f"{broken.name}: not a GGUF file" in quick_chat.attempt(".load", files=broken)
+    assert quick_chat.texts(":is(img, b)") == []
 
 
-def test_broken_files_are_named_and_the_page_goes_on(chat, write_model, packdot, tmp_path):
-    assert "Pick a file" in chat.attempt(".load")
+def test_broken_files_are_named_and_the_page_goes_on(quick_chat, write_model, packdot, tmp_path):
+    assert "Pick a file" in quick_chat.attempt(".load")
     whole, cut = tmp_path / "whole.gguf", tmp_path / "cut.gguf"
     packdot("quantize", write_model(), whole, "--type", "f16")
     for contents, cause in [(whole.read_bytes()[:-1000], "truncated"), (b"", "is empty")]:
         cut.write_bytes(contents)
-        assert re.search(f"cut.gguf.*{cause}", chat.attempt(".load", files=cut))
-        assert not chat.find("[name=prompt]").is_enabled()
+        assert re.search(f"cut.gguf.*{cause}", quick_chat.attempt(".load", files=cut))
+        assert not quick_chat.find("[name=prompt]").is_enabled()
 
-    chat.load(files=whole, context=32)
-    assert "no room in the context of 32" in chat.attempt(".run", prompt=PROMPT * 3)
-    assert chat.texts("li") == []
-    chat.run(prompt="Hi", temperature=0)
-    assert "context full" in chat.text(".status")
-
-
-def test_stop_keeps_what_was_written(chat, write_model, weights):
-    weights["lm_head.weight"][:5] = 0  # no control token ends the answer
-    chat.load(folder=write_model(), context=8192)
-    chat.start(".run", prompt=PROMPT, temperature=0, maxTokens=8000)
-    chat.wait(lambda: chat.text(".assistant"))
-    chat.find(".stop").click()
-    assert chat.finish() == ""
-    assert chat.text(".status").endswith("cancelled")
-    assert chat.text(".assistant")
+    quick_chat.load(files=whole, context=32)
+    assert "no room in the context of 32" in quick_chat.attempt(".run", prompt=PROMPT * 3)
+    assert quick_chat.texts("li") == []
+    quick_chat.run(prompt="Hi", temperature=0)
+    assert "context full" in quick_chat.text(".status")
 
 
 def test_a_file_larger_than_any_heap(chat, write_model, weights, answer_of):
@@ -110,7 +107,8 @@ def test_a_file_larger_than_any_heap(chat, write_model, weights, answer_of):
         for layer in range(layers):
             values = random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
             weights[name.replace(".0.", f".{layer}.")] = values
-    folder = write_model(num_hidden_layers=layers, intermediate_size=ffn_width)
+    config = {"num_hidden_layers": layers, "intermediate_size": ffn_width}
+    folder = write_model(template="{{ messages[0].content }}", **config)
 
     path, hole = folder / "model.safetensors", 5 << 30
     plain = path.read_bytes()
@@ -129,16 +127,16 @@ def test_a_file_larger_than_any_heap(chat, write_model, weights, answer_of):
     info, answer = chat.script(
         """const model = await packdot.LanguageModel.load(files);
         const options = { temperature: 0, maxTokens: 3 };
-        return [model.info, await model.chat([{ role: "user", content: "Hi" }], options)];"""
+        return [model.info, await model.chat([{ role: "user", content: "a" }], options)];"""
     )
     assert info["heapBytes"] < info["weightBytes"] / 2
-    assert answer["text"] == answer_of(folder, "Hi", 3)
+    assert answer["text"] == answer_of(folder, "a", 3)
 
 
-def test_calls_wait_for_each_other_and_end_with_the_model(chat, write_model):
-    chat.fill(folder=write_model())
-    results = chat.script(
-        """const model = await packdot.LanguageModel.load(files);
+def test_calls_wait_for_each_other_and_end_with_the_model(quick_chat, write_model):
+    quick_chat.fill(folder=write_model())
+    results = quick_chat.script(
+        """const model = await packdot.LanguageModel.load(files, { device: "reference" });
         const ask = (options) =>
           model.chat([{ role: "user", content: "Hi" }], { maxTokens: 8, seed: 1, ...options })
             .then(({ text }) => text, ({ message }) => message);

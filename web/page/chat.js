@@ -1,5 +1,5 @@
 import { LanguageModel } from "../packdot/packdot.js";
-import { Panel, megabytes, numberIn } from "./panel.js";
+import { Panel, device, megabytes, numberIn } from "./panel.js";
 
 const speed = (tokens, seconds) => (tokens > 0 ? `, ${(tokens / seconds).toFixed(1)} tokens/s` : "");
 
@@ -43,7 +43,7 @@ export function setUpChat(section) {
       const picked = [...files.files, ...folder.files];
       if (picked.length === 0) throw new Error("Pick a file or a folder first.");
       const context = numberIn(fields.context);
-      return LanguageModel.load(picked, { context, onProgress: panel.progress, signal });
+      return LanguageModel.load(picked, { device, context, onProgress: panel.progress, signal });
     },
 
     describe: ({ info }) =>

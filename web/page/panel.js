@@ -1,6 +1,9 @@
 // What the two halves of the page share. Whatever comes from a model or a file is shown through
 // textContent or as a text node, so it is never parsed as HTML.
 
+/** As in ?device=webgpu:baseline. */
+export const device = new URLSearchParams(location.search).get("device") ?? undefined;
+
 export const megabytes = (bytes) => `${(bytes / 1e6).toFixed(1)} MB`;
 /** Undefined for an empty field, which leaves an option at its default. */
 export const numberIn = (input) => (input.value === "" ? undefined : input.valueAsNumber);

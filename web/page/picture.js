@@ -1,5 +1,5 @@
 import { ImagePipeline } from "../packdot/packdot.js";
-import { Panel, megabytes, numberIn } from "./panel.js";
+import { Panel, device, megabytes, numberIn } from "./panel.js";
 
 const seconds = (value) => `${value.toFixed(2)} s`;
 const SOURCES = { computed: "encoded", memory: "from memory", cache: "from the cache" };
@@ -17,7 +17,7 @@ export function setUpPicture(section) {
           textEncoder: textEncoder.files,
           vae: vae.files,
         },
-        { type: type.value, onProgress: panel.progress, onWarning: panel.warn, signal },
+        { device, type: type.value, onProgress: panel.progress, onWarning: panel.warn, signal },
       ),
 
     describe: ({ info }) =>
