@@ -45,8 +45,11 @@ const BackendFactory kWebGpuBackend = kAbsent<kWebGpu, kNoWebGpu>;
 
 /// In the order in which "auto" tries them. WebGPU may be a small GPU or software, and takes no
 /// host arrays, so beside a CPU back end it has to be asked for.
-constexpr std::array kFactories = {&kCudaBackend, &kCpuBackend, &kWebGpuBackend,
-                                   &kReferenceBackend};
+constexpr std::array kFactories = {&kCudaBackend,
+#ifndef __EMSCRIPTEN__
+                                   &kCpuBackend,
+#endif
+                                   &kWebGpuBackend, &kReferenceBackend};
 
 }  // namespace
 
