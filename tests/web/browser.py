@@ -71,7 +71,7 @@ class Panel:
         )
 
     def wait(self, condition):
-        return WebDriverWait(self.driver, PATIENCE, 0.05).until(lambda _: condition())
+        return WebDriverWait(self.driver, PATIENCE, 0.1).until(lambda _: condition())
 
     def find(self, selector):
         return self.driver.find_element(By.CSS_SELECTOR, f"#{self.name} {selector}")

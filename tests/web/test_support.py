@@ -9,7 +9,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 def message_of(driver, url):
     driver.get(url)
     notice = driver.find_element(By.ID, "unsupported")
-    message = WebDriverWait(driver, PATIENCE, 0.05).until(lambda _: notice.text)
+    message = WebDriverWait(driver, PATIENCE, 0.1).until(lambda _: notice.text)
     assert not driver.find_element(By.TAG_NAME, "main").is_displayed()
     return message
 
