@@ -16,9 +16,9 @@ fn run(row: u32) {
       let col = start + i * SPAN;
       let four = x_four(row, col);
       unroll j < 4 {
-        let better = col + j < args.x.cols && rank_of(four[j]) > rank;
-        rank = select(rank, rank_of(four[j]), better);
-        best = select(best, col + j, better);
+        let own = select(0u, rank_of(four[j]), col + j < args.x.cols);
+        best = select(best, col + j, own > rank);
+        rank = max(rank, own);
       }
     }
   }
