@@ -74,8 +74,8 @@ def write_model(need, tmp_path, weights):
 def answer_of(packdot):
     """The command's answer, as the page should show it."""
 
-    def answer(model, prompt, tokens, device="cpu"):
-        options = ["-p", prompt, "-n", tokens, "--temp", 0, "--device", device]
+    def answer(model, prompt, tokens):
+        options = ["-p", prompt, "-n", tokens, "--temp", 0, "--device", "cpu"]
         return packdot("run", model, *options, encoding=None).stdout.decode().removesuffix("\n")
 
     return answer

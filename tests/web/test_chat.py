@@ -48,8 +48,7 @@ def test_a_quantised_file(chat, write_model, answer_of, packdot, tmp_path):
     packdot("quantize", write_model(), tmp_path / "q4.gguf", "--type", "q4_0")
     chat.load(files=tmp_path / "q4.gguf")
     chat.run(prompt=PROMPT, temperature=0, maxTokens=16)
-    # The CPU's fast kernels would round the activations to 8 bits.
-    assert chat.text(".assistant") == answer_of(tmp_path / "q4.gguf", PROMPT, 16, "reference")
+    assert chat.text(".assistant") == answer_of(tmp_path / "q4.gguf", PROMPT, 16)
 
 
 def test_markup_stays_text(quick_chat, write_model, weights, need, packdot, tmp_path):
