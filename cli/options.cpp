@@ -102,7 +102,7 @@ void warn_of_long_context(const LanguageModel& model) {
 }
 
 DeviceArguments::DeviceArguments(Arguments& arguments) {
-  arguments.add("--device", &name, "auto, cpu, cuda, reference, or a name from `packdot devices`");
+  arguments.add("--device", &name, "auto, cpu, cuda, webgpu, or a name from `packdot devices`");
   add_threads(arguments, threads);
 }
 

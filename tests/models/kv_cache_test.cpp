@@ -53,8 +53,8 @@ INSTANTIATE_TEST_SUITE_P(, KvCache, testing::ValuesIn(list_devices()), device_na
 
 TEST_P(KvCache, APromptReadsWhatDecodingWouldRead) {
   for (KvOptions kv : {options_of("affine2", 64, 1), shortlisted("turbo3", 1)}) {
-    // Attention in f16 rounds differently for each cut, which tips many codes of the next layer.
-    if (GetParam().name.starts_with("cuda")) kv.layers = {{1}};
+    // A GPU's attention rounds differently for each cut, which tips codes of the next layer.
+    if (GetParam().name.starts_with("cuda") || device().uses_handles()) kv.layers = {{1}};
     const Logits expected = logits_with(kv);
     KvOptions wider = kv;
     wider.window += 64;

@@ -10,14 +10,16 @@ namespace {
 
 /// Also the keys in a tile, since each thread scores one.
 constexpr int kThreads = 128;
+/// With more queries, their sums would not fit a thread's registers.
+constexpr int64_t kMostRows = 16;
 constexpr int64_t kMostSplits = 64;
 
 /// The queries that a workgroup of shaders/flash.wgsl serves.
 struct TileShape {
-  TileShape(const Limits& limits, int64_t size, int64_t sharing, int64_t most_tokens) {
+  TileShape(const Limits& limits, int64_t size, int64_t sharing, int64_t most_tokens) : software(limits.software) {
     const int64_t row_bytes = 4 * (round_up(size, 4) + kThreads + 1);
     const int64_t fit = (limits.workgroup_bytes - (16 + 4) * kThreads - 64) / row_bytes / 4 * 4;
-    const int64_t rows = std::min<int64_t>(fit, tuned("ROWS", 16));
+    const int64_t rows = std::min<int64_t>(fit, kMostRows);
     head_tiles = ceil_div(sharing, rows);
     heads = ceil_div(sharing, head_tiles);
     tokens = most_tokens > 1 ? rows / heads : 1;
@@ -32,9 +34,10 @@ struct TileShape {
         .define("ROWS", 4 * quads)
         .define("HEAD_SIZE", size)
         .define("FOUR_LANES", team_for(ceil_div(size, 4), kThreads))
-        .define("DEPTH", quads > 2 ? tuned("ADEPTH", 1) : packed ? tuned("PDEPTH", 2) : tuned("DDEPTH", 4));
+        .define("DEPTH", software ? 1 : !packed ? 4 : quads > 2 ? 1 : 2);
   }
 
+  bool software;
   int64_t heads;
   int64_t head_tiles;
   int64_t tokens;
@@ -76,7 +79,7 @@ class AttentionEncoder {
     check(listed <= INT32_MAX, "attention: lists of {} keys are too long for WebGPU", listed);
     const int64_t groups = ceil_div(op_.q.rows, tile_.tokens) * lists_ * tile_.head_tiles;
     const int64_t splits = std::clamp<int64_t>(
-        std::min(tuned("SPLIT", 4) * Encoder::kFullGrid / groups,
+        std::min(2 * Encoder::kFullGrid / groups,
                  ceil_div(op_.selected ? listed : capacity_, kThreads)),
         1, std::clamp<int64_t>(encoder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
     // The two pools have a kernel each, which keeps one kind of page in it.

@@ -184,7 +184,7 @@ std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& opt
   const std::lock_guard lock(mutex);
   std::shared_ptr<Gpu> gpu = opened[request.name()].lock();
   if (gpu == nullptr || !gpu->alive()) {
-    gpu = std::make_shared<Gpu>(open_adapter(request.index, request.baseline || tuned("BASELINE", 0)),
+    gpu = std::make_shared<Gpu>(open_adapter(request.index, request.baseline || std::getenv("BASELINE")),
                                 1024 * request.binding_kib);
     opened[request.name()] = gpu;
   }

@@ -112,9 +112,4 @@ int team_for(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
 }
 
-int64_t tuned(const char* name, int64_t value) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : value;
-}
-
 }  // namespace packdot::webgpu

@@ -44,7 +44,7 @@ struct Run {
 class Encoder {
  public:
   /// About as many workgroups as a large GPU needs to be busy. WebGPU does not tell its size.
-  static constexpr int64_t kFullGrid = 128;
+  static constexpr int64_t kFullGrid = 256;
 
   Encoder(Gpu& gpu, Scratch& scratch) : gpu_(gpu), scratch_(scratch) {}
 
@@ -102,7 +102,5 @@ void encode(Encoder& encoder, const WideAttention& op);
 
 /// The smallest power of two that is at least `count`, up to `most`.
 int team_for(int64_t count, int most);
-
-int64_t tuned(const char* name, int64_t value);
 
 }  // namespace packdot::webgpu

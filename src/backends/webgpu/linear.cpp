@@ -7,8 +7,10 @@
 namespace packdot::webgpu {
 namespace {
 
-/// Up to this many tokens, reading the weights takes longer than multiplying them.
-constexpr int64_t kMostMatvecTokens = 32;
+constexpr int kMatvecThreads = 128;
+constexpr int kTileQuads = 32;
+constexpr int kLeastTileTokens = 32;
+constexpr int kMostTileTokens = 128;
 /// With more columns, the integer sum of a whole row could overflow.
 constexpr int64_t kMostIntegerCols = INT32_MAX / (127 * 128);
 
@@ -44,7 +46,7 @@ Prepared prepare(Encoder& encoder, const Linear& op, const Tensor& x, Rounding r
   if (!floats) out.steps = encoder.scratch(Scratch::kSecond, DType::F32, x.rows, cols / 8);
   // Workgroups that share a row each measure all of it, which pays only while others are idle.
   const int64_t parts =
-      measured && x.rows >= kMostMatvecTokens ? 1 : ceil_div(cols, int64_t{4} * kThreads);
+      measured && 8 * x.rows >= Encoder::kFullGrid ? 1 : ceil_div(cols, int64_t{4} * kThreads);
   encoder.dispatch(Kernel("prepare", kThreads)
                        .reads("x", x)
                        .reads("norm", op.norm.weight)
@@ -61,28 +63,35 @@ Prepared prepare(Encoder& encoder, const Linear& op, const Tensor& x, Rounding r
   return out;
 }
 
+/// Tiles multiply three times as fast or more, but only if they are full, and enough to fill a GPU.
+bool suits_matvec(int64_t tokens, const QuadLayout& shape, bool floats) {
+  const int64_t tiles = ceil_div(shape.quads(), kTileQuads) * ceil_div(tokens, kLeastTileTokens);
+  return (floats ? 2 : 1) * tokens <= (4 * tiles > Encoder::kFullGrid ? 16 : 64);
+}
+
 void dispatch_matvec(Encoder& encoder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
                      const Piece& piece) {
+  // A larger team has more to reduce, so it is for matrices whose rows alone give too few threads.
+  constexpr int64_t kBusyThreads = 512 * Encoder::kFullGrid;
+  const int64_t wanted = std::max<int64_t>(kBusyThreads / piece.quads, 32);
+  const int team = team_for(std::min(shape.chunks, wanted), kMatvecThreads);
   const int together = tokens == 1 ? 1 : 4;
-  const int team = team_for(std::min(shape.chunks, std::max(tuned("TEAM", 32), tuned("BUSY", 1 << 17) / piece.quads)), kernel.threads());
-  const int depth = together == 1 && shape.chunks > team && !shape.scheme().dense() ? tuned("DEPTH", 2) : 1;
   const int64_t token_tiles = ceil_div(tokens, together);
-  const int64_t groups = ceil_div(piece.quads * team, kernel.threads()) * token_tiles;
-  kernel.define("TOKENS", together).define("TEAM", team).define("DEPTH", depth);
-  encoder.dispatch(kernel.pass("token_tiles", token_tiles), groups);
+  kernel.define("TOKENS", together).define("TEAM", team).pass("token_tiles", token_tiles);
+  encoder.dispatch(std::move(kernel), ceil_div(piece.quads * team, kMatvecThreads) * token_tiles);
 }
 
 void multiply(Encoder& encoder, const Linear& op, const Run& run, const MatrixSegment& segment,
               const Prepared& x) {
   const QuadWeights& weights = weights_of(segment);
-  const bool few = run.count <= kMostMatvecTokens;
   const bool floats = x.rounding == Rounding::None;
+  const bool few = suits_matvec(run.count, weights.shape, floats);
   const Run outputs = {segment.first_row, op.swiglu ? segment.rows / 2 : segment.rows};
   const bool whole_rows =
       segment.layout.scheme == SchemeId::W8A8 && op.x.cols <= kMostIntegerCols;
   const bool halves = x.rounding == Rounding::By16 || segment.layout.group < kChunk;
   for (const Piece& piece : weights.pieces) {
-    Kernel kernel = few ? Kernel("matvec", tuned("MTHREADS", 128))
+    Kernel kernel = few ? Kernel("matvec", kMatvecThreads)
                         : Kernel(floats ? "matmul_floats" : "matmul_int8", kTileThreads);
     weights.bind(kernel, piece);
     kernel.reads("x", x.values)
@@ -106,19 +115,16 @@ void multiply(Encoder& encoder, const Linear& op, const Run& run, const MatrixSe
 }  // namespace
 
 void dispatch_tiles(Encoder& encoder, Kernel kernel, int64_t tokens, const Piece& piece) {
-  constexpr int kTileQuads = 32;
   const int64_t quad_tiles = ceil_div(piece.quads, kTileQuads);
-  int tile_tokens = tuned("TILE", 128);
-  while (tile_tokens > 32 && (tile_tokens >= 2 * tokens ||
-                              quad_tiles * ceil_div(tokens, tile_tokens) < tuned("FULL", Encoder::kFullGrid))) {
+  int tile_tokens = std::max(team_for(tokens, kMostTileTokens), kLeastTileTokens);
+  while (tile_tokens > kLeastTileTokens &&
+         quad_tiles * ceil_div(tokens, tile_tokens) < Encoder::kFullGrid) {
     tile_tokens /= 2;
   }
-  const int quads = tuned("QUADS", 1);
   const int64_t token_tiles = ceil_div(tokens, tile_tokens);
   kernel.define("TILE_QUADS", kTileQuads)
       .define("TILE_TOKENS", tile_tokens)
-      .define("QUADS", quads)
-      .define("TOKENS", tile_tokens * kTileQuads / quads / kTileThreads)
+      .define("TOKENS", tile_tokens * kTileQuads / kTileThreads)
       .define("FETCHES", ceil_div(4 * tile_tokens, kTileThreads))
       .pass("token_tiles", token_tiles);
   encoder.dispatch(std::move(kernel), quad_tiles * token_tiles);

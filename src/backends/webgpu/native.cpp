@@ -64,7 +64,8 @@ const std::vector<Found>& adapters() {
 
 class Native final : public Platform {
  public:
-  Native(WGPUAdapter adapter, bool baseline) {
+  Native(const Found& found, bool baseline) {
+    WGPUAdapter adapter = found.adapter.get();
     const auto subgroups = static_cast<WGPUFeatureName>(WGPUNativeFeature_Subgroup);
     WGPULimits offered = {};
     if (!baseline) {
@@ -75,6 +76,7 @@ class Native final : public Platform {
                  static_cast<int>(offered.maxComputeWorkgroupStorageSize),
                  wgpuAdapterHasFeature(adapter, subgroups) != 0};
     }
+    limits_.software = found.type == WGPUAdapterType_CPU;
     const WGPUDeviceDescriptor descriptor = {
         .requiredFeatureCount = limits_.subgroups ? 1U : 0U,
         .requiredFeatures = &subgroups,
@@ -136,13 +138,14 @@ class Native final : public Platform {
   }
 
   void wait() override {
-    // wgpu aborts the process if it is asked to wait for a device that it knows to be lost.
     check_alive();
     wgpuDevicePoll(device(), 1, nullptr);
     check_alive();
   }
 
   void check_alive() const override {
+    // wgpu tells of a loss only when a call fails, and the calls that matter abort instead.
+    if (device_) wgpuCommandEncoderRelease(wgpuDeviceCreateCommandEncoder(device(), nullptr));
     const std::lock_guard lock(mutex_);
     check(fault_.empty(), "the WebGPU device {}", fault_);
   }
@@ -186,7 +189,7 @@ std::vector<std::string> list_adapters() {
 }
 
 std::unique_ptr<Platform> open_adapter(int index, bool baseline) {
-  return std::make_unique<Native>(adapters().at(index).adapter.get(), baseline);
+  return std::make_unique<Native>(adapters().at(index), baseline);
 }
 
 }  // namespace packdot::webgpu

@@ -25,6 +25,7 @@ struct Limits {
   int storage_bindings = 8;
   int workgroup_bytes = 16384;
   bool subgroups = false;
+  bool software = false;  ///< it runs on the CPU, where unrolling only slows the compiler
 };
 
 /// An open device.

@@ -91,9 +91,10 @@ class Preprocessor {
 
   bool holds(std::string_view condition) const {
     if (condition.starts_with('!')) return !holds(condition.substr(1));
-    const Definition& value = defined(take(condition, " == "));
-    if (!condition.empty()) return std::get<std::string_view>(value) == condition;
-    return value != Definition(false) && value != Definition(int64_t{0});
+    const Definition& value = defined(take(condition, " "));
+    if (condition.empty()) return value != Definition(false) && value != Definition(int64_t{0});
+    const bool equal = take(condition, " ") == "==";
+    return (std::get<std::string_view>(value) == condition) == equal;
   }
 
   const Definitions& definitions_;

@@ -1,9 +1,9 @@
 // WGSL has no templates, includes or unrolling, so the files in shaders/ may also use these:
 //
-//   #include "name.wgsl"          once, however often it is named
-//   #if NAME, #if NAME == word    or after !, with #elif, #else and #endif; NAME must be defined
-//   unroll i < COUNT { … }        COUNT is a number or a defined one
-//   $                             in an instance, its name
+//   #include "name.wgsl"     once, however often it is named
+//   #if CONDITION            with #elif, #else and #endif: NAME, !NAME, NAME == word, NAME != word
+//   unroll i < COUNT { … }   COUNT is a number or a defined one
+//   $                        in an instance, its name
 //
 // Unrolling is not left to drivers, because wgpu adds a counter to every loop that often stops
 // them, and an array that is indexed in a loop then leaves the registers.

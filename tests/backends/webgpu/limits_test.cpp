@@ -43,7 +43,9 @@ TEST_F(WebGpuLimits, ProductsSplitTheirWeightsAndTheirTokens) {
 
 TEST_F(WebGpuLimits, WideProductsTakeTheLargestTiles) {
   for (const Format format : {Format::Q4_1, Format::W8A8, Format::F16}) {
-    expect_linear(device(), {.x = activations(F32, 500, 64), .parts = {weights(format, 4100, 64)}});
+    for (const int64_t m : {250, 500}) {
+      expect_linear(device(), {.x = activations(F32, m, 64), .parts = {weights(format, 8200, 64)}});
+    }
   }
 }
 

@@ -77,7 +77,6 @@ TEST_F(WebGpuMemory, AFailedAllocationLeavesTheDeviceUsable) {
 }
 
 TEST_F(WebGpuMemory, ALostDeviceIsAnError) {
-  {
     const Device doomed = variant("bind=512");
     const Buffer x = to_device(doomed, std::vector(4, 1.0F));
     const Program program = doomed.record({WeightedSum{x, x, 2}});
@@ -88,7 +87,6 @@ TEST_F(WebGpuMemory, ALostDeviceIsAnError) {
     EXPECT_TRUE(refuses([&] { doomed.allocate(F32, 1, 1); }, "the WebGPU device was lost"));
     const Device again = variant("bind=512");
     EXPECT_EQ(to_host(again, to_device(again, std::vector{2.5F})), std::vector{2.5F});
-  }
 }
 
 TEST_F(WebGpuMemory, ThreadsWithADeviceEachShareTheGpu) {

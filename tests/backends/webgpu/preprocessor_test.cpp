@@ -26,6 +26,7 @@ TEST(WgslPreprocessor, TakesTheFirstBranchThatHolds) {
   EXPECT_EQ(chosen("a", false), "ANZ");
   EXPECT_EQ(chosen("b", true), "FZ");
   EXPECT_EQ(chosen("b", false), "EZ");
+  EXPECT_EQ(processed("#if K != a\nA\n#endif\n#if K != b\nB\n#endif", {{"K", "a"}}), "B");
 }
 
 TEST(WgslPreprocessor, IncludesOnceAndNamesAnInstance) {

@@ -25,8 +25,8 @@ struct Queries {
   heads: u32,
 }
 
-// Scaled, so that scores are powers of two.
-var<workgroup> queries: array<array<vec4f, FOURS>, ROWS>;
+// Each column is a channel of four queries. They are scaled, so that scores are powers of two.
+var<workgroup> queries: array<array<mat4x4f, FOURS>, QUADS>;
 var<workgroup> shares: array<array<vec4f, THREADS>, QUADS>;
 var<workgroup> key_rows: array<u32, THREADS>;
 var<workgroup> top_ranks: array<atomic<u32>, ROWS>;
@@ -36,20 +36,22 @@ var<private> tops: array<vec4f, QUADS>;
 var<private> totals: array<vec4f, QUADS>;
 var<private> sums: array<vec4f, ROWS>;
 
+fn is_used(own: Queries, row: u32) -> bool {
+  return row / HEADS < own.tokens && row % HEADS < own.heads;
+}
+
 fn load_queries(own: Queries) {
-  for (var i = thread; i < ROWS * FOURS; i += THREADS) {
-    let row = i / FOURS;
-    let d = i % FOURS * 4u;
-    let token = own.first_token + row / HEADS;
-    let col = (own.first_head + row % HEADS) * HEAD_SIZE + d;
-    var four: vec4f;
-    if HEAD_SIZE % 4u == 0u {
-      four = q_four(token, col);
-    } else {
-      unroll j < 4 { four[j] = select(0.0, q_at(token, col + j), d + j < HEAD_SIZE); }
+  for (var i = thread; i < QUADS * 4u * FOURS; i += THREADS) {
+    let quad = i / (4u * FOURS);
+    let d = i % (4u * FOURS);
+    var channel: vec4f;
+    unroll j < 4 {
+      let row = 4u * quad + j;
+      let col = (own.first_head + row % HEADS) * HEAD_SIZE + d;
+      channel[j] = select(0.0, q_at(own.first_token + row / HEADS, col),
+                          d < HEAD_SIZE && is_used(own, row));
     }
-    let used = row / HEADS < own.tokens && row % HEADS < own.heads;
-    queries[row][i % FOURS] = select(vec4f(), four * (args.scale * LOG2_E), used);
+    queries[quad][d / 4u][d % 4u] = channel * (args.scale * LOG2_E);
   }
   if thread < ROWS { atomicStore(&top_ranks[thread], rank_of(LOWEST)); }
   unroll q < QUADS { tops[q] = vec4f(LOWEST); }
@@ -63,16 +65,14 @@ fn sees(key: Key, quad: u32) -> vec4<bool> {
 fn score(key: Key) -> array<vec4f, QUADS> {
   var scores: array<vec4f, QUADS>;
   if key.row == NONE { return scores; }
-  for (var start = 0u; start < FOURS; start += 2u * DEPTH) {
+  // In pairs, which one load of 16-bit keys serves.
+  for (var start = 0u; 2u * start < FOURS; start += DEPTH) {
     unroll i < DEPTH {
       unroll odd < 2 {
-        let index = start / 2u * 2u + 2u * i + odd;
+        let index = 2u * (start + i) + odd;
         if FOURS % (2u * DEPTH) == 0u || index < FOURS {
           let four = keys_read(key.row, 4u * index);
-          unroll row < ROWS {
-            let query = queries[row][index];
-            unroll j < 4 { scores[row / 4u][row % 4u] += query[j] * four[j]; }
-          }
+          unroll q < QUADS { scores[q] = add_products(scores[q], queries[q][index], four); }
         }
       }
     }
@@ -122,19 +122,25 @@ fn weigh(count: u32) {
   }
 }
 
+// Indexing a variable in place could move it from the registers to memory.
+fn element(four: vec4f, index: u32) -> f32 {
+  return four[index];
+}
+
 // Adds up the threads' parts, a quarter of the queries at a time since `shares` holds no more.
 fn store_results(own: Queries, part: u32) {
   unroll q < QUADS { totals[q] = team_sum(totals[q], THREADS); }
-  unroll j < 4 {
+  for (var j = 0u; j < 4u; j++) {
     workgroupBarrier();
     unroll q < QUADS {
-      let total = totals[q][j];
-      shares[q][thread] = sums[4u * q + j] * select(args.value_scale / total, 0.0, total == 0.0);
+      let total = element(totals[q], j);
+      shares[q][thread] = sums[4u * q] * select(args.value_scale / total, 0.0, total == 0.0);
+      unroll i < 3 { sums[4u * q + i] = sums[4u * q + i + 1u]; }
     }
     workgroupBarrier();
     for (var i = thread; i < QUADS * FOURS; i += THREADS) {
       let row = i / FOURS * 4u + j;
-      if row / HEADS >= own.tokens || row % HEADS >= own.heads { continue; }
+      if !is_used(own, row) { continue; }
       var four = vec4f();
       for (var lane = 0u; lane < KEY_LANES; lane++) {
         four += shares[i / FOURS][lane * FOUR_LANES + i % FOURS];
@@ -145,10 +151,11 @@ fn store_results(own: Queries, part: u32) {
     }
   }
 #if lse
-  if thread / HEADS >= own.tokens || thread % HEADS >= own.heads { return; }
-  var state: vec2f;
-  unroll row < ROWS {
-    if thread == row { state = vec2f(tops[row / 4u][row % 4u], totals[row / 4u][row % 4u]); }
+  if !is_used(own, thread) { return; }
+  var state = vec2f();
+  unroll q < QUADS {
+    let both = vec2f(element(tops[q], thread % 4u), element(totals[q], thread % 4u));
+    state = select(state, both, thread / 4u == q);
   }
   let bits = bitcast<u32>((state.x + log2(state.y)) / LOG2_E);
   lse_set_bits((own.first_token + thread / HEADS) * args.parts + part,

@@ -14,7 +14,7 @@ struct Fetched {
 fn fetch(group: u32, start: u32) -> Fetched {
   var fetched: Fetched;
   if thread < 4u * TILE_QUADS {
-    let quad = first_quad(group) + thread % TILE_QUADS;
+    let quad = first_quad(group) + own_quad();
     let col = start + thread / TILE_QUADS * 4u;
     fetched.codes = fetch_codes(quad, col / 32u, col / 4u % 8u);
     fetched.fields = fetch_fields(quad, col);
@@ -32,7 +32,7 @@ fn stage(fetched: Fetched, start: u32) {
   if thread < 4u * TILE_QUADS {
     let j = thread / TILE_QUADS;
     let columns = decode(fetched.codes, (start / 4u + j) % 8u, fetched.fields);
-    unroll i < 4 { tile_weights[4u * j + i][thread % TILE_QUADS] = columns[i]; }
+    unroll i < 4 { tile_weights[4u * j + i][own_quad()] = columns[i]; }
   }
   unroll i < FETCHES {
     let token = (i * THREADS + thread) / 4u;
@@ -48,14 +48,9 @@ fn run(group: u32) {
     workgroupBarrier();
     fetched = fetch(group, start + 16u);
     unroll j < 4 {
-      var held: array<mat4x4f, QUADS>;
-      unroll q < QUADS {
-        unroll i < 4 { held[q][i] = tile_weights[4u * j + i][own_quad(q)]; }
-      }
-      unroll t < TOKENS {
-        let four = tile_tokens[own_token(t)][j];
-        unroll q < QUADS { sums[t][q] = add_products(sums[t][q], held[q], four); }
-      }
+      var held: mat4x4f;
+      unroll i < 4 { held[i] = tile_weights[4u * j + i][own_quad()]; }
+      unroll t < TOKENS { sums[t] = add_products(sums[t], held, tile_tokens[own_token(t)][j]); }
     }
     workgroupBarrier();
   }

@@ -6,7 +6,7 @@ var<workgroup> tile_levels: array<array<vec4u, TILE_QUADS>, 8>;
 var<workgroup> tile_tokens: array<array<vec4u, 2>, TILE_TOKENS>;
 #if WHOLE_ROWS
 // With no scale but those of the rows, the sums stay integers to the end.
-alias Totals = array<array<vec4i, QUADS>, TOKENS>;
+alias Totals = array<vec4i, TOKENS>;
 #else
 alias Totals = Sums;
 var<workgroup> tile_scales: array<array<vec4f, TILE_QUADS>, SUMS>;
@@ -22,7 +22,7 @@ struct Fetched {
 }
 
 fn fetch(group: u32, chunk: u32) -> Fetched {
-  let quad = first_quad(group) + thread % TILE_QUADS;
+  let quad = first_quad(group) + own_quad();
   let j = thread / TILE_QUADS;
   var fetched: Fetched;
   fetched.codes = fetch_codes(quad, chunk, j);
@@ -38,12 +38,12 @@ fn fetch(group: u32, chunk: u32) -> Fetched {
 
 fn stage(fetched: Fetched) {
   let j = thread / TILE_QUADS;
-  tile_levels[j][thread % TILE_QUADS] = levels(fetched.codes, j);
+  tile_levels[j][own_quad()] = levels(fetched.codes, j);
   if thread < 2u * TILE_TOKENS { tile_tokens[thread / 2u][thread % 2u] = fetched.tokens; }
 #if !WHOLE_ROWS
   if j < SUMS {
-    tile_scales[j][thread % TILE_QUADS] = scales_of(fetched.fields);
-    tile_offsets[j][thread % TILE_QUADS] = offsets_of(fetched.fields);
+    tile_scales[j][own_quad()] = scales_of(fetched.fields);
+    tile_offsets[j][own_quad()] = offsets_of(fetched.fields);
   }
   if thread < TILE_TOKENS {
     let halves = fetched.halves;
@@ -53,46 +53,39 @@ fn stage(fetched: Fetched) {
 #endif
 }
 
+// Over one of the chunk's SUMS parts.
+fn add_int8_products(start: vec4i, held: array<vec4u, 8>, token: u32, part: u32) -> vec4i {
+  var sums = start;
+  unroll v < SUM_VECTORS {
+    let words = tile_tokens[token][part + v];
+    unroll i < 4 { sums += int8_products(held[4u * (part + v) + i], words[i]); }
+  }
+  return sums;
+}
+
 // Small sums are added to the bits of this float, which converts them with one subtraction.
 const FLOAT_ORIGIN = 0x1.8p23f;
 
 fn multiply(totals: ptr<function, Totals>) {
+  var held: array<vec4u, 8>;
   unroll part < SUMS {
-    var held: array<array<vec4u, 8>, QUADS>;
-    var scales: array<vec4f, QUADS>;
-    var offsets: array<vec4f, QUADS>;
-    unroll q < QUADS {
-      unroll v < SUM_VECTORS {
-        unroll i < 4 { held[q][4u * v + i] = tile_levels[4u * (part + v) + i][own_quad(q)]; }
-      }
-#if !WHOLE_ROWS
-      scales[q] = tile_scales[part][own_quad(q)];
-      offsets[q] = tile_offsets[part][own_quad(q)];
-#endif
+    unroll v < SUM_VECTORS {
+      unroll i < 4 { held[4u * (part + v) + i] = tile_levels[4u * (part + v) + i][own_quad()]; }
     }
+#if WHOLE_ROWS
+    unroll t < TOKENS { (*totals)[t] = add_int8_products((*totals)[t], held, own_token(t), part); }
+#else
+    let scales = tile_scales[part][own_quad()];
+    let offsets = tile_offsets[part][own_quad()];
     unroll t < TOKENS {
-      unroll q < QUADS {
-#if WHOLE_ROWS
-        var integers = (*totals)[t][q];
-#else
-        var integers = vec4i(bitcast<i32>(FLOAT_ORIGIN));
+      let bits = add_int8_products(vec4i(bitcast<i32>(FLOAT_ORIGIN)), held, own_token(t), part);
+      let unit = tile_steps[own_token(t)][part];
+      (*totals)[t] = fma(bitcast<vec4f>(bits) - FLOAT_ORIGIN, scales * unit.x, (*totals)[t]);
+#if OFFSET != none
+      (*totals)[t] = fma(offsets, unit.yyyy, (*totals)[t]);
 #endif
-        unroll v < SUM_VECTORS {
-          let words = tile_tokens[own_token(t)][part + v];
-          unroll i < 4 { integers += int8_products(held[q][4u * v + i], words[i]); }
-        }
-#if WHOLE_ROWS
-        (*totals)[t][q] = integers;
-#else
-        let unit = tile_steps[own_token(t)][part];
-        var sums = fma(bitcast<vec4f>(integers) - FLOAT_ORIGIN, scales[q] * unit.x, (*totals)[t][q]);
-#if !OFFSET == none
-        sums = fma(offsets[q], unit.yyyy, sums);
-#endif
-        (*totals)[t][q] = sums;
-#endif
-      }
     }
+#endif
   }
 }
 
@@ -109,8 +102,7 @@ fn run(group: u32) {
 #if WHOLE_ROWS
   var sums: Sums;
   unroll t < TOKENS {
-    let unit = steps_at(first_token(group) + own_token(t), 0u);
-    unroll q < QUADS { sums[t][q] = vec4f(totals[t][q]) * unit; }
+    sums[t] = vec4f(totals[t]) * steps_at(first_token(group) + own_token(t), 0u);
   }
   finish_tile(group, sums);
 #else

@@ -1,5 +1,5 @@
 // The product for a few tokens, which is bound by reading the weights. A team walks along a quad,
-// each thread with DEPTH chunks in flight, for TOKENS tokens at once.
+// a chunk to a thread, for TOKENS tokens at once.
 #include "main.wgsl"
 #include "epilogue.wgsl"
 #include "team.wgsl"
@@ -8,7 +8,7 @@ alias Sums = array<vec4f, TOKENS>;
 
 #if steps
 // A chunk is SUMS integer sums, each with one scale of the weights and one of the token.
-fn add_chunk(sums: ptr<function, Sums>, first: u32, quad: u32, chunk: u32, present: bool) {
+fn add_chunk(sums: ptr<function, Sums>, first: u32, quad: u32, chunk: u32) {
   unroll part < SUMS {
     var integers: array<vec4i, TOKENS>;
     unroll v < SUM_VECTORS {
@@ -23,7 +23,7 @@ fn add_chunk(sums: ptr<function, Sums>, first: u32, quad: u32, chunk: u32, prese
     let fields = fetch_fields(quad, 32u * chunk + 16u * part);
     let scales = scales_of(fields);
     unroll t < TOKENS {
-      let halves = select(vec4f(), steps_four(first + t, 4u * chunk), present);
+      let halves = steps_four(first + t, 4u * chunk);
       let total = select(halves.y + halves.w, halves[2u * part + 1u], SUMS == 2u);
       (*sums)[t] += scales * (vec4f(integers[t]) * halves[2u * part] - f32(ZERO) * total) +
                     offsets_of(fields) * total;
@@ -31,13 +31,12 @@ fn add_chunk(sums: ptr<function, Sums>, first: u32, quad: u32, chunk: u32, prese
   }
 }
 #else
-fn add_chunk(sums: ptr<function, Sums>, first: u32, quad: u32, chunk: u32, present: bool) {
+fn add_chunk(sums: ptr<function, Sums>, first: u32, quad: u32, chunk: u32) {
   unroll j < 8 {
     let col = 32u * chunk + 4u * j;
     let columns = decode(fetch_codes(quad, chunk, j), j, fetch_fields(quad, col));
     unroll t < TOKENS {
-      let four = x_four_or_zeros(first + t, select(args.x.cols, col, present));
-      (*sums)[t] = add_products((*sums)[t], columns, four);
+      (*sums)[t] = add_products((*sums)[t], columns, x_four_or_zeros(first + t, col));
     }
   }
 }
@@ -47,11 +46,8 @@ fn run(group: u32) {
   let first = group % args.token_tiles * TOKENS;
   let quad = (group / args.token_tiles * THREADS + thread) / TEAM;
   var sums: Sums;
-  for (var start = thread % TEAM; start < args.chunks; start += DEPTH * TEAM) {
-    unroll d < DEPTH {
-      let chunk = start + d * TEAM;
-      add_chunk(&sums, first, quad, min(chunk, args.chunks - 1u), d == 0u || chunk < args.chunks);
-    }
+  for (var chunk = thread % TEAM; chunk < args.chunks; chunk += TEAM) {
+    add_chunk(&sums, first, quad, chunk);
   }
   unroll t < TOKENS { sums[t] = team_sum(sums[t], TEAM); }
   if thread % TEAM == 0u {

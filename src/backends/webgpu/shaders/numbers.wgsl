@@ -70,8 +70,10 @@ fn sum_of(values: vec4f) -> f32 {
   return (values.x + values.y) + (values.z + values.w);
 }
 
-fn largest_of(values: vec4f) -> f32 {
-  return max(max(values.x, values.y), max(values.z, values.w));
+// sums + columns · four, in four multiply-adds.
+fn add_products(sums: vec4f, columns: mat4x4f, four: vec4f) -> vec4f {
+  let first_two = fma(columns[1], four.yyyy, fma(columns[0], four.xxxx, sums));
+  return fma(columns[3], four.wwww, fma(columns[2], four.zzzz, first_two));
 }
 
 fn silu(values: vec4f) -> vec4f {

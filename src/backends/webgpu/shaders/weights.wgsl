@@ -163,8 +163,3 @@ fn int8_products(rows: vec4u, four: u32) -> vec4i {
                dot4I8Packed(rows.w, four));
 }
 #endif
-
-fn add_products(sums: vec4f, columns: mat4x4f, four: vec4f) -> vec4f {
-  return fma(columns[3], four.wwww,
-             fma(columns[2], four.zzzz, fma(columns[1], four.yyyy, fma(columns[0], four.xxxx, sums))));
-}
