@@ -16,6 +16,11 @@ namespace packdot {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+#ifdef __EMSCRIPTEN__
+constexpr bool kHasHugePages = false;
+#else
+constexpr bool kHasHugePages = true;
+#endif
 
 struct Descriptor {
   int value;
@@ -27,7 +32,7 @@ struct Descriptor {
 }  // namespace
 
 std::shared_ptr<std::byte> allocate_host(size_t bytes) {
-  const bool huge = bytes >= kHugePage;
+  const bool huge = kHasHugePages && bytes >= kHugePage;
   void* memory = nullptr;
   if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) != 0) {
     throw OutOfMemory(fmt::format("out of memory: cannot allocate {} bytes", bytes));

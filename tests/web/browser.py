@@ -14,7 +14,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 SITE = Path(__file__).parents[2] / "build-web/site"
-PATIENCE = 200
+PATIENCE = 400
 
 
 class Site(http.server.ThreadingHTTPServer):

@@ -1,35 +1,46 @@
-"""FLUX.2 on the page."""
+"""FLUX.2 on the page. Texts are short and pictures small, since the GPU is software."""
 
 import re
 import shutil
 
-import numpy as np
-from tiny_flux import COLS, ROWS, SIZE, psnr
+from tiny_flux import psnr
 
-PROMPT = "A naïve painting of a fox, 夜, with 3 moons"
+PROMPT = "A naïve fox, 夜"
+TEXT_TOKENS = 40
+FIELDS = {"prompt": PROMPT, "width": 48, "height": 32, "steps": 2, "seed": 7}
+OPTIONS = ["-p", PROMPT, "--size", "48x32", "--steps", 2, "--seed", 7, "--text-tokens", TEXT_TOKENS]
 
 
-def test_the_picture_of_the_cpu_and_its_prompt_after_a_reload(open_page, flux):
-    def generate():
-        page = open_page("picture")
-        page.load(pipeline=flux.folder, type="bf16")
-        page.run(prompt=PROMPT, width=16 * COLS, height=16 * ROWS, steps=2, seed=7)
-        return page, "\n".join(page.statuses())
-
-    page, statuses = generate()
-    options = ["-p", PROMPT, "--size", SIZE, "--steps", 2, "--seed", 7, "--type", "bf16"]
-    expected = flux.picture(*options)
+def test_a_pipeline_gives_the_picture_of_the_cpu(open_page, flux):
+    page = open_page("picture")
+    page.load(pipeline=flux.folder, type="bf16", textTokens=TEXT_TOKENS)
+    page.run(**FIELDS)
+    expected = flux.picture(*OPTIONS, "--type", "bf16")
     assert expected.std() > 20
-    first = page.picture()
-    assert psnr(first, expected) >= 45  # as between the CPU and diffusers
+    assert psnr(page.picture(), expected) >= 45  # as between the CPU and diffusers
     for stage in ("the VAE", "the transformer", "the text encoder"):
-        assert f"Loading {stage}" in statuses
-    assert re.search(r"Prompt: encoded.*Steps: [\d.]+ s, [\d.]+ s", page.text(".status"))
+        assert f"Loading {stage}" in "".join(page.statuses())
+    assert re.search(r"Steps: [\d.]+ s, [\d.]+ s", page.text(".status"))
 
-    page, statuses = generate()
-    assert "Prompt: from the cache" in page.text(".status")
-    assert "Loading the text encoder" not in statuses
-    assert (page.picture() == first).all()
+    page.start(".run", steps=1000)
+    page.wait(lambda: "of 1000" in page.text(".status"))
+    page.find(".stop").click()
+    assert page.finish() == ""
+    assert page.text(".status") == "Stopped"
+
+
+def test_a_prompt_is_kept_through_a_reload(open_page, flux):
+    def generate():
+        page = open_page("picture", "reference")
+        page.load(pipeline=flux.folder, textTokens=TEXT_TOKENS)
+        page.run(**FIELDS)
+        loaded = "Loading the text encoder" in "".join(page.statuses())
+        return page.text(".status").split(",")[0], loaded, page.picture()
+
+    first, second = generate(), generate()
+    assert first[:2] == ("Prompt: encoded", True)
+    assert second[:2] == ("Prompt: from the cache", False)
+    assert (first[2] == second[2]).all()
 
 
 def test_quantised_parts_where_storage_is_refused(open_page, server, flux, packdot, tmp_path):
@@ -40,23 +51,11 @@ def test_quantised_parts_where_storage_is_refused(open_page, server, flux, packd
     packdot("quantize", whole, encoder, "--type", "q8_0")
     packdot("quantize", flux.folder / "transformer", transformer, "--type", "q8_0")
 
-    page = open_page("picture")
+    page = open_page("picture", "reference")
     server.mock = "indexedDB.open = () => { throw new Error('denied'); };"
     assert "the VAE is missing" in page.attempt(".load", transformer=transformer)
-    assert "IndexedDB failed: denied" in page.attempt(".load", textEncoder=encoder, vae=vae)
-
-    ours, stopped = page.script(
-        """const [transformer, textEncoder, vae] = files;
-        const pipeline = await packdot.ImagePipeline.load(
-          { transformer, textEncoder, vae }, { textTokens: 32 });
-        const options = { width: 32, height: 16, seed: 1 };
-        const stopper = new AbortController();
-        const endless = { steps: 1000, signal: stopper.signal, onStep: () => stopper.abort("no") };
-        const stopped = await pipeline.generate("A fox", { ...options, ...endless }).catch(String);
-        return [[...(await pipeline.generate("A fox", options)).image.data], stopped];"""
-    )
-    assert stopped == "no"
-    parts = ["--vae", vae, "--text-encoder", encoder, "--text-tokens", 32]
-    options = ["-p", "A fox", "--size", "32x16", "--seed", 1]
-    expected = flux.picture(*parts, *options, model=transformer)
-    assert psnr(np.reshape(ours, (16, 32, 4))[..., :3], expected) >= 37  # as for any 8-bit type
+    warning = page.attempt(".load", textEncoder=encoder, vae=vae, textTokens=TEXT_TOKENS)
+    assert warning == "prompts are not kept: IndexedDB failed: denied\n"
+    page.run(**FIELDS)
+    parts = ["--vae", vae, "--text-encoder", encoder, "--device", "reference"]
+    assert psnr(page.picture(), flux.picture(*OPTIONS, *parts, model=transformer)) >= 45

@@ -14,12 +14,11 @@ export class TextCache {
     this.#warn = warn;
   }
 
-  /** Returns the folder's path. */
+  /** Returns the folder's path, or null if there is no storage. */
   async open() {
     this.#FS.mkdir(FOLDER);
     this.#FS.mount(this.#FS.filesystems.IDBFS, {}, FOLDER);
-    await this.#synchronize(true);
-    return FOLDER;
+    return (await this.#synchronize(true)) ? FOLDER : null;
   }
 
   async save() {
@@ -37,5 +36,6 @@ export class TextCache {
   async #synchronize(fromDatabase) {
     const error = await new Promise((done) => this.#FS.syncfs(fromDatabase, done)).catch((e) => e);
     if (error) this.#warn(`prompts are not kept: IndexedDB failed: ${error.message ?? error}`);
+    return !error;
   }
 }

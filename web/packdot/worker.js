@@ -20,6 +20,7 @@ async function serve(request, files) {
   if (request.method === "loadImages" && request.textCache !== false) {
     textCache = new TextCache(core.FS, (value) => send({ type: "warning", value }));
     request.cacheFolder = await textCache.open();
+    if (!request.cacheFolder) textCache = null;
   }
   const text = core.stringToNewUTF8(JSON.stringify(request));
   await core._packdot_serve(text);

@@ -9,7 +9,7 @@ export function setUpPicture(section) {
   const canvas = panel.find("canvas");
 
   panel.connect({
-    load: ({ pipeline, transformer, textEncoder, vae, type }, signal) =>
+    load: ({ pipeline, transformer, textEncoder, vae, type, textTokens }, signal) =>
       ImagePipeline.load(
         {
           pipeline: pipeline.files,
@@ -17,7 +17,14 @@ export function setUpPicture(section) {
           textEncoder: textEncoder.files,
           vae: vae.files,
         },
-        { device, type: type.value, onProgress: panel.progress, onWarning: panel.warn, signal },
+        {
+          device,
+          type: type.value,
+          textTokens: numberIn(textTokens),
+          onProgress: panel.progress,
+          onWarning: panel.warn,
+          signal,
+        },
       ),
 
     describe: ({ info }) =>
