@@ -68,6 +68,7 @@ export class Panel {
       this.find(".stop").onclick = () => stopper.abort();
       this.find(".error").textContent = "";
       this.#setBusy(true);
+      this.find("footer").scrollIntoView({ block: "nearest" });
       try {
         await work(form.elements, stopper.signal);
       } catch (error) {

@@ -57,6 +57,7 @@ export function setUpPicture(section) {
         `Seed: ${picture.seed}`,
       ];
       panel.status(summary.join(" · "));
+      canvas.scrollIntoView({ block: "nearest" });
     },
   });
 }
