@@ -80,6 +80,8 @@ web: site
 # Debian 12's own lavapipe silently ends a shader's loops after 65,535 iterations.
 ifeq ($(WEBGPU),1)
 test: export VK_ADD_DRIVER_FILES := $(abspath $(DEPS))/lavapipe/share/vulkan/icd.d
+# Compiling the shaders takes the tests far longer than running them.
+test: export GALLIVM_PERF := nopt
 endif
 test: configure
 ifeq ($(WEBGPU),1)
@@ -120,7 +122,7 @@ lint: configure
 	"$(VENV)/bin/mypy"
 	clang-tidy -quiet examples/*.c -- -Iinclude
 	clang-tidy -quiet examples/*.cpp -- -Iinclude -std=c++20
-	run-clang-tidy -quiet -p build -j "$$(nproc)" '^(?!.*/nanobind/).*\.cpp$$'
+	"$(VENV)/bin/python" scripts/tidy.py build
 
 clean:
 	rm -rf build build-arm build-sanitize build-web build-wheel dist .venv

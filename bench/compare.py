@@ -56,7 +56,8 @@ def time_packdot(model: Path, options: argparse.Namespace) -> Figures:
 
 
 def time_peer(program: str, flags: list[str], model: Path, options: argparse.Namespace) -> Figures:
-    device = ["-ngl", 999, "-fa", 1] if options.device.startswith("cuda") else ["-ngl", 0]
+    on_gpu = options.device.startswith(("cuda", "webgpu"))
+    device = ["-ngl", 999, "-fa", 1] if on_gpu else ["-ngl", 0]
     output = output_of([program, "-m", model, "-o", "json", *device, *workload(options), *flags])
     results = json.loads(output)
     return {"prefill" if result["n_prompt"] else "decode": result["avg_ts"] for result in results}
@@ -109,7 +110,7 @@ def parse_arguments() -> argparse.Namespace:
     add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
     add("--best", action="store_true", help="show fastest turns: for a machine that others use too")
-    add("--device", default="cpu", help="cpu, cuda, or a name from `packdot devices`")
+    add("--device", default="cpu", help="cpu, cuda, webgpu, or a name from `packdot devices`")
     add("--packdot", default=Path(__file__).resolve().parents[1] / "build/packdot")
     add("--peer-flags", default="", help="more for llama.cpp, as in --peer-flags='-ub 2048'")
     add("--ik", help="ik_llama.cpp's llama-bench; the better of -rtr 0 and 1 is shown")

@@ -19,7 +19,7 @@ struct TileShape {
   TileShape(const Limits& limits, int64_t size, int64_t sharing, int64_t most_tokens) : software(limits.software) {
     const int64_t row_bytes = 4 * (round_up(size, 4) + kThreads + 1);
     const int64_t fit = (limits.workgroup_bytes - (16 + 4) * kThreads - 64) / row_bytes / 4 * 4;
-    const int64_t rows = std::min<int64_t>(fit, kMostRows);
+    const int64_t rows = std::min<int64_t>(fit, software ? kMostRows / 2 : kMostRows);
     head_tiles = ceil_div(sharing, rows);
     heads = ceil_div(sharing, head_tiles);
     tokens = most_tokens > 1 ? rows / heads : 1;

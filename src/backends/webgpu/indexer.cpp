@@ -41,7 +41,7 @@ struct Quantizing {
 
 void quantize(Encoder& encoder, const Quantizing& job) {
   if (job.y.codes.rows == 0) return;
-  for (const Run& run : encoder.runs(job.x.rows, {job.x})) {
+  for (const Run& run : encoder.runs(job.x.rows, {job.x, job.slots ? Tensor() : job.y.codes})) {
     const bool pads = !job.slots && run.first + run.count == job.x.rows;
     const int64_t rows = pads ? padded_rows(job.format, job.x.rows) - run.first : run.count;
     Kernel kernel = kernel_for("index_quantize", job.format);
@@ -90,7 +90,7 @@ void encode(Encoder& encoder, const BlockScores& op) {
   const int64_t blocks = op.y.rows / heads;
   const int64_t sequences = std::max<int64_t>(op.query_starts.cols - 1, 1);
   key_capacity(op.ragged.pages, kBlockTokens);
-  // As many heads at once as y has room for in a binding, and then whole runs of those that share.
+  // All heads at once if their scores fit a binding, and otherwise one at a time.
   const int64_t fit = encoder.rows_that_fit({op.y}) / std::max<int64_t>(blocks, 1);
   const int64_t span = fit >= heads ? heads : 1;
   const int64_t tile_heads = std::min({sharing, span, int64_t{16}});

@@ -75,7 +75,7 @@ void dispatch_matvec(Encoder& encoder, Kernel kernel, int64_t tokens, const Quad
   constexpr int64_t kBusyThreads = 512 * Encoder::kFullGrid;
   const int64_t wanted = std::max<int64_t>(kBusyThreads / piece.quads, 32);
   const int team = team_for(std::min(shape.chunks, wanted), kMatvecThreads);
-  const int together = tokens == 1 ? 1 : 4;
+  const int together = tokens == 1 ? 1 : encoder.limits().software ? 2 : 4;
   const int64_t token_tiles = ceil_div(tokens, together);
   kernel.define("TOKENS", together).define("TEAM", team).pass("token_tiles", token_tiles);
   encoder.dispatch(std::move(kernel), ceil_div(piece.quads * team, kMatvecThreads) * token_tiles);

@@ -25,7 +25,7 @@ struct Limits {
   int storage_bindings = 8;
   int workgroup_bytes = 16384;
   bool subgroups = false;
-  bool software = false;  ///< it runs on the CPU, where unrolling only slows the compiler
+  bool software = false;  ///< it runs on the CPU, whose compiler is slow for large kernels
 };
 
 /// An open device.

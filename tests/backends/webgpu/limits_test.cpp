@@ -93,6 +93,41 @@ TEST_F(WebGpuLimits, AttentionSplitsItsQueriesAndGathersItsIndices) {
   expect_attention(tight(), everything);
 }
 
+TEST_F(WebGpuLimits, TheIndexerSplitsItsQueriesAndItsHeads) {
+  constexpr int kTokens = 700, kHeads = 8, kBlocks = 6;
+  Random random(3);
+  const Array q = Array::random(random, F32, kTokens, kHeads * 16);
+  const Array k = Array::random(random, F32, kTokens, 16);
+  const IndexFormat format = {Fp4Format::Mxfp4, ScaleLayout::Preordered};
+  // Sums of so few and so similar products are exact, so the lists must be equal too.
+  expect_matches_reference(tight(), [&](Stage& stage) -> Ops {
+    const auto vectors = [&](int64_t rows, int64_t heads) -> IndexVectors {
+      const ScalesShape scales = scales_shape(format, rows, heads);
+      return {stage.out(Array::poison(U8, rows, heads * kIndexBytes)),
+              stage.out(Array::poison(U8, scales.rows, scales.cols))};
+    };
+    const auto counting = [&](int count) {
+      return stage.in(Array::of(I32, 1, count, [](int64_t, int64_t i) { return i; }));
+    };
+    const Tensor starts = stage.in(Array::indices({0, kTokens}));
+    const BlockScores scores = {
+        .q = vectors(kTokens, kHeads),
+        .index = {vectors(int64_t{kBlocks} * kBlockTokens, 1)},
+        .format = format,
+        .query_starts = starts,
+        .ragged = {starts, stage.in(Array::indices({0, kBlocks})), counting(kBlocks)},
+        .y = stage.out(Array::poison(F32, int64_t{kHeads} * kBlocks, kTokens)),
+        .causal = true,
+        .valid = stage.out(Array::poison(I32, 1, kTokens))};
+    return {IndexQuantize{stage.in(q), scores.q, format},
+            IndexAppend{stage.in(k), counting(kTokens), scores.index, format}, scores,
+            TopBlocks{.scores = scores.y,
+                      .heads = kHeads,
+                      .valid = scores.valid,
+                      .y = stage.out(Array::poison(I32, kTokens, int64_t{kHeads} * 2))}};
+  });
+}
+
 TEST_F(WebGpuLimits, APoolMustFitABinding) {
   Stage stage(tight());
   const Attention op = Batch({.sequences = {{1, 1000}}}).stage_on(stage, {}, {});
