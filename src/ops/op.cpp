@@ -26,7 +26,8 @@ constexpr int kMostBlockPages = 1 << 16;
 /// One overload for each op.
 class OpChecker : Operands {
  public:
-  OpChecker(std::string_view name, const Backend& backend) : Operands(name, backend.uses_handles()), backend_(backend) {}
+  OpChecker(std::string_view name, const Backend& backend)
+      : Operands(name, backend.uses_handles()), backend_(backend) {}
 
   void operator()(const Linear& op) {
     matrix("weights", op.weights);

@@ -16,7 +16,8 @@ constexpr int64_t kMostSplits = 64;
 
 /// The queries that a workgroup of shaders/flash.wgsl serves.
 struct TileShape {
-  TileShape(const Limits& limits, int64_t size, int64_t sharing, int64_t most_tokens) : software(limits.software) {
+  TileShape(const Limits& limits, int64_t size, int64_t sharing, int64_t most_tokens)
+      : software(limits.software) {
     const int64_t row_bytes = 4 * (round_up(size, 4) + kThreads + 1);
     const int64_t fit = (limits.workgroup_bytes - (16 + 4) * kThreads - 64) / row_bytes / 4 * 4;
     const int64_t rows = std::min<int64_t>(fit, software ? kMostRows / 2 : kMostRows);
@@ -34,7 +35,10 @@ struct TileShape {
         .define("ROWS", 4 * quads)
         .define("HEAD_SIZE", size)
         .define("FOUR_LANES", team_for(ceil_div(size, 4), kThreads))
-        .define("DEPTH", software ? 1 : !packed ? 4 : quads > 2 ? 1 : 2);
+        .define("DEPTH", software    ? 1
+                         : !packed   ? 4
+                         : quads > 2 ? 1
+                                     : 2);
   }
 
   bool software;

@@ -20,12 +20,9 @@ int64_t pitch_of(const Tensor& tensor) {
 Definitions accessor_of(const Tensor& tensor, const Binding& binding) {
   const bool aligned =
       (tensor.offset | pitch_of(tensor)) % kVectorBytes == 0 && tensor.cols % 4 == 0;
-  return {{"TYPE", name_of(tensor.type)},
-          {"SIZE", size_of(tensor.type)},
-          {"FLOAT", is_float(tensor.type)},
-          {"WRITTEN", binding.written},
-          {"ATOMIC", binding.atomic},
-          {"VECTORS", aligned && !binding.written}};
+  return {{"TYPE", name_of(tensor.type)},   {"SIZE", size_of(tensor.type)},
+          {"FLOAT", is_float(tensor.type)}, {"WRITTEN", binding.written},
+          {"ATOMIC", binding.atomic},       {"VECTORS", aligned && !binding.written}};
 }
 
 }  // namespace
@@ -37,7 +34,8 @@ int64_t extent_of(const Tensor& tensor) {
 
 Tensor viewed_as(DType type, const Tensor& tensor) {
   const auto count = [&](int64_t old) { return old * size_of(tensor.type) / size_of(type); };
-  return {tensor.memory, type, tensor.rows, count(tensor.cols), count(tensor.stride), tensor.offset};
+  return {tensor.memory,        type,         tensor.rows, count(tensor.cols),
+          count(tensor.stride), tensor.offset};
 }
 
 Kernel::Kernel(std::string_view name, int threads) : name_(name), threads_(threads) {

@@ -87,8 +87,7 @@ void multiply(Encoder& encoder, const Linear& op, const Run& run, const MatrixSe
   const bool floats = x.rounding == Rounding::None;
   const bool few = suits_matvec(run.count, weights.shape, floats);
   const Run outputs = {segment.first_row, op.swiglu ? segment.rows / 2 : segment.rows};
-  const bool whole_rows =
-      segment.layout.scheme == SchemeId::W8A8 && op.x.cols <= kMostIntegerCols;
+  const bool whole_rows = segment.layout.scheme == SchemeId::W8A8 && op.x.cols <= kMostIntegerCols;
   const bool halves = x.rounding == Rounding::By16 || segment.layout.group < kChunk;
   for (const Piece& piece : weights.pieces) {
     Kernel kernel = few ? Kernel("matvec", kMatvecThreads)

@@ -116,9 +116,9 @@ class Native final : public Platform {
       if (type != WGPUErrorType_NoError) static_cast<decltype(buffer)*>(made)->reset();
     };
     for (size_t i = 0; i < kFilters.size(); ++i) {
-    wgpuDevicePopErrorScope(device(), {.mode = WGPUCallbackMode_AllowSpontaneous,
-                                       .callback = drop_if_failed,
-                                       .userdata1 = &buffer});
+      wgpuDevicePopErrorScope(device(), {.mode = WGPUCallbackMode_AllowSpontaneous,
+                                         .callback = drop_if_failed,
+                                         .userdata1 = &buffer});
     }
     return buffer.release();
   }

@@ -68,8 +68,9 @@ void bind_pages(Kernel& kernel, std::string_view name, const Tensor& pool, const
 void encode(Encoder& encoder, const ScorePages& op) {
   const Kernel gathered = with_gathered(encoder, "score_pages", op.keys);
   for (const Run& run : encoder.runs(op.y.rows, {op.q, op.y})) {
-    encoder.dispatch_threads(Kernel(gathered).reads("q", run.rows(op.q)).writes("y", run.rows(op.y)),
-                             run.count * op.y.cols);
+    encoder.dispatch_threads(
+        Kernel(gathered).reads("q", run.rows(op.q)).writes("y", run.rows(op.y)),
+        run.count * op.y.cols);
   }
 }
 

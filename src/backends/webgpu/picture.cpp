@@ -36,10 +36,10 @@ void encode(Encoder& encoder, const Convolution& op) {
   const ConvolutionShape shape(op);
   const QuadWeights& weights = weights_of(op.weights.data().segments.front());
   // A run of y's lines also reads the line of x before it and the one after.
-  const int64_t lines = std::max<int64_t>(
-      std::min(encoder.rows_that_fit({op.y, op.residual}) / shape.width,
-               encoder.rows_that_fit({op.x}) / op.width - 2),
-      1);
+  const int64_t lines =
+      std::max<int64_t>(std::min(encoder.rows_that_fit({op.y, op.residual}) / shape.width,
+                                 encoder.rows_that_fit({op.x}) / op.width - 2),
+                        1);
   for (int64_t line = 0; line < shape.height; line += lines) {
     const int64_t end = std::min(line + lines, shape.height);
     const Run run = {line * shape.width, (end - line) * shape.width};

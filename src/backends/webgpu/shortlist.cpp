@@ -20,8 +20,8 @@ void encode(Encoder& encoder, const PageRelevance& op) {
 void encode(Encoder& encoder, const TopBlocks& op) {
   const int64_t blocks = op.scores.rows / op.heads;
   const int64_t k = op.y.cols / op.heads;
-  const int64_t together = std::max<int64_t>(
-      encoder.rows_that_fit({op.scores}) / std::max<int64_t>(blocks, 1), 1);
+  const int64_t together =
+      std::max<int64_t>(encoder.rows_that_fit({op.scores}) / std::max<int64_t>(blocks, 1), 1);
   for (int64_t first = 0; first < op.heads; first += together) {
     const int64_t heads = std::min(together, op.heads - first);
     encoder.dispatch(Kernel("top_blocks", 256)

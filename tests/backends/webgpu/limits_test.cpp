@@ -65,8 +65,8 @@ TEST_F(WebGpuLimits, RowsAreFoundInEveryPiece) {
 
 TEST_F(WebGpuLimits, PicturesSplitIntoBands) {
   for (const int extras : {kFactors | kSilu | kInPlace, kUpsample | kBias}) {
-    expect_convolution(tight(), {.height = 41, .width = 24, .channels = 32, .outputs = 24, .side = 3},
-                       extras);
+    expect_convolution(
+        tight(), {.height = 41, .width = 24, .channels = 32, .outputs = 24, .side = 3}, extras);
   }
   Random random(2);
   const Array x = Array::random(random, F32, 1500, 32, 5, 7);

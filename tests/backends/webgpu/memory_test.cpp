@@ -77,16 +77,16 @@ TEST_F(WebGpuMemory, AFailedAllocationLeavesTheDeviceUsable) {
 }
 
 TEST_F(WebGpuMemory, ALostDeviceIsAnError) {
-    const Device doomed = variant("bind=512");
-    const Buffer x = to_device(doomed, std::vector(4, 1.0F));
-    const Program program = doomed.record({WeightedSum{x, x, 2}});
-    program.run();
-    wgpuDeviceDestroy(static_cast<webgpu::Memory*>(x.tensor().memory)->gpu->device());
-    EXPECT_TRUE(refuses([&] { program.run(); }, "the WebGPU device was lost"));
-    EXPECT_TRUE(refuses([&] { to_host(doomed, x); }, "the WebGPU device was lost"));
-    EXPECT_TRUE(refuses([&] { doomed.allocate(F32, 1, 1); }, "the WebGPU device was lost"));
-    const Device again = variant("bind=512");
-    EXPECT_EQ(to_host(again, to_device(again, std::vector{2.5F})), std::vector{2.5F});
+  const Device doomed = variant("bind=512");
+  const Buffer x = to_device(doomed, std::vector(4, 1.0F));
+  const Program program = doomed.record({WeightedSum{x, x, 2}});
+  program.run();
+  wgpuDeviceDestroy(static_cast<webgpu::Memory*>(x.tensor().memory)->gpu->device());
+  EXPECT_TRUE(refuses([&] { program.run(); }, "the WebGPU device was lost"));
+  EXPECT_TRUE(refuses([&] { to_host(doomed, x); }, "the WebGPU device was lost"));
+  EXPECT_TRUE(refuses([&] { doomed.allocate(F32, 1, 1); }, "the WebGPU device was lost"));
+  const Device again = variant("bind=512");
+  EXPECT_EQ(to_host(again, to_device(again, std::vector{2.5F})), std::vector{2.5F});
 }
 
 TEST_F(WebGpuMemory, ThreadsWithADeviceEachShareTheGpu) {

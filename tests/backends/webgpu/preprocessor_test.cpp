@@ -18,9 +18,8 @@ std::string processed(std::string_view text, const Definitions& definitions = {}
 
 TEST(WgslPreprocessor, TakesTheFirstBranchThatHolds) {
   const auto chosen = [](std::string_view kind, bool flag) {
-    return processed(
-        "#if KIND == a\nA\n#if !FLAG\nN\n#endif\n#elif FLAG\nF\n#else\nE\n#endif\nZ",
-        {{"KIND", kind}, {"FLAG", flag}});
+    return processed("#if KIND == a\nA\n#if !FLAG\nN\n#endif\n#elif FLAG\nF\n#else\nE\n#endif\nZ",
+                     {{"KIND", kind}, {"FLAG", flag}});
   };
   EXPECT_EQ(chosen("a", true), "AZ");
   EXPECT_EQ(chosen("a", false), "ANZ");
