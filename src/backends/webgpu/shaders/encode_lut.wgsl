@@ -17,7 +17,7 @@ fn pooled_bits(index: u32) -> u32 {
 }
 
 fn pooled(index: u32) -> f32 {
-  return value_of_half(pooled_bits(index), args.largest_input);
+  return input_of(pooled_bits(index));
 }
 
 // The values at two places in sorted order.
@@ -32,11 +32,12 @@ fn order_statistics(count: u32, places: vec2u) -> vec2f {
     ranks += select(vec2u(), vec2u(bit), team_sum(below.xyxy, TEAM).xy <= vec2f(places));
   }
   let bits = ranks ^ select(vec2u(0xFFFFu), vec2u(0x8000u), ranks > vec2u(0x7FFFu));
-  return vec2f(value_of_half(bits.x, args.largest_input), value_of_half(bits.y, args.largest_input));
+  return vec2f(input_of(bits.x), input_of(bits.y));
 }
 
 fn border_above(level: u32) -> f32 {
-  return select(-LOWEST, 0.5 * (levels[level] + levels[(level + 1u) % LEVELS]), level + 1u < LEVELS);
+  let next = (level + 1u) % LEVELS;
+  return select(0.5 * (levels[level] + levels[next]), -LOWEST, next == 0u);
 }
 
 // Moves this team's level to the mean of the values that are nearest to it.

@@ -101,7 +101,8 @@ fn encode_group(row: u32, group: u32) {
 #if MODE == f16
     put_half(0u, row * COLS + i, stored(row, i));
 #else
-    put_bits(32u * (row * COLS + i), bitcast<u32>(value_of_half(stored_bits(row, i), -LOWEST)), 32u);
+    let value = value_of_half(stored_bits(row, i), -LOWEST);
+    put_bits(32u * (row * COLS + i), bitcast<u32>(value), 32u);
 #endif
   }
 }

@@ -36,7 +36,9 @@ fn $_stored(page: u32, row: u32, col: u32, count: u32) -> vec4f {
   let index = row * $_COLS + col;
   var four = vec4f();
 #if MODE == f16
-  if count == 4u { return f16_pairs(vec2u($_word(page, index / 2u), $_word(page, index / 2u + 1u))); }
+  if count == 4u {
+    return f16_pairs(vec2u($_word(page, index / 2u), $_word(page, index / 2u + 1u)));
+  }
   four.x = $_half(page, 0u, index);
 #elif MODE == f32
   unroll j < 4 { four[j] = bitcast<f32>($_word(page, index + j)); }

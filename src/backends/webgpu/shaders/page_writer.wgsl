@@ -8,9 +8,14 @@ fn source_bits(token: u32, channel: u32) -> u32 {
   return select(bits, 0u, (bits & 0x7FFFu) > 0x7C00u);
 }
 
+// With `largest` in place of infinity.
 fn value_of_half(bits: u32, largest: f32) -> f32 {
-  let infinite = (bits & 0x7FFFu) >= 0x7C00u;
-  return pinned(select(unpack2x16float(bits).x, select(largest, -largest, bits > 0x7FFFu), infinite));
+  let limit = select(largest, -largest, bits > 0x7FFFu);
+  return pinned(select(unpack2x16float(bits).x, limit, (bits & 0x7FFFu) >= 0x7C00u));
+}
+
+fn input_of(bits: u32) -> f32 {
+  return value_of_half(bits, args.largest_input);
 }
 
 // An element of the stored matrix, as formats/kv/encoders.h defines it.
@@ -23,7 +28,7 @@ fn stored_bits(row: u32, col: u32) -> u32 {
 }
 
 fn stored(row: u32, col: u32) -> f32 {
-  return value_of_half(stored_bits(row, col), args.largest_input);
+  return input_of(stored_bits(row, col));
 }
 
 fn segment_start(segment: u32) -> u32 {
