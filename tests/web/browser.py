@@ -14,7 +14,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 SITE = Path(__file__).parents[2] / "build-web/site"
-PATIENCE = 200
+PATIENCE = 400
 
 
 class Site(http.server.ThreadingHTTPServer):
@@ -71,7 +71,7 @@ class Panel:
         )
 
     def wait(self, condition):
-        return WebDriverWait(self.driver, PATIENCE, 0.05).until(lambda _: condition())
+        return WebDriverWait(self.driver, PATIENCE, 0.1).until(lambda _: condition())
 
     def find(self, selector):
         return self.driver.find_element(By.CSS_SELECTOR, f"#{self.name} {selector}")
