@@ -1,4 +1,4 @@
-/** Resolves to why this browser cannot run models, in a sentence for users, or to null if it can. */
+/** Why this browser cannot run models, in a sentence for users, or null if it can. */
 export function whyUnsupported(): Promise<string | null>;
 
 /** A GGUF or safetensors file, the parts of a split one, or all the files of a folder. */

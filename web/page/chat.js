@@ -1,7 +1,7 @@
 import { LanguageModel } from "../packdot/packdot.js";
 import { Panel, device, megabytes, numberIn } from "./panel.js";
 
-const speed = (tokens, seconds) => (tokens > 0 ? `, ${(tokens / seconds).toFixed(1)} tokens/s` : "");
+const speed = (count, seconds) => (count > 0 ? `, ${(count / seconds).toFixed(1)} tokens/s` : "");
 
 /** @param {import("../packdot/packdot.js").Answer} answer */
 function summary(answer) {

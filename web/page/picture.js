@@ -39,9 +39,9 @@ export function setUpPicture(section) {
         steps: numberIn(fields.steps),
         seed: numberIn(fields.seed),
         onProgress: panel.progress,
-        onStep(step) {
-          steps.push(seconds(step.seconds));
-          panel.status(`Step ${step.done} of ${step.total}: ${steps.at(-1)}`, step.done / step.total);
+        onStep({ done, total, seconds: taken }) {
+          steps.push(seconds(taken));
+          panel.status(`Step ${done} of ${total}: ${steps.at(-1)}`, done / total);
         },
         onWarning: panel.warn,
         signal,
