@@ -184,9 +184,8 @@ std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& opt
   const std::lock_guard lock(mutex);
   std::shared_ptr<Gpu> gpu = opened[request.name()].lock();
   if (gpu == nullptr || !gpu->alive()) {
-    gpu = std::make_shared<Gpu>(
-        open_adapter(request.index, request.baseline || std::getenv("BASELINE")),
-        1024 * request.binding_kib);
+    gpu = std::make_shared<Gpu>(open_adapter(request.index, request.baseline),
+                                1024 * request.binding_kib);
     opened[request.name()] = gpu;
   }
   return std::make_shared<WebGpuBackend>(DeviceInfo{request.name(), adapters[request.index]},
