@@ -16,9 +16,6 @@ if(EMSCRIPTEN)
   packdot_javascript(webgpu browser.js)
   target_link_options(packdot_webgpu INTERFACE -sUSE_WEBGPU)
   set_source_files_properties(repack.cpp PROPERTIES COMPILE_OPTIONS -O2)  # it sees every weight
-  # Each has a kThreads of its own.
-  set_source_files_properties(compress.cpp elementwise.cpp indexer.cpp pages.cpp rope.cpp
-    PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 else()
   target_sources(packdot_webgpu PRIVATE native.cpp)
   target_link_libraries(packdot_webgpu PUBLIC packdot_wgpu_native)

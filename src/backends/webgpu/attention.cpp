@@ -9,7 +9,7 @@ namespace packdot::webgpu {
 namespace {
 
 /// Also the keys in a tile, since each thread scores one.
-constexpr int kThreads = 128;
+constexpr int kFlashThreads = 128;
 /// With more queries, their sums would not fit a thread's registers.
 constexpr int64_t kMostRows = 16;
 constexpr int64_t kMostSplits = 64;
@@ -18,8 +18,9 @@ constexpr int64_t kMostSplits = 64;
 struct TileShape {
   TileShape(const Limits& limits, int64_t size, int64_t sharing, int64_t most_tokens)
       : software(limits.software) {
-    const int64_t row_bytes = 4 * (round_up(size, 4) + kThreads + 1);
-    const int64_t fit = (limits.workgroup_bytes - (16 + 4) * kThreads - 64) / row_bytes / 4 * 4;
+    const int64_t row_bytes = 4 * (round_up(size, 4) + kFlashThreads + 1);
+    const int64_t fit =
+        (limits.workgroup_bytes - (16 + 4) * kFlashThreads - 64) / row_bytes / 4 * 4;
     const int64_t rows = std::min<int64_t>(fit, software ? kMostRows / 2 : kMostRows);
     head_tiles = ceil_div(sharing, rows);
     heads = ceil_div(sharing, head_tiles);
@@ -29,12 +30,12 @@ struct TileShape {
   /// Decoding a compressed page takes much code, which drivers are slow to compile many times over.
   Kernel kernel(std::string_view name, int64_t size, bool packed) const {
     const int64_t quads = ceil_div(tokens * heads, 4);
-    return Kernel(name, kThreads)
+    return Kernel(name, kFlashThreads)
         .define("HEADS", heads)
         .define("QUADS", quads)
         .define("ROWS", 4 * quads)
         .define("HEAD_SIZE", size)
-        .define("FOUR_LANES", team_for(ceil_div(size, 4), kThreads))
+        .define("FOUR_LANES", team_for(ceil_div(size, 4), kFlashThreads))
         .define("DEPTH", software    ? 1
                          : !packed   ? 4
                          : quads > 2 ? 1
@@ -84,7 +85,7 @@ class AttentionEncoder {
     const int64_t groups = ceil_div(op_.q.rows, tile_.tokens) * lists_ * tile_.head_tiles;
     const int64_t splits = std::clamp<int64_t>(
         std::min(2 * Encoder::kFullGrid / groups,
-                 ceil_div(op_.selected ? listed : capacity_, kThreads)),
+                 ceil_div(op_.selected ? listed : capacity_, kFlashThreads)),
         1, std::clamp<int64_t>(encoder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
     // The two pools have a kernel each, which keeps one kind of page in it.
     const int64_t parts = splits * (op_.packed_table ? 2 : 1);
@@ -124,6 +125,7 @@ class AttentionEncoder {
         .writes("y", out.y)
         .writes("lse", out.lse)
         .define("PACKED", packed)
+        .define("GAPS", op_.selected || (op_.packed_table && !packed))
         .pass("scale", score_scale(op_) * cache.key_tensor_scale)
         .pass("value_scale", cache.value_tensor_scale)
         .pass("kv_heads", cache.kv_heads)
@@ -141,7 +143,7 @@ class AttentionEncoder {
 
   void merge(const Run& run, const Outputs& out) const {
     const int team = team_for(out.parts, 32);
-    encoder_.dispatch_threads(Kernel("merge", kThreads)
+    encoder_.dispatch_threads(Kernel("merge", kFlashThreads)
                                   .reads("parts", out.y)
                                   .reads("part_lse", out.lse)
                                   .writes("y", run.rows(op_.y))
@@ -176,11 +178,12 @@ void encode(Encoder& encoder, const WideAttention& op) {
     bind_exact(kernel, {op.k, op.v});
     kernel.reads("q", run.rows(op.q))
         .writes("y", run.rows(op.y))
-        .define("lse", false)
+        .writes("lse", {})
+        .define("GAPS", false)
+        .define("TOKENS", tile.tokens)
         .pass("scale", 1 / std::sqrt(static_cast<float>(size)))
         .pass("value_scale", 1.0F)
         .pass("parts", 1);
-    kernel.define("TOKENS", tile.tokens);
     encoder.dispatch(std::move(kernel), ceil_div(run.count, tile.tokens));
   }
 }

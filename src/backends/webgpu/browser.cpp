@@ -11,6 +11,7 @@ WGPUDevice packdot_gpu_open(bool baseline);
 void packdot_gpu_close(WGPUDevice device);
 double packdot_gpu_limit(WGPUDevice device, const char* name);
 bool packdot_gpu_has_subgroups(WGPUDevice device);
+bool packdot_gpu_is_software(WGPUDevice device);
 WGPUComputePipeline packdot_gpu_compile(WGPUDevice device, const char* source,
                                         WGPUPipelineLayout layout);
 WGPUBuffer packdot_gpu_create_buffer(WGPUDevice device, double bytes, uint32_t usage);
@@ -37,7 +38,8 @@ class Browser final : public Platform {
                .binding_bytes = limit("maxStorageBufferBindingSize"),
                .storage_bindings = static_cast<int>(limit("maxStorageBuffersPerShaderStage")),
                .workgroup_bytes = static_cast<int>(limit("maxComputeWorkgroupStorageSize")),
-               .subgroups = packdot_gpu_has_subgroups(device_)};
+               .subgroups = packdot_gpu_has_subgroups(device_),
+               .software = packdot_gpu_is_software(device_)};
   }
   Browser(const Browser&) = delete;
   Browser& operator=(const Browser&) = delete;

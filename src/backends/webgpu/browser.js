@@ -38,7 +38,8 @@ addToLibrary({
     };
     const device = await adapter.requestDevice(baseline ? {} : best).catch(() => null);
     if (!device) return 0;
-    const state = { queueId: WebGPU.mgrQueue.create(device.queue) };
+    const software = adapter.info?.isFallbackAdapter ?? false;
+    const state = { queueId: WebGPU.mgrQueue.create(device.queue), software };
     device.lost.then((info) => Gpu.fail(state, `the device was lost: ${info.message}`));
     device.onuncapturederror = (event) => Gpu.fail(state, event.error.message);
     return WebGPU.mgrDevice.create(device, state);
@@ -56,6 +57,9 @@ addToLibrary({
 
   packdot_gpu_has_subgroups__deps: ["$Gpu"],
   packdot_gpu_has_subgroups: (device) => Gpu.device(device).features.has("subgroups"),
+
+  packdot_gpu_is_software__deps: ["$Gpu"],
+  packdot_gpu_is_software: (device) => Gpu.state(device).software,
 
   packdot_gpu_compile__async: true,
   packdot_gpu_compile__sig: "pppp",

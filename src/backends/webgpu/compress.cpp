@@ -8,14 +8,14 @@
 namespace packdot::webgpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kEncoderThreads = 256;
 /// A thread holds a whole group of turbo3, and a workgroup a square matrix of a learned basis.
 constexpr int kMostFittedGroup = 512;
 
 /// With what shaders/page_writer.wgsl needs to find the page that it reads and the one it writes.
 Kernel page_kernel(std::string_view name, const KvCompress& op, const Run& run, const Tensor& rows,
                    const Tensor& pool) {
-  return Kernel(name, kThreads)
+  return Kernel(name, kEncoderThreads)
       .reads("x", rows)
       .reads("sources", run.cols(op.sources))
       .reads("targets", run.cols(op.targets))

@@ -4,7 +4,7 @@
 namespace packdot::webgpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRowThreads = 256;
 
 int64_t fours_in(const Run& run, const Tensor& y) { return run.count * ceil_div(y.cols, 4); }
 
@@ -12,9 +12,9 @@ int64_t fours_in(const Run& run, const Tensor& y) { return run.count * ceil_div(
 
 void encode(Encoder& encoder, const RmsNorm& op) {
   const int64_t size = op.norm.weight.cols;
-  const int team = team_for(size / 4, kThreads);
+  const int team = team_for(size / 4, kRowThreads);
   for (const Run& run : encoder.runs(op.x.rows, {op.x, op.y})) {
-    encoder.dispatch_threads(Kernel("rms_norm", kThreads)
+    encoder.dispatch_threads(Kernel("rms_norm", kRowThreads)
                                  .reads("x", run.rows(op.x))
                                  .reads("norm", op.norm.weight)
                                  .writes("y", run.rows(op.y))
@@ -26,7 +26,7 @@ void encode(Encoder& encoder, const RmsNorm& op) {
 
 void encode(Encoder& encoder, const SwiGlu& op) {
   for (const Run& run : encoder.runs(op.y.rows, {op.x, op.y})) {
-    encoder.dispatch_threads(Kernel("swiglu", kThreads)
+    encoder.dispatch_threads(Kernel("swiglu", kRowThreads)
                                  .reads("gate", run.rows(op.x).slice_cols(0, op.y.cols))
                                  .reads("up", run.rows(op.x).slice_cols(op.y.cols, op.y.cols))
                                  .writes("y", run.rows(op.y)),
@@ -36,7 +36,7 @@ void encode(Encoder& encoder, const SwiGlu& op) {
 
 void encode(Encoder& encoder, const WeightedSum& op) {
   for (const Run& run : encoder.runs(op.y.rows, {op.x, op.y, op.z})) {
-    encoder.dispatch_threads(Kernel("weighted_sum", kThreads)
+    encoder.dispatch_threads(Kernel("weighted_sum", kRowThreads)
                                  .reads("x", run.rows(op.x))
                                  .reads("z", run.rows(op.z))
                                  .writes("y", run.rows(op.y))
@@ -51,7 +51,7 @@ void encode(Encoder& encoder, const GatherRows& op) {
   if (windows.empty()) windows.push_back({0, 0});
   for (const Run& run : encoder.runs(op.y.rows, {op.y}, 4)) {
     for (const Run& window : windows) {
-      encoder.dispatch_threads(Kernel("gather_rows", kThreads)
+      encoder.dispatch_threads(Kernel("gather_rows", kRowThreads)
                                    .reads("x", window.rows(op.x))
                                    .reads("indices", run.cols(op.indices))
                                    .writes("y", run.rows(op.y))
@@ -65,7 +65,7 @@ void encode(Encoder& encoder, const GatherRows& op) {
 void encode(Encoder& encoder, const Argmax& op) {
   for (const Run& run : encoder.runs(op.x.rows, {op.x})) {
     encoder.dispatch(
-        Kernel("argmax", kThreads).reads("x", run.rows(op.x)).writes("y", run.cols(op.indices)),
+        Kernel("argmax", kRowThreads).reads("x", run.rows(op.x)).writes("y", run.cols(op.indices)),
         run.count);
   }
 }

@@ -5,7 +5,7 @@
 namespace packdot::webgpu {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kIndexThreads = 128;
 
 /// Makes `name` readable through shaders/scale_grid.wgsl.
 void add_grid(Kernel& kernel, std::string_view name, const IndexFormat& format, int64_t heads) {
@@ -18,7 +18,7 @@ void add_grid(Kernel& kernel, std::string_view name, const IndexFormat& format, 
 Tensor words_of(const Tensor& bytes) { return viewed_as(DType::I32, bytes); }
 
 Kernel kernel_for(std::string_view name, const IndexFormat& format) {
-  return Kernel(name, kThreads)
+  return Kernel(name, kIndexThreads)
       .define("NVFP4", format.elements == Fp4Format::Nvfp4)
       .define("GROUP", group_size(format.elements))
       .define("QUADS", scales_per_vector(format.elements) / 4);
@@ -95,7 +95,7 @@ void encode(Encoder& encoder, const BlockScores& op) {
   const int64_t span = fit >= heads ? heads : 1;
   const int64_t tile_heads = std::min({sharing, span, int64_t{16}});
   const int64_t head_tiles = span == 1 ? 1 : ceil_div(sharing, tile_heads);
-  const int queries = team_for(tile_heads * ceil_div(op.y.cols, sequences), kThreads);
+  const int queries = team_for(tile_heads * ceil_div(op.y.cols, sequences), kIndexThreads);
 
   for (int64_t first = 0; first < heads; first += span) {
     for (const Run& run : encoder.runs(op.y.cols, {op.q.codes})) {
@@ -112,7 +112,7 @@ void encode(Encoder& encoder, const BlockScores& op) {
           .writes("y", run.cols(op.y.slice_rows(first * blocks, span * blocks)))
           .writes("valid", first == 0 ? run.cols(op.valid) : Tensor())
           .define("HEADS", tile_heads)
-          .define("TEAM", kThreads / queries)
+          .define("TEAM", kIndexThreads / queries)
           .define("GROUPS", scales_per_vector(op.format.elements))
           .define("GROUP_WORDS", group_size(op.format.elements) / 4)
           .pass("blocks", blocks)

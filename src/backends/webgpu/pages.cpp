@@ -5,7 +5,7 @@
 namespace packdot::webgpu {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kPageThreads = 128;
 
 std::string_view mode_of(const PageFormat& format) {
   constexpr std::array<std::string_view, 3> kEscapes = {"f16", "f32", "int8"};
@@ -25,7 +25,7 @@ Kernel with_gathered(Encoder& encoder, std::string_view name, const PageRun& run
   const int64_t bytes = run.pages.front().cols;
   const Tensor pool = encoder.scratch(Scratch::kFirst, DType::U8, std::ssize(run.pages), bytes);
   for (int64_t i = 0; i < pool.rows; ++i) encoder.copy(pool.slice_rows(i, 1), run.pages[i], bytes);
-  Kernel kernel(name, kThreads);
+  Kernel kernel(name, kPageThreads);
   bind_pages(kernel, "pages", pool, run.shape);
   return kernel.reads("basis", run.basis);
 }

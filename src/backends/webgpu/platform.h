@@ -36,7 +36,7 @@ class Platform {
   virtual WGPUDevice device() const = 0;
   virtual Limits limits() const = 0;
 
-  /// The entry point is `main`. For `subgroups`, a browser needs a directive that wgpu refuses.
+  /// The entry point is `main`. The source lacks `enable subgroups`, which only a browser takes.
   virtual WGPUComputePipeline compile(const std::string& source, WGPUPipelineLayout layout) = 0;
   /// Null if there is too little memory.
   virtual WGPUBuffer create_buffer(uint64_t bytes, uint32_t usage) = 0;

@@ -5,7 +5,7 @@
 namespace packdot::webgpu {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kRopeThreads = 128;
 
 void bind_cache(Kernel& kernel, const KvAppend& op, const Run& run) {
   kernel.reads("v", run.rows(op.v))
@@ -18,10 +18,10 @@ void bind_cache(Kernel& kernel, const KvAppend& op, const Run& run) {
 
 void turn(Encoder& encoder, const QkNormRope& op, const KvAppend& append) {
   const int64_t pairs = op.frequencies.cols;
-  const int team = team_for(pairs, kThreads);
+  const int team = team_for(pairs, kRopeThreads);
   const int64_t heads = (op.q.cols + op.k.cols) / (2 * pairs);
   for (const Run& run : encoder.runs(op.q.rows, {op.q, op.k, append.v})) {
-    Kernel kernel("rope", kThreads);
+    Kernel kernel("rope", kRopeThreads);
     bind_cache(kernel, append, run);
     kernel.writes("q", run.rows(op.q))
         .writes("k", run.rows(op.k))
@@ -47,7 +47,7 @@ void encode(Encoder& encoder, const DecodeStep& op) { turn(encoder, op.rope, op.
 
 void encode(Encoder& encoder, const KvAppend& op) {
   for (const Run& run : encoder.runs(op.k.rows, {op.k, op.v})) {
-    Kernel kernel("kv_append", kThreads);
+    Kernel kernel("kv_append", kRopeThreads);
     bind_cache(kernel, op, run);
     kernel.reads("k", run.rows(op.k));
     encoder.dispatch_threads(std::move(kernel),

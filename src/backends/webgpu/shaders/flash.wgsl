@@ -164,6 +164,19 @@ fn store_results(own: Queries, part: u32) {
 #endif
 }
 
+#if GAPS
+var<workgroup> wanted_tile: atomic<u32>;
+var<workgroup> tile_is_wanted: bool;
+
+// Whether any thread has a key in the tile at `start`. A stale mark costs only time.
+fn any_key(key: Key, start: u32) -> bool {
+  if key.row != NONE { atomicStore(&wanted_tile, start); }
+  workgroupBarrier();
+  if thread == 0u { tile_is_wanted = atomicLoad(&wanted_tile) == start; }
+  return workgroupUniformLoad(&tile_is_wanted);
+}
+#endif
+
 // Over keys `first` to `end`, as `find_key` counts them.
 fn attend(own: Queries, first: u32, end: u32, part: u32) {
   load_queries(own);
@@ -171,6 +184,9 @@ fn attend(own: Queries, first: u32, end: u32, part: u32) {
     var key = Key(NONE, 0u);
     if start + thread < end { key = find_key(start + thread); }
     if key.tokens == 0u { key.row = NONE; }
+#if GAPS
+    if !any_key(key, start) { continue; }
+#endif
     share_out(key, score(key));
     weigh(min(end - start, THREADS));
   }
