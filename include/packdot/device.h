@@ -77,7 +77,7 @@ class PACKDOT_API Program {
 /// return. Only `download` and `synchronize` wait for it.
 class PACKDOT_API Device {
  public:
-  /// Takes a name from list_devices(), a back end's name alone, or "auto" for the fastest.
+  /// Takes a name from list_devices(), a back end's name alone, or "auto": CUDA or else the CPU.
   static Device open(std::string_view name = "auto", const DeviceOptions& options = {});
 
   DeviceInfo info() const;

@@ -27,7 +27,7 @@ class Device:
     to let two Python threads run at once.
 
     Args:
-        name: "auto" for the fastest, "cpu", "cuda", "webgpu", or a name from `devices()`.
+        name: "auto" for CUDA or else the CPU, "cpu", "cuda", "webgpu", or a name from `devices()`.
         threads: For CPU kernels and for repacking. 0 is every core.
     """
 
