@@ -7,30 +7,15 @@ built for this machine (GGML_NATIVE=ON): a generic build can be ten times slower
 
 import argparse
 import json
-import os
 import shlex
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
+from common import RunError, bench, output_of, parse_turn_options, print_headings, print_row, run
+
 # Tokens per second in each phase, and other figures of one run.
 Figures = dict[str, float]
-
-
-class RunError(Exception):
-    pass
-
-
-def output_of(command: list[object]) -> str:
-    words = [str(word) for word in command]
-    try:
-        result = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace")
-    except OSError as error:
-        sys.exit(f"cannot run {words[0]}: {error.strerror}")
-    if result.returncode != 0:
-        raise RunError(f"{shlex.join(words)} failed:\n{result.stderr.strip()}")
-    return result.stdout
 
 
 def workload(options: argparse.Namespace) -> list[object]:
@@ -45,8 +30,7 @@ def phases(options: argparse.Namespace) -> dict[str, int]:
 
 
 def time_packdot(model: Path, options: argparse.Namespace) -> Figures:
-    command = [options.packdot, "bench", "model", model, "--json", "--device", options.device]
-    result = json.loads(output_of(command + workload(options)))
+    (result,) = bench(options, "model", model, *workload(options))
     figures = {phase: result[f"{phase}_tokens_per_second"] for phase in phases(options)}
     if options.bandwidth:
         memory = output_of([options.packdot, "bench", "memory", "-t", options.threads, "--json"])
@@ -67,7 +51,7 @@ def summary(runs: list[Figures], options: argparse.Namespace) -> Figures:
     def pick(values: list[float]) -> float:
         return max(values) if options.best else statistics.median(values)
 
-    return {key: pick([run[key] for run in runs]) for key in runs[0]}
+    return {key: pick([figures[key] for figures in runs]) for key in runs[0]}
 
 
 def compare(model: Path, options: argparse.Namespace) -> list[str]:
@@ -107,43 +91,19 @@ def parse_arguments() -> argparse.Namespace:
     add("-p", "--prompt", type=int, default=512, help="tokens to prefill; 0 skips that")
     add("-n", "--steps", type=int, default=128, help="tokens to decode; 0 skips that")
     add("-d", "--depth", type=int, default=0, help="tokens in the cache beforehand")
-    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
     add("--best", action="store_true", help="show fastest turns: for a machine that others use too")
-    add("--device", default="cpu", help="cpu, cuda, webgpu, or a name from `packdot devices`")
-    add("--packdot", default=Path(__file__).resolve().parents[1] / "build/packdot")
     add("--peer-flags", default="", help="more for llama.cpp, as in --peer-flags='-ub 2048'")
     add("--ik", help="ik_llama.cpp's llama-bench; the better of -rtr 0 and 1 is shown")
     add("--bandwidth", action="store_true", help="show decode as a share of the memory's read rate")
-    options = parser.parse_args()
+    options = parse_turn_options(parser)
     if options.bandwidth and (options.steps == 0 or not options.device.startswith("cpu")):
         parser.error("--bandwidth needs decode on a CPU")
     if options.ik and options.depth:
         parser.error("ik_llama.cpp's llama-bench has no --depth")
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     return options
 
 
-def parse_cpu_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """Adds the options that the comparisons with PyTorch share."""
-    add = parser.add_argument
-    add("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("-r", "--rounds", type=int, default=3, help="turns that each program takes")
-    add("--device", default="cpu", help="cpu, or one of its targets from `packdot devices`")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    options = parser.parse_args()
-    if min(options.rounds, options.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
-    return options
-
-
-def print_row(cells: list[str]) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def main() -> None:
-    options = parse_arguments()
+def report(options: argparse.Namespace) -> None:
     headings = ["Tokens/s"]
     for phase, tokens in phases(options).items():
         headings += [f"{phase.capitalize()} {tokens}: packdot", "llama.cpp", "Ratio"]
@@ -151,14 +111,10 @@ def main() -> None:
             headings += ["ik_llama.cpp", "Ratio"]
     if options.bandwidth:
         headings += ["Read, GB/s", "Share"]
-    print_row(headings)
-    print_row(["---"] + ["---:"] * (len(headings) - 1))
-    try:
-        for model in options.models:
-            print_row(compare(model, options))
-    except RunError as error:
-        sys.exit(str(error))
+    print_headings(*headings)
+    for model in options.models:
+        print_row(compare(model, options))
 
 
 if __name__ == "__main__":
-    main()
+    run(report, parse_arguments())

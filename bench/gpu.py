@@ -9,7 +9,6 @@ import argparse
 import json
 import math
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import svg
-from compare import RunError, output_of, print_row
+from common import bench, output_of, parse_options, print_row, run, start_table
 
 MODEL_TYPES = ["q8_0", "q6_k", "q5_k", "q4_k_m", "q3_k", "q2_k", "q2_0", "q1_0"]
 DETAILED_TYPE = "q4_k_m"
@@ -30,11 +29,6 @@ CUBLAS = "bf16 in cuBLAS"
 
 # Microseconds for each number of rows.
 Curve = dict[int, float]
-
-
-def packdot(options: argparse.Namespace, *words: object) -> list[dict[str, Any]]:
-    output = output_of([options.packdot, "bench", *words, "--device", options.device, "--json"])
-    return [json.loads(line) for line in output.splitlines()]
 
 
 def llama_rates(options: argparse.Namespace, model: Path, *flags: object) -> list[float]:
@@ -58,7 +52,7 @@ def versus(ours: float, peer: float | None) -> list[str]:
 
 
 def compare_types(options: argparse.Namespace, model: Path, name: str) -> list[str]:
-    (ours,) = packdot(options, "model", model)
+    (ours,) = bench(options, "model", model)
     prefill, decode = llama_rates(options, model, "-p", 512, "-n", 128)
     rate = ours["decode_tokens_per_second"]
     tensors = json.loads(output_of([options.packdot, "inspect", model, "--json"]))["tensors"]
@@ -73,7 +67,7 @@ def compare_types(options: argparse.Namespace, model: Path, name: str) -> list[s
 
 def compare_workloads(options: argparse.Namespace, model: Path) -> list[list[str]]:
     def rate(phase: str, *flags: object) -> float:
-        return float(packdot(options, "model", model, *flags)[0][f"{phase}_tokens_per_second"])
+        return float(bench(options, "model", model, *flags)[0][f"{phase}_tokens_per_second"])
 
     rows = []
     long_prompt = ["-p", 4096, "-n", 0]
@@ -129,7 +123,7 @@ def time_cublas() -> Curve:
 def time_linear(options: argparse.Namespace) -> dict[str, Curve]:
     curves: dict[str, Curve] = {CUBLAS: time_cublas()}
     lists = ["--type", ",".join(LINEAR_TYPES), "-m", ",".join(map(str, ROWS))]
-    for row in packdot(options, "linear", *lists, "-n", N, "-k", K):
+    for row in bench(options, "linear", *lists, "-n", N, "-k", K):
         curves.setdefault(row["type"].upper(), {})[row["m"]] = row["microseconds"]
     return curves
 
@@ -164,12 +158,6 @@ def plot(curves: dict[str, Curve]) -> list[str]:
     return parts
 
 
-def start_table(*headings: object) -> None:
-    print()
-    print_row([str(heading) for heading in headings])
-    print_row(["---"] + ["---:"] * (len(headings) - 1))
-
-
 def report_models(options: argparse.Namespace) -> None:
     peer = ["llama.cpp", "Ratio"]
     start_table("Type", "Prefill 512", *peer, "Decode 128", *peer, "Of the floor")
@@ -197,6 +185,12 @@ def report_linear(options: argparse.Namespace) -> None:
         svg.write(options.plot, plot(curves))
 
 
+def report(options: argparse.Namespace) -> None:
+    bench(options, "linear", "--type", "f16", "-r", 1)  # refuses a missing GPU at once
+    report_linear(options)
+    report_models(options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -204,19 +198,10 @@ def main() -> None:
     add("--types", nargs="*", type=str.lower, default=MODEL_TYPES, help="of the models")
     add("--read-rate", type=float, default=3080, help="the card's GB/s (default: an H100's)")
     add("--plot", type=Path, help="an SVG file to write")
-    add("--device", default="cuda")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    options = parser.parse_args()
+    options = parse_options(parser, "cuda")
     if not options.llama_bench.is_file():
         parser.error(f"there is no file {options.llama_bench}")
-    try:
-        packdot(options, "linear", "--type", "f16", "-r", 1)  # refuses a missing GPU at once
-        report_linear(options)
-        report_models(options)
-    except ModuleNotFoundError as error:
-        sys.exit(f"timing cuBLAS needs PyTorch: {error}")
-    except RunError as error:
-        sys.exit(str(error))
+    run(report, options)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import klein
 import torch
-from compare import output_of, print_row
-from gpu import packdot, start_table, time_in_torch
-from gpu_kv import run_reports, time_cudnn
+from common import bench, output_of, parse_options, print_row, run, start_table
+from gpu import time_in_torch
+from gpu_kv import time_cudnn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SIDES = [512, 1024]
@@ -30,7 +30,7 @@ def time_torch(work: Callable[[], object]) -> float:
 
 
 def time_packdot(options: argparse.Namespace, flags: list[str], side: int) -> float:
-    (result,) = packdot(options, "image", "--size", f"{side}x{side}", "-r", RUNS, *flags)
+    (result,) = bench(options, "image", "--size", f"{side}x{side}", "-r", RUNS, *flags)
     return float(result["microseconds"]) / 1e3
 
 
@@ -56,7 +56,7 @@ def report_attention(options: argparse.Namespace) -> None:
     heads = klein.HEADS
     for tokens in (klein.TEXT_TOKENS + (side // 16) ** 2 for side in SIDES):
         shape = ["--heads", heads, "--kv-heads", heads, "--length", tokens, "--queries", tokens]
-        (ours,) = packdot(options, "attention", *shape, "--no-mask")
+        (ours,) = bench(options, "attention", *shape, "--no-mask")
         theirs = time_cudnn(1, tokens, heads, heads, prefill=True, mask=False)
         rate = 4e-6 * tokens**2 * klein.WIDTH / theirs
         print_row([f"{tokens:,}", f"{ours['tflops']:.0f}", f"{rate:.0f}"])
@@ -100,7 +100,7 @@ def report(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--types", nargs="+", default=["w8a8", "q4_zp"], help="of packdot's blocks")
-    run_reports(parser, report)
+    run(report, parse_options(parser, "cuda"))
 
 
 if __name__ == "__main__":

@@ -6,15 +6,13 @@ PyTorch.
 """
 
 import argparse
-import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from compare import RunError, output_of, print_row
-from gpu import packdot, start_table, time_in_torch
+from common import bench, output_of, parse_options, print_row, run, start_table
+from gpu import time_in_torch
 from kv_cache import PRESETS
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
@@ -48,7 +46,7 @@ def time_cudnn(
 def time_attention(options: argparse.Namespace, preset: str) -> list[str]:
     def result(*flags: object) -> dict[str, Any]:
         heads = ["--heads", HEADS, "--kv-heads", KV_HEADS, "--head-size", HEAD_SIZE]
-        return packdot(options, "attention", "--kv", preset, *heads, *flags)[0]
+        return bench(options, "attention", "--kv", preset, *heads, *flags)[0]
 
     steps = [result("--batch", batch, "--length", length) for batch, length in STEPS]
     times = [f"{step['microseconds']:.1f}" for step in steps]
@@ -75,27 +73,9 @@ def report_models(options: argparse.Namespace, caches: list[str]) -> None:
         for cache in caches:
             row = [cache]
             for depth in options.depths:
-                (result,) = packdot(options, "model", model, "--kv", *cache.split(), "-d", depth)
+                (result,) = bench(options, "model", model, "--kv", *cache.split(), "-d", depth)
                 row += [f"{result[f'{p}_tokens_per_second']:,.0f}" for p in ("prefill", "decode")]
             print_row(row)
-
-
-def run_reports(
-    parser: argparse.ArgumentParser,
-    reports: Callable[[argparse.Namespace], None],
-    depths: list[int] | None = None,
-) -> None:
-    add = parser.add_argument
-    if depths:
-        add("--depths", nargs="*", type=int, default=depths, help="of the model's cache")
-    add("--device", default="cuda")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    try:
-        reports(parser.parse_args())
-    except ModuleNotFoundError as error:
-        sys.exit(f"timing cuDNN needs PyTorch: {error}")
-    except RunError as error:
-        sys.exit(str(error))
 
 
 def report(options: argparse.Namespace) -> None:
@@ -108,7 +88,8 @@ def main() -> None:
     add = parser.add_argument
     add("--presets", nargs="+", default=["f16", *PRESETS])
     add("--model-presets", nargs="+", default=["f16", "compact"], help="timed in a model too")
-    run_reports(parser, report, depths=[0, 32768, 130000])
+    add("--depths", nargs="*", type=int, default=[0, 32768, 130000], help="of the model's cache")
+    run(report, parse_options(parser, "cuda"))
 
 
 if __name__ == "__main__":

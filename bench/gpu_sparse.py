@@ -7,9 +7,8 @@ PyTorch.
 
 import argparse
 
-from compare import print_row
-from gpu import packdot, start_table
-from gpu_kv import report_models, run_reports, time_cudnn
+from common import bench, parse_options, print_row, run, start_table
+from gpu_kv import report_models, time_cudnn
 
 FORMATS = ["mxfp4", "nvfp4"]
 HEADS, KV_HEADS, LENGTH = 64, 4, 131072
@@ -21,7 +20,7 @@ SHORTLIST = "--shortlist-pages 32 --shortlist-sink 128 --shortlist-recent 64"
 
 
 def report_scores(options: argparse.Namespace) -> None:
-    results = packdot(options, "indexer", "--format", ",".join(FORMATS))
+    results = bench(options, "indexer", "--format", ",".join(FORMATS))
     start_table("Case", *(f"{name}, {unit}" for name in FORMATS for unit in ("ms", "TFLOPS")))
     for case in dict.fromkeys(result["case"] for result in results):
         row = [case]
@@ -37,7 +36,7 @@ def report_steps(options: argparse.Namespace) -> None:
     start_table("Step", "cuDNN, µs", *columns)
     for name, (batch, queries) in STEPS.items():
         step = [*shape, "--batch", batch, "--queries", queries, "--method", "index"]
-        results = [packdot(options, "sparse", *step, "--format", x)[0] for x in FORMATS]
+        results = [bench(options, "sparse", *step, "--format", x)[0] for x in FORMATS]
         ours = [result["microseconds"] for result in results]
         dense = time_cudnn(batch, LENGTH, HEADS, KV_HEADS, prefill=queries > 1)
         cells = [cell for time in ours for cell in (f"{time:,.1f}", f"{dense / time:.1f}")]
@@ -53,8 +52,10 @@ def report(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--presets", nargs="+", default=["f16", "compact"], help="of the model")
-    run_reports(parser, report, depths=[130000])
+    add = parser.add_argument
+    add("--presets", nargs="+", default=["f16", "compact"], help="of the model")
+    add("--depths", nargs="*", type=int, default=[130000], help="of the model's cache")
+    run(report, parse_options(parser, "cuda"))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from compare import print_row
-from gpu import K, N, start_table, time_in_torch
-from gpu import packdot as bench
-from gpu_kv import run_reports
+from common import bench, parse_options, print_row, run, start_table
+from gpu import K, N, time_in_torch
 
 import packdot
 import packdot.torch as ops
@@ -167,4 +165,4 @@ def report(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_reports(argparse.ArgumentParser(description=__doc__), report)
+    run(report, parse_options(argparse.ArgumentParser(description=__doc__), "cuda"))

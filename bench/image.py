@@ -6,14 +6,12 @@ two take turns, and each is given its least time, since other load only ever add
 """
 
 import argparse
-import json
-import sys
 import time
 from collections.abc import Callable
 
 import klein
 import torch
-from compare import RunError, output_of, parse_cpu_arguments, print_row
+from common import bench, parse_turn_options, print_headings, print_row, run
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -36,9 +34,9 @@ def time_torch_vae(side: int) -> float:
 
 
 def time_packdot(options: argparse.Namespace, *arguments: str) -> float:
-    command = [options.packdot, "bench", "image", "--size", f"{options.side}x{options.side}"]
-    command += ["--device", options.device, "-t", options.threads, "-r", 2, "--json", *arguments]
-    return float(json.loads(output_of(command))["microseconds"]) / 1e6
+    size = f"{options.side}x{options.side}"
+    (result,) = bench(options, "image", "--size", size, "-t", options.threads, "-r", 2, *arguments)
+    return float(result["microseconds"]) / 1e6
 
 
 def compare(
@@ -58,25 +56,20 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--side", type=int, default=256, help="of the picture, a multiple of 16")
     add("--types", default="w8a8", help="for packdot's blocks, separated by commas")
-    options = parse_cpu_arguments(parser)
+    options = parse_turn_options(parser)
     if options.side < 16 or options.side % 16 != 0:
         parser.error("--side must be a positive multiple of 16")
     return options
 
 
-def main() -> None:
-    options = parse_arguments()
+def report(options: argparse.Namespace) -> None:
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
-    print_row(["Seconds", "packdot", "PyTorch, f32", "Ratio"])
-    print_row(["---"] + ["---:"] * 3)
-    try:
-        steps = {f"step, `{name}`": ["--type", name] for name in options.types.split(",")}
-        compare(time_torch_step, steps, options)
-        compare(time_torch_vae, {"VAE": ["--vae"]}, options)
-    except RunError as error:
-        sys.exit(str(error))
+    print_headings("Seconds", "packdot", "PyTorch, f32", "Ratio")
+    steps = {f"step, `{name}`": ["--type", name] for name in options.types.split(",")}
+    compare(time_torch_step, steps, options)
+    compare(time_torch_vae, {"VAE": ["--vae"]}, options)
 
 
 if __name__ == "__main__":
-    main()
+    run(report, parse_arguments())

@@ -13,9 +13,7 @@ from typing import Any
 import klein
 import numpy as np
 import torch
-from compare import output_of, print_row
-from gpu import start_table
-from gpu_kv import run_reports
+from common import output_of, parse_options, print_row, run, start_table
 from PIL import Image
 
 TYPES = ["bf16", "w8a8", "w8a8 --rotate", "w4a16", "w4a8"]
@@ -88,7 +86,7 @@ def report(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=1024, help="of the picture, a multiple of 16")
-    run_reports(parser, report)
+    run(report, parse_options(parser, "cuda"))
 
 
 if __name__ == "__main__":

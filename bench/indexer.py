@@ -7,13 +7,11 @@ sizes. The two take turns, and each is given its least time, since other load on
 """
 
 import argparse
-import json
 import math
-import sys
 import time
 
 import torch
-from compare import RunError, output_of, parse_cpu_arguments, print_row
+from common import bench, parse_turn_options, print_headings, print_row, run
 
 SIZE = 128  # of a vector, and of a block
 HEADS = 64
@@ -75,11 +73,10 @@ def time_torch(q: Vectors, k: Vectors, dtype: torch.dtype) -> float:
 
 
 def time_packdot(fp4: str, options: argparse.Namespace) -> float:
-    command = [options.packdot, "bench", "indexer", "--format", fp4, "--json", "--calls", 1]
-    command += ["--queries", options.queries, "--length", options.length]
-    command += ["--heads", HEADS, "--kv-heads", KEY_HEADS]
-    command += ["--device", options.device, "-t", options.threads]
-    return float(json.loads(output_of(command))["milliseconds"])
+    flags = ["--format", fp4, "--calls", 1, "-t", options.threads]
+    flags += ["--queries", options.queries, "--length", options.length]
+    (result,) = bench(options, "indexer", *flags, "--heads", HEADS, "--kv-heads", KEY_HEADS)
+    return float(result["milliseconds"])
 
 
 def compare(fp4: str, options: argparse.Namespace) -> list[str]:
@@ -105,23 +102,18 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--queries", type=int, default=512)
     add("--length", type=int, default=8192, help="keys, a multiple of 128")
-    options = parse_cpu_arguments(parser)
+    options = parse_turn_options(parser)
     if options.length % SIZE != 0 or not 1 <= options.queries <= options.length:
         parser.error("--length must be a multiple of 128, and --queries 1 to that")
     return options
 
 
-def main() -> None:
-    options = parse_arguments()
+def report(options: argparse.Namespace) -> None:
     torch.set_num_threads(options.threads)
-    print_row(["Milliseconds", "packdot", "PyTorch, f32", "Ratio", "PyTorch, bf16", "Ratio"])
-    print_row(["---"] + ["---:"] * 5)
-    try:
-        for fp4 in ("mxfp4", "nvfp4"):
-            print_row(compare(fp4, options))
-    except RunError as error:
-        sys.exit(str(error))
+    print_headings("Milliseconds", "packdot", "PyTorch, f32", "Ratio", "PyTorch, bf16", "Ratio")
+    for fp4 in ("mxfp4", "nvfp4"):
+        print_row(compare(fp4, options))
 
 
 if __name__ == "__main__":
-    main()
+    run(report, parse_arguments())

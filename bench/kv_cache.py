@@ -9,13 +9,12 @@ import argparse
 import json
 import math
 import re
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import svg
-from compare import RunError, output_of, print_row
+from common import RunError, bench, output_of, parse_options, print_headings, print_row, run
 
 PRESETS = ["affine8", "compact", "affine4", "lut4", "affine3", "turbo3", "affine2"]
 PEER = "llama.cpp q4_0"
@@ -37,9 +36,8 @@ def scoring(options: argparse.Namespace) -> list[object]:
 
 def attention_time(preset: str, options: argparse.Namespace) -> float:
     """The least of several turns, each beside f16, since other load only ever adds time."""
-    command = [options.packdot, "bench", "attention", "--device", options.device, "--json", "--kv"]
     turns = [
-        [json.loads(output_of([*command, each]))["microseconds"] for each in (preset, "f16")]
+        [bench(options, "attention", "--kv", each)[0]["microseconds"] for each in (preset, "f16")]
         for _ in range(options.rounds)
     ]
     return float(min(own for own, _ in turns) / min(f16 for _, f16 in turns))
@@ -119,30 +117,25 @@ def parse_arguments() -> argparse.Namespace:
     add("--chunks", type=int, default=1)
     add("--presets", nargs="+", default=PRESETS)
     add("-r", "--rounds", type=int, default=3, help="turns of `bench attention`; 0 skips it")
-    add("--device", default="cpu")
     add("--llama-perplexity", type=Path, help="llama.cpp's program, to measure its q4_0 cache")
     add("--plot", type=Path, help="an SVG file to write")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    return parser.parse_args()
+    return parse_options(parser, "cpu")
 
 
-def main() -> None:
-    options = parse_arguments()
-    print_row(["Cache", "Bytes, of f16", "Perplexity", "KL divergence", "Attention time, of f16"])
-    print_row(["---"] + ["---:"] * 4)
+def report(options: argparse.Namespace) -> None:
+    print_headings(
+        "Cache", "Bytes, of f16", "Perplexity", "KL divergence", "Attention time, of f16"
+    )
     results = []
-    try:
-        for name in options.presets + ([PEER] if options.llama_perplexity else []):
-            result = measure_peer(options) if name == PEER else measure(name, options)
-            results.append(result)
-            loss = [f"{result.perplexity - 1:+.1%}", f"{result.divergence:.5f}"]
-            time = f"{result.time:.2f}" if result.time else ""
-            print_row([name, f"{result.size:.3f}", *loss, time])
-    except RunError as error:
-        sys.exit(str(error))
+    for name in options.presets + ([PEER] if options.llama_perplexity else []):
+        result = measure_peer(options) if name == PEER else measure(name, options)
+        results.append(result)
+        loss = [f"{result.perplexity - 1:+.1%}", f"{result.divergence:.5f}"]
+        time = f"{result.time:.2f}" if result.time else ""
+        print_row([name, f"{result.size:.3f}", *loss, time])
     if options.plot:
         svg.write(options.plot, plot(results))
 
 
 if __name__ == "__main__":
-    main()
+    run(report, parse_arguments())

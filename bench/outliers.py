@@ -7,7 +7,7 @@ channel's size into the weights, as measured on other tokens drawn in the same w
 """
 
 import numpy as np
-from compare import print_row
+from common import print_headings, print_row
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
@@ -57,8 +57,7 @@ def decibels(kind: str, size: int) -> list[float]:
 
 
 def main() -> None:
-    print_row(["Outliers", "Size", "Plain", "Rotated", "Smoothed"])
-    print_row(["---", *["---:"] * 4])
+    print_headings("Outliers", "Size", "Plain", "Rotated", "Smoothed")
     cases = [(FIXED, 1), *((kind, size) for kind in (FIXED, WEAK, MOVING) for size in (10, 100))]
     for kind, size in cases:
         figures = [f"{value:.1f}" for value in decibels(kind, size)]

@@ -8,11 +8,10 @@ the start of the text at evenly spaced depths and asked for at its end.
 import argparse
 import json
 import random
-import sys
 import tempfile
 from pathlib import Path
 
-from compare import RunError, output_of, print_row
+from common import output_of, parse_options, print_headings, print_row, run
 
 BLOCK = 128
 PAGE = 64
@@ -71,8 +70,7 @@ def print_table(options: argparse.Namespace, folder: Path) -> None:
         options.model = stored
     prompts = write_prompts(options, folder)
     shared = ["-c", options.context, "--device", options.device, "-t", options.threads]
-    print_row(["K", "Tokens read", "Index: KL", "Pass keys", "Shortlist: KL", "Pass keys"])
-    print_row(["---"] + ["---:"] * 5)
+    print_headings("K", "Tokens read", "Index: KL", "Pass keys", "Shortlist: KL", "Pass keys")
     for blocks in options.blocks:
         shortlist = ["--shortlist-pages", blocks * BLOCK // PAGE]
         shortlist += ["--shortlist-sink", BLOCK, "--shortlist-recent", BLOCK - PAGE]
@@ -93,23 +91,17 @@ def parse_arguments() -> argparse.Namespace:
     add("-c", "--context", type=int, default=4096)
     add("-k", "--blocks", type=int, nargs="+", default=[2, 4, 8], help="the values of K")
     add("--keys", type=int, default=4, help="pass keys to try, each in a prompt of its own")
-    add("--device", default="cpu")
     add("-t", "--threads", type=int, default=0, help="0: every core")
-    add("--packdot", type=Path, default=Path(__file__).resolve().parents[1] / "build/packdot")
-    options = parser.parse_args()
+    options = parse_options(parser, "cpu")
     if min(options.blocks) < 1:
         parser.error("K must be at least 1")
     return options
 
 
-def main() -> None:
-    options = parse_arguments()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            print_table(options, Path(folder))
-    except (RunError, OSError, UnicodeError) as error:
-        sys.exit(str(error))
+def report(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(options, Path(folder))
 
 
 if __name__ == "__main__":
-    main()
+    run(report, parse_arguments())
