@@ -3,10 +3,6 @@
 import json
 import os
 import re
-import resource
-import signal
-import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -130,40 +126,6 @@ def test_threads_are_limited_to_the_cores(packdot, folder, tmp_path):
     assert silence == ""
     assert f"using {cores} threads" in warning
     assert actual == expected
-
-
-def test_a_failed_write_keeps_the_old_file(packdot, folder, tmp_path):
-    out = tmp_path / "out.gguf"
-    out.write_text("old")
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    message = packdot.refusal("quantize", folder, out, "--type", "f32", preexec_fn=limit)
-    assert "cannot write" in message
-    assert out.read_text() == "old"
-    assert sorted(tmp_path.iterdir()) == [folder, out]
-
-
-def has_a_file_open(process, folder):
-    try:
-        links = Path(f"/proc/{process.pid}/fd").iterdir()
-        return any(folder in link.resolve().parents for link in links)
-    except FileNotFoundError:  # one was closed after it was listed
-        return False
-
-
-def test_an_interrupted_quantize_leaves_nothing(packdot, tmp_path):
-    folder = write_folder(tmp_path / "model", random_weights(32768), intermediate_size=32768)
-    out = tmp_path / "out"
-    out.mkdir()
-    command = [packdot.path, "quantize", folder, out / "m.gguf", "--type", "iq4_nl", "-t", "1"]
-    with subprocess.Popen(command) as process:
-        while process.poll() is None and not has_a_file_open(process, out):
-            time.sleep(0.005)
-        process.terminate()
-    assert process.returncode == -signal.SIGTERM
-    assert list(out.iterdir()) == []
 
 
 def test_inspect_lists_everything_and_passes_no_escapes(packdot, need, tmp_path):

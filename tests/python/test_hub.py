@@ -2,7 +2,10 @@
 
 import json
 import os
+import resource
+import signal
 import struct
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -70,6 +73,17 @@ def cut(size):
 
 def fail_with(status, **headers):
     return lambda *answer: (status, headers, b"<html>")
+
+
+def intercept(hub, part, *answers):
+    """Gives these answers, each once, to the hub's next requests whose path holds `part`."""
+    usual, answers = hub.answer, list(answers)
+
+    def answer(request):
+        wanted = answers and request.server == "hub" and part in request.path
+        return answers.pop(0) if wanted else usual(request)
+
+    hub.answer = answer
 
 
 def test_downloads_only_the_parts_of_a_pipeline_that_are_used(
@@ -199,6 +213,89 @@ def test_passing_faults_are_retried_from_where_they_struck(hub, locate):
     assert [first for _, first in hub.downloads()] == [0, 1000, 1000, 1000, 1500]
 
 
+@pytest.mark.parametrize("part", ["/api/", f"/{WEIGHTS}"])
+def test_the_hub_itself_is_asked_again(hub, locate, part):
+    intercept(hub, part, (429, {}, b""), (502, {}, b"<html>"))
+    assert contents(locate()) == hub.files
+
+
+def test_a_list_of_files_that_breaks_off_is_fetched_afresh(hub, locate):
+    intercept(hub, "/api/", (200, {"Content-Length": 1000}, b'{"sha": '))
+    assert contents(locate()) == hub.files
+
+
+def test_a_renamed_repository_is_followed(packdot, hub):
+    usual = hub.answer
+    hub.answer = lambda request: (
+        (307, {"Location": request.path.replace("someone/old", REPOSITORY)}, b"")
+        if "someone/old" in request.path
+        else usual(request)
+    )
+    result = packdot("inspect", "someone/old", "--json", env={"HF_TOKEN": "secret"})
+    assert contents(Path(json.loads(result.stdout)["path"])) == hub.files
+    seen = {(request.server, request.authorization) for request in hub.requests}
+    assert seen == {("hub", "Bearer secret"), ("storage", None)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "times", "cause"),
+    [
+        (fail_with(401), 1, "access denied (HTTP 401"),
+        (fail_with(404), 1, "not found (HTTP 404"),
+        (fail_with(429, **{"Retry-After": 3600}), 1, "too many requests (HTTP 429"),
+        (fail_with(302, Location=f"/{WEIGHTS}"), 10, "more than 10 redirects"),
+        (fail_with(302, Location="file:///absent"), 1, "not a web address"),
+    ],
+)
+def test_a_refusal_of_one_file_names_it(hub, locate, refusal, fault, times, cause):
+    hub.faults = [fault] * times
+    message = refusal()
+    assert f"cannot download {WEIGHTS}" in message and cause in message
+    assert len(hub.downloads()) == times
+    assert contents(locate()) == hub.files
+
+
+def test_a_cached_model_opens_when_its_new_files_are_refused(hub, locate):
+    folder = locate()
+    # The hub lists a gated model for anyone, and refuses only its files.
+    hub.commit = "d1" * 20
+    intercept(hub, "/resolve/", (401, {}, b""))
+    assert locate() == folder
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_an_interrupted_update_keeps_the_old_model_and_resumes(packdot, hub, locate, cache, name):
+    def interrupt(*answer):
+        process.send_signal(signal.Signals[name])
+        return 503, {}, b""
+
+    old, folder = hub.files, locate()
+    hub.commit, hub.files = "d1" * 20, old | {WEIGHTS: old[WEIGHTS][:-4] + bytes(4)}
+    hub.faults = [cut(1000), interrupt]
+    # A shell's background jobs, and so their children, start with SIGINT ignored.
+    process = subprocess.Popen(
+        [packdot.path, "inspect", REPOSITORY],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert process.wait() == -signal.Signals[name]
+    assert not list(cache.glob(f"*/blobs/{hub.etag(WEIGHTS)}"))
+    assert (locate(HF_HUB_OFFLINE=1), contents(folder)) == (folder, old)
+    hub.requests.clear()
+    assert contents(locate()) == hub.files
+    assert hub.downloads() == [(WEIGHTS, 1000)]
+
+
+def test_a_download_that_fills_the_disk_resumes(packdot, hub, locate, cache):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    message = packdot("inspect", REPOSITORY, status=1, preexec_fn=limit).stderr.splitlines()[-1]
+    assert all(word in message for word in [WEIGHTS, "cannot write", "File too large"])
+    assert not list(cache.glob(f"*/blobs/{hub.etag(WEIGHTS)}"))
+    assert contents(locate()) == hub.files
+    assert hub.downloads() == [(WEIGHTS, 0), (WEIGHTS, 50_000)]
+
+
 def test_a_server_may_ignore_the_range(hub, locate):
     hub.faults = [cut(1000), lambda *answer: (200, {}, hub.files[WEIGHTS])]
     assert contents(locate()) == hub.files
@@ -281,3 +378,11 @@ def test_names_from_the_server_stay_in_the_cache(hub, refusal, tmp_path, field):
 def test_a_mistyped_path_is_not_sent_to_the_hub(packdot, hub, tmp_path, name):
     assert f"{name}: no such file" in packdot.refusal("inspect", name, cwd=tmp_path)
     assert hub.requests == []
+
+
+def test_a_shard_index_cannot_name_a_file_outside_the_cache(hub, refusal):
+    outside = "../../../../../escaped.safetensors"
+    index = json.dumps({"weight_map": {"a": outside}}).encode()
+    hub.files = folder_files(shards=2) | {f"{WEIGHTS}.index.json": index, outside: b"x"}
+    assert f"'{outside}', which is not a file beside it" in refusal()
+    assert hub.downloads() == []
