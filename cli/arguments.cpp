@@ -8,6 +8,8 @@
 #include <cmath>
 #include <type_traits>
 
+#include "terminal.h"
+
 namespace packdot::cli {
 namespace {
 
@@ -115,6 +117,15 @@ void Arguments::parse() {
 bool Arguments::given(Option::Target target) const {
   return std::ranges::any_of(
       options_, [&](const Option& option) { return option.target_ == target && option.text_; });
+}
+
+void Arguments::warn_of(std::initializer_list<Option::Target> targets,
+                        std::string_view when) const {
+  for (const Option& option : options_) {
+    if (!option.text_ || std::ranges::count(targets, option.target_) == 0) continue;
+    report(fmt::format("warning: {} does nothing {}",
+                       option.names_.substr(option.names_.find("--")), when));
+  }
 }
 
 std::vector<std::pair<std::string, std::string>> Arguments::texts_given() const {

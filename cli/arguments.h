@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <initializer_list>
 #include <limits>
 #include <optional>
 #include <span>
@@ -77,6 +78,8 @@ class Arguments {
   void parse();
   /// Whether the option with this target was on the command line.
   bool given(Option::Target target) const;
+  /// Warns of each of these that was, and does nothing `when`, as in "without --chat".
+  void warn_of(std::initializer_list<Option::Target> targets, std::string_view when) const;
   /// The options that were, by their long names with underscores for dashes.
   std::vector<std::pair<std::string, std::string>> texts_given() const;
 

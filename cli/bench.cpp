@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <random>
 
 #include "commands.h"
 #include "core/floats.h"
+#include "core/stopwatch.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -62,16 +62,22 @@ std::string table_line(const std::vector<Field>& fields, bool headings) {
 }  // namespace
 
 double seconds_of(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
+  Stopwatch stopwatch;
   work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return stopwatch.lap() / 1e3;
+}
+
+double seconds_of_runs(const Device& device, const Program& program, int runs) {
+  return seconds_of([&] {
+    for (int run = 0; run < runs; ++run) program.run();
+    device.synchronize();
+  });
 }
 
 double median_of(int repetitions, const std::function<double()>& measure) {
   std::vector<double> samples(repetitions);
   std::ranges::generate(samples, measure);
-  std::ranges::sort(samples);
-  return (samples[(repetitions - 1) / 2] + samples[repetitions / 2]) / 2;
+  return median(std::move(samples));
 }
 
 bool runs_on_host(const Device& device) {
@@ -109,13 +115,7 @@ Buffer upload_indices(const Device& device, const std::vector<int32_t>& values, 
 }
 
 double seconds_per_run(const Device& device, const Program& program, int repetitions) {
-  const auto sample = [&](int runs) {
-    const double seconds = seconds_of([&] {
-      for (int run = 0; run < runs; ++run) program.run();
-      device.synchronize();
-    });
-    return seconds / runs;
-  };
+  const auto sample = [&](int runs) { return seconds_of_runs(device, program, runs) / runs; };
   int runs = 1;
   sample(runs);
   while (sample(runs) * runs < kSampleSeconds) runs *= 2;

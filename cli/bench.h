@@ -22,6 +22,7 @@ void bench_image_command(Arguments& arguments);
 void bench_memory_command(Arguments& arguments);
 
 double seconds_of(const std::function<void()>& work);
+double seconds_of_runs(const Device& device, const Program& program, int runs);
 
 /// The median of `repetitions` calls.
 double median_of(int repetitions, const std::function<double()>& measure);

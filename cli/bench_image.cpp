@@ -67,7 +67,7 @@ void bench_image_command(Arguments& arguments) {
   DenoiserConfig config;
   bool vae = false;
   int repetitions = 3;
-  const DenoiserArguments shared(arguments);
+  DenoiserArguments shared(arguments);
   arguments.add("--vae", &vae, "Time the VAE's decoder in place of a step");
   arguments.add("--double-blocks", &config.double_blocks, "Double blocks in the model")
       .range(1, 100);
@@ -77,6 +77,12 @@ void bench_image_command(Arguments& arguments) {
       .range(1, flux::kMostSteps);
   Results results(arguments);
   arguments.parse();
+  if (vae) {
+    arguments.warn_of(
+        {&shared.type, &shared.linears, &shared.rotate, &shared.group, &shared.profile_phases,
+         &shared.profile_fine, &config.double_blocks, &config.single_blocks},
+        "with --vae");
+  }
 
   const PictureSize size = shared.picture_size();
   const LatentGrid grid = {size.height / flux::kTokenPixels, size.width / flux::kTokenPixels};

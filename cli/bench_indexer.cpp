@@ -61,12 +61,7 @@ struct Timing {
   int repetitions = 3;
 
   double seconds_per_call(const Device& device, const Program& program) const {
-    const auto seconds_for = [&](int count) {
-      return seconds_of([&] {
-        for (int call = 0; call < count; ++call) program.run();
-        device.synchronize();
-      });
-    };
+    const auto seconds_for = [&](int count) { return seconds_of_runs(device, program, count); };
     const double first = seconds_for(1);
     // On a CPU one call can take seconds.
     const auto count = [&](int given, int usual, double seconds) {

@@ -16,9 +16,9 @@ namespace packdot::cli {
 namespace {
 
 constexpr int kHeadSize = 128;
-constexpr int64_t kMostCopies = 64;
+constexpr int64_t kMostCaches = 64;
 
-struct Step {
+struct SparseStep {
   int batch = 1;
   int queries = 1;
   int length = 131072;
@@ -33,7 +33,7 @@ struct Step {
 /// that all come from memory.
 class Methods {
  public:
-  Methods(const Device& device, const Step& step)
+  Methods(const Device& device, const SparseStep& step)
       : device_(device),
         step_(step),
         shape_{.queries = step.queries,
@@ -72,7 +72,7 @@ class Methods {
   }
 
   int64_t copies_of(int64_t bytes) const {
-    return std::min(ceil_div(rotation_bytes(device_), bytes), kMostCopies);
+    return std::min(ceil_div(rotation_bytes(device_), bytes), kMostCaches);
   }
   int64_t cache_bytes() const { return 2 * rows_ * kHeadSize * size_of(DType::F16); }
   int64_t listed_bytes() const {
@@ -131,7 +131,7 @@ class Methods {
   }
 
   const Device& device_;
-  Step step_;
+  SparseStep step_;
   IndexShape shape_;
   int64_t pages_;  ///< in a sequence
   int64_t rows_;   ///< in a pool of keys
@@ -145,7 +145,7 @@ class Methods {
 }  // namespace
 
 void bench_sparse_command(Arguments& arguments) {
-  Step step;
+  SparseStep step;
   std::string only;
   int repetitions = 5;
   arguments.add("--batch", &step.batch, "Sequences").range(1, 1 << 16);

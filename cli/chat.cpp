@@ -7,7 +7,9 @@
 
 #include "commands.h"
 #include "conversation.h"
+#include "core/check.h"
 #include "terminal.h"
+#include "text_file.h"
 
 namespace packdot::cli {
 namespace {
@@ -36,7 +38,12 @@ class CatchInterrupt {
 std::optional<std::string> read_line() {
   std::string line;
   int c = 0;
-  while ((c = std::getchar()) != EOF && c != '\n') line += static_cast<char>(c);
+  while ((c = std::getchar()) != EOF && c != '\n') {
+    check(line.size() < kMostPromptBytes, "a message is larger than the limit of {} MiB",
+          kMostPromptBytes >> 20);
+    line += static_cast<char>(c);
+  }
+  expect_utf8(line, "the input");
   if (c == EOF && line.empty()) return std::nullopt;
   if (line.ends_with('\r')) line.pop_back();
   return line;
@@ -61,7 +68,7 @@ void chat_command(Arguments& arguments) {
   settings.parse(arguments);
 
   const Checkpoint checkpoint = settings.model.open();
-  const Tokenizer tokenizer(checkpoint.metadata);
+  const Tokenizer tokenizer = tokenizer_of(checkpoint);
   const ChatTemplate chat = settings.chat.open(checkpoint.metadata, tokenizer);
   Answerer answerer(settings, checkpoint, tokenizer);
 

@@ -8,6 +8,8 @@
 
 #include "commands.h"
 #include "core/check.h"
+#include "core/memory_budget.h"
+#include "core/sizes.h"
 #include "io/output_file.h"
 #include "terminal.h"
 
@@ -50,7 +52,11 @@ int command(std::vector<std::string> words) {
     report(error.what());
     return 2;
   } catch (const std::bad_alloc&) {
-    report("out of memory");
+    // What the command held has been given back by now.
+    const std::optional<uint64_t> free = free_host_memory();
+    report(free ? fmt::format("out of memory: this needs more than the {} that the host has free",
+                              readable_size(*free))
+                : "out of memory");
     return 1;
   } catch (const std::exception& error) {
     report(error.what());

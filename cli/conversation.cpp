@@ -6,6 +6,7 @@
 #include <random>
 
 #include "core/check.h"
+#include "io/input_file.h"
 #include "io/tokenizer_keys.h"
 #include "terminal.h"
 #include "text_file.h"
@@ -32,7 +33,9 @@ ChatTemplate TemplateArguments::open(const Metadata& metadata, const Tokenizer& 
     return {metadata, tokenizer};
   }
   Metadata changed = metadata;
-  changed.set(tokenizer_keys::kChatTemplate, read_text_file(file));
+  const std::string source = read_text_file(file);
+  check_download(source, file);
+  changed.set(tokenizer_keys::kChatTemplate, source);
   return {changed, tokenizer};
 }
 

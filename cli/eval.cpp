@@ -62,9 +62,9 @@ void eval_command(Arguments& arguments) {
   }
 
   const Device device = source.device.open();
-  const std::string text = read_text_file(file);
+  const std::string text = read_text_file(file, kMostCorpusBytes);
   const Checkpoint checkpoint = source.open();
-  const Tokenizer tokenizer(checkpoint.metadata);
+  const Tokenizer tokenizer = tokenizer_of(checkpoint);
   const std::vector<Token> tokens = tokenizer.encode(text, {.start = true});
   check(tokens.size() >= 2, "{} has too little text to score", file);
   const ModelOptions sizes = {.context =

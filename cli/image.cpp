@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
+#include "core/names.h"
 #include "core/stopwatch.h"
 #include "image_options.h"
 #include "image_report.h"
@@ -81,7 +82,10 @@ class ImageCommand {
     options_.denoiser.text_cache = text_cache_;
     size_ = shared_.picture_size();
     if (arguments_.given(&image_values_)) stop_.image_values = image_values_;
+    stop_.name = lower_case(stop_.name);
     check_usage(denoise.extent);
+    if (!stops()) arguments_.warn_of({&stop_.text_values, &image_values_}, "without --stop-after");
+    if (!context_.empty()) arguments_.warn_of({&options_.text_tokens}, "with --context");
     if (!prompt_file_.empty()) prompt_ = read_text_file(prompt_file_);
 
     const Device device = shared_.device.open();

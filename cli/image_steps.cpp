@@ -4,6 +4,8 @@
 
 #include <random>
 
+#include "core/names.h"
+
 namespace packdot::cli {
 namespace {
 
@@ -13,7 +15,7 @@ std::optional<LateBlocks> late_blocks(std::string_view option, const std::vector
   return LateBlocks{numbers[0], numbers[1]};
 }
 
-Extent extent_of(std::string_view only) {
+Extent extent_of(const std::string& only) {
   if (only.empty()) return Extent::Whole;
   if (only == "setup") return Extent::Setup;
   if (only == "text") return Extent::Text;
@@ -55,7 +57,7 @@ DenoiseOptions StepArguments::options(const Arguments& arguments) {
   options.tail_delta = late_blocks("--tail-delta", tail_delta_);
   if (arguments.given(&double_blocks_)) options.double_blocks = double_blocks_;
   if (arguments.given(&single_blocks_)) options.single_blocks = single_blocks_;
-  options.extent = extent_of(only_);
+  options.extent = extent_of(lower_case(only_));
   return options;
 }
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
+#include "core/sizes.h"
 #include "io/input_file.h"
 #include "options.h"
 #include "packdot/hub.h"

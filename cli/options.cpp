@@ -10,9 +10,11 @@
 #include "io/input_file.h"
 #include "io/output_file.h"
 #include "io/recipe.h"
+#include "models/decoder_settings.h"
 #include "packdot/hub.h"
 #include "packdot/quantize.h"
 #include "terminal.h"
+#include "text_file.h"
 
 namespace packdot::cli {
 namespace {
@@ -95,10 +97,29 @@ void check_output(const std::string& output, const std::string& model) {
   const OutputFile trial(output);
 }
 
+Tokenizer tokenizer_of(const Checkpoint& checkpoint) {
+  Tokenizer tokenizer(checkpoint.metadata);
+  check_vocabulary(tokenizer, DecoderSettings(checkpoint));
+  return tokenizer;
+}
+
 void warn_of_long_context(const LanguageModel& model) {
   if (model.context() <= model.config().trained_context) return;
   report(fmt::format("warning: the model was trained for {} tokens, and degrades beyond them",
                      model.config().trained_context));
+}
+
+TextArguments::TextArguments(Arguments& arguments, std::string_view noun) : noun(noun) {
+  arguments.add("-p,--prompt", &text, fmt::format("The {}", noun));
+  arguments.add("-f,--file", &file,
+                fmt::format("A file that holds the {}; -: standard input", noun));
+}
+
+std::string TextArguments::read(const Arguments& arguments, size_t most_bytes) {
+  if (arguments.given(&text) == arguments.given(&file)) {
+    throw UsageError(fmt::format("give the {} with either -p or -f", noun));
+  }
+  return arguments.given(&file) ? read_text_file(file, most_bytes) : text;
 }
 
 DeviceArguments::DeviceArguments(Arguments& arguments) {
@@ -150,7 +171,8 @@ ModelArguments::ModelArguments(Arguments& arguments) : device(arguments), cache(
       .range(0);
   arguments
       .add("--sparse", &sparse,
-           "Attend only to the first and the last block of 128 tokens, and to this many more that "
+           "Attend only to the first block of 128 tokens, to a token's own, and to this many more "
+           "that "
            "an FP4 index picks")
       .range(0);
   add_model(arguments, name);
@@ -162,6 +184,11 @@ Checkpoint ModelArguments::open() const {
   cache.options();
   if (sparse > 0 && (use_shortlist || shortlist.pages > 0)) {
     throw UsageError("--sparse and --shortlist are alternatives: choose one");
+  }
+  const bool adjusted =
+      shortlist.sink != Shortlist().sink || shortlist.recent != Shortlist().recent;
+  if (adjusted && !use_shortlist && shortlist.pages == 0) {
+    report("warning: --shortlist-sink and --shortlist-recent do nothing without --shortlist");
   }
   return type.empty() ? open_checkpoint(name) : open_checkpoint(name, type, device.threads);
 }

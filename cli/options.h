@@ -10,6 +10,7 @@
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
 #include "packdot/language_model.h"
+#include "packdot/tokenizer.h"
 
 namespace packdot::cli {
 
@@ -25,7 +26,23 @@ Checkpoint open_checkpoint(const std::string& name, const std::string& type, int
 
 /// Refuses, before any long work, an output that cannot be written or would replace the model.
 void check_output(const std::string& output, const std::string& model);
+/// Refuses, before the weights are loaded, one that is not the model's.
+Tokenizer tokenizer_of(const Checkpoint& checkpoint);
 void warn_of_long_context(const LanguageModel& model);
+
+/// -p and -f.
+struct TextArguments {
+  /// `noun` is what the command calls its text.
+  TextArguments(Arguments& arguments, std::string_view noun);
+  TextArguments(const TextArguments&) = delete;
+  TextArguments& operator=(const TextArguments&) = delete;
+
+  std::string read(const Arguments& arguments, size_t most_bytes);
+
+  std::string_view noun;
+  std::string text;
+  std::string file;
+};
 
 /// --device and -t.
 struct DeviceArguments {

@@ -28,7 +28,7 @@ constexpr std::array<Shape, 2> kShapes = {{
     {"qwen3-1.7b", 28, 2048, 6144, 16, true},
 }};
 constexpr uint32_t kKvHeads = 8;
-constexpr uint32_t kHeadSize = 128;
+constexpr uint32_t kQwenHeadSize = 128;
 constexpr uint32_t kVocabulary = 151936;
 /// Longer than the real models', to let benchmarks go deep.
 constexpr uint32_t kContext = 262144;
@@ -44,8 +44,8 @@ Metadata metadata_of(const Shape& shape) {
   metadata.set("qwen3.vocab_size", kVocabulary);
   metadata.set("qwen3.attention.head_count", shape.heads);
   metadata.set("qwen3.attention.head_count_kv", kKvHeads);
-  metadata.set("qwen3.attention.key_length", kHeadSize);
-  metadata.set("qwen3.attention.value_length", kHeadSize);
+  metadata.set("qwen3.attention.key_length", kQwenHeadSize);
+  metadata.set("qwen3.attention.value_length", kQwenHeadSize);
   metadata.set("qwen3.attention.layer_norm_rms_epsilon", 1e-6F);
   metadata.set("qwen3.rope.freq_base", 1e6F);
   metadata.set(tokenizer_keys::kModel, std::string("none"));
@@ -55,8 +55,8 @@ Metadata metadata_of(const Shape& shape) {
 /// Names and shapes, with no data.
 std::vector<CheckpointTensor> tensors_of(const Shape& shape) {
   const int64_t width = shape.width;
-  const int64_t queries = int64_t{shape.heads} * kHeadSize;
-  const int64_t keys = int64_t{kKvHeads} * kHeadSize;
+  const int64_t queries = int64_t{shape.heads} * kQwenHeadSize;
+  const int64_t keys = int64_t{kKvHeads} * kQwenHeadSize;
   std::vector<CheckpointTensor> tensors = {{"token_embd.weight", {kVocabulary, width}}};
   for (uint32_t layer = 0; layer < shape.layers; ++layer) {
     const auto add = [&](std::string_view name, std::vector<int64_t> extents) {
@@ -66,8 +66,8 @@ std::vector<CheckpointTensor> tensors_of(const Shape& shape) {
     add("attn_q", {queries, width});
     add("attn_k", {keys, width});
     add("attn_v", {keys, width});
-    add("attn_q_norm", {kHeadSize});
-    add("attn_k_norm", {kHeadSize});
+    add("attn_q_norm", {kQwenHeadSize});
+    add("attn_k_norm", {kQwenHeadSize});
     add("attn_output", {width, queries});
     add("ffn_norm", {width});
     add("ffn_gate", {shape.ffn_width, width});

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdio>
 
+#include "core/sizes.h"
 #include "text/unicode.h"
 
 namespace packdot::cli {
@@ -43,14 +44,6 @@ std::string printable(std::string_view text) {
     text.remove_prefix(plain ? next.size : 1);
   }
   return result;
-}
-
-std::string readable_size(uint64_t bytes) {
-  const auto size = static_cast<double>(bytes);
-  if (size >= 1e9) return fmt::format("{:.2f} GB", size / 1e9);
-  if (size >= 1e6) return fmt::format("{:.1f} MB", size / 1e6);
-  if (size >= 1e3) return fmt::format("{:.1f} kB", size / 1e3);
-  return fmt::format("{} B", bytes);
 }
 
 void report(std::string_view message) {

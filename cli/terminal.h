@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -10,9 +9,6 @@ namespace packdot::cli {
 
 /// One line that is safe to show: control characters and invalid UTF-8 become escapes like \x1b.
 std::string printable(std::string_view text);
-
-/// As in "1.25 GB".
-std::string readable_size(uint64_t bytes);
 
 /// Writes a refusal or a warning to stderr, as one line.
 void report(std::string_view message);

@@ -38,15 +38,12 @@ void write_ids(const std::vector<Token>& tokens) {
 
 void tokenize_command(Arguments& arguments) {
   std::string model;
-  std::string text;
-  std::string file;
   bool no_control = false;
   bool chat = false;
   bool render = false;
   bool no_generation_prompt = false;
   add_model(arguments, model);
-  arguments.add("-p,--prompt", &text, "The text");
-  arguments.add("-f,--file", &file, "A file that holds the text; -: standard input");
+  TextArguments input(arguments, "text");
   arguments.add("--no-control", &no_control, "Treat spellings such as <|im_end|> as plain text");
   arguments.add("--chat", &chat, "The text is a JSON list of messages: give the prompt's ids");
   arguments.add("--render", &render, "Like --chat, but print the prompt as text");
@@ -54,10 +51,13 @@ void tokenize_command(Arguments& arguments) {
                 "Do not open the assistant's turn");
   TemplateArguments chat_template(arguments);
   arguments.parse();
-  if (arguments.given(&text) == arguments.given(&file)) {
-    throw UsageError("give the text with either -p or -f");
+  const std::string text = input.read(arguments, kMostCorpusBytes);
+  if (chat || render) {
+    arguments.warn_of({&no_control}, "on messages");
+  } else {
+    arguments.warn_of({&no_generation_prompt, &chat_template.file, &chat_template.no_think},
+                      "without --chat or --render");
   }
-  if (arguments.given(&file)) text = read_text_file(file);
 
   const Metadata metadata =
       Checkpoint::open_metadata(locate_metadata(model, show_progress("downloading")));
@@ -66,7 +66,7 @@ void tokenize_command(Arguments& arguments) {
     write_ids(tokenizer.encode(text, {.control = !no_control}));
     return;
   }
-  const auto messages = parse_messages(text, file.empty() ? "the prompt" : file);
+  const auto messages = parse_messages(text, input.file.empty() ? "the prompt" : input.file);
   const ChatTemplate opened = chat_template.open(metadata, tokenizer);
   ChatOptions options = chat_template.options();
   options.add_generation_prompt = !no_generation_prompt;

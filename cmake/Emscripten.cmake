@@ -6,9 +6,6 @@ add_link_options(-fwasm-exceptions)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
 # web/CMakeLists.txt names the layers that must be fast.
 set(CMAKE_CXX_FLAGS_RELEASE "-Oz -DNDEBUG")
-# One unit for each layer, since most of the time goes to headers.
-set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 # packdot_host_headers(TARGET HEADER): a library that is only headers serves any processor. Its
 # folder is linked alone, since its neighbours would hide the headers of Emscripten's C library.

@@ -6,6 +6,9 @@ function(packdot_layer name)
   target_include_directories(packdot_${name}
     PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(packdot_${name} PUBLIC ${arg_USES})
+  # Kernels are divided into units on purpose, and newer versions of CMake would join those too.
+  list(FILTER arg_SOURCES INCLUDE REGEX "\\.cu$")
+  set_property(SOURCE ${arg_SOURCES} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 # packdot_test(NAME SOURCES ... USES ... [LABELS ...]): a GoogleTest program, as test_NAME.

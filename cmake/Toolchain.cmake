@@ -12,6 +12,12 @@ endif()
 # An enclosing project that names no build type would get kernels too slow to use.
 add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 
+# Most of the compiler's time goes to headers, so a target's sources are compiled together.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 find_program(PACKDOT_CCACHE ccache)
 if(PACKDOT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # With paths relative to the source, the copy that pip builds finds what a checkout compiled.

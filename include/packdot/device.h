@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,6 +33,10 @@ PACKDOT_API std::vector<DeviceInfo> list_devices();
 
 struct DeviceOptions {
   int threads = 0;  ///< for CPU kernels and for repacking; 0: every core the process may use
+};
+
+struct LoadOptions {
+  bool finite = false;  ///< refuses a weight or a scale that is not, at no noticeable cost
 };
 
 /// Where an op runs, for callers that manage their own streams and memory.
@@ -84,6 +89,8 @@ class PACKDOT_API Device {
   /// Whether Tensor::memory names a buffer from `allocate`, as on WebGPU, and is no address.
   bool uses_handles() const;
 
+  /// How many more bytes it can hold now. Nothing if it does not tell, as WebGPU does not.
+  std::optional<uint64_t> free_memory() const;
   /// Uninitialised and contiguous.
   Buffer allocate(DType type, int64_t rows, int64_t cols) const;
   /// The same, but it may take only addresses, which suits a pool that is seldom full. Nothing may
@@ -91,6 +98,9 @@ class PACKDOT_API Device {
   Buffer reserve(DType type, int64_t rows, int64_t cols) const;
   /// Gives memory to a view of a buffer, unless it has some already. Throws if there is too little.
   void commit(const Tensor& view) const;
+  /// The same for several. A CPU gives memory as rows are written, and so can tell only this way
+  /// that views do not fit together.
+  void commit_all(std::span<const Tensor> views) const;
   /// Copies between host bytes and the whole of a contiguous tensor. `stream` is as in Launch.
   void upload(const Tensor& to, std::span<const std::byte> from, void* stream = nullptr) const;
   void download(const Tensor& from, std::span<std::byte> to) const;
@@ -102,6 +112,7 @@ class PACKDOT_API Device {
   Matrix load(const PackedMatrix& weights) const;
   /// Stacks the rows of `parts`, which have one width but may differ in format.
   Matrix load(std::span<const PackedMatrix> parts) const;
+  Matrix load(std::span<const PackedMatrix> parts, const LoadOptions& options) const;
   /// Reads the parts back, in their formats and with the very same weights. A dense part is never
   /// transposed, and absent zero points are spelled out.
   std::vector<PackedMatrix> unload(const Matrix& matrix) const;

@@ -37,7 +37,10 @@ class PACKDOT_API Metadata {
   const std::vector<std::string>* texts(std::string_view key) const;
 
  private:
+  size_t index_of(std::string_view key) const;
+
   std::vector<Entry> entries_;
+  std::vector<size_t> hashes_;  ///< of the keys, which may be long and alike
 };
 
 }  // namespace packdot

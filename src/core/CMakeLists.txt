@@ -4,8 +4,8 @@ packdot_layer(core
 target_compile_features(packdot_core PUBLIC cxx_std_20)
 
 if(EMSCRIPTEN)
-  target_sources(packdot_core PRIVATE serial.cpp)
+  target_sources(packdot_core PRIVATE browser.cpp)
 else()
-  target_sources(packdot_core PRIVATE cgroup.cpp parallel.cpp)
+  target_sources(packdot_core PRIVATE cgroup.cpp memory_budget.cpp parallel.cpp)
   target_link_libraries(packdot_core PUBLIC OpenMP::OpenMP_CXX)
 endif()

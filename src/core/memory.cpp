@@ -11,11 +11,15 @@
 #include <system_error>
 
 #include "core/check.h"
+#include "core/memory_budget.h"
+#include "core/sizes.h"
 
 namespace packdot {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+/// Asking what is free costs about as much as filling a megabyte.
+constexpr size_t kLeastClaim = size_t{16} << 20;
 #ifdef __EMSCRIPTEN__
 constexpr bool kHasHugePages = false;
 #else
@@ -31,20 +35,39 @@ struct Descriptor {
 
 }  // namespace
 
-std::shared_ptr<std::byte> allocate_host(size_t bytes) {
+std::shared_ptr<std::byte> reserve_host(size_t bytes) {
   const bool huge = kHasHugePages && bytes >= kHugePage;
   void* memory = nullptr;
   if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) != 0) {
-    throw OutOfMemory(fmt::format("out of memory: cannot allocate {} bytes", bytes));
+    throw OutOfMemory(shortage(bytes, "the host", free_host_memory()));
   }
   // Only whole huge pages are advised, so that the tail does not grow to one.
   if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(memory), [](std::byte* block) { std::free(block); }};
 }
 
+std::shared_ptr<std::byte> allocate_host(size_t bytes) {
+  std::shared_ptr<std::byte> block = reserve_host(bytes);
+  if (bytes < kLeastClaim) return block;
+  claim_block({block.get(), bytes});
+  return {block.get(), [block](const std::byte* start) { forget_block(start); }};
+}
+
+void check_allocation(size_t bytes) {
+  const std::optional<uint64_t> free = bytes < kLeastClaim ? std::nullopt : free_host_memory();
+  if (free && bytes > *free) throw OutOfMemory(shortage(bytes, "the host", free));
+}
+
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const auto refuse = [&] {
     const int code = errno;
+    std::error_code unreadable;
+    check(code != ENOENT || !is_symlink(path, unreadable),
+          "cannot read {}: it is a broken link, to a file that is missing", path.string());
+    if (code == ENOMEM) {
+      throw OutOfMemory(fmt::format("cannot map {}: {}", path.string(),
+                                    shortage(size_, "the host", free_host_memory())));
+    }
     fail("cannot read {}: {}", path.string(), std::generic_category().message(code));
   };
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.

@@ -11,7 +11,11 @@ inline constexpr size_t kAlignment = 256;
 
 /// Uninitialised host memory, aligned to kAlignment. A large block asks for huge pages, and takes
 /// up room only where it is touched.
+std::shared_ptr<std::byte> reserve_host(size_t bytes);
+/// The same, but refuses a large block if there is no room to fill it.
 std::shared_ptr<std::byte> allocate_host(size_t bytes);
+/// Refuses as allocate_host would, for a standard container that is about to take this much.
+void check_allocation(size_t bytes);
 
 /// A whole file, mapped read-only.
 class MappedFile {

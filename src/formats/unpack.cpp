@@ -1,9 +1,11 @@
 #include "formats/unpack.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/check.h"
 #include "core/math.h"
+#include "core/memory.h"
 #include "core/parallel.h"
 #include "formats/codec.h"
 #include "formats/scales.h"
@@ -54,6 +56,37 @@ void decode_groups(Layout layout, const UnpackedRow& row, std::span<float> out) 
   }
 }
 
+/// Whether any of `count` floats, stored as T, has an exponent of all ones. This form vectorises.
+template <class T>
+bool any_special(const void* floats, int64_t count, T exponent) {
+  T found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const T bits = load_unaligned<T>(static_cast<const std::byte*>(floats) + i * sizeof(T));
+    found |= (bits & exponent) == exponent;
+  }
+  return found != 0;
+}
+
+bool is_finite(Layout layout, const UnpackedRow& row, int64_t cols) {
+  constexpr uint32_t kF16 = 0x7C00, kBf16 = 0x7F80, kF32 = 0x7F800000, kE8m0 = 0xFF;
+  const Scheme& scheme = scheme_of(layout.scheme);
+  if (!std::isfinite(row.row_scale)) return false;
+  if (scheme.code == CodeKind::F32) return !any_special(row.codes.data(), cols, kF32);
+  if (scheme.dense()) {
+    return !any_special<uint16_t>(row.codes.data(), cols,
+                                  scheme.code == CodeKind::F16 ? kF16 : kBf16);
+  }
+  const auto any = []<class T>(const std::vector<T>& floats, uint32_t exponent) {
+    return any_special<T>(floats.data(), std::ssize(floats), exponent);
+  };
+  if (scheme.has_supers()) return !any(row.super_scales, kF16) && !any(row.super_offsets, kF16);
+  return !(scheme.scale == ScaleKind::F16 && any(row.scales, kF16)) &&
+         !(scheme.scale == ScaleKind::F32 && any(row.scales, kF32)) &&
+         !(scheme.scale == ScaleKind::E8M0 && any(row.scales, kE8m0)) &&
+         !(scheme.offset == OffsetKind::F16 && any(row.offsets, kF16)) &&
+         !(scheme.offset == OffsetKind::ZeroF32 && any(row.offsets, kF32));
+}
+
 }  // namespace
 
 UnpackedRow::UnpackedRow(Layout layout, int64_t cols) {
@@ -65,7 +98,8 @@ UnpackedRow::UnpackedRow(Layout layout, int64_t cols) {
   super_offsets.resize(length / kSuperGroup);
 }
 
-RowSource::RowSource(std::vector<PackedMatrix> parts) : parts_(std::move(parts)) {
+RowSource::RowSource(std::vector<PackedMatrix> parts, Values values)
+    : parts_(std::move(parts)), values_(values) {
   check(!parts_.empty(), "there are no matrices to stack");
   layout_ = layout_of(parts_.front());
   for (const PackedMatrix& part : parts_) {
@@ -91,6 +125,18 @@ void RowSource::unpack(int64_t row, UnpackedRow& out) const {
   out.row_scale = 1.0F;
   codec_of(part->format).storage.unpack(*part, row, out);
   out.row_scale *= part->multiplier;
+  if (values_ == Values::Any || is_finite(layout_, out, cols())) return;
+  fail("row {}{} has a {} that is not finite", row,
+       parts_.size() > 1 ? fmt::format(" of part {}", part - parts_.data() + 1) : "",
+       scheme_of(layout_.scheme).dense() ? "weight" : "scale");
+}
+
+void check_finite(const PackedMatrix& matrix, int threads) {
+  const RowSource source({matrix}, RowSource::Values::Finite);
+  parallel_for(matrix.rows, rows_in_run(matrix.cols), threads, [&](int64_t row, int64_t end) {
+    UnpackedRow unpacked(source.layout(), matrix.cols);
+    for (; row < end; ++row) source.unpack(row, unpacked);
+  });
 }
 
 Layout layout_of(const PackedMatrix& matrix) {
@@ -117,6 +163,7 @@ void decode_row(Layout layout, const UnpackedRow& row, std::span<float> out) {
 
 std::vector<float> dequantize(const PackedMatrix& matrix) {
   validate(matrix);
+  check_allocation(matrix.rows * matrix.cols * sizeof(float));
   std::vector<float> values(matrix.rows * matrix.cols);
   dequantize(matrix, values);
   return values;

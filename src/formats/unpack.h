@@ -28,9 +28,12 @@ struct UnpackedRow {
 /// The rows of one or more matrices of the same layout and width, stacked.
 class RowSource {
  public:
-  /// Checks the parts' sizes.
-  explicit RowSource(std::vector<PackedMatrix> parts);
+  enum class Values : uint8_t { Any, Finite };
 
+  /// Checks the parts' sizes. Their values are checked as rows are unpacked.
+  explicit RowSource(std::vector<PackedMatrix> parts, Values values = Values::Any);
+
+  Values values() const { return values_; }
   Layout layout() const { return layout_; }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return parts_.front().cols; }
@@ -43,11 +46,15 @@ class RowSource {
 
  private:
   std::vector<PackedMatrix> parts_;
+  Values values_;
   Layout layout_;
   int64_t rows_ = 0;
 };
 
 Layout layout_of(const PackedMatrix& matrix);
+
+/// Refuses a weight or a scale that is not finite.
+void check_finite(const PackedMatrix& matrix, int threads);
 
 inline bool has_row_scales(const PackedMatrix& matrix) {
   return matrix.format == Format::W8A8 || matrix.multiplier != 1.0F;

@@ -19,7 +19,8 @@ static_assert(std::endian::native == std::endian::little, "model files are read 
 
 // Several times what real models need, and little enough to refuse a bad file quickly.
 constexpr uint64_t kMostKeys = 4096;
-constexpr uint64_t kMostTensors = 1 << 16;
+constexpr int64_t kMostParts = 1024;
+constexpr uint64_t kMostTensors = 1 << 16;        // in all parts together
 constexpr uint64_t kMostArrayElements = 1 << 22;  // in all arrays together
 constexpr uint64_t kMostHeaderBytes = 64 << 20;
 
@@ -40,10 +41,12 @@ class HeaderReader {
     return start_.bytes.subspan(position_ - size, size);
   }
 
+  std::string_view read_text() { return as_text(take(read<uint64_t>())); }
+
   template <class T>
   T read() {
     if constexpr (std::is_same_v<T, std::string>) {
-      return std::string(as_text(take(read<uint64_t>())));
+      return std::string(read_text());
     } else if constexpr (std::is_same_v<T, bool>) {
       return read<uint8_t>() != 0;
     } else {
@@ -51,31 +54,39 @@ class HeaderReader {
     }
   }
 
-  Metadata::Value read_value() {
+  /// Unless it is to `keep` the value, it only checks it, and takes no memory.
+  Metadata::Value read_value(bool keep) {
     const auto id = read<uint32_t>();
     const bool array = id == gguf::kArrayId;
-    return read_value<0>(array ? read<uint32_t>() : id, array);
+    return read_value<0>(array ? read<uint32_t>() : id, array, keep);
   }
 
  private:
   template <uint32_t kKind>
-  Metadata::Value read_value(uint32_t id, bool array) {
+  Metadata::Value read_value(uint32_t id, bool array, bool keep) {
     if constexpr (kKind < gguf::kScalarKinds) {
       using T = std::variant_alternative_t<kKind, Metadata::Value>;
-      if (id != gguf::value_id(kKind)) return read_value<kKind + 1>(id, array);
-      return array ? Metadata::Value(read_array<T>()) : Metadata::Value(read<T>());
+      if (id != gguf::value_id(kKind)) return read_value<kKind + 1>(id, array, keep);
+      const uint64_t count = array ? read_count() : 1;
+      if (keep) return array ? Metadata::Value(read_array<T>(count)) : Metadata::Value(read<T>());
+      for (uint64_t i = 0; i < count; ++i) take(std::is_class_v<T> ? read<uint64_t>() : sizeof(T));
+      return {};
     } else {
       check(id != gguf::kArrayId, "nested arrays are not supported");
       fail("unknown value type {}", id);
     }
   }
 
-  template <class T>
-  std::vector<T> read_array() {
+  uint64_t read_count() {
     const auto count = read<uint64_t>();
     check(count <= kMostArrayElements - array_elements_,
           "an array of {} passes the limit of {} elements in all", count, kMostArrayElements);
     array_elements_ += count;
+    return count;
+  }
+
+  template <class T>
+  std::vector<T> read_array(uint64_t count) {
     std::vector<T> values;
     values.reserve(count);
     for (uint64_t i = 0; i < count; ++i) values.push_back(read<T>());
@@ -116,11 +127,12 @@ void read_preamble(HeaderReader& reader) {
 }
 
 Record read_record(HeaderReader& reader) {
-  Record record{reader.read<std::string>()};
-  const size_t most = gguf::kMostNameBytes +
-                      (record.name.starts_with(kDiffusionPrefix) ? kDiffusionPrefix.size() : 0);
-  check(!record.name.empty() && record.name.size() <= most,
-        "a tensor's name has {} bytes, not 1 to {}", record.name.size(), most);
+  const std::string_view name = reader.read_text();
+  const size_t most =
+      gguf::kMostNameBytes + (name.starts_with(kDiffusionPrefix) ? kDiffusionPrefix.size() : 0);
+  check(!name.empty() && name.size() <= most, "a tensor's name has {} bytes, not 1 to {}",
+        name.size(), most);
+  Record record{std::string(name)};
   about("tensor " + record.name, [&] {
     const auto rank = reader.read<uint32_t>();
     check(rank <= gguf::kMostRank, "its rank is {}, above {}", rank, gguf::kMostRank);
@@ -147,6 +159,18 @@ void assign_rooms(std::vector<Record>& records, const FileRange& data, int64_t a
   }
 }
 
+/// With no `metadata`, it only checks them.
+void read_entries(HeaderReader& reader, uint64_t count, Metadata* metadata) {
+  std::unordered_set<std::string_view> keys;
+  for (uint64_t i = 0; i < count; ++i) {
+    const std::string_view key = reader.read_text();
+    const std::string subject = fmt::format("metadata key {}", key.substr(0, 200));
+    check(keys.insert(key).second, "duplicate {}", subject);
+    Metadata::Value value = about(subject, [&] { return reader.read_value(metadata != nullptr); });
+    if (metadata != nullptr) metadata->set(key, std::move(value));
+  }
+}
+
 Part read_part(const std::string& path) {
   Part part{path};
   const FileRange file = open_input(path);
@@ -157,13 +181,11 @@ Part read_part(const std::string& path) {
     const auto keys = reader.read<uint64_t>();
     check(tensors <= kMostTensors, "{} tensors are above the limit of {}", tensors, kMostTensors);
     check(keys <= kMostKeys, "{} metadata keys are above the limit of {}", keys, kMostKeys);
-    for (uint64_t i = 0; i < keys; ++i) {
-      const auto key = reader.read<std::string>();
-      const std::string subject = fmt::format("metadata key {}", key.substr(0, 200));
-      check(part.metadata.find(key) == nullptr, "duplicate {}", subject);
-      part.metadata.set(key, about(subject, [&] { return reader.read_value(); }));
-    }
+    // Metadata takes several times its size in memory, so the whole header is checked first.
+    HeaderReader again = reader;
+    read_entries(reader, keys, nullptr);
     for (uint64_t i = 0; i < tensors; ++i) part.records.push_back(read_record(reader));
+    read_entries(again, keys, &part.metadata);
 
     part.alignment = gguf::alignment(part.metadata);
     const uint64_t start = round_up(static_cast<int64_t>(reader.position()), part.alignment);
@@ -177,19 +199,24 @@ std::vector<Part> read_parts(const std::string& path) {
   parts.push_back(read_part(path));
   const int64_t count = parts[0].metadata.integer("split.count").value_or(1);
   if (count <= 1) return parts;
+  check(count <= kMostParts, "{}: {} parts are above the limit of {}", path, count, kMostParts);
 
   const std::optional<SplitName> name = SplitName::parse(path);
   check(name && name->count == count,
         "{} is one of {} parts, whose names must end as in -00001-of-{:05}.gguf", path, count,
         count);
   parts.clear();
+  size_t tensors = 0;
   for (int64_t i = 0; i < count; ++i) {
     const std::string part_path = name->part(i);
-    check(std::filesystem::exists(part_path), "part {} of {} is missing: {}", i + 1, count,
-          part_path);
-    const Metadata& metadata = parts.emplace_back(read_part(part_path)).metadata;
+    check(is_present(part_path), "part {} of {} is missing: {}", i + 1, count, part_path);
+    Metadata& metadata = parts.emplace_back(read_part(part_path)).metadata;
     check(metadata.integer("split.no") == i && metadata.integer("split.count") == count,
           "{} is not part {} of {}, as its name says", part_path, i + 1, count);
+    if (i > 0) metadata = {};
+    tensors += parts.back().records.size();
+    check(tensors <= kMostTensors, "{}: its parts pass the limit of {} tensors", path,
+          kMostTensors);
   }
   return parts;
 }

@@ -52,8 +52,10 @@ TensorType tensor_type(uint32_t id) {
 
 int64_t alignment(const Metadata& metadata) {
   const int64_t value = metadata.integer("general.alignment").value_or(32);
-  check(std::in_range<uint32_t>(value) && std::has_single_bit(static_cast<uint32_t>(value)),
-        "general.alignment must be a power of two, not {}", value);
+  check_count("general.alignment", value, 64 << 20);
+  // The specification asks for the first, and ggml for the second.
+  check(value % 8 == 0 || std::has_single_bit(static_cast<uint64_t>(value)),
+        "general.alignment must be a multiple of 8 or a power of two, not {}", value);
   return value;
 }
 

@@ -155,7 +155,7 @@ HfConfig read_config(const Fields& fields) {
 
 HfConfig read_hf_config(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "config.json";
-  check(std::filesystem::exists(path),
+  check(is_present(path),
         "{} has no config.json: give a Hugging Face model's folder, or a GGUF file itself",
         folder.string());
   const Json json = read_json_file(path);

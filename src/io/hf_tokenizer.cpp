@@ -29,7 +29,19 @@ const json& member(const json& object, std::string_view name) {
 bool is_type(const json& step, const char* type) { return member(step, "type") == type; }
 
 json read_optional(const fs::path& path) {
-  return fs::exists(path) ? read_json_file(path) : json::object();
+  return is_present(path) ? read_json_file(path) : json::object();
+}
+
+/// The members of two optional files. Those of the second win, unless they are null.
+json read_layered(const fs::path& under, const fs::path& over) {
+  json result = read_optional(under);
+  json top = read_optional(over);
+  for (auto& [name, value] : top.items()) {
+    if (!value.is_null()) {
+      result[name] = std::move(value);
+    }
+  }
+  return result;
 }
 
 /// The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened.
@@ -50,7 +62,7 @@ std::vector<json> steps_of(const json& stage, std::string_view children) {
 
 class TokenTable {
  public:
-  TokenTable(const json& tokenizer, int64_t size)
+  TokenTable(const json& tokenizer, const json& config, int64_t size)
       : vocab_(member(member(tokenizer, "model"), "vocab")) {
     check(size <= keys::kMaxTokens, "the model has {} tokens; the limit is {}", size,
           keys::kMaxTokens);
@@ -61,8 +73,14 @@ class TokenTable {
       put(id, spelling, TokenType::Normal);
     }
     for (const json& added : member(tokenizer, "added_tokens")) {
-      put(added.at("id"), added.at("content"),
-          member(added, "special") == true ? TokenType::Control : TokenType::UserDefined);
+      add(added.at("id"), added);
+    }
+    // Tokens that were added after tokenizer.json was written are listed only here.
+    for (const auto& [key, added] : member(config, "added_tokens_decoder").items()) {
+      const json id = json::parse(key, nullptr, false);
+      if (const auto index = numbered(id); index && types_[*index] == TokenType::Unused) {
+        add(id, added);
+      }
     }
   }
 
@@ -111,6 +129,11 @@ class TokenTable {
   }
 
  private:
+  void add(const json& id, const json& token) {
+    put(id, token.at("content"),
+        member(token, "special") == true ? TokenType::Control : TokenType::UserDefined);
+  }
+
   void put(const json& id, const std::string& spelling, TokenType type) {
     const auto index = numbered(id);
     if (!index) {
@@ -256,13 +279,7 @@ json leading_token(const json& tokenizer) {
 
 void import_special_tokens(const fs::path& folder, const json& tokenizer, const json& config,
                            const TokenTable& table, Metadata& metadata) {
-  json model = read_optional(folder / "config.json");
-  const json generation = read_optional(folder / "generation_config.json");
-  for (const auto& [name, value] : generation.items()) {
-    if (!value.is_null()) {
-      model[name] = value;
-    }
-  }
+  const json model = read_layered(folder / "config.json", folder / "generation_config.json");
   const auto set = [&](std::string_view key, std::optional<uint32_t> id,
                        std::optional<uint32_t> otherwise = {}) {
     if (id || otherwise) {
@@ -298,11 +315,11 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
 }
 
 void import_chat_template(const fs::path& folder, const json& config, Metadata& metadata) {
-  if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
-    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  if (const fs::path path = folder / "chat_template.jinja"; is_present(path)) {
     const FileBytes file = open_input(path).read();
-    std::string_view source = as_text(file.bytes);
-    source.remove_prefix(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+    const std::string_view source = without_mark(as_text(file.bytes));
+    check(source.size() <= JsonLimits().bytes, "{} is larger than {} MiB", path.string(),
+          JsonLimits().bytes >> 20);
     metadata.set(keys::kChatTemplate, std::string(source));
     return;
   }
@@ -316,7 +333,8 @@ void import_chat_template(const fs::path& folder, const json& config, Metadata& 
   }
 }
 
-TokenTable import_model(const json& tokenizer, int64_t vocabulary, Metadata& metadata) {
+TokenTable import_model(const json& tokenizer, const json& config, int64_t vocabulary,
+                        Metadata& metadata) {
   const json& model = member(tokenizer, "model");
   if (!is_type(model, "BPE") && !(member(model, "type").is_null() && model.contains("merges"))) {
     refuse("tokenizer model", member(model, "type"));
@@ -325,7 +343,7 @@ TokenTable import_model(const json& tokenizer, int64_t vocabulary, Metadata& met
     check(member(model, affix).is_null() || member(model, affix) == "", "{} is not supported",
           affix);
   }
-  TokenTable table(tokenizer, vocabulary);
+  TokenTable table(tokenizer, config, vocabulary);
   if (std::ranges::any_of(steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers"),
                           [](const json& step) { return is_type(step, "ByteLevel"); })) {
     import_byte_level(tokenizer, metadata);
@@ -340,15 +358,15 @@ TokenTable import_model(const json& tokenizer, int64_t vocabulary, Metadata& met
 
 void import_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& metadata) {
   const fs::path path = folder / "tokenizer.json";
-  if (!fs::exists(path)) {
+  if (!is_present(path)) {
     return;
   }
-  const json tokenizer = read_json_file(path);
-  json config = read_optional(folder / "special_tokens_map.json");
-  config.update(read_optional(folder / "tokenizer_config.json"));
+  const json tokenizer = read_json_file(path, kTokenizerJsonLimits);
+  const json config =
+      read_layered(folder / "special_tokens_map.json", folder / "tokenizer_config.json");
   try {
     const TokenTable table =
-        about(path.string(), [&] { return import_model(tokenizer, vocabulary, metadata); });
+        about(path.string(), [&] { return import_model(tokenizer, config, vocabulary, metadata); });
     import_special_tokens(folder, tokenizer, config, table, metadata);
     import_chat_template(folder, config, metadata);
   } catch (const json::exception& error) {

@@ -5,11 +5,19 @@
 #include "core/names.h"
 
 namespace packdot {
+namespace {
 
-FileRange open_input(const std::filesystem::path& path) {
-  FileRange file(path);
-  const std::string name = path.string();
-  std::string start = lower_case(as_text(file.slice(0, 256).read().bytes));
+constexpr size_t kTellingBytes = 256;
+
+}  // namespace
+
+bool is_present(const std::filesystem::path& path) {
+  std::error_code unreadable;
+  return exists(symlink_status(path, unreadable));
+}
+
+void check_download(std::string_view contents, std::string_view name) {
+  std::string start = lower_case(contents.substr(0, kTellingBytes));
   check(!start.empty(), "{} is empty", name);
   start.erase(0, start.find_first_not_of(" \t\r\n\xEF\xBB\xBF"));
   check(!start.starts_with("version https://git-lfs"),
@@ -17,6 +25,11 @@ FileRange open_input(const std::filesystem::path& path) {
   check(
       !start.starts_with("<!doctype") && !start.starts_with("<html") && !start.starts_with("<?xml"),
       "{} is an HTML or XML page, which a failed download left in place of the file", name);
+}
+
+FileRange open_input(const std::filesystem::path& path) {
+  FileRange file(path);
+  check_download(as_text(file.slice(0, kTellingBytes).read().bytes), path.string());
   return file;
 }
 

@@ -21,8 +21,18 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// Opens a file, refusing what a failed download leaves in its place: an empty file, a Git LFS
-/// pointer or a web page.
+/// Without the byte-order mark of UTF-8.
+inline std::string_view without_mark(std::string_view text) {
+  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
+/// True also of a broken link, which must be refused and not taken for a file that was left out.
+bool is_present(const std::filesystem::path& path);
+
+/// Refuses what a failed download leaves in place of a file: nothing, a Git LFS pointer or a web
+/// page.
+void check_download(std::string_view contents, std::string_view name);
+/// Opens a file that passes that check.
 FileRange open_input(const std::filesystem::path& path);
 
 /// Calls `work`, and puts `subject` before the message of any Error that it throws.

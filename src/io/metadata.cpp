@@ -73,24 +73,34 @@ std::optional<T> copy_of(const T* value) {
 
 }  // namespace
 
+size_t Metadata::index_of(std::string_view key) const {
+  const size_t hash = std::hash<std::string_view>()(key);
+  size_t i = 0;
+  while (i < entries_.size() && (hashes_[i] != hash || entries_[i].first != key)) ++i;
+  return i;
+}
+
 const Metadata::Value* Metadata::find(std::string_view key) const {
-  const auto entry = std::ranges::find(entries_, key, &Entry::first);
-  return entry == entries_.end() ? nullptr : &entry->second;
+  const size_t i = index_of(key);
+  return i == entries_.size() ? nullptr : &entries_[i].second;
 }
 
 void Metadata::set(std::string_view key, Value value) {
   check(!key.empty(), "a metadata key is empty");
-  const auto entry = std::ranges::find(entries_, key, &Entry::first);
-  if (entry == entries_.end()) {
-    entries_.emplace_back(key, std::move(value));
-  } else {
-    entry->second = std::move(value);
+  if (const size_t i = index_of(key); i < entries_.size()) {
+    entries_[i].second = std::move(value);
+    return;
   }
+  hashes_.resize(entries_.size() + 1);
+  hashes_.back() = std::hash<std::string_view>()(key);
+  entries_.emplace_back(key, std::move(value));
 }
 
 void Metadata::erase(std::string_view key) {
-  const auto entry = std::ranges::find(entries_, key, &Entry::first);
-  if (entry != entries_.end()) entries_.erase(entry);
+  const size_t i = index_of(key);
+  if (i == entries_.size()) return;
+  entries_.erase(entries_.begin() + i);
+  hashes_.erase(hashes_.begin() + i);
 }
 
 std::optional<int64_t> Metadata::integer(std::string_view key) const {

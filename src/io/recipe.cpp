@@ -1,5 +1,6 @@
 #include "io/recipe.h"
 
+#include <bit>
 #include <charconv>
 #include <optional>
 
@@ -105,6 +106,9 @@ Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce, int 
   Checkpoint result{source.metadata};
   result.metadata.set(gguf::kVersionKey, uint32_t{2});
   result.metadata.erase("general.file_type");
+  if (!std::has_single_bit<uint64_t>(gguf::alignment(source.metadata))) {
+    result.metadata.erase("general.alignment");  // llama.cpp would refuse it
+  }
   if (const auto label = file_type(format_, mixed_))
     result.metadata.set("general.file_type", *label);
 

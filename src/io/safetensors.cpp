@@ -98,9 +98,10 @@ std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path) {
 StoredTensors read_safetensors_folder(const std::filesystem::path& folder,
                                       const SafetensorsNames& names) {
   std::vector<std::string> files = {names.file};
-  if (!exists(folder / names.file)) {
-    check(exists(folder / names.index), "{} has neither {} nor {}; PyTorch .bin files are not read",
-          folder.string(), names.file, names.index);
+  if (!is_present(folder / names.file)) {
+    check(is_present(folder / names.index),
+          "{} has neither {} nor {}; PyTorch .bin files are not read", folder.string(), names.file,
+          names.index);
     files = safetensors_shards(folder / names.index);
   }
   StoredTensors tensors;

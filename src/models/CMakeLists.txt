@@ -24,4 +24,5 @@ packdot_layer(models
     generate.cpp
     language_model.cpp
     tensor_index.cpp
+    weights_budget.cpp
   USES packdot_io packdot_runtime packdot_text)

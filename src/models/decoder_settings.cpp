@@ -144,4 +144,10 @@ DecoderSettings::DecoderSettings(const Checkpoint& checkpoint) {
   vocabulary = vocabulary_of(checkpoint);
 }
 
+void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config) {
+  check(tokenizer.size() == config.vocabulary,
+        "the tokenizer's vocabulary has {} tokens, but the model's has {}", tokenizer.size(),
+        config.vocabulary);
+}
+
 }  // namespace packdot

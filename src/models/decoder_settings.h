@@ -3,6 +3,7 @@
 #include "packdot/checkpoint.h"
 #include "packdot/language_model.h"
 #include "packdot/rope.h"
+#include "packdot/tokenizer.h"
 
 namespace packdot {
 
@@ -18,5 +19,7 @@ struct DecoderSettings : ModelConfig {
   RopePairing pairing = RopePairing::Halves;
   bool qk_norm = false;
 };
+
+void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config);
 
 }  // namespace packdot

@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "io/input_file.h"
 #include "models/tensor_index.h"
+#include "models/weights_budget.h"
 #include "runtime/transfer.h"
 
 namespace packdot {
@@ -31,7 +32,9 @@ class Loader {
   Loader(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device* device)
       : index_(checkpoint), settings_(settings), device_(device) {}
 
-  DecoderWeights walk() {
+  size_t nbytes() const { return nbytes_; }
+
+  DecoderWeights load() {
     const DecoderSettings& s = settings_;
     DecoderWeights weights;
     load_rope(weights);
@@ -85,7 +88,8 @@ class Loader {
       if (device_ != nullptr) packed.push_back(tensor.read());
     }
     if (device_ == nullptr) return {};
-    Matrix loaded = about("tensor " + names, [&] { return device_->load(packed); });
+    Matrix loaded =
+        about("tensor " + names, [&] { return device_->load(packed, {.finite = true}); });
     nbytes_ += loaded.nbytes();
     return loaded;
   }
@@ -122,7 +126,7 @@ class Loader {
 }  // namespace
 
 void check_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings) {
-  Loader(checkpoint, settings, nullptr).walk();
+  Loader(checkpoint, settings, nullptr).load();
 }
 
 RopeTable decoder_rope(const Checkpoint& checkpoint, const DecoderSettings& settings) {
@@ -133,7 +137,12 @@ RopeTable decoder_rope(const Checkpoint& checkpoint, const DecoderSettings& sett
 DecoderWeights load_decoder_weights(const Checkpoint& checkpoint, const DecoderSettings& settings,
                                     const Device& device) {
   check_decoder_weights(checkpoint, settings);
-  return Loader(checkpoint, settings, &device).walk();
+  WeightsBudget budget;
+  for (const CheckpointTensor& tensor : checkpoint.tensors) {
+    budget.count += element_count(tensor.shape);
+    budget.bytes += tensor.nbytes;
+  }
+  return budget.spend(device, Loader(checkpoint, settings, &device));
 }
 
 }  // namespace packdot

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 
 #include "core/check.h"
+#include "core/stopwatch.h"
+#include "models/decoder_settings.h"
 
 namespace packdot {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// How much of a prompt is read between two chances to cancel.
 constexpr size_t kCancellableTokens = ModelOptions().batch_tokens;
@@ -43,11 +42,10 @@ struct Generator::State {
                                                    : std::span(result.tokens).last(1);
     const bool last = !options.cancelled || pending.size() <= kCancellableTokens;
     const auto part = last ? pending : pending.first(kCancellableTokens);
-    const auto start = Clock::now();
+    Stopwatch stopwatch;
     const auto next =
         advance(model, sampler, {&sequence, part, last ? Predict::Last : Predict::None});
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    (prefill ? result.prefill_seconds : result.decode_seconds) += seconds;
+    (prefill ? result.prefill_seconds : result.decode_seconds) += stopwatch.lap() / 1e3;
     (prefill ? result.prefill_tokens : result.decode_steps) += std::ssize(part);
 
     if (!next) return std::nullopt;
@@ -76,9 +74,7 @@ Generator::Generator(LanguageModel& model, Sequence& sequence, const Tokenizer& 
                      const GenerationOptions& options)
     : state_(new State{model, sequence, tokenizer, sampler, options,
                        model.context() - std::ssize(prompt)}) {
-  check(tokenizer.size() == model.config().vocabulary,
-        "the tokenizer's vocabulary has {} tokens, but the model's has {}", tokenizer.size(),
-        model.config().vocabulary);
+  check_vocabulary(tokenizer, model.config());
   check(!prompt.empty(), "the prompt is empty");
   check(state_->room > 0, "the prompt has {} tokens, which leaves no room in the context of {}",
         prompt.size(), model.context());

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/memory.h"
 #include "models/decoder.h"
 
 namespace packdot {
@@ -112,6 +113,7 @@ struct LanguageModel::State {
     int64_t predictions = 0;
     for (const ModelInput& input : inputs) predictions += predictions_of(input);
     std::vector<T> out;
+    check_allocation(predictions * width * sizeof(T));
     out.reserve(predictions * width);
 
     // An input may be a view of some sequence's own tokens, so none grows before all are copied.

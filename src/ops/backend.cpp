@@ -3,10 +3,21 @@
 #include <algorithm>
 
 #include "core/memory.h"
+#include "core/memory_budget.h"
 
 namespace packdot {
 
+std::optional<uint64_t> HostBackend::free_memory() const { return free_host_memory(); }
+
 std::shared_ptr<void> HostBackend::allocate(size_t bytes) { return allocate_host(bytes); }
+
+std::shared_ptr<void> HostBackend::reserve(size_t bytes) { return reserve_host(bytes); }
+
+void HostBackend::commit(std::span<const Tensor> views) {
+  std::vector<HostRange> ranges;
+  for (const Tensor& view : views) ranges.emplace_back(view.row(0), view.cols);
+  check_host_room(ranges);
+}
 
 void HostBackend::upload(const Tensor& to, std::span<const std::byte> from, void* /*stream*/) {
   std::ranges::copy(from, to.row(0));

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -72,11 +73,12 @@ class Backend {
   /// As Device::uses_handles.
   virtual bool uses_handles() const { return false; }
 
+  virtual std::optional<uint64_t> free_memory() const { return std::nullopt; }
   /// The result is a Tensor::memory, and stays valid even if the back end is destroyed first.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
-  /// A host commits memory by itself, as it is touched.
   virtual std::shared_ptr<void> reserve(size_t bytes) { return allocate(bytes); }
-  virtual void commit(const Tensor& /*view*/) {}
+  /// Each is one row of U8.
+  virtual void commit(std::span<const Tensor> /*views*/) {}
   /// The host bytes may be reused as soon as this returns.
   virtual void upload(const Tensor& to, std::span<const std::byte> from, void* stream) = 0;
   virtual void download(const Tensor& from, std::span<std::byte> to) = 0;
@@ -112,7 +114,11 @@ class Backend {
 /// The memory calls of a back end that computes in host memory.
 class HostBackend : public Backend {
  public:
+  std::optional<uint64_t> free_memory() const override;
   std::shared_ptr<void> allocate(size_t bytes) override;
+  std::shared_ptr<void> reserve(size_t bytes) override;
+  /// Only checks that there is room: the system gives memory as it is touched.
+  void commit(std::span<const Tensor> views) override;
   void upload(const Tensor& to, std::span<const std::byte> from, void* stream) override;
   void download(const Tensor& from, std::span<std::byte> to) override;
   void copy(const Tensor& to, const Tensor& from, size_t bytes, void* stream) override;

@@ -116,6 +116,8 @@ DeviceInfo Device::info() const { return state_->backend->info(); }
 
 bool Device::uses_handles() const { return state_->backend->uses_handles(); }
 
+std::optional<uint64_t> Device::free_memory() const { return state_->backend->free_memory(); }
+
 Buffer Device::allocate(DType type, int64_t rows, int64_t cols) const {
   return buffer_of(state_->backend->allocate(bytes_for("allocate", type, rows, cols)), type, rows,
                    cols);
@@ -126,8 +128,16 @@ Buffer Device::reserve(DType type, int64_t rows, int64_t cols) const {
                    cols);
 }
 
-void Device::commit(const Tensor& view) const {
-  if (view && view.rows > 0 && view.cols > 0) state_->backend->commit(view);
+void Device::commit(const Tensor& view) const { commit_all({&view, 1}); }
+
+void Device::commit_all(std::span<const Tensor> views) const {
+  std::vector<Tensor> rows;
+  for (const Tensor& view : views) {
+    if (!view || view.rows <= 0 || view.cols <= 0) continue;
+    const int64_t bytes = ((view.rows - 1) * view.stride + view.cols) * size_of(view.type);
+    rows.push_back({view.memory, DType::U8, 1, bytes, bytes, view.offset});
+  }
+  state_->backend->commit(rows);
 }
 
 void Device::upload(const Tensor& to, std::span<const std::byte> from, void* stream) const {
@@ -152,8 +162,10 @@ void Device::synchronize() const { state_->backend->synchronize(); }
 
 Matrix Device::load(const PackedMatrix& weights) const { return load({&weights, 1}); }
 
-Matrix Device::load(std::span<const PackedMatrix> parts) const {
-  return load_matrix(state_->backend, parts);
+Matrix Device::load(std::span<const PackedMatrix> parts) const { return load(parts, {}); }
+
+Matrix Device::load(std::span<const PackedMatrix> parts, const LoadOptions& options) const {
+  return load_matrix(state_->backend, parts, options);
 }
 
 std::vector<PackedMatrix> Device::unload(const Matrix& matrix) const {

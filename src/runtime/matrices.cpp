@@ -24,7 +24,8 @@ void restore_f32(UnpackedRow& row, const PackedMatrix& like) {
 
 }  // namespace
 
-Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const PackedMatrix> parts) {
+Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const PackedMatrix> parts,
+                   const LoadOptions& options) {
   check(!parts.empty(), "load: there are no parts");
   auto data = std::make_shared<MatrixData>(MatrixData{backend, 0, parts.front().cols});
   for (const PackedMatrix& part : parts) {
@@ -37,7 +38,8 @@ Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const Pack
     const Layout layout = layout_of(*first);
     const auto end = std::find_if(
         first, parts.end(), [&](const PackedMatrix& part) { return layout_of(part) != layout; });
-    const RowSource source({first, end});
+    const RowSource source({first, end},
+                           options.finite ? RowSource::Values::Finite : RowSource::Values::Any);
     data->segments.push_back(
         {data->rows, source.rows(), layout, backend->load(source), source.has_row_scales()});
     data->rows += source.rows();

@@ -9,7 +9,8 @@
 
 namespace packdot {
 
-Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const PackedMatrix> parts);
+Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const PackedMatrix> parts,
+                   const LoadOptions& options);
 std::vector<PackedMatrix> unload_matrix(Backend& backend, const Matrix& matrix, int threads);
 Matrix adopt_matrix(const std::shared_ptr<Backend>& backend, const PackedMatrix& like,
                     const Tensor& memory);

@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/math.h"
+#include "core/sizes.h"
 
 namespace packdot {
 namespace {
@@ -148,9 +149,17 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
       index_scales_ = device.reserve(DType::U8, blocks * index_rows, kIndexScales);
     }
   } catch (const Error& error) {
-    fail_like(error,
-              "a KV cache of {} tokens, at {} bytes each, does not fit; use a shorter context ({})",
-              pages * kPageTokens, bytes_per_token(), error.what());
+    exact_memory_.clear();
+    for (PackedLayer& layer : packed_memory_) layer = {};
+    const uint64_t tokens = shape.pages * kPageTokens;
+    const uint64_t per_token = bytes_per_token() * shape.sequences;
+    // A tenth is left for activations and page tables.
+    const uint64_t fit = device.free_memory().value_or(UINT64_MAX) / 10 * 9 / per_token;
+    fail_like(error, "a KV cache for {} tokens takes {}; {} ({})", tokens * shape.sequences,
+              readable_size(tokens * per_token),
+              fit < tokens ? fmt::format("a context of about {} would fit", fit)
+                           : "use a shorter context",
+              error.what());
   }
   exact_ = PageNumbers(exact_pages);
   packed_ = PageNumbers(compresses() ? pages : 0);
@@ -177,21 +186,17 @@ void PagePool::commit(std::span<const int32_t> pages, const PageNumbers& numbers
   if (needed <= backing.pages) return;
   // A step costs driver calls for every array, so it takes some pages in advance if they fit.
   const int64_t ample = std::min(needed + std::max(needed / 2, kLeastSpare), numbers.count());
-  std::string cause;
-  for (const int64_t count : {ample, needed}) {
-    try {
-      for (const Tensor& array : backing.arrays) {
-        device_.commit(array.slice_rows(0, array.rows / numbers.count() * count));
-      }
-      backing.pages = count;
-      return;
-    } catch (const Error& error) {
-      cause = error.what();
-    }
+  const auto commit_first = [&](int64_t count) {
+    std::vector<Tensor> views = backing.arrays;
+    for (Tensor& view : views) view = view.slice_rows(0, view.rows / numbers.count() * count);
+    device_.commit_all(views);
+    backing.pages = count;
+  };
+  try {
+    commit_first(ample);
+  } catch (const OutOfMemory&) {
+    commit_first(needed);
   }
-  throw OutOfMemory(fmt::format(
-      "the KV cache cannot grow to {} bytes; use a shorter context or a smaller format ({})",
-      bytes_in_use(), cause));
 }
 
 void PagePool::copy_page(int32_t to, int32_t from, const PageNumbers& numbers,
@@ -308,6 +313,13 @@ void PageList::grow(int64_t count) {
     pool_->commit(added(exact_, kPageTokens), pool_->exact_, pool_->exact_backing_);
     pool_->commit(added(packed_, kPageTokens), pool_->packed_, pool_->packed_backing_);
     pool_->commit(added(index_, kBlockTokens), pool_->index_, pool_->index_backing_);
+  } catch (const OutOfMemory& error) {
+    const size_t needed = pool_->bytes_in_use();
+    truncate(tokens_);
+    fail_like(error,
+              "the KV cache cannot grow to {}, for {} tokens of this sequence, but {} tokens fit; "
+              "use a shorter context or a smaller format ({})",
+              readable_size(needed), tokens, tokens_, error.what());
   } catch (...) {
     truncate(tokens_);
     throw;

@@ -1,5 +1,6 @@
 #include "packdot/chat.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/check.h"
@@ -59,7 +60,7 @@ struct ChatTemplate::State {
 ChatTemplate::ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer) {
   const std::string source = metadata.text(keys::kChatTemplate).value_or("");
   check(!source.empty(), "the model has no chat template");
-  State state{tokenizer, about(kSubject, [&] { return jinja::parse(source); })};
+  State state{tokenizer, about(kSubject, [&] { return jinja::parse(without_mark(source)); })};
   for (const auto& [name, key] : kTokenVariables) {
     if (const int64_t id = metadata.integer(key).value_or(-1); id >= 0 && id < tokenizer.size()) {
       state.tokens.emplace_back(name, static_cast<Token>(id));
@@ -77,7 +78,14 @@ std::vector<Token> ChatTemplate::encode(std::span<const ChatMessage> messages,
                                         const ChatOptions& options) const {
   std::vector<TextRange> verbatim;
   const std::string text = jinja::to_utf8(state_->render(messages, options), &verbatim);
-  return state_->tokenizer.encode(text, {.start = true, .control = true, .verbatim = verbatim});
+  // Some templates write white space before the start token.
+  const Tokenizer& tokenizer = state_->tokenizer;
+  const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
+  const std::optional<Token> start = tokenizer.start_token();
+  const std::string_view spelling = start ? tokenizer.bytes(*start) : "";
+  const bool written = first > 0 && std::string_view(text).substr(first).starts_with(spelling) &&
+                       (verbatim.empty() || verbatim[0].begin >= first + spelling.size());
+  return tokenizer.encode(text, {.start = !written, .control = true, .verbatim = verbatim});
 }
 
 }  // namespace packdot

@@ -18,6 +18,9 @@ constexpr size_t kMaxTokenBytes = 4096;
 constexpr std::array<std::string_view, 6> kEndSpellings = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"};
 
+constexpr std::array<std::string_view, 4> kOpeningSpellings = {
+    "<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"};
+
 std::string byte_of(std::string_view spelling) {
   uint8_t byte = 0;
   check(spelling.size() == 6 && spelling.starts_with("<0x") &&
@@ -72,6 +75,14 @@ void Vocabulary::read_types(const Metadata& metadata, const std::vector<std::str
     if (token && type(*token) != TokenType::Byte && spellings[*token].starts_with('<') &&
         spellings[*token].ends_with('>')) {
       types_[*token] = TokenType::Control;
+    }
+  }
+  // Older ones do that to the markers of a turn too, which a user's message could then forge.
+  for (Token token = 0; token < size(); ++token) {
+    const std::string& spelling = spellings[token];
+    if (spelling.starts_with("<|") && (std::ranges::count(kEndSpellings, spelling) > 0 ||
+                                       std::ranges::count(kOpeningSpellings, spelling) > 0)) {
+      types_[token] = TokenType::Control;
     }
   }
 }

@@ -12,6 +12,8 @@ function(packdot_cpu_target name)
     wide_attention.cpp)
   target_compile_definitions(packdot_cpu_${name} PRIVATE PACKDOT_TARGET=${name} ${ARGN})
   target_link_libraries(packdot_cpu_${name} PRIVATE packdot_ops hwy::hwy)
+  # In one unit, the kernels would compete for the compiler's budget of inlining.
+  set_target_properties(packdot_cpu_${name} PROPERTIES UNITY_BUILD OFF)
   target_sources(packdot_cpu PRIVATE $<TARGET_OBJECTS:packdot_cpu_${name}>)
 endfunction()
 

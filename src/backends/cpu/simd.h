@@ -55,7 +55,11 @@
   PACKDOT_SIMD_POP
 
 /// For loops whose indices must become constants, such as those over arrays of registers.
+#if HWY_IS_ASAN || HWY_IS_TSAN  // unrolling their checks takes the compiler ten times as long
+#define PACKDOT_UNROLL
+#else
 #define PACKDOT_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 PACKDOT_SIMD_BEGIN
 

@@ -106,9 +106,15 @@ class CudaBackend final : public Backend {
 
   DeviceInfo info() const override { return info_; }
 
+  std::optional<uint64_t> free_memory() const override {
+    const DeviceScope scope(gpu_.index());
+    return free_device_memory();
+  }
   std::shared_ptr<void> allocate(size_t bytes) override { return gpu_.allocate(bytes); }
   std::shared_ptr<void> reserve(size_t bytes) override { return reservations_.reserve(bytes); }
-  void commit(const Tensor& view) override { reservations_.commit(view); }
+  void commit(std::span<const Tensor> views) override {
+    for (const Tensor& view : views) reservations_.commit(view);
+  }
   void upload(const Tensor& to, std::span<const std::byte> from, void* stream) override {
     gpu_.upload(to.row(0), from, stream);
   }

@@ -9,6 +9,7 @@
 #include "backends/cuda/kernels/hopper/linear.h"
 #include "backends/cuda/kernels/norm.h"
 #include "core/check.h"
+#include "core/sizes.h"
 
 namespace packdot::cuda {
 namespace {
@@ -43,6 +44,27 @@ void check_cuda(cudaError_t status, std::string_view doing) {
   const std::string message = fmt::format("cuda: {} while {}", cudaGetErrorString(status), doing);
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
   throw Error(message);
+}
+
+void check_memory(cudaError_t status, std::string_view doing, size_t bytes) {
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    throw OutOfMemory(shortage(bytes, "the GPU", free_device_memory()));
+  }
+  if (status != cudaSuccess) check_cuda(status, fmt::format("{} {} bytes", doing, bytes));
+}
+
+std::optional<uint64_t> free_device_memory() {
+  int index = 0;
+  int integrated = 0;
+  size_t free = 0;
+  size_t total = 0;
+  check_cuda(cudaGetDevice(&index), "finding the current device");
+  check_cuda(cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, index),
+             "querying the device");
+  if (integrated != 0) return std::nullopt;  // it would count the host's cached files as taken
+  check_cuda(cudaMemGetInfo(&free, &total), "querying the device");
+  return free;
 }
 
 std::mutex& capture_mutex() {
@@ -96,8 +118,7 @@ Gpu::~Gpu() { cudaStreamDestroy(stream_); }
 std::shared_ptr<void> Gpu::allocate(size_t bytes) const {
   const DeviceScope scope(index_);
   void* memory = nullptr;
-  check_cuda(cudaMalloc(&memory, std::max<size_t>(bytes, 1)),
-             fmt::format("allocating {} bytes on the device", bytes));
+  check_memory(cudaMalloc(&memory, std::max<size_t>(bytes, 1)), "allocating", bytes);
   return {memory, cudaFree};
 }
 
@@ -105,8 +126,7 @@ std::shared_ptr<void> Gpu::allocate_tightly(size_t bytes) const {
   if (!has_pool_) return allocate(bytes);
   const DeviceScope scope(index_);
   void* memory = nullptr;
-  check_cuda(cudaMallocAsync(&memory, bytes, stream_),
-             fmt::format("allocating {} bytes on the device", bytes));
+  check_memory(cudaMallocAsync(&memory, bytes, stream_), "allocating", bytes);
   return {memory, [index = index_](void* pooled) {
             finish_work(index);  // for a pool's memory, cudaFree does not wait for kernels
             cudaFree(pooled);

@@ -17,6 +17,10 @@ namespace packdot::cuda {
 
 /// Throws if a runtime call failed while `doing` something.
 void check_cuda(cudaError_t status, std::string_view doing);
+/// The same for a call that takes `bytes` of the current device's memory.
+void check_memory(cudaError_t status, std::string_view doing, size_t bytes);
+/// Of the current device.
+std::optional<uint64_t> free_device_memory();
 
 /// Held while a graph is captured. A wait for the whole device, on any thread, would spoil that.
 std::mutex& capture_mutex();

@@ -27,10 +27,8 @@ const Driver& driver() {
 }
 
 void check_driver(CUresult status, std::string_view doing, size_t bytes) {
-  if (status == CUDA_SUCCESS) return;
   // The runtime's codes are the driver's.
-  check_cuda(static_cast<cudaError_t>(status),
-             fmt::format("{} {} bytes on the device", doing, bytes));
+  check_memory(static_cast<cudaError_t>(status), doing, bytes);
 }
 
 }  // namespace
@@ -108,8 +106,7 @@ void Reservations::commit(const Tensor& view) const {
   const std::shared_ptr<Range> range = found == ranges_.end() ? nullptr : found->second.lock();
   if (!range) return;
   const DeviceScope scope(gpu_.index());
-  const int64_t elements = (view.rows - 1) * view.stride + view.cols;
-  range->commit(view.offset, view.offset + elements * size_of(view.type));
+  range->commit(view.offset, view.offset + view.cols);
 }
 
 }  // namespace packdot::cuda

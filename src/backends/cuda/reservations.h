@@ -16,7 +16,7 @@ class Reservations {
   explicit Reservations(const Gpu& gpu) : gpu_(gpu) {}
 
   std::shared_ptr<void> reserve(size_t bytes);
-  /// Does nothing for memory that came from elsewhere.
+  /// Takes one row of U8. Does nothing for memory that came from elsewhere.
   void commit(const Tensor& view) const;
 
  private:

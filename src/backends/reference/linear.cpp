@@ -96,7 +96,11 @@ std::vector<double> input_row(const Linear& op, int64_t m) {
 
 std::unique_ptr<const Weights> load(const RowSource& source) {
   std::vector<PackedMatrix> parts;
-  for (const PackedMatrix& part : source.parts()) parts.push_back(owning_copy(part));
+  for (const PackedMatrix& part : source.parts()) {
+    // The other back ends check as they repack.
+    if (source.values() == RowSource::Values::Finite) check_finite(part, 1);
+    parts.push_back(owning_copy(part));
+  }
   return std::make_unique<PackedWeights>(std::move(parts));
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/math.h"
+#include "core/sizes.h"
 
 namespace packdot::webgpu {
 namespace {
@@ -45,8 +46,10 @@ RawBuffer Gpu::create(int64_t bytes, uint32_t usage) {
   RawBuffer buffer(platform_->create_buffer(bytes, usage));
   platform_->check_alive();
   if (buffer == nullptr) {
-    throw OutOfMemory(
-        fmt::format("out of memory: the WebGPU device cannot allocate {} bytes", bytes));
+    int64_t held = 0;
+    for (const auto& entry : allocated_) held += static_cast<const Memory*>(entry.first)->bytes;
+    throw OutOfMemory(fmt::format("{}, besides the {} that fit",
+                                  shortage(bytes, "the WebGPU device", {}), readable_size(held)));
   }
   return buffer;
 }

@@ -113,8 +113,6 @@ void encode(Encoder& encoder, const BlockScores& op) {
           .writes("valid", first == 0 ? run.cols(op.valid) : Tensor())
           .define("HEADS", tile_heads)
           .define("TEAM", kIndexThreads / queries)
-          .define("GROUPS", scales_per_vector(op.format.elements))
-          .define("GROUP_WORDS", group_size(op.format.elements) / 4)
           .pass("blocks", blocks)
           .pass("key_heads", op.index.heads)
           .pass("sharing", sharing)

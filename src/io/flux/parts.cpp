@@ -15,10 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool holds(const fs::path& folder, const std::string& file) {
-  std::error_code unreadable;
-  return fs::exists(folder / file, unreadable);
-}
+bool holds(const fs::path& folder, const std::string& file) { return is_present(folder / file); }
 
 bool is_diffusers_model(const fs::path& path) {
   const SafetensorsNames names(kDiffusersStem);
@@ -47,7 +44,7 @@ Checkpoint open_file(const fs::path& path) {
 Checkpoint open_model(const fs::path& path, void (*read_config)(const Fields&, Metadata&)) {
   if (!fs::is_directory(path)) return open_file(path);
   Checkpoint checkpoint;
-  if (const fs::path config = path / "config.json"; fs::exists(config)) {
+  if (const fs::path config = path / "config.json"; is_present(config)) {
     const nlohmann::json json = read_json_file(config);
     about(config.string(), [&] {
       check(!json.contains("quantization_config"), "a quantization_config is not supported");

@@ -14,6 +14,7 @@ namespace packdot::hub {
 namespace {
 
 constexpr int kMostRedirects = 10;
+constexpr uint64_t kMostDiscardedBytes = 16 << 20;
 constexpr long kConnectSeconds = 10;
 
 /// The scheme, host and port.
@@ -74,6 +75,7 @@ struct Http::Transfer {
   const Sink* sink = nullptr;  ///< null for HEAD
   uint64_t first = 0;
   uint64_t received = 0;
+  uint64_t discarded = 0;  ///< of error pages and redirects
   std::exception_ptr error;
 
   /// Where the body starts in the file.
@@ -88,8 +90,13 @@ struct Http::Transfer {
 
   static size_t receive(char* bytes, size_t /*one*/, size_t count, void* context) {
     Transfer& transfer = *static_cast<Transfer*>(context);
-    if (status_of(transfer.handle) / 100 != 2) return count;
     try {
+      if (status_of(transfer.handle) / 100 != 2) {
+        transfer.discarded += count;
+        check(transfer.discarded <= kMostDiscardedBytes,
+              "the server's refusal (HTTP {}) never ends", status_of(transfer.handle));
+        return count;
+      }
       (*transfer.sink)(transfer.start() + transfer.received, {bytes, count});
       transfer.received += count;
       return count;

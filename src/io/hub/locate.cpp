@@ -75,7 +75,7 @@ std::string choose_gguf(const std::vector<std::string>& models, std::string_view
 fs::path fetch_gguf(Repository& repository, std::string_view type) {
   const std::vector<std::string> models = gguf_models(repository);
   check(!models.empty(), "there is no GGUF file, {}",
-        type.empty() ? "and no config.json with safetensors weights"
+        type.empty() ? "nor safetensors weights with a config.json"
                      : "so leave out the colon and the type, and quantise with --type");
   const std::string file = choose_gguf(models, type);
   if (const auto split = SplitName::parse(file)) {
@@ -177,7 +177,7 @@ fs::path fetch_metadata(Repository& repository, std::string_view type) {
 fs::path locate(std::string_view name, const Progress& progress,
                 const std::function<fs::path(Repository&, std::string_view type)>& fetch) {
   std::error_code error;
-  if (fs::exists(name, error)) return name;
+  if (is_present(name) || fs::exists(name, error)) return name;
   check(!error, "cannot read {}: {}", name, error.message());
 
   const size_t colon = name.find(':');
@@ -191,9 +191,17 @@ fs::path locate(std::string_view name, const Progress& progress,
 
   try {
     Repository repository = about(id, [&] { return Repository(hub::Settings(), id, progress); });
-    const std::string& reason = repository.offline_reason();
-    return about(reason.empty() ? id : fmt::format("{} (from the cache alone: {})", id, reason),
-                 [&] { return fetch(repository, type); });
+    const auto attempt = [&] {
+      const std::string& reason = repository.offline_reason();
+      return about(reason.empty() ? id : fmt::format("{} (from the cache alone: {})", id, reason),
+                   [&] { return fetch(repository, type); });
+    };
+    try {
+      return attempt();
+    } catch (const Error&) {
+      if (!repository.fall_back()) throw;
+    }
+    return attempt();
   } catch (const fs::filesystem_error& failure) {
     fail("cannot use {}: {}", failure.path1().string(), failure.code().message());
   }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/check.h"
-#include "io/hub/blob.h"
 #include "io/input_file.h"
 #include "io/json_file.h"
 #include "io/output_file.h"
@@ -55,16 +55,22 @@ Repository::Repository(const Settings& settings, const std::string& id, Progress
       http_(settings),
       folder_(settings.cache / ("models--" + std::string(id).replace(id.find('/'), 1, "--"))),
       commit_(cached_commit()) {
-  const bool cached = !commit_.empty() && fs::is_directory(snapshot());
+  const bool cached = has_snapshot();
   try {
     check(!settings.offline, "HF_HUB_OFFLINE is set");
     list_hub(cached);
   } catch (const Error& error) {
     check(cached, "not a local path, not in the cache, and not to be had from the hub: {}",
           error.what());
-    offline_reason_ = error.what();
-    list_cache();
+    use_cache(error.what());
   }
+}
+
+bool Repository::fall_back() {
+  const std::string newest = std::exchange(commit_, cached_commit());
+  if (refusal_.empty() || commit_ == newest || !has_snapshot()) return false;
+  use_cache(refusal_);
+  return true;
 }
 
 fs::path Repository::fetch(const std::string& file) {
@@ -73,7 +79,7 @@ fs::path Repository::fetch(const std::string& file) {
   fs::path path = snapshot() / file;
   if (fs::exists(path)) return path;
   about("cannot download " + file, [&] {
-    const Blob blob = describe_blob(http_, fmt::format("/{}/resolve/{}/{}", id_, commit_, file));
+    const Blob blob = describe(file);
     check(is_file_name(blob.etag), "its etag '{}' is not a usable name", blob.etag);
     const fs::path target = folder_ / "blobs" / blob.etag;
     const fs::path lock = settings_.cache / ".locks" / folder_.filename() / (blob.etag + ".lock");
@@ -121,7 +127,18 @@ void Repository::list_hub(bool cached) {
     files_.insert(text_at(entry, "rfilename"));
 }
 
-void Repository::list_cache() {
+Blob Repository::describe(const std::string& file) {
+  try {
+    return describe_blob(http_, fmt::format("/{}/resolve/{}/{}", id_, commit_, file));
+  } catch (const Error& error) {
+    refusal_ = error.what();
+    throw;
+  }
+}
+
+void Repository::use_cache(const std::string& reason) {
+  offline_reason_ = reason;
+  files_.clear();
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot())) {
     if (fs::is_regular_file(entry.path()))
       files_.insert(entry.path().lexically_relative(snapshot()));

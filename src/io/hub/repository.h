@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "io/hub/blob.h"
 #include "io/hub/http.h"
 #include "packdot/progress.h"
 
@@ -26,6 +27,9 @@ class Repository {
 
   /// The path of a file in the snapshot, downloaded if it was missing.
   std::filesystem::path fetch(const std::string& file);
+  /// After a failure: turns to an older snapshot in the cache, if there is one and the hub refused
+  /// a file of the newest, as it does for a gated model that it lists to anyone.
+  bool fall_back();
   /// Makes this the snapshot that is used offline. Call it once all that a model needs is there.
   void keep() const;
   /// The commit of that snapshot, or empty if there is none.
@@ -33,7 +37,9 @@ class Repository {
 
  private:
   void list_hub(bool cached);
-  void list_cache();
+  void use_cache(const std::string& reason);
+  Blob describe(const std::string& file);
+  bool has_snapshot() const { return !commit_.empty() && is_directory(snapshot()); }
   std::filesystem::path snapshot() const { return folder_ / "snapshots" / commit_; }
 
   std::string id_;
@@ -44,6 +50,7 @@ class Repository {
   std::string commit_;
   std::set<std::string> files_;
   std::string offline_reason_;
+  std::string refusal_;  ///< of a file
 };
 
 }  // namespace packdot::hub

@@ -27,7 +27,7 @@ std::string read_token(const fs::path& home) {
   std::string token = variable("HF_TOKEN");
   if (token.empty())
     std::getline(std::ifstream(path_variable("HF_TOKEN_PATH", home / "token")), token);
-  token.erase(0, token.find_first_not_of(" \t\r\n"));
+  token.erase(0, token.find_first_not_of(" \t\r\n\xEF\xBB\xBF"));
   token.erase(token.find_last_not_of(" \t\r\n") + 1);
   check(std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; }),
         "the Hugging Face token holds a space or a character that no token has");

@@ -125,10 +125,9 @@ void Sampling::run(const Plan& plan, const DenoiseOptions& options, const Tensor
     times.push_back(stopwatch.lap());
     if (options.progress) options.progress(step.done, count);
   }
-  std::ranges::sort(times);
   report.total_steps = std::accumulate(times.begin(), times.end(), 0.0);
-  report.median_step = waits ? (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2
-                             : report.total_steps / static_cast<double>(times.size());
+  report.median_step =
+      waits ? median(times) : report.total_steps / static_cast<double>(times.size());
 }
 
 }  // namespace packdot::flux

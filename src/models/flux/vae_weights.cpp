@@ -42,8 +42,9 @@ VaeLayers load_vae_layers(const Checkpoint& checkpoint, const VaeConfig& config,
       layer.factors = device.allocate(DType::F32, 2, outputs);
     } else {
       const CheckpointTensor& tensor = index.take(wanted.name, wanted.shape);
-      layer.taps =
-          about("tensor " + tensor.name, [&] { return device.load(taps_first(tensor, format)); });
+      layer.taps = about("tensor " + tensor.name, [&] {
+        return device.load({{taps_first(tensor, format)}}, {.finite = true});
+      });
     }
   }
   return layers;

@@ -1,13 +1,16 @@
 #include "models/flux/weights.h"
 
 #include <numeric>
+#include <optional>
 
+#include "formats/catalog.h"
 #include "formats/rotated.h"
 #include "io/flux/parts.h"
 #include "io/input_file.h"
 #include "models/flux/linear_type.h"
 #include "models/flux/precision.h"
 #include "models/tensor_index.h"
+#include "models/weights_budget.h"
 #include "ops/op.h"
 #include "runtime/transfer.h"
 
@@ -24,6 +27,15 @@ class Loader {
         device_(device),
         options_(options),
         halves_(multiplies_halves(device)) {}
+
+  size_t nbytes() const { return nbytes_; }
+
+  /// Walks the layers without reading them.
+  WeightsBudget measure() && {
+    budget_.emplace();
+    load();
+    return *budget_;
+  }
 
   TransformerWeights load() {
     using enum LinearGroup;
@@ -46,7 +58,9 @@ class Loader {
     }
     if (halves_) weights.qkv_type = DType::F16;  // as attention takes them
     weights.nbytes = nbytes_;
-    if (!options_.text_cache.empty()) weights.text_input_identity = identity("txt_in", Ends);
+    if (!budget_ && !options_.text_cache.empty()) {
+      weights.text_input_identity = identity("txt_in", Ends);
+    }
     return weights;
   }
 
@@ -90,13 +104,17 @@ class Loader {
   /// With no `count`, all rows.
   Layer layer(const std::string& name, LinearGroup group, int64_t first = 0, int64_t count = 0) {
     const Conversion how = conversion(name, group);
+    if (budget_) {
+      about("tensor " + how.source->name, [&] { count_layer(how, count); });
+      return {};
+    }
     const Matrix weights = about("tensor " + how.source->name, [&] {
       PackedMatrix matrix = how.source->read();
       if (count > 0) matrix = slice_rows(matrix, first, count, options_.quantize.threads);
       if (matrix.format != how.type.format || how.rotation > 0) {
         matrix = quantize_rotated(matrix, how.rotation, how.type.format, options_.quantize);
       }
-      return device_.load(matrix);
+      return device_.load({&matrix, 1}, {.finite = true});
     });
     nbytes_ += weights.nbytes();
     // Rounding to bf16 adds little to rounding to int8, and halves the traffic.
@@ -105,7 +123,23 @@ class Loader {
             narrow ? DType::BF16 : weights.preferred_input()};
   }
 
+  void count_layer(const Conversion& how, int64_t rows) {
+    const std::vector<int64_t>& shape = how.source->shape;
+    if (rows == 0) rows = shape[0];
+    budget_->count += rows * shape[1];
+    if (how.source->type == format_info(how.type.format).name) {
+      budget_->bytes += how.source->nbytes / shape[0] * rows;
+      return;
+    }
+    const PackedSizes sizes = packed_sizes({.format = how.type.format,
+                                            .rows = rows,
+                                            .cols = shape[1],
+                                            .group = options_.quantize.group});
+    budget_->bytes += sizes.data + sizes.scales + sizes.zeros;
+  }
+
   Buffer norm(const std::string& name) {
+    if (budget_) return {};
     nbytes_ += config_.head_size * sizeof(float);
     return to_device(device_, index_.floats(name + ".scale", config_.head_size));
   }
@@ -123,13 +157,15 @@ class Loader {
   const DenoiserOptions& options_;
   bool halves_;
   size_t nbytes_ = 0;
+  std::optional<WeightsBudget> budget_;  ///< only while measuring
 };
 
 }  // namespace
 
 TransformerWeights load_transformer(const Checkpoint& checkpoint, const DenoiserConfig& config,
                                     const Device& device, const DenoiserOptions& options) {
-  return Loader(checkpoint, config, device, options).load();
+  const auto loader = [&] { return Loader(checkpoint, config, device, options); };
+  return loader().measure().spend(device, loader());
 }
 
 }  // namespace packdot::flux

@@ -1,7 +1,9 @@
-// core/parallel.h for a browser, where threads would need a page that is isolated by its server.
+// core/parallel.h and core/memory_budget.h for a browser. Threads would need a page that is
+// isolated by its server, and an allocation that does not fit simply fails.
 #include <algorithm>
 
 #include "core/interrupt.h"
+#include "core/memory_budget.h"
 #include "core/parallel.h"
 
 namespace packdot {
@@ -17,5 +19,13 @@ void parallel_for(int64_t count, int64_t grain, int /*threads*/,
     body(first, std::min(first + grain, count));
   }
 }
+
+std::optional<uint64_t> free_host_memory() { return std::nullopt; }
+
+void check_host_room(std::span<const HostRange> /*ranges*/) {}
+
+void claim_block(HostRange /*block*/) {}
+
+void forget_block(const std::byte* /*start*/) {}
 
 }  // namespace packdot

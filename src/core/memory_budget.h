@@ -1,0 +1,25 @@
+// Linux hands out more memory than it has, and kills a process that goes on to fill it. To refuse
+// in time instead, large blocks count against what is free from when they are made until they are
+// full.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace packdot {
+
+using HostRange = std::span<const std::byte>;
+
+/// The most that could be allocated and filled now, if the system tells.
+std::optional<uint64_t> free_host_memory();
+
+/// Throws OutOfMemory unless there is room to fill all these ranges.
+void check_host_room(std::span<const HostRange> ranges);
+
+/// The same for a block, which then counts as taken until `forget_block`.
+void claim_block(HostRange block);
+void forget_block(const std::byte* start);
+
+}  // namespace packdot
