@@ -3,6 +3,7 @@ project(packdot VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "Neural networks on packed low-bit data")
 
 set(PACKDOT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where a GPU is")
+set(PACKDOT_CPU_TARGET "" CACHE STRING "For tests: the one SIMD target to build, and to run unchecked")
 option(PACKDOT_WEBGPU "Build the WebGPU back end, which needs wgpu-native" OFF)
 option(PACKDOT_COMMAND "Build the command, which needs CLI11, the hub and PNG" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_HUB "Build packdot_hub, which needs libcurl and OpenSSL" ${PROJECT_IS_TOP_LEVEL})
@@ -10,6 +11,7 @@ option(PACKDOT_PNG "Build packdot_png, which needs libpng" ${PROJECT_IS_TOP_LEVE
 option(PACKDOT_PYTHON "Build the Python package, which needs nanobind and the command" OFF)
 option(PACKDOT_INSTALL "Build the shared library, and install it" ${PROJECT_IS_TOP_LEVEL})
 option(PACKDOT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(PACKDOT_FUZZ "Build the fuzzers with the tests, which needs clang and a sanitizer" OFF)
 option(PACKDOT_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

@@ -9,17 +9,24 @@
 #   make test-install installs every package elsewhere, and runs the examples against them
 #   make test-arm     cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
 #   make test-web     drives that page in headless Chromium (Debian only; installs the oracles)
+#   make test-sanitize runs the CPU's tests, and the fuzzers briefly, under ASan and UBSan
+#   make test-threads runs the tests of threading under TSan
+#   make fuzz         runs each fuzzer for ten minutes, or for SECONDS
 #   make lint         checks formatting, and runs clang-tidy, ruff and mypy
 #   make clean
 #
 #   CUDA=1, CUDA=0   with or without the CUDA back end (default: with it where there is a GPU)
 #   WEBGPU=1, =0     with or without WebGPU; with it, `make test` also gets a software driver
 #   ORACLES=1        also installs torch, transformers, diffusers and onnxruntime (6 GB)
+#   CPU_TARGET=      the sanitizers check every SIMD target, not only this processor's best
 #   WERROR=1         treats warnings as errors
 
 VENV ?= .venv
 DEPS ?= .deps
 PORT ?= 8000
+SECONDS ?= 600
+processor_has = $(shell grep -sqw $(1) /proc/cpuinfo && echo $(2))
+CPU_TARGET ?= $(or $(call processor_has,avx512_vnni,avx512),$(call processor_has,avx2,avx2))
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
@@ -41,7 +48,12 @@ endif
 with_python := -DPACKDOT_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python"
 with_emscripten := PATH="$(abspath $(DEPS))/emscripten/bin:$$PATH"
 
-.PHONY: build configure webgpu demo wheel site web test test-install test-arm test-web lint clean
+for_sanitizers = -DPACKDOT_CPU_TARGET=$(CPU_TARGET) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
+# Older sanitizers crash at random where the kernel spreads addresses widely.
+fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+.PHONY: build configure webgpu demo wheel site web test test-install test-arm test-web sanitized \
+  test-sanitize test-threads fuzz lint clean
 .NOTPARALLEL:
 
 build: configure
@@ -112,6 +124,27 @@ test-web: site
 	$(with_emscripten) node "$(DEPS)"/emscripten/lib/emscripten-*/node_modules/typescript/bin/tsc -p web
 	"$(VENV)/bin/pytest" tests/web
 
+sanitized:
+	@scripts/install-packages build sanitize
+	cmake --preset sanitize $(for_sanitizers)
+	cmake --build --preset sanitize
+
+test-sanitize: sanitized
+	$(fixed_addresses) ctest --preset sanitize --no-tests=error --progress
+	$(fixed_addresses) scripts/fuzz seeded
+
+fuzz: sanitized
+	$(fixed_addresses) scripts/fuzz $(SECONDS)
+
+# OpenMP's library is not instrumented, and tells TSan of its barriers through a tool of its own.
+test-threads: export TSAN_OPTIONS := ignore_noninstrumented_modules=1 halt_on_error=1
+test-threads:
+	@scripts/install-packages build sanitize
+	cmake --preset threads $(for_sanitizers)
+	cmake --build --preset threads
+	OMP_TOOL_LIBRARIES="$$(clang++ -print-resource-dir)/../../libarcher.so" \
+	  $(fixed_addresses) build-threads/tests/threads/test_threads
+
 lint: configure
 	@scripts/install-packages python lint
 	@scripts/install-python "$(VENV)" package lint
@@ -125,4 +158,4 @@ lint: configure
 	"$(VENV)/bin/python" scripts/tidy.py build
 
 clean:
-	rm -rf build build-arm build-sanitize build-web build-wheel dist .venv
+	rm -rf build build-arm build-sanitize build-threads build-web build-wheel dist .venv

@@ -32,7 +32,7 @@ def batches_of(build: Path) -> dict[Setting, list[str]]:
     batches = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
-        if source.suffix == ".cpp" and "nanobind" not in source.parts:
+        if source.suffix in (".cpp", ".cxx") and "nanobind" not in str(source):
             words = shlex.split(entry["command"])
             flags = tuple(words[1 : words.index("-o")])
             batches[Setting(entry["directory"], source.parent, flags)].append(str(source))

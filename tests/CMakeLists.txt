@@ -16,6 +16,8 @@ add_subdirectory(io)
 add_subdirectory(text)
 add_subdirectory(models)
 add_subdirectory(capi)
+add_subdirectory(threads)
+add_subdirectory(fuzz)
 
 # A program may include every public header at once, and needs no other folder for it.
 file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/packdot/*.h)

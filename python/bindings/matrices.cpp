@@ -32,7 +32,7 @@ PackedMatrix matrix_like(const MatrixType& type) {
           .multiplier = multiplier};
 }
 
-MatrixType type_of(const PackedMatrix& matrix) {
+MatrixType matrix_type_of(const PackedMatrix& matrix) {
   const PackedMatrix like = without_arrays(matrix);
   return {format_info(like.format).name,
           like.rows,
@@ -115,7 +115,7 @@ void bind_matrices(nb::module_& module) {
   nb::class_<PackedMatrix>(module, "Packed")
       .def_static("from_arrays", from_arrays, "type"_a, "data"_a, "scales"_a.none(),
                   "zeros"_a.none())
-      .def_prop_ro("type", type_of)
+      .def_prop_ro("type", matrix_type_of)
       .def("arrays", arrays_of)
       .def("dequantize", dequantized)
       .def("slice_rows", slice_rows, WithoutGil())

@@ -18,8 +18,6 @@ namespace packdot {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-/// Asking what is free costs about as much as filling a megabyte.
-constexpr size_t kLeastClaim = size_t{16} << 20;
 #ifdef __EMSCRIPTEN__
 constexpr bool kHasHugePages = false;
 #else
@@ -48,13 +46,13 @@ std::shared_ptr<std::byte> reserve_host(size_t bytes) {
 
 std::shared_ptr<std::byte> allocate_host(size_t bytes) {
   std::shared_ptr<std::byte> block = reserve_host(bytes);
-  if (bytes < kLeastClaim) return block;
+  if (bytes < kLeastChecked) return block;
   claim_block({block.get(), bytes});
   return {block.get(), [block](const std::byte* start) { forget_block(start); }};
 }
 
 void check_allocation(size_t bytes) {
-  const std::optional<uint64_t> free = bytes < kLeastClaim ? std::nullopt : free_host_memory();
+  const std::optional<uint64_t> free = bytes < kLeastChecked ? std::nullopt : free_host_memory();
   if (free && bytes > *free) throw OutOfMemory(shortage(bytes, "the host", free));
 }
 

@@ -95,6 +95,9 @@ std::optional<uint64_t> free_host_memory() {
 }
 
 void check_host_room(std::span<const HostRange> ranges) {
+  size_t bytes = 0;
+  for (const HostRange range : ranges) bytes += range.size();
+  if (bytes < kLeastChecked) return;
   const std::scoped_lock lock(claims().mutex);
   check_unclaimed(ranges);
 }

@@ -10,6 +10,9 @@
 
 namespace packdot {
 
+/// Asking what is free costs about as much as filling a megabyte.
+inline constexpr size_t kLeastChecked = size_t{16} << 20;
+
 using HostRange = std::span<const std::byte>;
 
 /// The most that could be allocated and filled now, if the system tells.

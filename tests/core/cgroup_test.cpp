@@ -56,6 +56,37 @@ TEST_F(CpuQuota, FollowsAContainersMountOfVersion1) {
   EXPECT_EQ(cpu_quota(folder_), std::nullopt);
 }
 
+using UnusedMemory = CpuQuota;
+
+TEST_F(UnusedMemory, IsTheLeastThatTheSystemAndAnyGroupLeave) {
+  EXPECT_EQ(unused_memory(folder_), std::nullopt);
+  put("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:   500 kB\nSwapFree: 20 kB\n");
+  EXPECT_EQ(unused_memory(folder_), 520 * 1024);
+
+  put("proc/self/mountinfo", "30 21 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n");
+  put("proc/self/cgroup", "0::/pod/a\n");
+  put("sys/fs/cgroup/pod/a/memory.max", "max\n");
+  EXPECT_EQ(unused_memory(folder_), 520 * 1024);
+  put("sys/fs/cgroup/pod/memory.max", "9000\n");
+  put("sys/fs/cgroup/pod/memory.current", "8000\n");
+  put("sys/fs/cgroup/pod/memory.stat", "anon 7000\ninactive_file 300\nactive_file 400\n");
+  EXPECT_EQ(unused_memory(folder_), 1700 + 20 * 1024);
+  put("sys/fs/cgroup/pod/memory.swap.max", "0\n");
+  EXPECT_EQ(unused_memory(folder_), 1700);
+  put("sys/fs/cgroup/pod/memory.current", "9900\n");
+  EXPECT_EQ(unused_memory(folder_), 0);
+
+  put("proc/self/mountinfo",
+      "31 30 0:27 /box /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n");
+  put("proc/self/cgroup", "4:memory:/box\n");
+  put("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  put("sys/fs/cgroup/memory/memory.usage_in_bytes", "4000\n");
+  put("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "6000\n");
+  put("sys/fs/cgroup/memory/memory.memsw.usage_in_bytes", "4500\n");
+  put("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 200\n");
+  EXPECT_EQ(unused_memory(folder_), 1700);
+}
+
 TEST(CoreCount, FollowsTheAffinityMask) {
   std::thread([] {
     cpu_set_t one{};

@@ -44,10 +44,14 @@ def test_pkg_config_serves_plain_c99(run, examples, prefix, gguf, tmp_path):
         "pkg-config", "--cflags", "--libs", "packdot", env={"PKG_CONFIG_PATH": str(file.parent)}
     )
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+    libraries = {"LD_LIBRARY_PATH": str(file.parents[1])}
     run("cc", *strict, examples / "answer.c", *flags.split(), "-o", tmp_path / "answer")
-    assert "Paris" in run(
-        tmp_path / "answer", gguf, QUESTION, env={"LD_LIBRARY_PATH": str(file.parents[1])}
-    )
+    assert "Paris" in run(tmp_path / "answer", gguf, QUESTION, env=libraries)
+
+    program = re.search(r"```c\n(.*?)```", (SOURCE / "docs/c.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "manual.c").write_text(program)
+    run("cc", *strict, tmp_path / "manual.c", *flags.split(), "-o", tmp_path / "manual")
+    assert run(tmp_path / "manual", env=libraries).strip() == "256"
 
 
 def test_just_what_the_headers_declare_is_exported(run, prefix):

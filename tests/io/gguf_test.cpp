@@ -89,7 +89,7 @@ class Gguf : public ScratchTest {
 
 TEST_F(Gguf, ReadsBothVersionsAtAnyAlignment) {
   for (const uint32_t version : {2, 3}) {
-    for (const uint32_t alignment : {1, 8, 4096}) {
+    for (const uint32_t alignment : {1, 8, 24, 4096}) {
       const int64_t second = round_up(12, alignment);
       const Checkpoint checkpoint = open({{entry("general.alignment", alignment)},
                                           {record("a", {3}, 0), record("b", {1, 2, 1}, 0, second)},
@@ -246,8 +246,8 @@ TEST_F(Gguf, RefusesABadHeader) {
   EXPECT_TRUE(rejects(with({str("a") + u32(9) + u32(9)}), "nested"));
   EXPECT_TRUE(rejects(with({str("a") + u32(9) + u32(8) + u64(UINT64_MAX)}), "limit"));
   EXPECT_TRUE(rejects(with({str("a") + u32(8) + u64(UINT64_MAX)}), "past its end"));
-  EXPECT_TRUE(rejects(with({entry("general.alignment", 24)}), "power of two"));
-  EXPECT_TRUE(rejects(with({entry("general.alignment", 0U)}), "power of two"));
+  EXPECT_TRUE(rejects(with({entry("general.alignment", 12)}), "power of two"));
+  EXPECT_TRUE(rejects(with({entry("general.alignment", 0U)}), "must be 1 to"));
   EXPECT_TRUE(rejects(with({entry("prism.hadamard.version", 1)}), "prism.hadamard"));
 }
 

@@ -10,8 +10,6 @@
 namespace packdot {
 namespace {
 
-constexpr int kVocabulary = TinyModel::kVocabulary;
-
 /// A model that ignores its input, and finds token 0 `odds` times as likely as each other one.
 LanguageModel constant_model(float odds, int context) {
   Checkpoint checkpoint = TinyModel{}.checkpoint();

@@ -11,13 +11,13 @@
 namespace packdot {
 namespace {
 
-using Tokens = std::vector<Token>;
+using Ids = std::vector<Token>;
 
 class Generate : public testing::Test {
  protected:
   static constexpr int kContext = 600;
 
-  Generation run(const Tokens& prompt, const GenerationOptions& options) {
+  Generation run(const Ids& prompt, const GenerationOptions& options) {
     return generate(model, sequence, Tokenizer(metadata), sampler, prompt, options);
   }
 
@@ -29,8 +29,8 @@ class Generate : public testing::Test {
 };
 
 TEST_F(Generate, StreamsTheLikeliestTokensUpToTheLimit) {
-  const Tokens prompt = random_tokens(9);
-  Tokens expected = prompt;
+  const Ids prompt = random_tokens(9);
+  Ids expected = prompt;
   for (size_t fed = 0; expected.size() < prompt.size() + 12;) {
     const auto logits = model.logits({{{&sequence, std::span(expected).subspan(fed)}}});
     fed = expected.size();
@@ -40,7 +40,7 @@ TEST_F(Generate, StreamsTheLikeliestTokensUpToTheLimit) {
   std::string streamed;
   const Generation answer =
       run(prompt, {.max_tokens = 12, .on_text = [&](std::string_view text) { streamed += text; }});
-  EXPECT_EQ(answer.tokens, Tokens(expected.begin() + 9, expected.end()));
+  EXPECT_EQ(answer.tokens, Ids(expected.begin() + 9, expected.end()));
   EXPECT_EQ(answer.reason, StopReason::Limit);
   EXPECT_EQ(answer.text, streamed);
   EXPECT_EQ(valid_prefix(streamed), streamed.size());
@@ -51,8 +51,8 @@ TEST_F(Generate, StreamsTheLikeliestTokensUpToTheLimit) {
 
 TEST_F(Generate, StopsBeforeAnEndToken) {
   sampler = Sampler({.temperature = 2});
-  Tokens tokens = run(random_tokens(5), {.max_tokens = 6}).tokens;
-  metadata.set(keys::kAllEos, Tokens{tokens[4]});
+  Ids tokens = run(random_tokens(5), {.max_tokens = 6}).tokens;
+  metadata.set(keys::kAllEos, Ids{tokens[4]});
   tokens.erase(std::ranges::find(tokens, tokens[4]), tokens.end());
   sampler = Sampler({.temperature = 2});
   sequence.truncate(0);
@@ -62,7 +62,7 @@ TEST_F(Generate, StopsBeforeAnEndToken) {
 }
 
 TEST_F(Generate, ComputesOnlyWhatDiffersFromTheCache) {
-  Tokens prompt = random_tokens(20);
+  Ids prompt = random_tokens(20);
   run(prompt, {.max_tokens = 3});
   EXPECT_EQ(run(prompt, {.max_tokens = 3}).reused_tokens, 19);
   prompt[12] = (prompt[12] + 1) % TinyModel::kVocabulary;
@@ -73,7 +73,7 @@ TEST_F(Generate, ComputesOnlyWhatDiffersFromTheCache) {
 }
 
 TEST_F(Generate, CanBeCancelledWithinThePromptAndResumed) {
-  const Tokens prompt = random_tokens(kContext - 4);
+  const Ids prompt = random_tokens(kContext - 4);
   int passes = 0;
   const Generation cancelled = run(prompt, {.cancelled = [&] { return passes++ == 1; }});
   EXPECT_EQ(cancelled.reason, StopReason::Cancelled);

@@ -10,10 +10,6 @@
 namespace packdot {
 namespace {
 
-// With F32 weights, devices differ by f32 rounding, and by the rare key or code that it tips to its
-// neighbour. Reading one page from the wrong copy moves logits by more than 0.02.
-constexpr float kBound = 0.01F;
-
 KvOptions options_of(std::string_view preset, int window = 0, int sink = 0) {
   KvOptions options = kv_preset(preset);
   options.window = window;
@@ -43,7 +39,7 @@ class KvCache : public OnEveryDevice {
     return run_alone(model, tokens_);
   }
   /// The reference does the same sums however a batch is cut.
-  float bound() const { return GetParam().name == "reference" ? 0 : kBound; }
+  float bound() const { return GetParam().name == "reference" ? 0 : kFloatBound; }
 
   Checkpoint checkpoint_ = TinyModel{"qwen2"}.checkpoint();
   const std::vector<Token> tokens_ = random_tokens(270);
@@ -58,7 +54,7 @@ TEST_P(KvCache, APromptReadsWhatDecodingWouldRead) {
     const Logits expected = logits_with(kv);
     KvOptions wider = kv;
     wider.window += 64;
-    EXPECT_GT(distance(logits_with(wider), expected), 2 * kBound);
+    EXPECT_GT(distance(logits_with(wider), expected), 2 * kFloatBound);
     for (const int batch_tokens : {1, 50}) {
       LanguageModel model = model_with(kv, batch_tokens);
       EXPECT_LE(distance(run_alone(model, tokens_), expected), bound()) << batch_tokens;
@@ -77,7 +73,7 @@ TEST_P(KvCache, StepsGoOnPastTheNarrowestTable) {
     sequence.truncate(4094);
     for (size_t i = 0; i < 4; ++i) {
       const Logits step = run(model, sequence, Tokens(tokens).subspan(4094 + i, 1));
-      EXPECT_LE(distance(step, rows(expected, i)), kBound) << preset << " " << i;
+      EXPECT_LE(distance(step, rows(expected, i)), kFloatBound) << preset << " " << i;
     }
   }
 }
@@ -87,7 +83,7 @@ TEST_P(KvCache, LossStartsWhereTheExactPagesEnd) {
   for (const auto& [window, sink, first] : {std::tuple(0, 0, 64), {65, 0, 192}, {64, 100, 256}}) {
     const Logits logits = logits_with(options_of("affine2", window, sink));
     EXPECT_LE(distance(rows(logits, 0, first), rows(exact, 0, first)), bound());
-    EXPECT_GT(distance(rows(logits, first), rows(exact, first)), 2 * kBound);
+    EXPECT_GT(distance(rows(logits, first), rows(exact, first)), 2 * kFloatBound);
   }
 }
 
@@ -121,7 +117,7 @@ TEST_P(KvCache, AShortlistIsExactUntilItLeavesAPageOut) {
   const Logits exact = logits_with({});
   const Logits logits = logits_with(shortlisted("f16", 1));
   EXPECT_LE(distance(rows(logits, 0, 192), rows(exact, 0, 192)), bound());
-  EXPECT_GT(distance(rows(logits, 192), rows(exact, 192)), 2 * kBound);
+  EXPECT_GT(distance(rows(logits, 192), rows(exact, 192)), 2 * kFloatBound);
   EXPECT_LE(distance(logits_with(shortlisted("f16", 3)), exact), bound());
 }
 

@@ -9,13 +9,12 @@
 #include "models/logits.h"
 #include "models/tiny_model.h"
 #include "packdot/quantize.h"
+#include "support/cases.h"
 #include "support/devices.h"
 #include "support/refusal.h"
 
 namespace packdot {
 namespace {
-
-constexpr int kVocabulary = TinyModel::kVocabulary;
 
 // The logits have a deviation near 1. Rounding activations to int8 or bf16 adds up to 0.7% at each
 // of the nine products on the way to them, which makes about 2%; the bound is six times that. A
@@ -133,6 +132,35 @@ TEST_P(Decoder, SequencesShareABatch) {
       EXPECT_LE(distance(model.logits(inputs), expected), bound()) << batch_tokens << " " << step;
     }
   }
+}
+
+TEST_P(Decoder, RandomChunksAloneOrInABatchGiveTheSameLogits) {
+  constexpr Predict kPredicts[] = {Predict::None, Predict::Last, Predict::All};
+  const std::vector texts = {random_tokens(150, 1), random_tokens(150, 2)};
+  const std::vector whole = {reference_logits(packed_, texts[0]),
+                             reference_logits(packed_, texts[1])};
+  for_cases(6, [&](Draw& draw) {
+    const int count = draw.between(1, 4);
+    LanguageModel model(packed_, device(), {.sequences = count, .batch_tokens = draw.size(200)});
+    std::vector<Sequence> sequences;
+    for (int s = 0; s < count; ++s) sequences.push_back(model.new_sequence());
+    for (int step = 0; step < 8; ++step) {
+      std::vector<ModelInput> inputs;
+      Logits expected;
+      for (int s = 0; s < count; ++s) {
+        if (draw.one_in(6)) sequences[s].truncate(draw.size(150) - 1);
+        const int start = std::ssize(sequences[s].tokens());
+        if (start == 150 || draw.one_in(4)) continue;
+        const int size = draw.size(150 - start);
+        const Predict predict = draw.among(kPredicts);
+        inputs.push_back({&sequences[s], Tokens(texts[s % 2]).subspan(start, size), predict});
+        const int wanted = predict == Predict::All ? size : predict == Predict::Last ? 1 : 0;
+        const auto own = rows(whole[s % 2], start + size - wanted, wanted);
+        expected.insert(expected.end(), own.begin(), own.end());
+      }
+      ASSERT_LE(distance(model.logits(inputs), expected), bound()) << "step " << step;
+    }
+  });
 }
 
 TEST_P(Decoder, GreedyPicksTheLargestLogit) {

@@ -14,6 +14,10 @@ namespace packdot {
 using Logits = std::vector<float>;
 using Tokens = std::span<const Token>;
 
+// With F32 weights, devices differ by f32 rounding, and by the rare key or code that it tips to its
+// neighbour. Reading one page from the wrong copy moves logits by more than 0.02.
+inline constexpr float kFloatBound = 0.01F;
+
 inline Logits run(LanguageModel& model, Sequence& sequence, Tokens tokens,
                   Predict predict = Predict::All) {
   return model.logits({{{&sequence, tokens, predict}}});

@@ -9,8 +9,6 @@
 namespace packdot {
 namespace {
 
-// As in kv_cache_test.cpp. Reading one wrong block moves logits by far more.
-constexpr float kBound = 0.01F;
 constexpr int kTokens = 3 * kBlockTokens + 90;
 
 class Sparse : public OnEveryDevice {
@@ -26,7 +24,7 @@ class Sparse : public OnEveryDevice {
     LanguageModel model = model_with(preset, sparse, batch_tokens);
     return run_alone(model, tokens_);
   }
-  float bound() const { return GetParam().name == "reference" ? 0 : kBound; }
+  float bound() const { return GetParam().name == "reference" ? 0 : kFloatBound; }
 
   Checkpoint checkpoint_ = TinyModel{"qwen2"}.checkpoint();
   const std::vector<Token> tokens_ = random_tokens(kTokens);
@@ -41,7 +39,7 @@ TEST_P(Sparse, EqualsDenseAttentionUntilItLeavesABlockOut) {
     EXPECT_LE(distance(logits_with(preset, 2), dense), bound());
     const Logits logits = logits_with(preset, 1);
     EXPECT_LE(distance(rows(logits, 0, 384), rows(dense, 0, 384)), bound());
-    EXPECT_GT(distance(rows(logits, 384), rows(dense, 384)), 2 * kBound);
+    EXPECT_GT(distance(rows(logits, 384), rows(dense, 384)), 2 * kFloatBound);
   }
   EXPECT_EQ(logits_with("f16", INT32_MAX), logits_with("f16", 0));
 }
@@ -70,7 +68,7 @@ TEST_P(Sparse, PicksTheBlockThatHoldsTheAttention) {
     LanguageModel sparse = model_with("f16", 1);
     EXPECT_LE(
         distance(run_alone(sparse, tokens, Predict::Last), run_alone(dense, tokens, Predict::Last)),
-        kBound);
+        kFloatBound);
   }
 }
 
@@ -80,7 +78,7 @@ TEST_P(Sparse, APromptReadsWhatDecodingWouldRead) {
     set_tensor(checkpoint_, "blk.1.attn_output.weight", {256, 256}, std::vector<float>(256 * 256));
   }
   const Logits expected = logits_with("compact", 1);
-  EXPECT_GT(distance(logits_with("compact", 0), expected), 2 * kBound);
+  EXPECT_GT(distance(logits_with("compact", 0), expected), 2 * kFloatBound);
   for (const int batch_tokens : {1, 50}) {
     EXPECT_LE(distance(logits_with("compact", 1, batch_tokens), expected), bound()) << batch_tokens;
   }

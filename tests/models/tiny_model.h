@@ -20,6 +20,8 @@ struct TinyModel {
   Checkpoint checkpoint() const;
 };
 
+inline constexpr int kVocabulary = TinyModel::kVocabulary;
+
 /// Adds a tensor of F32 values, or replaces the one of that name.
 void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,
                 const std::vector<float>& values);

@@ -50,12 +50,13 @@ struct AttentionCase {
   std::vector<int32_t> offsets;
   DType cache_type = DType::F16;  ///< U8 for a coding
   KvCoding coding = KvCoding::Float;
+  uint64_t seed = 0;
 };
 
 /// A case's operands. Pages are shuffled, and every cache row without a token is NaN.
 struct Batch {
   explicit Batch(const AttentionCase& test) : test(test) {
-    Random random(test.size + test.sequences.size());
+    Random random(test.seed + test.size + test.sequences.size());
     int64_t pages = 1;
     int64_t longest = 0;
     std::vector<int32_t> row_starts = {0};

@@ -16,10 +16,10 @@ using enum Placing;
 
 PACKDOT_DEVICE_SUITE(CompressOp);
 
-struct Shape {
+struct PageCase {
   int tokens, size;
 };
-constexpr Shape kShapes[] = {{64, 128}, {16, 7}, {256, 200}};
+constexpr PageCase kPageCases[] = {{64, 128}, {16, 7}, {256, 200}};
 
 /// Compresses every page of `rows` as keys.
 Array compressed(const Device& device, const Array& rows, const PageShape& shape) {
@@ -52,7 +52,7 @@ std::vector<float> decoded(const Array& pages, int64_t row, const PageShape& sha
 }
 
 /// A page of each kind. The last holds numbers that are not finite.
-Array awkward_pages(Random& random, const Shape& shape) {
+Array awkward_pages(Random& random, const PageCase& shape) {
   return Array::of(F16, 8 * shape.tokens, shape.size, [&](int64_t row, int64_t col) {
     const double value = uniform(random, -1, 1);
     const double zeros[] = {0.0, -0.0, 0.0, -0.0, 1.5};
@@ -71,7 +71,7 @@ Array awkward_pages(Random& random, const Shape& shape) {
 
 TEST_P(CompressOp, ScaledFormatsHaveTheBytesOfTheHost) {
   Random random(1);
-  for (const Shape& size : kShapes) {
+  for (const PageCase& size : kPageCases) {
     const Array rows = awkward_pages(random, size);
     for (const std::string& name : kValueFormats) {
       const PageShape shape = {parse_page_format(name), size.tokens, size.size};
@@ -92,7 +92,7 @@ TEST_P(CompressOp, FittedFormatsLoseWhatTheHostLoses) {
   std::vector<std::string> names = kKeyOnlyFormats;
   std::ranges::copy_if(kValueFormats, std::back_inserter(names),
                        [](const std::string& name) { return name.starts_with("lut"); });
-  for (const Shape& size : kShapes) {
+  for (const PageCase& size : kPageCases) {
     const Array rows = awkward_pages(random, size);
     for (const std::string& name : names) {
       const PageShape shape = {parse_page_format(name), size.tokens, size.size};

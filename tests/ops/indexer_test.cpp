@@ -15,7 +15,7 @@ using enum ScaleLayout;
 using Ops = std::vector<Op>;
 using Values = std::vector<double>;
 
-constexpr IndexFormat kFormats[] = {
+constexpr IndexFormat kIndexFormats[] = {
     {Mxfp4, Public}, {Mxfp4, Preordered}, {Nvfp4, Public}, {Nvfp4, Preordered}};
 
 /// Poisoned.
@@ -111,7 +111,7 @@ class Scoring {
 class IndexerOp : public OnEveryDevice {
  protected:
   void expect_scores(const ScoresCase& test) const {
-    for (const IndexFormat& format : kFormats) {
+    for (const IndexFormat& format : kIndexFormats) {
       SCOPED_TRACE(name_of(format.layout));
       const Scoring scoring(test, format);
       const Array magnitudes = scoring.magnitudes();
@@ -292,7 +292,7 @@ TEST_P(IndexerOp, AppendingEqualsQuantisingThePool) {
       pool.at((slots[m] / 128 * 2 + col / 128) * 128 + slots[m] % 128, col % 128) = k.at(m, col);
     }
   }
-  for (const IndexFormat& format : kFormats) {
+  for (const IndexFormat& format : kIndexFormats) {
     const float scale = format.elements == Nvfp4 ? 0.01F : 1;
     Stage stage(device());
     const auto quantized = [&](const Array& x) {

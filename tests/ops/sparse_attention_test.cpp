@@ -7,17 +7,16 @@ namespace packdot {
 namespace {
 
 using enum DType;
-using enum KvCoding;
 
 PACKDOT_DEVICE_SUITE(SparseAttentionOp);
 
 TEST_P(SparseAttentionOp, EveryCoding) {
-  for (const auto& [coding, type, size] : {std::tuple(Float, BF16, 64),
-                                           {Float, BF16, 7},
-                                           {E4m3, U8, 128},
-                                           {E4m3, U8, 21},
-                                           {Nvfp4, U8, 256},
-                                           {Nvfp4, U8, 48}}) {
+  for (const auto& [coding, type, size] : {std::tuple(KvCoding::Float, BF16, 64),
+                                           {KvCoding::Float, BF16, 7},
+                                           {KvCoding::E4m3, U8, 128},
+                                           {KvCoding::E4m3, U8, 21},
+                                           {KvCoding::Nvfp4, U8, 256},
+                                           {KvCoding::Nvfp4, U8, 48}}) {
     for (const int selected : {0, 2}) {
       expect_attention(device(), {.sequences = kRagged,
                                   .size = size,
@@ -87,8 +86,10 @@ class SparsePrompt : public OnEveryDevice {
 INSTANTIATE_TEST_SUITE_P(, SparsePrompt, testing::ValuesIn(list_devices()), device_name);
 
 TEST_P(SparsePrompt, EveryCoding) {
-  for (const auto& [coding, type] :
-       {std::pair(Float, F16), {Float, BF16}, {E4m3, U8}, {Nvfp4, U8}}) {
+  for (const auto& [coding, type] : {std::pair(KvCoding::Float, F16),
+                                     {KvCoding::Float, BF16},
+                                     {KvCoding::E4m3, U8},
+                                     {KvCoding::Nvfp4, U8}}) {
     for (const int size : {64, 128}) {
       expect({.heads = 6,
               .size = size,
@@ -148,7 +149,7 @@ TEST_P(SparseAttentionOp, DecodesEveryE4m3Byte) {
     return stage.in(Array::of(type, rows, 256, [](int64_t, int64_t) { return 0; }));
   };
   const Attention op = {.q = zeros(F32, 1),
-                        .cache = {zeros(U8, 16), bytes, 1, 16, E4m3},
+                        .cache = {zeros(U8, 16), bytes, 1, 16, KvCoding::E4m3},
                         .page_table = stage.in(Array::indices({0})),
                         .query_starts = stage.in(Array::indices({0, 1})),
                         .lengths = stage.in(Array::indices({1})),
@@ -168,10 +169,12 @@ TEST_P(SparseAttentionOp, DecodesEveryE4m3Byte) {
 
 TEST(SparseAttentionChecks, NameTheCause) {
   Stage stage(reference_device());
-  const Attention valid =
-      Batch(
-          {.sequences = kDecode, .selected = 3, .ragged = true, .cache_type = U8, .coding = Nvfp4})
-          .stage_on(stage, {}, {});
+  const Attention valid = Batch({.sequences = kDecode,
+                                 .selected = 3,
+                                 .ragged = true,
+                                 .cache_type = U8,
+                                 .coding = KvCoding::Nvfp4})
+                              .stage_on(stage, {}, {});
   const auto refused = [&](const auto& change, std::string_view cause) {
     Attention op = valid;
     change(op);
@@ -182,8 +185,8 @@ TEST(SparseAttentionChecks, NameTheCause) {
   refused([](auto& op) { op.lengths = op.query_starts; }, "ragged takes the place of");
   refused([](auto& op) { op.query_offsets = op.query_starts; }, "query_offsets must be [1, 4]");
   refused([](auto& op) { op.cache.value_scales = {}; }, "cache.value_scales is missing");
-  refused([](auto& op) { op.cache.coding = E4m3; }, "only an nvfp4 cache takes scales");
-  refused([](auto& op) { op.cache.coding = Float; }, "cache.keys must be f16, not u8");
+  refused([](auto& op) { op.cache.coding = KvCoding::E4m3; }, "only an nvfp4 cache takes scales");
+  refused([](auto& op) { op.cache.coding = KvCoding::Float; }, "cache.keys must be f16, not u8");
   refused([](auto& op) { op.cache.key_tensor_scale = NAN; }, "a tensor scale must be finite");
   refused([](auto& op) { op.packed_table = op.ragged.pages; }, "without compressed pages");
   const KvAppend append = {valid.y, valid.y, valid.query_starts, valid.cache};

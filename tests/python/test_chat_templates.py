@@ -1,8 +1,11 @@
 """Chat templates against Python's jinja2, set up as transformers does."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from availability import unavailable
 
 MESSAGES = [
     {"role": "system", "content": "  Be brief.\n"},
@@ -143,6 +146,18 @@ def test_statements(reference, render, source):
 
 def test_thinking_can_be_turned_off(reference, render):
     source = STATEMENTS["earlier turns lose their reasoning"]
+    assert render(source, "--no-think") == expected(reference, source, enable_thinking=False)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "smollm2"]
+)
+def test_stock_templates(reference, render, name):
+    trl = find_spec("trl") or unavailable("trl, which has copies of them, is not installed")
+    source = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    text = render(source)
+    assert text == expected(reference, source)
+    assert ("Hmm." in text) == (name != "qwen3")
     assert render(source, "--no-think") == expected(reference, source, enable_thinking=False)
 
 

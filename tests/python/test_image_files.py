@@ -344,14 +344,19 @@ def test_wrong_models(flux, arrays, saved, refusal, tmp_path):
 
 
 def test_a_latent_that_is_not_finite_leaves_the_old_picture(flux, arrays, saved, tmp_path):
-    arrays["single_blocks.1.linear2.weight"] = np.full((WIDTH, 4 * WIDTH), np.nan, np.float32)
+    name = "single_blocks.1.linear2.weight"
+    arrays[name] = np.full((WIDTH, 4 * WIDTH), 3e38, np.float32)
     out = tmp_path / "old.png"
     out.write_bytes(b"old")
-    common = ["image", saved(arrays), "--vae", flux.folder, *flux.inputs, "-o", out]
+    rest = ["--vae", flux.folder, *flux.inputs, "-o", out]
+    common = ["image", saved(arrays), *rest]
     for device in ("cpu", "auto"):
         result = flux.packdot(*common, "--type", "bf16", "--device", device, status=1)
         assert "the denoised latent is not finite" in result.stderr
-    assert "single_blocks.1.linear2.weight: cannot quantise" in flux.packdot.refusal(*common)
+    arrays[name][5, 7] = np.nan
+    common = ["image", saved(arrays), *rest]
+    assert f"{name}: cannot quantise" in flux.packdot.refusal(*common)
+    assert f"{name}: row 5 has a weight" in flux.packdot.refusal(*common, "--type", "bf16")
     assert out.read_bytes() == b"old"
 
 

@@ -301,14 +301,15 @@ def test_prompts_messages_and_templates_in_each_encoding(packdot, plain, tmp_pat
     assert ids(packdot, plain, "--chat", "-f", messages, *template) == turn_ids(TEXT.encode())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_piped_chat_with_a_mark(packdot, plain, encoding):
+def test_a_piped_chat_with_a_mark(packdot, plain):
     def chat(lines):
         result = packdot("chat", plain, *GREEDY, input=lines, encoding=None)
         return result.stdout, re.findall(rb"prompt: \d+", result.stderr)
 
     lines = f"{TEXT}\r\nAnd then?\r\n"
-    assert chat(lines.encode(encoding)) == chat(lines.encode())
+    assert chat(lines.encode("utf-8-sig")) == chat(lines.encode())
+    refusal = packdot.refusal("chat", plain, input=lines.encode("utf-16"), encoding=None)
+    assert b"is UTF-16; give it as UTF-8" in refusal
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <random>
 
+#include "support/cases.h"
 #include "support/refusal.h"
 #include "text/vocabularies.h"
 
@@ -133,6 +134,41 @@ TEST(Tokenizer, AnyBytesRoundTripAndStreamAsWholeUtf8) {
       }
     }
   }
+}
+
+TEST(Tokenizer, RandomTextsRoundTripThroughRandomVocabularies) {
+  constexpr const char* kPres[] = {"gpt-2", "smollm", "qwen2", "llama-bpe"};
+  // Nothing here changes under NFC.
+  constexpr const char* kParts[] = {"a",  "b", "c", "1",  "2",    " ",   " ",       "\n",    "\r\n",
+                                    "'s", "!", "é", "世", "🙂", "<s>", "<think>", "\u00A0"};
+  for_cases(40, [&](Draw& draw) {
+    std::vector<std::string> known = {"a", "b", "c", "1", "2", "Ġ"};
+    std::vector<std::string> merges;
+    for (int count = draw.size(60); count > 0; --count) {
+      const std::string left = draw.among(known);
+      const std::string right = draw.among(known);
+      if (left.size() + right.size() > 12 || std::ranges::count(known, left + right) > 0) continue;
+      merges.push_back(left + ' ' + right);
+      known.push_back(left + right);
+    }
+    for (std::string& piece : known) piece = replace_all(piece, "Ġ", "▁");
+    const Tokenizer tokenizer(draw.one_in(3) ? sentence_piece_metadata(known)
+                                             : byte_level_metadata(draw.among(kPres), merges));
+    const bool spaced = tokenizer.bytes(kEnd) == "</s>";
+    for (int round = 0; round < 20; ++round) {
+      std::string text;
+      for (int count = draw.size(200); count > 0; --count) text += draw.among(kParts);
+      // SentencePiece puts a space after an added token, as it does before the text.
+      if (spaced) text = replace_all(text, "<think>", "think");
+      const Tokens tokens = tokenizer.encode(text);
+      ASSERT_EQ(tokenizer.decode(tokens), text);
+      ASSERT_EQ(std::ranges::count(tokens, kStart), 0) << text;
+      TextStream stream(tokenizer);
+      std::string streamed;
+      for (const Token token : tokens) streamed += stream.push(token);
+      ASSERT_EQ(streamed + stream.finish(), text);
+    }
+  });
 }
 
 // Each of these would take minutes if a step were quadratic.

@@ -30,6 +30,15 @@ struct Variant {
   }
 };
 
+#ifdef PACKDOT_ONLY_TARGET
+
+std::vector<Variant> variants() {
+  return {
+      {PACKDOT_ONLY_NAME, "the only target of this build", true, &PACKDOT_ONLY_TARGET::kTarget}};
+}
+
+#else
+
 /// Fastest first.
 std::vector<Variant> variants() {
   const Variant anywhere = {"portable", "baseline instructions", true, &portable::kTarget};
@@ -49,6 +58,8 @@ std::vector<Variant> variants() {
   return {anywhere};
 #endif
 }
+
+#endif
 
 class CpuBackend final : public HostBackend {
  public:

@@ -12,7 +12,7 @@ namespace packdot::cuda {
 namespace {
 
 /// The scores of a band of queries take this much.
-constexpr int64_t kBandBytes = int64_t{256} << 20;
+constexpr int64_t kScoreBandBytes = int64_t{256} << 20;
 
 TileArgs plan_tiles(Encoder& encoder, SchemeId id, const Tensor& x, bool transposed) {
   TiledMatrix matrix = measure_tiles({id, scheme_of(id).granule}, transposed ? x.cols : x.rows,
@@ -40,28 +40,29 @@ void encode(Encoder& encoder, const WideAttention& op) {
   const int64_t padded = round_up(op.k.rows, WeighArgs::kRun);
   const auto threads = static_cast<int>(
       std::min<int64_t>(round_up(padded / WeighArgs::kRun, kWarp), WeighArgs::kMostThreads));
-  encoder.for_each_band(op.q.rows, kBandBytes / (4 * padded), [&](int64_t first, int64_t count) {
-    const auto take = [&](DType type) -> Rows {
-      const int64_t pitch = padded * size_of(type);
-      return {encoder.take_workspace<std::byte>(count * pitch), pitch, type};
-    };
-    const Prepared q = prepare_tokens(encoder, {.x = rows_of(op.q.slice_rows(first, count)),
-                                                .rows = count,
-                                                .length = op.q.cols,
-                                                .operand = operand_of(id)});
-    const WeighArgs softmax = {.scores = take(DType::F32),
-                               .keys = keys.matrix.rows,
-                               .scale = 1 / std::sqrt(static_cast<float>(op.q.cols)),
-                               .weights = take(values.type),
-                               .inverse_totals = encoder.take_workspace<float>(count)};
-    const auto tokens = static_cast<int>(count);
-    launch_product(encoder, id,
-                   {keys.matrix, q.x, tokens, {.token_scales = q.scales, .y = softmax.scores}});
-    encoder.launch(weigh_kernel(), {count, threads}, softmax);
-    const Epilogue divided = {.token_scales = softmax.inverse_totals,
-                              .y = rows_of(op.y.slice_rows(first, count))};
-    launch_product(encoder, id, {values.matrix, softmax.weights, tokens, divided});
-  });
+  encoder.for_each_band(
+      op.q.rows, kScoreBandBytes / (4 * padded), [&](int64_t first, int64_t count) {
+        const auto take = [&](DType type) -> Rows {
+          const int64_t pitch = padded * size_of(type);
+          return {encoder.take_workspace<std::byte>(count * pitch), pitch, type};
+        };
+        const Prepared q = prepare_tokens(encoder, {.x = rows_of(op.q.slice_rows(first, count)),
+                                                    .rows = count,
+                                                    .length = op.q.cols,
+                                                    .operand = operand_of(id)});
+        const WeighArgs softmax = {.scores = take(DType::F32),
+                                   .keys = keys.matrix.rows,
+                                   .scale = 1 / std::sqrt(static_cast<float>(op.q.cols)),
+                                   .weights = take(values.type),
+                                   .inverse_totals = encoder.take_workspace<float>(count)};
+        const auto tokens = static_cast<int>(count);
+        launch_product(encoder, id,
+                       {keys.matrix, q.x, tokens, {.token_scales = q.scales, .y = softmax.scores}});
+        encoder.launch(weigh_kernel(), {count, threads}, softmax);
+        const Epilogue divided = {.token_scales = softmax.inverse_totals,
+                                  .y = rows_of(op.y.slice_rows(first, count))};
+        launch_product(encoder, id, {values.matrix, softmax.weights, tokens, divided});
+      });
 }
 
 }  // namespace packdot::cuda

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <map>
 
 #include "backends/reference/kernels.h"
+#include "core/math.h"
 #include "core/parallel.h"
 #include "formats/fp4.h"
 #include "ops/op.h"
@@ -12,12 +14,6 @@ int64_t cache_row(const KvPages& cache, int64_t slot, int64_t head) {
   const int64_t page = slot / cache.page_tokens;
   return (page * cache.kv_heads + head) * cache.page_tokens + slot % cache.page_tokens;
 }
-
-/// The keys and values that some queries see, as [tokens, D].
-struct Seen {
-  std::vector<float> keys;
-  std::vector<float> values;
-};
 
 bool is_selected(const Attention& op, int64_t m, int64_t head, int64_t place) {
   if (!op.selected) return true;
@@ -36,59 +32,99 @@ float element(const KvPages& cache, const Tensor& rows, const Tensor& scales, in
          half_scale(Fp4Format::Nvfp4, scales.row(row)[index / group_size(Fp4Format::Nvfp4)]);
 }
 
-Seen visible_tokens(const Attention& op, int64_t m, int64_t head, int64_t kv_head) {
-  const KvPages& cache = op.cache;
-  const int64_t page_tokens = cache.page_tokens;
-  const int64_t s = sequence_of(op.query_starts, m);
-  if (s < 0) return {};
-  const KeyRun keys = keys_of(op, s);
-  const int64_t visible = visible_keys(op, s, m, keys.length);
+/// The start of a page's keys and values, each [tokens, D].
+struct Seen {
+  std::span<const float> keys;
+  std::span<const float> values;
+};
 
-  Seen seen;
-  for (int64_t place = 0; place * page_tokens < visible; ++place) {
-    if (!is_selected(op, m, head, place)) continue;
-    const int64_t exact = keys.page(exact_table(op), place);
-    const int64_t packed = op.packed_table ? keys.page(op.packed_table, place) : -1;
-    const bool has_exact = exact >= 0 && exact < cache.pages();
-    const bool has_packed = packed >= 0 && packed < op.packed.keys.rows / cache.kv_heads;
-    if (!has_exact && !has_packed) continue;
-    const bool recent = (visible - 1) / page_tokens - place <= op.exact_pages;
-    const int64_t count = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
-    const auto add = [&](std::vector<float>& to, const Tensor& rows, const Tensor& scales,
-                         const Tensor& pages, const PageFormat& format) {
-      if (has_exact && (recent || !has_packed)) {
-        const int64_t row = cache_row(cache, exact * page_tokens, kv_head);
-        for (int64_t i = 0; i < count; ++i) to.push_back(element(cache, rows, scales, row, i));
-      } else {
-        const auto page =
-            decode(shape_of(cache, format), pages.row(packed * cache.kv_heads + kv_head));
-        to.insert(to.end(), page.begin(), page.begin() + count);
-      }
-    };
-    add(seen.keys, cache.keys, cache.key_scales, op.packed.keys, op.packed.key_format);
-    add(seen.values, cache.values, cache.value_scales, op.packed.values, op.packed.value_format);
+/// The pages of one KV head, each decoded when a query first sees it.
+class DecodedPages {
+ public:
+  DecodedPages(const Attention& op, int64_t kv_head) : op_(op), kv_head_(kv_head) {}
+
+  std::vector<Seen> seen_by(int64_t m, int64_t head) {
+    const KvPages& cache = op_.cache;
+    const int64_t page_tokens = cache.page_tokens;
+    const int64_t s = sequence_of(op_.query_starts, m);
+    if (s < 0) return {};
+    const KeyRun keys = keys_of(op_, s);
+    const int64_t visible = visible_keys(op_, s, m, keys.length);
+
+    std::vector<Seen> seen;
+    for (int64_t place = 0; place * page_tokens < visible; ++place) {
+      if (!is_selected(op_, m, head, place)) continue;
+      const int64_t exact = keys.page(exact_table(op_), place);
+      const int64_t packed = op_.packed_table ? keys.page(op_.packed_table, place) : -1;
+      const bool has_exact = exact >= 0 && exact < cache.pages();
+      const bool has_packed = packed >= 0 && packed < op_.packed.keys.rows / cache.kv_heads;
+      if (!has_exact && !has_packed) continue;
+      const bool recent = (visible - 1) / page_tokens - place <= op_.exact_pages;
+      const Page& page =
+          has_exact && (recent || !has_packed) ? exact_page(exact) : packed_page(packed);
+      const size_t count = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
+      seen.push_back({{page.keys.data(), count}, {page.values.data(), count}});
+    }
+    return seen;
   }
-  return seen;
-}
 
-void attend(const Attention& op, int64_t m, int64_t head, const Seen& seen) {
+ private:
+  struct Page {
+    std::vector<float> keys;
+    std::vector<float> values;
+  };
+
+  const Page& exact_page(int64_t number) {
+    const KvPages& cache = op_.cache;
+    const int64_t row = cache_row(cache, number * cache.page_tokens, kv_head_);
+    Page& page = exact_[number];
+    for (int64_t i = std::ssize(page.keys); i < cache.page_tokens * cache.head_size(); ++i) {
+      page.keys.push_back(element(cache, cache.keys, cache.key_scales, row, i));
+      page.values.push_back(element(cache, cache.values, cache.value_scales, row, i));
+    }
+    return page;
+  }
+
+  const Page& packed_page(int64_t number) {
+    const PackedPages& pool = op_.packed;
+    const int64_t row = number * op_.cache.kv_heads + kv_head_;
+    Page& page = packed_[number];
+    if (page.keys.empty()) {
+      page = {decode(shape_of(op_.cache, pool.key_format), pool.keys.row(row)),
+              decode(shape_of(op_.cache, pool.value_format), pool.values.row(row))};
+    }
+    return page;
+  }
+
+  const Attention& op_;
+  int64_t kv_head_;
+  std::map<int64_t, Page> exact_;
+  std::map<int64_t, Page> packed_;
+};
+
+void attend(const Attention& op, int64_t m, int64_t head, const std::vector<Seen>& seen) {
   const int64_t size = op.cache.head_size();
   const std::vector<double> query = get_row(op.q.slice_cols(head * size, size), m);
 
-  std::vector<double> scores;
+  const double scale = double{op.cache.key_tensor_scale} * score_scale(op);
+  std::vector<double> shares;
   double top = -HUGE_VAL;
-  for (size_t first = 0; first < seen.keys.size(); first += size) {
-    const double product = dot(query, std::span(seen.keys).subspan(first));
-    scores.push_back(product * op.cache.key_tensor_scale * score_scale(op));
-    top = std::max(top, scores.back());
+  for (const Seen& page : seen) {
+    for (size_t first = 0; first < page.keys.size(); first += size) {
+      shares.push_back(dot(query, page.keys.subspan(first)) * scale);
+      top = std::max(top, shares.back());
+    }
   }
   double total = 0;
-  for (const double score : scores) total += std::exp(score - top);
+  for (double& share : shares) total += share = std::exp(share - top);
 
   std::vector<double> result(size);
-  for (size_t t = 0; t < scores.size(); ++t) {
-    const double share = std::exp(scores[t] - top) / total * op.cache.value_tensor_scale;
-    for (int64_t d = 0; d < size; ++d) result[d] += share * seen.values[t * size + d];
+  auto share = shares.begin();
+  for (const Seen& page : seen) {
+    for (size_t first = 0; first < page.values.size(); first += size) {
+      add_scaled(result.data(), *share++ / total * op.cache.value_tensor_scale, &page.values[first],
+                 size);
+    }
   }
   set_row(op.y.slice_cols(head * size, size), m, result);
   if (op.lse) set(op.lse, m, head, top + std::log(total));
@@ -119,13 +155,16 @@ void run(const KvAppend& op, int /*threads*/) {
 
 void run(const Attention& op, int threads) {
   const int64_t sharing = op.q.cols / op.cache.head_size() / op.cache.kv_heads;
-  parallel_for(op.q.rows, 1, threads, [&](int64_t m, int64_t /*end*/) {
-    Seen seen;
-    for (int64_t head = 0; head < sharing * op.cache.kv_heads; ++head) {
-      if (op.list_per_head || head % sharing == 0) {
-        seen = visible_tokens(op, m, head, head / sharing);
+  constexpr int64_t kRun = 256;  // rows that share the decoding
+  const int64_t runs = ceil_div(op.q.rows, kRun);
+  parallel_for(runs * op.cache.kv_heads, 1, threads, [&](int64_t task, int64_t /*end*/) {
+    const int64_t kv_head = task / runs;
+    const int64_t first = task % runs * kRun;
+    DecodedPages pages(op, kv_head);
+    for (int64_t m = first; m < std::min(first + kRun, op.q.rows); ++m) {
+      for (int64_t head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
+        attend(op, m, head, pages.seen_by(m, head));
       }
-      attend(op, m, head, seen);
     }
   });
 }

@@ -55,11 +55,17 @@ void run(const Convolution& op, int threads) {
 }
 
 void run(const WideAttention& op, int threads) {
+  std::vector<std::vector<double>> keys;
+  std::vector<std::vector<double>> values;
+  for (int64_t key = 0; key < op.k.rows; ++key) {
+    keys.push_back(get_row(op.k, key));
+    values.push_back(get_row(op.v, key));
+  }
   parallel_for(op.q.rows, 1, threads, [&](int64_t m, int64_t /*end*/) {
     const std::vector<double> query = get_row(op.q, m);
     std::vector<double> scores(op.k.rows);
     for (int64_t key = 0; key < op.k.rows; ++key) {
-      scores[key] = dot(query, get_row(op.k, key)) / std::sqrt(op.q.cols);
+      scores[key] = dot(query, keys[key]) / std::sqrt(op.q.cols);
     }
     const double largest = std::ranges::max(scores);
     double total = 0;
@@ -67,7 +73,7 @@ void run(const WideAttention& op, int threads) {
     for (int64_t key = 0; key < op.k.rows; ++key) {
       const double share = std::exp(scores[key] - largest);
       total += share;
-      for (int64_t d = 0; d < op.q.cols; ++d) weighted[d] += share * get(op.v, key, d);
+      add_scaled(weighted.data(), share, values[key].data(), weighted.size());
     }
     for (double& value : weighted) value /= total;
     set_row(op.y, m, weighted);

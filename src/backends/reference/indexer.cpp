@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <unordered_map>
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
@@ -9,6 +10,8 @@
 
 namespace packdot::reference {
 namespace {
+
+constexpr size_t kMostDecodedKeys = 1 << 14;
 
 void run_tasks(const auto& op) {
   for (int64_t task = 0; task < count_tasks(op); ++task) run_task(op, task);
@@ -28,7 +31,10 @@ std::vector<double> vector_of(const IndexVectors& all, const IndexFormat& format
   return values;
 }
 
-void score(const BlockScores& op, int64_t m) {
+/// The keys that have been decoded, by their rows.
+using DecodedKeys = std::unordered_map<int64_t, std::vector<double>>;
+
+void score(const BlockScores& op, int64_t m, DecodedKeys& decoded) {
   const int64_t heads = op.q.heads();
   const int64_t sharing = heads / op.index.heads;
   const int64_t blocks = op.y.rows / heads;
@@ -48,7 +54,9 @@ void score(const BlockScores& op, int64_t m) {
     for (int64_t key_head = 0; key_head < op.index.heads; ++key_head) {
       const int64_t row =
           (page * op.index.heads + key_head) * kBlockTokens + position % kBlockTokens;
-      const std::vector<double> key = vector_of(op.index.keys, op.format, row, 0);
+      if (decoded.size() >= kMostDecodedKeys) decoded.clear();
+      std::vector<double>& key = decoded[row];
+      if (key.empty()) key = vector_of(op.index.keys, op.format, row, 0);
       for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; ++head) {
         double& held = best[head * blocks + block];
         held = std::max(held, dot(queries[head], key));
@@ -65,7 +73,9 @@ void run(const IndexAppend& op, int /*threads*/) { run_tasks(op); }
 void run(const ReorderScales& op, int /*threads*/) { run_tasks(op); }
 
 void run(const BlockScores& op, int threads) {
-  parallel_for(op.y.cols, 1, threads, [&](int64_t m, int64_t /*end*/) { score(op, m); });
+  parallel_for(op.y.cols, 64, threads, [&](int64_t m, int64_t end) {
+    for (DecodedKeys decoded; m < end; ++m) score(op, m, decoded);
+  });
 }
 
 }  // namespace packdot::reference

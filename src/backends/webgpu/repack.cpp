@@ -13,7 +13,7 @@ namespace packdot::webgpu {
 namespace {
 
 /// Quads are built on the host this much at a time, which bounds the memory that loading takes.
-constexpr int64_t kStagingBytes = int64_t{16} << 20;
+constexpr int64_t kRepackBytes = int64_t{16} << 20;
 
 // As shaders/weights.wgsl names the values of CodeKind, ScaleKind and OffsetKind.
 constexpr std::array<std::string_view, 7> kCodeNames = {"linear", "sign", "table", "table",
@@ -149,7 +149,7 @@ std::unique_ptr<const Weights> load(Gpu& gpu, const RowSource& source, int threa
   check(most > 0 && shape.rows <= INT32_MAX / 2 && shape.cols <= INT32_MAX / 2,
         "load: a matrix of {} by {} is too large for this WebGPU device", shape.rows, shape.cols);
   const int64_t each = ceil_div(shape.quads(), ceil_div(shape.quads(), most));
-  const int64_t batch = std::clamp<int64_t>(kStagingBytes / quad_bytes, 1, each);
+  const int64_t batch = std::clamp<int64_t>(kRepackBytes / quad_bytes, 1, each);
   std::vector<uint32_t> staged(batch * shape.words);
 
   for (int64_t first = 0; first < shape.quads(); first += each) {

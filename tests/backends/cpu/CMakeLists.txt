@@ -1,1 +1,1 @@
-packdot_test(cpu SOURCES cpu_test.cpp team_test.cpp USES packdot_runtime LABELS ops)
+packdot_test(cpu SOURCES cpu_test.cpp USES packdot_runtime LABELS ops)

@@ -42,7 +42,7 @@ std::vector<float> multiply(const Device& device, const Matrix& weights, const T
 
 TEST(CpuDevices, TheBestAvailableIsTheDefault) {
   const std::vector<DeviceInfo> devices = kCpuBackend.list();
-  EXPECT_EQ(devices.back().name, "cpu:portable");
+  EXPECT_TRUE(devices.back().name == "cpu:portable" || devices.size() == 1);
   EXPECT_EQ(Device::open("cpu").info().name,
             std::ranges::find_if(devices, &DeviceInfo::available)->name);
   for (const DeviceInfo& device : devices) {
@@ -52,7 +52,7 @@ TEST(CpuDevices, TheBestAvailableIsTheDefault) {
       EXPECT_TRUE(refuses([&] { Device::open(device.name); }, device.description));
     }
   }
-  EXPECT_TRUE(refuses([&] { Device::open("cpu:mmx"); }, "cpu:portable"));
+  EXPECT_TRUE(refuses([&] { Device::open("cpu:mmx"); }, devices.back().name));
 }
 
 TEST_P(CpuTarget, WeightsTakeLittleMoreRoomThanInTheFile) {
