@@ -38,9 +38,10 @@ class CatchInterrupt {
 std::optional<std::string> read_line() {
   std::string line;
   int c = 0;
-  while ((c = std::getchar()) != EOF && c != '\n') {
-    check(line.size() < kMostPromptBytes, "a message is larger than the limit of {} MiB",
-          kMostPromptBytes >> 20);
+  while ((c = getchar_unlocked()) != EOF && c != '\n') {
+    if (line.size() == kMostPromptBytes) {
+      fail("a message is larger than the limit of {} MiB", kMostPromptBytes >> 20);
+    }
     line += static_cast<char>(c);
   }
   expect_utf8(line, "the input");

@@ -19,6 +19,10 @@ function(packdot_test name)
   target_link_libraries(test_${name} PRIVATE ${arg_USES} GTest::gtest_main)
   # Optimising assertion macros takes far longer than running them.
   target_compile_options(test_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
+    # The library is what is being checked. Checks in the tests' own loops would triple their time.
+    target_compile_options(test_${name} PRIVATE -fno-sanitize=address,undefined)
+  endif()
   if(NOT arg_LABELS)
     set(arg_LABELS unit)
   endif()

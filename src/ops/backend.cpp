@@ -20,7 +20,7 @@ void HostBackend::commit(std::span<const Tensor> views) {
 }
 
 void HostBackend::upload(const Tensor& to, std::span<const std::byte> from, void* /*stream*/) {
-  std::ranges::copy(from, to.row(0));
+  std::copy_n(from.data(), from.size(), to.row(0));
 }
 
 void HostBackend::download(const Tensor& from, std::span<std::byte> to) {

@@ -136,11 +136,11 @@ TEST(HostMemory, WeightsAreRefusedUnreadWithATypeThatFits) {
   const auto load = [&] { LanguageModel(large, device); };
   for (const auto& [megabytes, advice] :
        {std::pair(2000, "as type q8_0 they would fit, in about 1.14 GB"),
-        {830, "as type q4_k"},
+        {900, "as type q4_k"},
         {100, "only a smaller model"}}) {
     const RoomFor room(megabytes);
-    EXPECT_TRUE(runs_out(load, "the weights take 4.30 GB, but cpu"));
     EXPECT_TRUE(runs_out(load, advice));
+    EXPECT_TRUE(runs_out(load, "the weights take 4.30 GB, but cpu"));
     LanguageModel model(small, device);
     EXPECT_EQ(run_alone(model, random_tokens(2)).size(), 2 * TinyModel::kVocabulary);
   }

@@ -35,6 +35,11 @@ void store(std::byte* row, DType type, int64_t col, double value) {
   store_float(row, type, col, static_cast<float>(value));
 }
 
+/// These are compared by memcmp, and bytes one at a time.
+std::string_view chars_of(const std::vector<std::byte>& bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
 /// The same view of a host copy of its buffer.
 Tensor over(Tensor view, std::vector<std::byte>& bytes) {
   view.memory = bytes.data();
@@ -43,9 +48,8 @@ Tensor over(Tensor view, std::vector<std::byte>& bytes) {
 
 void fill(const Tensor& host, const Array& array) {
   for (int64_t row = 0; row < array.rows; ++row) {
-    for (int64_t col = 0; col < array.cols; ++col) {
-      store(host.row(row), host.type, col, array.at(row, col));
-    }
+    std::byte* const to = host.row(row);
+    for (int64_t col = 0; col < array.cols; ++col) store(to, host.type, col, array.at(row, col));
   }
 }
 
@@ -186,16 +190,15 @@ Array Stage::read(const Tensor& tensor) const {
   const Tensor host = over(tensor, bytes);
   Array array = Array::poison(host.type, host.rows, host.cols);
   for (int64_t row = 0; row < host.rows; ++row) {
-    for (int64_t col = 0; col < host.cols; ++col) {
-      array.at(row, col) = load(host.row(row), host.type, col);
-    }
+    const std::byte* const from = host.row(row);
+    for (int64_t col = 0; col < host.cols; ++col) array.at(row, col) = load(from, host.type, col);
   }
   return array;
 }
 
-std::vector<std::vector<std::byte>> Stage::snapshot() const {
-  std::vector<std::vector<std::byte>> buffers;
-  for (const Slot& slot : slots_) buffers.push_back(bytes_of(slot));
+std::vector<std::string> Stage::snapshot() const {
+  std::vector<std::string> buffers;
+  for (const Slot& slot : slots_) buffers.emplace_back(chars_of(bytes_of(slot)));
   return buffers;
 }
 
@@ -212,8 +215,9 @@ void Stage::expect_like(const Stage& expected) const {
                     slot.view.cols * size_of(slot.view.type));
       }
     }
-    EXPECT_TRUE(now == before) << (slot.output ? "a guard" : "an input") << " changed at byte "
-                               << std::ranges::mismatch(now, before).in1 - now.begin();
+    EXPECT_TRUE(chars_of(now) == chars_of(before))
+        << (slot.output ? "a guard" : "an input") << " changed at byte "
+        << std::ranges::mismatch(now, before).in1 - now.begin();
   }
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "packdot/device.h"
@@ -93,7 +94,7 @@ class Stage {
   Array read(const Tensor& tensor) const;
 
   /// Every buffer's bytes, gaps included.
-  std::vector<std::vector<std::byte>> snapshot() const;
+  std::vector<std::string> snapshot() const;
   /// Expects outputs near those of `expected`, and every other byte as it was at first.
   void expect_like(const Stage& expected) const;
 

@@ -92,7 +92,7 @@ def sparse_file(path, start, size):
         ("tokenizer.json", b"{", 129 * MIB, "more than 128 MiB"),
         ("tokenizer.json", b'{"a": "', 127 * MIB, "is truncated"),
         ("chat_template.jinja", b"a", 1 << 32, "larger than 16 MiB"),
-        ("chat_template.jinja", b"a", 15 * MIB, "256 KiB"),
+        ("chat_template.jinja", b"a", 15 * MIB, "the limit is 262144"),
         ("model.safetensors", struct.pack("<Q", 1 << 30) + b"{", 1 << 31, "larger than 8 MiB"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,

@@ -6,8 +6,8 @@
 namespace packdot::cuda {
 namespace {
 
-IndexRows rows_of(const IndexVectors& vectors, const IndexFormat& format) {
-  return {cuda::rows_of(vectors.codes), {vectors.scales, format, vectors.codes.rows}};
+IndexRows index_rows_of(const IndexVectors& vectors, const IndexFormat& format) {
+  return {rows_of(vectors.codes), {vectors.scales, format, vectors.codes.rows}};
 }
 
 int64_t padded(int64_t rows, const IndexFormat& format) {
@@ -41,7 +41,7 @@ void encode(Encoder& encoder, const IndexQuantize& op) {
             .head_size = static_cast<int>(op.x.cols / heads / op.summed),
             .summed = op.summed,
             .tensor_scale = op.tensor_scale,
-            .y = rows_of(op.y, op.format)});
+            .y = index_rows_of(op.y, op.format)});
 }
 
 void encode(Encoder& encoder, const IndexAppend& op) {
@@ -53,7 +53,7 @@ void encode(Encoder& encoder, const IndexAppend& op) {
             .head_size = static_cast<int>(op.k.cols / op.index.heads),
             .summed = 1,
             .tensor_scale = op.tensor_scale,
-            .y = rows_of(op.index.keys, op.format),
+            .y = index_rows_of(op.index.keys, op.format),
             .slots = op.slots.row<int32_t>(0),
             .pool_slots = op.index.pages() * kBlockTokens});
 }
@@ -89,8 +89,8 @@ void encode(Encoder& encoder, const BlockScores& op) {
   const auto across = static_cast<unsigned>(ceil_div(tokens, kWarp));
   const auto down = static_cast<unsigned>(ceil_div(blocks, kWarp));
   const ScoreArgs args = {
-      .q = rows_of(op.q, op.format),
-      .keys = rows_of(op.index.keys, op.format),
+      .q = index_rows_of(op.q, op.format),
+      .keys = index_rows_of(op.index.keys, op.format),
       .key_heads = op.index.heads,
       .sharing = static_cast<int>(sharing),
       .pool_pages = static_cast<unsigned>(op.index.pages()),

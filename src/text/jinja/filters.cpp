@@ -125,7 +125,7 @@ Value join_items(const Value& self, const Arguments& arguments) {
   for (Value& part : parts) {
     part = to_string(attribute(part, path));
   }
-  return call_method("join", to_string(separator), {{std::move(parts)}});
+  return call_method("join", to_string(separator), {.positional = {Value(std::move(parts))}});
 }
 
 template <int64_t kIndex>

@@ -91,7 +91,8 @@ Value join(const Value& self, const Arguments& arguments) {
 
 Value replace(const Value& self, const Arguments& arguments) {
   const auto [from, to, count] = arguments.get("old", "new", "count");
-  return join(to, {{split_at(self.text(), from.text(), count.given() ? count.integer() : -1)}});
+  const Value parts = split_at(self.text(), from.text(), count.given() ? count.integer() : -1);
+  return join(to, {.positional = {parts}});
 }
 
 Value find(const Value& self, const Arguments& arguments) {
