@@ -1,25 +1,25 @@
 # Short cuts over the CMake presets, which also install what is missing.
 #
-#   make              builds build/packdot and build/libpackdot.so
-#   make webgpu       the same with the WebGPU back end, which later builds then keep
-#   make demo         gets a small chat model, quantises it and streams an answer
-#   make wheel        builds a Python wheel with its libraries bundled, in dist/
-#   make web          builds the WebAssembly module, and serves its page on 127.0.0.1
-#   make test         builds and runs the tests
-#   make test-install installs every package elsewhere, and runs the examples against them
-#   make test-arm     cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
-#   make test-web     drives that page in headless Chromium (Debian only; installs the oracles)
+#   make               builds build/packdot and build/libpackdot.so
+#   make webgpu        the same with the WebGPU back end, which later builds then keep
+#   make demo          gets a small chat model, quantises it and streams an answer
+#   make wheel         builds a Python wheel with its libraries bundled, in dist/
+#   make web           builds the WebAssembly module, and serves its page on 127.0.0.1
+#   make test          builds and runs the tests
+#   make test-install  installs every package elsewhere, and runs the examples against them
+#   make test-arm      cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
+#   make test-web      drives that page in headless Chromium (Debian only; installs the oracles)
 #   make test-sanitize runs the CPU's tests, and the fuzzers briefly, under ASan and UBSan
-#   make test-threads runs the tests of threading under TSan
-#   make fuzz         runs each fuzzer for ten minutes, or for SECONDS
-#   make lint         checks formatting, and runs clang-tidy, ruff and mypy
+#   make test-threads  runs the tests of threading under TSan
+#   make fuzz          runs each fuzzer for ten minutes, or for SECONDS
+#   make lint          checks formatting, and runs clang-tidy, ruff and mypy
 #   make clean
 #
-#   CUDA=1, CUDA=0   with or without the CUDA back end (default: with it where there is a GPU)
-#   WEBGPU=1, =0     with or without WebGPU; with it, `make test` also gets a software driver
-#   ORACLES=1        also installs torch, transformers, diffusers and onnxruntime (6 GB)
-#   CPU_TARGET=      the sanitizers check every SIMD target, not only this processor's best
-#   WERROR=1         treats warnings as errors
+#   CUDA=1, CUDA=0     with or without the CUDA back end (default: with it where there is a GPU)
+#   WEBGPU=1, =0       with or without WebGPU; with it, `make test` also gets a software driver
+#   ORACLES=1          also installs torch, transformers, diffusers and onnxruntime (6 GB)
+#   CPU_TARGET=        the sanitizers check every SIMD target, not only this processor's best
+#   WERROR=1           treats warnings as errors
 
 VENV ?= .venv
 DEPS ?= .deps

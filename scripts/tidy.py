@@ -1,7 +1,7 @@
 """Runs clang-tidy on every C++ source of a build: scripts/tidy.py BUILD_FOLDER.
 
-Most of its time goes to the standard headers, so the sources of a folder are checked together, as
-one file. Those whose private names then clash are taken out and checked in another batch.
+Most of its time goes to the standard headers, so sources that the build compiles apart, such as the
+CPU's kernels, are checked together too. Any whose private names clash go to another batch.
 """
 
 import json

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tiny_chat import write_chat_folder
 from tiny_folder import random_weights, write_folder
 
 
@@ -162,3 +163,16 @@ def test_text_files_may_have_a_byte_order_mark(packdot, real_model, tmp_path, en
     expected = packdot("tokenize", real_model, "-f", "-", input=text).stdout
     assert len(expected.split()) > 5
     assert packdot("tokenize", real_model, "-f", path).stdout == expected
+
+
+def test_an_option_that_does_nothing_is_warned_of(packdot, tmp_path):
+    model = write_chat_folder(tmp_path / "model")
+    for command, option, when in [
+        (["tokenize", "-p", "Hi"], "--no-think", "without --chat"),
+        (["tokenize", "--chat", "-p", "[]"], "--no-control", "on messages"),
+        (["run", "-p", "Hi", "-n", 1], "--shortlist-sink=64", "without --shortlist"),
+    ]:
+        assert "warning" not in packdot(*command, model).stderr
+        (warning, *_) = packdot(*command, model, option).stderr.splitlines()
+        assert f"warning: {option.split('=')[0]}" in warning
+        assert when in warning
