@@ -71,8 +71,10 @@ def test_sequences_fork_step_together_and_give_their_place_back(tiny_llama):
     ],
 )
 def test_a_stream_is_what_the_command_prints(packdot, real_gguf, model, flags, options):
-    printed = packdot("run", real_gguf, "-p", QUESTION, "-n", 24, "-c", 512, *flags).stdout
-    stream = model.stream(QUESTION, max_tokens=24, sequence=model.new_sequence(), **options)
+    # What is sampled depends on the processor, and a bare question may be ended in a few tokens.
+    prompt = "Once upon a time, in a village by the" if options.get("raw") else QUESTION
+    printed = packdot("run", real_gguf, "-p", prompt, "-n", 24, "-c", 512, *flags).stdout
+    stream = model.stream(prompt, max_tokens=24, sequence=model.new_sequence(), **options)
     pieces = list(stream)
     assert len(pieces) > 10
     assert "".join(pieces) == stream.finish().text == printed.removesuffix("\n")
