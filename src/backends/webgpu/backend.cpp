@@ -24,14 +24,19 @@ class PlanReplay final : public Replay {
   void run() override {
     gpu_.submit(next_ != nullptr ? std::exchange(next_, nullptr) : plan_.commands());
     // The GPU is busy now, so this costs a step nothing.
-    next_ = plan_.commands();
+    if (++runs_ >= kRunsBeforeEncodingAhead) next_ = plan_.commands();
   }
 
  private:
+  /// wgpu never frees the command pool of commands that were not submitted, so only a program that
+  /// is run over and over is worth that.
+  static constexpr int64_t kRunsBeforeEncodingAhead = 16;
+
   Gpu& gpu_;
   ArgumentBuffer arguments_;
   Plan plan_;
   Commands next_;
+  int64_t runs_ = 0;
 };
 
 class WebGpuBackend final : public Backend {
