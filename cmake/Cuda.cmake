@@ -19,7 +19,7 @@ if(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR "PACKDOT_CUDA is on, but nvcc was not found: install the CUDA toolkit")
 endif()
 
-if(NOT CMAKE_CUDA_ARCHITECTURES)
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # Machine code for Ampere, Ada and Hopper; the driver compiles the PTX for anything newer.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/check.h"
+#include "core/extent.h"
 #include "core/interrupt.h"
 #include "core/memory.h"
 #include "core/parallel.h"
@@ -133,9 +134,8 @@ void Device::commit(const Tensor& view) const { commit_all({&view, 1}); }
 void Device::commit_all(std::span<const Tensor> views) const {
   std::vector<Tensor> rows;
   for (const Tensor& view : views) {
-    if (!view || view.rows <= 0 || view.cols <= 0) continue;
-    const int64_t bytes = ((view.rows - 1) * view.stride + view.cols) * size_of(view.type);
-    rows.push_back({view.memory, DType::U8, 1, bytes, bytes, view.offset});
+    const int64_t bytes = view ? extent_of(view) : 0;
+    if (bytes > 0) rows.push_back({view.memory, DType::U8, 1, bytes, bytes, view.offset});
   }
   state_->backend->commit(rows);
 }

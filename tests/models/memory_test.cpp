@@ -77,7 +77,9 @@ TEST_P(LongUse, AHundredLoadsLeaveMemoryFlat) {
   const auto load = [&](int times) {
     for (int i = 0; i < times; ++i) {
       LanguageModel model(Checkpoint::open(path), Device::open(GetParam().name));
-      run_alone(model, random_tokens(1));
+      // From its second step on, a device may prepare the next one ahead.
+      Sequence sequence = model.new_sequence();
+      for (const Token& token : random_tokens(3)) run(model, sequence, {&token, 1});
     }
   };
   load(5);
@@ -117,6 +119,12 @@ testing::AssertionResult runs_out(Call call, std::string_view cause) {
       cause);
 }
 
+/// Its 4 GiB are only declared, so reading them fails.
+Checkpoint with_huge_embedding(Checkpoint checkpoint) {
+  checkpoint.tensors.front() = {"token_embd.weight", {1 << 22, 256}, "f32", uint64_t{4} << 30};
+  return checkpoint;
+}
+
 TEST(HostMemory, BlocksCountBeforeTheyAreFilled) {
   const Device device = Device::open("cpu");
   const RoomFor room(150);
@@ -131,8 +139,7 @@ TEST(HostMemory, BlocksCountBeforeTheyAreFilled) {
 TEST(HostMemory, WeightsAreRefusedUnreadWithATypeThatFits) {
   const Device device = Device::open("cpu");
   const Checkpoint small = TinyModel{.tied = true}.checkpoint();
-  Checkpoint large = small;
-  large.tensors.front() = {"token_embd.weight", {1 << 22, 256}, "f32", uint64_t{4} << 30};
+  const Checkpoint large = with_huge_embedding(small);
   const auto load = [&] { LanguageModel(large, device); };
   for (const auto& [megabytes, advice] :
        {std::pair(2000, "as type q8_0 they would fit, in about 1.14 GB"),
@@ -166,6 +173,47 @@ TEST(HostMemory, ACacheThatCannotGrowKeepsItsTokens) {
       runs_out([&] { run(model, sequence, tokens, Predict::None); },
                "cannot grow to 61.5 MB, for 60010 tokens of this sequence, but 10 tokens fit"));
   EXPECT_TRUE(runs_out([&] { run(model, sequence, tokens); }, "cannot allocate 48.0 MB"));
+  EXPECT_LE(distance(run(model, sequence, Tokens(tokens).subspan(10, 1)), rows(expected, 10)),
+            kFloatBound);
+}
+
+class CudaMemory : public DeviceTest {
+ protected:
+  void SetUp() override {
+    const std::vector<DeviceInfo> all = list_devices();
+    const auto gpu = std::ranges::find_if(
+        all, [](const DeviceInfo& each) { return each.name.starts_with("cuda"); });
+    if (gpu == all.end()) GTEST_SKIP() << "this build has no CUDA";
+    open(*gpu);
+    if (!IsSkipped() && !device().free_memory()) GTEST_SKIP() << "this GPU uses the host's memory";
+  }
+
+  /// Takes the GPU's memory but for about this much.
+  Buffer all_but(int64_t megabytes) const {
+    const auto free = static_cast<int64_t>(*device().free_memory() / 1'000'000);
+    return device().allocate(DType::U8, free - megabytes, 1'000'000);
+  }
+};
+
+TEST_F(CudaMemory, BlocksAndWeightsAreRefusedWithWhatFits) {
+  const Checkpoint small = TinyModel{.tied = true}.checkpoint();
+  const Checkpoint large = with_huge_embedding(small);
+  const Buffer taken = all_but(2000);
+  EXPECT_TRUE(runs_out([&] { device().allocate(DType::U8, 3000, 1'000'000); },
+                       "cannot allocate 3.00 GB on the GPU, which has"));
+  EXPECT_TRUE(runs_out([&] { LanguageModel(large, device()); }, "as type q8_0 they would fit"));
+  LanguageModel model(small, device());
+  EXPECT_EQ(run_alone(model, random_tokens(2)).size(), 2 * TinyModel::kVocabulary);
+}
+
+TEST_F(CudaMemory, ACacheThatCannotGrowKeepsItsTokens) {
+  LanguageModel model(TinyModel{}.checkpoint(), device(), {.context = 1 << 20});
+  const std::vector<Token> tokens = random_tokens(200'000);
+  const Logits expected = run_alone(model, Tokens(tokens).first(11));
+  Sequence sequence = model.new_sequence();
+  run(model, sequence, Tokens(tokens).first(10));
+  const Buffer taken = all_but(100);
+  EXPECT_TRUE(runs_out([&] { run(model, sequence, tokens, Predict::None); }, "tokens fit"));
   EXPECT_LE(distance(run(model, sequence, Tokens(tokens).subspan(10, 1)), rows(expected, 10)),
             kFloatBound);
 }

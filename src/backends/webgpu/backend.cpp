@@ -21,22 +21,30 @@ class PlanReplay final : public Replay {
   PlanReplay(Gpu& gpu, const std::vector<Dispatch>& dispatches)
       : gpu_(gpu), plan_(gpu, dispatches, arguments_) {}
 
+  /// wgpu frees the command pool of commands only once they have run. With all arguments zero, no
+  /// workgroup does anything.
+  ~PlanReplay() override {
+    if (next_ == nullptr) return;
+    try {
+      gpu_.write(arguments_.buffer.get(), 0, std::vector<std::byte>(arguments_.bytes));
+      gpu_.submit(next_);
+    } catch (const std::exception&) {
+      // The next call on a device that has failed reports why.
+    }
+  }
+
   void run() override {
     gpu_.submit(next_ != nullptr ? std::exchange(next_, nullptr) : plan_.commands());
-    // The GPU is busy now, so this costs a step nothing.
-    if (++runs_ >= kRunsBeforeEncodingAhead) next_ = plan_.commands();
+    // What has run twice will likely run again. The GPU is busy now, so this costs a step nothing.
+    if (std::exchange(has_run_, true)) next_ = plan_.commands();
   }
 
  private:
-  /// wgpu never frees the command pool of commands that were not submitted, so only a program that
-  /// is run over and over is worth that.
-  static constexpr int64_t kRunsBeforeEncodingAhead = 16;
-
   Gpu& gpu_;
   ArgumentBuffer arguments_;
   Plan plan_;
   Commands next_;
-  int64_t runs_ = 0;
+  bool has_run_ = false;
 };
 
 class WebGpuBackend final : public Backend {

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/check.h"
+#include "core/extent.h"
 #include "core/math.h"
 
 namespace packdot::webgpu {

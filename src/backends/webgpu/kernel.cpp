@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "core/extent.h"
 #include "core/math.h"
 
 namespace packdot::webgpu {
@@ -26,11 +27,6 @@ Definitions accessor_of(const Tensor& tensor, const Binding& binding) {
 }
 
 }  // namespace
-
-int64_t extent_of(const Tensor& tensor) {
-  if (tensor.rows == 0 || tensor.cols == 0) return 0;
-  return (tensor.rows - 1) * pitch_of(tensor) + tensor.cols * size_of(tensor.type);
-}
 
 Tensor viewed_as(DType type, const Tensor& tensor) {
   const auto count = [&](int64_t old) { return old * size_of(tensor.type) / size_of(type); };

@@ -24,9 +24,6 @@ struct Binding {
   std::vector<size_t> operands;
 };
 
-/// Bytes from the first element of a tensor to the end of its last.
-int64_t extent_of(const Tensor& tensor);
-
 /// The same bytes as elements of another type.
 Tensor viewed_as(DType type, const Tensor& tensor);
 

@@ -177,8 +177,9 @@ fs::path fetch_metadata(Repository& repository, std::string_view type) {
 fs::path locate(std::string_view name, const Progress& progress,
                 const std::function<fs::path(Repository&, std::string_view type)>& fetch) {
   std::error_code error;
-  if (is_present(name) || fs::exists(name, error)) return name;
-  check(!error, "cannot read {}: {}", name, error.message());
+  const fs::file_status status = fs::symlink_status(name, error);
+  if (exists(status)) return name;
+  check(status_known(status), "cannot read {}: {}", name, error.message());
 
   const size_t colon = name.find(':');
   const std::string id(name.substr(0, colon));

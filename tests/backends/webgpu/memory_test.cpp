@@ -37,6 +37,16 @@ TEST_F(WebGpuMemory, TransfersStartAndEndAtAnyByte) {
   }
 }
 
+TEST_F(WebGpuMemory, CommandsEncodedAheadDoNothingOnceTheirProgramIsFreed) {
+  const Buffer x = device().allocate(F32, 1, 4);
+  device().upload(x, std::as_bytes(std::span<const float>({1, 2, 3, 4})));
+  {
+    Program doubling = device().record({WeightedSum{.x = x, .y = x, .a = 2}});
+    for (int i = 0; i < 3; ++i) doubling.run();
+  }
+  EXPECT_EQ(to_host(device(), x), (std::vector<float>{8, 16, 24, 32}));
+}
+
 TEST_F(WebGpuMemory, TransfersOutgrowTheStagingMemoryAndABinding) {
   const Device small = variant("bind=4096");
   std::vector<float> values(10'000'000);

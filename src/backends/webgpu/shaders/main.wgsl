@@ -33,7 +33,8 @@ fn main(
 #if SUBGROUPS
   subgroup_threads = size;
 #endif
-  // A dimension holds only 65,535 workgroups, so the grid is folded.
+  // A dimension holds only 65,535 workgroups, so the grid is folded. Commands that are no
+  // longer wanted run with `groups` set to 0.
   let group = place.y * args.grid_width + place.x;
   if group < args.groups {
     run(group);
