@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(packdot VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "Neural networks on packed low-bit data")
 
-set(PACKDOT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where a GPU is")
+set(PACKDOT_CUDA AUTO CACHE STRING
+  "Build the CUDA back end: ON, OFF, AUTO for where a GPU is, or CHECK to compile it unoptimised")
 set(PACKDOT_CPU_TARGET "" CACHE STRING "For tests: the one SIMD target to build, and to run unchecked")
 option(PACKDOT_WEBGPU "Build the WebGPU back end, which needs wgpu-native" OFF)
 option(PACKDOT_COMMAND "Build the command, which needs CLI11, the hub and PNG" ${PROJECT_IS_TOP_LEVEL})

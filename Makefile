@@ -16,6 +16,7 @@
 #   make clean
 #
 #   CUDA=1, CUDA=0     with or without the CUDA back end (default: with it where there is a GPU)
+#   CUDA=check         compiles it unoptimised, which is quick, but not for running
 #   WEBGPU=1, =0       with or without WebGPU; with it, `make test` also gets a software driver
 #   ORACLES=1          also installs torch, transformers, diffusers and onnxruntime (6 GB)
 #   CPU_TARGET=        the sanitizers check every SIMD target, not only this processor's best
@@ -30,22 +31,23 @@ CPU_TARGET ?= $(or $(call processor_has,avx512_vnni,avx512),$(call processor_has
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
-preset := $(if $(filter 1,$(CUDA)),cuda,$(if $(filter 0,$(CUDA)),cpu,default))
 python_groups := package test $(if $(filter 1,$(ORACLES)),oracles)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
 sources = $(shell find cli examples include python src tests web \
   -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # pip's builds read these too.
-export PACKDOT_CUDA := $(if $(filter 1,$(CUDA)),ON,$(if $(filter 0,$(CUDA)),OFF,AUTO))
+cuda_when = $(if $(filter $(1),$(CUDA)),$(2))
+export PACKDOT_CUDA := $(or $(call cuda_when,1,ON),$(call cuda_when,0,OFF),$(call cuda_when,check,CHECK),AUTO)
 export PACKDOT_WERROR := $(if $(filter 1,$(WERROR)),ON,OFF)
-configure := cmake --preset $(preset) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
+configure := cmake --preset default -DPACKDOT_CUDA=$(PACKDOT_CUDA) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
 ifeq ($(WEBGPU),1)
   configure += -DPACKDOT_WEBGPU=ON -DPACKDOT_WGPU_ROOT="$(abspath $(DEPS))/wgpu"
 else ifeq ($(WEBGPU),0)
   configure += -DPACKDOT_WEBGPU=OFF
 endif
 with_python := -DPACKDOT_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python"
+with_tidy := PATH="$(abspath $(DEPS))/clang-tidy/bin:$$PATH"
 with_emscripten := PATH="$(abspath $(DEPS))/emscripten/bin:$$PATH"
 
 for_sanitizers = -DPACKDOT_CPU_TARGET=$(CPU_TARGET) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
@@ -57,7 +59,7 @@ fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 .NOTPARALLEL:
 
 build: configure
-	cmake --build --preset $(preset) --target packdot_cli packdot_shared
+	cmake --build --preset default --target packdot_cli packdot_shared
 
 configure:
 	@scripts/install-packages build
@@ -105,7 +107,7 @@ endif
 	  echo "Skipping the Python tests: their packages could not be installed." >&2; \
 	  test "$$PACKDOT_REQUIRE_ALL" != 1; \
 	fi
-	cmake --build --preset $(preset)
+	cmake --build --preset default
 	ctest --preset default --no-tests=error --progress
 	@if grep -q '^PACKDOT_PYTHON:BOOL=ON' build/CMakeCache.txt; then "$(VENV)/bin/pytest"; fi
 
@@ -145,17 +147,19 @@ test-threads:
 	OMP_TOOL_LIBRARIES="$$(clang++ -print-resource-dir)/../../libarcher.so" \
 	  $(fixed_addresses) build-threads/tests/threads/test_threads
 
+# From version 22 on, clang-tidy spends no time on checking the system's headers.
 lint: configure
 	@scripts/install-packages python lint
 	@scripts/install-python "$(VENV)" package lint
+	@scripts/install-conda "$(DEPS)/clang-tidy" clang-tools=22 clang-22 llvm-openmp=22
 	$(configure) $(with_python)
 	@clang-format --dry-run --Werror $(sources)
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/ruff" format --check
 	"$(VENV)/bin/mypy"
-	clang-tidy -quiet examples/*.c -- -Iinclude
-	clang-tidy -quiet examples/*.cpp -- -Iinclude -std=c++20
-	"$(VENV)/bin/python" scripts/tidy.py build
+	$(with_tidy) clang-tidy -quiet examples/*.c -- -Iinclude
+	$(with_tidy) clang-tidy -quiet examples/*.cpp -- -Iinclude -std=c++20
+	$(with_tidy) "$(VENV)/bin/python" scripts/tidy.py build
 
 clean:
 	rm -rf build build-arm build-sanitize build-threads build-web build-wheel dist .venv

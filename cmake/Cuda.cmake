@@ -19,7 +19,7 @@ if(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR "PACKDOT_CUDA is on, but nvcc was not found: install the CUDA toolkit")
 endif()
 
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(NOT CMAKE_CUDA_ARCHITECTURES)
   # Machine code for Ampere, Ada and Hopper; the driver compiles the PTX for anything newer.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
@@ -31,3 +31,6 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # these do not know that nvcc has C++20
 endif()
 find_package(CUDAToolkit 12.1 REQUIRED)  # for cvt.satfinite
 set(PACKDOT_HAS_CUDA ON)
+if(PACKDOT_CUDA STREQUAL "CHECK" AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.9)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>")
+endif()

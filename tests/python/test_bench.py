@@ -42,7 +42,9 @@ def test_image_times_a_step_and_the_vae(packdot):
     operations = 26 * 3072**2 * 514 + 4 * 514**2 * 3072
     assert step["tflops"] * step["microseconds"] == pytest.approx(1e-6 * operations)
     assert 0 < step["double_blocks"] < step["microseconds"]
-    assert objects(packdot(*small, "--vae"))[0]["microseconds"] > 0
+    vae = packdot(*small, "--vae", "--rotate")
+    assert objects(vae)[0]["microseconds"] > 0
+    assert "warning: --rotate does nothing with --vae" in vae.stderr
 
 
 def test_linear_prints_a_table(packdot):

@@ -245,6 +245,7 @@ def test_a_renamed_repository_is_followed(packdot, hub):
         (fail_with(429, **{"Retry-After": 3600}), 1, "too many requests (HTTP 429"),
         (fail_with(302, Location=f"/{WEIGHTS}"), 10, "more than 10 redirects"),
         (fail_with(302, Location="file:///absent"), 1, "not a web address"),
+        (lambda *answer: (404, {}, bytes(17 << 20)), 1, "refusal (HTTP 404) never ends"),
     ],
 )
 def test_a_refusal_of_one_file_names_it(hub, locate, refusal, fault, times, cause):

@@ -88,6 +88,14 @@ def test_a_long_prompt_is_cut_with_a_warning(flux):
     assert psnr(np.asarray(Image.open(out)), flux.expected(prompt=prompt)) >= 45
 
 
+def test_flags_that_do_nothing_warn(flux):
+    flags = ["--text-values", 1, "--text-tokens", 8, "--only", "setup"]
+    assert set(flux.packdot("image", flux.folder, *flux.inputs, *flags).stderr.splitlines()) >= {
+        "packdot: warning: --text-values does nothing without --stop-after",
+        "packdot: warning: --text-tokens does nothing with --context",
+    }
+
+
 def test_control_tokens_in_a_prompt_stay_text(flux):
     def tokens(prompt):
         arguments = ["-p", prompt, "--text-tokens", 1, "--only", "setup", "--size", SIZE]
