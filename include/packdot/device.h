@@ -36,7 +36,7 @@ struct DeviceOptions {
 };
 
 struct LoadOptions {
-  bool finite = false;  ///< refuses a weight or a scale that is not, at no noticeable cost
+  bool finite = false;  ///< refuses a weight or a scale that is infinite or NaN
 };
 
 /// Where an op runs, for callers that manage their own streams and memory.

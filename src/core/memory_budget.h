@@ -10,7 +10,7 @@
 
 namespace packdot {
 
-/// Asking what is free costs about as much as filling a megabyte.
+/// Asking what is free reads several of the system's files, which small blocks are spared.
 inline constexpr size_t kLeastChecked = size_t{16} << 20;
 
 using HostRange = std::span<const std::byte>;
