@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/math.h"
+#include "formats/unpack.h"
 
 namespace packdot {
 namespace {
@@ -60,17 +61,30 @@ std::vector<ActivationRun> activation_runs(const Array& x, int64_t m, int64_t gr
   return runs;
 }
 
+/// Kernels sum offsets apart from codes, so errors follow the offsets too. The weights of a whole
+/// run show their size, but the few that end a row may all be zero. This is the offset of those.
+double offset_of_short_run(const PackedMatrix& part, int64_t row) {
+  if (scheme_of(layout_of(part).scheme).offset == OffsetKind::None) return 0;
+  const RowSource source({part});
+  UnpackedRow unpacked(source.layout(), part.cols);
+  source.unpack(row, unpacked);
+  std::ranges::fill(unpacked.codes, 0);
+  std::vector<float> offsets(part.cols);
+  decode_row(source.layout(), unpacked, offsets);
+  return offsets.back();
+}
+
 /// The variance that each unit of an ActivationRun's fields adds to a product with some weights.
-ActivationRun sensitivity(std::span<const float> weights, const PackedMatrix& part,
+ActivationRun sensitivity(std::span<const float> weights, double offset, const PackedMatrix& part,
                           Precision precision, const LinearCase& test) {
   double mean = 0;
-  double peak = 0;
+  double peak = square(offset);
   for (const float weight : weights) {
     mean += square(weight) / static_cast<double>(weights.size());
     peak = std::max(peak, square(weight));
   }
   const double summation = rounding_noise(DType::F32) * (8 + std::sqrt(part.cols));
-  ActivationRun result = {.energy = square(summation) * mean};
+  ActivationRun result = {.energy = square(summation) * std::max(mean, square(offset))};
   if (test.exact) return result;
 
   const bool f16 = part.format == Format::F32 || part.format == Format::F16;
@@ -104,7 +118,8 @@ Array product_bounds(const Array& x, const LinearCase& test, int64_t outputs, Pr
       dequantize_row(part, row, weights);
       for (int64_t k = 0; k < x.cols; k += kRun) {
         const auto run = std::span(weights).subspan(k, std::min(kRun, x.cols - k));
-        factors[k / kRun] = sensitivity(run, part, precision, test);
+        const double offset = std::ssize(run) < kRun ? offset_of_short_run(part, row) : 0;
+        factors[k / kRun] = sensitivity(run, offset, part, precision, test);
       }
       for (int64_t m = 0; m < x.rows; ++m) {
         double variance = 0;

@@ -119,6 +119,11 @@ PACKDOT_DEVICE_SUITE(LinearOp);
 
 WeightKind plain(Format format) { return {.format = format}; }
 
+TEST_P(LinearOp, AWeightAtItsZeroPointLeavesNoMoreThanRounding) {
+  expect_linear(device(),
+                {.x = activations(F32, 3, 1), .parts = {plain(Format::Q4_ZP).random(128, 1)}});
+}
+
 /// Integers up to 127, which every run of 16 reaches, so that no int8 grid moves them. Row 0 is all
 /// 127: with the extreme weight rows it overflows any 16-bit sum.
 Array integer_activations(int64_t rows, int64_t cols) {
