@@ -73,8 +73,11 @@ def test_fetch_content_builds_the_library_from_git(run, examples, git_url, gguf,
     settings = [f"-DPACKDOT_GIT={git_url}", "-DCMAKE_BUILD_TYPE=Release", "-DPACKDOT_CUDA=OFF"]
     settings += [f"-DPACKDOT_WERROR={os.environ.get('PACKDOT_WERROR', 'OFF')}"]
     run("cmake", "-S", examples, "-B", tmp_path, *settings)
-    # In a build folder inside the fetched copy, ccache finds what the checkout has compiled.
+    # Where sources and generated files lie as in the checkout, ccache finds what that has compiled.
     fetched = tmp_path / "_deps/packdot-src"
+    for folder in ["build/src", "build/_deps/packdot-build"]:
+        (fetched / folder).mkdir(parents=True)
+    (fetched / "build/_deps/packdot-build/src").symlink_to(fetched / "build/src")
     build_examples(
         run, examples, fetched / "build", *settings, f"-DFETCHCONTENT_SOURCE_DIR_PACKDOT={fetched}"
     )
