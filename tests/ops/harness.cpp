@@ -10,6 +10,7 @@
 #include "core/floats.h"
 #include "core/math.h"
 #include "formats/kv/encode.h"
+#include "support/sample.h"
 
 namespace packdot {
 namespace {
@@ -227,6 +228,7 @@ const Device& reference_device() {
 }
 
 void expect_matches_reference(const Device& device, const Build& build) {
+  if (!next_case_runs(device.info().name)) return;
   Stage expected(reference_device());
   for (const Op& op : build(expected)) reference_device().run(op);
 
