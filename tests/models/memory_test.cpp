@@ -180,10 +180,8 @@ TEST(HostMemory, ACacheThatCannotGrowKeepsItsTokens) {
 class CudaMemory : public DeviceTest {
  protected:
   void SetUp() override {
-    const std::vector<DeviceInfo> all = list_devices();
-    const auto gpu = std::ranges::find_if(
-        all, [](const DeviceInfo& each) { return each.name.starts_with("cuda"); });
-    if (gpu == all.end()) GTEST_SKIP() << "this build has no CUDA";
+    const std::optional<DeviceInfo> gpu = first_device("cuda");
+    if (!gpu) GTEST_SKIP() << "this build has no CUDA";
     open(*gpu);
     if (!IsSkipped() && !device().free_memory()) GTEST_SKIP() << "this GPU uses the host's memory";
   }

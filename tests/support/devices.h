@@ -7,6 +7,7 @@
 #include <optional>
 #include <ostream>
 #include <string>
+#include <string_view>
 
 #include "packdot/device.h"
 
@@ -19,6 +20,14 @@ inline std::string test_name(std::string name) {
   std::ranges::replace_if(
       name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
   return name;
+}
+
+/// The first device whose name starts so, available or not. None if the build lacks its back end.
+inline std::optional<DeviceInfo> first_device(std::string_view kind) {
+  for (const DeviceInfo& info : list_devices()) {
+    if (info.name.starts_with(kind)) return info;
+  }
+  return std::nullopt;
 }
 
 /// A test that runs on one device, or skips with the reason why it cannot.

@@ -8,10 +8,9 @@ namespace packdot {
 class OnCuda : public DeviceTest {
  protected:
   void SetUp() override {
-    for (const DeviceInfo& info : list_devices()) {
-      if (info.name.starts_with("cuda")) return open(info);
-    }
-    FAIL() << "a build with CUDA lists it, with or without a GPU";
+    const std::optional<DeviceInfo> gpu = first_device("cuda");
+    ASSERT_TRUE(gpu) << "a build with CUDA lists it, with or without a GPU";
+    open(*gpu);
   }
 };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -12,9 +11,7 @@ namespace packdot {
 class WebGpuTest : public DeviceTest {
  protected:
   void SetUp() override {
-    const std::vector<DeviceInfo> all = list_devices();
-    const DeviceInfo& first = *std::ranges::find_if(
-        all, [](const DeviceInfo& info) { return info.name.starts_with("webgpu"); });
+    const DeviceInfo first = first_device("webgpu").value();
     const char* const required = std::getenv("PACKDOT_REQUIRE_ALL");
     ASSERT_TRUE(first.available || required == nullptr || std::string(required) != "1")
         << first.description;
