@@ -9,7 +9,4 @@ namespace packdot {
 /// Told how many bytes of a file have been written or downloaded. Throwing cancels the work.
 using Progress = std::function<void(std::string_view file, uint64_t done, uint64_t total)>;
 
-/// Told of what goes wrong without stopping the work, in one line.
-using Warn = std::function<void(std::string_view message)>;
-
 }  // namespace packdot

@@ -1,11 +1,11 @@
 packdot_layer(core
-  SOURCES digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp tensor.cpp
+  SOURCES digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp tensor.cpp warning.cpp
   USES fmt::fmt)
 target_compile_features(packdot_core PUBLIC cxx_std_20)
 
 if(EMSCRIPTEN)
   target_sources(packdot_core PRIVATE browser.cpp)
 else()
-  target_sources(packdot_core PRIVATE cgroup.cpp memory_budget.cpp parallel.cpp)
+  target_sources(packdot_core PRIVATE cgroup.cpp fork.cpp memory_budget.cpp parallel.cpp)
   target_link_libraries(packdot_core PUBLIC OpenMP::OpenMP_CXX)
 endif()

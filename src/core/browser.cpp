@@ -1,12 +1,20 @@
-// core/parallel.h and core/memory_budget.h for a browser. Threads would need a page that is
-// isolated by its server, and an allocation that does not fit simply fails.
+// core/parallel.h, core/fork.h and core/memory_budget.h for a browser. Threads would need a page
+// that is isolated by its server, and an allocation that does not fit simply fails.
 #include <algorithm>
 
+#include "core/fork.h"
 #include "core/interrupt.h"
 #include "core/memory_budget.h"
 #include "core/parallel.h"
 
 namespace packdot {
+
+int fork_count() { return 0; }
+
+std::mutex& registry_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
 
 int core_count() { return 1; }
 

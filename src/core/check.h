@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "packdot/error.h"
+#include "packdot/warning.h"
 
 namespace packdot {
 
@@ -31,6 +32,11 @@ void check(bool condition, fmt::format_string<Args...> format, Args&&... args) {
   if (!condition) [[unlikely]] {
     fail(format, std::forward<Args>(args)...);
   }
+}
+
+template <class... Args>
+void warn(fmt::format_string<Args...> format, Args&&... args) {
+  emit_warning(fmt::format(format, std::forward<Args>(args)...));
 }
 
 inline void check_count(std::string_view name, int64_t value, int64_t most) {

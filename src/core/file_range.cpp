@@ -12,6 +12,9 @@ namespace packdot {
 #ifdef __EMSCRIPTEN__
 
 struct FileRange::File {
+  File(std::filesystem::path path, std::shared_ptr<const void> held)
+      : path(std::move(path)), held(std::move(held)) {}
+
   uint64_t size() const {
     std::error_code error;
     const uint64_t size = std::filesystem::file_size(path, error);
@@ -37,12 +40,14 @@ struct FileRange::File {
   }
 
   std::filesystem::path path;
+  std::shared_ptr<const void> held;
 };
 
 #else
 
 struct FileRange::File : std::enable_shared_from_this<File> {
-  explicit File(const std::filesystem::path& path) : mapped(path) {}
+  File(const std::filesystem::path& path, std::shared_ptr<const void> held)
+      : mapped(path), held(std::move(held)) {}
 
   uint64_t size() const { return mapped.bytes().size(); }
 
@@ -55,12 +60,13 @@ struct FileRange::File : std::enable_shared_from_this<File> {
   }
 
   MappedFile mapped;
+  std::shared_ptr<const void> held;
 };
 
 #endif
 
-FileRange::FileRange(const std::filesystem::path& path)
-    : file_(std::make_shared<File>(path)), size_(file_->size()) {}
+FileRange::FileRange(const std::filesystem::path& path, std::shared_ptr<const void> held)
+    : file_(std::make_shared<File>(path, std::move(held))), size_(file_->size()) {}
 
 FileRange FileRange::slice(uint64_t offset, uint64_t size) const {
   offset = std::min(offset, size_);

@@ -19,8 +19,8 @@ struct FileBytes {
 class FileRange {
  public:
   FileRange() = default;
-  /// The whole file.
-  explicit FileRange(const std::filesystem::path& path);
+  /// The whole file. `held` lives for as long as any part of it is in use.
+  explicit FileRange(const std::filesystem::path& path, std::shared_ptr<const void> held = {});
 
   uint64_t offset() const { return offset_; }
   uint64_t size() const { return size_; }

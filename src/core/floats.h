@@ -6,12 +6,21 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 #include "packdot/tensor.h"
 
 namespace packdot {
 
 inline constexpr float kF16Max = 65504.0F;
+/// The least magnitude that rounds to infinity.
+inline constexpr float kF16Overflow = 65520.0F;
+
+/// For the KV cache, where an infinity could score -inf and vanish in the softmax.
+constexpr float nan_beyond_f16(float value) {
+  return value > -kF16Overflow && value < kF16Overflow ? value
+                                                       : std::numeric_limits<float>::quiet_NaN();
+}
 
 inline float f16_to_f32(uint16_t half) {
   const uint32_t sign = (half & 0x8000U) << 16;
@@ -62,12 +71,11 @@ inline float load_float(const std::byte* array, DType type, int64_t index) {
   return type == DType::F16 ? f16_to_f32(half) : bf16_to_f32(half);
 }
 
-/// Stores as ops do: F16 saturates instead of overflowing.
 inline void store_float(std::byte* array, DType type, int64_t index, float value) {
   if (type == DType::F32) {
     store_unaligned(array + 4 * index, value);
   } else if (type == DType::F16) {
-    store_unaligned(array + 2 * index, f32_to_f16(std::clamp(value, -kF16Max, kF16Max)));
+    store_unaligned(array + 2 * index, f32_to_f16(value));
   } else {
     store_unaligned(array + 2 * index, f32_to_bf16(value));
   }

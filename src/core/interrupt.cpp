@@ -1,5 +1,7 @@
 #include "packdot/interrupt.h"
 
+#include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "core/interrupt.h"
@@ -21,6 +23,14 @@ void poll_interrupt() {
   if (poll == nullptr || !*poll) return;
   const InterruptScope quiet({});  // in case it calls the library itself
   (*poll)();
+}
+
+void interruptible_sleep(std::chrono::milliseconds time) {
+  constexpr std::chrono::milliseconds kSlice(50);
+  for (; time.count() > 0; time -= kSlice) {
+    std::this_thread::sleep_for(std::min(time, kSlice));
+    poll_interrupt();
+  }
 }
 
 }  // namespace packdot

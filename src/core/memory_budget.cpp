@@ -13,6 +13,7 @@
 
 #include "core/cgroup.h"
 #include "core/check.h"
+#include "core/fork.h"
 #include "core/sizes.h"
 
 namespace packdot {
@@ -20,10 +21,8 @@ namespace {
 
 constexpr const char* kStatus = "/proc/self/status";
 
-struct Claims {
-  std::mutex mutex;
-  std::map<const std::byte*, size_t> blocks;  ///< that have not been seen full
-};
+/// The blocks that have not been seen full.
+using Claims = std::map<const std::byte*, size_t>;
 
 /// Never destroyed, since a static object may free its block last.
 Claims& claims() {
@@ -65,7 +64,7 @@ std::optional<uint64_t> unused_within_limit() {
 std::optional<uint64_t> unclaimed() {
   std::optional<uint64_t> left = unused_within_limit();
   if (!left) return left;
-  std::erase_if(claims().blocks, [&](const auto& block) {
+  std::erase_if(claims(), [&](const auto& block) {
     const uint64_t bytes = unfilled({block.first, block.second});
     *left -= std::min(*left, bytes);
     return bytes == 0;
@@ -83,7 +82,7 @@ void check_unclaimed(std::span<const HostRange> ranges) {
 }  // namespace
 
 std::optional<uint64_t> free_host_memory() {
-  const std::scoped_lock lock(claims().mutex);
+  const std::scoped_lock lock(registry_mutex());
   std::optional<uint64_t> left = unclaimed();
   for (const auto& [resource, usage] :
        {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
@@ -98,19 +97,19 @@ void check_host_room(std::span<const HostRange> ranges) {
   size_t bytes = 0;
   for (const HostRange range : ranges) bytes += range.size();
   if (bytes < kLeastChecked) return;
-  const std::scoped_lock lock(claims().mutex);
+  const std::scoped_lock lock(registry_mutex());
   check_unclaimed(ranges);
 }
 
 void claim_block(HostRange block) {
-  const std::scoped_lock lock(claims().mutex);
+  const std::scoped_lock lock(registry_mutex());
   check_unclaimed({&block, 1});
-  claims().blocks[block.data()] = block.size();
+  claims()[block.data()] = block.size();
 }
 
 void forget_block(const std::byte* start) {
-  const std::scoped_lock lock(claims().mutex);
-  claims().blocks.erase(start);
+  const std::scoped_lock lock(registry_mutex());
+  claims().erase(start);
 }
 
 }  // namespace packdot

@@ -1,18 +1,47 @@
 #include "core/parallel.h"
 
 #include <omp.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <cstdlib>
 #include <exception>
+#include <future>
+#include <system_error>
+#include <thread>
+#include <vector>
 
 #include "core/cgroup.h"
 #include "core/check.h"
+#include "core/fork.h"
 #include "core/interrupt.h"
 
 namespace packdot {
+namespace {
+
+thread_local bool in_own_team = false;
+
+/// With threads that end with the call, and so leave nothing for a further fork to inherit.
+void run_own_team(int threads, const std::function<void(int, int)>& body) {
+  std::promise<int> started;
+  const auto member = [&body, count = started.get_future().share()](int index) {
+    in_own_team = true;
+    body(index, count.get());
+    in_own_team = false;
+  };
+  std::vector<std::jthread> others;
+  others.reserve(threads);
+  try {
+    for (int index = 1; index < threads; ++index) others.emplace_back(member, index);
+  } catch (const std::system_error& error) {
+    static_cast<void>(error);  // a smaller team does the same work
+  }
+  started.set_value(static_cast<int>(others.size()) + 1);
+  member(0);
+}
+
+}  // namespace
 
 int core_count() {
   static const double quota = std::ceil(cpu_quota().value_or(HUGE_VAL));
@@ -23,27 +52,35 @@ int thread_count(int requested) {
   constexpr int kMostThreads = 1024;
   check(requested >= 0 && requested <= kMostThreads, "the thread count must be 0 to {}, not {}",
         kMostThreads, requested);
-  if (requested > 0) return requested;
-  // OpenMP's own default follows the affinity mask, but knows nothing of quotas.
-  const int threads = omp_get_max_threads();
-  return std::getenv("OMP_NUM_THREADS") != nullptr ? threads : std::min(threads, core_count());
+  return std::min(requested > 0 ? requested : omp_get_max_threads(), core_count());
+}
+
+void run_team(int threads, const std::function<void(int, int)>& body) {
+  if (threads == 1 || in_own_team) return body(0, 1);
+  // OpenMP would wait for ever for the pool that this thread had in the parent, which another
+  // library may have started.
+  if (fork_count() > 0 && gettid() == getpid()) return run_own_team(threads, body);
+#pragma omp parallel num_threads(threads)
+  body(omp_get_thread_num(), omp_get_num_threads());
 }
 
 void parallel_for(int64_t count, int64_t grain, int threads,
                   const std::function<void(int64_t, int64_t)>& body) {
   const int team = thread_count(threads);
+  std::atomic<int64_t> next = 0;
   std::exception_ptr error;
   std::atomic_flag failed;
-#pragma omp parallel for schedule(dynamic) num_threads(team) if (count > grain)
-  for (int64_t first = 0; first < count; first += grain) {
-    if (failed.test()) continue;
+  run_team(count > grain ? team : 1, [&](int /*index*/, int /*count*/) {
     try {
-      poll_interrupt();
-      body(first, std::min(first + grain, count));
+      for (int64_t first = next.fetch_add(grain); first < count && !failed.test();
+           first = next.fetch_add(grain)) {
+        poll_interrupt();
+        body(first, std::min(first + grain, count));
+      }
     } catch (...) {
       if (!failed.test_and_set()) error = std::current_exception();
     }
-  }
+  });
   if (error) std::rethrow_exception(error);
 }
 
