@@ -64,9 +64,15 @@ struct PackedMatrix {
 struct QuantizeOptions {
   int group = 32;   ///< for Q4_ZP and Q4_ZP_T
   int threads = 0;  ///< 0: every core
+
+  // For whole models:
+  bool pure = false;   ///< gives every matrix the one type, the embedding and the head too
+  bool force = false;  ///< also makes the conversions that ruin a model
 };
 
-/// Packs row-major `values`, which must be finite.
+/// Packs row-major `values`, which must be finite. The result's multiplier is a power of two that
+/// brings them into the range of the format's scales: for NVFP4 always, and for others where they
+/// would underflow.
 PACKDOT_API PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols,
                                   Format format, const QuantizeOptions& options = {});
 /// Converts a packed or dense matrix, a few rows at a time.
@@ -86,7 +92,8 @@ PACKDOT_API PackedMatrix gather_rows(const PackedMatrix& matrix, std::span<const
 /// The cuts lie at multiples of column_step(), or at the end of the rows.
 PACKDOT_API PackedMatrix slice_cols(const PackedMatrix& matrix, int64_t first, int64_t count,
                                     int threads = 0);
-/// The parts have one format, width and multiplier.
+/// The parts have one format, width and multiplier. NVFP4's multipliers may differ by a power of
+/// two up to 64, which moves into the scales; only a scale that becomes subnormal is rounded.
 PACKDOT_API PackedMatrix stack_rows(std::span<const PackedMatrix> parts);
 
 /// The columns that share a block or a scale.

@@ -1,9 +1,9 @@
 // The operations that every back end runs. Each is a struct of named operands, given to
 // Device::run or Device::record.
 //
-// Unless stated, an operand may be F32, F16 or BF16, with any row stride. Values are clamped to
-// ±65504 before they are stored as F16. Indices are I32 vectors in device memory, so a recorded
-// program serves every step; one that is out of range never causes an access out of bounds.
+// Unless stated, an operand may be F32, F16 or BF16, with any row stride. A value beyond ±65504
+// overflows F16 to infinity. Indices are I32 vectors in device memory, so a recorded program serves
+// every step; one that is out of range never causes an access out of bounds.
 // An output may not overlap another operand, except where it says so.
 #pragma once
 
@@ -91,6 +91,8 @@ struct GatherRows {
 struct Argmax {
   Tensor x;        ///< [M, N]
   Tensor indices;  ///< [1, M], written
+  /// A row that holds NaN or an infinity gives -1 instead.
+  bool finite = false;
 };
 
 enum class RopePairing : uint8_t {
@@ -137,7 +139,8 @@ struct KvPages {
 };
 
 /// Stores token m at slots[m] = page · page_tokens + t. A slot outside the pool, such as -1, skips
-/// the token.
+/// the token. What f16 cannot hold is stored as NaN, which reaches every query that sees it: an
+/// infinite key could score -inf and vanish.
 struct KvAppend {
   Tensor k;      ///< [M, kv_heads · D]
   Tensor v;      ///< [M, kv_heads · D]
@@ -157,7 +160,7 @@ struct PackedPages {
 };
 
 /// Encodes page sources[i] of `cache` as page targets[i] of `packed`, unless either is outside its
-/// pool. No target may appear twice.
+/// pool. No target may appear twice. A page that holds NaN or an infinity becomes NaN throughout.
 struct KvCompress {
   KvPages cache;
   PackedPages packed;

@@ -22,6 +22,7 @@ struct RopeSettings {
   int64_t original_context = 0;  ///< for YaRN: the context before it was extended
   /// Empty, or one for each pair: a GGUF file's `rope_freqs`, or llama3_divisors().
   std::vector<float> divisors;
+  double gain = 1;  ///< multiplies the magnitude
 };
 
 struct RopeTable {

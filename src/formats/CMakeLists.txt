@@ -1,6 +1,6 @@
 packdot_layer(formats
   SOURCES catalog.cpp fp4.cpp planar.cpp quantize.cpp random.cpp rounding.cpp search.cpp
-          slices.cpp unpack.cpp
+          slices.cpp tensor_scale.cpp unpack.cpp
           kv/decode.cpp kv/encode.cpp kv/encode_low_rank.cpp kv/encode_lut.cpp kv/encode_scaled.cpp
           kv/layout.cpp kv/names.cpp kv/page.cpp kv/page_arrays.cpp kv/page_encode.cpp
           kv/policy.cpp kv/statistics.cpp kv/svd.cpp kv/transforms.cpp

@@ -10,6 +10,7 @@
 #include "formats/codec.h"
 #include "formats/quantizers.h"
 #include "formats/rotated.h"
+#include "formats/tensor_scale.h"
 
 namespace packdot {
 
@@ -39,11 +40,12 @@ PackedMatrix build_matrix(const PackedMatrix& like, int threads,
   return matrix;
 }
 
-PackedMatrix quantize_rotated(const PackedMatrix& source, int rotation, Format format,
-                              const QuantizeOptions& options) {
+PackedMatrix quantize_scaled(const PackedMatrix& source, float multiplier, int rotation,
+                             Format format, const QuantizeOptions& options) {
   const RowSource rows({source});
   Quantizer* const quantize_row = codec_of(format).quantize;
-  const PackedMatrix like = new_matrix(format, source.rows, source.cols, options.group);
+  PackedMatrix like = new_matrix(format, source.rows, source.cols, options.group);
+  like.multiplier = multiplier;
   return build_matrix(like, options.threads, [&](Layout layout) -> RowMaker {
     return [&, layout, unpacked = UnpackedRow(rows.layout(), source.cols),
             values = std::vector<float>(round_up(source.cols, layout.group))](
@@ -53,9 +55,18 @@ PackedMatrix quantize_rotated(const PackedMatrix& source, int rotation, Format f
       if (rotation > 0) rotate(std::span(values).first(source.cols), rotation);
       check(std::isfinite(largest_magnitude(values)),
             "cannot quantise row {}: it has a weight that is not finite", row);
+      if (multiplier != 1) {
+        for (float& value : values) value /= multiplier;
+      }
       quantize_row(layout, values, out);
     };
   });
+}
+
+PackedMatrix quantize_rotated(const PackedMatrix& source, int rotation, Format format,
+                              const QuantizeOptions& options) {
+  return quantize_scaled(source, tensor_scale(source, format, options.threads), rotation, format,
+                         options);
 }
 
 PackedMatrix quantize(const PackedMatrix& source, Format format, const QuantizeOptions& options) {

@@ -1,10 +1,12 @@
 // Packed matrices made from the rows and columns of others.
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "core/check.h"
 #include "core/math.h"
-#include "formats/codec.h"
+#include "formats/quantizers.h"
+#include "formats/scales.h"
 
 namespace packdot {
 namespace {
@@ -50,6 +52,26 @@ void copy_cols(Layout layout, const UnpackedRow& from, int64_t first, int64_t co
   copy(&UnpackedRow::super_offsets, kSuperGroup);
 }
 
+/// The same NVFP4 weights under a larger multiplier, if its scales can make up for that.
+PackedMatrix with_multiplier(const PackedMatrix& matrix, float multiplier) {
+  const float ratio = matrix.multiplier / multiplier;
+  int exponent = 0;
+  if (matrix.format != Format::NVFP4 || ratio == 1 || std::frexp(ratio, &exponent) != 0.5F ||
+      ratio < 0x1p-6F) {
+    return matrix;
+  }
+  const RowSource source({matrix});
+  PackedMatrix like = without_arrays(matrix);
+  like.multiplier = multiplier;
+  return build_matrix(like, 1, [&](Layout) -> RowMaker {
+    return [&](int64_t row, UnpackedRow& out) {
+      source.unpack(row, out);
+      for (uint32_t& scale : out.scales)
+        scale = scale_bits(ScaleKind::UE4M3, ratio * ue4m3_scale(scale));
+    };
+  });
+}
+
 bool keeps_rows_together(const PackedMatrix& matrix) {
   return format_info(matrix.format).gguf_id >= 0 && !matrix.transposed;
 }
@@ -81,8 +103,13 @@ PackedMatrix gather_rows(const PackedMatrix& matrix, std::span<const int64_t> ro
 
 PackedMatrix stack_rows(std::span<const PackedMatrix> parts) {
   int64_t rows = 0;
-  for (const PackedMatrix& part : parts) rows += part.rows;
-  return copy_rows(parts, rows, 1, std::identity());
+  std::vector<PackedMatrix> alike;
+  for (const PackedMatrix& part : parts) {
+    rows += part.rows;
+    alike.push_back(
+        with_multiplier(part, std::ranges::max(parts, {}, &PackedMatrix::multiplier).multiplier));
+  }
+  return copy_rows(alike, rows, 1, std::identity());
 }
 
 int64_t column_step(const PackedMatrix& matrix) {

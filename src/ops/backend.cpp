@@ -2,10 +2,17 @@
 
 #include <algorithm>
 
+#include "core/check.h"
 #include "core/memory.h"
 #include "core/memory_budget.h"
 
 namespace packdot {
+
+void Backend::check_not_inherited() const {
+  if (forks_ == fork_count()) return;
+  fail("{} was opened before this process forked, and a child cannot use it: start it with spawn",
+       info().name);
+}
 
 std::optional<uint64_t> HostBackend::free_memory() const { return free_host_memory(); }
 

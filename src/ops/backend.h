@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "core/fork.h"
 #include "formats/unpack.h"
 #include "packdot/device.h"
 #include "packdot/ops.h"
@@ -70,6 +71,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual DeviceInfo info() const = 0;
+  /// Refuses a child of fork, which lacks the threads of a GPU's driver.
+  virtual void check_not_inherited() const;
   /// As Device::uses_handles.
   virtual bool uses_handles() const { return false; }
 
@@ -109,11 +112,15 @@ class Backend {
     return nullptr;
   }
   virtual int64_t batch_bucket(int64_t rows) const { return rows; }
+
+ private:
+  int forks_ = fork_count();
 };
 
 /// The memory calls of a back end that computes in host memory.
 class HostBackend : public Backend {
  public:
+  void check_not_inherited() const override {}
   std::optional<uint64_t> free_memory() const override;
   std::shared_ptr<void> allocate(size_t bytes) override;
   std::shared_ptr<void> reserve(size_t bytes) override;

@@ -4,6 +4,7 @@
 
 #include "core/floats.h"
 #include "formats/kv/encode.h"
+#include "formats/quantizers.h"
 #include "ops/op.h"
 
 namespace packdot {
@@ -11,7 +12,9 @@ namespace {
 
 bool of_keys(int64_t task) { return task % 2 == 0; }
 
+/// A page of NaN gets the widest bounds, so that no shortlist passes it over.
 void store_bounds(std::span<const float> keys, int64_t size, std::byte* bounds) {
+  const bool finite = std::isfinite(largest_magnitude(keys));
   std::array<float, kMaxHeadSize> least;
   std::array<float, kMaxHeadSize> greatest;
   std::copy_n(keys.begin(), size, least.begin());
@@ -23,8 +26,8 @@ void store_bounds(std::span<const float> keys, int64_t size, std::byte* bounds) 
     }
   }
   for (int64_t d = 0; d < size; ++d) {
-    store_float(bounds, DType::F16, d, least[d]);
-    store_float(bounds, DType::F16, size + d, greatest[d]);
+    store_float(bounds, DType::F16, d, finite ? least[d] : -kF16Max);
+    store_float(bounds, DType::F16, size + d, finite ? greatest[d] : kF16Max);
   }
 }
 

@@ -53,9 +53,10 @@ RopeTable rope_table(const RopeSettings& settings) {
     table.frequencies.push_back(
         static_cast<float>(plain[j] / divisor * (1 - share + share / settings.factor)));
   }
-  if (settings.scaling == RopeScaling::Yarn && settings.factor > 1) {
-    table.magnitude = static_cast<float>(1 + 0.1 * std::log(settings.factor));
-  }
+  check_positive("the gain", settings.gain);
+  const bool grows = settings.scaling == RopeScaling::Yarn && settings.factor > 1;
+  table.magnitude =
+      static_cast<float>(settings.gain * (grows ? 1 + 0.1 * std::log(settings.factor) : 1));
   return table;
 }
 

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <filesystem>
 #include <string>
 
 #include "backends/cpu/backend.h"
@@ -51,6 +53,18 @@ constexpr std::array kFactories = {&kCudaBackend,
 #endif
                                    &kWebGpuBackend, &kReferenceBackend};
 
+/// "auto" is about to take a device that is many times slower.
+void warn_of_unusable_gpus() {
+  const std::vector<DeviceInfo> gpus = kCudaBackend.list();
+  std::error_code unreadable;
+  const bool has_driver = std::filesystem::exists("/dev/nvidiactl", unreadable);
+  const bool chosen_by_user = std::getenv("CUDA_VISIBLE_DEVICES") != nullptr;
+  if (gpus.empty() || !has_driver || chosen_by_user ||
+      std::ranges::any_of(gpus, &DeviceInfo::available))
+    return;
+  warn("using the CPU, and not the NVIDIA GPU: {}", gpus.front().description);
+}
+
 }  // namespace
 
 std::vector<DeviceInfo> list_devices() {
@@ -66,6 +80,7 @@ std::shared_ptr<Backend> open_backend(std::string_view name, const DeviceOptions
   const size_t colon = lower.find(':');
   const std::string variant = colon == std::string::npos ? "" : lower.substr(colon + 1);
 
+  if (lower == "auto") warn_of_unusable_gpus();
   std::string known = "auto";
   for (const BackendFactory* factory : kFactories) {
     const bool chosen = lower == "auto"

@@ -26,6 +26,7 @@ class Recording final : public Replay {
         prepared_(ops_.empty() ? nullptr : backend_->prepare(ops_, workspace_)) {}
 
   void run() override {
+    backend_->check_not_inherited();
     if (prepared_) {
       prepared_->run();
     } else if (!ops_.empty()) {
@@ -106,10 +107,17 @@ struct Device::State {
   std::shared_ptr<Backend> backend;
   int threads;
   Buffer lent_workspace;
+
+  Backend& live() const {
+    backend->check_not_inherited();
+    return *backend;
+  }
 };
 
 Device Device::open(std::string_view name, const DeviceOptions& options) {
-  thread_count(options.threads);
+  if (const int threads = thread_count(options.threads); threads < options.threads) {
+    warn("using {} threads, one for each core, not {}", threads, options.threads);
+  }
   return Device(std::make_shared<State>(State{open_backend(name, options), options.threads}));
 }
 
@@ -117,15 +125,15 @@ DeviceInfo Device::info() const { return state_->backend->info(); }
 
 bool Device::uses_handles() const { return state_->backend->uses_handles(); }
 
-std::optional<uint64_t> Device::free_memory() const { return state_->backend->free_memory(); }
+std::optional<uint64_t> Device::free_memory() const { return state_->live().free_memory(); }
 
 Buffer Device::allocate(DType type, int64_t rows, int64_t cols) const {
-  return buffer_of(state_->backend->allocate(bytes_for("allocate", type, rows, cols)), type, rows,
+  return buffer_of(state_->live().allocate(bytes_for("allocate", type, rows, cols)), type, rows,
                    cols);
 }
 
 Buffer Device::reserve(DType type, int64_t rows, int64_t cols) const {
-  return buffer_of(state_->backend->reserve(bytes_for("reserve", type, rows, cols)), type, rows,
+  return buffer_of(state_->live().reserve(bytes_for("reserve", type, rows, cols)), type, rows,
                    cols);
 }
 
@@ -137,39 +145,40 @@ void Device::commit_all(std::span<const Tensor> views) const {
     const int64_t bytes = view ? extent_of(view) : 0;
     if (bytes > 0) rows.push_back({view.memory, DType::U8, 1, bytes, bytes, view.offset});
   }
-  state_->backend->commit(rows);
+  state_->live().commit(rows);
 }
 
 void Device::upload(const Tensor& to, std::span<const std::byte> from, void* stream) const {
   check_copy("upload", to, from.size());
-  if (!from.empty()) state_->backend->upload(to, from, stream);
+  if (!from.empty()) state_->live().upload(to, from, stream);
 }
 
 void Device::download(const Tensor& from, std::span<std::byte> to) const {
   check_copy("download", from, to.size());
   if (to.empty()) return synchronize();
-  state_->backend->download(from, to);
+  state_->live().download(from, to);
 }
 
 void Device::copy(const Tensor& to, const Tensor& from, void* stream) const {
   const auto bytes = static_cast<size_t>(from.rows) * from.cols * size_of(from.type);
   check_copy("copy", from, bytes);
   check_copy("copy", to, bytes);
-  if (bytes > 0) state_->backend->copy(to, from, bytes, stream);
+  if (bytes > 0) state_->live().copy(to, from, bytes, stream);
 }
 
-void Device::synchronize() const { state_->backend->synchronize(); }
+void Device::synchronize() const { state_->live().synchronize(); }
 
 Matrix Device::load(const PackedMatrix& weights) const { return load({&weights, 1}); }
 
 Matrix Device::load(std::span<const PackedMatrix> parts) const { return load(parts, {}); }
 
 Matrix Device::load(std::span<const PackedMatrix> parts, const LoadOptions& options) const {
+  state_->backend->check_not_inherited();
   return load_matrix(state_->backend, parts, options);
 }
 
 std::vector<PackedMatrix> Device::unload(const Matrix& matrix) const {
-  return unload_matrix(*state_->backend, matrix, state_->threads);
+  return unload_matrix(state_->live(), matrix, state_->threads);
 }
 
 Matrix Device::adopt(const PackedMatrix& like, const Tensor& memory) const {
@@ -177,21 +186,21 @@ Matrix Device::adopt(const PackedMatrix& like, const Tensor& memory) const {
 }
 
 size_t Device::workspace_bytes(const Op& op) const {
-  return workspace_for(*state_->backend, lowered(*state_->backend, {&op, 1}));
+  return workspace_for(state_->live(), lowered(state_->live(), {&op, 1}));
 }
 
 std::string Device::describe(const Op& op) const {
   std::string text;
-  for (const Op& each : lowered(*state_->backend, {&op, 1})) {
-    text += (text.empty() ? "" : " + ") + state_->backend->describe(each);
+  for (const Op& each : lowered(state_->live(), {&op, 1})) {
+    text += (text.empty() ? "" : " + ") + state_->live().describe(each);
   }
   return text.empty() ? "nothing to do" : text;
 }
 
 void Device::run(const Op& op, const Launch& launch) const {
-  const std::vector<Op> ops = lowered(*state_->backend, {&op, 1});
+  const std::vector<Op> ops = lowered(state_->live(), {&op, 1});
   if (ops.empty()) return;
-  const size_t needed = workspace_for(*state_->backend, ops);
+  const size_t needed = workspace_for(state_->live(), ops);
   Launch complete = launch;
   if (launch.workspace) {
     check_workspace(name_of(op), launch.workspace, needed);
@@ -204,12 +213,12 @@ void Device::run(const Op& op, const Launch& launch) const {
     }
     complete.workspace = lent;
   }
-  state_->backend->run(ops, complete);
+  state_->live().run(ops, complete);
 }
 
 Program Device::record(std::vector<Op> ops, const Tensor& workspace) const {
-  ops = lowered(*state_->backend, ops);
-  const size_t needed = workspace_for(*state_->backend, ops);
+  ops = lowered(state_->live(), ops);
+  const size_t needed = workspace_for(state_->live(), ops);
   if (workspace) check_workspace("record", workspace, needed);
   Buffer held =
       workspace ? Buffer(nullptr, workspace) : allocate(DType::U8, 1, static_cast<int64_t>(needed));
@@ -218,7 +227,7 @@ Program Device::record(std::vector<Op> ops, const Tensor& workspace) const {
 
 int64_t Device::batch_bucket(int64_t rows) const {
   check(rows >= 0, "batch_bucket: {} rows are not possible", rows);
-  return rows == 0 ? 0 : state_->backend->batch_bucket(rows);
+  return rows == 0 ? 0 : state_->live().batch_bucket(rows);
 }
 
 }  // namespace packdot

@@ -19,17 +19,47 @@ LayerFormats formats_of(const KvOptions& options, int layer) {
   return found != options.layers.end() ? *found : LayerFormats{layer, options.keys, options.values};
 }
 
-/// A shortlist needs the bounds that come with packed pages, even if those hold f16.
-bool needs_packed_pages(const KvOptions& options, int layers) {
+bool is_exact(const PageFormat& keys, const PageFormat& values) {
+  return name_of(keys) == "f16" && name_of(values) == "f16";
+}
+
+bool has_compressed_layer(const KvOptions& options, int layers) {
   for (int layer = 0; layer < layers; ++layer) {
     const LayerFormats formats = formats_of(options, layer);
-    if (name_of(formats.keys) != "f16" || name_of(formats.values) != "f16") return true;
+    if (!is_exact(formats.keys, formats.values)) return true;
   }
-  return options.shortlist.pages > 0;
+  return false;
+}
+
+/// A shortlist needs the bounds that come with packed pages, even if those hold f16.
+bool needs_packed_pages(const KvOptions& options, int layers) {
+  return has_compressed_layer(options, layers) || options.shortlist.pages > 0;
 }
 
 int whole_pages(int tokens, const PoolShape& shape) {
   return static_cast<int>(std::min(ceil_div(tokens, kPageTokens), shape.pages));
+}
+
+void warn_of_idle_options(const KvOptions& options, const PoolShape& shape) {
+  const Shortlist& shortlist = options.shortlist;
+  if (shortlist.pages == 0 &&
+      (shortlist.sink != Shortlist().sink || shortlist.recent != Shortlist().recent)) {
+    warn("--shortlist-sink and --shortlist-recent do nothing without --shortlist");
+  }
+  if (has_compressed_layer(options, shape.layers)) {
+    // The page that a token is in is read as f16 too.
+    if (whole_pages(options.sink, shape) + whole_pages(options.window, shape) + 1 < shape.pages)
+      return;
+    warn("the format of the KV cache (--kv) does nothing: {} tokens are all read as f16",
+         shape.pages * kPageTokens);
+  } else if (is_exact(options.keys, options.values)) {
+    for (const auto& [given, name] :
+         {std::pair(options.window > 0, "window (--kv-window) does"),
+          {options.sink > 0 && shortlist.pages == 0, "sink (--kv-sink) does"},
+          {!options.layers.empty(), "exact layers (--kv-exact-layers) do"}}) {
+      if (given) warn("the KV cache is all f16, so its {} nothing", name);
+    }
+  }
 }
 
 void check_sparse(const KvOptions& options, const PoolShape& shape, const Device& device) {
@@ -67,6 +97,7 @@ void check_kv_options(const KvOptions& options, const PoolShape& shape, const De
           "the KV cache has formats for layer {} twice", each.layer);
   }
   if (options.sparse > 0) check_sparse(options, shape, device);
+  warn_of_idle_options(options, shape);
   if (!needs_packed_pages(options, shape.layers)) return;
   const PagePool trial(device, {shape.layers, 1, shape.head_size, 1}, options);
   const Buffer index = device.allocate(DType::I32, 1, 1);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/check.h"
 #include "core/math.h"
 
 namespace packdot {
@@ -21,7 +22,13 @@ PagedAttention::PagedAttention(const Device& device, std::shared_ptr<const PageP
   }
   const int64_t blocks = ceil_div(pool_->shape().pages, pool_->block_pages());
   const int64_t listed = first + chosen + last;
-  if (chosen == 0 || listed >= blocks) return;
+  if (chosen == 0) return;
+  if (listed >= blocks) {
+    warn("{} does nothing: it drops no block until the context is longer than {} tokens",
+         options.sparse > 0 ? "sparse attention (--sparse)" : "the shortlist (--shortlist)",
+         listed * pool_->block_pages() * kPageTokens);
+    return;
+  }
 
   const int heads = pool_->shape().kv_heads;
   top_blocks_ = {

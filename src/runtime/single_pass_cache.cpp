@@ -24,7 +24,7 @@ void SinglePassCache::limit(const Device& device, int32_t keys) const {
 }
 
 void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
-                             bool causal, std::vector<Op>& ops) const {
+                             bool causal, std::vector<Op>& ops, float scale) const {
   const KvPages cache = {keys_, values_, kv_heads_, kPageTokens};
   const Tensor& counting = counting_;
   ops.emplace_back(KvAppend{k, v, counting, cache});
@@ -35,6 +35,7 @@ void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, 
                              .query_starts = starts_,
                              .lengths = length_,
                              .y = y,
+                             .scale = scale,
                              .causal = causal,
                              .query_offsets = causal ? counting.slice_cols(0, 1) : Tensor{}});
 }

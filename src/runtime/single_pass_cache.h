@@ -15,9 +15,9 @@ class SinglePassCache {
 
   /// Leaves only the first `keys` tokens visible.
   void limit(const Device& device, int32_t keys) const;
-  /// Appends the ops that make y.
+  /// Appends the ops that make y. `scale` is that of Attention.
   void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y, bool causal,
-              std::vector<Op>& ops) const;
+              std::vector<Op>& ops, float scale = 0) const;
 
  private:
   int kv_heads_;

@@ -111,7 +111,7 @@ TEST(kv_encoder, WritesEveryByteAndNoMore) {
   }
 }
 
-TEST(kv_encoder, GivesAFinitePageForAnyInput) {
+TEST(kv_encoder, WhatAPageCannotHoldDoesNotComeBackFinite) {
   using Limits = std::numeric_limits<float>;
   for (const float odd : {Limits::quiet_NaN(), Limits::infinity(), -Limits::max(), 1e9F,
                           Limits::denorm_min(), 0.0F}) {
@@ -122,11 +122,15 @@ TEST(kv_encoder, GivesAFinitePageForAnyInput) {
         const kv::PageLayout layout(header_of(name, 40, 50).shape);
         std::vector<std::byte> page(layout.bytes);
         const std::vector<std::byte> basis(2 * 2 * 4 * 32);
-        kv::encode_page(layout, values, page.data(), {.tanh_strength = step == 1 ? 0.0F : 2.0F});
+        const bool held = kv::encode_page(layout, values, page.data(),
+                                          {.tanh_strength = step == 1 ? 0.0F : 2.0F});
         std::vector<float> decoded(values.size());
         kv::decode_page({layout, page.data(), basis.data()}, decoded);
-        EXPECT_TRUE(std::ranges::all_of(decoded, [](float x) { return std::isfinite(x); }))
-            << name << " of " << odd;
+        const auto finite = [](float x) { return std::isfinite(x); };
+        SCOPED_TRACE(testing::Message() << name << " of " << odd);
+        EXPECT_EQ(held, std::abs(odd) < 1 || (name == "f32" && finite(odd)));
+        EXPECT_EQ(std::ranges::all_of(decoded, finite), held);
+        EXPECT_EQ(std::ranges::none_of(decoded, finite) && !finite(odd), !finite(odd));
       }
     }
   }

@@ -9,6 +9,7 @@
 
 #include "core/check.h"
 #include "formats/catalog.h"
+#include "formats/rotated.h"
 #include "formats/weights.h"
 #include "io/gguf_reader.h"
 #include "packdot/device.h"
@@ -97,7 +98,10 @@ TEST(weights_vectors, DecodeBitForBit) {
 TEST(weights_vectors, QuantiseToTheSameBytesOrNoMoreError) {
   for (const auto& [name, packed, values, source] : all_cases()) {
     if (source.empty()) continue;
-    const PackedMatrix ours = quantize(source, packed.rows, packed.cols, packed.format);
+    // ggml has no tensor scale.
+    const PackedMatrix floats = {Format::F32, packed.rows, packed.cols,
+                                 std::as_bytes(std::span(source))};
+    const PackedMatrix ours = quantize_scaled(floats, 1, 0, packed.format);
     if (searches(packed.format)) {
       const double ratio = rms_error(dequantize(ours), source) / rms_error(values, source);
       fmt::print("{}: {:.3f} times ggml's error\n", name, ratio);

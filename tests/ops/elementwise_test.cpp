@@ -60,7 +60,7 @@ TEST_P(ElementwiseOp, RmsNorm) {
 }
 
 TEST_P(ElementwiseOp, SwiGlu) {
-  constexpr double kScales[] = {4, 1e-5, 1e5, 0, 100};
+  constexpr double kScales[] = {4, 1e-5, 65504, 0, 100};
   Random random(2);
   for (const Shape& shape : kShapes) {
     SCOPED_TRACE(shape.text());

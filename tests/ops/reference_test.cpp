@@ -82,7 +82,7 @@ TEST_F(Reference, ElementwiseOps) {
 
   const Tensor gathered = out(4, 1, F16);
   run(GatherRows{in(2, {1e6, -1e6}), ids, gathered});
-  expect(gathered, {-65504, 0, 65504, 0});
+  expect(gathered, {-INFINITY, 0, INFINITY, 0});
 
   const Tensor best = out(1, 3, I32);
   run(Argmax{in(3, {1, 3, 3, NAN, NAN, NAN, NAN, -INFINITY, NAN}), best});

@@ -1,7 +1,6 @@
 find_package(hwy 1.0.3 CONFIG REQUIRED)
 
 packdot_layer(cpu SOURCES backend.cpp repack.cpp team.cpp USES packdot_ops)
-target_link_libraries(packdot_cpu PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles the kernels into the namespace `name`. No -m flag is involved: simd.h widens the
 # instruction set for the kernels alone, so shared inline functions stay fit for any processor.

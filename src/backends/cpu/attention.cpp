@@ -264,14 +264,20 @@ class AttentionTasks {
 void run(const KvAppend& op, Worker& worker) {
   const KvPages& cache = op.cache;
   const int64_t size = cache.head_size();
+  const auto append = [](Row from, Row to) {
+    for (int64_t i = 0; i < from.size; i += kLanes) {
+      const Floats values = from.get(i);
+      to.set(i, hn::IfThenElse(hn::Abs(values) < splat(kF16Overflow), values, splat(NAN)));
+    }
+  };
   for (const int64_t m : worker.share(op.k.rows)) {
     const int64_t slot = op.slots.row<int32_t>(0)[m];
     if (slot < 0 || slot >= cache.pages() * cache.page_tokens) continue;
     for (int64_t head = 0; head < cache.kv_heads; ++head) {
       const int64_t row =
           cache_row(cache, slot / cache.page_tokens, head, slot % cache.page_tokens);
-      copy(row_of(op.k, m).slice(head * size, size), row_of(cache.keys, row));
-      copy(row_of(op.v, m).slice(head * size, size), row_of(cache.values, row));
+      append(row_of(op.k, m).slice(head * size, size), row_of(cache.keys, row));
+      append(row_of(op.v, m).slice(head * size, size), row_of(cache.values, row));
     }
   }
 }

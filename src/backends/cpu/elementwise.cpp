@@ -43,6 +43,12 @@ int32_t first_largest(Row row) {
   return 0;
 }
 
+bool is_finite(Row row) {
+  Floats sum = splat(0);  // zero times anything else is NaN
+  for (int64_t i = 0; i < row.size; i += kLanes) sum = hn::MulAdd(row.get(i), splat(0), sum);
+  return sum_of(sum) == 0;
+}
+
 }  // namespace
 
 void copy(Row from, Row to) {
@@ -116,7 +122,8 @@ void run(const GatherRows& op, Worker& worker) {
 
 void run(const Argmax& op, Worker& worker) {
   for (const int64_t m : worker.share(op.x.rows)) {
-    op.indices.row<int32_t>(0)[m] = first_largest(row_of(op.x, m));
+    const Row row = row_of(op.x, m);
+    op.indices.row<int32_t>(0)[m] = op.finite && !is_finite(row) ? -1 : first_largest(row);
   }
 }
 

@@ -130,7 +130,7 @@ HWY_INLINE Floats load(const std::byte* from, DType type) {
   return hn::PromoteTo(kF32, hn::LoadU(Narrow<hwy::float16_t>(), halves));
 }
 
-/// Rounds and saturates as store_float does.
+/// Rounds as store_float does.
 HWY_INLINE void store(Floats values, std::byte* to, DType type) {
   if (type == DType::F32) {
     store(values, reinterpret_cast<float*>(to));
@@ -144,8 +144,6 @@ HWY_INLINE void store(Floats values, std::byte* to, DType type) {
     hn::StoreU(hn::DemoteTo(u16, hn::BitCast(kI32, hn::ShiftRight<16>(rounded))), u16,
                reinterpret_cast<uint16_t*>(to));
   } else if (kNativeF16) {
-    const Floats limit = splat(kF16Max);
-    values = hn::IfThenElse(hn::Abs(values) > limit, hn::CopySign(limit, values), values);
     const Narrow<hwy::float16_t> f16;
     hn::StoreU(hn::DemoteTo(f16, values), f16, reinterpret_cast<hwy::float16_t*>(to));
   } else {

@@ -1,9 +1,9 @@
 #include "backends/cpu/team.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <thread>
+
+#include "core/parallel.h"
 
 namespace packdot::cpu {
 namespace {
@@ -27,13 +27,11 @@ void relax() {
 void Team::run(std::span<const Op> ops, Kernel kernel, std::byte* workspace) {
   arrivals_.store(0, std::memory_order_relaxed);
   for (Queue& queue : queues_) queue.taken[0].store(0, std::memory_order_relaxed);
-#pragma omp parallel num_threads(size())
-  {
-    // OpenMP may start fewer threads than asked; buffers are laid out for the full team regardless.
-    const int index = omp_get_thread_num();
-    Worker worker(*this, index, omp_get_num_threads());
+  run_team(size(), [&](int index, int count) {
+    // There may be fewer threads than asked; buffers are laid out for the full team regardless.
+    Worker worker(*this, index, count);
     for (const Op& op : ops) kernel(op, worker, Workspace(size(), index, workspace));
-  }
+  });
 }
 
 Worker::Round Worker::share(int64_t tasks) {

@@ -34,8 +34,8 @@ void launch_rounds(Encoder& encoder, const Kernel<Args>& kernel, Args args, int6
 
 void encode(Encoder& encoder, const Argmax& op) {
   launch_rounds(encoder, argmax_kernel(),
-                {.x = rows_of(op.x), .indices = op.indices.row<int32_t>(0)}, op.x.rows, op.x.cols,
-                1);
+                {.x = rows_of(op.x), .indices = op.indices.row<int32_t>(0), .finite = op.finite},
+                op.x.rows, op.x.cols, 1);
 }
 
 void encode(Encoder& encoder, const TopBlocks& op) {

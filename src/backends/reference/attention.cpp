@@ -147,8 +147,11 @@ void run(const KvAppend& op, int /*threads*/) {
     if (slot < 0 || slot >= cache.pages() * cache.page_tokens) continue;
     for (int64_t head = 0; head < cache.kv_heads; ++head) {
       const int64_t row = cache_row(cache, slot, head);
-      set_row(cache.keys, row, get_row(op.k.slice_cols(head * size, size), m));
-      set_row(cache.values, row, get_row(op.v.slice_cols(head * size, size), m));
+      for (int64_t d = 0; d < size; ++d) {
+        set(cache.keys, row, d, nan_beyond_f16(static_cast<float>(get(op.k, m, head * size + d))));
+        set(cache.values, row, d,
+            nan_beyond_f16(static_cast<float>(get(op.v, m, head * size + d))));
+      }
     }
   }
 }

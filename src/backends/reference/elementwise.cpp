@@ -58,6 +58,9 @@ void run(const Argmax& op, int /*threads*/) {
       const double held = get(op.x, m, best);
       if (value > held || (std::isnan(held) && !std::isnan(value))) best = col;
     }
+    for (int32_t col = 0; op.finite && col < op.x.cols; ++col) {
+      if (!std::isfinite(get(op.x, m, col))) best = -1;
+    }
     op.indices.row<int32_t>(0)[m] = best;
   }
 }

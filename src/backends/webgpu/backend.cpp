@@ -14,6 +14,8 @@ namespace packdot {
 namespace webgpu {
 namespace {
 
+constexpr const char* kInherited =
+    "this process forked from one that had used it; start it with spawn";
 constexpr const char* kNoAdapter = "no GPU with a Vulkan, Metal or Direct3D 12 driver was found";
 
 class PlanReplay final : public Replay {
@@ -141,7 +143,14 @@ class WebGpuBackend final : public Backend {
   ArgumentBuffer arguments_;
 };
 
+/// A child of fork has the parent's adapters, but not their drivers' threads.
+bool adapters_are_inherited() {
+  static const int forks = fork_count();
+  return forks != fork_count();
+}
+
 std::vector<DeviceInfo> list() {
+  if (adapters_are_inherited()) return {{"webgpu", kInherited, false}};
   std::vector<DeviceInfo> devices;
   for (std::string& description : list_adapters()) {
     devices.push_back({fmt::format("webgpu:{}", devices.size()), std::move(description)});
@@ -187,6 +196,7 @@ struct Request {
 
 std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& options) {
   const Request request(variant);
+  check(!adapters_are_inherited(), "cannot use webgpu: {}", kInherited);
   const std::vector<std::string> adapters = list_adapters();
   check(!adapters.empty(), "cannot use webgpu: {}", kNoAdapter);
   check(request.index < std::ssize(adapters), "there is no device webgpu:{}; the last is webgpu:{}",

@@ -54,7 +54,6 @@ void compress(Encoder& encoder, const KvCompress& op, const Tensor& rows, const 
     }
     kernel.define("LEARNED", learned)
         .define("REFINE_STEPS", kv::kRefineSteps)
-        .pass("largest_input", kv::kLargestInput)
         .pass("least_scale", kv::kLeastScale)
         .pass("least_norm", kv::kLeastNorm)
         .pass("settled_move", kv::kSettledMove);

@@ -64,9 +64,11 @@ void encode(Encoder& encoder, const GatherRows& op) {
 
 void encode(Encoder& encoder, const Argmax& op) {
   for (const Run& run : encoder.runs(op.x.rows, {op.x})) {
-    encoder.dispatch(
-        Kernel("argmax", kRowThreads).reads("x", run.rows(op.x)).writes("y", run.cols(op.indices)),
-        run.count);
+    encoder.dispatch(Kernel("argmax", kRowThreads)
+                         .define("FINITE", op.finite)
+                         .reads("x", run.rows(op.x))
+                         .writes("y", run.cols(op.indices)),
+                     run.count);
   }
 }
 

@@ -11,12 +11,6 @@
 namespace packdot::kv {
 namespace {
 
-/// NaN gives 0. It has no branch, so that loops over it are vectorised.
-float bounded(float value, float limit) {
-  const float number = std::isnan(value) ? 0.0F : value;
-  return std::min(limit, std::max(-limit, number));
-}
-
 /// With the width known to the compiler, eight codes are packed by constant shifts and one store.
 template <int kBits>
 void pack_payload(const PageLayout& layout, std::span<const uint8_t> codes, std::byte* payload) {
@@ -37,10 +31,7 @@ void encode_escape(std::span<const float> values, PageWriter& page) {
     std::vector<float> matrix = stored_matrix(page.layout(), values);
     return encode_int8(matrix, page);
   }
-  std::byte* numbers = page[Array::Escape];
-  for (size_t i = 0; i < values.size(); ++i) {
-    store_unaligned(numbers + 4 * i, bounded(values[i], std::numeric_limits<float>::max()));
-  }
+  std::memcpy(page[Array::Escape], values.data(), values.size_bytes());
 }
 
 }  // namespace
@@ -57,17 +48,17 @@ std::vector<float> stored_matrix(const PageLayout& layout, std::span<const float
     } else {
       std::copy_n(&values[row * cols], cols, stored);
     }
-    for (size_t col = 0; col < cols; ++col) stored[col] = bounded(stored[col], kLargestInput);
+    for (size_t col = 0; col < cols; ++col)
+      stored[col] = std::min(kLargestInput, std::max(-kLargestInput, stored[col]));
   }
   return matrix;
 }
 
 bool store_halves(std::span<const float> values, std::byte* halves) {
-  constexpr float kRoundsToInfinity = 65520.0F;
-  const bool fits = largest_magnitude(values) < kRoundsToInfinity;
+  const bool fits = largest_magnitude(values) < kF16Overflow;
   // Only the loop without a limit is vectorised, and the compiler makes a copy for each case.
   for (size_t i = 0; i < values.size(); ++i) {
-    store_unaligned(halves + 2 * i, f32_to_f16(fits ? values[i] : bounded(values[i], kF16Max)));
+    store_unaligned(halves + 2 * i, f32_to_f16(fits ? values[i] : nan_beyond_f16(values[i])));
   }
   return fits;
 }
@@ -77,7 +68,7 @@ PageWriter::PageWriter(const PageLayout& layout, std::byte* page) : layout_(layo
 }
 
 void PageWriter::put_halves(Array array, std::span<const float> values) {
-  saturated_ |= !store_halves(values, (*this)[array]);
+  overflowed_ |= !store_halves(values, (*this)[array]);
 }
 
 void PageWriter::put_codes(std::span<const uint8_t> codes) {
@@ -92,10 +83,15 @@ void PageWriter::put_codes(std::span<const uint8_t> codes) {
 
 bool encode_page(const PageLayout& layout, std::span<const float> values, std::byte* page,
                  const Fitting& fitting) {
+  values = values.first(static_cast<size_t>(layout.rows) * layout.cols);
+  if (!std::isfinite(largest_magnitude(values))) {
+    std::memset(page, 0xFF, layout.bytes);
+    return false;
+  }
   PageWriter writer(layout, page);
   if (layout.format.mode == PageMode::Escape) {
-    encode_escape(values.first(static_cast<size_t>(layout.rows) * layout.cols), writer);
-    return !writer.saturated();
+    encode_escape(values, writer);
+    return !writer.overflowed();
   }
   std::vector<float> matrix = stored_matrix(layout, values);
   switch (layout.format.mode) {
@@ -104,7 +100,7 @@ bool encode_page(const PageLayout& layout, std::span<const float> values, std::b
     case PageMode::Lut: encode_lut(matrix, fitting, writer); break;
     default: encode_low_rank(matrix, fitting, writer);
   }
-  return !writer.saturated();
+  return !writer.overflowed();
 }
 
 }  // namespace packdot::kv

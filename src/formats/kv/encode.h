@@ -22,8 +22,9 @@ struct Fitting {
 
 /// Writes all layout.bytes of `page` from `values`, which are [tokens, head_size].
 ///
-/// Kernels call this on many threads, so it refuses nothing: a number too large for f16 saturates,
-/// and input that is not finite gives some valid page. Returns false if a stored number saturated.
+/// Kernels call this on many threads, so it refuses nothing. A number too large for f16 is stored
+/// as NaN, and input that is not finite sets every bit, which is NaN in each array of floats.
+/// Returns false in either case.
 bool encode_page(const PageLayout& layout, std::span<const float> values, std::byte* page,
                  const Fitting& fitting = {});
 

@@ -10,11 +10,11 @@
 
 namespace packdot::kv {
 
-/// The stored matrix, [rows, padded_cols()]. NaN becomes 0, and magnitudes far beyond what any page
-/// holds are cut, so that no later sum of squares overflows.
+/// The stored matrix, [rows, padded_cols()]. Magnitudes far beyond what any page holds are cut, so
+/// that no later sum of squares overflows.
 std::vector<float> stored_matrix(const PageLayout& layout, std::span<const float> values);
 
-/// Stores `values` as f16. Returns false if one saturated.
+/// Stores `values` as f16. Returns false if one overflowed, and so became NaN.
 bool store_halves(std::span<const float> values, std::byte* halves);
 
 /// Fills the arrays of a page, whose other bytes are zero.
@@ -23,7 +23,7 @@ class PageWriter {
   PageWriter(const PageLayout& layout, std::byte* page);
 
   const PageLayout& layout() const { return layout_; }
-  bool saturated() const { return saturated_; }
+  bool overflowed() const { return overflowed_; }
   std::byte* operator[](Array array) const { return layout_.find(page_, array); }
 
   void put_halves(Array array, std::span<const float> values);
@@ -33,7 +33,7 @@ class PageWriter {
  private:
   const PageLayout& layout_;
   std::byte* page_;
-  bool saturated_ = false;
+  bool overflowed_ = false;
 };
 
 // Each takes the stored matrix, and may overwrite it.

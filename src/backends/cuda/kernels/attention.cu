@@ -23,8 +23,8 @@ __global__ void __launch_bounds__(kAppendThreads) append(const __grid_constant__
   const auto v = load_floats<8>(args.v, token, head * pool.head_size + col, count);
   const KeyRows rows = pool.rows(slot >> pool.page_shift, head, slot, 1);
   if (rows.count == 0) return;
-  store_floats(pool.keys, rows.first, col, count, k);
-  store_floats(pool.values, rows.first, col, count, v);
+  store_floats(pool.keys, rows.first, col, count, cacheable(k));
+  store_floats(pool.values, rows.first, col, count, cacheable(v));
 }
 
 template <int ShapeIndex, class Args>

@@ -6,8 +6,9 @@
 namespace packdot::cuda {
 namespace {
 
+/// A page of NaN gets the widest bounds, so that no shortlist passes it over.
 PACKDOT_DEVICE void store_bounds(const PagePool& pool, const std::byte* keys, const Rows& bounds,
-                                 int64_t row) {
+                                 int64_t row, bool finite) {
   for (int channel = threadIdx.x; channel < pool.head_size; channel += CompressArgs::kThreads) {
     float least = INFINITY, greatest = -INFINITY;
 #pragma unroll 16
@@ -15,8 +16,8 @@ PACKDOT_DEVICE void store_bounds(const PagePool& pool, const std::byte* keys, co
       const float key = load_element(keys, DType::F16, token * pool.head_size + channel);
       least = fminf(least, key), greatest = fmaxf(greatest, key);
     }
-    store_element(bounds, row, channel, least);
-    store_element(bounds, row, pool.head_size + channel, greatest);
+    store_element(bounds, row, channel, finite ? least : -kF16Max);
+    store_element(bounds, row, pool.head_size + channel, finite ? greatest : kF16Max);
   }
 }
 
@@ -39,8 +40,9 @@ __global__ void __launch_bounds__(CompressArgs::kThreads, 2)
     const int64_t row = target * pool.kv_heads + head;
     const CompressSide& side = args.sides[task % 2];
     const PageWriter page(side, side.pages.row(row), scratch);
-    page.load(source);
-    if (keys && args.bounds) store_bounds(pool, source, args.bounds, row);
+    const bool finite = page.load(source);
+    if (keys && args.bounds) store_bounds(pool, source, args.bounds, row, finite);
+    if (!finite) continue;
     switch (side.layout.format.mode) {
       case PageMode::Escape: encode_escape(page); break;
       case PageMode::Affine: encode_affine(page); break;

@@ -4,6 +4,7 @@
 #include "backends/cuda/kernels/kernel.h"
 #include "backends/cuda/kernels/ptx.cuh"
 #include "backends/cuda/layout.h"
+#include "core/floats.h"
 
 namespace packdot::cuda {
 
@@ -30,9 +31,9 @@ PACKDOT_DEVICE void with_constant_type(DType type, Body body) {
   }
 }
 
-/// Two values in a 16-bit type. F16 saturates, and NaN stays NaN.
+/// Two values in a 16-bit type.
 PACKDOT_DEVICE uint32_t narrow(DType type, float low, float high) {
-  return type == DType::F16 ? pack_finite_f16x2(low, high) : pack_bf16x2(low, high);
+  return type == DType::F16 ? pack_f16x2(low, high) : pack_bf16x2(low, high);
 }
 
 /// mma_f16 or mma_bf16.
@@ -63,6 +64,14 @@ struct Floats {
 };
 
 using Quad = Floats<4>;
+
+/// As the KV cache takes them.
+template <int N>
+PACKDOT_DEVICE Floats<N> cacheable(Floats<N> floats) {
+#pragma unroll
+  for (float& each : floats.v) each = nan_beyond_f16(each);
+  return floats;
+}
 
 template <int N>
 struct alignas(N < 4 ? 4 * N : 16) Words {

@@ -47,7 +47,7 @@ PACKDOT_DEVICE void encode_escape(const PageWriter& page) {
     const float2 range = extremes(values, size);
     const float scale = fmaxf(fmaxf(-range.x, range.y) / kv::kInt8Reach, kv::kLeastScale);
     page.put_half(kv::Array::Scales, row, scale);
-    values[size] = widen_f16(narrow(DType::F16, scale, 0.0F));
+    values[size] = widen_f16(pack_f16x2(scale, 0.0F));
   });
   in_block(page.cells() * size, [&](int i) {
     const float* values = page.cell(i / size);

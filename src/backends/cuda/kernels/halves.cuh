@@ -39,13 +39,13 @@ PACKDOT_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
   return out;
 }
 
-/// Keeps each half within ±`limit`.
+/// Keeps each half within ±`limit`. NaN stays NaN.
 PACKDOT_DEVICE uint32_t clamp_f16x2(uint32_t pair, uint32_t limit) {
 #if __CUDA_ARCH__ >= 860
-  asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit));
+  asm("min.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit));
 #else
-  asm("min.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit));
-  asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit | kNegativeF16x2));
+  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit));
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limit | kNegativeF16x2));
 #endif
   return pair;
 }

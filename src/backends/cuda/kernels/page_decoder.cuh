@@ -39,7 +39,7 @@ class PageDecoder {
 #pragma unroll 1
       for (int i = thread(); i < kTokens * HeadSize; i += kThreads) {
         const int token = i / HeadSize, channel = i % HeadSize;
-        *at<uint16_t>(token, channel) = narrow(DType::F16, values.at(token, channel), 0.0F);
+        *at<uint16_t>(token, channel) = pack_finite_f16x2(values.at(token, channel), 0.0F);
       }
     }
   }

@@ -1,8 +1,6 @@
 // What the device's encoders share. A whole block calls everything here.
 #pragma once
 
-#include <cfloat>
-
 #include "backends/cuda/kernels/compress.h"
 #include "backends/cuda/kernels/elements.cuh"
 #include "formats/kv/constants.h"
@@ -22,11 +20,11 @@ class PageWriter {
   PACKDOT_DEVICE PageWriter(const CompressSide& side, std::byte* page, float* scratch)
       : layout(side.layout), plan(side.scratch), scratch(scratch), page_(page) {}
 
-  /// Takes f16 [tokens, head size], bounded as on the host, and clears the page.
-  PACKDOT_DEVICE void load(const std::byte* source) const {
+  /// Takes f16 [tokens, head size], and clears the page. If a value is not finite, it sets every
+  /// bit of the page instead, and returns false.
+  PACKDOT_DEVICE bool load(const std::byte* source) const {
     const PageFormat& format = layout.format;
-    const bool plain = format.mode == PageMode::Escape && format.escape == EscapeType::F32;
-    const float limit = plain ? FLT_MAX : kv::kLargestInput;
+    bool finite = true;
     const int channels = format.per_channel ? layout.rows : layout.padded_cols();
     const int tokens = format.per_channel ? layout.padded_cols() : layout.rows;
     // A thread takes a run of tokens in one channel. So it divides once, and its loads overlap.
@@ -45,7 +43,8 @@ class PageWriter {
 #pragma unroll
       for (int n = 0; n < kRun; ++n) {
         const float value = widen_f16(run[n]);
-        if (first + n < tokens) to[at] = isnan(value) ? 0.0F : fminf(limit, fmaxf(-limit, value));
+        finite &= isfinite(value);
+        if (first + n < tokens) to[at] = value;
         if (!format.per_channel) {
           to += layout.groups * plan.cell_pitch;
         } else if (++at == format.group) {
@@ -53,7 +52,10 @@ class PageWriter {
         }
       }
     }
-    in_block(layout.bytes / 4, [&](int i) { reinterpret_cast<uint32_t*>(page_)[i] = 0; });
+    finite = __syncthreads_and(finite) != 0;
+    in_block(layout.bytes / 4,
+             [&](int i) { reinterpret_cast<uint32_t*>(page_)[i] = finite ? 0 : ~0U; });
+    return finite;
   }
 
   PACKDOT_DEVICE int cells() const { return layout.rows * layout.groups; }
@@ -63,7 +65,7 @@ class PageWriter {
 
   /// One thread calls this.
   PACKDOT_DEVICE void put_half(kv::Array array, int64_t index, float value) const {
-    store_element({(*this)[array], 0, DType::F16}, 0, index, value);
+    store_element({(*this)[array], 0, DType::F16}, 0, index, nan_beyond_f16(value));
   }
 
   /// Packs `code(cell, value)` for each value.

@@ -44,10 +44,13 @@ struct Run {
 
 __global__ void __launch_bounds__(SelectRound::kMostThreads)
     argmax(const __grid_constant__ ArgmaxArgs args) {
+  constexpr uint32_t kSpoiled = ~0U;  // above the rank of any number, so it wins every round
   const Run run(args.round, [&](int64_t row, int first, uint32_t(&ranks)[kRun]) {
     const auto x = load_floats<kRun>(args.x, row, first, args.round.count - first);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) ranks[i] = isnan(x.v[i]) ? 0 : rank_of(x.v[i]);
+    for (int i = 0; i < kRun; ++i) {
+      ranks[i] = args.finite && !isfinite(x.v[i]) ? kSpoiled : isnan(x.v[i]) ? 0 : rank_of(x.v[i]);
+    }
   });
   const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
   uint64_t best = 0;
@@ -59,7 +62,7 @@ __global__ void __launch_bounds__(SelectRound::kMostThreads)
   if (args.round.to) {
     args.round.to[blockIdx.x] = winner;
   } else {
-    args.indices[run.list] = winner.index;
+    args.indices[run.list] = winner.rank == kSpoiled ? -1 : winner.index;
   }
 }
 

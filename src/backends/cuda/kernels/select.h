@@ -26,6 +26,7 @@ struct ArgmaxArgs {
   SelectRound round;
   Rows x;
   int32_t* indices;
+  bool finite;
 };
 
 /// List l is head l / tokens of token l % tokens.

@@ -119,8 +119,9 @@ class TokenBlock {
 #pragma unroll 1
       for (int i = lane(); i < kRun * HeadSize; i += kWarp) {
         const int row = i / HeadSize, col = i % HeadSize;
-        store_element({to, kPitch, DType::F16}, row, col,
-                      row < visit.count && col < size ? values.at(visit.first + row, col) : 0.0F);
+        const float value =
+            row < visit.count && col < size ? values.at(visit.first + row, col) : 0.0F;
+        reinterpret_cast<uint16_t*>(to + row * kPitch)[col] = pack_finite_f16x2(value, 0.0F);
       }
     }
     commit_copies();

@@ -58,12 +58,15 @@ struct TokenQueries {
     }
     for (const RopePair& pair : pairs) squares += pair.squares();
     const float factor = head_factor(rope, heads, squares);
+    const auto stored = [&](float value) {
+      return to.type == DType::F16 ? nan_beyond_f16(value) : value;
+    };
 #pragma unroll
     for (int i = 0; i < kOwn / 2; ++i) {
       if (const int j = threadIdx.x % kWarp + i * kWarp; j < rope.pairs) {
         const float2 turned = pairs[i].turned(RopePair::turn(position, frequencies[i]), factor);
-        store_element(to, 0, RopePair::cols(rope, j).x, turned.x);
-        store_element(to, 0, RopePair::cols(rope, j).y, turned.y);
+        store_element(to, 0, RopePair::cols(rope, j).x, stored(turned.x));
+        store_element(to, 0, RopePair::cols(rope, j).y, stored(turned.y));
       }
     }
   }
@@ -80,7 +83,8 @@ struct TokenQueries {
     }
     const int col = threadIdx.x % kWarp * kOwn, count = pool.head_size - col;
     store_floats(pool.values, rows.first, col, count,
-                 load_floats<kOwn>(step.v, tile.token, tile.kv_head * pool.head_size + col, count));
+                 cacheable(load_floats<kOwn>(step.v, tile.token,
+                                             tile.kv_head * pool.head_size + col, count)));
   }
 
   PACKDOT_DEVICE void place(const TokenArgs& args, int query, const Floats<kOwn>& values) {

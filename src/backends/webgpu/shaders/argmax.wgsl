@@ -5,6 +5,15 @@ const SPAN = 4u * THREADS;
 var<workgroup> best_rank: atomic<u32>;
 var<workgroup> inverse_col: atomic<u32>;
 
+// NONE is above the rank of any number.
+fn rank_in_row(value: f32) -> u32 {
+#if FINITE
+  return select(rank_of(value), NONE, (bitcast<u32>(value) & INFINITY_BITS) == INFINITY_BITS);
+#else
+  return rank_of(value);
+#endif
+}
+
 fn run(row: u32) {
   atomicStore(&best_rank, 0u);
   atomicStore(&inverse_col, 0u);
@@ -16,7 +25,7 @@ fn run(row: u32) {
       let col = start + i * SPAN;
       let four = x_four(row, col);
       unroll j < 4 {
-        let own = select(0u, rank_of(four[j]), col + j < args.x.cols);
+        let own = select(0u, rank_in_row(four[j]), col + j < args.x.cols);
         best = select(best, col + j, own > rank);
         rank = max(rank, own);
       }
@@ -26,5 +35,7 @@ fn run(row: u32) {
   workgroupBarrier();
   if rank == atomicLoad(&best_rank) { atomicMax(&inverse_col, ~best); }
   workgroupBarrier();
-  if thread == 0u { y_set_bits(0u, row, ~atomicLoad(&inverse_col)); }
+  if thread == 0u {
+    y_set_bits(0u, row, select(~atomicLoad(&inverse_col), NONE, atomicLoad(&best_rank) == NONE));
+  }
 }

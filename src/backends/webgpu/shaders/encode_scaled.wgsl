@@ -101,8 +101,7 @@ fn encode_group(row: u32, group: u32) {
 #if MODE == f16
     put_half(0u, row * COLS + i, stored(row, i));
 #else
-    let value = value_of_half(stored_bits(row, i), -LOWEST);
-    put_bits(32u * (row * COLS + i), bitcast<u32>(value), 32u);
+    put_bits(32u * (row * COLS + i), bitcast<u32>(stored(row, i)), 32u);
 #endif
   }
 }

@@ -2,6 +2,10 @@
 #include "main.wgsl"
 #include "slots.wgsl"
 
+fn cached_pair(first: f32, second: f32) -> vec2u {
+  return vec2u(cached_bits(first), cached_bits(second));
+}
+
 fn run(group: u32) {
   let size = args.keys.cols;
   let pairs = ceil_div(size, 2u);
@@ -12,6 +16,6 @@ fn run(group: u32) {
   if token >= args.k.rows || row == NONE { return; }
   let d = index % pairs * 2u;
   let col = head * size + d;
-  keys_set_two(row, d, size, vec2f(k_at(token, col), k_at(token, col + 1u)));
-  values_set_two(row, d, size, vec2f(v_at(token, col), v_at(token, col + 1u)));
+  keys_set_two_bits(row, d, size, cached_pair(k_at(token, col), k_at(token, col + 1u)));
+  values_set_two_bits(row, d, size, cached_pair(v_at(token, col), v_at(token, col + 1u)));
 }

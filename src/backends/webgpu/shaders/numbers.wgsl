@@ -37,14 +37,24 @@ fn bf16_pairs(words: vec2u) -> vec4f {
   return bitcast<vec4f>((words.xxyy << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xFFFF0000u));
 }
 
-// Rounds to nearest even, and saturates.
+// Rounds to nearest even, and overflows to infinity.
 fn f16_bits(value: f32) -> u32 {
   let bits = bitcast<u32>(value);
-  let size = min(bits & ~SIGN_BIT, bitcast<u32>(F16_MAX));
+  let size = min(bits & ~SIGN_BIT, bitcast<u32>(65536.0f));
   let normal = (size - (112u << 23u) + 0xFFFu + ((size >> 13u) & 1u)) >> 13u;
   let subnormal = u32(round(bitcast<f32>(size) * 0x1p24f));
   let magnitude = select(select(normal, subnormal, size < (113u << 23u)), 0x7E00u, is_nan(bits));
   return ((bits >> 16u) & 0x8000u) | magnitude;
+}
+
+fn is_finite_f16(bits: u32) -> bool {
+  return (bits & 0x7C00u) != 0x7C00u;
+}
+
+// For the KV cache, with NaN in place of an infinity.
+fn cached_bits(value: f32) -> u32 {
+  let bits = f16_bits(value);
+  return select(0x7E00u, bits, is_finite_f16(bits));
 }
 
 fn bf16_bits(value: f32) -> u32 {

@@ -2,20 +2,14 @@
 #include "page_pairs.wgsl"
 #include "exact.wgsl"
 
-// With NaN as 0.
+// What is not finite reads as 0, since clear_pages has settled such a page.
 fn source_bits(token: u32, channel: u32) -> u32 {
   let bits = x_bits(first_source + token, channel);
-  return select(bits, 0u, (bits & 0x7FFFu) > 0x7C00u);
-}
-
-// With `largest` in place of infinity.
-fn value_of_half(bits: u32, largest: f32) -> f32 {
-  let limit = select(largest, -largest, bits > 0x7FFFu);
-  return pinned(select(unpack2x16float(bits).x, limit, (bits & 0x7FFFu) >= 0x7C00u));
+  return select(0u, bits, is_finite_f16(bits));
 }
 
 fn input_of(bits: u32) -> f32 {
-  return value_of_half(bits, args.largest_input);
+  return pinned(unpack2x16float(bits).x);
 }
 
 // An element of the stored matrix, as formats/kv/encoders.h defines it.
@@ -42,7 +36,7 @@ fn put_bits(bit: u32, bits: u32, width: u32) {
 }
 
 fn put_half(array_at: u32, index: u32, value: f32) {
-  put_bits(8u * array_at + 16u * index, f16_bits(value), 16u);
+  put_bits(8u * array_at + 16u * index, cached_bits(value), 16u);
 }
 
 fn put_code(row: u32, group: u32, i: u32, code: u32) {

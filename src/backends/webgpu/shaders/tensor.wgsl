@@ -106,7 +106,10 @@ fn $_set(row: u32, col: u32, value: f32) {
 
 // Those of two columns that are below `end`.
 fn $_set_two(row: u32, col: u32, end: u32, values: vec2f) {
-  let bits = vec2u($_encode(values.x), $_encode(values.y));
+  $_set_two_bits(row, col, end, vec2u($_encode(values.x), $_encode(values.y)));
+}
+
+fn $_set_two_bits(row: u32, col: u32, end: u32, bits: vec2u) {
   let byte = $_row(row) + col * $_SIZE;
   if $_SIZE == 2u && byte % 4u == 0u && col + 1u < end {
     $_store(byte / 4u, bits.x | (bits.y << 16u));

@@ -141,7 +141,8 @@ class StepBlock {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const int2 cols = RopePair::cols(rope, lane() + i * kWarp);
-      const uint32_t pair = narrow(DType::F16, values[i].x * to_f16, values[i].y * to_f16);
+      const uint32_t pair =
+          pack_f16x2(nan_beyond_f16(values[i].x * to_f16), nan_beyond_f16(values[i].y * to_f16));
       const auto store = [&](std::byte* row) {
         reinterpret_cast<uint16_t*>(row)[cols.x] = half_of(pair, 0);
         reinterpret_cast<uint16_t*>(row)[cols.y] = half_of(pair, 1);
