@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,9 +33,16 @@ class PACKDOT_API ChatTemplate {
   /// The text that transformers' apply_chat_template gives.
   std::string render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;
   /// That text as a prompt. It has the start token once if the model needs one, and control tokens
-  /// spelled in a message's content stay text.
+  /// spelled in a message stay text.
   std::vector<Token> encode(std::span<const ChatMessage> messages,
                             const ChatOptions& options = {}) const;
+
+  /// Makes room in a `context` that the prompt and an answer of `answer_tokens` would overfill, by
+  /// erasing the oldest turns. System messages and the last turn stay. It frees half of the context
+  /// at once, since all that is left has to be computed again. Returns how many messages went.
+  size_t drop_oldest_turns(std::vector<ChatMessage>& messages, int64_t context,
+                           std::optional<int64_t> answer_tokens = {},
+                           const ChatOptions& options = {}) const;
 
  private:
   struct State;

@@ -27,6 +27,8 @@ struct EncodeOptions {
   bool control = false;
   /// Where such spellings stay text even so. In order, and not overlapping.
   std::span<const TextRange> verbatim;
+  /// Appends the end token, for the few models that want one after every plain text.
+  bool end = false;
 };
 
 /// A model's byte-level or SentencePiece BPE. Copies share it, and any thread may use it.
@@ -43,7 +45,7 @@ class PACKDOT_API Tokenizer {
   /// What a token stands for, which may be part of a character. A control token gives its spelling.
   std::string_view bytes(Token token) const;
 
-  /// Takes any bytes, valid UTF-8 or not.
+  /// Takes bytes that are not valid UTF-8 too, if the vocabulary has tokens for them.
   std::vector<Token> encode(std::string_view text, const EncodeOptions& options = {}) const;
   /// The bytes of a whole text: the inverse of `encode`, up to the model's normalisation.
   std::string decode(std::span<const Token> tokens) const;
@@ -55,7 +57,8 @@ class PACKDOT_API Tokenizer {
 };
 
 /// Turns tokens into text as they arrive. Every result is whole UTF-8: an unfinished character is
-/// held back, bytes that can form none become U+FFFD, and control tokens give nothing.
+/// held back, bytes that can form none become U+FFFD, and control tokens give nothing, except for
+/// the marks around reasoning.
 class PACKDOT_API TextStream {
  public:
   /// Unless the tokens continue a text, the space that SentencePiece puts first is left out.

@@ -1,5 +1,6 @@
 packdot_layer(text
   SOURCES
+    added_tokens.cpp
     byte_level.cpp
     chat.cpp
     jinja/budget.cpp
@@ -14,6 +15,7 @@ packdot_layer(text
     jinja/tests.cpp
     jinja/text.cpp
     jinja/value.cpp
+    messages.cpp
     sampler.cpp
     sentence_piece.cpp
     tokenizer.cpp

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/check.h"
+#include "io/pre_tokenizers.h"
 #include "text/encoder.h"
 #include "text/merger.h"
 #include "text/pattern.h"
@@ -60,10 +61,15 @@ class ByteLevelEncoder final : public Encoder {
  public:
   explicit ByteLevelEncoder(const Metadata& metadata)
       : Encoder(metadata, unspell), pre_(find_pre_tokenizer(metadata)) {
-    pre_.nfc = metadata.boolean(keys::kNfc).value_or(pre_.nfc);
+    pre_.nfc =
+        metadata.boolean(keys::kNfc).value_or(metadata.boolean(keys::kGgmlNfc).value_or(pre_.nfc));
+    if (metadata.boolean(keys::kSingleDigits).value_or(false)) pre_ = pre_.with_single_digits();
     pre_.whole_pieces = metadata.boolean(keys::kWholePieces).value_or(pre_.whole_pieces);
     for (const std::string_view expression : pre_.patterns) {
-      if (!expression.empty()) {
+      if (expression == keys::kTrailingSpacePattern) {
+        // Otherwise a long run of spaces would be tried from each of its places.
+        patterns_.emplace_back(R"((?<!\s))" + std::string(expression));
+      } else if (!expression.empty()) {
         patterns_.emplace_back(expression);
       }
     }
@@ -81,12 +87,21 @@ class ByteLevelEncoder final : public Encoder {
   bool adds_start() const override { return pre_.add_bos; }
   bool adds_space() const override { return false; }
 
-  void encode(std::string_view text, bool /*first*/, std::vector<Token>& tokens) const override {
+  std::string normalize(std::string_view piece, bool /*starts*/) const override {
+    const size_t valid = pre_.nfc ? valid_prefix(piece) : 0;
+    return to_nfc(piece.substr(0, valid)).append(piece.substr(valid));
+  }
+
+  void encode(Stretch stretch, std::vector<Token>& tokens) const override {
+    std::string_view text = stretch.text;
     Merger merger;
     while (!text.empty()) {
       size_t size = valid_prefix(text);
       if (size == 0) {
         size = 1;
+        check(byte_tokens_[static_cast<uint8_t>(text[0])] != kNoToken,
+              "the text is not valid UTF-8, and the vocabulary has no token for its byte 0x{:02X}",
+              static_cast<uint8_t>(text[0]));
         encode_word(text.substr(0, size), merger, tokens);
       } else if (pre_.nfc) {
         split(to_nfc(text.substr(0, size)), patterns_, merger, tokens);

@@ -9,6 +9,13 @@
 
 namespace packdot {
 
+/// Text between added tokens. It is not empty.
+struct Stretch {
+  std::string_view text;
+  bool first = false;       ///< it begins the whole text
+  bool normalized = false;  ///< it has been through Encoder::normalize
+};
+
 /// One family of tokenizers: how it spells tokens, and how it encodes the text between added ones.
 class Encoder {
  public:
@@ -20,8 +27,10 @@ class Encoder {
   virtual bool adds_start() const = 0;
   /// Whether a space is put before a text.
   virtual bool adds_space() const = 0;
-  /// Appends the tokens of a stretch that is not empty. It is `first` if it begins the whole text.
-  virtual void encode(std::string_view text, bool first, std::vector<Token>& tokens) const = 0;
+  /// What the model's normalizer makes of a piece of a stretch, which it `starts` or continues.
+  virtual std::string normalize(std::string_view piece, bool starts) const = 0;
+  /// Appends the tokens of a stretch.
+  virtual void encode(Stretch stretch, std::vector<Token>& tokens) const = 0;
 
  private:
   Vocabulary vocabulary_;

@@ -43,6 +43,14 @@ Pattern::Pattern(std::string_view expression) {
   state_ = std::make_shared<const State>(std::move(state));
 }
 
+bool Pattern::matches(std::string_view text) const {
+  if (text.empty()) return false;
+  const Owned<pcre2_match_data> match(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  return pcre2_match(state_->code.get(), units(text), text.size(), 0, PCRE2_NO_UTF_CHECK,
+                     match.get(), state_->context.get()) >= 0 &&
+         pcre2_get_ovector_pointer(match.get())[0] == 0;
+}
+
 void Pattern::split(std::string_view text,
                     const std::function<void(std::string_view)>& piece) const {
   const Owned<pcre2_match_data> match(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);

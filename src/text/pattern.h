@@ -12,6 +12,8 @@ class Pattern {
   /// The expression must not match empty text.
   explicit Pattern(std::string_view expression);
 
+  /// Whether valid UTF-8 begins with a match.
+  bool matches(std::string_view text) const;
   /// Gives each match in valid UTF-8, and each stretch between matches, in order.
   void split(std::string_view text, const std::function<void(std::string_view)>& piece) const;
 

@@ -1,8 +1,11 @@
 #include "packdot/sampler.h"
 
 #include <algorithm>
+#include <bitset>
+#include <cfloat>
 #include <cmath>
 #include <numbers>
+#include <optional>
 #include <vector>
 
 #include "core/check.h"
@@ -101,6 +104,31 @@ size_t select_by_mass(std::span<Candidate> candidates, uint64_t mass) {
   return range.data() - candidates.data();
 }
 
+/// Where a token's logit is, among all of them or among those of some tokens.
+class Places {
+ public:
+  Places(size_t count, std::span<const Token> tokens) : count_(count), tokens_(tokens) {
+    check(tokens.empty() || tokens.size() == count, "{} logits cannot belong to {} tokens", count,
+          tokens.size());
+    for (const Token token : tokens) maybe_.set(token % maybe_.size());
+  }
+
+  std::optional<size_t> of(Token token) const {
+    size_t place = token;
+    if (!tokens_.empty()) {
+      if (!maybe_[token % maybe_.size()]) return std::nullopt;
+      place = std::ranges::lower_bound(tokens_, token) - tokens_.begin();
+    }
+    const bool found = place < count_ && (tokens_.empty() || tokens_[place] == token);
+    return found ? std::optional(place) : std::nullopt;
+  }
+
+ private:
+  size_t count_;
+  std::span<const Token> tokens_;
+  std::bitset<1 << 14> maybe_;  ///< spares most of a long history the search
+};
+
 uint64_t share(double fraction, uint64_t weight) {
   return static_cast<uint64_t>(fraction * static_cast<double>(weight));
 }
@@ -115,9 +143,54 @@ Sampler::Sampler(const SamplingOptions& options) : options_(options), random_sta
         options.top_p);
   check(options.min_p >= 0 && options.min_p <= 1, "min-p must be from 0 to 1, not {}",
         options.min_p);
+  check(options.repetition_penalty > 0 && std::isfinite(options.repetition_penalty),
+        "the repetition penalty must be finite and above 0, not {}", options.repetition_penalty);
+  check(std::isfinite(options.presence_penalty) && std::isfinite(options.frequency_penalty),
+        "the presence and frequency penalties must be finite");
+  check(options.penalty_window >= -1, "the window of the penalties must be at least -1, not {}",
+        options.penalty_window);
 }
 
-Token Sampler::sample(std::span<const float> logits) {
+bool Sampler::penalizes() const {
+  const bool any = options_.repetition_penalty != 1 || options_.presence_penalty != 0 ||
+                   options_.frequency_penalty != 0;
+  return (any && options_.penalty_window != 0) || !options_.suppressed.empty();
+}
+
+void Sampler::penalize(std::span<float> logits, const History& history,
+                       std::span<const Token> tokens) const {
+  const Places places(logits.size(), tokens);
+  const int64_t length = std::ssize(history.tokens);
+  const int64_t window =
+      options_.penalty_window < 0 ? length : std::min<int64_t>(options_.penalty_window, length);
+  std::vector<int32_t> in_answer(logits.size(), -1);  // -1 if it is not in the prompt either
+  for (int64_t i = length - window; i < length; ++i) {
+    if (const auto place = places.of(history.tokens[i])) {
+      in_answer[*place] = std::max(in_answer[*place], 0) + (i >= history.prompt_tokens ? 1 : 0);
+    }
+  }
+  for (size_t place = 0; place < logits.size(); ++place) {
+    const int32_t count = in_answer[place];
+    if (count < 0) continue;
+    float& logit = logits[place];
+    logit = logit > 0 ? logit / options_.repetition_penalty : logit * options_.repetition_penalty;
+    if (count > 0)
+      logit -= options_.presence_penalty + options_.frequency_penalty * static_cast<float>(count);
+  }
+  for (const Token token : options_.suppressed) {
+    const auto place = places.of(token);
+    if (place && std::isfinite(logits[*place])) logits[*place] = -FLT_MAX;
+  }
+}
+
+Token Sampler::sample(std::span<const float> logits, const History& history) {
+  if (!penalizes()) return pick(logits);
+  std::vector<float> changed(logits.begin(), logits.end());
+  penalize(changed, history);
+  return pick(changed);
+}
+
+Token Sampler::pick(std::span<const float> logits) {
   check(!logits.empty() && logits.size() <= kMaxLogits, "cannot sample from {} logits",
         logits.size());
   if (is_greedy()) {

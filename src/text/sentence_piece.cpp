@@ -28,7 +28,8 @@ class SentencePieceEncoder final : public Encoder {
         scores_(metadata.reals(keys::kScores).value_or(std::vector<float>())),
         unknown_(vocabulary().named(metadata, keys::kUnknown).value_or(kNoToken)),
         adds_space_(metadata.boolean(keys::kAddSpacePrefix).value_or(true)),
-        prepend_scheme_(metadata.text(keys::kPrependScheme).value_or("")) {
+        prepend_scheme_(metadata.text(keys::kPrependScheme)
+                            .value_or(metadata.text(keys::kGgmlPrependScheme).value_or(""))) {
     check(std::ssize(scores_) == vocabulary().size(), "{} has {} entries for {} tokens",
           keys::kScores, scores_.size(), vocabulary().size());
     byte_tokens_.fill(kNoToken);
@@ -47,10 +48,19 @@ class SentencePieceEncoder final : public Encoder {
   bool adds_start() const override { return true; }
   bool adds_space() const override { return adds_space_; }
 
-  void encode(std::string_view stretch, bool first, std::vector<Token>& tokens) const override {
-    std::string spaced = with_spaces(stretch);
+  /// With a scheme, spaces are marked by a pre-tokenizer instead.
+  std::string normalize(std::string_view piece, bool starts) const override {
+    if (!prepend_scheme_.empty()) return std::string(piece);
+    return std::string(starts && adds_space_ ? keys::kSpaceMark : "") +
+           replace_all(piece, " ", keys::kSpaceMark);
+  }
+
+  void encode(Stretch stretch, std::vector<Token>& tokens) const override {
+    std::string spaced = with_spaces(stretch.text);
+    const bool by_scheme =
+        prepend_scheme_ == "always" || (prepend_scheme_ == "first" && stretch.first);
     if (adds_space_ &&
-        (prepend_scheme_.empty() || (spaced[0] != ' ' && (first || prepend_scheme_ == "always")))) {
+        (prepend_scheme_.empty() ? !stretch.normalized : by_scheme && spaced[0] != ' ')) {
       spaced.insert(spaced.begin(), ' ');
     }
     const std::string_view text = spaced;

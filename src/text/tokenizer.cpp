@@ -1,8 +1,11 @@
 #include "packdot/tokenizer.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/check.h"
+#include "text/added_tokens.h"
 #include "text/encoder.h"
 #include "text/unicode.h"
 
@@ -16,7 +19,7 @@ constexpr size_t kMaxTextBytes = size_t{1} << 29;
 constexpr std::string_view kReplacementChar = "\xEF\xBF\xBD";
 
 std::unique_ptr<Encoder> make_encoder(const Metadata& metadata) {
-  if (const auto refusal = metadata.text(keys::kRefusal)) fail("{}", *refusal);
+  keys::check_has_tokenizer(metadata);
   const std::string model = metadata.text(keys::kModel).value_or("none");
   if (model == keys::kByteLevelModel) {
     return byte_level_encoder(metadata);
@@ -24,26 +27,100 @@ std::unique_ptr<Encoder> make_encoder(const Metadata& metadata) {
   if (model == keys::kSentencePieceModel) {
     return sentence_piece_encoder(metadata);
   }
-  check(model != "none" && model != "no_vocab",
-        "the model has no tokenizer (a GGUF file needs {}, a folder tokenizer.json)", keys::kModel);
   fail("the tokenizer '{}' is not supported (supported: {}, {})", model, keys::kByteLevelModel,
        keys::kSentencePieceModel);
+}
+
+/// Steps of llama.cpp's tokenizers that ours lack.
+void refuse_other_normalizers(const Metadata& metadata) {
+  for (const auto& [key, value] : metadata.entries()) {
+    const bool normalizes =
+        (key.starts_with("tokenizer.ggml.normalizer.") && key != keys::kGgmlNfc) ||
+        key == "tokenizer.ggml.remove_extra_whitespaces" ||
+        key == "tokenizer.ggml.precompiled_charsmap";
+    const bool* on = std::get_if<bool>(&value);
+    check(!normalizes || (on != nullptr && !*on), "{:.100} is not supported", key);
+  }
+}
+
+/// Those that are found in the text as it is given, or else those found once it is `normalized`.
+AddedTokens added_tokens(const Metadata& metadata, const Encoder& encoder, bool normalized) {
+  const auto flagged = [&](std::string_view key) {
+    const std::vector<int64_t> ids = metadata.integers(key).value_or(std::vector<int64_t>());
+    return std::set<int64_t>(ids.begin(), ids.end());
+  };
+  const auto lstrip = flagged(keys::kLstrip);
+  const auto rstrip = flagged(keys::kRstrip);
+  const auto single_word = flagged(keys::kSingleWord);
+  const auto late = flagged(keys::kNormalized);
+  const Vocabulary& vocabulary = encoder.vocabulary();
+  std::vector<AddedToken> tokens;
+  for (const Token token : vocabulary.added()) {
+    if (late.contains(token) != normalized) continue;
+    const std::string& bytes = vocabulary.bytes(token);
+    tokens.push_back({normalized ? encoder.normalize(bytes, true) : bytes, token,
+                      vocabulary.is_control(token), lstrip.contains(token), rstrip.contains(token),
+                      single_word.contains(token)});
+  }
+  return AddedTokens(std::move(tokens));
 }
 
 }  // namespace
 
 struct Tokenizer::State {
+  explicit State(const Metadata& metadata)
+      : encoder(make_encoder(metadata)),
+        added(added_tokens(metadata, *encoder, false)),
+        added_normalized(added_tokens(metadata, *encoder, true)) {
+    refuse_other_normalizers(metadata);
+    const Vocabulary& vocabulary = encoder->vocabulary();
+    if (metadata.boolean(keys::kAddBos).value_or(encoder->adds_start())) {
+      start = vocabulary.named(metadata, keys::kBos);
+    }
+    if (metadata.boolean(keys::kAddEos).value_or(false))
+      end = vocabulary.named(metadata, keys::kEos);
+  }
+
+  /// `range` is a part of `text` that holds no added token but normalized ones.
+  void encode(std::string_view text, TextRange range, const EncodeOptions& options,
+              std::vector<Token>& tokens) const {
+    if (added_normalized.empty()) {
+      return encoder->encode({text.substr(range.begin, range.end - range.begin), range.begin == 0},
+                             tokens);
+    }
+    // Piece by piece, which tells where the verbatim ones land.
+    std::string normal;
+    std::vector<TextRange> verbatim;
+    size_t done = range.begin;
+    const auto normalize_up_to = [&](size_t stop) {
+      stop = std::min(stop, range.end);
+      if (stop > done) {
+        normal += encoder->normalize(text.substr(done, stop - done), done == range.begin);
+        done = stop;
+      }
+      return normal.size();
+    };
+    for (auto next = std::ranges::upper_bound(options.verbatim, range.begin, {}, &TextRange::end);
+         next != options.verbatim.end() && next->begin < range.end; ++next) {
+      verbatim.push_back({normalize_up_to(next->begin), normalize_up_to(next->end)});
+    }
+    normalize_up_to(range.end);
+    added_normalized.split(
+        normal, {.control = options.control, .verbatim = verbatim}, tokens, [&](TextRange part) {
+          encoder->encode({std::string_view(normal).substr(part.begin, part.end - part.begin),
+                           range.begin + part.begin == 0, true},
+                          tokens);
+        });
+  }
+
   std::unique_ptr<Encoder> encoder;
+  AddedTokens added;
+  AddedTokens added_normalized;
   std::optional<Token> start;
+  std::optional<Token> end;
 };
 
-Tokenizer::Tokenizer(const Metadata& metadata) {
-  State state{make_encoder(metadata)};
-  if (metadata.boolean(keys::kAddBos).value_or(state.encoder->adds_start())) {
-    state.start = state.encoder->vocabulary().named(metadata, keys::kBos);
-  }
-  state_ = std::make_shared<const State>(std::move(state));
-}
+Tokenizer::Tokenizer(const Metadata& metadata) : state_(std::make_shared<const State>(metadata)) {}
 
 int Tokenizer::size() const { return state_->encoder->vocabulary().size(); }
 
@@ -62,31 +139,10 @@ std::string_view Tokenizer::bytes(Token token) const {
 std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
   check(text.size() <= kMaxTextBytes, "the text has {} bytes; the limit is {}", text.size(),
         kMaxTextBytes);
-  const Encoder& encoder = *state_->encoder;
   std::vector<Token> tokens;
-  size_t done = 0;
-  const auto encode_up_to = [&](size_t end) {
-    if (end > done) {
-      encoder.encode(text.substr(done, end - done), done == 0, tokens);
-    }
-  };
-  std::span<const TextRange> verbatim = options.verbatim;
-  for (size_t at = 0; at < text.size();) {
-    while (!verbatim.empty() && verbatim[0].end <= at) {
-      verbatim = verbatim.subspan(1);
-    }
-    const size_t control_end = verbatim.empty() ? text.size() : verbatim[0].begin;
-    const Token added = encoder.vocabulary().added_prefix(
-        text.substr(at), options.control && control_end > at ? control_end - at : 0);
-    if (added == kNoToken) {
-      ++at;
-      continue;
-    }
-    encode_up_to(at);
-    tokens.push_back(added);
-    done = at += bytes(added).size();
-  }
-  encode_up_to(text.size());
+  state_->added.split(text, options, tokens,
+                      [&](TextRange range) { state_->encode(text, range, options, tokens); });
+  if (options.end && state_->end) tokens.push_back(*state_->end);
   if (options.start && state_->start && (tokens.empty() || tokens[0] != *state_->start)) {
     tokens.insert(tokens.begin(), *state_->start);
   }
@@ -110,7 +166,7 @@ TextStream::TextStream(Tokenizer tokenizer, bool continues)
 
 std::string TextStream::push(Token token) {
   std::string_view bytes = tokenizer_.bytes(token);
-  if (tokenizer_.state_->encoder->vocabulary().is_control(token)) {
+  if (tokenizer_.state_->encoder->vocabulary().is_hidden(token)) {
     return {};
   }
   if (std::exchange(skip_space_, false) && bytes.starts_with(' ')) {

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "core/check.h"
+
 namespace packdot {
 
 Utf8Char first_char(std::string_view text) {
@@ -44,6 +46,13 @@ size_t valid_prefix(std::string_view text) {
     size += next.size;
   }
   return size;
+}
+
+void check_utf8(std::string_view text, std::string_view subject, size_t offset) {
+  const size_t valid = valid_prefix(text);
+  if (valid == text.size()) return;
+  fail("{} is not valid UTF-8: see byte {} (0x{:02X})", subject, offset + valid,
+       static_cast<uint8_t>(text[valid]));
 }
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {

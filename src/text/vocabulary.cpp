@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <span>
 
 #include "core/check.h"
+#include "core/names.h"
 
 namespace packdot {
 namespace {
@@ -17,6 +17,15 @@ constexpr size_t kMaxTokenBytes = 4096;
 /// Many files name only one of the control tokens with which their model stops.
 constexpr std::array<std::string_view, 6> kEndSpellings = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"};
+
+/// These end an answer too, as in llama.cpp, but keep their types. From "<|fim_pad|>" on they are
+/// the padding and the separators of fill-in-the-middle.
+constexpr auto kOtherEndSpellings = std::to_array<std::string_view>(
+    {"</s>", "<eos>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]", "<|eot|>",
+     "<｜end▁of▁sentence｜>", "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
+     "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"});
+
+constexpr std::array kReasoningWords = {"think", "thought", "reason"};
 
 constexpr std::array<std::string_view, 4> kOpeningSpellings = {
     "<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"};
@@ -52,10 +61,8 @@ Vocabulary::Vocabulary(const Metadata& metadata, Unspell unspell) {
     } else if (type(token) != TokenType::Unused && !spelling.empty()) {
       bytes_[token] = spelling;
       added_.push_back(token);
-      added_first_bytes_.set(static_cast<uint8_t>(spelling[0]));
     }
   }
-  std::ranges::stable_sort(added_, [&](Token a, Token b) { return bytes_[a] < bytes_[b]; });
   read_end_tokens(metadata);
 }
 
@@ -88,7 +95,8 @@ void Vocabulary::read_types(const Metadata& metadata, const std::vector<std::str
 }
 
 void Vocabulary::read_end_tokens(const Metadata& metadata) {
-  for (const std::string_view key : {keys::kEos, keys::kEot, keys::kEom}) {
+  for (const std::string_view key : {keys::kEos, keys::kEot, keys::kEom, keys::kFimEnds[0],
+                                     keys::kFimEnds[1], keys::kFimEnds[2]}) {
     if (const auto token = named(metadata, key)) {
       end_tokens_.push_back(*token);
     }
@@ -97,10 +105,13 @@ void Vocabulary::read_end_tokens(const Metadata& metadata) {
     end_tokens_.push_back(checked(id, keys::kAllEos));
   }
   for (const Token token : added_) {
-    if (is_control(token) && std::ranges::count(kEndSpellings, bytes_[token]) > 0) {
+    if (std::ranges::count(kEndSpellings, bytes_[token]) > 0 ||
+        std::ranges::count(kOtherEndSpellings, bytes_[token]) > 0) {
       end_tokens_.push_back(token);
     }
   }
+  // Qwen's vocabularies have this one among their ordinary tokens.
+  if (const Token token = find("</s>"); token != kNoToken) end_tokens_.push_back(token);
   std::ranges::sort(end_tokens_);
   end_tokens_.erase(std::unique(end_tokens_.begin(), end_tokens_.end()), end_tokens_.end());
 }
@@ -124,26 +135,11 @@ Token Vocabulary::find(std::string_view bytes) const {
   return found == normal_.end() ? kNoToken : found->second;
 }
 
-Token Vocabulary::added_prefix(std::string_view text, size_t control_bytes) const {
-  if (!added_first_bytes_[static_cast<uint8_t>(text[0])]) {
-    return kNoToken;
-  }
-  Token longest = kNoToken;
-  // The tokens that agree with the text so far are adjacent, and the shortest comes first.
-  std::span<const Token> matching = added_;
-  for (size_t i = 0; i < text.size() && !matching.empty(); ++i) {
-    const auto byte_at = [&](Token token) {
-      return i < bytes_[token].size() ? static_cast<uint8_t>(bytes_[token][i]) : -1;
-    };
-    const int byte = static_cast<uint8_t>(text[i]);
-    matching = {std::ranges::lower_bound(matching, byte, {}, byte_at),
-                std::ranges::upper_bound(matching, byte, {}, byte_at)};
-    if (!matching.empty() && bytes_[matching[0]].size() == i + 1 &&
-        (i < control_bytes || !is_control(matching[0]))) {
-      longest = matching[0];
-    }
-  }
-  return longest;
+bool Vocabulary::is_hidden(Token token) const {
+  if (!is_control(token)) return false;
+  const std::string spelling = lower_case(bytes_[token]);
+  return std::ranges::none_of(
+      kReasoningWords, [&](const char* word) { return spelling.find(word) != std::string::npos; });
 }
 
 }  // namespace packdot

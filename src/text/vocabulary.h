@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -34,15 +33,16 @@ class Vocabulary {
   bool is_control(Token token) const {
     return type(token) == TokenType::Control || type(token) == TokenType::Unknown;
   }
+  /// Whether an answer leaves it out. The marks around reasoning are shown, whatever their type.
+  bool is_hidden(Token token) const;
   const std::vector<Token>& end_tokens() const { return end_tokens_; }
+  /// The control and user-defined tokens.
+  const std::vector<Token>& added() const { return added_; }
 
   /// The token that a key such as kBos names.
   std::optional<Token> named(const Metadata& metadata, std::string_view key) const;
   /// The normal token with these bytes, or kNoToken. Merging can therefore form no control token.
   Token find(std::string_view bytes) const;
-  /// The longest user-defined token, or control token of at most `control_bytes`, with which `text`
-  /// begins; or kNoToken.
-  Token added_prefix(std::string_view text, size_t control_bytes) const;
 
  private:
   Token checked(int64_t id, std::string_view key) const;
@@ -53,8 +53,7 @@ class Vocabulary {
   std::vector<TokenType> types_;
   std::vector<Token> end_tokens_;
   std::unordered_map<std::string_view, Token> normal_;
-  std::vector<Token> added_;  ///< sorted by their bytes
-  std::bitset<256> added_first_bytes_;
+  std::vector<Token> added_;
 };
 
 }  // namespace packdot

@@ -23,7 +23,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     }
     attempt([] { read_hf_config(folder()); });
     Metadata metadata;
-    import_tokenizer(folder(), 40, metadata);
+    import_tokenizer(folder() / "tokenizer.json", 40, metadata);
     use_tokenizer(metadata, input["text"].is_string() ? input["text"].get<std::string>() : "\xC3");
   });
   return 0;

@@ -96,5 +96,23 @@ TEST(Sampler, RefusesBadSettingsAndLogits) {
   }
 }
 
+TEST(Sampler, PenaltiesFollowTheirDefinitions) {
+  const std::vector<Token> tokens = {0, 1, 2, 2, 1, 2};
+  const auto penalized = [&](const SamplingOptions& options) {
+    std::vector<float> logits = {4, -4, 8, 2};
+    Sampler(options).penalize(logits, {tokens, 2});
+    return logits;
+  };
+  using Logits = std::vector<float>;
+  EXPECT_EQ(penalized({.repetition_penalty = 2}), (Logits{2, -8, 4, 2}));
+  EXPECT_EQ(penalized({.presence_penalty = 1}), (Logits{4, -5, 7, 2}));
+  EXPECT_EQ(penalized({.frequency_penalty = 1}), (Logits{4, -5, 5, 2}));
+  EXPECT_EQ(penalized({.repetition_penalty = 2, .frequency_penalty = 1, .penalty_window = 1}),
+            (Logits{4, -4, 3, 2}));
+  EXPECT_EQ(penalized({.repetition_penalty = 2, .penalty_window = 0}), (Logits{4, -4, 8, 2}));
+  EXPECT_EQ(Sampler({.temperature = 0, .suppressed = {2, 0}}).sample(Logits{4, -4, 8, 2}), 3);
+  EXPECT_TRUE(refuses([] { Sampler({.repetition_penalty = 0}); }, "repetition penalty"));
+}
+
 }  // namespace
 }  // namespace packdot

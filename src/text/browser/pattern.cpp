@@ -21,6 +21,12 @@ Pattern::Pattern(std::string_view expression)
           replace_all(expression, R"(\s)", R"(\p{White_Space})"), R"(\S)", R"(\P{White_Space})"))) {
 }
 
+bool Pattern::matches(std::string_view text) const {
+  std::vector<uint8_t> bounds(text.size() + 1);
+  packdot_mark_matches(state_->source.c_str(), text.data(), text.size(), bounds.data());
+  return bounds[0] != 0;
+}
+
 void Pattern::split(std::string_view text,
                     const std::function<void(std::string_view)>& piece) const {
   std::vector<uint8_t> bounds(text.size() + 1);
