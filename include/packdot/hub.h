@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string_view>
 
 #include "packdot/export.h"
@@ -16,7 +17,8 @@ namespace packdot {
 /// - OWNER/NAME:TYPE, the GGUF file in it with that type in its name, or with that whole name.
 ///
 /// What the cache of huggingface_hub lacks is downloaded into it, as that library's environment
-/// variables direct. If the hub cannot be reached, the cache alone is used.
+/// variables direct. If the hub cannot be reached or its newest revision fails, the newest one in
+/// the cache that has the model is used, with a warning.
 PACKDOT_API std::filesystem::path locate_model(std::string_view name,
                                                const Progress& progress = {});
 
@@ -28,5 +30,9 @@ PACKDOT_API std::filesystem::path locate_metadata(std::string_view name,
 /// OWNER/NAME:FILE may also name a safetensors file.
 PACKDOT_API std::filesystem::path locate_image_part(std::string_view name, ImagePart part,
                                                     const Progress& progress = {});
+/// Several parts of a pipeline, from one revision. What is no pipeline is taken for the first.
+PACKDOT_API std::filesystem::path locate_image_parts(std::string_view name,
+                                                     std::span<const ImagePart> parts,
+                                                     const Progress& progress = {});
 
 }  // namespace packdot

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -116,3 +117,20 @@ class MockHub:
         return self.contents(
             name, request.start, {"X-Repo-Commit": self.commit, "ETag": f'W/"{self.etag(name)}"'}
         )
+
+
+def empty_gguf(part=0, parts=1):
+    keys = {b"split.no": part, b"split.count": parts}
+    entries = (struct.pack(f"<Q{len(k)}sIH", len(k), k, 2, value) for k, value in keys.items())
+    return struct.pack("<4sIQQ", b"GGUF", 3, 0, len(keys)) + b"".join(entries)
+
+
+def intercept(hub, part, *answers):
+    """Gives these answers, each once, to the hub's next requests whose path holds `part`."""
+    usual, answers = hub.answer, list(answers)
+
+    def answer(request):
+        wanted = answers and request.server == "hub" and part in request.path
+        return answers.pop(0) if wanted else usual(request)
+
+    hub.answer = answer

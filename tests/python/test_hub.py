@@ -1,66 +1,22 @@
 """Hub names, against a mock server."""
 
 import json
-import os
 import resource
 import signal
-import struct
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from mock_hub import REPOSITORY, MockHub
+from mock_hub import REPOSITORY, empty_gguf, intercept
 from tiny_folder import folder_files
 
 WEIGHTS = "model.safetensors"
 
 
-@pytest.fixture
-def cache(tmp_path):
-    return tmp_path / "home/hub"
-
-
-@pytest.fixture
-def hub(monkeypatch, cache):
-    server = MockHub()
-    server.files = folder_files()
-    for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING")):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_HOME", str(cache.parent))
-    monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield server
-    server.close()
-
-
-@pytest.fixture
-def locate(packdot, hub):
-    def run(suffix="", **env):
-        result = packdot("inspect", REPOSITORY + suffix, "--json", env=env)
-        return Path(json.loads(result.stdout)["path"])
-
-    return run
-
-
-@pytest.fixture
-def refusal(packdot, hub):
-    def run(suffix="", **env):
-        return packdot("inspect", REPOSITORY + suffix, status=1, env=env).stderr.splitlines()[-1]
-
-    return run
-
-
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def empty_gguf(part=0, parts=1):
-    keys = {b"split.no": part, b"split.count": parts}
-    entries = (struct.pack(f"<Q{len(k)}sIH", len(k), k, 2, value) for k, value in keys.items())
-    return struct.pack("<4sIQQ", b"GGUF", 3, 0, len(keys)) + b"".join(entries)
 
 
 def cut(size):
@@ -73,17 +29,6 @@ def cut(size):
 
 def fail_with(status, **headers):
     return lambda *answer: (status, headers, b"<html>")
-
-
-def intercept(hub, part, *answers):
-    """Gives these answers, each once, to the hub's next requests whose path holds `part`."""
-    usual, answers = hub.answer, list(answers)
-
-    def answer(request):
-        wanted = answers and request.server == "hub" and part in request.path
-        return answers.pop(0) if wanted else usual(request)
-
-    hub.answer = answer
 
 
 def test_downloads_only_the_parts_of_a_pipeline_that_are_used(

@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "core/check.h"
+#include "core/interrupt.h"
 #include "core/memory.h"
 #include "io/output_file.h"
 
@@ -26,7 +27,7 @@ class AppendedFile {
     std::error_code error;
     fs::create_directories(path_.parent_path(), error);
     check(!error, "cannot create {}: {}", path_.parent_path().string(), error.message());
-    descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    descriptor_ = open_for_writing(path_, O_CREAT | O_APPEND);
     check_written(descriptor_ >= 0, path_);
   }
   AppendedFile(const AppendedFile&) = delete;
@@ -45,7 +46,12 @@ class AppendedFile {
   /// The kind of lock that huggingface_hub takes. On a file system without locks, the hash is what
   /// catches two writers.
   void lock() const {
-    while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
+    using namespace std::chrono_literals;
+    for (auto waited = 0ms; flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+         waited += 50ms) {
+      if (waited == 2s) warn("waiting for another process, which is downloading the same file");
+      interruptible_sleep(50ms);
+    }
   }
 
  private:
@@ -70,6 +76,7 @@ bool has_hash(const fs::path& path, const std::string& etag) {
     const auto piece = rest.first(std::min<size_t>(rest.size(), 16 << 20));
     EVP_DigestUpdate(state.get(), piece.data(), piece.size());
     file.release(piece);
+    poll_interrupt();
     rest = rest.subspan(piece.size());
   }
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
@@ -122,16 +129,29 @@ Blob describe_blob(Http& http, const std::string& url_path) {
 }
 
 void download_blob(Http& http, const Blob& blob, const fs::path& target, const fs::path& lock,
-                   const std::function<void(uint64_t)>& progress) {
+                   const StartCheck& check_start, const std::function<void(uint64_t)>& progress) {
   const AppendedFile guard(lock);
   guard.lock();
   if (fs::exists(target) && fs::file_size(target) == blob.size) return;
 
   const AppendedFile partial(target.string() + ".incomplete");
   if (partial.size() > blob.size) partial.clear();
+  // At each doubling, so that a long header is not read over and over.
+  uint64_t next_check = check_start ? 1 : UINT64_MAX;
+  const auto checked_progress = [&](uint64_t done) {
+    if (done >= next_check || (done == blob.size && next_check != UINT64_MAX)) {
+      try {
+        next_check = check_start(partial.path()) ? UINT64_MAX : 2 * done;
+      } catch (const Error&) {
+        fs::remove(partial.path());
+        throw;
+      }
+    }
+    progress(done);
+  };
   // What an earlier run left may be the bad part, so a resumed download gets a second chance.
   for (bool resumed = partial.size() > 0;; resumed = false) {
-    complete(http, blob, partial, progress);
+    complete(http, blob, partial, checked_progress);
     if (has_hash(partial.path(), blob.etag)) break;
     partial.clear();
     check(resumed, "the download is corrupt: its hash is not {}", blob.etag);

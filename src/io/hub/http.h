@@ -18,7 +18,7 @@ class TransientError : public Error {
   explicit TransientError(const std::string& message, int64_t wait_seconds = 0)
       : Error(message), wait_seconds_(wait_seconds) {}
 
-  /// What the server asked for with Retry-After.
+  /// What the server asked for with Retry-After or RateLimit.
   int64_t wait_seconds() const { return wait_seconds_; }
 
  private:
@@ -30,7 +30,7 @@ class TransientError : public Error {
 void with_retries(const std::function<void()>& attempt);
 
 /// Requests to the hub. The token goes to the endpoint's own scheme, host and port, and nowhere
-/// else.
+/// else. After a 401 it is dropped, since stored logins expire and most models need none.
 class Http {
  public:
   explicit Http(Settings settings);
@@ -44,13 +44,18 @@ class Http {
   /// Asks for the bytes from `first` on, but a server may send them all.
   void get(std::string_view path, uint64_t first, const Sink& sink);
 
+  bool dropped_token() const { return dropped_token_; }
+  void drop_token() { dropped_token_ = true; }
+
  private:
   struct Transfer;
 
   void perform(std::string url, Transfer& transfer);
+  void send(const std::string& url, bool with_token, Transfer& transfer);
   bool at_endpoint(std::string_view url) const;
 
   Settings settings_;
+  bool dropped_token_ = false;
   std::unique_ptr<void, void (*)(void*)> handle_;  ///< kept, so that connections are reused
 };
 

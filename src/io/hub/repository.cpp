@@ -1,14 +1,13 @@
 #include "io/hub/repository.h"
 
 #include <algorithm>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/check.h"
+#include "core/names.h"
 #include "io/input_file.h"
 #include "io/json_file.h"
-#include "io/output_file.h"
 
 namespace packdot::hub {
 namespace {
@@ -19,17 +18,13 @@ constexpr size_t kMostListingBytes = 16 << 20;
 /// How long a silent hub may hold up a model that is in the cache.
 constexpr int kCachedTimeoutSeconds = 5;
 
-/// Whether a name from the server stays inside the folder that it is joined to.
-bool stays_inside(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::none_of(path.begin(), path.end(), [](const fs::path& step) {
-           return step.empty() || step == "." || step == "..";
-         });
+bool holds_weights(const std::string& file) {
+  const std::string name = lower_case(file);
+  return name.ends_with(".gguf") || name.ends_with(".safetensors");
 }
 
-bool is_file_name(const std::string& name) {
-  return stays_inside(name) && name.find('/') == std::string::npos;
+bool decides_the_model(const std::string& file) {
+  return holds_weights(file) || file.ends_with("index.json") || file == "config.json";
 }
 
 std::string text_at(const nlohmann::json& object, const char* key) {
@@ -53,37 +48,22 @@ Repository::Repository(const Settings& settings, const std::string& id, Progress
       progress_(std::move(progress)),
       settings_(settings),
       http_(settings),
-      folder_(settings.cache / ("models--" + std::string(id).replace(id.find('/'), 1, "--"))),
-      commit_(cached_commit()) {
-  const bool cached = has_snapshot();
-  try {
-    check(!settings.offline, "HF_HUB_OFFLINE is set");
-    list_hub(cached);
-  } catch (const Error& error) {
-    check(cached, "not a local path, not in the cache, and not to be had from the hub: {}",
-          error.what());
-    use_cache(error.what());
-  }
-}
+      cache_(settings.cache / ("models--" + std::string(id).replace(id.find('/'), 1, "--"))) {}
 
-bool Repository::fall_back() {
-  const std::string newest = std::exchange(commit_, cached_commit());
-  if (refusal_.empty() || commit_ == newest || !has_snapshot()) return false;
-  use_cache(refusal_);
-  return true;
-}
-
-fs::path Repository::fetch(const std::string& file) {
+fs::path Repository::fetch(const std::string& file, const StartCheck& check_start) {
   check(has(file), "the file {} is missing", file);
   check(stays_inside(file), "the file name {} leads out of the cache", file);
   fs::path path = snapshot() / file;
   if (fs::exists(path)) return path;
+  check(online_, "the file {} is not in the cache", file);
   about("cannot download " + file, [&] {
-    const Blob blob = describe(file);
+    const Blob blob =
+        describe_blob(http_, fmt::format("/{}/resolve/{}/{}", id_, revision_.commit, file));
     check(is_file_name(blob.etag), "its etag '{}' is not a usable name", blob.etag);
-    const fs::path target = folder_ / "blobs" / blob.etag;
-    const fs::path lock = settings_.cache / ".locks" / folder_.filename() / (blob.etag + ".lock");
-    download_blob(http_, blob, target, lock, [&](uint64_t done) {
+    const fs::path target = cache_.folder() / "blobs" / blob.etag;
+    const fs::path lock =
+        settings_.cache / ".locks" / cache_.folder().filename() / (blob.etag + ".lock");
+    download_blob(http_, blob, target, lock, check_start, [&](uint64_t done) {
       if (progress_) progress_(file, done, blob.size);
     });
     link(target, path);
@@ -91,15 +71,43 @@ fs::path Repository::fetch(const std::string& file) {
   return path;
 }
 
-void Repository::keep() const {
-  if (cached_commit() == commit_) return;
-  fs::create_directories(folder_ / "refs");
-  OutputFile ref(folder_ / "refs/main");
-  ref.write(std::as_bytes(std::span(commit_)));
-  ref.commit();
+bool Repository::hides_weights_of(const std::string& commit) const {
+  const std::set<std::string> old = cache_.files_in(commit);
+  const std::set<std::string> now = cache_.files_in(revision_.commit);
+  if (std::ranges::none_of(now, holds_weights)) return std::ranges::any_of(old, holds_weights);
+  // A part of a pipeline may have been split into other shards since.
+  const auto replaced = [&](const std::string& file) {
+    const fs::path folder = fs::path(file).parent_path();
+    if (has(file)) return now.contains(file);
+    return std::ranges::any_of(now, [&](const std::string& other) {
+      return holds_weights(other) && fs::path(other).parent_path() == folder;
+    });
+  };
+  return !std::ranges::all_of(
+      old, [&](const std::string& file) { return !holds_weights(file) || replaced(file); });
 }
 
-void Repository::list_hub(bool cached) {
+void Repository::keep() const {
+  const std::string old = cache_.main();
+  try {
+    cache_.record(revision_);
+    if (old.empty() || (old != revision_.commit && !hides_weights_of(old)))
+      cache_.set_main(revision_.commit);
+  } catch (const std::runtime_error& error) {
+    // A cache that is read-only and has the revision serves as it is.
+    if (old != revision_.commit) warn("{} may not open offline: {}", id_, error.what());
+  }
+}
+
+void Repository::use_cached(const Revision& revision) {
+  online_ = false;
+  revision_ = revision;
+  files_ = cache_.files_in(revision.commit);
+  if (revision.models) files_.insert(revision.models->begin(), revision.models->end());
+}
+
+void Repository::use_hub() {
+  check(!settings_.offline, "HF_HUB_OFFLINE is set");
   Settings impatient = settings_;
   impatient.timeout_seconds = std::min(impatient.timeout_seconds, kCachedTimeoutSeconds);
   std::string body;
@@ -111,9 +119,10 @@ void Repository::list_hub(bool cached) {
                check(body.size() <= kMostListingBytes, "the hub's list of files is too long");
              });
   };
-  if (cached) {
+  if (!cache_.main().empty()) {
     Http http(impatient);
     request(http);
+    if (http.dropped_token()) http_.drop_token();
   } else {
     with_retries([&] { request(http_); });
   }
@@ -122,33 +131,12 @@ void Repository::list_hub(bool cached) {
   const std::string commit = text_at(listing, "sha");
   check(is_file_name(commit) && listing.contains("siblings"),
         "the hub's answer lacks a valid commit or a list of files");
-  commit_ = commit;
+  online_ = true;
   for (const nlohmann::json& entry : listing["siblings"])
     files_.insert(text_at(entry, "rfilename"));
-}
-
-Blob Repository::describe(const std::string& file) {
-  try {
-    return describe_blob(http_, fmt::format("/{}/resolve/{}/{}", id_, commit_, file));
-  } catch (const Error& error) {
-    refusal_ = error.what();
-    throw;
-  }
-}
-
-void Repository::use_cache(const std::string& reason) {
-  offline_reason_ = reason;
-  files_.clear();
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot())) {
-    if (fs::is_regular_file(entry.path()))
-      files_.insert(entry.path().lexically_relative(snapshot()));
-  }
-}
-
-std::string Repository::cached_commit() const {
-  std::string commit;
-  std::ifstream(folder_ / "refs/main") >> commit;
-  return is_file_name(commit) ? commit : "";
+  std::set<std::string> models = files_;
+  std::erase_if(models, std::not_fn(decides_the_model));
+  revision_ = {commit, std::move(models)};
 }
 
 }  // namespace packdot::hub
