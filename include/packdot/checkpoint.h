@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,13 +31,21 @@ struct CheckpointTensor {
 struct PACKDOT_API Checkpoint {
   Metadata metadata;
   std::vector<CheckpointTensor> tensors;
+  /// While it lives, packdot overwrites none of the files that the checkpoint came from.
+  std::shared_ptr<const void> inputs;
 
   /// Opens a GGUF file (any part of a split one) or a Hugging Face folder.
-  static Checkpoint open(const std::filesystem::path& path);
+  ///
+  /// `tokenizer` replaces the model's own: a tokenizer.json, a folder that has one, or a GGUF file.
+  /// A GGUF file without any takes the tokenizer.json beside it.
+  static Checkpoint open(const std::filesystem::path& path,
+                         const std::filesystem::path& tokenizer = {});
   /// Only its metadata, for which a folder needs no weights.
-  static Metadata open_metadata(const std::filesystem::path& path);
+  static Metadata open_metadata(const std::filesystem::path& path,
+                                const std::filesystem::path& tokenizer = {});
 
-  /// Writes a GGUF file, whole or not at all, holding one tensor in memory at a time.
+  /// Writes a GGUF file, whole or not at all, holding one tensor in memory at a time. It refuses to
+  /// replace a file of any checkpoint that is open.
   void save(const std::filesystem::path& path, const Progress& progress = {}) const;
 
   const CheckpointTensor* find(std::string_view name) const;

@@ -14,8 +14,12 @@ packdot_layer(io
     gguf_writer.cpp
     hf_config.cpp
     hf_folder.cpp
+    hf_generation.cpp
+    hf_model_card.cpp
+    hf_templates.cpp
     hf_tokenizer.cpp
     input_file.cpp
+    inputs.cpp
     json_file.cpp
     metadata.cpp
     npy.cpp

@@ -31,10 +31,12 @@ class HeaderReader {
 
   std::string_view start() const { return as_text(start_.bytes); }
   uint64_t position() const { return position_; }
+  /// Whether the last `take` failed for the end of the file.
+  bool cut_short() const { return cut_short_; }
 
   std::span<const std::byte> take(uint64_t size) {
-    check(size <= file_size_ - position_,
-          "the file is truncated or corrupt: its header goes on past its end");
+    cut_short_ = size > file_size_ - position_;
+    check(!cut_short_, "the file is truncated or corrupt: its header goes on past its end");
     check(size <= kMostHeaderBytes - position_, "the header is larger than {} MiB",
           kMostHeaderBytes >> 20);
     position_ += size;
@@ -97,6 +99,7 @@ class HeaderReader {
   FileBytes start_;
   uint64_t position_ = 0;
   uint64_t array_elements_ = 0;
+  bool cut_short_ = false;
 };
 
 struct Record {
@@ -171,22 +174,25 @@ void read_entries(HeaderReader& reader, uint64_t count, Metadata* metadata) {
   }
 }
 
+void read_header(HeaderReader& reader, Part& part) {
+  read_preamble(reader);
+  const auto tensors = reader.read<uint64_t>();
+  const auto keys = reader.read<uint64_t>();
+  check(tensors <= kMostTensors, "{} tensors are above the limit of {}", tensors, kMostTensors);
+  check(keys <= kMostKeys, "{} metadata keys are above the limit of {}", keys, kMostKeys);
+  // Metadata takes several times its size in memory, so the whole header is checked first.
+  HeaderReader again = reader;
+  read_entries(reader, keys, nullptr);
+  for (uint64_t i = 0; i < tensors; ++i) part.records.push_back(read_record(reader));
+  read_entries(again, keys, &part.metadata);
+}
+
 Part read_part(const std::string& path) {
   Part part{path};
   const FileRange file = open_input(path);
   about(path, [&] {
     HeaderReader reader(file);
-    read_preamble(reader);
-    const auto tensors = reader.read<uint64_t>();
-    const auto keys = reader.read<uint64_t>();
-    check(tensors <= kMostTensors, "{} tensors are above the limit of {}", tensors, kMostTensors);
-    check(keys <= kMostKeys, "{} metadata keys are above the limit of {}", keys, kMostKeys);
-    // Metadata takes several times its size in memory, so the whole header is checked first.
-    HeaderReader again = reader;
-    read_entries(reader, keys, nullptr);
-    for (uint64_t i = 0; i < tensors; ++i) part.records.push_back(read_record(reader));
-    read_entries(again, keys, &part.metadata);
-
+    read_header(reader, part);
     part.alignment = gguf::alignment(part.metadata);
     const uint64_t start = round_up(static_cast<int64_t>(reader.position()), part.alignment);
     assign_rooms(part.records, file.slice(start), part.alignment);
@@ -301,6 +307,26 @@ StoredTensor locate(const Part& part, const Record& record, Format shared_ternar
 }
 
 }  // namespace
+
+std::optional<GgufFile> peek_gguf(const std::filesystem::path& path) {
+  const FileRange file(path);
+  if (file.size() < gguf::kMagic.size()) return std::nullopt;
+  HeaderReader reader(file);
+  Part part;
+  try {
+    read_header(reader, part);
+  } catch (const Error&) {
+    if (reader.cut_short()) return std::nullopt;
+    throw;
+  }
+  GgufFile result{std::move(part.metadata)};
+  for (const Record& record : part.records) {
+    const gguf::TensorType type =
+        about("tensor " + record.name, [&] { return gguf::tensor_type(record.type_id); });
+    result.tensors.push_back({record.name, record.shape, std::string(type.name), type.format});
+  }
+  return result;
+}
 
 GgufFile read_gguf(const std::filesystem::path& path) {
   std::vector<Part> parts = read_parts(path);

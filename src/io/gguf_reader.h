@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "io/input_file.h"
@@ -17,5 +18,9 @@ struct GgufFile {
 /// Maps and checks a file. Given any part of a split one, it joins them all and drops the `split.`
 /// keys.
 GgufFile read_gguf(const std::filesystem::path& path);
+
+/// What the start of one file says, or nothing if its header is not all there yet. The tensors have
+/// no data.
+std::optional<GgufFile> peek_gguf(const std::filesystem::path& path);
 
 }  // namespace packdot

@@ -7,6 +7,7 @@
 #include "io/gguf_types.h"
 #include "io/input_file.h"
 #include "io/output_file.h"
+#include "io/tokenizer_keys.h"
 #include "packdot/checkpoint.h"
 
 namespace packdot {
@@ -69,8 +70,9 @@ std::vector<Placement> lay_out(const Checkpoint& checkpoint, int64_t alignment) 
   return placements;
 }
 
-/// The metadata, made to say what id 42 means in this file.
+/// The metadata, made to say what id 42 means in this file, and nothing of this machine.
 Metadata marked(Metadata metadata, const std::vector<Placement>& placements) {
+  metadata.erase(tokenizer_keys::kRefusal);
   const auto holds = [&](Format format) {
     return std::ranges::count(placements, format, &Placement::format) > 0;
   };
@@ -116,8 +118,11 @@ void Checkpoint::save(const std::filesystem::path& path, const Progress& progres
     const PackedMatrix matrix = tensor->read();
     check(matrix.format == format && std::ssize(matrix.data) == nbytes && !matrix.transposed,
           "cannot write tensor {}: its data does not match its type and shape", tensor->name);
-    check(matrix.multiplier == 1.0F || find(gguf::scale_name(tensor->name)) != nullptr,
-          "cannot write tensor {}: its multiplier needs a .scale tensor", tensor->name);
+    const CheckpointTensor* scale = find(gguf::scale_name(tensor->name));
+    check(matrix.multiplier == (scale != nullptr ? dequantize(scale->read()).at(0) : 1.0F),
+          "cannot write tensor {}: as {} its weights need a multiplier of {}, which no .scale "
+          "tensor holds; bf16 and nvfp4 take weights of any size",
+          tensor->name, tensor->type, matrix.multiplier);
     write_padded(matrix.data);
     if (progress) progress(path.filename().string(), offset + nbytes, total);
   }

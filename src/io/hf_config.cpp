@@ -1,12 +1,15 @@
 #include "io/hf_config.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
 
 #include "core/check.h"
+#include "core/names.h"
+#include "io/architectures.h"
 #include "io/input_file.h"
 #include "io/json_fields.h"
 #include "io/json_file.h"
@@ -34,8 +37,7 @@ HfConfig read_sizes(const Fields& fields) {
   const bool llama = config.architecture == "llama";
   const bool qwen2 = config.architecture == "qwen2";
   const bool qwen3 = config.architecture == "qwen3";
-  check(llama || qwen2 || qwen3,
-        "the architecture {} is not supported, only llama, qwen2 and qwen3", config.architecture);
+  check_architecture(config.architecture);
   config.layers = fields.count("num_hidden_layers");
   config.width = fields.count("hidden_size");
   config.ffn_width = fields.count("intermediate_size");
@@ -47,13 +49,13 @@ HfConfig read_sizes(const Fields& fields) {
   config.vocabulary = fields.count("vocab_size");
   config.context = fields.count("max_position_embeddings", llama ? 2048 : 32768);
   config.tied = fields.flag("tie_word_embeddings", false);
-  config.output_bias = !qwen2 && fields.flag("attention_bias", false);
+  config.output_bias = fields.flag("attention_bias", false) && !qwen2;
   config.qkv_bias = qwen2 || config.output_bias;
-  config.ffn_bias = llama && fields.flag("mlp_bias", false);
+  config.ffn_bias = fields.flag("mlp_bias", false) && llama;
   return config;
 }
 
-void refuse_unsupported(const Fields& fields, const HfConfig& config) {
+void refuse_unsupported(const Fields& fields) {
   if (const Json* quantization = fields.find("quantization_config")) {
     fail(
         "weights with a quantization_config ({}) are not supported: use the float model or a GGUF "
@@ -64,30 +66,49 @@ void refuse_unsupported(const Fields& fields, const HfConfig& config) {
   check(activation == "silu" || activation == "swish", "hidden_act {} is not supported, only silu",
         activation);
 
-  const bool short_window = fields.count("sliding_window", config.context, 0) < config.context;
-  bool sliding = short_window && (config.architecture == "llama" ||
-                                  (fields.flag("use_sliding_window", false) &&
-                                   fields.count("max_window_layers", 28, 0) < config.layers));
+  check(fields.flag("is_causal", true),
+        "attention that sees later tokens (is_causal) is not supported");
+  const Json* code = fields.find("auto_map");
+  check(code == nullptr || !code->contains("AutoModelForCausalLM"),
+        "a model with code of its own (auto_map) is not supported");
+}
+
+/// A window that spans the trained context changes nothing, unless a longer one is asked for.
+void read_window(const Fields& fields, HfConfig& config) {
+  const bool switched_on = fields.flag("use_sliding_window", false);
+  const bool some_layers = fields.count("max_window_layers", 28, 0) < config.layers;
+  bool sliding = config.architecture == "llama" || (switched_on && some_layers);
   if (const Json* types = fields.find("layer_types")) {
     sliding = false;
     for (const Json& type : *types) {
       check(type == "full_attention" || type == "sliding_attention",
             "layer_types holds {}, which is not supported", type.dump());
-      sliding = sliding || (type == "sliding_attention" && short_window);
+      sliding = sliding || type == "sliding_attention";
     }
   }
-  check(!sliding, "sliding-window attention (sliding_window) is not supported");
+  const bool stated = fields.find("sliding_window") != nullptr;
+  if (!sliding || !stated) return;
+  const int64_t window = fields.count("sliding_window", {}, 0);
+  check(window >= config.context, "sliding-window attention (sliding_window) is not supported");
+  set_count(config, "attention.sliding_window", window);
 }
 
 void read_yarn(const Fields& rope, int64_t original_context, HfConfig& config) {
   const double factor = rope.positive(
       "factor", static_cast<double>(config.context) / static_cast<double>(original_context));
   check(factor >= 1, "a YaRN factor of {} is not supported, only 1 and above", factor);
-  rope.expect("attention_factor", 1 + 0.1 * std::log(factor));
+  // transformers' key replaces the magnitude of the rotation, and that of YaRN's authors scales it.
+  const double usual = 1 + 0.1 * std::log(factor);
+  const double gain =
+      rope.positive("attention_factor", usual) / usual * rope.positive("attn_factor", 1);
+  if (std::abs(gain - 1) > 1e-6) set_real(config, "rope.scaling.attn_factor", gain);
+  if (rope.find("yarn_attn_factor") != nullptr) {
+    set_real(config, "rope.scaling.yarn_attn_factor", rope.positive("yarn_attn_factor"));
+  }
+  rope.expect("extrapolation_factor", 1);
   rope.expect("beta_fast", 32);
   rope.expect("beta_slow", 1);
-  check(rope.find("mscale") == nullptr || rope.find("mscale_all_dim") == nullptr,
-        "YaRN with mscale and mscale_all_dim is not supported");
+  rope.expect("mscale", 1);
   check(rope.flag("truncate", true), "YaRN without truncate is not supported");
   set_text(config, "rope.scaling.type", "yarn");
   set_real(config, "rope.scaling.factor", factor);
@@ -131,11 +152,51 @@ void read_rope(const Fields& fields, HfConfig& config) {
     check(type == "default", "the RoPE type {} is not supported, only linear, llama3 and yarn",
           type);
   }
+  for (const std::string& key : rope.unread()) {
+    check(key == "finetuned" || key == "factor", "the RoPE setting {:.100} is not supported", key);
+  }
+}
+
+/// Trainers and servers leave keys of every kind in config.json, so a list of the harmless ones
+/// would never end. These are what the settings of a forward pass are named after.
+bool may_change_the_result(const std::string& key) {
+  constexpr std::array kComputing = {
+      "activation", "alibi", "attention", "attn",     "bias",  "bidirectional", "causal",
+      "clamp",      "clip",  "expert",    "hadamard", "logit", "moe",           "multiplier",
+      "mup",        "norm",  "prism",     "quant",    "qk",    "residual",      "rope",
+      "rotary",     "scal",  "sink",      "softcap",  "window"};
+  constexpr std::array kHarmless = {"dropout",
+                                    "pdrop",
+                                    "implementation",
+                                    "flash",
+                                    "output_attentions",
+                                    "logits_to_keep",
+                                    "init",
+                                    "grad",
+                                    "loss",
+                                    "train",
+                                    "vision",
+                                    "image",
+                                    "mm_",
+                                    "dual_chunk",
+                                    "layer_norm_eps",
+                                    "unsloth"};
+  const std::string name = lower_case(key);
+  const auto in_name = [&](const char* word) { return name.find(word) != std::string::npos; };
+  return std::ranges::any_of(kComputing, in_name) && std::ranges::none_of(kHarmless, in_name);
+}
+
+void refuse_unread(const Fields& fields) {
+  for (const std::string& key : fields.unread()) {
+    const Json* value = fields.find(key.c_str());
+    const bool off = value == nullptr || *value == false || *value == 0 || value->empty();
+    check(off || !may_change_the_result(key), "the setting {:.100} is not supported", key);
+  }
 }
 
 HfConfig read_config(const Fields& fields) {
   HfConfig config = read_sizes(fields);
-  refuse_unsupported(fields, config);
+  refuse_unsupported(fields);
   config.metadata.set("general.architecture", config.architecture);
   set_count(config, "block_count", config.layers);
   set_count(config, "context_length", config.context);
@@ -147,7 +208,10 @@ HfConfig read_config(const Fields& fields) {
   set_count(config, "attention.key_length", config.head_size);
   set_count(config, "attention.value_length", config.head_size);
   set_real(config, "attention.layer_norm_rms_epsilon", fields.positive("rms_norm_eps", 1e-6));
+  read_window(fields, config);
   read_rope(fields, config);
+  refuse_unread(fields);
+  config.source_name = fields.find("_name_or_path") != nullptr ? fields.text("_name_or_path") : "";
   return config;
 }
 

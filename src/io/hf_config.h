@@ -12,6 +12,7 @@ namespace packdot {
 /// What the config.json of a Llama or Qwen model says.
 struct HfConfig {
   std::string architecture;
+  std::string source_name;  ///< `_name_or_path`
   int64_t layers = 0;
   int64_t width = 0;
   int64_t ffn_width = 0;

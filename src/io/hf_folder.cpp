@@ -7,7 +7,9 @@
 #include "core/check.h"
 #include "core/memory.h"
 #include "io/hf_config.h"
+#include "io/hf_extras.h"
 #include "io/hf_tokenizer.h"
+#include "io/inputs.h"
 #include "io/safetensors.h"
 #include "io/tokenizer_keys.h"
 
@@ -131,12 +133,17 @@ CheckpointTensor vector_tensor(const std::string& name, std::span<const float> v
 }
 
 /// A tokenizer that cannot be read must not stop the commands that need none.
-Metadata with_tokenizer(const fs::path& folder, const HfConfig& config) {
+Metadata metadata_of(const fs::path& folder, const fs::path& tokenizer_folder,
+                     const HfConfig& config) {
   Metadata metadata = config.metadata;
+  import_model_card(folder, config.source_name, metadata);
   metadata.set(tokenizer_keys::kModel, std::string("none"));
   try {
+    import_generation_config(folder, metadata);
     Metadata whole = metadata;
-    import_tokenizer(folder, config.vocabulary, whole);
+    if (const fs::path path = tokenizer_folder / "tokenizer.json"; is_present(path)) {
+      import_tokenizer(path, config.vocabulary, whole);
+    }
     return whole;
   } catch (const Error& error) {
     metadata.set(tokenizer_keys::kRefusal, std::string(error.what()));
@@ -146,18 +153,34 @@ Metadata with_tokenizer(const fs::path& folder, const HfConfig& config) {
 
 }  // namespace
 
+void refuse_weight_changes(const std::function<bool(const char*)>& has_file) {
+  for (const char* file :
+       {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
+    check(!has_file(file),
+          "a PEFT adapter ({}) is not supported: merge it into the weights, or move "
+          "it away to run the model without it",
+          file);
+  }
+  check(!has_file("hadamard.json"), "Hadamard-rotated weights (hadamard.json) are not supported");
+}
+
 Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_folder) {
+  about(folder.string(), [&] {
+    refuse_weight_changes([&](const char* file) { return is_present(folder / file); });
+  });
   const HfConfig config = read_hf_config(folder);
   Importer importer(config, read_safetensors_folder(folder, SafetensorsNames()));
   auto tensors = about(folder.string(), [&] { return std::move(importer).import(); });
   if (!config.rope_freqs.empty()) {
     tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
   }
-  return {with_tokenizer(tokenizer_folder, config), std::move(tensors)};
+  return {metadata_of(folder, tokenizer_folder, config), std::move(tensors),
+          hold_inputs({}, {hold_folder(folder), hold_folder(tokenizer_folder),
+                           hold_folder(tokenizer_folder / kTemplateFolder)})};
 }
 
 Metadata read_hf_metadata(const fs::path& folder) {
-  return with_tokenizer(folder, read_hf_config(folder));
+  return metadata_of(folder, folder, read_hf_config(folder));
 }
 
 }  // namespace packdot

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 
 #include "packdot/checkpoint.h"
 
 namespace packdot {
+
+/// Refuses a folder with a file that changes what its weights mean, such as an adapter.
+void refuse_weight_changes(const std::function<bool(const char* name)>& has_file);
 
 /// A Hugging Face model with safetensors weights, as its GGUF file would have it.
 Checkpoint open_hf_folder(const std::filesystem::path& folder,

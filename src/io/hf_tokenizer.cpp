@@ -1,14 +1,19 @@
 #include "io/hf_tokenizer.h"
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/check.h"
+#include "io/hf_extras.h"
 #include "io/input_file.h"
 #include "io/json_file.h"
+#include "io/pre_tokenizers.h"
 #include "io/tokenizer_keys.h"
 
 namespace packdot {
@@ -69,17 +74,24 @@ class TokenTable {
     check(vocab_.is_object(), "model.vocab is missing");
     spellings_.resize(size);
     types_.resize(size, TokenType::Unused);
-    for (const auto& [spelling, id] : vocab_.items()) {
-      put(id, spelling, TokenType::Normal);
-    }
     for (const json& added : member(tokenizer, "added_tokens")) {
       add(added.at("id"), added);
     }
-    // Tokens that were added after tokenizer.json was written are listed only here.
+    for (const auto& [spelling, id] : vocab_.items()) {
+      // Some files list their added tokens here too.
+      const auto index = numbered(id);
+      const bool added = index ? flags_.contains(*index) : rowless_.contains(spelling);
+      if (!added) put(id, spelling, TokenType::Normal);
+    }
+    // Tokens that were added after tokenizer.json was written are listed only here, and
+    // transformers takes the flags from here too.
     for (const auto& [key, added] : member(config, "added_tokens_decoder").items()) {
       const json id = json::parse(key, nullptr, false);
       if (const auto index = numbered(id); index && types_[*index] == TokenType::Unused) {
         add(id, added);
+      } else if (index && flags_.contains(*index) &&
+                 member(added, "content") == spellings_[*index]) {
+        flags_[*index].update(added);
       }
     }
   }
@@ -88,13 +100,12 @@ class TokenTable {
 
   /// Finds a token of the BPE model, quickly.
   std::optional<uint32_t> merged(const std::string& spelling) const {
-    const json& id = member(vocab_, spelling);
-    return id.is_null() ? std::nullopt : std::optional(id.get<uint32_t>());
+    return numbered(member(vocab_, spelling));
   }
 
   /// Finds any token, given as its text or as an object with that "content".
   std::optional<uint32_t> named(const json& token) const {
-    const json& content = token.is_object() ? member(token, "content") : token;
+    const json& content = content_of(token);
     if (!content.is_string() || content == "") {
       return std::nullopt;
     }
@@ -126,12 +137,46 @@ class TokenTable {
     }
     metadata.set(keys::kTokens, std::move(spellings));
     metadata.set(keys::kTypes, std::move(types));
+    for (const auto& [flag, key] : {std::pair("lstrip", keys::kLstrip),
+                                    {"rstrip", keys::kRstrip},
+                                    {"single_word", keys::kSingleWord},
+                                    {"normalized", keys::kNormalized}}) {
+      std::vector<int32_t> ids;
+      for (const auto& [id, token] : flags_) {
+        if (member(token, flag) == true) ids.push_back(static_cast<int32_t>(id));
+      }
+      if (!ids.empty()) metadata.set(key, std::move(ids));
+    }
+  }
+
+  /// An added token that the model has no row for, often one for padding, does harm only if a
+  /// prompt needs it.
+  void check_unneeded(const json& config, const Metadata& metadata) const {
+    const std::string source = metadata.text(keys::kChatTemplate).value_or("");
+    for (const std::string& spelling : rowless_) {
+      const auto is_named = [&](const char* key) {
+        return content_of(member(config, key)) == spelling;
+      };
+      check(!is_named("bos_token") && !is_named("eos_token") &&
+                source.find(spelling) == std::string::npos,
+            "prompts need the token {:.100}, which does not fit the model's vocabulary of {}",
+            spelling, size());
+    }
   }
 
  private:
+  static const json& content_of(const json& token) {
+    return token.is_object() ? member(token, "content") : token;
+  }
+
   void add(const json& id, const json& token) {
+    if (id.is_number_unsigned() && id.get<uint64_t>() >= size()) {
+      rowless_.insert(token.at("content").get<std::string>());
+      return;
+    }
     put(id, token.at("content"),
         member(token, "special") == true ? TokenType::Control : TokenType::UserDefined);
+    flags_[id.get<uint32_t>()] = token;
   }
 
   void put(const json& id, const std::string& spelling, TokenType type) {
@@ -146,6 +191,8 @@ class TokenTable {
   const json& vocab_;
   std::vector<std::string> spellings_;
   std::vector<TokenType> types_;
+  std::map<uint32_t, json> flags_;  ///< the entries of the added tokens
+  std::set<std::string> rowless_;
 };
 
 /// Older files write a merge as "left right", newer ones as a pair.
@@ -159,34 +206,49 @@ std::pair<std::string, std::string> halves(const json& merge) {
   return {text.substr(0, space), text.substr(space + 1)};
 }
 
-const keys::PreTokenizer& recognise(const json& stage) {
+std::vector<std::string> patterns_of(const json& stage) {
   std::vector<std::string> patterns;
   for (const json& step : steps_of(stage, "pretokenizers")) {
     const json& regex = member(member(step, "pattern"), "Regex");
+    const bool inverted = member(step, "invert") == true;
+    // Removing what does not match removes nothing, where a pattern matches every character.
+    const bool isolates = member(step, "behavior") == (inverted ? "Removed" : "Isolated");
     if (is_type(step, "ByteLevel") && member(step, "add_prefix_space") != true) {
       if (member(step, "use_regex") != false) {
         patterns.emplace_back(keys::kGpt2Pattern);
       }
-    } else if (is_type(step, "Digits") && member(step, "individual_digits") == true) {
-      patterns.emplace_back(keys::kDigitPattern);
-    } else if (is_type(step, "Split") && regex.is_string() &&
-               member(step, "behavior") == "Isolated" && member(step, "invert") != true) {
-      patterns.push_back(regex);
+    } else if (is_type(step, "Digits")) {
+      patterns.emplace_back(member(step, "individual_digits") == true ? keys::kDigitPattern
+                                                                      : keys::kNumberPattern);
+    } else if (is_type(step, "Split") && regex.is_string() && isolates &&
+               (!inverted || regex.get<std::string>().ends_with(R"(|\s+)"))) {
+      std::string& pattern = patterns.emplace_back();
+      for (const char c : regex.get<std::string>()) {
+        pattern += c == '\r' ? "\\r" : c == '\n' ? "\\n" : std::string(1, c);
+      }
     } else {
       refuse("pre-tokenizer", step);
     }
   }
-  for (const keys::PreTokenizer& pre : keys::kPreTokenizers) {
-    patterns.resize(std::max(patterns.size(), pre.patterns.size()));
-    if (std::ranges::equal(patterns, pre.patterns, std::equal_to())) {
-      return pre;
+  return patterns;
+}
+
+const keys::PreTokenizer& recognise(const json& stage, Metadata& metadata) {
+  std::vector<std::string> patterns = patterns_of(stage);
+  patterns.resize(std::max(patterns.size(), keys::PreTokenizer().patterns.size()));
+  for (const bool single_digits : {false, true}) {
+    for (const keys::PreTokenizer& known : keys::kPreTokenizers) {
+      const keys::PreTokenizer pre = single_digits ? known.with_single_digits() : known;
+      if (!std::ranges::equal(patterns, pre.patterns, std::equal_to())) continue;
+      if (single_digits) metadata.set(keys::kSingleDigits, true);
+      return known;
     }
   }
   refuse("pre-tokenizer", stage);
 }
 
 void import_byte_level(const json& tokenizer, Metadata& metadata) {
-  const keys::PreTokenizer& pre = recognise(member(tokenizer, "pre_tokenizer"));
+  const keys::PreTokenizer& pre = recognise(member(tokenizer, "pre_tokenizer"), metadata);
   metadata.set(keys::kModel, std::string(keys::kByteLevelModel));
   metadata.set(keys::kPre, std::string(pre.names[0]));
 
@@ -236,7 +298,7 @@ void import_space_rules(const json& tokenizer, Metadata& metadata) {
         (member(step, "split") != false && spans_words())) {
       refuse("pre-tokenizer", step);
     }
-    marked = true;
+    if (!std::exchange(marked, true)) metadata.set(keys::kPrependScheme, std::string("never"));
     const std::string scheme = step.value("prepend_scheme", "always");
     if (!prefix && scheme != "never" && member(step, "add_prefix_space") != false) {
       prefix = true;
@@ -277,6 +339,14 @@ json leading_token(const json& tokenizer) {
   return {};
 }
 
+bool appends_token(const json& tokenizer) {
+  return std::ranges::any_of(
+      steps_of(member(tokenizer, "post_processor"), "processors"), [](const json& step) {
+        return is_type(step, "TemplateProcessing") && step.at("single").size() > 1 &&
+               step.at("single").back().contains("SpecialToken");
+      });
+}
+
 void import_special_tokens(const fs::path& folder, const json& tokenizer, const json& config,
                            const TokenTable& table, Metadata& metadata) {
   const json model = read_layered(folder / "config.json", folder / "generation_config.json");
@@ -291,6 +361,8 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
       table.numbered(member(model, "bos_token_id")));
   const json& add_bos = member(config, "add_bos_token");
   metadata.set(keys::kAddBos, add_bos.is_boolean() ? add_bos == true : !leading.is_null());
+  if (member(config, "add_eos_token") == true || appends_token(tokenizer))
+    metadata.set(keys::kAddEos, true);
   set(keys::kUnknown, table.named(member(member(tokenizer, "model"), "unk_token")),
       table.named(member(config, "unk_token")));
   set(keys::kPadding, table.named(member(config, "pad_token")));
@@ -314,25 +386,6 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
   }
 }
 
-void import_chat_template(const fs::path& folder, const json& config, Metadata& metadata) {
-  if (const fs::path path = folder / "chat_template.jinja"; is_present(path)) {
-    const FileBytes file = open_input(path).read();
-    const std::string_view source = without_mark(as_text(file.bytes));
-    check(source.size() <= JsonLimits().bytes, "{} is larger than {} MiB", path.string(),
-          JsonLimits().bytes >> 20);
-    metadata.set(keys::kChatTemplate, std::string(source));
-    return;
-  }
-  const json own_file = read_optional(folder / "chat_template.json");
-  // Either one template or a list of named ones.
-  for (const json& entry : member(own_file.empty() ? config : own_file, "chat_template")) {
-    if (entry.is_string() || member(entry, "name") == "default") {
-      metadata.set(keys::kChatTemplate,
-                   (entry.is_string() ? entry : entry.at("template")).get<std::string>());
-    }
-  }
-}
-
 TokenTable import_model(const json& tokenizer, const json& config, int64_t vocabulary,
                         Metadata& metadata) {
   const json& model = member(tokenizer, "model");
@@ -343,6 +396,8 @@ TokenTable import_model(const json& tokenizer, const json& config, int64_t vocab
     check(member(model, affix).is_null() || member(model, affix) == "", "{} is not supported",
           affix);
   }
+  const json& dropout = member(model, "dropout");
+  check(dropout.is_null() || dropout == 0, "dropout of merges is not supported");
   TokenTable table(tokenizer, config, vocabulary);
   if (std::ranges::any_of(steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers"),
                           [](const json& step) { return is_type(step, "ByteLevel"); })) {
@@ -356,11 +411,8 @@ TokenTable import_model(const json& tokenizer, const json& config, int64_t vocab
 
 }  // namespace
 
-void import_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& metadata) {
-  const fs::path path = folder / "tokenizer.json";
-  if (!is_present(path)) {
-    return;
-  }
+void import_tokenizer(const fs::path& path, int64_t vocabulary, Metadata& metadata) {
+  const fs::path folder = path.parent_path();
   const json tokenizer = read_json_file(path, kTokenizerJsonLimits);
   const json config =
       read_layered(folder / "special_tokens_map.json", folder / "tokenizer_config.json");
@@ -368,7 +420,8 @@ void import_tokenizer(const fs::path& folder, int64_t vocabulary, Metadata& meta
     const TokenTable table =
         about(path.string(), [&] { return import_model(tokenizer, config, vocabulary, metadata); });
     import_special_tokens(folder, tokenizer, config, table, metadata);
-    import_chat_template(folder, config, metadata);
+    import_chat_templates(folder, config, metadata);
+    about(path.string(), [&] { table.check_unneeded(config, metadata); });
   } catch (const json::exception& error) {
     fail("the tokenizer in {} is malformed: {}", folder.string(), error.what());
   }

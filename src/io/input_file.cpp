@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/names.h"
+#include "io/inputs.h"
 
 namespace packdot {
 namespace {
@@ -28,7 +29,7 @@ void check_download(std::string_view contents, std::string_view name) {
 }
 
 FileRange open_input(const std::filesystem::path& path) {
-  FileRange file(path);
+  FileRange file(path, hold_inputs({path}));
   check_download(as_text(file.slice(0, kTellingBytes).read().bytes), path.string());
   return file;
 }
@@ -43,6 +44,12 @@ int64_t element_count(std::span<const int64_t> shape) {
     count *= extent;
   }
   return count;
+}
+
+std::optional<Format> known_format(std::string_view type) {
+  const auto formats = all_formats();
+  const auto found = std::ranges::find(formats, type, &FormatInfo::name);
+  return found == formats.end() ? std::nullopt : std::optional(found->format);
 }
 
 PackedMatrix StoredTensor::matrix() const {

@@ -32,7 +32,7 @@ bool is_present(const std::filesystem::path& path);
 /// Refuses what a failed download leaves in place of a file: nothing, a Git LFS pointer or a web
 /// page.
 void check_download(std::string_view contents, std::string_view name);
-/// Opens a file that passes that check.
+/// Opens a file that passes that check, and holds it among the inputs.
 FileRange open_input(const std::filesystem::path& path);
 
 /// Calls `work`, and puts `subject` before the message of any Error that it throws.
@@ -64,6 +64,9 @@ inline constexpr std::string_view kDiffusionPrefix = "model.diffusion_model.";
 inline bool is_float_type(std::string_view type) {
   return type == "f32" || type == "f16" || type == "bf16";
 }
+
+/// Nothing for a type that packdot cannot read.
+std::optional<Format> known_format(std::string_view type);
 
 /// A tensor where its file has it.
 struct StoredTensor {

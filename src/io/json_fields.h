@@ -5,7 +5,9 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "core/check.h"
 
@@ -19,7 +21,17 @@ class Fields {
  public:
   explicit Fields(const Json& object) : object_(object) {}
 
+  /// The keys that are there, but that nothing has asked for.
+  std::vector<std::string> unread() const {
+    std::vector<std::string> keys;
+    for (const auto& [key, value] : object_.items()) {
+      if (!value.is_null() && !asked_.contains(key)) keys.push_back(key);
+    }
+    return keys;
+  }
+
   const Json* find(const char* key) const {
+    asked_.emplace(key);
     const auto field = object_.find(key);
     return field == object_.end() || field->is_null() ? nullptr : &*field;
   }
@@ -78,6 +90,7 @@ class Fields {
   }
 
   const Json& object_;
+  mutable std::set<std::string> asked_;
 };
 
 }  // namespace packdot

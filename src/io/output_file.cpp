@@ -1,15 +1,20 @@
 #include "io/output_file.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <random>
+#include <set>
 #include <system_error>
+#include <tuple>
 
 #include "core/check.h"
+#include "core/fork.h"
+#include "io/inputs.h"
 
 namespace packdot {
 namespace {
@@ -34,7 +39,31 @@ fs::path destination(const fs::path& path) {
   check(!fs::exists(status) || fs::is_regular_file(status), "cannot write {}: not a regular file",
         path.string());
   check(path.has_filename(), "cannot write '{}': not a file name", path.string());
-  return fs::exists(status) ? fs::canonical(path) : path;
+  if (!fs::exists(status)) return path;
+  check(!is_input(path), "will not overwrite {}, which is the input", path.string());
+  fs::path real = fs::canonical(path);
+  // A blob is named by its hash, and every snapshot that links to it would change.
+  const fs::path folder = real.parent_path();
+  check(folder.filename() != "blobs" ||
+            !folder.parent_path().filename().string().starts_with("models--"),
+        "will not overwrite {}, which is in the hub's cache", path.string());
+  return real;
+}
+
+/// Refuses a name that is claimed already, however it is spelled.
+std::shared_ptr<const void> claim_name(const fs::path& path) {
+  static auto& claimed = *new std::set<fs::path>;
+  std::error_code reported_on_opening;
+  const fs::path name = fs::weakly_canonical(fs::absolute(path), reported_on_opening);
+  if (name.empty()) return nullptr;
+  std::unique_lock lock(registry_mutex());
+  const auto [entry, added] = claimed.insert(name);
+  lock.unlock();
+  check(added, "cannot write {} twice: give each output a name of its own", path.string());
+  return {&*entry, [place = entry](const void*) {
+            const std::scoped_lock releasing(registry_mutex());
+            claimed.erase(place);
+          }};
 }
 
 }  // namespace
@@ -53,19 +82,34 @@ void write_fully(int descriptor, std::span<const std::byte> bytes, const fs::pat
   }
 }
 
-OutputFile::OutputFile(const fs::path& path) : path_(destination(path)) {
+int open_for_writing(const fs::path& path, int flags) {
+  const int first = open(path.c_str(), flags | O_WRONLY | O_CLOEXEC, 0666);
+  if (first < 0 || first > STDERR_FILENO) return first;
+  const int moved = fcntl(first, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(first);
+  return moved;
+}
+
+OutputFile::OutputFile(const fs::path& path) : path_(destination(path)), claim_(claim_name(path_)) {
   const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
   temporary_ = folder / fmt::format(".packdot-{:08x}.tmp", std::random_device()());
   // Naming the file later needs /proc.
   if (access("/proc/self/fd", X_OK) == 0) {
-    descriptor_ = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+    descriptor_ = open_for_writing(folder, O_TMPFILE);
   }
   if (descriptor_ < 0) {
-    descriptor_ = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+    descriptor_ = open_for_writing(temporary_, O_CREAT | O_EXCL);
     check_written(descriptor_ >= 0, path_);
     named_ = true;
   }
   replace_temporary(nullptr, temporary_.c_str());
+  // Either may be refused, to a user who is not root or by a file system without owners.
+  if (struct stat old{}; stat(path_.c_str(), &old) == 0) {
+    if (fchown(descriptor_, old.st_uid, old.st_gid) != 0) {
+      std::ignore = fchown(descriptor_, static_cast<uid_t>(-1), old.st_gid);
+    }
+    fchmod(descriptor_, old.st_mode & 0777);
+  }
 }
 
 OutputFile::~OutputFile() {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -11,8 +12,13 @@ namespace packdot {
 void check_written(bool succeeded, const std::filesystem::path& path);
 void write_fully(int descriptor, std::span<const std::byte> bytes,
                  const std::filesystem::path& path);
+/// As open(2), or -1. The descriptor is never that of a closed standard stream, through which
+/// whatever the program prints would land in the file.
+int open_for_writing(const std::filesystem::path& path, int flags);
 
-/// A file that is written whole or not at all: until `commit`, the path keeps what it had.
+/// A file that is written whole or not at all: until `commit`, the path keeps what it had. A file
+/// that it replaces passes on its mode. It refuses to replace an input or a file in the hub's
+/// cache, and to share its name with another OutputFile.
 ///
 /// The bytes go to a file with no name, so that even a killed process leaves nothing behind. Where
 /// the file system cannot do that, they go to a temporary neighbour.
@@ -31,6 +37,7 @@ class OutputFile {
 
  private:
   std::filesystem::path path_;
+  std::shared_ptr<const void> claim_;  ///< on the name
   std::string temporary_;
   int descriptor_ = -1;
   bool named_ = false;

@@ -1,28 +1,122 @@
 #include "packdot/quantize.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
+#include "formats/catalog.h"
+#include "formats/tensor_scale.h"
 #include "formats/unpack.h"
+#include "io/architectures.h"
+#include "io/convert.h"
+#include "io/gguf_types.h"
 #include "io/input_file.h"
 #include "io/recipe.h"
 
 namespace packdot {
+namespace {
+
+void warn_of_requantising(const Checkpoint& source, const Checkpoint& result) {
+  const auto quantised = [](std::string_view type) {
+    return !is_float_type(type) && known_format(type);
+  };
+  for (size_t i = 0; i < source.tensors.size(); ++i) {
+    const std::string& from = source.tensors[i].type;
+    const std::string& to = result.tensors[i].type;
+    if (from == to || !quantised(from) || !quantised(to)) continue;
+    return warn("requantising {} to {} loses more than starting from floats", from, to);
+  }
+}
+
+/// So that a refusal need not wait for the embedding, the first layer is checked now. A table that
+/// is narrow was asked for with `pure`, and gets only a warning.
+void check_first_layer(const Checkpoint& source, const Checkpoint& result) {
+  bool checked = false;
+  for (size_t i = 0; i < source.tensors.size(); ++i) {
+    const CheckpointTensor& tensor = source.tensors[i];
+    const Format format = parse_format(result.tensors[i].type);
+    const bool table = is_table(tensor.name);
+    if (!is_low_bit(format) || (!table && std::exchange(checked, true))) continue;
+    const PackedMatrix matrix = tensor.read();
+    try {
+      check_trained_for(matrix, format);
+    } catch (const Error& error) {
+      if (!table) fail_like(error, "tensor {}: {}", tensor.name, error.what());
+      warn("tensor {} was not trained for {}, and loses much; without --pure it stays wider",
+           tensor.name, format_info(format).name);
+    }
+  }
+}
+
+/// Gives each matrix that becomes NVFP4 the `.scale` tensor that holds its multiplier.
+void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads) {
+  for (size_t i = 0; i < source.tensors.size(); ++i) {
+    const CheckpointTensor& stored = source.tensors[i];
+    const std::string name = gguf::scale_name(stored.name);
+    if (name.empty() || result.tensors[i].type != "nvfp4" || stored.type == "nvfp4") continue;
+    CheckpointTensor scale = {name, {1}, "f32", sizeof(float), [stored, threads] {
+                                PackedMatrix matrix = stored.read();
+                                const float kept = std::exchange(matrix.multiplier, 1.0F);
+                                const float multiplier =
+                                    kept * tensor_scale(matrix, Format::NVFP4, threads);
+                                return quantize({&multiplier, 1}, 1, 1, Format::F32);
+                              }};
+    const auto old = std::ranges::find(result.tensors, name, &CheckpointTensor::name);
+    (old != result.tensors.end() ? *old : result.tensors.emplace_back()) = std::move(scale);
+  }
+}
+
+}  // namespace
+
+/// A router or a convolution must stay exact, and only a known model says which tensors those are.
+void check_known_model(const Checkpoint& model) {
+  constexpr std::array kMatrices = {".attn_q.weight",      ".attn_k.weight",   ".attn_v.weight",
+                                    ".attn_output.weight", ".ffn_gate.weight", ".ffn_up.weight",
+                                    ".ffn_down.weight"};
+  const auto architecture = model.metadata.text("general.architecture");
+  check(architecture.has_value(), "the model's metadata has no general.architecture");
+  check_architecture(*architecture);
+  for (const CheckpointTensor& tensor : model.tensors) {
+    const auto named = [&](const char* ending) { return tensor.name.ends_with(ending); };
+    const bool known = is_table(tensor.name) || std::ranges::any_of(kMatrices, named);
+    check(tensor.shape.size() < 2 || (known && tensor.shape.size() == 2),
+          "tensor {} has no place in a {} model without experts", tensor.name, *architecture);
+  }
+}
+
+Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
+                           const QuantizeOptions& options) {
+  const auto convert = [options](const CheckpointTensor& tensor, Format format) {
+    PackedMatrix matrix = tensor.read();
+    return about("tensor " + tensor.name, [&] {
+      if (matrix.format == format && !matrix.transposed) {
+        check_finite(matrix, options.threads);
+        return matrix;
+      }
+      if (!options.force && !is_table(tensor.name)) check_trained_for(matrix, format);
+      // The `.scale` tensor stays in the checkpoint, so it must stay out of the codes.
+      const float multiplier = std::exchange(matrix.multiplier, 1.0F);
+      matrix = quantize(matrix, format, options);
+      matrix.multiplier *= multiplier;
+      return matrix;
+    });
+  };
+  Checkpoint result = Recipe(type, options.pure).apply(source, convert, options.group);
+  if (!options.force) check_first_layer(source, result);
+  warn_of_requantising(source, result);
+  add_tensor_scales(source, result, options.threads);
+  return result;
+}
 
 Checkpoint quantize(const Checkpoint& source, std::string_view type,
                     const QuantizeOptions& options) {
-  const auto convert = [options](const CheckpointTensor& tensor, Format format) {
-    PackedMatrix matrix = tensor.read();
-    if (matrix.format == format && !matrix.transposed) {
-      about("tensor " + tensor.name, [&] { check_finite(matrix, options.threads); });
-      return matrix;
-    }
-    // The `.scale` tensor stays in the checkpoint, so it must stay out of the codes.
-    const float multiplier = std::exchange(matrix.multiplier, 1.0F);
-    matrix = about("tensor " + tensor.name, [&] { return quantize(matrix, format, options); });
-    matrix.multiplier *= multiplier;
-    return matrix;
-  };
-  return Recipe(type).apply(source, convert, options.group);
+  const Recipe recipe(type);
+  if (!options.force) check_known_model(source);
+  if (options.pure && !recipe.mixes()) warn("--pure does nothing with {}", type);
+  if (options.group != QuantizeOptions().group && !has_zero_points(recipe.format())) {
+    warn("the group does nothing with {}", type);
+  }
+  return convert_tensors(source, type, options);
 }
 
 }  // namespace packdot

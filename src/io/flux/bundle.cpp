@@ -6,6 +6,7 @@
 #include "formats/catalog.h"
 #include "io/flux/parts.h"
 #include "io/input_file.h"
+#include "io/inputs.h"
 #include "io/json_fields.h"
 #include "io/json_file.h"
 
@@ -127,7 +128,7 @@ void add_norms(const fs::path& folder, const Fields& fields, const std::string& 
 
 Checkpoint open_bundle(const fs::path& folder) {
   const nlohmann::json manifest = read_json_file(folder / kManifest);
-  Checkpoint checkpoint;
+  Checkpoint checkpoint = {.inputs = hold_folder(folder)};
   const auto add_all = [&](const nlohmann::json& entries, const auto& add) {
     for (const nlohmann::json& entry : entries) {
       const Fields fields(entry);

@@ -12,6 +12,7 @@
 namespace packdot::flux {
 
 inline constexpr const char* kPipelineIndex = "model_index.json";
+inline constexpr const char* kSchedulerConfig = "scheduler/scheduler_config.json";
 inline constexpr const char* kManifest = "manifest.json";
 /// What the names of a diffusers model's safetensors files start with.
 inline constexpr const char* kDiffusersStem = "diffusion_pytorch_model";
@@ -21,6 +22,9 @@ inline constexpr const char* kInt8Copy = "_i8";
 
 inline constexpr const char* kFirstGeneration =
     "this is a FLUX.1 model; only FLUX.2 klein is supported";
+
+/// False for the base model. A transformer whose files do not tell has no such key.
+inline constexpr std::string_view kDistilledKey = "flux.is_distilled";
 
 /// Settings of a VAE that its tensors do not show.
 inline constexpr std::string_view kNormGroupsKey = "vae.norm_groups";
@@ -33,11 +37,14 @@ constexpr const char* folder_of(ImagePart part) {
                                         : "text_encoder";
 }
 
+/// Whether a folder has the parts of a diffusers pipeline, with or without its index.
 bool is_pipeline(const std::filesystem::path& path);
 /// Refuses other pipelines than FLUX.2 klein.
 void check_pipeline(const std::filesystem::path& folder);
 /// Whether a folder or a safetensors file is meant for ImagePart::Transformer.
 bool names_transformer(const std::filesystem::path& path);
+/// Such a transformer, or else what Checkpoint::open gives.
+Checkpoint open_any(const std::filesystem::path& path, const std::filesystem::path& tokenizer = {});
 /// Of either generation and in either naming.
 bool is_transformer(const Checkpoint& checkpoint);
 

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+#include "packdot/checkpoint.h"
+
+namespace packdot {
+
+/// Refuses a language model whose tensors `quantize` cannot tell apart.
+void check_known_model(const Checkpoint& model);
+
+/// `quantize`, for tensors that are known to be plain matrices and vectors.
+Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
+                           const QuantizeOptions& options);
+
+}  // namespace packdot
