@@ -14,7 +14,7 @@
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
 #include "packdot/export.h"
-#include "packdot/progress.h"
+#include "packdot/warning.h"
 
 namespace packdot {
 
@@ -28,6 +28,10 @@ struct DenoiserConfig {
   int latent_channels = 128;
   int context_width = 7680;
   int time_channels = 256;
+  bool distilled = true;  ///< false for the base model
+
+  int default_steps() const { return distilled ? 4 : 50; }
+  float default_guidance() const { return distilled ? 1.0F : 4.0F; }
 };
 
 /// How each group of linears is stored and multiplied: "bf16" for no quantisation, "w8a8", "w4a16",
@@ -49,7 +53,7 @@ struct DenoiserOptions {
   bool rotate = false;  ///< gives W8A8 linears a Linear::rotation, against outliers
   QuantizeOptions quantize;
   std::filesystem::path text_cache;  ///< a folder that keeps text projections between runs
-  Warn warn;
+  Warn warn = emit_warning;
 };
 
 /// A latent has a token for every 16×16 pixels, in reading order.
@@ -68,7 +72,7 @@ struct Text {
   std::function<std::vector<float>()> context;
   /// Must differ whenever the context does. If it is empty, nothing is kept.
   std::string key;
-  /// Optional: a file of [tokens, width] raw f32 that holds the projection.
+  /// Optional: a file of [tokens, width] raw f32 that holds the projection. It is never cached.
   std::filesystem::path projection;
 };
 
@@ -92,12 +96,12 @@ enum class Extent : uint8_t {
 enum class Profile : uint8_t { Off, Phases, Fine };
 
 struct DenoiseOptions {
-  int steps = 4;
+  std::optional<int> steps;  ///< by default those of the model, as is the guidance
   uint64_t seed = 0;
   std::vector<float> noise;  ///< [latent_channels, rows, cols], in place of the seed
   std::vector<float> times;  ///< falling, one more than there are steps, in place of `steps`
   /// For the base model: v = v_empty + guidance · (v - v_empty). Unless it is 1, `empty` is needed.
-  float guidance = 1.0F;
+  std::optional<float> guidance;
   Text empty;
 
   /// The next three change the picture; docs/images.md has their formulas.

@@ -16,7 +16,7 @@
 
 namespace packdot {
 
-enum class StopReason : uint8_t { EndToken, Limit, ContextFull, Cancelled };
+enum class StopReason : uint8_t { EndToken, Limit, ContextFull, Cancelled, StopString };
 
 /// As in "end token".
 PACKDOT_API std::string_view stop_reason_name(StopReason reason);
@@ -29,11 +29,40 @@ struct GenerationOptions {
   std::function<void(std::string_view)> on_text;
   /// Asked before each pass of the model, also within a long prompt.
   std::function<bool()> cancelled;
+  /// The answer ends before the first of these that it holds.
+  std::vector<std::string> stop;
 };
+
+/// What a caller asks for. Whatever is absent is as the model's makers recommend, or else packdot's
+/// default. The fields are those of SamplingOptions and GenerationOptions.
+struct AnswerChoices {
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<uint64_t> seed;  ///< random by default
+  std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<int> penalty_window;
+  std::optional<int64_t> max_tokens;
+  std::optional<std::vector<std::string>> stop;
+  bool ignore_model = false;  ///< leaves out the makers' settings
+};
+
+struct AnswerOptions {
+  SamplingOptions sampling;
+  GenerationOptions generation;
+};
+
+/// Completes the choices from a model's metadata. Refuses a setting of its makers that packdot
+/// lacks, and warns of a choice that can have no effect.
+PACKDOT_API AnswerOptions answer_options(const Metadata& metadata,
+                                         const AnswerChoices& choices = {});
 
 struct Generation {
   std::string text;
-  std::vector<Token> tokens;  ///< without the end token
+  std::vector<Token> tokens;  ///< without the end token, but with those of a stop string
   StopReason reason = StopReason::EndToken;
 
   int64_t reused_tokens = 0;   ///< of the prompt, found in the cache

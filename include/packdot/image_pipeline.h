@@ -35,6 +35,9 @@ struct ImageOptions {
   int text_tokens = 512;
   /// The VAE decodes at most this many pixels squared at once, and larger pictures in tiles.
   int vae_tile = 1536;
+  /// Loads the text encoder only for the first prompt that is not in the text cache. Its files must
+  /// stay as they are until then.
+  bool lazy_text_encoder = false;
 };
 
 struct GeneratedImage {
@@ -45,7 +48,7 @@ struct GeneratedImage {
 
 class PACKDOT_API ImagePipeline {
  public:
-  /// Checks every part before it loads any. The text encoder is loaded when it is first needed.
+  /// Checks every part before it loads any. No file of the model is read afterwards.
   ImagePipeline(const ImageModel& model, const Device& device, const ImageOptions& options = {});
   ImagePipeline(ImagePipeline&&) noexcept;
   ImagePipeline& operator=(ImagePipeline&&) noexcept;

@@ -62,6 +62,8 @@ struct ModelInput {
   Sequence* sequence = nullptr;
   std::span<const Token> tokens;
   Predict predict = Predict::Last;
+  /// For `sample`: how many of the sequence's tokens come before the answer, as in History.
+  int64_t prompt_tokens = 0;
 };
 
 /// A Llama or Qwen decoder on one device.
@@ -88,7 +90,8 @@ class PACKDOT_API LanguageModel {
   Sequence fork(const Sequence& prefix);
 
   /// Appends each input's tokens to its sequence, all in one batch, and returns the logits
-  /// [predictions, vocabulary] in the order of the inputs. A refused batch changes nothing.
+  /// [predictions, vocabulary] in the order of the inputs. Logits that are not finite are refused,
+  /// and a refused batch changes nothing.
   std::vector<float> logits(std::span<const ModelInput> inputs);
   /// The same, but returns only the likeliest tokens, chosen on the device.
   std::vector<Token> greedy(std::span<const ModelInput> inputs);

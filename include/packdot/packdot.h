@@ -30,6 +30,10 @@ typedef enum packdot_status {
 
 /* The message of this thread's latest failure, which lasts until its next. */
 PACKDOT_API const char* packdot_last_error(void);
+/* `handler` gets the warnings of this thread's calls, one line each. With null they go to stderr.
+ */
+PACKDOT_API void packdot_set_warning_handler(void (*handler)(const char* message, void* user),
+                                             void* user);
 /* As in "0.1.0". */
 PACKDOT_API const char* packdot_version(void);
 
@@ -101,11 +105,24 @@ typedef struct packdot_checkpoint packdot_checkpoint;
  * that as they are read. */
 PACKDOT_API packdot_status packdot_checkpoint_open(const char* path, const char* type,
                                                    packdot_checkpoint** checkpoint);
+
+typedef struct packdot_checkpoint_options {
+  size_t size;
+  const char* type;
+  const char* tokenizer; /* in place of its own: a tokenizer.json, its folder, or a GGUF file */
+  bool pure;             /* gives every matrix the one type, the embedding and the head too */
+  bool force;            /* also makes the conversions that ruin a model */
+  uint8_t reserved[6];
+} packdot_checkpoint_options;
+
+PACKDOT_API packdot_status packdot_checkpoint_open_with(const char* path,
+                                                        const packdot_checkpoint_options* options,
+                                                        packdot_checkpoint** checkpoint);
 /* The GGUF names of the tensors, from index 0, and then null. */
 PACKDOT_API const char* packdot_checkpoint_name(const packdot_checkpoint* checkpoint, size_t index);
 PACKDOT_API packdot_status packdot_checkpoint_read(const packdot_checkpoint* checkpoint,
                                                    const char* name, packdot_packed** packed);
-/* Writes a GGUF file, whole or not at all. */
+/* Writes a GGUF file, whole or not at all. It refuses to replace a file of an open checkpoint. */
 PACKDOT_API packdot_status packdot_checkpoint_save(const packdot_checkpoint* checkpoint,
                                                    const char* path);
 PACKDOT_API void packdot_checkpoint_free(packdot_checkpoint* checkpoint);
@@ -410,8 +427,9 @@ PACKDOT_API void packdot_cache_free(packdot_cache* cache);
 typedef struct packdot_tokenizer packdot_tokenizer;
 
 enum {
-  PACKDOT_ENCODE_START = 1,  /* begin with the start token, if the model has one */
-  PACKDOT_ENCODE_CONTROL = 2 /* turn spellings such as <|im_end|> into control tokens */
+  PACKDOT_ENCODE_START = 1,   /* begin with the start token, if the model has one */
+  PACKDOT_ENCODE_CONTROL = 2, /* turn spellings such as <|im_end|> into control tokens */
+  PACKDOT_ENCODE_END = 4      /* append the end token, if the model wants one after a plain text */
 };
 
 typedef struct packdot_message {
@@ -500,17 +518,35 @@ typedef struct packdot_generate_options {
    * Returning false ends it. */
   bool (*on_text)(const char* text, size_t bytes, void* user);
   void* user;
-  int64_t max_tokens; /* 0: no limit */
+  int64_t max_tokens; /* 0: the makers' limit, if they set one */
   uint64_t seed;
   float temperature; /* 0: always the likeliest token */
   int32_t top_k;     /* 0: all */
   float top_p;       /* 0 stands for 1 */
   float min_p;
   bool continues; /* the answer goes on from the prompt's last word, and opens no turn */
-  uint8_t reserved[7];
+  /* Makes zeros in temperature, top_k, top_p and min_p stand for the settings of the model's
+   * makers, or else for those of the command. */
+  bool recommended_sampling;
+  /* Leaves out all of the makers' settings. Otherwise zeros in max_tokens and below stand for
+   * theirs. */
+  bool ignore_model_sampling;
+  uint8_t reserved[5];
+  float repetition_penalty; /* 1: none */
+  float presence_penalty;
+  float frequency_penalty;
+  int32_t penalty_window;  /* how many of the latest tokens the penalties see; -1: all */
+  const char* const* stop; /* the answer ends before the first of these strings */
+  size_t stop_count;
 } packdot_generate_options;
 
-enum { PACKDOT_END_TOKEN, PACKDOT_TOKEN_LIMIT, PACKDOT_CONTEXT_FULL, PACKDOT_CANCELLED };
+enum {
+  PACKDOT_END_TOKEN,
+  PACKDOT_TOKEN_LIMIT,
+  PACKDOT_CONTEXT_FULL,
+  PACKDOT_CANCELLED,
+  PACKDOT_STOP_STRING
+};
 
 typedef struct packdot_generation {
   size_t size;

@@ -9,6 +9,9 @@ namespace {
 /// Of a fixed size, so that a lack of memory can be reported too.
 thread_local std::array<char, 2048> last_error{};
 
+thread_local void (*warning_handler)(const char*, void*) = nullptr;
+thread_local void* warning_user = nullptr;
+
 packdot_status record(packdot_status status, std::string_view message) noexcept {
   size_t size = std::min(message.size(), last_error.size() - 1);
   while (size > 0 && size < message.size() && (message[size] & 0xC0) == 0x80)
@@ -33,6 +36,14 @@ packdot_status record_failure() noexcept {
   } catch (...) {
     return record(PACKDOT_ERROR, "a callback threw an exception");
   }
+}
+
+std::optional<WarningScope> warning_scope() {
+  if (warning_handler == nullptr) return std::nullopt;
+  return std::optional<WarningScope>(
+      std::in_place, [handler = warning_handler, user = warning_user](std::string_view message) {
+        handler(std::string(message).c_str(), user);
+      });
 }
 
 size_t known_size(const void* given, size_t own, std::string_view name) {
@@ -62,5 +73,10 @@ Tensor tensor_of(const packdot_tensor& tensor) {
 }  // namespace packdot::capi
 
 const char* packdot_last_error() { return packdot::capi::last_error.data(); }
+
+void packdot_set_warning_handler(void (*handler)(const char*, void*), void* user) {
+  packdot::capi::warning_handler = handler;
+  packdot::capi::warning_user = user;
+}
 
 const char* packdot_version() { return PACKDOT_VERSION; }

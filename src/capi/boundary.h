@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,9 +34,13 @@ void require(bool condition, fmt::format_string<Args...> format, Args&&... args)
 /// Turns the exception that is being handled into this thread's last error.
 packdot_status record_failure() noexcept;
 
+/// Sends warnings to this thread's handler, if it has set one.
+std::optional<WarningScope> warning_scope();
+
 template <class Work>
 packdot_status guarded(Work work) noexcept {
   try {
+    const std::optional<WarningScope> scope = warning_scope();
     work();
     return PACKDOT_OK;
   } catch (...) {

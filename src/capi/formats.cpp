@@ -90,9 +90,20 @@ void packdot_packed_free(packdot_packed* packed) { delete packed; }
 
 packdot_status packdot_checkpoint_open(const char* path, const char* type,
                                        packdot_checkpoint** checkpoint) {
+  const packdot_checkpoint_options options = {sizeof options, type};
+  return packdot_checkpoint_open_with(path, &options, checkpoint);
+}
+
+packdot_status packdot_checkpoint_open_with(const char* path,
+                                            const packdot_checkpoint_options* options,
+                                            packdot_checkpoint** checkpoint) {
   return created(checkpoint, [&] {
-    const Checkpoint source = Checkpoint::open(text_of(path, "path"));
-    return type == nullptr ? source : quantize(source, type);
+    const packdot_checkpoint_options given = read_optional(options, "options");
+    const Checkpoint source =
+        Checkpoint::open(text_of(path, "path"), or_default(given.tokenizer, ""));
+    return given.type == nullptr
+               ? source
+               : quantize(source, given.type, {.pure = given.pure, .force = given.force});
   });
 }
 

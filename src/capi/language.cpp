@@ -31,6 +31,35 @@ ModelInput input_of(const packdot_input& input) {
           span_of(input.tokens, input.count, "the input's tokens")};
 }
 
+AnswerChoices choices_of(const packdot_generate_options& given) {
+  const auto unless_zero = [](auto value) {
+    return value != 0 ? std::optional(value) : std::nullopt;
+  };
+  AnswerChoices choices = {.temperature = unless_zero(given.temperature),
+                           .top_k = unless_zero(given.top_k),
+                           .top_p = unless_zero(given.top_p),
+                           .min_p = unless_zero(given.min_p),
+                           .seed = unless_zero(given.seed),
+                           .repetition_penalty = unless_zero(given.repetition_penalty),
+                           .presence_penalty = unless_zero(given.presence_penalty),
+                           .frequency_penalty = unless_zero(given.frequency_penalty),
+                           .penalty_window = unless_zero(given.penalty_window),
+                           .max_tokens = unless_zero(given.max_tokens),
+                           .ignore_model = given.ignore_model_sampling};
+  if (!given.recommended_sampling) {
+    choices.temperature = given.temperature;
+    choices.top_k = given.top_k;
+    choices.top_p = or_default(given.top_p, 1.0F);
+    choices.min_p = given.min_p;
+  }
+  if (given.stop != nullptr || given.stop_count > 0) {
+    std::vector<std::string>& strings = choices.stop.emplace();
+    for (const char* stop : span_of(given.stop, given.stop_count, "stop"))
+      strings.emplace_back(text_of(stop, "a stop string"));
+  }
+  return choices;
+}
+
 }  // namespace
 
 packdot_status packdot_tokenizer_new(const packdot_checkpoint* checkpoint,
@@ -42,9 +71,11 @@ packdot_status packdot_tokenizer_new(const packdot_checkpoint* checkpoint,
 packdot_status packdot_encode(const packdot_tokenizer* tokenizer, const char* text, size_t bytes,
                               uint32_t flags, int32_t* tokens, size_t capacity, size_t* count) {
   return guarded([&] {
-    require(flags <= (PACKDOT_ENCODE_START | PACKDOT_ENCODE_CONTROL), "unknown flags {:#x}", flags);
-    const EncodeOptions options = {(flags & PACKDOT_ENCODE_START) != 0,
-                                   (flags & PACKDOT_ENCODE_CONTROL) != 0};
+    require(flags <= (PACKDOT_ENCODE_START | PACKDOT_ENCODE_CONTROL | PACKDOT_ENCODE_END),
+            "unknown flags {:#x}", flags);
+    const EncodeOptions options = {.start = (flags & PACKDOT_ENCODE_START) != 0,
+                                   .control = (flags & PACKDOT_ENCODE_CONTROL) != 0,
+                                   .end = (flags & PACKDOT_ENCODE_END) != 0};
     const std::string_view view(span_of(text, bytes, "text").data(), bytes);
     write_all<Token>(tokenizer_of(tokenizer).encode(view, options), tokens, capacity, count);
   });
@@ -140,22 +171,21 @@ packdot_status packdot_logits(packdot_model* model, const packdot_input* inputs,
 packdot_status packdot_generate(packdot_model* model, const packdot_tokenizer* tokenizer,
                                 packdot_input prompt, const packdot_generate_options* options,
                                 packdot_generation* result) {
-  static_assert(PACKDOT_CANCELLED == static_cast<int>(StopReason::Cancelled));
+  static_assert(PACKDOT_STOP_STRING == static_cast<int>(StopReason::StopString));
   return guarded([&] {
     const packdot_generate_options given = read_optional(options, "options");
     if (result != nullptr) write<packdot_generation>({}, result, "result");
-    Sampler sampler(
-        {given.temperature, given.top_k, or_default(given.top_p, 1.0F), given.min_p, given.seed});
+    auto [sampling, how] =
+        answer_options(deref(tokenizer, "tokenizer").value.sampling(), choices_of(given));
+    sampling.seed = given.seed;
+    Sampler sampler(sampling);
     bool wanted = true;
-    const GenerationOptions how = {.max_tokens = or_default(given.max_tokens, INT64_MAX),
-                                   .continues = given.continues,
-                                   .on_text =
-                                       [&](std::string_view text) {
-                                         if (!wanted || given.on_text == nullptr) return;
-                                         wanted = given.on_text(std::string(text).c_str(),
-                                                                text.size(), given.user);
-                                       },
-                                   .cancelled = [&] { return !wanted; }};
+    how.continues = given.continues;
+    how.on_text = [&](std::string_view text) {
+      if (!wanted || given.on_text == nullptr) return;
+      wanted = given.on_text(std::string(text).c_str(), text.size(), given.user);
+    };
+    how.cancelled = [&] { return !wanted; };
     const ModelInput input = input_of(prompt);
     const Generation done = generate(deref(model, "model").value, *input.sequence,
                                      tokenizer_of(tokenizer), sampler, input.tokens, how);

@@ -1,5 +1,8 @@
 packdot_layer(models
   SOURCES
+    answer_options.cpp
+    cache_scale.cpp
+    declarations.cpp
     decoder.cpp
     decoder_layer.cpp
     decoder_settings.cpp

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
+#include <cstring>
 
 #include "core/check.h"
 #include "core/math.h"
@@ -15,6 +15,13 @@ namespace {
 constexpr int64_t kMostLogits = int64_t{32} << 20;
 
 constexpr int64_t kMostCandidates = 1024;
+/// Beyond the top-k, to take the places of the tokens that penalties push out of it.
+constexpr int64_t kSpareCandidates = 96;
+
+constexpr const char* kNotFinite =
+    "the logits are not finite: a key or a value is beyond the 65504 that the f16 KV cache holds, "
+    "or "
+    "the model's weights are corrupt";
 
 PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   const int64_t tokens =
@@ -43,7 +50,7 @@ void check_finite(std::span<const float> logits) {
   for (const float logit : logits) {
     carries |= (std::bit_cast<uint32_t>(logit) & 0x7F800000U) + 0x00800000U;
   }
-  check(carries >> 31 == 0, "the logits are not finite: the model's weights are probably corrupt");
+  check(carries >> 31 == 0, kNotFinite);
 }
 
 }  // namespace
@@ -107,43 +114,68 @@ void Decoder::run(std::span<const Piece> pieces, std::vector<float>& out) {
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
-  const int64_t count = launch(pieces, true);
-  if (count == 0) return;
-  const auto chosen = download_more(device_, choices_.tensor().slice_cols(0, count), out);
-  // A row of NaN chooses token 0, so only then is a logit worth fetching.
-  for (int64_t row = 0; row < count; ++row) {
-    if (chosen[row] != 0) continue;
-    std::vector<float> logit;
-    check_finite(
-        download_more(device_, logits_.tensor().slice_rows(row, 1).slice_cols(0, 1), logit));
-  }
+  download_likeliest(launch(pieces, true), out);
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out, Sampler& sampler) {
-  const int64_t count = launch(pieces, false);
-  for (int64_t row = 0; row < count; ++row)
-    out.push_back(sample(logits_.tensor().slice_rows(row, 1), sampler));
+  const int64_t count = launch(pieces, true);
+  int64_t row = 0;
+  for (const Piece& piece : pieces) {
+    for (int64_t later = piece.predictions - 1; later >= 0; --later) {
+      const std::span<const Token> before = piece.history.tokens;
+      out.push_back(sample(logits_.tensor().slice_rows(row++, 1), sampler,
+                           {before.first(before.size() - later), piece.history.prompt_tokens}));
+    }
+  }
+  // Only to check the logits that stayed on the device.
+  std::vector<Token> likeliest;
+  download_likeliest(count, likeliest);
 }
 
-Token Decoder::sample(const Tensor& logits, Sampler& sampler) const {
-  const int64_t k = sampler.options().top_k;
+void Decoder::download_likeliest(int64_t count, std::vector<Token>& out) const {
+  if (count == 0) return;
+  check(std::ranges::min(download_more(device_, choices_.tensor().slice_cols(0, count), out)) >= 0,
+        kNotFinite);
+}
+
+Token Decoder::sample(const Tensor& logits, Sampler& sampler, const History& history) const {
+  if (const std::optional<Token> token = sample_from_top(logits, sampler, history)) return *token;
   std::vector<float> host;
-  if (k == 0 || k > std::min(kMostCandidates, logits.cols)) {
-    check_finite(download_more(device_, logits, host));
-    return sampler.sample(host);
-  }
+  check_finite(download_more(device_, logits, host));
+  return sampler.sample(host, history);
+}
+
+std::optional<Token> Decoder::sample_from_top(const Tensor& logits, Sampler& sampler,
+                                              const History& history) const {
+  const SamplingOptions& options = sampler.options();
+  const int64_t wanted = sampler.is_greedy() ? 1 : options.top_k;
+  const int64_t k = wanted + (sampler.penalizes() ? kSpareCandidates : 0);
+  const bool raises = options.repetition_penalty < 1 || options.presence_penalty < 0 ||
+                      options.frequency_penalty < 0;
+  if (wanted == 0 || k > std::min(kMostCandidates, logits.cols) || raises) return std::nullopt;
+
   // The candidates stay in the order of their tokens, so ties fall as they would among all.
   const auto column = [](const Tensor& row) {
     return Tensor{row.memory, row.type, row.cols, 1, 1, row.offset};
   };
   const Tensor both = candidates_.tensor().slice_cols(0, 2 * k);
-  Tensor tokens = both.slice_cols(k, k);
-  tokens.type = DType::I32;
-  device_.run(TopBlocks{.scores = column(logits), .y = tokens});
-  device_.run(GatherRows{column(logits), tokens, column(both.slice_cols(0, k))});
-  const std::span<const float> likeliest = download_more(device_, both, host).first(k);
-  check_finite(likeliest);
-  return std::bit_cast<Token>(host[k + sampler.sample(likeliest)]);
+  Tensor ids = both.slice_cols(k, k);
+  ids.type = DType::I32;
+  device_.run(TopBlocks{.scores = column(logits), .y = ids});
+  device_.run(GatherRows{column(logits), ids, column(both.slice_cols(0, k))});
+  std::vector<float> host;
+  const std::span<float> top = download_more(device_, both, host).first(k);
+  check_finite(top);
+  std::vector<Token> tokens(k);
+  std::memcpy(tokens.data(), &host[k], k * sizeof(Token));
+  if (sampler.penalizes()) {
+    // No other token can be above the least of these, before its own penalty or after.
+    const float least = std::ranges::min(top);
+    sampler.penalize(top, history, tokens);
+    if (std::ranges::count_if(top, [&](float logit) { return logit > least; }) < wanted)
+      return std::nullopt;
+  }
+  return tokens[sampler.pick(top)];
 }
 
 std::vector<std::string> Decoder::attention_kernels() const {
@@ -246,6 +278,7 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
     if (last && predictions == 0) return ops;
     Tensor attended = view(attended_, tokens, layer.output.weights.preferred_input());
     Attention& attention = attention_.add_attention(tables, i, q, attended, ops);
+    attention.scale = s.attention_scale;
     if (plan.step) attention.step = step;
     if (last && plan.gather) {
       const auto pick = [&](const Tensor& from, const Tensor& buffer) {
@@ -262,7 +295,8 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) const {
 
   const Tensor logits = view(logits_, predictions);
   ops.emplace_back(project(s, weights_.head, x.slice_rows(0, predictions), logits));
-  if (plan.greedy) ops.emplace_back(Argmax{logits, choices_.tensor().slice_cols(0, predictions)});
+  if (plan.greedy)
+    ops.emplace_back(Argmax{logits, choices_.tensor().slice_cols(0, predictions), true});
   return ops;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ struct Piece {
   std::span<const Token> tokens;
   PageList* pages = nullptr;  ///< grown to end with the tokens
   int64_t predictions = 0;    ///< how many of the last tokens need one
+  History history;            ///< ends with the tokens
 };
 
 /// The sizes of one pass through a decoder.
@@ -66,7 +68,12 @@ class Decoder {
   };
   struct Indices;
 
-  Token sample(const Tensor& logits, Sampler& sampler) const;
+  /// Refuses logits that are not finite.
+  void download_likeliest(int64_t count, std::vector<Token>& out) const;
+  Token sample(const Tensor& logits, Sampler& sampler, const History& history) const;
+  /// Fetches only the largest logits. Gives nothing where those do not settle it.
+  std::optional<Token> sample_from_top(const Tensor& logits, Sampler& sampler,
+                                       const History& history) const;
   bool is_step(const PassSize& size, bool fills = false) const;
   int64_t step_pages(int64_t longest) const;
   /// Returns the number of predictions.

@@ -6,7 +6,9 @@
 #include <optional>
 
 #include "core/check.h"
+#include "io/architectures.h"
 #include "io/tokenizer_keys.h"
+#include "models/declarations.h"
 #include "ops/op.h"
 #include "runtime/page_pool.h"
 
@@ -28,55 +30,13 @@ constexpr Architecture kArchitectures[] = {{"llama", RopePairing::Adjacent, fals
                                            {"qwen2", RopePairing::Halves, false},
                                            {"qwen3", RopePairing::Halves, true}};
 
-/// The keys that start with an architecture's name.
-class Keys {
- public:
-  Keys(const Metadata& metadata, std::string_view architecture)
-      : metadata_(metadata), prefix_(std::string(architecture) + ".") {}
-
-  int count(const char* key, int most, std::optional<int> fallback = {}) const {
-    const int64_t value = required(key, metadata_.integer(prefix_ + key), fallback);
-    check(value >= 1 && value <= most, "{}{} must be 1 to {}, not {}", prefix_, key, most, value);
-    return static_cast<int>(value);
-  }
-
-  double real(const char* key, std::optional<double> fallback = {}) const {
-    const double value = required(key, metadata_.real(prefix_ + key), fallback);
-    check(value >= 0 && value <= std::numeric_limits<float>::max(),
-          "{}{} must be finite and at least 0, not {}", prefix_, key, value);
-    return value;
-  }
-
-  std::string text(const char* key, const char* fallback) const {
-    return metadata_.text(prefix_ + key).value_or(fallback);
-  }
-
-  /// For a setting with one supported value.
-  void expect(const char* key, double supported) const {
-    const double value = metadata_.real(prefix_ + key).value_or(supported);
-    check(value == supported, "{}{} is {}, but only {} is supported", prefix_, key, value,
-          supported);
-  }
-
- private:
-  template <class T, class U>
-  T required(const char* key, std::optional<T> value, std::optional<U> fallback) const {
-    check(value || fallback, "the model's metadata has no {}{}", prefix_, key);
-    return value ? *value : *fallback;
-  }
-
-  const Metadata& metadata_;
-  std::string prefix_;
-};
-
 const Architecture& architecture_of(const Metadata& metadata) {
+  const std::string type = metadata.text("general.type").value_or("model");
+  check(type == "model", "this file is no model: its general.type is {:.100}", type);
   const std::optional<std::string> name = metadata.text("general.architecture");
   check(name.has_value(), "the model's metadata has no general.architecture");
-  const auto* found = std::ranges::find(kArchitectures, *name, &Architecture::name);
-  check(found != std::end(kArchitectures),
-        "the architecture '{}' is not supported, only llama, qwen2 and qwen3",
-        name->substr(0, 100));
-  return *found;
+  check_architecture(*name);
+  return *std::ranges::find(kArchitectures, *name, &Architecture::name);
 }
 
 int vocabulary_of(const Checkpoint& checkpoint) {
@@ -93,9 +53,21 @@ int vocabulary_of(const Checkpoint& checkpoint) {
   return static_cast<int>(rows);
 }
 
-RopeSettings rope_of(const Keys& keys, const ModelConfig& config) {
+/// llama.cpp's converter writes this key both for transformers' attention_factor, which replaces
+/// YaRN's magnitude, and for attn_factor, which multiplies it. Only the second is ever below 1.
+double yarn_gain(const Declarations& keys, const RopeSettings& rope) {
+  const double stated = keys.real("rope.scaling.yarn_attn_factor", 1);
+  if (stated <= 1) return stated == 0 ? 1 : stated;
+  check(std::abs(stated - rope_table(rope).magnitude) < 1e-4,
+        "rope.scaling.yarn_attn_factor is {}, which may either replace YaRN's magnitude or "
+        "multiply it: "
+        "run or convert the model's folder, which tells",
+        stated);
+  return 1;
+}
+
+RopeSettings rope_of(const Declarations& keys, const ModelConfig& config) {
   keys.expect("rope.dimension_count", config.head_size);
-  keys.expect("rope.scaling.attn_factor", 1);
   RopeSettings rope = {.head_size = config.head_size, .base = keys.real("rope.freq_base", 10000)};
 
   const std::string type = keys.text("rope.scaling.type", "linear");
@@ -110,24 +82,33 @@ RopeSettings rope_of(const Keys& keys, const ModelConfig& config) {
         keys.count("rope.scaling.original_context_length", kMostPositions, config.trained_context);
     keys.expect("rope.scaling.yarn_beta_fast", 32);
     keys.expect("rope.scaling.yarn_beta_slow", 1);
-    keys.expect("rope.scaling.yarn_attn_factor", 1);
-    keys.expect("rope.scaling.yarn_log_multiplier", 0);
+    keys.expect("rope.scaling.yarn_ext_factor", 1);
+    keys.expect_flag("rope.scaling.yarn_truncate", true);
+    rope.gain = yarn_gain(keys, rope);
   } else {
     check(type == "none", "the RoPE scaling '{}' is not supported, only none, linear and yarn",
           type.substr(0, 100));
   }
+  if (const double gain = keys.real("rope.scaling.attn_factor", 0); gain > 0) rope.gain *= gain;
+  keys.ignore({"rope.scaling.finetuned", "rope.scaling.original_context_length",
+               "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"});
   return rope;
 }
 
 }  // namespace
 
-DecoderSettings::DecoderSettings(const Checkpoint& checkpoint) {
-  const Architecture& kind = architecture_of(checkpoint.metadata);
+DecoderSettings::DecoderSettings(const Checkpoint& checkpoint)
+    : DecoderSettings(checkpoint.metadata) {
+  vocabulary = vocabulary_of(checkpoint);
+}
+
+DecoderSettings::DecoderSettings(const Metadata& metadata) {
+  const Architecture& kind = architecture_of(metadata);
   architecture = kind.name;
   pairing = kind.pairing;
   qk_norm = kind.qk_norm;
 
-  const Keys keys(checkpoint.metadata, architecture);
+  const Declarations keys(metadata, architecture + ".");
   keys.expect("expert_count", 0);
   layers = keys.count("block_count", kMostLayers);
   width = keys.count("embedding_length", kMostWidth);
@@ -141,7 +122,22 @@ DecoderSettings::DecoderSettings(const Checkpoint& checkpoint) {
   trained_context = keys.count("context_length", kMostPositions);
   norm_eps = static_cast<float>(keys.real("attention.layer_norm_rms_epsilon"));
   rope = rope_of(keys, *this);
-  vocabulary = vocabulary_of(checkpoint);
+  attention_scale = static_cast<float>(keys.real("attention.scale", 0));
+  keys.expect_flag("attention.causal", true);
+  keys.expect_flag("is_causal", true);
+  if (keys.real("attention.sliding_window", 0) > 0)
+    window = keys.count("attention.sliding_window", kMostPositions);
+  check_context(trained_context);
+  keys.ignore({"attention.layer_norm_epsilon", "attention.sliding_window_pattern", "pooling_type",
+               "tensor_data_layout", "vocab_size"});
+  keys.expect_no_others();
+}
+
+void DecoderSettings::check_context(int context) const {
+  check(window == 0 || context <= window,
+        "sliding-window attention is not supported: {}.attention.sliding_window is {}, below the "
+        "context of {}",
+        architecture, window, context);
 }
 
 void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config) {

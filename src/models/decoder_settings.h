@@ -11,6 +11,11 @@ namespace packdot {
 struct DecoderSettings : ModelConfig {
   /// Refuses other architectures, and settings that the decoder would not honour.
   explicit DecoderSettings(const Checkpoint& checkpoint);
+  /// All but the size of the vocabulary.
+  explicit DecoderSettings(const Metadata& metadata);
+
+  /// Refuses a context in which the model's window would matter.
+  void check_context(int context) const;
 
   int64_t q_width() const { return int64_t{heads} * head_size; }
   int64_t kv_width() const { return int64_t{kv_heads} * head_size; }
@@ -18,6 +23,8 @@ struct DecoderSettings : ModelConfig {
   RopeSettings rope;
   RopePairing pairing = RopePairing::Halves;
   bool qk_norm = false;
+  float attention_scale = 0;  ///< as in Attention
+  int window = 0;             ///< the latest tokens that a query may see; 0: all
 };
 
 void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config);

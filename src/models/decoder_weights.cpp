@@ -3,7 +3,9 @@
 #include <string>
 
 #include "core/check.h"
+#include "formats/quantizers.h"
 #include "io/input_file.h"
+#include "models/cache_scale.h"
 #include "models/tensor_index.h"
 #include "models/weights_budget.h"
 #include "runtime/transfer.h"
@@ -38,37 +40,73 @@ class Loader {
     const DecoderSettings& s = settings_;
     DecoderWeights weights;
     load_rope(weights);
-    weights.embedding = matrix("", {{"token_embd", s.vocabulary}}, s.width);
+    check(!index_.has("token_embd.bias"), "tensor token_embd.bias has no place in the model");
+    weights.embedding = upload(read("", nullptr, {{"token_embd", s.vocabulary}}, s.width)).weights;
     for (int i = 0; i < s.layers; ++i) weights.layers.push_back(layer(fmt::format("blk.{}.", i)));
-    weights.head = {.norm = vector("output_norm.weight", s.width),
-                    .weights = index_.has("output.weight")
-                                   ? matrix("", {{"output", s.vocabulary}}, s.width)
-                                   : weights.embedding,
-                    .bias = bias("", {{"output", s.vocabulary}})};
+    const std::vector<Part> head = {{"output", s.vocabulary}};
+    weights.head = index_.has("output.weight")
+                       ? upload(read("", "output_norm", head, s.width))
+                       : Projection{upload(index_.floats("output_norm.weight", s.width)),
+                                    weights.embedding, upload(bias("", head))};
     weights.nbytes = nbytes_;
     index_.expect_no_others(fmt::format("a {} model of {} layers", s.architecture, s.layers));
     return weights;
   }
 
  private:
+  /// A Projection's operands on the host. Without a device it has no matrices.
+  struct Stored {
+    std::vector<float> norm;
+    std::vector<PackedMatrix> parts;
+    std::vector<float> bias;  ///< of all the parts; empty if none has one
+    std::string names;
+
+    std::span<float> bias_of(size_t part) {
+      int64_t first = 0;
+      for (size_t i = 0; i < part; ++i) first += parts[i].rows;
+      return bias.empty() ? std::span<float>() : std::span(bias).subspan(first, parts[part].rows);
+    }
+    float typical(size_t part) { return typical_output(parts[part], norm, bias_of(part)); }
+    void scale(size_t part, float factor) {
+      parts[part].multiplier *= factor;
+      for (float& value : bias_of(part)) value *= factor;
+    }
+  };
+
   DecoderLayer layer(const std::string& block) {
     const DecoderSettings& s = settings_;
-    const auto projection = [&](const char* norm, const std::vector<Part>& parts, int64_t cols) {
-      return Projection{norm != nullptr ? vector(block + norm, cols) : Buffer{},
-                        matrix(block, parts, cols), bias(block, parts)};
-    };
     const auto head_norm = [&](const char* name) {
-      return s.qk_norm ? vector(block + name, s.head_size) : Buffer{};
+      return s.qk_norm ? index_.floats(block + name, s.head_size) : std::vector<float>();
     };
-    const std::vector<Part> qkv = {
-        {"attn_q", s.q_width()}, {"attn_k", s.kv_width()}, {"attn_v", s.kv_width()}};
-    const std::vector<Part> gate_up = {{"ffn_gate", s.ffn_width}, {"ffn_up", s.ffn_width}};
-    return {.qkv = projection("attn_norm.weight", qkv, s.width),
-            .q_norm = head_norm("attn_q_norm.weight"),
-            .k_norm = head_norm("attn_k_norm.weight"),
-            .output = projection(nullptr, {{"attn_output", s.width}}, s.q_width()),
-            .gate_up = projection("ffn_norm.weight", gate_up, s.width),
-            .down = projection(nullptr, {{"ffn_down", s.width}}, s.ffn_width)};
+    Stored qkv = read(block, "attn_norm",
+                      {{"attn_q", s.q_width()}, {"attn_k", s.kv_width()}, {"attn_v", s.kv_width()}},
+                      s.width);
+    std::vector<float> q_norm = head_norm("attn_q_norm.weight");
+    std::vector<float> k_norm = head_norm("attn_k_norm.weight");
+    Stored output = read(block, nullptr, {{"attn_output", s.width}}, s.q_width());
+    if (device_ != nullptr) fit_to_cache(qkv, q_norm, k_norm, output);
+    return {.qkv = upload(std::move(qkv)),
+            .q_norm = upload(q_norm),
+            .k_norm = upload(k_norm),
+            .output = upload(std::move(output)),
+            .gate_up = upload(read(block, "ffn_norm",
+                                   {{"ffn_gate", s.ffn_width}, {"ffn_up", s.ffn_width}}, s.width)),
+            .down = upload(read(block, nullptr, {{"ffn_down", s.width}}, s.ffn_width))};
+  }
+
+  static void fit_to_cache(Stored& qkv, std::span<float> q_norm, std::span<float> k_norm,
+                           Stored& output) {
+    enum : uint8_t { kQ, kK, kV };
+    const float keys = cache_scale(k_norm.empty() ? qkv.typical(kK) : largest_magnitude(k_norm));
+    for (float& weight : k_norm) weight *= keys;
+    for (float& weight : q_norm) weight /= keys;
+    if (k_norm.empty()) {
+      qkv.scale(kK, keys);
+      qkv.scale(kQ, 1 / keys);
+    }
+    const float values = cache_scale(qkv.typical(kV));
+    qkv.scale(kV, values);
+    output.parts[0].multiplier /= values;
   }
 
   void load_rope(DecoderWeights& weights) {
@@ -77,25 +115,32 @@ class Loader {
     weights.rope_magnitude = table.magnitude;
   }
 
-  /// The parts are released as soon as they are repacked, and mapped pages with them.
-  Matrix matrix(const std::string& block, const std::vector<Part>& parts, int64_t cols) {
-    std::vector<PackedMatrix> packed;
-    std::string names;
+  Stored read(const std::string& block, const char* norm, const std::vector<Part>& parts,
+              int64_t cols) {
+    Stored stored;
+    if (norm != nullptr) stored.norm = index_.floats(block + norm + ".weight", cols);
     for (const auto& [name, rows] : parts) {
       const CheckpointTensor& tensor =
           index_.take(fmt::format("{}{}.weight", block, name), {rows, cols});
-      names += (names.empty() ? "" : ", ") + tensor.name;
-      if (device_ != nullptr) packed.push_back(tensor.read());
+      stored.names += (stored.names.empty() ? "" : ", ") + tensor.name;
+      if (device_ != nullptr) stored.parts.push_back(tensor.read());
     }
+    stored.bias = bias(block, parts);
+    return stored;
+  }
+
+  /// The parts are released as soon as they are repacked, and mapped pages with them.
+  Projection upload(Stored&& given) {
+    const Stored stored = std::move(given);
     if (device_ == nullptr) return {};
-    Matrix loaded =
-        about("tensor " + names, [&] { return device_->load(packed, {.finite = true}); });
-    nbytes_ += loaded.nbytes();
-    return loaded;
+    const Matrix weights = about("tensor " + stored.names,
+                                 [&] { return device_->load(stored.parts, {.finite = true}); });
+    nbytes_ += weights.nbytes();
+    return {upload(stored.norm), weights, upload(stored.bias)};
   }
 
   /// A bias is optional, but one that the first layer has cannot be missing from another.
-  Buffer bias(const std::string& block, const std::vector<Part>& parts) {
+  std::vector<float> bias(const std::string& block, const std::vector<Part>& parts) {
     std::vector<float> stacked;
     bool any = false;
     for (const auto& [name, rows] : parts) {
@@ -106,13 +151,11 @@ class Loader {
       stacked.insert(stacked.end(), values.begin(), values.end());
       any |= present;
     }
-    return any ? upload(stacked) : Buffer{};
+    return any ? stacked : std::vector<float>();
   }
 
-  Buffer vector(const std::string& name, int64_t size) { return upload(index_.floats(name, size)); }
-
   Buffer upload(const std::vector<float>& values) {
-    if (device_ == nullptr) return {};
+    if (device_ == nullptr || values.empty()) return {};
     nbytes_ += values.size() * sizeof(float);
     return to_device(*device_, values);
   }

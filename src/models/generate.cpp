@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/stopwatch.h"
 #include "models/decoder_settings.h"
+#include "text/unicode.h"
 
 namespace packdot {
 namespace {
@@ -19,17 +20,37 @@ std::optional<Token> advance(LanguageModel& model, Sampler& sampler, const Model
   return picked.empty() ? std::nullopt : std::optional(picked[0]);
 }
 
+/// Where the longest end of `text` starts with which a stop string begins, or the size of `text`.
+size_t start_of_possible_stop(std::string_view text, std::span<const std::string> stops) {
+  size_t start = 0;
+  const auto may_follow = [&](const std::string& stop) {
+    return stop.starts_with(text.substr(start));
+  };
+  while (start < text.size() && std::ranges::none_of(stops, may_follow)) ++start;
+  return start;
+}
+
 }  // namespace
 
 std::string_view stop_reason_name(StopReason reason) {
-  constexpr std::array kNames = {"end token", "token limit", "context full", "cancelled"};
+  constexpr std::array kNames = {"end token", "token limit", "context full", "cancelled",
+                                 "stop string"};
   return kNames.at(static_cast<size_t>(reason));
 }
 
 struct Generator::State {
-  void emit(const std::string& text) {
+  /// Passes text on, but for an end that may grow into a stop string. Returns whether it met one.
+  bool emit(const std::string& more, bool last) {
+    held += more;
+    size_t stop = std::string::npos;
+    for (const std::string& each : options.stop) stop = std::min(stop, held.find(each));
+    const bool met = stop != std::string::npos;
+    const std::string text =
+        held.substr(0, met || last ? stop : start_of_possible_stop(held, options.stop));
+    held.erase(0, met ? std::string::npos : text.size());
     result.text += text;
     if (options.on_text && !text.empty()) options.on_text(text);
+    return met;
   }
 
   std::optional<StopReason> pass() {
@@ -44,15 +65,15 @@ struct Generator::State {
     const auto part = last ? pending : pending.first(kCancellableTokens);
     Stopwatch stopwatch;
     const auto next =
-        advance(model, sampler, {&sequence, part, last ? Predict::Last : Predict::None});
+        advance(model, sampler,
+                {&sequence, part, last ? Predict::Last : Predict::None, model.context() - room});
     (prefill ? result.prefill_seconds : result.decode_seconds) += stopwatch.lap() / 1e3;
     (prefill ? result.prefill_tokens : result.decode_steps) += std::ssize(part);
 
     if (!next) return std::nullopt;
     if (std::ranges::binary_search(tokenizer.end_tokens(), *next)) return StopReason::EndToken;
     result.tokens.push_back(*next);
-    emit(stream.push(*next));
-    return std::nullopt;
+    return emit(stream.push(*next), false) ? std::optional(StopReason::StopString) : std::nullopt;
   }
 
   LanguageModel& model;
@@ -65,6 +86,7 @@ struct Generator::State {
   TextStream stream{tokenizer, options.continues};
   /// What the cache lacks of the prompt. A copy, since the prompt may be a view of the sequence.
   std::vector<Token> fresh;
+  std::string held;
   Generation result;
   bool ended = false;
 };
@@ -79,6 +101,10 @@ Generator::Generator(LanguageModel& model, Sequence& sequence, const Tokenizer& 
   check(state_->room > 0, "the prompt has {} tokens, which leaves no room in the context of {}",
         prompt.size(), model.context());
   check(state_->limit >= 0, "the token limit must be at least 0, not {}", state_->limit);
+  for (const std::string& stop : options.stop) {
+    check(!stop.empty(), "a stop string is empty");
+    check_utf8(stop, "a stop string");
+  }
 
   // The last token always runs, since its logits are not cached.
   const auto head = prompt.first(prompt.size() - 1);
@@ -98,7 +124,7 @@ bool Generator::step() {
   if (!reason) return true;
   state_->ended = true;
   state_->result.reason = *reason;
-  state_->emit(state_->stream.finish());
+  if (*reason != StopReason::StopString) state_->emit(state_->stream.finish(), true);
   return false;
 }
 

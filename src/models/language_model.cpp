@@ -12,9 +12,13 @@ namespace {
 
 constexpr int kDefaultContext = 8192;
 
-ModelOptions completed(ModelOptions options, const ModelConfig& config, const Device& device) {
+ModelOptions completed(ModelOptions options, const DecoderSettings& config, const Device& device) {
   if (options.context == 0) options.context = std::min(config.trained_context, kDefaultContext);
   check_capacity(options.context, options.sequences, options.batch_tokens);
+  config.check_context(options.context);
+  if (options.context > config.trained_context) {
+    warn("the model was trained for {} tokens, and degrades beyond them", config.trained_context);
+  }
   check_kv_options(options.kv, pool_shape(config, options), device);
   return options;
 }
@@ -56,12 +60,16 @@ struct LanguageModel::State {
   State(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device& device,
         const ModelOptions& requested)
       : options(completed(requested, settings, device)),
-        decoder(checkpoint, settings, device, options) {}
+        decoder(checkpoint, settings, device, options) {
+    for (const std::string& kernel : decoder.attention_kernels()) {
+      if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
+    }
+  }
 
   void check_inputs(std::span<const ModelInput> inputs) {
     const int vocabulary = decoder.settings().vocabulary;
     ++batches;
-    for (const auto& [sequence, tokens, predict] : inputs) {
+    for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
       Sequence::State& state = state_of(sequence);
       check(std::exchange(state.last_batch, batches) != batches,
             "a sequence appears twice in one batch");
@@ -99,7 +107,10 @@ struct LanguageModel::State {
             std::min({std::ssize(tokens) - first, room.tokens, unpredicted + room.predictions});
         const int64_t predictions = std::max<int64_t>(count - unpredicted, 0);
         pages.grow(count);
-        pieces.push_back({std::span(tokens).subspan(first, count), &pages, predictions});
+        pieces.push_back({std::span(tokens).subspan(first, count),
+                          &pages,
+                          predictions,
+                          {std::span(tokens).first(first + count), input.prompt_tokens}});
         room = {room.tokens - count, room.sequences - 1, room.predictions - predictions};
       }
     }
@@ -119,13 +130,13 @@ struct LanguageModel::State {
     // An input may be a view of some sequence's own tokens, so none grows before all are copied.
     appended.clear();
     before.clear();
-    for (const auto& [sequence, tokens, predict] : inputs) {
+    for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
       appended.insert(appended.end(), tokens.begin(), tokens.end());
       before.push_back({std::ssize(sequence->tokens()), sequence->state_->pages.tokens()});
     }
     try {
       auto next = appended.begin();
-      for (const auto& [sequence, tokens, predict] : inputs) {
+      for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
         std::vector<Token>& held = sequence->state_->tokens;
         held.insert(held.end(), next, next + std::ssize(tokens));
         next += std::ssize(tokens);
@@ -212,7 +223,8 @@ std::vector<Token> LanguageModel::greedy(std::span<const ModelInput> inputs) {
 }
 
 std::vector<Token> LanguageModel::sample(std::span<const ModelInput> inputs, Sampler& sampler) {
-  return sampler.is_greedy() ? greedy(inputs) : state_->run<Token>(inputs, 1, sampler);
+  return sampler.is_greedy() && !sampler.penalizes() ? greedy(inputs)
+                                                     : state_->run<Token>(inputs, 1, sampler);
 }
 
 }  // namespace packdot

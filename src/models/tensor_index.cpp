@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/digest.h"
+#include "io/input_file.h"
 
 namespace packdot {
 
@@ -32,10 +33,7 @@ const CheckpointTensor& TensorIndex::take(const std::string& name, const Shape& 
   const CheckpointTensor& tensor = find(name);
   check(tensor.shape == shape, "tensor {} must be [{}], not [{}]", name, fmt::join(shape, ", "),
         fmt::join(tensor.shape, ", "));
-  const auto formats = all_formats();
-  if (std::ranges::find(formats, tensor.type, &FormatInfo::name) == formats.end()) {
-    tensor.read();  // throws, naming the type
-  }
+  if (!known_format(tensor.type)) tensor.read();  // throws, naming the type
   used_.insert(name);
   if (shape.size() == 2 && name.ends_with(".weight")) {
     // Reading applies the first. The second only serves engines that round activations to FP4.

@@ -144,5 +144,34 @@ TEST_F(CLanguage, GenerationStreamsAndCanBeEnded) {
   EXPECT_TRUE(fails(run(), PACKDOT_ERROR, "callback"));
 }
 
+TEST_F(CLanguage, TheGuardsAndWarningsOfTheCommandHold) {
+  EXPECT_TRUE(fails(packdot_checkpoint_save(checkpoint.get(), path.c_str()), PACKDOT_ERROR,
+                    "will not overwrite"));
+  packdot_checkpoint* none = nullptr;
+  auto options = sized(packdot_checkpoint_options{.type = "tq2_0"});
+  EXPECT_TRUE(fails(packdot_checkpoint_open_with(path.c_str(), &options, &none), PACKDOT_ERROR,
+                    "not trained for tq2_0"));
+  options.force = true;
+  for (const bool pure : {false, true}) {
+    options.pure = pure;
+    const auto forced =
+        made(packdot_checkpoint_free, packdot_checkpoint_open_with, path.c_str(), &options);
+    const auto head =
+        made(packdot_packed_free, packdot_checkpoint_read, forced.get(), "output.weight");
+    auto arrays = sized(packdot_arrays{});
+    packdot_packed_arrays(head.get(), &arrays);
+    EXPECT_STREQ(arrays.format, pure ? "tq2_0" : "q6_k");
+  }
+
+  std::string warnings;
+  packdot_set_warning_handler(
+      [](const char* message, void* user) { *static_cast<std::string*>(user) += message; },
+      &warnings);
+  options.type = "q8_0";
+  made(packdot_checkpoint_free, packdot_checkpoint_open_with, path.c_str(), &options);
+  packdot_set_warning_handler(nullptr, nullptr);
+  EXPECT_EQ(warnings, "--pure does nothing with q8_0");
+}
+
 }  // namespace
 }  // namespace packdot

@@ -1,6 +1,7 @@
 packdot_test(models
   SOURCES denoiser_test.cpp evaluation_test.cpp generate_test.cpp kv_cache_test.cpp
-          language_model_test.cpp memory_test.cpp sparse_test.cpp tiny_model.cpp vae_test.cpp
+          language_model_test.cpp memory_test.cpp range_test.cpp sparse_test.cpp tiny_model.cpp
+          vae_test.cpp
   USES packdot_models)
 
 # The manual's examples are compiled from the pages themselves, so that the two cannot drift apart.

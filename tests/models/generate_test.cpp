@@ -92,5 +92,28 @@ TEST_F(Generate, RefusesWhatCannotBeAnswered) {
   EXPECT_TRUE(refuses([&] { run({1}, {}); }, "150 tokens, but the model's has 200"));
 }
 
+/// The model fetches only the likeliest logits from its device, unless penalties may reach past
+/// them.
+TEST_F(Generate, PenaltiesActAsOnAllTheLogits) {
+  const Ids prompt = random_tokens(150);
+  for (const SamplingOptions& options :
+       {SamplingOptions{.temperature = 0, .repetition_penalty = 1.3F},
+        {.top_k = 5, .presence_penalty = 9},
+        {.top_k = 3, .repetition_penalty = 50},
+        {.top_k = 3, .frequency_penalty = -1}}) {
+    Sampler on_all(options);
+    Ids expected = prompt;
+    sequence.truncate(0);
+    for (size_t fed = 0; expected.size() < prompt.size() + 130;) {
+      const auto logits = model.logits({{{&sequence, std::span(expected).subspan(fed)}}});
+      fed = expected.size();
+      expected.push_back(on_all.sample(logits, {expected, std::ssize(prompt)}));
+    }
+    sampler = Sampler(options);
+    sequence.truncate(0);
+    EXPECT_EQ(run(prompt, {.max_tokens = 130}).tokens, Ids(expected.begin() + 150, expected.end()));
+  }
+}
+
 }  // namespace
 }  // namespace packdot

@@ -6,6 +6,7 @@
 #include "models/logits.h"
 #include "support/devices.h"
 #include "support/refusal.h"
+#include "support/warnings.h"
 
 namespace packdot {
 namespace {
@@ -185,6 +186,25 @@ TEST(KvOptions, AreRefusedBeforeAnyMatrixIsRead) {
   EXPECT_TRUE(refused({.keys = sketch}, "was read"));
   EXPECT_TRUE(refuses([] { kv_preset("q4_0"); }, "'q4_0' is neither compact nor a page format"));
   EXPECT_TRUE(refuses([] { kv_preset("M2"); }, "holds only keys"));
+}
+
+TEST(KvOptions, ThoseThatCannotTakeEffectAreWarnedOf) {
+  const auto warnings = [](const KvOptions& kv, int context = 320) {
+    return warnings_of([&] {
+      LanguageModel(TinyModel().checkpoint(), Device::open("cpu"), {.context = context, .kv = kv});
+    });
+  };
+  EXPECT_EQ(warnings({}), "");
+  EXPECT_EQ(warnings(options_of("affine4", 64)), "");
+  EXPECT_EQ(warnings(shortlisted("f16", 1)), "");
+  for (const auto& [kv, name] : {std::pair(options_of("f16", 64), "--kv-window"),
+                                 {options_of("f16", 0, 4), "--kv-sink"},
+                                 {options_of("affine4", 512), "(--kv)"},
+                                 {shortlisted("f16", 9), "--shortlist"},
+                                 {KvOptions{.sparse = 2}, "--sparse"}}) {
+    EXPECT_NE(warnings(kv).find(name), std::string::npos) << name;
+  }
+  EXPECT_NE(warnings({}, 321).find("trained for 320"), std::string::npos);
 }
 
 }  // namespace

@@ -22,7 +22,19 @@ struct Denoiser::State {
       : device(device),
         config(transformer_config(checkpoint)),
         weights(load_transformer(checkpoint, config, device, options)),
-        texts(device, weights, options) {}
+        texts(device, weights, options),
+        warn(options.warn) {}
+
+  void warn_of_idle_options(const Plan& plan, const DenoiseOptions& options) const {
+    if (!warn) return;
+    if (options.seed != 0 && !options.noise.empty()) warn("--seed does nothing with --noise");
+    if (options.skip && plan.report.skipped_blocks == 0) warn("--skip does nothing in these steps");
+    if (options.tail_delta && plan.report.replaced_blocks == 0)
+      warn("--tail-delta does nothing in these steps");
+    const auto extrapolates = [](const Step& step) { return step.previous_weight != 0; };
+    if (options.reuse_beta != 0 && std::ranges::none_of(plan.steps, extrapolates))
+      warn("--ab2 does nothing in these steps");
+  }
 
   /// The activations of one size are kept until another is asked for.
   Sampling& sampling_for(LatentGrid grid, const Text& text) {
@@ -60,6 +72,7 @@ struct Denoiser::State {
   DenoiserConfig config;
   TransformerWeights weights;
   TextCache texts;
+  Warn warn;
   std::optional<Sampling> sampling;
   double load_milliseconds = 0;
 };
@@ -83,17 +96,18 @@ size_t Denoiser::weight_bytes() const { return state_->weights.nbytes; }
 Denoised Denoiser::denoise(const Text& text, LatentGrid grid, const DenoiseOptions& options) {
   State& state = *state_;
   const Plan plan(state.config, grid, options);
-  const bool guided = options.guidance != 1;
+  const bool guided = plan.guidance != 1;
   check_text(text);
   check(!guided || options.empty.tokens == text.tokens,
         "the empty text has {} tokens, but the prompt's has {}", options.empty.tokens, text.tokens);
+  state.warn_of_idle_options(plan, options);
   Denoised result = {.report = plan.report};
   DenoiseReport& report = result.report;
   report.load = state.load_milliseconds;
 
   Stopwatch stopwatch;
   if (options.extent != Extent::Text) {
-    state.sampling_for(grid, text).prepare(plan, options);
+    state.sampling_for(grid, text).prepare(plan);
     state.start_from_noise(grid, options);
     report.setup = stopwatch.lap();
   }

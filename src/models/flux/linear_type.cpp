@@ -79,7 +79,9 @@ std::string text_encoder_type(const std::string& asked, const LinearTypes& types
   if (name == kUnquantized && stored_as_floats) return {};
   // A language model's few huge activations would leave the rest of their row no bits.
   if (asked.empty() && (name.empty() || name == "w8a8")) return "q8_0";
-  return four_bit_mode(name) ? "q4_zp" : name;
+  if (four_bit_mode(name)) return "q4_zp";
+  // Only the transformer of a 1-bit or ternary model was trained for that.
+  return asked.empty() && is_low_bit(Recipe(name).format()) ? "q4_k" : name;
 }
 
 }  // namespace packdot::flux

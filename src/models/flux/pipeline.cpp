@@ -54,7 +54,9 @@ struct ImagePipeline::State {
         vae(model.vae, parts.vae, device, options.vae_tile),
         denoiser(model.transformer, device, options.denoiser),
         text_tokens(options.text_tokens),
-        keeps_texts_on_disk(!options.denoiser.text_cache.empty()) {}
+        keeps_texts_on_disk(!options.denoiser.text_cache.empty()) {
+    if (encoder != nullptr && !options.lazy_text_encoder) encoder->load();
+  }
 
   std::shared_ptr<TextEncoder> encoder;  ///< a Text may outlive the pipeline
   Vae vae;
@@ -107,7 +109,8 @@ GeneratedImage ImagePipeline::generate(const Text& text, PictureSize size,
   const LatentGrid grid = grid_of(size);
   DenoiseOptions complete = options;
   const Text& empty = options.empty;
-  if (options.guidance != 1 && !empty.context && empty.key.empty() && empty.projection.empty()) {
+  const bool guided = options.guidance.value_or(state_->denoiser.config().default_guidance()) != 1;
+  if (guided && !empty.context && empty.key.empty() && empty.projection.empty()) {
     complete.empty = about("guidance", [&] { return this->text(""); });
   }
   const Denoised denoised = state_->denoiser.denoise(text, grid, complete);

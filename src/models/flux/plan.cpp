@@ -24,9 +24,11 @@ void check_late(std::string_view name, const std::optional<LateBlocks>& late, in
         late->from_block);
 }
 
-std::vector<float> times_of(LatentGrid grid, const DenoiseOptions& options) {
+std::vector<float> times_of(const DenoiserConfig& config, LatentGrid grid,
+                            const DenoiseOptions& options) {
   const std::vector<float>& times = options.times;
-  if (times.empty()) return denoise_schedule(grid.tokens(), options.steps);
+  if (times.empty())
+    return denoise_schedule(grid.tokens(), options.steps.value_or(config.default_steps()));
   check(times.size() >= 2 && times.size() <= kMostSteps + 1, "there must be 2 to {} times, not {}",
         kMostSteps + 1, times.size());
   for (size_t i = 0; i < times.size(); ++i) {
@@ -40,19 +42,20 @@ std::vector<float> times_of(LatentGrid grid, const DenoiseOptions& options) {
 
 Plan::Plan(const DenoiserConfig& config, LatentGrid grid, const DenoiseOptions& options)
     : double_blocks(limited("double", options.double_blocks, config.double_blocks)),
-      single_blocks(limited("single", options.single_blocks, config.single_blocks)) {
+      single_blocks(limited("single", options.single_blocks, config.single_blocks)),
+      guidance(options.guidance.value_or(config.default_guidance())) {
   check_grid(grid);
   if (!options.noise.empty())
     check_values("the noise", options.noise, grid.tokens() * config.latent_channels);
   check(options.reuse_period >= 1, "the period of reuse must be at least 1, not {}",
         options.reuse_period);
-  check(std::isfinite(options.reuse_beta) && std::isfinite(options.guidance),
+  check(std::isfinite(options.reuse_beta) && std::isfinite(guidance),
         "the factors of reuse and guidance must be finite");
   check_late("skipping", options.skip, 0, single_blocks);
   check_late("the tail's delta", options.tail_delta, 1, single_blocks);
   if (options.tail_delta) tail_start = options.tail_delta->from_block;
 
-  const std::vector<float> times = times_of(grid, options);
+  const std::vector<float> times = times_of(config, grid, options);
   const int count = static_cast<int>(times.size()) - 1;
   for (int i = 0; i < count; i = steps.back().done) {
     const auto applies = [&](const std::optional<LateBlocks>& late) {

@@ -28,6 +28,7 @@ struct Plan {
 
   int double_blocks;
   int single_blocks;
+  float guidance;
   int tail_start = 0;
   std::vector<Step> steps;
   /// With its counts of steps and blocks filled in.

@@ -74,10 +74,10 @@ const Program& Sampling::program(const Pass& pass) {
   });
 }
 
-void Sampling::prepare(const Plan& plan, const DenoiseOptions& options) {
+void Sampling::prepare(const Plan& plan) {
   for (const Step& step : plan.steps) {
     program(pass_of(plan, step, false));
-    if (options.guidance != 1) program(pass_of(plan, step, true));
+    if (plan.guidance != 1) program(pass_of(plan, step, true));
   }
 }
 
@@ -86,11 +86,11 @@ void Sampling::evaluate(const Pass& pass, const Tensor& text, float time) {
   program(pass).run();
 }
 
-void Sampling::update(const Step& step, const DenoiseOptions& options) const {
+void Sampling::update(const Plan& plan, const Step& step, const DenoiseOptions& options) const {
   const Tensor& x = transformer_.latent();
   const Tensor& v = transformer_.prediction();
-  if (options.guidance != 1)
-    device_.run(WeightedSum{v, v, options.guidance, unguided_, 1 - options.guidance});
+  if (plan.guidance != 1)
+    device_.run(WeightedSum{v, v, plan.guidance, unguided_, 1 - plan.guidance});
   device_.run(WeightedSum{x, x, 1, v, step.weight});
   if (step.previous_weight != 0) device_.run(WeightedSum{x, x, 1, previous_, step.previous_weight});
   if (options.reuse_beta != 0) device_.run(WeightedSum{v, previous_});
@@ -119,7 +119,7 @@ void Sampling::run(const Plan& plan, const DenoiseOptions& options, const Tensor
       device_.run(WeightedSum{transformer_.prediction(), unguided_});
     }
     predict(step, false);
-    update(step, options);
+    update(plan, step, options);
     if (profiled) profiler.enter({});
     if (waits || step.done == count) device_.synchronize();
     times.push_back(stopwatch.lap());

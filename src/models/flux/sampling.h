@@ -17,7 +17,7 @@ class Sampling {
   const Transformer& transformer() const { return transformer_; }
 
   /// Allocates and records all that `run` will need.
-  void prepare(const Plan& plan, const DenoiseOptions& options);
+  void prepare(const Plan& plan);
   /// Takes the transformer's latent through every step, and waits for it. `empty` is absent without
   /// guidance.
   void run(const Plan& plan, const DenoiseOptions& options, const Tensor& text, const Tensor& empty,
@@ -29,7 +29,7 @@ class Sampling {
   /// The evaluations with and without the prompt have a tail each.
   Pass pass_of(const Plan& plan, const Step& step, bool unguided);
   const Program& program(const Pass& pass);
-  void update(const Step& step, const DenoiseOptions& options) const;
+  void update(const Plan& plan, const Step& step, const DenoiseOptions& options) const;
 
   Device device_;
   Transformer transformer_;

@@ -70,7 +70,8 @@ DenoiserConfig transformer_config(const Checkpoint& checkpoint) {
       .single_blocks = count_of(checkpoint, "single_blocks."),
       .latent_channels = index.extent("img_in.weight", 2, 1),
       .context_width = index.extent("txt_in.weight", 2, 1),
-      .time_channels = index.extent("time_in.in_layer.weight", 2, 1)};
+      .time_channels = index.extent("time_in.in_layer.weight", 2, 1),
+      .distilled = checkpoint.metadata.boolean(kDistilledKey).value_or(true)};
   check(config.head_size % (2 * kRopeAxes) == 0 && config.head_size <= kMaxHeadSize &&
             config.width % config.head_size == 0,
         "the head size, {}, must be a multiple of {} up to {} that divides the width, {}",

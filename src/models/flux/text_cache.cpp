@@ -101,6 +101,18 @@ Buffer TextCache::compute(const Text& text) const {
   return rows;
 }
 
+std::vector<float> TextCache::read_given(const Text& text) const {
+  std::vector<float> values;
+  if (text.projection.empty()) return values;
+  attempt("computing the projection instead", [&] {
+    const MappedFile file(text.projection);
+    values = about(text.projection.string(), [&] {
+      return floats_of(file.bytes(), text.tokens * weights_.text_input.weights.rows());
+    });
+  });
+  return values;
+}
+
 TextProjection TextCache::fetch(const Text& text) const {
   const int64_t count = text.tokens * weights_.text_input.weights.rows();
   const fs::path path = path_of(text);
@@ -109,15 +121,7 @@ TextProjection TextCache::fetch(const Text& text) const {
     attempt("making it again", [&] { values = read_entry(path, count); });
     if (!values.empty()) return {to_device(device_, values, text.tokens), TextSource::Disk};
   }
-  if (!text.projection.empty()) {
-    attempt("computing the projection instead", [&] {
-      const MappedFile file(text.projection);
-      values = about(text.projection.string(), [&] { return floats_of(file.bytes(), count); });
-    });
-  }
-  TextProjection found =
-      values.empty() ? TextProjection{compute(text), TextSource::Computed}
-                     : TextProjection{to_device(device_, values, text.tokens), TextSource::File};
+  TextProjection found = {compute(text), TextSource::Computed};
   if (!path.empty()) {
     attempt("the projection is not kept", [&] { write_entry(path, to_host(device_, found.rows)); });
   }
@@ -125,6 +129,10 @@ TextProjection TextCache::fetch(const Text& text) const {
 }
 
 TextProjection TextCache::get(const Text& text) {
+  // Nothing ties the file to the key, so it must not be found under it later.
+  if (const std::vector<float> given = read_given(text); !given.empty()) {
+    return {to_device(device_, given, text.tokens), TextSource::File};
+  }
   if (text.key.empty()) return fetch(text);
   const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
     return entry.key == text.key && entry.rows.tensor().rows == text.tokens;

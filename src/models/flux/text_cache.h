@@ -32,7 +32,9 @@ class TextCache {
   /// Turns an Error into a warning.
   template <class Work>
   void attempt(std::string_view consequence, const Work& work) const;
-  /// From anywhere but memory.
+  /// Empty without a usable Text::projection.
+  std::vector<float> read_given(const Text& text) const;
+  /// From the folder, or computed.
   TextProjection fetch(const Text& text) const;
   Buffer compute(const Text& text) const;
 

@@ -6,13 +6,13 @@
 #include <charconv>
 #include <numeric>
 
+#include "io/convert.h"
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
 #include "models/decoder_layer.h"
 #include "models/flux/checks.h"
 #include "models/flux/linear_type.h"
 #include "models/tensor_index.h"
-#include "packdot/quantize.h"
 #include "runtime/single_pass_cache.h"
 #include "runtime/transfer.h"
 
@@ -62,12 +62,14 @@ TextEncoder::TextEncoder(const Checkpoint& checkpoint, Device device, const Imag
       taps_(options.text_layers),
       tokens_(options.text_tokens),
       warn_(options.denoiser.warn),
+      needs_identity_(!options.denoiser.text_cache.empty()),
       checkpoint_(first_layers(checkpoint, taps_)),
       settings_(checkpoint_),
       quantize_(options.denoiser.quantize),
       tokenizer_(checkpoint.metadata),
       padding_(padding_of(checkpoint.metadata, tokenizer_)) {
   check_text({.tokens = tokens_});
+  settings_.check_context(tokens_);
   check_decoder_weights(checkpoint_, settings_);
   const bool floats =
       std::ranges::all_of(checkpoint_.tensors, is_float_type, &CheckpointTensor::type);
@@ -87,12 +89,18 @@ std::vector<Token> TextEncoder::tokenize(std::string_view prompt) const {
   return tokens;
 }
 
+void TextEncoder::load() {
+  if (weights_) return;
+  if (needs_identity_) identity();
+  weights_ = load_decoder_weights(
+      type_.empty() ? checkpoint_ : convert_tensors(checkpoint_, type_, quantize_), settings_,
+      device_);
+  checkpoint_ = {};
+}
+
 std::vector<float> TextEncoder::encode(std::vector<Token> tokens) {
   const DecoderSettings& s = settings_;
-  if (!weights_) {
-    weights_ = load_decoder_weights(
-        type_.empty() ? checkpoint_ : quantize(checkpoint_, type_, quantize_), s, device_);
-  }
+  load();
   const SinglePassCache cache(device_, tokens_, s.kv_heads, s.head_size);
   cache.limit(device_, static_cast<int32_t>(tokens.size()));
   tokens.resize(tokens_, padding_);
@@ -113,7 +121,7 @@ std::vector<float> TextEncoder::encode(std::vector<Token> tokens) {
     const DecoderLayer& layer = weights_->layers[i];
     ops.emplace_back(project(s, layer.qkv, x, qkv));
     ops.emplace_back(rope_of(s, *weights_, layer, q, k, positions));
-    cache.attend(q, k, v, attended, true, ops);
+    cache.attend(q, k, v, attended, true, ops, s.attention_scale);
     ops.emplace_back(added(project(s, layer.output, attended, x)));
     feed_forward.add(s, layer, x, ops);
     for (int64_t tap = 0; tap < std::ssize(taps_); ++tap) {
@@ -133,6 +141,8 @@ const std::string& TextEncoder::identity() {
                             settings_.architecture, digest_of(checkpoint_.tensors), type_,
                             quantize_.group, settings_.norm_eps, fmt::join(rope.frequencies, " "),
                             rope.magnitude, fmt::join(taps_, " "), padding_);
+    if (settings_.attention_scale != 0)
+      identity_ += fmt::format(", scale {}", settings_.attention_scale);
   }
   return identity_;
 }

@@ -21,6 +21,8 @@ class TextEncoder {
 
   /// The prompt in its wrapping, cut to the context's tokens but not padded.
   std::vector<Token> tokenize(std::string_view prompt) const;
+  /// Reads the weights unless it has, and lets go of their files.
+  void load();
   /// [tokens, context_width]. The padding has rows too, since the transformer reads them.
   std::vector<float> encode(std::vector<Token> tokens);
   /// Covers the weights, their quantisation and the settings. The first call reads every weight.
@@ -31,6 +33,7 @@ class TextEncoder {
   std::vector<int> taps_;
   int tokens_;
   Warn warn_;
+  bool needs_identity_;
   Checkpoint checkpoint_;  ///< without the layers after the last tap
   DecoderSettings settings_;
   std::string type_;

@@ -7,6 +7,7 @@
 #include "formats/rotated.h"
 #include "io/flux/parts.h"
 #include "io/input_file.h"
+#include "io/recipe.h"
 #include "models/flux/linear_type.h"
 #include "models/flux/precision.h"
 #include "models/tensor_index.h"
@@ -34,6 +35,11 @@ class Loader {
   WeightsBudget measure() && {
     budget_.emplace();
     load();
+    if (options_.warn && options_.rotate && !rotates_)
+      options_.warn("--rotate does nothing without w8a8");
+    if (options_.warn && options_.quantize.group != QuantizeOptions().group && !groups_) {
+      options_.warn("--group does nothing without q4_zp, w4a16 or w4a8");
+    }
     return *budget_;
   }
 
@@ -112,6 +118,7 @@ class Loader {
       PackedMatrix matrix = how.source->read();
       if (count > 0) matrix = slice_rows(matrix, first, count, options_.quantize.threads);
       if (matrix.format != how.type.format || how.rotation > 0) {
+        if (!options_.quantize.force) check_trained_for(matrix, how.type.format);
         matrix = quantize_rotated(matrix, how.rotation, how.type.format, options_.quantize);
       }
       return device_.load({&matrix, 1}, {.finite = true});
@@ -126,6 +133,8 @@ class Loader {
   void count_layer(const Conversion& how, int64_t rows) {
     const std::vector<int64_t>& shape = how.source->shape;
     if (rows == 0) rows = shape[0];
+    rotates_ |= how.rotation > 0;
+    groups_ |= how.type.format == Format::Q4_ZP;
     budget_->count += rows * shape[1];
     if (how.source->type == format_info(how.type.format).name) {
       budget_->bytes += how.source->nbytes / shape[0] * rows;
@@ -157,7 +166,9 @@ class Loader {
   const DenoiserOptions& options_;
   bool halves_;
   size_t nbytes_ = 0;
-  std::optional<WeightsBudget> budget_;  ///< only while measuring
+  std::optional<WeightsBudget> budget_;  ///< only while measuring, as are the next two
+  bool rotates_ = false;
+  bool groups_ = false;
 };
 
 }  // namespace

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "packdot/checkpoint.h"
+#include "packdot/error.h"
+#include "packdot/export.h"
+#include "packdot/image_pipeline.h"
+
+namespace packdot {
+
+/// What a model must be fit for.
+enum class ModelUse : uint8_t {
+  Tensors,  ///< only reading or converting them; it may be an image model's transformer
+  Logits,   ///< a LanguageModel
+  Text,     ///< that, and a Tokenizer
+};
+
+struct OpenOptions {
+  ModelUse use = ModelUse::Logits;
+  std::string type;  ///< if given, what the matrices are quantised to as they are read
+  QuantizeOptions quantize;
+  std::string tokenizer;  ///< as for Checkpoint::open, or a hub name
+  Progress progress;      ///< of downloads
+};
+
+/// Opens a path or a hub name, as in hub.h, and refuses a model that is not fit for its use. A GGUF
+/// file on the hub is refused from its header, before the rest is downloaded.
+PACKDOT_API Checkpoint open_model(std::string_view name, const OpenOptions& options = {});
+
+/// The model is only a transformer, and the options name nothing for this part.
+class PACKDOT_API MissingPart : public Error {
+ public:
+  MissingPart(const std::string& message, ImagePart part) : Error(message), part(part) {}
+
+  ImagePart part;
+};
+
+struct OpenImageOptions {
+  std::string vae;           ///< a path or a hub name, if it is not the model's
+  std::string text_encoder;  ///< likewise
+  bool with_text_encoder = true;
+  Progress progress;  ///< of downloads
+};
+
+/// Opens a diffusers pipeline, or a transformer and the parts that the options name. All that comes
+/// from one repository on the hub comes from one revision.
+PACKDOT_API ImageModel open_image_model(std::string_view name,
+                                        const OpenImageOptions& options = {});
+
+}  // namespace packdot

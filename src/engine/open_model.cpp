@@ -1,0 +1,60 @@
+#include "packdot/open_model.h"
+
+#include "io/convert.h"
+#include "io/flux/parts.h"
+#include "io/hub/locate.h"
+#include "io/recipe.h"
+#include "io/tokenizer_keys.h"
+#include "models/decoder_weights.h"
+#include "packdot/hub.h"
+#include "packdot/quantize.h"
+
+namespace packdot {
+namespace {
+
+/// What the start of one GGUF file can tell. A later part of a split one has only tensors.
+void check_header(const Checkpoint& header, const OpenOptions& options) {
+  const bool runs = options.use != ModelUse::Tensors;
+  if (!runs && options.type.empty()) return;
+  hub::check_types(header);
+  if (header.metadata.integer("split.no").value_or(0) > 0) return;
+  if (!runs) {
+    const bool image =
+        flux::is_transformer(header) || header.metadata.text("general.architecture") == "flux";
+    if (!image && !options.quantize.force) check_known_model(header);
+    return;
+  }
+  static_cast<void>(DecoderSettings(header.metadata));
+  if (options.use == ModelUse::Text && options.tokenizer.empty() &&
+      tokenizer_keys::has_tokenizer(header.metadata)) {
+    static_cast<void>(Tokenizer(header.metadata));
+  }
+}
+
+}  // namespace
+
+Checkpoint open_model(std::string_view name, const OpenOptions& options) {
+  // A mistyped type or tokenizer is refused before a long download.
+  if (!options.type.empty()) static_cast<void>(Recipe(options.type));
+  const std::filesystem::path tokenizer =
+      options.tokenizer.empty() ? "" : locate_metadata(options.tokenizer, options.progress);
+
+  Checkpoint model;
+  hub::locate(name,
+              {.progress = options.progress,
+               .model_card = options.use == ModelUse::Tensors,
+               .check_header = [&](const Checkpoint& header) { check_header(header, options); },
+               .open =
+                   [&](const std::filesystem::path& path) {
+                     model = flux::open_any(path, tokenizer);
+                     if (options.use != ModelUse::Tensors)
+                       check_decoder_weights(model, DecoderSettings(model));
+                     if (options.use == ModelUse::Text)
+                       tokenizer_keys::check_has_tokenizer(model.metadata);
+                   }});
+  if (options.type.empty()) return model;
+  return flux::is_transformer(model) ? quantize_transformer(model, options.type, options.quantize)
+                                     : quantize(model, options.type, options.quantize);
+}
+
+}  // namespace packdot

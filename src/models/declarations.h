@@ -1,0 +1,47 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "packdot/metadata.h"
+
+namespace packdot {
+
+/// Reads the keys under one prefix and remembers which were asked for, so that none that could
+/// change the result is passed over.
+class Declarations {
+ public:
+  /// `prefix` ends in a dot.
+  Declarations(const Metadata& metadata, std::string_view prefix)
+      : metadata_(metadata), prefix_(prefix) {}
+
+  std::optional<double> number(std::string_view key) const { return metadata_.real(ask(key)); }
+  /// These two require a key that has no fallback.
+  int count(std::string_view key, int most, std::optional<int> fallback = {}) const;
+  double real(std::string_view key, std::optional<double> fallback = {}) const;
+  std::string text(std::string_view key, const char* fallback) const {
+    return metadata_.text(ask(key)).value_or(fallback);
+  }
+
+  /// For a setting with one supported value.
+  void expect(std::string_view key, double supported) const;
+  void expect_flag(std::string_view key, bool supported) const;
+  /// For settings that cannot change the result.
+  void ignore(std::initializer_list<std::string_view> keys) const;
+  /// Refuses every other key, unless it holds the 0 that converters write for "none".
+  void expect_no_others() const;
+
+ private:
+  const std::string& ask(std::string_view key) const {
+    return *asked_.insert(prefix_ + std::string(key)).first;
+  }
+
+  const Metadata& metadata_;
+  std::string prefix_;
+  mutable std::set<std::string> asked_;
+};
+
+}  // namespace packdot
