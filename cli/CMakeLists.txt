@@ -1,18 +1,20 @@
 find_package(CLI11 2.1 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(editline REQUIRED IMPORTED_TARGET GLOBAL libedit)
 
 # A library, so that the Python package has the command without a second copy of the kernels.
 add_library(packdot_command STATIC
   arguments.cpp bench.cpp bench_attention.cpp bench_image.cpp bench_indexer.cpp bench_linear.cpp
   bench_memory.cpp bench_model.cpp bench_sparse.cpp chat.cpp command.cpp conversation.cpp
   devices.cpp eval.cpp image.cpp image_options.cpp image_report.cpp image_steps.cpp inspect.cpp
-  logits.cpp options.cpp quantize.cpp random_index.cpp random_weights.cpp run.cpp synthesize.cpp
-  terminal.cpp text_file.cpp tokenize.cpp)
+  line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp random_weights.cpp run.cpp
+  synthesize.cpp terminal.cpp text_file.cpp tokenize.cpp)
 set_property(SOURCE command.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.
 set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
 target_include_directories(packdot_command INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(packdot_command
-  PUBLIC packdot_hub packdot_models packdot_png packdot_text PRIVATE CLI11::CLI11)
+  PUBLIC packdot_engine packdot_png PRIVATE CLI11::CLI11 PkgConfig::editline)
 
 add_executable(packdot_cli main.cpp)
 set_target_properties(packdot_cli PROPERTIES

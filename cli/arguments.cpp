@@ -8,7 +8,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "terminal.h"
+#include "core/check.h"
 
 namespace packdot::cli {
 namespace {
@@ -22,6 +22,10 @@ struct Describe {
     return text->empty() ? "TEXT" : "TEXT=" + *text;
   }
   template <class T>
+  std::string operator()(const std::optional<T>*) const {
+    return std::is_integral_v<T> ? "N" : "X";
+  }
+  template <class T>
   std::string operator()(const T* number) const {
     const char* kind = std::is_integral_v<T> ? "N" : "X";
     return *number > T{} ? fmt::format("{}={}", kind, *number) : kind;
@@ -32,6 +36,11 @@ struct Describe {
 
 Option& Option::required() {
   required_ = true;
+  return *this;
+}
+
+Option& Option::repeatable() {
+  repeatable_ = true;
   return *this;
 }
 
@@ -78,9 +87,18 @@ void Option::read(std::string_view text, T& target) const {
   }
 }
 
+template <class T>
+void Option::read(std::string_view text, std::optional<T>& target) const {
+  target = number<T>(text);
+}
+
 void Option::assign(std::string_view text) {
   text_ = text;
-  std::visit([&](auto* target) { read(text, *target); }, target_);
+  if (repeatable_) {
+    std::get<std::vector<std::string>*>(target_)->emplace_back(text);
+  } else {
+    std::visit([&](auto* target) { read(text, *target); }, target_);
+  }
 }
 
 Option& Arguments::add(std::string_view names, Option::Target target, std::string_view help) {
@@ -92,7 +110,7 @@ void Arguments::parse() {
   CLI::App app(summary_, command_);
   for (Option& option : options_) {
     CLI::callback_t assign = [&option](const CLI::results_t& values) {
-      option.assign(values.front());
+      for (const std::string& value : values) option.assign(value);
       return true;
     };
     CLI::Option* added = app.add_option(option.names_, assign, option.help_);
@@ -100,9 +118,13 @@ void Arguments::parse() {
     if (std::holds_alternative<bool*>(option.target_)) {
       added->expected(0);
     } else {
-      added->type_name(std::visit(Describe(), option.target_));
+      added->type_name(option.repeatable_ ? "TEXT" : std::visit(Describe(), option.target_));
     }
-    if (added->nonpositional()) added->take_last();
+    if (option.repeatable_) {
+      added->take_all();
+    } else if (added->nonpositional()) {
+      added->take_last();
+    }
   }
   try {
     app.parse(std::vector(words_.rbegin(), words_.rend()));
@@ -123,8 +145,7 @@ void Arguments::warn_of(std::initializer_list<Option::Target> targets,
                         std::string_view when) const {
   for (const Option& option : options_) {
     if (!option.text_ || std::ranges::count(targets, option.target_) == 0) continue;
-    report(fmt::format("warning: {} does nothing {}",
-                       option.names_.substr(option.names_.find("--")), when));
+    warn("{} does nothing {}", option.names_.substr(option.names_.find("--")), when);
   }
 }
 

@@ -38,13 +38,17 @@ class Option {
  public:
   /// Where the value goes; what is there already is the default. A bool makes a flag, and a vector
   /// takes a list separated by commas.
-  using Target = std::variant<bool*, int*, int64_t*, uint64_t*, float*, std::string*,
-                              std::vector<int>*, std::vector<float>*, std::vector<std::string>*>;
+  using Target =
+      std::variant<bool*, int*, int64_t*, uint64_t*, float*, std::string*, std::optional<int>*,
+                   std::optional<int64_t>*, std::optional<uint64_t>*, std::optional<float>*,
+                   std::vector<int>*, std::vector<float>*, std::vector<std::string>*>;
 
   Option(std::string_view names, Target target, std::string_view help)
       : names_(names), target_(target), help_(help) {}
 
   Option& required();
+  /// Makes a vector of strings take one whole value each time that the option is given.
+  Option& repeatable();
   /// The least and the greatest number allowed.
   Option& range(double low, double high = std::numeric_limits<double>::infinity());
 
@@ -55,6 +59,8 @@ class Option {
   template <class T>
   void read(std::string_view text, T& target) const;
   template <class T>
+  void read(std::string_view text, std::optional<T>& target) const;
+  template <class T>
   T number(std::string_view text) const;
 
   std::string names_;
@@ -63,6 +69,7 @@ class Option {
   double low_ = -std::numeric_limits<double>::infinity();
   double high_ = std::numeric_limits<double>::infinity();
   bool required_ = false;
+  bool repeatable_ = false;
   std::optional<std::string> text_;  ///< as it was given
 };
 

@@ -28,8 +28,10 @@ double operations_of(const DenoiserConfig& config, double tokens) {
 
 std::vector<Field> time_step(const DenoiserArguments& shared, const DenoiserConfig& config,
                              const Device& device, LatentGrid grid, int repetitions) {
+  DenoiserOptions loading = shared.options();
+  loading.quantize.force = true;  // random weights have nothing to lose
   Denoiser denoiser(in_bf16(flux::transformer_tensors(config), shared.device.threads), device,
-                    shared.options());
+                    loading);
   Text text = {.key = "random"};
   text.context = [&] { return seeded_noise(1, int64_t{text.tokens} * config.context_width); };
   DenoiseOptions options = {.steps = 1, .profile = shared.profile()};

@@ -59,6 +59,10 @@ void bench_linear_command(Arguments& arguments) {
     const Format format = formats.emplace_back(parse_format(type));
     packed_sizes({.format = format, .rows = n, .cols = k, .group = options.group});
   }
+  if (std::ranges::count(formats, Format::Q4_ZP) + std::ranges::count(formats, Format::Q4_ZP_T) ==
+      0) {
+    arguments.warn_of({&options.group}, "without q4_zp or q4_zp_t");
+  }
   const Device device = device_arguments.open();
   options.threads = device_arguments.threads;
 

@@ -66,7 +66,7 @@ void bench_model_command(Arguments& arguments) {
   int depth = 0;
   int repetitions = 3;
   ModelOptions options;
-  const ModelArguments model_arguments(arguments);
+  ModelArguments model_arguments(arguments, ModelUse::Logits);
   arguments.add("-p,--prompt", &prompt, "Tokens to prefill; 0 skips that").range(0, kMostTokens);
   arguments.add("-n,--steps", &steps, "Tokens to decode; 0 skips that").range(0, kMostTokens);
   arguments.add("-d,--depth", &depth, "Tokens in the cache beforehand").range(0, kMostTokens);

@@ -8,6 +8,7 @@
 #include "commands.h"
 #include "conversation.h"
 #include "core/check.h"
+#include "line_editor.h"
 #include "terminal.h"
 #include "text_file.h"
 
@@ -34,30 +35,106 @@ class CatchInterrupt {
   struct sigaction previous_ = {};
 };
 
-/// Gives nothing at the end of the input.
-std::optional<std::string> read_line() {
-  std::string line;
-  int c = 0;
-  while ((c = getchar_unlocked()) != EOF && c != '\n') {
-    if (line.size() == kMostPromptBytes) {
-      fail("a message is larger than the limit of {} MiB", kMostPromptBytes >> 20);
-    }
-    line += static_cast<char>(c);
-  }
-  expect_utf8(line, "the input");
-  if (c == EOF && line.empty()) return std::nullopt;
-  if (line.ends_with('\r')) line.pop_back();
-  return line;
+/// Ctrl-C gives an empty message, so that one pressed just too late does not end the conversation.
+std::optional<std::string> ask_for_message(LineEditor& editor) {
+  const CatchInterrupt catching(true);
+  const std::optional<std::string> message = editor.read();
+  return interrupted ? "" : message;
 }
 
-/// Ctrl-C gives an empty line, so that one pressed just too late does not end the conversation.
-std::optional<std::string> ask_for_line() {
-  const CatchInterrupt catching(true);
-  std::fputs("\n> ", stderr);
-  std::optional<std::string> line = read_line();
-  if (!line) std::fputs("\n", stderr);
-  std::clearerr(stdin);
-  return interrupted ? "" : line;
+constexpr const char* kHelp =
+    "/clear      start afresh\n"
+    "/help       show this\n"
+    "/exit       leave, as Ctrl-D does\n"
+    "Ctrl-C      stop an answer, or drop the message\n"
+    "Alt-Enter   start another line; a paste keeps its own\n"
+    "Up, Ctrl-R  recall an earlier message\n";
+
+class Chat {
+ public:
+  Chat(AnswerArguments& settings, const Checkpoint& checkpoint, bool timings)
+      : settings_(settings),
+        tokenizer_(tokenizer_of(checkpoint)),
+        template_(settings.chat.open(checkpoint.metadata, tokenizer_)),
+        answerer_(settings, checkpoint, tokenizer_),
+        messages_(settings.opening),
+        timings_(timings) {}
+
+  /// Returns false for /exit.
+  bool take(const std::string& line) {
+    const std::string_view word =
+        std::string_view(line).substr(0, line.find_last_not_of(" \t\n") + 1);
+    if (word == "/exit") return false;
+    if (word == "/help") {
+      std::fputs(kHelp, stderr);
+    } else if (word == "/clear") {
+      messages_ = settings_.opening;
+    } else if (!word.empty()) {
+      answer(line);
+    }
+    return true;
+  }
+
+  /// Once, unless the timings have.
+  void name_device() {
+    if (!device_named_) std::fputs(fmt::format("device: {}\n", answerer_.device()).c_str(), stderr);
+    device_named_ = true;
+  }
+
+ private:
+  /// If it throws, the conversation stays as it was.
+  void answer(const std::string& line) {
+    const ChatOptions options = settings_.chat.options();
+    std::vector<ChatMessage> messages = messages_;
+    messages.push_back({"user", line});
+    const int context = answerer_.context();
+    const size_t dropped =
+        template_.drop_oldest_turns(messages, context, answerer_.max_tokens(), options);
+    const std::vector<Token> prompt = template_.encode(messages, options);
+    if (dropped > 0 && std::ssize(prompt) < context) {
+      report(fmt::format("the context of {} tokens is full: dropped the oldest turns ({} messages)",
+                         context, dropped));
+    }
+    const CatchInterrupt catching(false);
+    const Generation answer =
+        answerer_.answer(prompt, {.cancelled = [] { return interrupted.load(); }});
+    messages.push_back({"assistant", answer.text});
+    messages_ = std::move(messages);
+    if (timings_ ||
+        (answer.reason != StopReason::EndToken && answer.reason != StopReason::StopString)) {
+      answerer_.summarise(answer);
+      device_named_ = true;
+    }
+  }
+
+  const AnswerArguments& settings_;
+  Tokenizer tokenizer_;
+  ChatTemplate template_;
+  Answerer answerer_;
+  std::vector<ChatMessage> messages_;
+  bool timings_;
+  bool device_named_ = false;
+};
+
+void talk(Chat& chat, LineEditor& editor) {
+  chat.name_device();
+  std::fputs("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.\n", stderr);
+  while (const auto message = ask_for_message(editor)) {
+    try {
+      if (!chat.take(*message)) return;
+    } catch (const Error& error) {
+      // Someone at a terminal can go on, with a shorter message.
+      report(error.what());
+    }
+  }
+}
+
+void answer_lines(Chat& chat) {
+  LineReader lines;
+  while (const auto line = lines.read()) {
+    if (!chat.take(*line)) break;
+  }
+  chat.name_device();
 }
 
 }  // namespace
@@ -68,31 +145,14 @@ void chat_command(Arguments& arguments) {
   AnswerArguments settings(arguments);
   settings.parse(arguments);
 
-  const Checkpoint checkpoint = settings.model.open();
-  const Tokenizer tokenizer = tokenizer_of(checkpoint);
-  const ChatTemplate chat = settings.chat.open(checkpoint.metadata, tokenizer);
-  Answerer answerer(settings, checkpoint, tokenizer);
-
-  const bool terminal = isatty(STDIN_FILENO) != 0;
-  if (terminal)
-    std::fputs("Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.\n", stderr);
-  std::vector<ChatMessage> messages = settings.opening;
-  while (const auto line = terminal ? ask_for_line() : read_line()) {
-    if (*line == "/clear") messages = settings.opening;
-    if (*line == "/clear" || line->empty()) continue;
-    messages.push_back({"user", *line});
-    try {
-      const CatchInterrupt catching(false);
-      const Generation answer = answerer.answer(chat.encode(messages, settings.chat.options()),
-                                                {.cancelled = [] { return interrupted.load(); }});
-      messages.push_back({"assistant", answer.text});
-      if (timings || answer.reason != StopReason::EndToken) answerer.summarise(answer);
-    } catch (const Error& error) {
-      if (!terminal) throw;
-      // Someone at a terminal can go on, with a shorter message or after /clear.
-      report(error.what());
-      messages.pop_back();
-    }
+  // It comes first, so that what is pasted while the model loads is whole.
+  std::optional<LineEditor> editor;
+  if (isatty(STDIN_FILENO) != 0) editor.emplace();
+  Chat chat(settings, settings.model.open(), timings);
+  if (editor) {
+    talk(chat, *editor);
+  } else {
+    answer_lines(chat);
   }
 }
 

@@ -1,6 +1,8 @@
 #include "command.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
@@ -11,6 +13,8 @@
 #include "core/memory_budget.h"
 #include "core/sizes.h"
 #include "io/output_file.h"
+#include "line_editor.h"
+#include "packdot/warning.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -18,19 +22,30 @@ namespace {
 
 void end_by_signal(int number) {
   OutputFile::abandon_all();
+  LineEditor::restore_terminal();
   std::signal(number, SIG_DFL);
   std::raise(number);
 }
 
 void handle_signals() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE}) {
     if (std::signal(number, end_by_signal) == SIG_IGN) std::signal(number, SIG_IGN);
   }
   // A file that outgrows its limit is then an ordinary write error.
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+/// The next file or socket would take a closed stream's number, and get what is printed. Opened the
+/// wrong way round, the stand-in fails just as the closed stream did.
+void occupy_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
 void run(std::vector<std::string> words) {
+  const WarningScope warnings(
+      [](std::string_view message) { report(fmt::format("warning: {}", message)); });
   if (words.size() == 1 && words[0] == "--version") {
     fmt::print("packdot {}\n", PACKDOT_VERSION);
   } else {
@@ -43,6 +58,7 @@ void run(std::vector<std::string> words) {
 }  // namespace
 
 int command(std::vector<std::string> words) {
+  occupy_closed_streams();
   handle_signals();
   try {
     run(std::move(words));

@@ -3,12 +3,12 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <random>
 
 #include "core/check.h"
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
 #include "terminal.h"
+#include "text/unicode.h"
 #include "text_file.h"
 
 namespace packdot::cli {
@@ -43,41 +43,63 @@ ChatOptions TemplateArguments::options() const {
   return {.enable_thinking = no_think ? std::optional(false) : std::nullopt};
 }
 
-AnswerArguments::AnswerArguments(Arguments& arguments) : model(arguments), chat(arguments) {
+AnswerArguments::AnswerArguments(Arguments& arguments)
+    : model(arguments, ModelUse::Text), chat(arguments) {
+  const SamplingOptions own;
+  const auto add = [&](std::string_view names, Option::Target target, std::string_view help,
+                       auto value) -> Option& {
+    return arguments.add(names, target,
+                         fmt::format("{} (default: the model's, or {})", help, value));
+  };
   arguments.add("--system", &system, "The system message (default: the template's)");
-  arguments.add("-n,--max-tokens", &max_tokens, "The most tokens in an answer; -1: no limit")
+  add("-n,--max-tokens", &choices.max_tokens, "The most tokens in an answer; -1: no limit", -1)
       .range(-1);
   arguments.add("-c,--context", &context, "Context in tokens (default: as trained, up to 8192)")
       .range(0);
-  arguments.add("--temp", &sampling.temperature, "Temperature; 0: always the likeliest token")
+  add("--temp", &choices.temperature, "Temperature; 0: always the likeliest token", own.temperature)
       .range(0);
-  arguments.add("--top-k", &sampling.top_k, "Keep this many tokens; 0: all").range(0);
-  arguments.add("--top-p", &sampling.top_p, "Keep the tokens that make up this probability")
+  add("--top-k", &choices.top_k, "Keep this many tokens; 0: all", own.top_k).range(0);
+  add("--top-p", &choices.top_p, "Keep the tokens that make up this probability", own.top_p)
       .range(0, 1);
-  arguments.add("--min-p", &sampling.min_p, "Drop tokens below this share of the likeliest")
+  add("--min-p", &choices.min_p, "Drop tokens below this share of the likeliest", own.min_p)
       .range(0, 1);
-  arguments.add("--seed", &sampling.seed, "Makes sampling repeatable (default: random)");
+  add("--repetition-penalty,--repeat-penalty", &choices.repetition_penalty,
+      "Above 1, tokens that have occurred are less likely", own.repetition_penalty)
+      .range(0);
+  add("--presence-penalty", &choices.presence_penalty,
+      "Is taken from the logits of the answer's tokens", own.presence_penalty);
+  add("--frequency-penalty", &choices.frequency_penalty, "The same, for each time that they occur",
+      own.frequency_penalty);
+  add("--penalty-window", &choices.penalty_window, "Latest tokens that penalties see; -1: all",
+      own.penalty_window)
+      .range(-1);
+  arguments.add("--stop", &stop, "End an answer before this text; may be given again").repeatable();
+  arguments.add("--ignore-model-sampling", &choices.ignore_model,
+                "Leave out the sampling settings of the model's makers");
+  arguments.add("--seed", &choices.seed, "Makes sampling repeatable (default: random)");
 }
 
 void AnswerArguments::parse(Arguments& arguments) {
   arguments.parse();
-  if (!arguments.given(&sampling.seed)) sampling.seed = std::random_device()();
+  if (choices.max_tokens == -1) choices.max_tokens = INT64_MAX;
+  for (const std::string& text : stop) check_utf8(text, "--stop");
+  if (!stop.empty()) choices.stop = stop;
+  check_utf8(system, "--system");
   if (arguments.given(&system)) opening.push_back({"system", system});
 }
 
 Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoint,
                    Tokenizer tokenizer)
-    : arguments_(arguments),
-      sampler_(arguments.sampling),
+    : options_(answer_options(checkpoint.metadata, arguments.choices)),
+      sampler_(options_.sampling),
       tokenizer_(std::move(tokenizer)),
-      model_(arguments.model.load(checkpoint, arguments.model.device.open(),
-                                  {.context = arguments.context})),
-      sequence_(model_.new_sequence()) {
-  warn_of_long_context(model_);
-}
+      device_(arguments.model.device.open()),
+      model_(arguments.model.load(checkpoint, device_, {.context = arguments.context})),
+      sequence_(model_.new_sequence()) {}
 
 Generation Answerer::answer(std::span<const Token> prompt, GenerationOptions options) {
-  if (arguments_.max_tokens >= 0) options.max_tokens = arguments_.max_tokens;
+  options.max_tokens = options_.generation.max_tokens;
+  options.stop = options_.generation.stop;
   options.on_text = write_text;
   Generation generation = generate(model_, sequence_, tokenizer_, sampler_, prompt, options);
   write_text("\n");
@@ -91,8 +113,8 @@ void Answerer::summarise(const Generation& generation) const {
   line += fmt::format(
       "{}; answer: {} tokens{}; ", speed(generation.prefill_tokens, generation.prefill_seconds),
       generation.tokens.size(), speed(generation.decode_steps, generation.decode_seconds));
-  if (!sampler_.is_greedy()) line += fmt::format("seed: {}; ", arguments_.sampling.seed);
-  line += fmt::format("stopped: {}", stop_reason_name(generation.reason));
+  if (!sampler_.is_greedy()) line += fmt::format("seed: {}; ", options_.sampling.seed);
+  line += fmt::format("device: {}; stopped: {}", device(), stop_reason_name(generation.reason));
   if (generation.reason == StopReason::ContextFull) {
     line += fmt::format(" ({} tokens; see -c)", model_.context());
   }

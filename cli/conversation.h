@@ -35,9 +35,9 @@ struct AnswerArguments {
   ModelArguments model;
   TemplateArguments chat;
   std::string system;
-  int64_t max_tokens = -1;
   int context = 0;
-  SamplingOptions sampling;
+  AnswerChoices choices;
+  std::vector<std::string> stop;
   std::vector<ChatMessage> opening;  ///< the system message, if there is one
 };
 
@@ -46,15 +46,20 @@ class Answerer {
  public:
   Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoint, Tokenizer tokenizer);
 
-  /// `options` need only `continues` and `cancelled`.
+  /// Of `options`, it takes `continues` and `cancelled`.
   Generation answer(std::span<const Token> prompt, GenerationOptions options);
-  /// Writes the timings and the stop reason to stderr.
+  /// Writes the timings, the device and the stop reason to stderr.
   void summarise(const Generation& generation) const;
 
+  std::string device() const { return device_.info().name; }
+  int context() const { return model_.context(); }
+  std::optional<int64_t> max_tokens() const { return options_.generation.max_tokens; }
+
  private:
-  const AnswerArguments& arguments_;
+  AnswerOptions options_;
   Sampler sampler_;
   Tokenizer tokenizer_;
+  Device device_;
   LanguageModel model_;
   Sequence sequence_;
 };

@@ -33,14 +33,16 @@ void print(const std::vector<Figure>& figures, bool json) {
 }
 
 void show_chunk(const Evaluation& so_far) {
-  fmt::print(stderr, "chunk {} of {}: perplexity {:.4f}\n", so_far.chunks, so_far.total_chunks,
-             so_far.perplexity);
+  std::fputs(fmt::format("chunk {} of {}: perplexity {:.4f}\n", so_far.chunks, so_far.total_chunks,
+                         so_far.perplexity)
+                 .c_str(),
+             stderr);
 }
 
 }  // namespace
 
 void eval_command(Arguments& arguments) {
-  ModelArguments source(arguments);
+  ModelArguments source(arguments, ModelUse::Text);
   std::string file;
   int context = 512;
   EvaluationOptions options;
@@ -73,16 +75,17 @@ void eval_command(Arguments& arguments) {
   std::optional<LanguageModel> reference;
   if (compare) {
     const Device other = reference_device.empty() ? device : source.device.open(reference_device);
-    const Checkpoint stored = open_checkpoint(reference_name);
+    const Checkpoint stored =
+        open_model(reference_name, {.use = ModelUse::Text,
+                                    .tokenizer = source.tokenizer,
+                                    .progress = show_progress("downloading")});
     check(Tokenizer(stored.metadata).encode(text, {.start = true}) == tokens,
           "the reference splits the text into other tokens, so the two cannot be compared");
     options.reference = &reference.emplace(stored, other, sizes);
   }
   LanguageModel model = source.load(checkpoint, device, sizes);
-  warn_of_long_context(model);
   if (sizes.context < context) {
-    report(fmt::format("warning: the text has only {} tokens, which make one short chunk",
-                       tokens.size()));
+    warn("the text has only {} tokens, which make one short chunk", tokens.size());
   }
   options.start_token = tokenizer.start_token();
   options.threads = source.device.threads;

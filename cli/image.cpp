@@ -8,14 +8,13 @@
 #include "image_options.h"
 #include "image_report.h"
 #include "image_steps.h"
-#include "io/flux/parts.h"
 #include "io/input_file.h"
+#include "io/inputs.h"
 #include "io/npy.h"
 #include "models/flux/checks.h"
 #include "models/flux/given_text.h"
 #include "models/flux/plan.h"
 #include "models/flux/shapes.h"
-#include "packdot/hub.h"
 #include "packdot/image_pipeline.h"
 #include "terminal.h"
 #include "text_file.h"
@@ -34,22 +33,31 @@ NpyArray read_array(const std::string& path, size_t rank, std::string_view wante
   return array;
 }
 
+DenoiserConfig config_of(const Checkpoint& transformer) {
+  return about("the transformer", [&] { return flux::transformer_config(transformer); });
+}
+
+bool is_guided(const DenoiserConfig& config, std::optional<float> guidance) {
+  return guidance.value_or(config.default_guidance()) != 1;
+}
+
 class ImageCommand {
  public:
   explicit ImageCommand(Arguments& arguments)
-      : arguments_(arguments), shared_(arguments), steps_(arguments) {
+      : arguments_(arguments), input_(arguments, "prompt"), shared_(arguments), steps_(arguments) {
     arguments.add("MODEL", &model_,
                   "A diffusers folder or hub name; or the transformer alone, as a folder, a "
                   "safetensors or GGUF file or a bundle");
     arguments.add("--vae", &vae_, "The VAE, if it is not MODEL's");
     arguments.add("--text-encoder", &text_encoder_, "The Qwen3 text encoder, if it is not MODEL's");
-    arguments.add("-p,--prompt", &prompt_, "What to picture");
-    arguments.add("-f,--file", &prompt_file_, "A file that holds the prompt; -: standard input");
     arguments.add("--context", &context_,
                   "A .npy file [tokens, width] in place of the text encoder");
     arguments.add("--noise", &noise_,
                   "A .npy file [128, height / 16, width / 16] in place of the seed");
     arguments.add("-o,--output", &output_, "The PNG file to write");
+    arguments.add("--metadata", &metadata_, "Write the prompt into it too");
+    arguments.add("--force", &shared_.force,
+                  "Quantise even where that is likely to ruin the model");
     arguments.add("--latent", &latent_, "A .npy file to write the latent to: f32 [tokens, 128]");
     arguments.add("--text-type", &options_.text_type,
                   "The text encoder's type (default: follows --type)");
@@ -75,24 +83,27 @@ class ImageCommand {
 
   void run() {
     arguments_.parse();
-    DenoiseOptions denoise = steps_.options(arguments_);
+    DenoiseOptions denoise = steps_.options(arguments_, !noise_.empty());
     denoise.profile = shared_.profile();
     denoise.progress = show_steps();
     options_.denoiser = shared_.options();
     options_.denoiser.text_cache = text_cache_;
+    options_.lazy_text_encoder = true;
     size_ = shared_.picture_size();
     if (arguments_.given(&image_values_)) stop_.image_values = image_values_;
     stop_.name = lower_case(stop_.name);
     check_usage(denoise.extent);
-    if (!stops()) arguments_.warn_of({&stop_.text_values, &image_values_}, "without --stop-after");
-    if (!context_.empty()) arguments_.warn_of({&options_.text_tokens}, "with --context");
-    if (!prompt_file_.empty()) prompt_ = read_text_file(prompt_file_);
+    const InputHold inputs = hold_inputs(
+        {input_.file == "-" ? "/dev/stdin" : input_.file, context_, noise_, projection_});
+    check_outputs({output_, latent_});
+    if (context_.empty()) prompt_ = input_.read(kMostPromptBytes);
 
     const Device device = shared_.device.open();
-    const ImageModel model = open_model();
+    const ImageModel model = open_model(denoise.guidance);
     // All that can be refused comes before the weights are loaded.
-    const DenoiserConfig config =
-        about("the transformer", [&] { return flux::transformer_config(model.transformer); });
+    check_outputs({output_, latent_});
+    warn_of_idle_options(model, denoise);
+    const DenoiserConfig config = config_of(model.transformer);
     const int token_side = 2 * about("the VAE", [&] { return flux::vae_config(model.vae); }).zoom();
     if (!noise_.empty()) denoise.noise = read_noise(config, token_side);
     const LatentGrid grid = {size_.height / token_side, size_.width / token_side};
@@ -109,6 +120,7 @@ class ImageCommand {
     } else {
       generate(pipeline, text, grid, denoise);
     }
+    if (context_.empty()) input_.warn_of_unread_input();
   }
 
  private:
@@ -116,8 +128,8 @@ class ImageCommand {
 
   void generate(ImagePipeline& pipeline, const Text& text, LatentGrid grid,
                 DenoiseOptions denoise) {
-    if (steps_.guided()) denoise.empty = pipeline.text("");
     Denoiser& denoiser = pipeline.denoiser();
+    if (is_guided(denoiser.config(), denoise.guidance)) denoise.empty = pipeline.text("");
     const Denoised denoised = denoiser.denoise(text, grid, denoise);
     if (!latent_.empty()) {
       write_npy(latent_, denoised.latent, {grid.tokens(), denoiser.config().latent_channels});
@@ -127,15 +139,14 @@ class ImageCommand {
       Stopwatch stopwatch;
       const Picture picture = pipeline.decode(denoised.latent, grid);
       decode_milliseconds = stopwatch.lap();
-      write_png(output_, picture, png_texts(denoise));
+      write_png(output_, picture, png_texts(denoise, denoiser.config()));
     }
     print_report(denoised.report, denoise.seed, decode_milliseconds, json_);
   }
 
   void check_usage(Extent extent) {
-    const int prompts = int{arguments_.given(&prompt_)} + int{!prompt_file_.empty()};
-    if (prompts > 1 || (prompts == 0 && context_.empty())) {
-      throw UsageError("give one of --prompt and --file, or --context");
+    if (!arguments_.given(&input_.text) && !arguments_.given(&input_.file) && context_.empty()) {
+      throw UsageError("give --prompt or --file, or else --context");
     }
     const bool writes = !output_.empty() || !latent_.empty();
     if (writes == (stops() || extent != Extent::Whole)) {
@@ -143,31 +154,32 @@ class ImageCommand {
                            ? "--stop-after and --only end the run before there is anything to write"
                            : "--output is required");
     }
-    for (const std::string& output : {output_, latent_}) {
-      if (output.empty()) continue;
-      for (const std::string& input :
-           {model_, vae_, text_encoder_, prompt_file_, context_, noise_, projection_}) {
-        check_output(output, input);
-      }
-    }
   }
 
-  ImageModel open_model() const {
-    const auto locate = [](const std::string& name, ImagePart part) {
-      return locate_image_part(name, part, show_progress("downloading"));
+  void warn_of_idle_options(const ImageModel& model, const DenoiseOptions& denoise) {
+    if (!stops()) arguments_.warn_of({&stop_.text_values, &image_values_}, "without --stop-after");
+    if (output_.empty()) arguments_.warn_of({&metadata_, &options_.vae_tile}, "without --output");
+    if (!context_.empty())
+      arguments_.warn_of({&input_.text, &input_.file, &options_.text_tokens, &metadata_},
+                         "with --context");
+    if (!model.text_encoder)
+      arguments_.warn_of({&text_encoder_, &options_.text_type, &options_.text_layers},
+                         "with --context");
+    if (denoise.extent == Extent::Text && text_cache_.empty())
+      warn("--only text keeps nothing without --text-cache");
+  }
+
+  ImageModel open_model(std::optional<float> guidance) const {
+    const auto open = [&](bool with_encoder) {
+      return open_image_model(model_, {.vae = vae_,
+                                       .text_encoder = text_encoder_,
+                                       .with_text_encoder = with_encoder,
+                                       .progress = show_progress("downloading")});
     };
-    const fs::path path = locate(model_, ImagePart::Transformer);
-    const auto open = [&](const std::string& name, std::string_view option, ImagePart part) {
-      check(!name.empty() || flux::is_pipeline(path), "{} is only the transformer, so {} is needed",
-            model_, option);
-      return open_image_part(locate(name.empty() ? model_ : name, part), part);
-    };
-    ImageModel model = {open_image_part(path, ImagePart::Transformer),
-                        open(vae_, "--vae", ImagePart::Vae)};
-    if (context_.empty() || steps_.guided()) {
-      model.text_encoder = open(text_encoder_, "--text-encoder", ImagePart::TextEncoder);
-    }
-    return model;
+    if (context_.empty()) return open(true);
+    // Guidance needs the empty prompt's context too, and the transformer says what its default is.
+    const ImageModel model = open(false);
+    return is_guided(config_of(model.transformer), guidance) ? open(true) : model;
   }
 
   /// Sets the size too, unless it was given.
@@ -193,7 +205,7 @@ class ImageCommand {
   }
 
   /// Files appear by their names alone, since pictures get passed on.
-  std::vector<PngText> png_texts(const DenoiseOptions& denoise) {
+  std::vector<PngText> png_texts(const DenoiseOptions& denoise, const DenoiserConfig& config) {
     nlohmann::ordered_json settings = {{"size", fmt::format("{}x{}", size_.width, size_.height)}};
     const auto name = [&](const char* key, const std::string& path) {
       if (!path.empty()) settings[key] = (fs::path(path) / "").parent_path().filename().string();
@@ -205,22 +217,25 @@ class ImageCommand {
     name("noise", noise_);
     name("text_projection", projection_);
     if (noise_.empty()) settings["seed"] = denoise.seed;
-    settings["steps"] = denoise.times.empty() ? denoise.steps : std::ssize(denoise.times) - 1;
+    settings["steps"] = denoise.times.empty() ? denoise.steps.value_or(config.default_steps())
+                                              : std::ssize(denoise.times) - 1;
+    if (!denoise.guidance && !config.distilled) settings["guidance"] = config.default_guidance();
     for (const auto& [option, text] : arguments_.texts_given()) {
-      constexpr std::string_view kNoSetting[] = {"prompt",     "file",    "output",
-                                                 "latent",     "json",    "threads",
-                                                 "text_cache", "profile", "profile_fine"};
+      constexpr std::string_view kNoSetting[] = {"prompt",       "file",    "output",     "latent",
+                                                 "json",         "threads", "text_cache", "profile",
+                                                 "profile_fine", "metadata"};
       if (!settings.contains(option) && std::ranges::count(kNoSetting, option) == 0)
         settings[option] = text;
     }
     std::vector<PngText> texts = {
         {"Software", "packdot"},
         {"settings", settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)}};
-    if (!prompt_.empty()) texts.push_back({"prompt", prompt_});
+    if (metadata_ && !prompt_.empty()) texts.push_back({"prompt", prompt_});
     return texts;
   }
 
   Arguments& arguments_;
+  TextArguments input_;
   DenoiserArguments shared_;
   StepArguments steps_;
   ImageOptions options_;
@@ -228,8 +243,9 @@ class ImageCommand {
   int64_t image_values_ = 0;
   PictureSize size_;
   std::string model_, vae_, text_encoder_;
-  std::string prompt_, prompt_file_, context_, noise_, projection_;
+  std::string prompt_, context_, noise_, projection_;
   std::string output_, latent_, text_cache_;
+  bool metadata_ = false;
   bool json_ = false;
 };
 

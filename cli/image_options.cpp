@@ -7,7 +7,6 @@
 #include "core/names.h"
 #include "models/flux/checks.h"
 #include "models/flux/linear_type.h"
-#include "terminal.h"
 
 namespace packdot::cli {
 namespace {
@@ -45,8 +44,7 @@ DenoiserOptions DenoiserArguments::options() const {
   DenoiserOptions options = {
       .types = {type},
       .rotate = rotate,
-      .quantize = {group, device.threads},
-      .warn = [](std::string_view message) { report(fmt::format("warning: {}", message)); }};
+      .quantize = {.group = group, .threads = device.threads, .force = force}};
   for (const std::string& setting : linears) {
     const size_t equals = setting.find('=');
     const auto* found =

@@ -24,6 +24,7 @@ struct DenoiserArguments {
   std::vector<std::string> linears;
   bool rotate = false;
   int group = QuantizeOptions().group;
+  bool force = false;
   bool profile_phases = false;
   bool profile_fine = false;
 };

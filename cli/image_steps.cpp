@@ -26,10 +26,13 @@ Extent extent_of(const std::string& only) {
 }  // namespace
 
 StepArguments::StepArguments(Arguments& arguments) {
-  arguments.add("--steps", &options_.steps, "Denoising steps").range(1);
+  arguments
+      .add("--steps", &options_.steps, "Denoising steps (default: 4, or 50 for the base model)")
+      .range(1);
   arguments.add("--seed", &options_.seed, "Makes the noise repeatable (default: random)");
   arguments.add("--times", &options_.times, "In place of --steps: falling times, as in 1,0.8,0");
-  arguments.add("--guidance", &options_.guidance, "For the base model, which takes 4 and 50 steps");
+  arguments.add("--guidance", &options_.guidance,
+                "Classifier-free guidance (default: 1, or 4 for the base model)");
   arguments.add("--reuse", &options_.reuse_period, "Evaluate the model only at every Nth step")
       .range(1);
   arguments.add("--ab2", &ab2_, "Extrapolate reused predictions from the last two");
@@ -43,12 +46,17 @@ StepArguments::StepArguments(Arguments& arguments) {
                 "setup, text (fill the text cache) or warm-up, and write nothing");
 }
 
-DenoiseOptions StepArguments::options(const Arguments& arguments) {
+DenoiseOptions StepArguments::options(const Arguments& arguments, bool given_noise) {
   if (arguments.given(&options_.steps) && arguments.given(&options_.times)) {
     throw UsageError("--steps and --times are alternatives: choose one");
   }
   DenoiseOptions options = options_;
-  if (!arguments.given(&options_.seed)) options.seed = std::random_device()();
+  if (given_noise) {
+    arguments.warn_of({&options_.seed}, "with --noise");
+    options.seed = 0;
+  } else if (!arguments.given(&options_.seed)) {
+    options.seed = std::random_device()();
+  }
   if (ab2_ || arguments.given(&beta_)) {
     if (options.reuse_period == 1) throw UsageError("--ab2 needs --reuse 2 or more");
     options.reuse_beta = beta_;

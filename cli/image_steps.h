@@ -15,8 +15,7 @@ class StepArguments {
   StepArguments(const StepArguments&) = delete;
   StepArguments& operator=(const StepArguments&) = delete;
 
-  DenoiseOptions options(const Arguments& arguments);
-  bool guided() const { return options_.guidance != 1; }
+  DenoiseOptions options(const Arguments& arguments, bool given_noise);
 
  private:
   DenoiseOptions options_;

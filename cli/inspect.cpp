@@ -6,6 +6,7 @@
 
 #include "commands.h"
 #include "core/sizes.h"
+#include "io/flux/parts.h"
 #include "io/input_file.h"
 #include "options.h"
 #include "packdot/hub.h"
@@ -115,7 +116,7 @@ void inspect_command(Arguments& arguments) {
   arguments.parse();
 
   const std::string path = locate_model(model, show_progress("downloading"));
-  const Checkpoint checkpoint = open_path(path);
+  const Checkpoint checkpoint = flux::open_any(path);
   Tally total;
   for (const CheckpointTensor& tensor : checkpoint.tensors) total.add(tensor);
   (json ? print_json : print_text)(path, checkpoint, total);

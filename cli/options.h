@@ -2,7 +2,7 @@
 // holds their values after Arguments::parse.
 #pragma once
 
-#include <filesystem>
+#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -10,6 +10,7 @@
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
 #include "packdot/language_model.h"
+#include "packdot/open_model.h"
 #include "packdot/tokenizer.h"
 
 namespace packdot::cli {
@@ -17,32 +18,15 @@ namespace packdot::cli {
 void add_model(Arguments& arguments, std::string& name);
 void add_threads(Arguments& arguments, int& threads);
 
-/// A language model, or the transformer of an image model.
-Checkpoint open_path(const std::filesystem::path& path);
-/// Takes a hub name too, and downloads what is missing.
-Checkpoint open_checkpoint(const std::string& name);
-/// The same, converted to `type` as it is read.
-Checkpoint open_checkpoint(const std::string& name, const std::string& type, int threads);
+void add_tokenizer(Arguments& arguments, std::string& name);
+/// --pure and --force.
+void add_quantize_flags(Arguments& arguments, QuantizeOptions& options);
 
-/// Refuses, before any long work, an output that cannot be written or would replace the model.
-void check_output(const std::string& output, const std::string& model);
+/// Refuses outputs that cannot be written. Call it before a download, and again once the inputs are
+/// open, since only then is it known which files they are.
+void check_outputs(std::initializer_list<std::string> outputs);
 /// Refuses, before the weights are loaded, one that is not the model's.
 Tokenizer tokenizer_of(const Checkpoint& checkpoint);
-void warn_of_long_context(const LanguageModel& model);
-
-/// -p and -f.
-struct TextArguments {
-  /// `noun` is what the command calls its text.
-  TextArguments(Arguments& arguments, std::string_view noun);
-  TextArguments(const TextArguments&) = delete;
-  TextArguments& operator=(const TextArguments&) = delete;
-
-  std::string read(const Arguments& arguments, size_t most_bytes);
-
-  std::string_view noun;
-  std::string text;
-  std::string file;
-};
 
 /// --device and -t.
 struct DeviceArguments {
@@ -75,15 +59,19 @@ struct CacheArguments {
 
 /// MODEL, --type, the options of the KV cache, --device and -t.
 struct ModelArguments {
-  explicit ModelArguments(Arguments& arguments);
+  ModelArguments(Arguments& arguments, ModelUse use);
 
   /// With --type applied.
-  Checkpoint open() const;
-  /// With the options of the KV cache applied. Warns if they are slow on the device.
+  Checkpoint open();
+  /// With the options of the KV cache applied.
   LanguageModel load(const Checkpoint& checkpoint, const Device& on, ModelOptions options) const;
 
+  const Arguments& arguments;
+  ModelUse use;
   std::string name;
   std::string type;
+  QuantizeOptions quantize;
+  std::string tokenizer;
   DeviceArguments device;
   CacheArguments cache;
   std::vector<int> exact_layers;

@@ -13,13 +13,13 @@ void run_command(Arguments& arguments) {
   if (raw && (!settings.opening.empty() || !settings.chat.file.empty() || settings.chat.no_think)) {
     throw UsageError("--raw skips the template: drop --system, --chat-template and --no-think");
   }
-  const std::string prompt = input.read(arguments, kMostPromptBytes);
+  const std::string prompt = input.read(kMostPromptBytes);
 
   const Checkpoint checkpoint = settings.model.open();
   const Tokenizer tokenizer = tokenizer_of(checkpoint);
   std::vector<Token> tokens;
   if (raw) {
-    tokens = tokenizer.encode(prompt, {.start = true, .control = true});
+    tokens = tokenizer.encode(prompt, {.start = true, .control = true, .end = true});
   } else {
     std::vector<ChatMessage> messages = settings.opening;
     messages.push_back({"user", prompt});
@@ -28,6 +28,7 @@ void run_command(Arguments& arguments) {
   }
   Answerer answerer(settings, checkpoint, tokenizer);
   answerer.summarise(answerer.answer(tokens, {.continues = raw}));
+  input.warn_of_unread_input();
 }
 
 }  // namespace packdot::cli

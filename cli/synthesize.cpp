@@ -103,7 +103,8 @@ void synthesize_command(Arguments& arguments) {
   const auto produce = [&](const CheckpointTensor& tensor, Format format) {
     return random_tensor(tensor, format, threads);
   };
-  Recipe(type)
+  // Speed is compared type by type, so only a mix has more than one.
+  Recipe(type, lower_case(type) != "q4_k_m")
       .apply({metadata_of(shape), tensors_of(shape)}, produce)
       .save(output, show_progress("writing"));
 }

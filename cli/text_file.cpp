@@ -1,14 +1,17 @@
 #include "text_file.h"
 
+#include <iconv.h>
+#include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <memory>
-#include <optional>
-#include <string_view>
 #include <system_error>
 
 #include "core/check.h"
@@ -42,55 +45,92 @@ std::string read_bytes(const std::string& path, size_t most) {
   return bytes;
 }
 
-/// If the text is UTF-16, which of a unit's bytes is the high one. With no mark, it goes by the
-/// alphabets from Latin to Arabic, whose high bytes are control characters that no text is full of.
-std::optional<size_t> high_byte_of_utf16(std::string_view bytes) {
-  if (bytes.starts_with("\xFE\xFF")) return 0;
-  if (bytes.starts_with("\xFF\xFE")) return 1;
-  const size_t sample = std::min<size_t>(bytes.size(), 4096);
-  std::array<size_t, 2> controls{};
-  for (size_t at = 0; at < sample; ++at) controls[at % 2] += static_cast<uint8_t>(bytes[at]) < '\t';
-  const size_t high = controls[1] > controls[0] ? 1 : 0;
-  const bool likely = 4 * controls[high] > sample && controls[high] > 4 * controls[1 - high];
-  return likely && sample >= 4 ? std::optional(high) : std::nullopt;
-}
-
-std::string from_utf16(std::string_view bytes, size_t high, const std::string& path) {
-  check(bytes.size() % 2 == 0, "{} is not valid UTF-16: its length is odd", path);
-  const auto unit = [&](size_t at) {
-    return static_cast<uint8_t>(bytes[at + high]) << 8 | static_cast<uint8_t>(bytes[at + 1 - high]);
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 2) {
-    int code = unit(at);
-    if ((code & 0xFC00) == 0xD800 && at + 2 < bytes.size() && (unit(at + 2) & 0xFC00) == 0xDC00) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
-    }
-    const bool lone_surrogate = code >= 0xD800 && code < 0xE000;
-    check(!lone_surrogate, "{} is not valid UTF-16: see byte {}", path, at);
-    append_utf8(text, code);
-  }
+std::string from_utf16(std::string bytes, std::string_view source) {
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"),
+                                                          iconv_close);
+  std::string text(bytes.size() / 2 * 3, '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  size_t unread = bytes.size();
+  size_t room = text.size();
+  iconv(converter.get(), &from, &unread, &to, &room);
+  check(unread == 0, "{} is not valid UTF-16: see byte {}", source, bytes.size() - unread);
+  text.resize(text.size() - room);
   return text;
 }
 
-void drop_mark(std::string& text) { text.erase(0, text.size() - without_mark(text).size()); }
+void check_text(std::string_view text, std::string_view source, size_t offset = 0) {
+  check_utf8(text, source, offset);
+  // UTF-16 that lacks its mark, and UTF-32, can be valid UTF-8. Their high bytes give them away.
+  const auto is_high_byte = [](unsigned char byte) { return byte < '\t'; };
+  const size_t high_bytes = std::ranges::count_if(text, is_high_byte);
+  check(high_bytes < 2 || 4 * high_bytes <= text.size(),
+        "{} is neither UTF-8 nor UTF-16 with a byte-order mark (it may be UTF-32, or lack the "
+        "mark): see byte {}",
+        source, offset + (std::ranges::find_if(text, is_high_byte) - text.begin()));
+}
 
 }  // namespace
 
 std::string read_text_file(const std::string& path, size_t most_bytes) {
+  const std::string source = path == "-" ? "standard input" : path;
   std::string text = read_bytes(path, most_bytes);
-  check(!text.starts_with(std::string_view("\xFF\xFE\0\0", 4)) &&
-            !text.starts_with(std::string_view("\0\0\xFE\xFF", 4)),
-        "{} is UTF-32; save it as UTF-8 or UTF-16", path);
-  if (const auto high = high_byte_of_utf16(text)) text = from_utf16(text, *high, path);
-  drop_mark(text);
-  return text;
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    text = from_utf16(std::move(text), source);
+  check_text(text, source);
+  return text.erase(0, text.size() - without_mark(text).size());
 }
 
-void expect_utf8(std::string& start, const std::string& source) {
-  check(!high_byte_of_utf16(start), "{} is UTF-16; give it as UTF-8", source);
-  drop_mark(start);
+std::optional<std::string> LineReader::read() {
+  // No UTF-8 starts with either byte of UTF-16's mark.
+  if (offset_ == 0 && !converted_ && std::ungetc(std::getchar(), stdin) >= 0xFE)
+    converted_ = read_text_file("-");
+  const size_t start = offset_;
+  const auto next = [&]() -> int {
+    const size_t at = offset_++;
+    if (!converted_) return getchar_unlocked();
+    return at < converted_->size() ? static_cast<uint8_t>((*converted_)[at]) : EOF;
+  };
+  std::string line;
+  int c = 0;
+  while ((c = next()) != EOF && c != '\n') {
+    check(line.size() < kMostPromptBytes, "a message is larger than the limit of {} MiB",
+          kMostPromptBytes >> 20);
+    line += static_cast<char>(c);
+  }
+  check(std::ferror(stdin) == 0, "cannot read standard input");
+  if (c == EOF && line.empty()) return std::nullopt;
+  check_text(line, "standard input", start);
+  if (line.ends_with('\r')) line.pop_back();
+  return std::string(without_mark(line));
+}
+
+TextArguments::TextArguments(Arguments& arguments, std::string_view noun)
+    : arguments(arguments), noun(noun) {
+  arguments.add("-p,--prompt", &text, fmt::format("The {}, or with -f its start", noun));
+  arguments.add("-f,--file", &file,
+                fmt::format("A file that holds the {}; -: standard input", noun));
+}
+
+std::string TextArguments::read(size_t most_bytes) {
+  if (!arguments.given(&text) && !arguments.given(&file)) {
+    throw UsageError(fmt::format("give the {} with -p or -f; -f - reads standard input", noun));
+  }
+  check_utf8(text, "--prompt");
+  if (!arguments.given(&file)) return text;
+  return (text.empty() ? "" : text + "\n\n") + read_text_file(file, most_bytes);
+}
+
+void TextArguments::warn_of_unread_input() const {
+  constexpr int kWaitMilliseconds = 50;
+  std::error_code no_file;
+  if (isatty(STDIN_FILENO) != 0 || std::filesystem::equivalent(file, "/dev/stdin", no_file)) return;
+  pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+  int unread = 0;
+  if (poll(&input, 1, kWaitMilliseconds) > 0 && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 &&
+      unread > 0) {
+    warn("standard input holds text that was not read; -f - adds it to the {}", noun);
+  }
 }
 
 }  // namespace packdot::cli

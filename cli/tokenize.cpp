@@ -2,30 +2,14 @@
 
 #include "commands.h"
 #include "conversation.h"
-#include "core/check.h"
 #include "io/json_file.h"
 #include "packdot/hub.h"
 #include "terminal.h"
+#include "text/messages.h"
 #include "text_file.h"
 
 namespace packdot::cli {
 namespace {
-
-std::vector<ChatMessage> parse_messages(std::string_view text, std::string_view source) {
-  const nlohmann::json list = parse_json(text, source);
-  check(list.is_array(), "{} does not hold a JSON list of messages", source);
-  std::vector<ChatMessage> messages;
-  for (const nlohmann::json& message : list) {
-    const auto has = [&](const char* key) {
-      return message.contains(key) && message[key].is_string();
-    };
-    check(has("role") && has("content") && message.size() == 2,
-          R"(message {} of {} must have just the strings "role" and "content")",
-          messages.size() + 1, source);
-    messages.push_back({message["role"], message["content"]});
-  }
-  return messages;
-}
 
 void write_ids(const std::vector<Token>& tokens) {
   std::string line;
@@ -38,11 +22,13 @@ void write_ids(const std::vector<Token>& tokens) {
 
 void tokenize_command(Arguments& arguments) {
   std::string model;
+  std::string other_tokenizer;
   bool no_control = false;
   bool chat = false;
   bool render = false;
   bool no_generation_prompt = false;
   add_model(arguments, model);
+  add_tokenizer(arguments, other_tokenizer);
   TextArguments input(arguments, "text");
   arguments.add("--no-control", &no_control, "Treat spellings such as <|im_end|> as plain text");
   arguments.add("--chat", &chat, "The text is a JSON list of messages: give the prompt's ids");
@@ -51,7 +37,7 @@ void tokenize_command(Arguments& arguments) {
                 "Do not open the assistant's turn");
   TemplateArguments chat_template(arguments);
   arguments.parse();
-  const std::string text = input.read(arguments, kMostCorpusBytes);
+  const std::string text = input.read(kMostCorpusBytes);
   if (chat || render) {
     arguments.warn_of({&no_control}, "on messages");
   } else {
@@ -59,14 +45,19 @@ void tokenize_command(Arguments& arguments) {
                       "without --chat or --render");
   }
 
-  const Metadata metadata =
-      Checkpoint::open_metadata(locate_metadata(model, show_progress("downloading")));
+  const auto locate = [](const std::string& name) {
+    return locate_metadata(name, show_progress("downloading"));
+  };
+  const Metadata metadata = Checkpoint::open_metadata(
+      locate(model), other_tokenizer.empty() ? "" : locate(other_tokenizer));
   const Tokenizer tokenizer(metadata);
+  input.warn_of_unread_input();
   if (!chat && !render) {
     write_ids(tokenizer.encode(text, {.control = !no_control}));
     return;
   }
-  const auto messages = parse_messages(text, input.file.empty() ? "the prompt" : input.file);
+  const std::string source = input.file.empty() ? "the prompt" : input.file;
+  const auto messages = parse_messages(parse_json(text, source), source);
   const ChatTemplate opened = chat_template.open(metadata, tokenizer);
   ChatOptions options = chat_template.options();
   options.add_generation_prompt = !no_generation_prompt;

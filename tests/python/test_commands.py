@@ -171,6 +171,9 @@ def test_an_option_that_does_nothing_is_warned_of(packdot, tmp_path):
         (["tokenize", "-p", "Hi"], "--no-think", "without --chat"),
         (["tokenize", "--chat", "-p", "[]"], "--no-control", "on messages"),
         (["run", "-p", "Hi", "-n", 1], "--shortlist-sink=64", "without --shortlist"),
+        (["run", "-p", "Hi", "-n", 1], "--pure", "without --type"),
+        (["run", "-p", "Hi", "-n", 1, "--temp", 0], "--top-p=0.5", "a temperature of 0"),
+        (["run", "-p", "Hi", "-n", 1], "--penalty-window=8", "without a penalty"),
     ]:
         assert "warning" not in packdot(*command, model).stderr
         (warning, *_) = packdot(*command, model, option).stderr.splitlines()

@@ -284,8 +284,7 @@ def test_image_options_take_names_in_any_letter_case(flux):
 ENCODINGS = {
     "UTF-8 with a mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16 with a mark": lambda text: text.encode("utf-16"),
-    "UTF-16LE": lambda text: text.encode("utf-16-le"),
-    "UTF-16BE": lambda text: text.encode("utf-16-be"),
+    "UTF-16BE with a mark": lambda text: f"\ufeff{text}".encode("utf-16-be"),
 }
 
 
@@ -307,9 +306,7 @@ def test_a_piped_chat_with_a_mark(packdot, plain):
         return result.stdout, re.findall(rb"prompt: \d+", result.stderr)
 
     lines = f"{TEXT}\r\nAnd then?\r\n"
-    assert chat(lines.encode("utf-8-sig")) == chat(lines.encode())
-    refusal = packdot.refusal("chat", plain, input=lines.encode("utf-16"), encoding=None)
-    assert b"is UTF-16; give it as UTF-8" in refusal
+    assert chat(lines.encode("utf-8-sig")) == chat(lines.encode("utf-16")) == chat(lines.encode())
 
 
 @pytest.mark.parametrize(
