@@ -1,8 +1,10 @@
+#include "core/check.h"
 #include "core/interrupt.h"
 #include "io/flux/parts.h"
 #include "io/recipe.h"
 #include "models/decoder_weights.h"
 #include "packdot/hub.h"
+#include "packdot/open_model.h"
 #include "packdot/quantize.h"
 #include "threads.h"
 
@@ -10,6 +12,7 @@ namespace packdot::python {
 namespace {
 
 namespace fs = std::filesystem;
+using OptionalPath = std::optional<fs::path>;
 
 void poll(std::string_view /*file*/, uint64_t /*done*/, uint64_t /*total*/) { poll_interrupt(); }
 
@@ -62,6 +65,7 @@ nb::dict decoder_of(const Checkpoint& checkpoint) {
   all["vocabulary"] = s.vocabulary;
   all["context"] = s.trained_context;
   all["norm_eps"] = s.norm_eps;
+  all["attention_scale"] = s.attention_scale;
   all["rope_base"] = s.rope.base;
   all["rope_frequencies"] = rope.frequencies;
   all["rope_magnitude"] = rope.magnitude;
@@ -69,31 +73,54 @@ nb::dict decoder_of(const Checkpoint& checkpoint) {
   return all;
 }
 
+ImageModel open_images(const fs::path& name, const OptionalPath& vae,
+                       const OptionalPath& text_encoder, bool with_text_encoder) {
+  try {
+    return open_image_model(name.string(),
+                            {vae.value_or(""), text_encoder.value_or(""), with_text_encoder, poll});
+  } catch (const MissingPart& missing) {
+    throw std::invalid_argument(fmt::format("{} is only the transformer, so {} is needed",
+                                            name.string(), flux::folder_of(missing.part)));
+  }
+}
+
 }  // namespace
 
 void bind_checkpoints(nb::module_& module) {
-  nb::enum_<ImagePart>(module, "ImagePart")
-      .value("TRANSFORMER", ImagePart::Transformer)
-      .value("TEXT_ENCODER", ImagePart::TextEncoder)
-      .value("VAE", ImagePart::Vae);
+  nb::enum_<ModelUse>(module, "ModelUse")
+      .value("TENSORS", ModelUse::Tensors)
+      .value("LOGITS", ModelUse::Logits);
+  nb::class_<QuantizeOptions>(module, "QuantizeOptions")
+      .def(
+          "__init__",
+          [](QuantizeOptions* self, int group, bool pure, bool force) {
+            new (self) QuantizeOptions{.group = group, .pure = pure, .force = force};
+          },
+          "group"_a, "pure"_a, "force"_a);
+  nb::class_<ImageModel>(module, "ImageModel")
+      .def_static("open", open_images, "name"_a, "vae"_a.none(), "text_encoder"_a.none(),
+                  "with_text_encoder"_a, WithoutGil());
 
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_static(
           "open",
-          [](const fs::path& name) { return Checkpoint::open(locate_model(name.string(), poll)); },
-          WithoutGil())
+          [](const fs::path& name, ModelUse use, const std::string& type,
+             const QuantizeOptions& quantize, const OptionalPath& tokenizer) {
+            return open_model(name.string(), {use, type, quantize, tokenizer.value_or(""), poll});
+          },
+          "name"_a, "use"_a, "type"_a, "quantize"_a, "tokenizer"_a.none(), WithoutGil())
       .def_static(
           "open_metadata",
-          [](const fs::path& name) {
-            return Checkpoint{Checkpoint::open_metadata(locate_metadata(name.string(), poll))};
+          [](const fs::path& name, const OptionalPath& tokenizer) {
+            const fs::path other = tokenizer ? locate_metadata(tokenizer->string(), poll) : "";
+            return Checkpoint{
+                Checkpoint::open_metadata(locate_metadata(name.string(), poll), other)};
           },
-          WithoutGil())
-      .def_static(
-          "open_image_part",
-          [](const fs::path& name, ImagePart part) {
-            return open_image_part(locate_image_part(name.string(), part, poll), part);
-          },
-          WithoutGil())
+          "name"_a, "tokenizer"_a.none(), WithoutGil())
+      .def("without_tensors",
+           [](const Checkpoint& self) {
+             return Checkpoint{.metadata = self.metadata, .inputs = self.inputs};
+           })
       .def("metadata", metadata_of)
       .def("tensors", tensors_of)
       .def("decoder", decoder_of)
@@ -103,20 +130,14 @@ void bind_checkpoints(nb::module_& module) {
           WithoutGil())
       .def(
           "quantize",
-          [](const Checkpoint& self, std::string_view type, int group, int threads) {
-            return quantize(self, type, {group, threads});
+          [](const Checkpoint& self, std::string_view type, const QuantizeOptions& options) {
+            return flux::is_transformer(self) ? quantize_transformer(self, type, options)
+                                              : quantize(self, type, options);
           },
           WithoutGil())
       .def(
           "save", [](const Checkpoint& self, const fs::path& path) { self.save(path, poll); },
           WithoutGil());
-
-  module.def(
-      "is_pipeline",
-      [](const fs::path& name) {
-        return flux::is_pipeline(locate_image_part(name.string(), ImagePart::Transformer, poll));
-      },
-      WithoutGil());
   module.def("check_recipe", [](std::string_view type) { static_cast<void>(Recipe(type)); });
 }
 

@@ -14,27 +14,19 @@ struct SharedPipeline {
   ImagePipeline pipeline;
 };
 
-void warn(std::string_view message) {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_WarnEx(PyExc_UserWarning, std::string(message).c_str(), 2) != 0)
-    throw nb::python_error();
-}
-
-void open_pipeline(SharedPipeline* self, const Checkpoint& transformer, const Checkpoint& vae,
-                   const std::optional<Checkpoint>& text_encoder,
+void open_pipeline(SharedPipeline* self, const ImageModel& model,
                    const std::shared_ptr<SharedDevice>& device, const std::string& type,
-                   bool rotate, int group, const std::string& text_type,
+                   bool rotate, const QuantizeOptions& quantize, const std::string& text_type,
                    const std::vector<int>& text_layers, int text_tokens,
                    const std::optional<fs::path>& text_cache) {
   const ImageOptions options = {
-      .denoiser = {{type}, rotate, {group}, text_cache.value_or(fs::path()), warn},
+      .denoiser = {{type}, rotate, quantize, text_cache.value_or(fs::path())},
       .text_type = text_type,
       .text_layers = text_layers,
       .text_tokens = text_tokens};
-  new (self) SharedPipeline{
-      device, unattended(device->turns, [&] {
-        return ImagePipeline({transformer, vae, text_encoder}, device->device, options);
-      })};
+  new (self) SharedPipeline{device, unattended(device->turns, [&] {
+                              return ImagePipeline(model, device->device, options);
+                            })};
 }
 
 std::vector<float> floats_of(std::string_view name, nb::handle array) {
@@ -44,7 +36,8 @@ std::vector<float> floats_of(std::string_view name, nb::handle array) {
 }
 
 nb::object generate(SharedPipeline& self, std::string_view prompt, nb::handle context, int width,
-                    int height, int steps, uint64_t seed, float guidance, nb::handle noise,
+                    int height, std::optional<int> steps, uint64_t seed,
+                    std::optional<float> guidance, nb::handle noise,
                     const std::function<void(int, int)>& progress) {
   const DenoiseOptions options = {.steps = steps,
                                   .seed = seed,
@@ -76,9 +69,8 @@ void write_picture(const fs::path& path, nb::handle array, int width, int height
 
 void bind_images(nb::module_& module) {
   nb::class_<SharedPipeline>(module, "ImagePipeline")
-      .def("__init__", open_pipeline, "transformer"_a, "vae"_a, "text_encoder"_a.none(), "device"_a,
-           "type"_a, "rotate"_a, "group"_a, "text_type"_a, "text_layers"_a, "text_tokens"_a,
-           "text_cache"_a.none())
+      .def("__init__", open_pipeline, "model"_a, "device"_a, "type"_a, "rotate"_a, "quantize"_a,
+           "text_type"_a, "text_layers"_a, "text_tokens"_a, "text_cache"_a.none())
       .def_prop_ro(
           "context_width",
           [](SharedPipeline& self) { return self.pipeline.denoiser().config().context_width; })
@@ -88,8 +80,8 @@ void bind_images(nb::module_& module) {
              return std::tuple(self.pipeline.denoiser().config().latent_channels, grid.rows,
                                grid.cols);
            })
-      .def("generate", generate, "prompt"_a, "context"_a.none(), "width"_a, "height"_a, "steps"_a,
-           "seed"_a, "guidance"_a, "noise"_a.none(), "progress"_a.none());
+      .def("generate", generate, "prompt"_a, "context"_a.none(), "width"_a, "height"_a,
+           "steps"_a.none(), "seed"_a, "guidance"_a.none(), "noise"_a.none(), "progress"_a.none());
   module.def("write_png", write_picture);
 }
 

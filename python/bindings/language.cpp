@@ -49,12 +49,12 @@ struct SharedSequence {
 class Answer {
  public:
   Answer(const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
-         const Tokens& prompt, const SamplingOptions& sampling, const GenerationOptions& options)
-      : sequence_(sequence), sampler_(sampling) {
+         const Tokens& prompt, const AnswerOptions& options)
+      : sequence_(sequence), sampler_(options.sampling) {
     SharedModel& owner = *sequence->owner;
     owner.use([&] {
       generator_.emplace(owner.model, sequence->change(owner), prompts.tokenizer(), sampler_,
-                         prompt, options);
+                         prompt, options.generation);
       changes_ = sequence->changes;
     });
   }
@@ -126,8 +126,8 @@ void bind_tokenizer(nb::module_& module) {
                    })
       .def(
           "encode",
-          [](const Prompts& self, std::string_view text, bool start, bool control) {
-            return self.tokenizer().encode(text, {start, control});
+          [](const Prompts& self, std::string_view text, bool start, bool control, bool end) {
+            return self.tokenizer().encode(text, {.start = start, .control = control, .end = end});
           },
           WithoutGil())
       .def(
@@ -141,6 +141,23 @@ void bind_tokenizer(nb::module_& module) {
         const std::string text = unattended([&] { return self.tokenizer().decode(tokens); });
         return nb::bytes(text.data(), text.size());
       });
+}
+
+void bind_choices(nb::module_& module) {
+  nb::class_<AnswerChoices>(module, "AnswerChoices")
+      .def(nb::init<>())
+      .def_rw("temperature", &AnswerChoices::temperature)
+      .def_rw("top_k", &AnswerChoices::top_k)
+      .def_rw("top_p", &AnswerChoices::top_p)
+      .def_rw("min_p", &AnswerChoices::min_p)
+      .def_rw("seed", &AnswerChoices::seed)
+      .def_rw("repetition_penalty", &AnswerChoices::repetition_penalty)
+      .def_rw("presence_penalty", &AnswerChoices::presence_penalty)
+      .def_rw("frequency_penalty", &AnswerChoices::frequency_penalty)
+      .def_rw("penalty_window", &AnswerChoices::penalty_window)
+      .def_rw("max_tokens", &AnswerChoices::max_tokens)
+      .def_rw("stop", &AnswerChoices::stop)
+      .def_rw("ignore_model", &AnswerChoices::ignore_model);
 }
 
 }  // namespace
@@ -187,17 +204,16 @@ void bind_language(nb::module_& module) {
         self.owner->use([&] { self.change(*self.owner).truncate(length); });
       });
 
+  bind_choices(module);
   nb::class_<Answer>(module, "Answer")
-      .def(
-          "__init__",
-          [](Answer* self, const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
-             const Tokens& prompt, std::optional<int64_t> max_tokens, bool continues,
-             float temperature, int top_k, float top_p, float min_p, uint64_t seed) {
-            new (self) Answer(sequence, prompts, prompt, {temperature, top_k, top_p, min_p, seed},
-                              {max_tokens, continues});
-          },
-          "sequence"_a, "tokenizer"_a, "prompt"_a, "max_tokens"_a.none(), "continues"_a,
-          "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "seed"_a)
+      .def("__init__",
+           [](Answer* self, const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
+              const Tokens& prompt, const AnswerChoices& choices, bool continues) {
+             AnswerOptions options =
+                 unattended([&] { return answer_options(prompts.sampling(), choices); });
+             options.generation.continues = continues;
+             new (self) Answer(sequence, prompts, prompt, options);
+           })
       .def("step", &Answer::step)
       .def("result", &Answer::result);
 }

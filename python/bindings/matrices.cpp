@@ -66,12 +66,16 @@ nb::tuple arrays_of(const PackedMatrix& matrix) {
   return nb::make_tuple(view(matrix.data), view(matrix.scales), view(matrix.zeros));
 }
 
-PackedMatrix quantize_array(nb::handle array, std::string_view format, int group, int threads) {
-  Arrays arrays;
+/// A view of the array, for as long as `arrays` lives.
+PackedMatrix dense_matrix(Arrays& arrays, nb::handle array) {
   const Tensor values = arrays.in("array", array, {.contiguous = true});
   const auto bytes = static_cast<size_t>(values.rows * values.cols * size_of(values.type));
-  const PackedMatrix dense = {
-      parse_format(name_of(values.type)), values.rows, values.cols, {values.row(0), bytes}};
+  return {parse_format(name_of(values.type)), values.rows, values.cols, {values.row(0), bytes}};
+}
+
+PackedMatrix quantize_array(nb::handle array, std::string_view format, int group, int threads) {
+  Arrays arrays;
+  const PackedMatrix dense = dense_matrix(arrays, array);
   return unattended([&] { return quantize(dense, parse_format(format), {group, threads}); });
 }
 
@@ -142,6 +146,12 @@ void bind_matrices(nb::module_& module) {
   module.def("column_step", [](const MatrixType& type) { return column_step(matrix_like(type)); });
   module.def("fitted_format", [](std::string_view format, int64_t cols) {
     return format_info(fitted_format(parse_format(format), cols)).name;
+  });
+  module.def("is_low_bit",
+             [](std::string_view format) { return is_low_bit(parse_format(format)); });
+  module.def("check_trained_for", [](nb::handle array, std::string_view format) {
+    Arrays arrays;
+    check_trained_for(dense_matrix(arrays, array), parse_format(format));
   });
   module.def("formats", [] {
     std::vector<std::string_view> names;

@@ -22,10 +22,20 @@ void poll_signals(Clock::time_point& next) {
   next = Clock::now() + kPollPeriod;
 }
 
+void warn_in_python(std::string_view message) {
+  constexpr int kCallerOfPackage = 2;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_WarnFormat(PyExc_UserWarning, kCallerOfPackage, "%s", std::string(message).c_str()) !=
+      0) {
+    throw nb::python_error();
+  }
+}
+
 }  // namespace
 
 Unattended::Unattended()
     : scope_([next = Clock::now() + kPollPeriod]() mutable { poll_signals(next); }),
+      warnings_(warn_in_python),
       state_(PyEval_SaveThread()) {}
 
 Unattended::~Unattended() {
@@ -45,7 +55,13 @@ void Unattended::find_main_thread() {
 void Turns::lock() {
   check(owner_ != std::this_thread::get_id(),
         "a callback or a signal handler cannot use what the call around it is using");
-  while (!mutex_.try_lock_for(kPollPeriod)) poll_interrupt();
+  while (!mutex_.try_lock_for(kPollPeriod)) {
+    check(forks_when_taken_ == fork_count(),
+          "another thread was using this device when the process forked: open a new one, or start "
+          "the process with spawn");
+    poll_interrupt();
+  }
+  forks_when_taken_ = fork_count();
   owner_ = std::this_thread::get_id();
 }
 

@@ -6,12 +6,14 @@
 #include <thread>
 
 #include "bindings.h"
+#include "core/fork.h"
 #include "packdot/interrupt.h"
+#include "packdot/warning.h"
 
 namespace packdot::python {
 
 /// While it lives the GIL is released, and Python's signal handlers run now and then. What they
-/// raise cancels the call.
+/// raise cancels the call. Warnings become Python's.
 class Unattended {
  public:
   Unattended();
@@ -24,6 +26,7 @@ class Unattended {
 
  private:
   InterruptScope scope_;
+  WarningScope warnings_;
   PyThreadState* state_;
 };
 
@@ -31,13 +34,15 @@ class Unattended {
 /// may need the GIL.
 class Turns {
  public:
-  /// Refuses the thread that has it already, as a callback or a signal handler would be.
+  /// Refuses the thread that has it already, as a callback or a signal handler would be, and a
+  /// child of fork in which the thread that has it does not exist.
   void lock();
   void unlock();
 
  private:
   std::timed_mutex mutex_;
   std::atomic<std::thread::id> owner_;
+  std::atomic<int> forks_when_taken_ = fork_count();
 };
 
 template <class Work>

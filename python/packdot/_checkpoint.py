@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +20,30 @@ class TensorInfo(NamedTuple):
     nbytes: int
 
 
+def open_core(
+    source: "Source",
+    use: _core.ModelUse,
+    *,
+    type: str | None,
+    group: int = 32,
+    pure: bool,
+    force: bool,
+    tokenizer: Path | None,
+) -> _core.Checkpoint:
+    if not isinstance(source, Checkpoint | str | os.PathLike):
+        raise TypeError(f"source must be a path, a name or a Checkpoint, not {source!r}")
+    if type is not None:
+        _core.check_recipe(type)
+    elif pure or force or group != 32:
+        warnings.warn("pure, force and group do nothing without a type", stacklevel=3)
+    options = _core.QuantizeOptions(group, pure, force)
+    if not isinstance(source, Checkpoint):
+        return _core.Checkpoint.open(source, use, type or "", options, tokenizer)
+    if tokenizer is not None:
+        raise ValueError("a Checkpoint takes another tokenizer only as it is opened")
+    return source._core if type is None else source._core.quantize(type, options)
+
+
 class Checkpoint(Mapping[str, PackedMatrix]):
     """A model's tensors by their GGUF names, read when they are asked for.
 
@@ -28,15 +53,31 @@ class Checkpoint(Mapping[str, PackedMatrix]):
         source: A GGUF file, a Hugging Face folder, or OWNER/NAME[:TYPE] on the hub.
         type: Quantises the matrices as they are read: a format, or "q4_k_m".
         group: For q4_zp and q4_zp_t, the inputs that share a scale.
+        pure: Gives `type` to the embedding and the output head too.
+        force: Also makes the conversions that ruin a model: of an unknown architecture, or to a
+            1-bit or ternary type that the weights were not trained for.
+        tokenizer: A tokenizer.json, or a model that has one, in place of the source's.
     """
 
-    def __init__(self, source: "Source", *, type: str | None = None, group: int = 32) -> None:
-        if not isinstance(source, Checkpoint | str | os.PathLike):
-            raise TypeError(f"source must be a path, a name or a Checkpoint, not {source!r}")
-        if type is not None:
-            _core.check_recipe(type)  # before a long download
-        core = source._core if isinstance(source, Checkpoint) else _core.Checkpoint.open(source)
-        self._core: _core.Checkpoint = core if type is None else core.quantize(type, group, 0)
+    def __init__(
+        self,
+        source: "Source",
+        *,
+        type: str | None = None,
+        group: int = 32,
+        pure: bool = False,
+        force: bool = False,
+        tokenizer: Path | None = None,
+    ) -> None:
+        self._core: _core.Checkpoint = open_core(
+            source,
+            _core.ModelUse.TENSORS,
+            type=type,
+            group=group,
+            pure=pure,
+            force=force,
+            tokenizer=tokenizer,
+        )
         listed = self._core.tensors()
         self._places = {tensor[0]: place for place, tensor in enumerate(listed)}
         self.tensors: dict[str, TensorInfo] = {
@@ -50,7 +91,7 @@ class Checkpoint(Mapping[str, PackedMatrix]):
         return self._core.metadata()
 
     def save(self, path: Path) -> None:
-        """Writes a GGUF file, whole or not at all."""
+        """Writes a GGUF file, whole or not at all, and never over a file that is open as input."""
         self._core.save(path)
 
     def __getitem__(self, name: str) -> PackedMatrix:

@@ -1,5 +1,6 @@
 """Pictures with FLUX.2 klein."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
@@ -11,15 +12,6 @@ from packdot._arrays import Array, check_optional, dtype_name, on_host, shape_of
 from packdot._checkpoint import Path
 from packdot._device import DeviceLike, own_device
 from packdot._seed import checked_seed
-
-
-def _open_part(model: Path, given: Path | None, name: str) -> _core.Checkpoint:
-    part = _core.ImagePart[name.upper()]
-    if given is not None:
-        return _core.Checkpoint.open_image_part(given, part)
-    if not _core.is_pipeline(model):
-        raise ValueError(f"{model} is only the transformer, so {name} is needed")
-    return _core.Checkpoint.open_image_part(model, part)
 
 
 class ImagePipeline:
@@ -34,6 +26,7 @@ class ImagePipeline:
             "w4a8", or a format.
         rotate: Spreads outliers with a Hadamard rotation before w8a8 rounds them.
         group: The weights that share a scale in q4_zp.
+        force: Allows a 1-bit or ternary type that the weights were not trained for.
         text_type: For the text encoder. By default it follows `type`.
         text_layers: The layers after which the text encoder is read.
         text_tokens: A prompt is cut or padded to this many.
@@ -50,22 +43,27 @@ class ImagePipeline:
         device: DeviceLike = "auto",
         rotate: bool = False,
         group: int = 32,
+        force: bool = False,
         text_type: str | None = None,
         text_layers: Iterable[int] = (9, 18, 27),
         text_tokens: int = 512,
         text_cache: Path | None = None,
     ) -> None:
+        layers = list(text_layers)
+        if text_encoder is False and (text_type or layers != [9, 18, 27] or text_tokens != 512):
+            warnings.warn(
+                "text_type, text_layers and text_tokens do nothing without a text encoder",
+                stacklevel=2,
+            )
         self.device = own_device(device)
         self._core = _core.ImagePipeline(
-            _open_part(model, model, "transformer"),
-            _open_part(model, vae, "vae"),
-            None if text_encoder is False else _open_part(model, text_encoder, "text_encoder"),
+            _core.ImageModel.open(model, vae, text_encoder or None, text_encoder is not False),
             self.device._core,
             type or "",
             rotate,
-            group,
+            _core.QuantizeOptions(group, pure=False, force=force),
             text_type or "",
-            list(text_layers),
+            layers,
             text_tokens,
             text_cache,
         )
@@ -76,9 +74,9 @@ class ImagePipeline:
         *,
         width: int = 1024,
         height: int = 1024,
-        steps: int = 4,
+        steps: int | None = None,
         seed: int | None = None,
-        guidance: float = 1.0,
+        guidance: float | None = None,
         context: Array | None = None,
         noise: Array | None = None,
         progress: Callable[[int, int], object] | None = None,
@@ -86,8 +84,9 @@ class ImagePipeline:
         """A picture, as RGB [height, width, 3]. Each side is a multiple of 16.
 
         Args:
+            steps: The default is 4, or 50 for the base model.
             seed: The default is random.
-            guidance: For the base model. The distilled one takes 1.
+            guidance: The default is 1, or 4 for the base model.
             context: float32 [tokens, width], in place of the prompt.
             noise: float32 [128, height / 16, width / 16], in place of the seed.
             progress: Gets the steps done and their total. An exception from it cancels the call.
@@ -97,7 +96,9 @@ class ImagePipeline:
         check_optional("context", context, "tokens", self._core.context_width)
         check_optional("noise", noise, *self._core.noise_shape(width, height))
         context, noise = (None if each is None else on_host(each) for each in (context, noise))
-        settings = (width, height, steps, checked_seed(seed), guidance)
+        if seed is not None and noise is not None:
+            warnings.warn("seed does nothing with noise", stacklevel=2)
+        settings = (width, height, steps, checked_seed(seed) if noise is None else 0, guidance)
         return self._core.generate(prompt or "", context, *settings, noise, progress)
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -12,10 +14,10 @@ import numpy.typing as npt
 
 from packdot import _core
 from packdot._cache import KvOptions, core_options
-from packdot._checkpoint import Checkpoint, Source
+from packdot._checkpoint import Path, Source, open_core
 from packdot._device import DeviceLike, own_device
 from packdot._seed import checked_seed
-from packdot._tokenizer import Message, Tokenizer, token_list
+from packdot._tokenizer import Message, Tokenizer, checked_text, token_list
 
 Prompt: TypeAlias = str | Iterable[Message] | Iterable[int]
 
@@ -25,7 +27,7 @@ class Generation:
     """An answer. Its `tokens` leave out the end token.
 
     Attributes:
-        reason: "end token", "token limit" or "context full".
+        reason: "end token", "stop string", "token limit" or "context full".
         reused_tokens: Those of the prompt that were in the cache. `prefill_tokens` are the rest.
     """
 
@@ -79,13 +81,34 @@ class Sequence:
 class GenerateOptions(TypedDict, total=False):
     raw: bool
     max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    penalty_window: int | None
+    stop: str | Iterable[str] | None
+    ignore_model_sampling: bool
     seed: int | None
     enable_thinking: bool | None
     sequence: Sequence | None
+
+
+def _stop_strings(stop: str | Iterable[str]) -> list[str]:
+    return [checked_text("stop", each) for each in ([stop] if isinstance(stop, str) else stop)]
+
+
+def _choices(**given: object) -> _core.AnswerChoices:
+    choices = _core.AnswerChoices()
+    for name, value in given.items():
+        try:
+            if value is not None:
+                setattr(choices, name, value)
+        except TypeError:
+            raise TypeError(f"{name} cannot be {value!r}") from None
+    return choices
 
 
 class LanguageModel:
@@ -94,6 +117,7 @@ class LanguageModel:
     Args:
         source: A GGUF file, a Hugging Face folder, OWNER/NAME[:TYPE] on the hub, or a Checkpoint.
         type: Quantises the weights as they load: a format, or "q4_k_m".
+        pure, force, tokenizer: As for Checkpoint.
         kv: How the KV cache is kept: "f16", "compact", a page format, or KvOptions.
         context: The most tokens in a sequence. The default is as trained, up to 8192.
         sequences: The most alive at once. A call that names none uses the model's own, which then
@@ -106,6 +130,9 @@ class LanguageModel:
         source: Source,
         *,
         type: str | None = None,
+        pure: bool = False,
+        force: bool = False,
+        tokenizer: Path | None = None,
         device: DeviceLike = "auto",
         kv: KvOptions | str = "f16",
         context: int | None = None,
@@ -114,16 +141,14 @@ class LanguageModel:
     ) -> None:
         options = core_options(kv)
         self.device = own_device(device)
-        self._checkpoint = Checkpoint(source, type=type)
-        self._core = _core.LanguageModel(
-            self._checkpoint._core,
-            self.device._core,
-            context or 0,
-            sequences,
-            batch_tokens,
-            options,
+        checkpoint = open_core(
+            source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
-        self._own_turn = threading.RLock()
+        self._core = _core.LanguageModel(
+            checkpoint, self.device._core, context or 0, sequences, batch_tokens, options
+        )
+        self._settings = checkpoint.without_tensors()
+        self._own_turns: dict[int, threading.RLock] = {}
         self.context: int = self._core.context
         self.vocabulary: int = self._core.vocabulary
         self.weight_bytes: int = self._core.weight_bytes
@@ -131,7 +156,14 @@ class LanguageModel:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The model's own. Only text needs one."""
-        return Tokenizer(self._checkpoint)
+        tokenizer = Tokenizer.__new__(Tokenizer)
+        tokenizer._read(self._settings)
+        return tokenizer
+
+    @property
+    def _own_turn(self) -> "threading.RLock":
+        """A child of fork needs its own, since it lacks the thread that may have the parent's."""
+        return self._own_turns.setdefault(os.getpid(), threading.RLock())
 
     @functools.cached_property
     def _own_sequence(self) -> Sequence:
@@ -158,20 +190,31 @@ class LanguageModel:
         *,
         raw: bool = False,
         max_tokens: int | None = None,
-        temperature: float = 0.7,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        penalty_window: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        ignore_model_sampling: bool = False,
         seed: int | None = None,
         enable_thinking: bool | None = None,
         sequence: Sequence | None = None,
     ) -> Stream:
-        """Answers a prompt piece by piece, with the defaults of `packdot run`.
+        """Answers a prompt piece by piece.
+
+        A setting that is None is as the model's makers recommend, or else as in docs/text.md.
 
         Args:
             prompt: A user's message, a list of messages with a "role" and a "content", or tokens.
             raw: Continues a text as it is, without the chat template.
             temperature: 0 always takes the likeliest token.
+            penalty_window: The penalties see only this many of the latest tokens; -1 is all.
+            stop: The answer ends before the first of these that it holds.
+            ignore_model_sampling: Leaves out the makers' settings.
             seed: Makes sampling repeatable. The default is random.
             enable_thinking: For reasoning models. By default the template decides.
             sequence: Keeps the conversation. Whatever it has in common with the start of the prompt
@@ -185,16 +228,31 @@ class LanguageModel:
         )
         is_chat = bool(items) and isinstance(items[0], Mapping)
         if raw and isinstance(prompt, str):
-            tokens = self.tokenizer.encode(prompt, start=True, control=True)
+            tokens = self.tokenizer.encode(prompt, start=True, control=True, end=True)
         elif not is_chat:
             tokens = token_list("prompt", items)
         elif raw:
             raise ValueError("raw skips the chat template, so the prompt cannot be messages")
         else:
             tokens = self.tokenizer.encode_chat(items, enable_thinking=enable_thinking)
-        sampling = (temperature, top_k, top_p, min_p, checked_seed(seed))
+        if enable_thinking is not None and (raw or not is_chat):
+            warnings.warn("enable_thinking does nothing without the chat template", stacklevel=2)
+        choices = _choices(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            penalty_window=penalty_window,
+            seed=None if seed is None else checked_seed(seed),
+            stop=None if stop is None else _stop_strings(stop),
+            ignore_model=ignore_model_sampling,
+        )
         core = (sequence or self._own_sequence)._core
-        return Stream(_core.Answer(core, self.tokenizer._core, tokens, max_tokens, raw, *sampling))
+        return Stream(_core.Answer(core, self.tokenizer._core, tokens, choices, raw))
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
         """The whole answer at once. It takes the options of `stream`."""

@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from packdot import _core
-from packdot._checkpoint import Checkpoint, Source
+from packdot._checkpoint import Checkpoint, Path, Source
 
-Message: TypeAlias = Mapping[str, str]
+Message: TypeAlias = Mapping[str, Any]
 
 
 def token_list(name: str, tokens: Iterable[int]) -> list[int]:
@@ -21,7 +21,7 @@ def token_list(name: str, tokens: Iterable[int]) -> list[int]:
     return numbers
 
 
-def _text(name: str, text: str) -> str:
+def checked_text(name: str, text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be str, not {type(text).__name__}")
     try:
@@ -31,24 +31,37 @@ def _text(name: str, text: str) -> str:
     return text
 
 
+def _content(content: Any) -> str:
+    """Takes OpenAI's list of parts too."""
+    if not isinstance(content, list | tuple):
+        return checked_text("a message's content", content)
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text":
+            raise ValueError(f"a message's parts must be of type text, not {kind}")
+    return "\n".join(checked_text("a part's text", part.get("text")) for part in content)
+
+
 def _pair(message: Message) -> tuple[str, str]:
     if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
         raise ValueError(f"each of messages must have just a role and a content, not {message!r}")
-    return _text("a role", message["role"]), _text("a message's content", message["content"])
+    return checked_text("a role", message["role"]), _content(message["content"])
 
 
 class Tokenizer:
     """A model's tokenizer and chat template. Threads may share it.
 
-    `source` is as for `Checkpoint`, but a folder needs no weights, and none are downloaded.
+    The arguments are as for `Checkpoint`, but a folder needs no weights, and none are downloaded.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._core = _core.Tokenizer(
-            source._core
-            if isinstance(source, Checkpoint)
-            else _core.Checkpoint.open_metadata(source)
-        )
+    def __init__(self, source: Source, *, tokenizer: Path | None = None) -> None:
+        if isinstance(source, Checkpoint):
+            self._read(Checkpoint(source, tokenizer=tokenizer)._core)
+        else:
+            self._read(_core.Checkpoint.open_metadata(source, tokenizer))
+
+    def _read(self, checkpoint: _core.Checkpoint) -> None:
+        self._core = _core.Tokenizer(checkpoint)
         self.start_token: int | None = self._core.start_token
         """The token that the model expects before every text, if any."""
         self.end_tokens: list[int] = self._core.end_tokens
@@ -57,14 +70,17 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._core.size
 
-    def encode(self, text: str, *, start: bool = False, control: bool = False) -> list[int]:
+    def encode(
+        self, text: str, *, start: bool = False, control: bool = False, end: bool = False
+    ) -> list[int]:
         """The tokens of a text.
 
         Args:
             start: Begins with the start token, if the model has one.
             control: Turns spellings such as "<|im_end|>" into control tokens, not text.
+            end: Appends the end token, if the model wants one after every plain text.
         """
-        return self._core.encode(_text("text", text), start, control)
+        return self._core.encode(checked_text("text", text), start, control, end)
 
     def encode_chat(
         self,
@@ -73,7 +89,10 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         enable_thinking: bool | None = None,
     ) -> list[int]:
-        """The prompt for messages of a "role" and a "content", whose control tokens stay text."""
+        """The prompt for messages of a "role" and a "content", whose control tokens stay text.
+
+        A content is a string, or a list of parts like {"type": "text", "text": "Hi"}.
+        """
         pairs = [_pair(message) for message in messages]
         return self._core.encode_chat(pairs, add_generation_prompt, enable_thinking)
 

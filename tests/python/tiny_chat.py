@@ -81,6 +81,26 @@ def write_chat_folder(folder, script=(THINK, *b"?", THOUGHT), shards=1, **config
     return folder
 
 
+def write_bigram_folder(folder, follows):
+    """After token t the logits are follows[t], and 0 elsewhere. Other tokens end the turn."""
+    weights = {
+        name: np.ones_like(array) if array.ndim == 1 else np.zeros_like(array)
+        for name, array in chat_weights(()).items()
+    }
+    table, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    table[:, 0], head[END, 0] = 1, 100 / 8  # the last norm turns a lone 1 into 8
+    for channel, (before, afters) in enumerate(follows.items(), 1):
+        table[token_of(before)] = np.eye(64)[channel]
+        for after, logit in afters.items():
+            head[token_of(after), channel] = logit / 8
+    write_chat_folder(folder)
+    return write_folder(folder, weights, vocab_size=VOCABULARY, max_position_embeddings=65536)
+
+
+def token_of(token):
+    return ord(token) if isinstance(token, str) else token
+
+
 def edit_json(path, **fields):
     old = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps(old | fields))
@@ -124,6 +144,12 @@ class Gguf:
         writer.write_tensors_to_file()
         writer.close()
         return writer.format_shard_names(path)
+
+
+def inspect(packdot, model):
+    """The metadata, and the type of each tensor."""
+    found = json.loads(packdot("inspect", model, "--json").stdout)
+    return found["metadata"], {tensor["name"]: tensor["type"] for tensor in found["tensors"]}
 
 
 def logits(packdot, model, scratch, *options, **settings):

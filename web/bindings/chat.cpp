@@ -3,24 +3,53 @@
 #include "messages.h"
 #include "models.h"
 #include "packdot/generate.h"
+#include "text/messages.h"
+#include "text/prompts.h"
 
 namespace packdot::web {
 namespace {
 
-SamplingOptions sampling_of(const Fields& request) {
-  const SamplingOptions usual;
-  return {.temperature = static_cast<float>(request.number("temperature", usual.temperature)),
-          .top_k = static_cast<int>(request.count("topK", usual.top_k, 0)),
-          .top_p = static_cast<float>(request.number("topP", usual.top_p)),
-          .min_p = static_cast<float>(request.number("minP", usual.min_p)),
-          .seed = static_cast<uint64_t>(request.count("seed", {}, 0))};
+AnswerChoices choices_of(const Fields& request) {
+  const auto real = [&](const char* key) {
+    return request.find(key) ? std::optional(static_cast<float>(request.number(key)))
+                             : std::nullopt;
+  };
+  const auto whole = [&](const char* key, int least) {
+    return request.find(key) ? std::optional(static_cast<int>(request.count(key, {}, least)))
+                             : std::nullopt;
+  };
+  AnswerChoices choices = {.temperature = real("temperature"),
+                           .top_k = whole("topK", 0),
+                           .top_p = real("topP"),
+                           .min_p = real("minP"),
+                           .seed = whole("seed", 0),
+                           .repetition_penalty = real("repetitionPenalty"),
+                           .presence_penalty = real("presencePenalty"),
+                           .frequency_penalty = real("frequencyPenalty"),
+                           .penalty_window = whole("penaltyWindow", -1),
+                           .max_tokens = whole("maxTokens", 0),
+                           .ignore_model = request.flag("ignoreModelSampling", false)};
+  if (const Json* stop = request.find("stop")) {
+    std::vector<std::string>& strings = choices.stop.emplace();
+    for (const Json& each : *stop) {  // a lone string iterates as itself
+      check(each.is_string(), "stop must be a string or a list of them");
+      strings.push_back(each);
+    }
+  }
+  return choices;
+}
+
+/// A model that cannot chat is refused before its weights are loaded.
+Prompts with_template(const Metadata& metadata) {
+  Prompts prompts(metadata);
+  prompts.chat();
+  return prompts;
 }
 
 class Chat final : public Model {
  public:
   Chat(const Checkpoint& checkpoint, const Device& device, const ModelOptions& options)
-      : tokenizer_(checkpoint.metadata),
-        template_(checkpoint.metadata, tokenizer_),
+      : prompts_(with_template(checkpoint.metadata)),
         model_(checkpoint, device, options),
         sequence_(model_.new_sequence()) {
     device.synchronize();
@@ -33,33 +62,32 @@ class Chat final : public Model {
 
   void call(std::string_view method, const Fields& request) override {
     if (method == "tokenize") {
-      send("result", tokenizer_.encode(request.text("text")));
+      send("result", prompts_.tokenizer().encode(request.text("text")));
     } else {
       answer(request);
     }
   }
 
  private:
-  std::vector<Token> prompt_of(const Fields& request) const {
-    std::vector<ChatMessage> messages;
-    for (const Json& message : request.list("messages")) {
-      messages.push_back({Fields(message).text("role"), Fields(message).text("content")});
-    }
+  void answer(const Fields& request) {
+    auto [sampling, how] = answer_options(prompts_.sampling(), choices_of(request));
+    how.on_text = [](std::string_view text) { send("text", text); };
+    how.cancelled = cancelled;
+    std::vector<ChatMessage> messages = parse_messages(request.list("messages"), "the chat");
     ChatOptions options;
     if (request.find("thinking")) options.enable_thinking = request.flag("thinking", true);
-    return template_.encode(messages, options);
-  }
-
-  void answer(const Fields& request) {
-    Sampler sampler(sampling_of(request));
-    const Generation result =
-        generate(model_, sequence_, tokenizer_, sampler, prompt_of(request),
-                 {.max_tokens = request.count("maxTokens", INT32_MAX, 0),
-                  .on_text = [](std::string_view text) { send("text", text); },
-                  .cancelled = cancelled});
+    const ChatTemplate& chat = prompts_.chat();
+    const size_t dropped =
+        request.flag("dropTurns", false)
+            ? chat.drop_oldest_turns(messages, model_.context(), how.max_tokens, options)
+            : 0;
+    Sampler sampler(sampling);
+    const Generation result = generate(model_, sequence_, prompts_.tokenizer(), sampler,
+                                       chat.encode(messages, options), how);
     send("result", {{"text", result.text},
                     {"tokens", result.tokens},
                     {"reason", stop_reason_name(result.reason)},
+                    {"droppedMessages", dropped},
                     {"reusedTokens", result.reused_tokens},
                     {"prefillTokens", result.prefill_tokens},
                     {"prefillSeconds", result.prefill_seconds},
@@ -67,8 +95,7 @@ class Chat final : public Model {
                     {"decodeSeconds", result.decode_seconds}});
   }
 
-  Tokenizer tokenizer_;
-  ChatTemplate template_;
+  Prompts prompts_;
   LanguageModel model_;
   Sequence sequence_;
 };
@@ -77,7 +104,8 @@ class Chat final : public Model {
 
 std::unique_ptr<Model> load_chat(const Fields& request) {
   const ModelOptions options = {.context = static_cast<int>(request.count("context", 0, 0))};
-  Checkpoint checkpoint = Checkpoint::open(request.object("paths").text("model"));
+  const Fields paths = request.object("paths");
+  Checkpoint checkpoint = Checkpoint::open(paths.text("model"), paths.text("tokenizer", ""));
   const Meter meter(checkpoint, "Loading the model");
   return std::make_unique<Chat>(checkpoint, Device::open(request.text("device", "webgpu")),
                                 options);

@@ -29,9 +29,9 @@ class Images final : public Model {
                               static_cast<int>(request.count("height", PictureSize().height))};
     flux::check_size(size);
     DenoiseOptions options;
-    options.steps = static_cast<int>(request.count("steps", options.steps));
+    if (request.find("steps")) options.steps = static_cast<int>(request.count("steps"));
     options.seed = request.count("seed", {}, 0);
-    options.guidance = static_cast<float>(request.number("guidance", options.guidance));
+    if (request.find("guidance")) options.guidance = static_cast<float>(request.number("guidance"));
     Stopwatch stopwatch;
     options.progress = [&](int done, int steps) {
       stop_if_cancelled();
@@ -74,9 +74,11 @@ std::unique_ptr<Model> load_images(const Fields& request) {
                       open("textEncoder", "text encoder", ImagePart::TextEncoder)};
   ImageOptions options = {
       .denoiser = {.types = {request.text("type", "")},
-                   .text_cache = request.text("cacheFolder", ""),
-                   .warn = [](std::string_view message) { send("warning", message); }},
-      .text_type = request.text("textType", "")};
+                   .quantize = {.force = request.flag("force", false)},
+                   .text_cache = request.text("cacheFolder", "")},
+      .text_type = request.text("textType", ""),
+      // The browser refuses to read a file that has changed since it was picked.
+      .lazy_text_encoder = true};
   options.text_tokens = static_cast<int>(request.count("textTokens", options.text_tokens));
   return std::make_unique<Images>(std::move(model), Device::open(request.text("device", "webgpu")),
                                   options);

@@ -21,6 +21,7 @@ void serve(const Fields& request) {
 }  // namespace
 
 extern "C" void packdot_serve(const char* request) {
+  const WarningScope warnings([](std::string_view message) { send("warning", message); });
   try {
     serve(Fields(parse_json(request, "the request")));
   } catch (const std::bad_alloc&) {

@@ -1,10 +1,11 @@
 // Shows the files that a user picked to the core as a folder. None is read until the core asks.
 
-/** What the core should open: a folder that was picked, one file or its first part, or them all. */
+/** What the core should open: a folder that was picked, one file, a GGUF file among others, or them all. */
 function pathOf(part, files) {
   const [top, ...below] = files[0].name.split("/");
-  const single = files.length === 1 || files.every(({ name }) => name.endsWith(".gguf"));
-  return below.length > 0 || single ? `${part}/${top}` : part;
+  const gguf = files.find(({ name }) => name.endsWith(".gguf"));
+  if (below.length > 0 || files.length === 1) return `${part}/${top}`;
+  return gguf ? `${part}/${gguf.name}` : part;
 }
 
 /** Takes a list of { name, data } for each part of a model, and returns the path of each. */

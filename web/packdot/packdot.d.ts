@@ -15,6 +15,7 @@ export interface LoadOptions {
   /** "webgpu" by default. "reference" is scalar code that needs no GPU, for tiny models only. */
   device?: string;
   onProgress?: (progress: Progress) => void;
+  onWarning?: (message: string) => void;
   /** Aborting rejects with the signal's reason. */
   signal?: AbortSignal;
 }
@@ -29,15 +30,28 @@ export interface ModelInfo {
 
 export interface Message {
   role: "system" | "user" | "assistant";
-  content: string;
+  /** Newlines join the parts of a list. */
+  content: string | { type: "text"; text: string }[];
 }
 
+/** What is absent is as the model's makers recommend, or else as in the command. */
 export interface ChatOptions {
-  /** 0.7 by default. At 0 the likeliest token is always taken. */
+  /** At 0 the likeliest token is always taken. */
   temperature?: number;
   topK?: number;
   topP?: number;
   minP?: number;
+  repetitionPenalty?: number;
+  presencePenalty?: number;
+  frequencyPenalty?: number;
+  /** How many of the latest tokens the penalties see; -1 is all. */
+  penaltyWindow?: number;
+  /** The answer ends before the first of these. */
+  stop?: string | string[];
+  /** Leaves out the settings of the model's makers. */
+  ignoreModelSampling?: boolean;
+  /** Leaves out the oldest turns where the context is full, in place of refusing. */
+  dropTurns?: boolean;
   /** From 0 to 2³¹ - 1, and random by default. */
   seed?: number;
   maxTokens?: number;
@@ -45,6 +59,7 @@ export interface ChatOptions {
   thinking?: boolean;
   /** Gets the answer as it grows. */
   onText?: (text: string) => void;
+  onWarning?: (message: string) => void;
   /** Aborting ends the answer, which resolves with what there is. */
   signal?: AbortSignal;
 }
@@ -52,7 +67,9 @@ export interface ChatOptions {
 export interface Answer {
   text: string;
   tokens: number[];
-  reason: "end token" | "token limit" | "context full" | "cancelled";
+  reason: "end token" | "token limit" | "context full" | "cancelled" | "stop string";
+  /** With `dropTurns`, how many were left out, from the first user's message on. */
+  droppedMessages: number;
   /** Of the prompt, found in the cache. */
   reusedTokens: number;
   prefillTokens: number;
@@ -64,8 +81,14 @@ export interface Answer {
 /** A Llama or Qwen chat model in a worker of its own. Calls run one after another. */
 export class LanguageModel {
   private constructor();
-  /** `context` is in tokens, and by default as trained, up to 8192. */
-  static load(files: Files, options?: LoadOptions & { context?: number }): Promise<LanguageModel>;
+  /**
+   * `context` is in tokens, and by default as trained, up to 8192. `tokenizer` replaces the model's
+   * own: a tokenizer.json, with or without the files beside it.
+   */
+  static load(
+    files: Files,
+    options?: LoadOptions & { context?: number; tokenizer?: Files },
+  ): Promise<LanguageModel>;
 
   readonly info: ModelInfo & { name: string; architecture: string; context: number };
 
@@ -93,17 +116,19 @@ export interface ImageLoadOptions extends LoadOptions {
   textTokens?: number;
   /** Keeps the projections of prompts in IndexedDB, unless it is false. */
   textCache?: boolean;
-  onWarning?: (message: string) => void;
+  /** Takes a 1-bit or ternary type even for weights that were not trained for it. */
+  force?: boolean;
 }
 
 export interface PictureOptions {
   /** Multiples of 16; 1024 by default. */
   width?: number;
   height?: number;
+  /** 4 by default, or 50 for the base model. */
   steps?: number;
   /** From 0 to 2³¹ - 1, and random by default. */
   seed?: number;
-  /** For the base model. */
+  /** 1 by default, or 4 for the base model. */
   guidance?: number;
   /** The text encoder is loaded for the first prompt that is not in the cache. */
   onProgress?: (progress: Progress) => void;

@@ -53,12 +53,11 @@ class Model {
 
 export class LanguageModel extends Model {
   static load(files, options = {}) {
-    return this._load("loadChat", { model: files }, options);
+    return this._load("loadChat", { model: files, tokenizer: options.tokenizer }, options);
   }
 
   chat(messages, options = {}) {
-    const seed = options.seed ?? randomSeed();
-    return this._connection.call("chat", { ...options, messages, seed });
+    return this._connection.call("chat", { ...options, messages });
   }
 
   tokenize(text) {

@@ -6,7 +6,9 @@ const speed = (count, seconds) => (count > 0 ? `, ${(count / seconds).toFixed(1)
 /** @param {import("../packdot/packdot.js").Answer} answer */
 function summary(answer) {
   const cached = answer.reusedTokens > 0 ? ` after ${answer.reusedTokens} cached` : "";
+  const dropped = `The context is full: ${answer.droppedMessages} older messages are left out`;
   return [
+    ...(answer.droppedMessages > 0 ? [dropped] : []),
     `Prompt: ${answer.prefillTokens} tokens${cached}` +
       speed(answer.prefillTokens, answer.prefillSeconds),
     `Answer: ${answer.tokens.length} tokens${speed(answer.decodeSteps, answer.decodeSeconds)}`,
@@ -43,7 +45,8 @@ export function setUpChat(section) {
       const picked = [...files.files, ...folder.files];
       if (picked.length === 0) throw new Error("Pick a file or a folder first.");
       const context = numberIn(fields.context);
-      return LanguageModel.load(picked, { device, context, onProgress: panel.progress, signal });
+      const callbacks = { onProgress: panel.progress, onWarning: panel.warn };
+      return LanguageModel.load(picked, { device, context, signal, ...callbacks });
     },
 
     describe: ({ info }) =>
@@ -58,6 +61,7 @@ export function setUpChat(section) {
         const answer = await model.chat([...messages, { role: "user", content }], {
           temperature: numberIn(fields.temperature),
           maxTokens: numberIn(fields.maxTokens),
+          dropTurns: true,
           onText(text) {
             reply.append(text);
             panel.status("Answering");
@@ -65,6 +69,7 @@ export function setUpChat(section) {
           },
           signal,
         });
+        messages.splice(0, answer.droppedMessages);
         messages.push({ role: "user", content }, { role: "assistant", content: answer.text });
         fields.prompt.value = "";
         panel.status(summary(answer));

@@ -1,6 +1,8 @@
 """Puts packed modules in the places of float ones."""
 
+import collections
 import fnmatch
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -38,17 +40,36 @@ def _names_of(root: nn.Module, *types: type) -> list[str]:
     ]
 
 
+def _check_trained_for(root: nn.Module, formats: Mapping[str, str]) -> None:
+    """Before any layer is swapped, so that a refusal leaves the module as it was."""
+    for name, format in formats.items():
+        weight = root.get_submodule(name).weight
+        if not _core.is_low_bit(format) or weight.is_meta:
+            continue
+        try:
+            _core.check_trained_for(weight.detach().cpu().contiguous(), format)
+        except _core.Error as error:
+            raise _core.Error(f"{name or 'the module'}: {error}") from None
+
+
 def quantize_module(
-    module: nn.Module, format: str, *, skip: str | Iterable[str] = (), group: int = 32
+    module: nn.Module,
+    format: str,
+    *,
+    skip: str | Iterable[str] = (),
+    group: int = 32,
+    force: bool = False,
 ) -> nn.Module:
     """Swaps each nn.Linear for a PackedLinear, in place and one at a time. Returns the module.
 
     A layer whose inputs are not whole blocks of `format` gets a similar format with smaller blocks,
-    or f16. Subclasses of nn.Linear are left alone, and hooks on a swapped layer are dropped.
+    or f16, with a warning. Subclasses of nn.Linear are left alone, and hooks on a swapped layer are
+    dropped.
 
     Args:
         skip: Names of layers to leave as they are. They may have wildcards, as in "*.norm_out.*".
         group: For q4_zp and q4_zp_t, the inputs that share a scale.
+        force: Allows a 1-bit or ternary format that the weights were not trained for.
     """
     _core.fitted_format(format, 1)  # refuses an unknown one, even where there is no layer
     names = _names_of(module, nn.Linear)
@@ -58,11 +79,23 @@ def quantize_module(
             raise ValueError(f"skip has {pattern!r}, which matches no nn.Linear")
         skipped.update(found)
 
+    formats = {
+        name: _core.fitted_format(format, module.get_submodule(name).in_features)
+        for name in names
+        if name not in skipped
+    }
+    if not force:
+        _check_trained_for(module, formats)
+    for other, count in collections.Counter(formats.values()).items():
+        if other != format.lower():
+            message = f"{count} layers whose inputs are not whole blocks fall back to {other}"
+            warnings.warn(message, stacklevel=2)
+
     def pack(layer: nn.Linear) -> nn.Module:
         fitted = _core.fitted_format(format, layer.in_features)
         return PackedLinear.from_linear(layer, fitted, group=group)
 
-    return swap(module, [name for name in names if name not in skipped], pack)
+    return swap(module, formats, pack)
 
 
 def load_state_dict(module: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module:

@@ -43,7 +43,7 @@ def model_results(path):
     ids = torch.tensor([pd.Tokenizer(path).encode("The capital of France is")])
 
     def outputs():
-        tokens = model.generate(ids, past_key_values=hf.PackedCache(model), max_new_tokens=6)
+        tokens = model.generate(ids, cache=hf.PackedCache(model), max_new_tokens=6)
         return model(ids).logits, tokens, sum(each.nbytes for each in model.buffers())
 
     whole = outputs()

@@ -13,7 +13,6 @@ pt = require("packdot.torch")
 hf = require("packdot.torch.transformers")
 
 # Its newer name, `cache`, is not in every version that packdot supports.
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 QUESTION = (
     "Here is a list of facts. "
@@ -67,7 +66,7 @@ def test_generate_gives_the_answer_of_the_command(packdot, real_model, prompt, k
     printed = packdot("run", path, *flags).stdout.removesuffix("\n")
     (tokenizer, ids), model = prompt, hf.load_model(path)
     cache = hf.PackedCache(model, kv) if kv else None
-    tokens = model.generate(ids, past_key_values=cache, max_new_tokens=30)[0, ids.shape[1] :]
+    tokens = model.generate(ids, cache=cache, max_new_tokens=30)[0, ids.shape[1] :]
     assert "Paris" in printed
     assert tokenizer.decode(tokens, skip_special_tokens=True) == printed
 
@@ -80,7 +79,7 @@ def test_quantised_weights_are_as_exact_as_in_packdots_own_model(real_model, pro
     own = pd.LanguageModel(checkpoint, kv=kv, device=place).logits(ids[0])
     model = hf.load_model(checkpoint, device=place, dtype=torch.float32)
     cache = hf.PackedCache(model, kv)
-    logits = model(ids.to(place), past_key_values=cache).logits[0].cpu()
+    logits = model(ids.to(place), cache=cache).logits[0].cpu()
     assert divergence(exact, logits) < 1.5 * divergence(exact, own) < 0.01
 
 
@@ -115,7 +114,7 @@ def test_compressed_pages_give_the_logits_of_packdots_own_model(tiny, place, kv,
     exact = tiny(torch.tensor([tokens], device=place)).logits[0].cpu()
     cache = hf.PackedCache(tiny, kv, batch_tokens=100)
     parts = torch.tensor([tokens], device=place).split([330, 69, 1], 1)
-    logits = torch.cat([tiny(part, past_key_values=cache).logits[0] for part in parts]).cpu()
+    logits = torch.cat([tiny(part, cache=cache).logits[0] for part in parts]).cpu()
     assert distance(logits, expected) < 0.4 * distance(exact, expected)
     assert cache.nbytes < 0.85 * 2 * 7 * 64 * 2 * 2 * 64 * 2  # of two layers' seven pages in f16
 
@@ -125,7 +124,7 @@ def test_a_padded_batch_generates_as_with_the_usual_cache(tiny, place, settings)
     options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
     options |= padded_batch(place) | settings
     expected = tiny.generate(**options)
-    got = tiny.generate(**options, past_key_values=hf.PackedCache(tiny, "f16", batch_tokens=100))
+    got = tiny.generate(**options, cache=hf.PackedCache(tiny, "f16", batch_tokens=100))
     assert torch.equal(got.sequences, expected.sequences)
     torch.testing.assert_close(got.logits, expected.logits, rtol=0, atol=0.01)
     assert torch.equal(tiny.generate(**options).sequences, expected.sequences)
@@ -134,9 +133,7 @@ def test_a_padded_batch_generates_as_with_the_usual_cache(tiny, place, settings)
 def test_assisted_decoding_takes_tokens_back(tiny, place):
     ids = torch.arange(1, 21, device=place).repeat(6)[None]
     expected, got = (
-        tiny.generate(
-            ids, past_key_values=hf.PackedCache(tiny, "affine8"), max_new_tokens=20, **assistance
-        )
+        tiny.generate(ids, cache=hf.PackedCache(tiny, "affine8"), max_new_tokens=20, **assistance)
         for assistance in ({}, {"prompt_lookup_num_tokens": 12})
     )
     assert torch.equal(got, expected)
@@ -146,18 +143,18 @@ def test_the_cache_refuses_what_it_would_get_wrong(tiny, place):
     ids = torch.ones(1, 4, dtype=torch.long, device=place)
     everything = torch.ones(1, 1, 4, 4, dtype=torch.bool, device=place)
     with pytest.raises(ValueError, match="only a causal mask"):
-        tiny(ids, attention_mask=everything, past_key_values=hf.PackedCache(tiny))
+        tiny(ids, attention_mask=everything, cache=hf.PackedCache(tiny))
     with pytest.raises(ValueError, match="context of 3"):
-        tiny(ids, past_key_values=hf.PackedCache(tiny, context=3))
+        tiny(ids, cache=hf.PackedCache(tiny, context=3))
     with pytest.raises(pd.Error, match="neither compact"):
         hf.PackedCache(tiny, "small")
     cache = hf.PackedCache(tiny)
-    tiny(ids, past_key_values=cache)
+    tiny(ids, cache=cache)
     with pytest.raises(ValueError, match="holds 1 sequences, not 2"):
-        tiny(ids.repeat(2, 1), past_key_values=cache)
+        tiny(ids.repeat(2, 1), cache=cache)
     tiny.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="attention function"):
-        tiny(ids, past_key_values=cache)
+        tiny(ids, cache=cache)
     tiny.config.layer_types[1] = "sliding_attention"
     with pytest.raises(ValueError, match="sliding_attention"):
         hf.PackedCache(tiny)

@@ -16,7 +16,7 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from packdot import KvCache, KvOptions
+from packdot import Error, KvCache, KvOptions
 from packdot._arrays import device_of
 from packdot._cache import core_options, kv_options
 
@@ -79,6 +79,7 @@ class _Layer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     supports_early_init = False
+    is_last = False
 
     def __init__(self, kv: KvOptions, context: int, batch_tokens: int, padding: _Padding) -> None:
         super().__init__()
@@ -131,6 +132,11 @@ class _Layer(CacheLayerMixin):
         for run, counts_in_run in _passes(counts, self.batch_tokens):
             self.pages.advance(counts_in_run)
             self.pages.attend(0, q[run], k[run], v[run], scale=scale, out=y[run])
+        # NaN in any layer reaches the last, so a pass waits for a GPU only once.
+        if self.is_last and not y.isfinite().all():
+            raise Error(
+                "attention is not finite: PackedCache holds no key or value beyond the range of f16"
+            )
         if rows is not None:
             y = y.new_zeros(batch * tokens, heads, size).index_copy_(0, rows, y)
             self.padded_columns = self.columns + self.padding.columns
@@ -190,8 +196,8 @@ transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 class PackedCache(transformers.Cache):
     """Keeps a model's keys and values on compressed pages, which attention reads as they are.
 
-    Pass it to `generate` as `past_key_values`. It serves padded batches, beam search and assisted
-    decoding, for models with plain causal attention in every layer.
+    Pass it to `generate` as `cache`. It serves padded batches, beam search and assisted decoding,
+    for models with plain causal attention in every layer.
 
     Args:
         model: Gets the attention function "packdot", which is SDPA for every other cache.
@@ -228,6 +234,7 @@ class PackedCache(transformers.Cache):
             for layer in layers
         )
         super().__init__(layers=[_Layer(each, context, batch_tokens, padding) for each in own])
+        self.layers[-1].is_last = True
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         if (name := self._config._attn_implementation) != IMPLEMENTATION:

@@ -1,5 +1,6 @@
 """From a GGUF file to a transformers model."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ NORMS = {
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
 }
+SAMPLING = "general.sampling."
+FILTERS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SETTINGS = {"penalty_repeat": "repetition_penalty", "max_tokens": "max_new_tokens"}
 
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -51,6 +55,22 @@ def _config(checkpoint: Checkpoint, decoder: dict[str, Any]) -> Any:
         tie_word_embeddings="output.weight" not in checkpoint,
         **_special_tokens(checkpoint),
     )
+
+
+def _take_sampling(metadata: dict[str, Any], config: Any) -> None:
+    """Makes the makers' settings the defaults of `generate`."""
+    stated = {
+        key.removeprefix(SAMPLING): value
+        for key, value in metadata.items()
+        if key.startswith(SAMPLING)
+    }
+    filters = {name: stated.pop(key) for key, name in FILTERS.items() if key in stated}
+    if filters and filters.get("temperature") != 0:
+        config.update(do_sample=True, **filters)
+    config.update(**{name: stated.pop(key) for key, name in SETTINGS.items() if key in stated})
+    config.suppress_tokens = metadata.get("tokenizer.ggml.suppress_tokens")
+    if lacking := [SAMPLING + key for key, value in stated.items() if value]:
+        warnings.warn(f"transformers' generate will not follow {', '.join(lacking)}", stacklevel=3)
 
 
 class _Reader:
@@ -82,6 +102,8 @@ def load_model(
     source: Source,
     *,
     type: str | None = None,
+    pure: bool = False,
+    force: bool = False,
     device: torch.device | str = "cpu",
     dtype: torch.dtype | None = None,
 ) -> Any:
@@ -90,9 +112,10 @@ def load_model(
     Args:
         source: A GGUF file, or anything else that `packdot.Checkpoint` opens.
         type: Quantises the weights as they load: a format, or "q4_k_m".
+        pure, force: As for Checkpoint.
         dtype: Of the activations. The default is float32 on a CPU and bfloat16 on a GPU.
     """
-    checkpoint = Checkpoint(source, type=type)
+    checkpoint = Checkpoint(source, type=type, pure=pure, force=force)
     decoder = checkpoint._core.decoder()
     device = torch.device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
@@ -108,6 +131,7 @@ def load_model(
         if decoder["rope_adjacent"]
     }
     for index, layer in enumerate(model.model.layers):
+        layer.self_attn.scaling = decoder["attention_scale"] or layer.self_attn.scaling
         for stored, name in LINEARS.items():
             part = f"blk.{index}.{stored}", orders.get(stored)
             layer.set_submodule(name, PackedLinear(read.weights(*part), read.bias(*part)))
@@ -125,4 +149,5 @@ def load_model(
     frequencies = torch.tensor(decoder["rope_frequencies"], device=device)
     rope.inv_freq, rope.original_inv_freq = frequencies, frequencies.clone()
     rope.attention_scaling = decoder["rope_magnitude"]
+    _take_sampling(checkpoint.metadata, model.generation_config)
     return model.eval()
