@@ -16,7 +16,7 @@ namespace {
 void check_header(const Checkpoint& header, const OpenOptions& options) {
   const bool runs = options.use != ModelUse::Tensors;
   if (!runs && options.type.empty()) return;
-  hub::check_types(header);
+  check_readable(header);
   if (header.metadata.integer("split.no").value_or(0) > 0) return;
   if (!runs) {
     const bool image =

@@ -6,6 +6,9 @@
 
 namespace packdot {
 
+/// Refuses a tensor of a type that packdot cannot read, and reads no other.
+void check_readable(const Checkpoint& model);
+
 /// Refuses a language model whose tensors `quantize` cannot tell apart.
 void check_known_model(const Checkpoint& model);
 

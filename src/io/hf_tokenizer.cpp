@@ -74,6 +74,7 @@ class TokenTable {
     check(vocab_.is_object(), "model.vocab is missing");
     spellings_.resize(size);
     types_.resize(size, TokenType::Unused);
+    most_added_ = member(tokenizer, "added_tokens").size();
     for (const json& added : member(tokenizer, "added_tokens")) {
       add(added.at("id"), added);
     }
@@ -170,7 +171,8 @@ class TokenTable {
   }
 
   void add(const json& id, const json& token) {
-    if (id.is_number_unsigned() && id.get<uint64_t>() >= size()) {
+    // An id far past the end is the mark of another model's tokenizer.
+    if (id.is_number_unsigned() && id >= size() && id < size() + most_added_) {
       rowless_.insert(token.at("content").get<std::string>());
       return;
     }
@@ -193,6 +195,7 @@ class TokenTable {
   std::vector<TokenType> types_;
   std::map<uint32_t, json> flags_;  ///< the entries of the added tokens
   std::set<std::string> rowless_;
+  size_t most_added_ = 0;
 };
 
 /// Older files write a merge as "left right", newer ones as a pair.

@@ -68,6 +68,12 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
 
 }  // namespace
 
+void check_readable(const Checkpoint& model) {
+  for (const CheckpointTensor& tensor : model.tensors) {
+    if (!known_format(tensor.type)) tensor.read();  // throws, naming the type
+  }
+}
+
 /// A router or a convolution must stay exact, and only a known model says which tensors those are.
 void check_known_model(const Checkpoint& model) {
   constexpr std::array kMatrices = {".attn_q.weight",      ".attn_k.weight",   ".attn_v.weight",
@@ -111,6 +117,7 @@ Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
 Checkpoint quantize(const Checkpoint& source, std::string_view type,
                     const QuantizeOptions& options) {
   const Recipe recipe(type);
+  check_readable(source);
   if (!options.force) check_known_model(source);
   if (options.pure && !recipe.mixes()) warn("--pure does nothing with {}", type);
   if (options.group != QuantizeOptions().group && !has_zero_points(recipe.format())) {

@@ -1,20 +1,21 @@
-// Keeps a layer's keys and values within the range of the f16 cache. A power of two moves from the
-// keys to the queries, or from the values to the output matrix, which changes no result.
+// Keeps a layer's keys and values within the range of the f16 cache. They are multiplied by a power
+// of two that a later step divides out again, which changes no result.
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "packdot/format.h"
 
 namespace packdot {
 
-/// The size of the larger outputs of `weights`, for an input that has been through `norm`. A few
-/// rows tell.
-float typical_output(const PackedMatrix& weights, std::span<const float> norm,
-                     std::span<const float> bias);
+/// How large the outputs of `samples` evenly spaced rows are, for a normalised input that `norm`
+/// has then multiplied, unless it is empty.
+std::vector<float> output_sizes(const PackedMatrix& weights, int64_t samples,
+                                std::span<const float> norm, int threads);
 
-/// What brings numbers of this size near 1. It is 1 where f16 holds them well, as in nearly every
+/// The factor for channels of these sizes. It is 1 where f16 holds them well, as in nearly every
 /// model.
-float cache_scale(float typical);
+float cache_scale(std::vector<float> sizes);
 
 }  // namespace packdot

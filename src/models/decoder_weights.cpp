@@ -66,7 +66,13 @@ class Loader {
       for (size_t i = 0; i < part; ++i) first += parts[i].rows;
       return bias.empty() ? std::span<float>() : std::span(bias).subspan(first, parts[part].rows);
     }
-    float typical(size_t part) { return typical_output(parts[part], norm, bias_of(part)); }
+    /// Reading all rows would slow every load. An outlier among the others is an error in a run.
+    std::vector<float> sizes(size_t part) {
+      constexpr int kSamples = 16;
+      std::vector<float> sizes = output_sizes(parts[part], kSamples, norm, 1);
+      sizes.push_back(largest_magnitude(bias_of(part)));
+      return sizes;
+    }
     void scale(size_t part, float factor) {
       parts[part].multiplier *= factor;
       for (float& value : bias_of(part)) value *= factor;
@@ -94,17 +100,17 @@ class Loader {
             .down = upload(read(block, nullptr, {{"ffn_down", s.width}}, s.ffn_width))};
   }
 
-  static void fit_to_cache(Stored& qkv, std::span<float> q_norm, std::span<float> k_norm,
+  static void fit_to_cache(Stored& qkv, std::vector<float>& q_norm, std::vector<float>& k_norm,
                            Stored& output) {
     enum : uint8_t { kQ, kK, kV };
-    const float keys = cache_scale(k_norm.empty() ? qkv.typical(kK) : largest_magnitude(k_norm));
+    const float keys = cache_scale(k_norm.empty() ? qkv.sizes(kK) : k_norm);
     for (float& weight : k_norm) weight *= keys;
     for (float& weight : q_norm) weight /= keys;
     if (k_norm.empty()) {
       qkv.scale(kK, keys);
       qkv.scale(kQ, 1 / keys);
     }
-    const float values = cache_scale(qkv.typical(kV));
+    const float values = cache_scale(qkv.sizes(kV));
     qkv.scale(kV, values);
     output.parts[0].multiplier /= values;
   }

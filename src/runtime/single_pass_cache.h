@@ -11,13 +11,19 @@ namespace packdot {
 /// every layer reuses them.
 class SinglePassCache {
  public:
+  struct Options {
+    bool causal = false;
+    float scale = 0;        ///< that of Attention
+    float value_scale = 1;  ///< multiplies the values as they are read
+  };
+
   SinglePassCache(const Device& device, int64_t tokens, int kv_heads, int head_size);
 
   /// Leaves only the first `keys` tokens visible.
   void limit(const Device& device, int32_t keys) const;
-  /// Appends the ops that make y. `scale` is that of Attention.
-  void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y, bool causal,
-              std::vector<Op>& ops, float scale = 0) const;
+  /// Appends the ops that make y.
+  void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
+              const Options& options, std::vector<Op>& ops) const;
 
  private:
   int kv_heads_;

@@ -232,13 +232,18 @@ TEST_P(LinearOp, NormTakesAnyRange) {
   }
 }
 
-TEST_P(LinearOp, F16OutputsSaturate) {
+// Each sum is far from 65504, where rounding alone could decide.
+TEST_P(LinearOp, F16OutputsOverflow) {
+  const std::vector<float> halves(size_t{65} * 256, 0.5F);
   for (const Format format : {Format::Q4_0, Format::BF16}) {
     for (const int64_t m : kRegimes) {
       Random random(m);
-      expect_linear(device(), {.x = Array::random(random, F32, m, 256, -1e6, 1e6),
-                               .parts = {plain(format).random(65, 256)},
-                               .output = F16});
+      for (const double most : {6e2, 1e6, -1e6}) {
+        expect_linear(device(), {.x = Array::random(random, F32, m, 256, std::min(most, 0.0),
+                                                    std::max(most, 0.0)),
+                                 .parts = {quantize(halves, 65, 256, format)},
+                                 .output = F16});
+      }
     }
   }
 }

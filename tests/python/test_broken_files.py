@@ -133,7 +133,7 @@ def test_a_head_for_another_vocabulary(gguf, refused, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"tokenizer.ggml.pre": ("tekken", "STRING")}, "pre-tokenizer 'tekken' is not supported"),
+        ({"tokenizer.ggml.pre": ("viking", "STRING")}, "pre-tokenizer 'viking' is not supported"),
         ({"tokenizer.ggml.pre": None}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.merges": None}, "tokenizer.ggml.merges is missing"),
         ({"llama.block_count": ("2", "STRING")}, "llama.block_count does not hold integers"),
@@ -188,7 +188,7 @@ def overwrite(path, whole, at, value):
 @pytest.mark.parametrize("name", NOT_FINITE)
 def test_a_scale_that_is_not_finite(packdot, plain, refused, tmp_path, name):
     path = tmp_path / "m.gguf"
-    packdot("quantize", plain, path, "--type", name, "-t", 1)
+    packdot("quantize", plain, path, "--type", name, "--force", "-t", 1)
     whole, start = path.read_bytes(), tensor_start(packdot, path, DOWN)
     for at, value in NOT_FINITE[name]:
         overwrite(path, whole, start + at, value)

@@ -93,7 +93,7 @@ def test_quantize_warnings(packdot, folder, tmp_path):
     assert "no tokenizer" in packdot("quantize", folder, first, "--type", "q8_0").stderr
     assert "requantising" not in packdot("quantize", first, second, "--type", "f16").stderr
     assert "requantising" in packdot("quantize", first, second, "--type", "q4_0").stderr
-    assert "llama.cpp" in packdot("quantize", folder, second, "--type", "ptq1_0").stderr
+    assert "llama.cpp" in packdot("quantize", folder, second, "--type", "ptq1_0", "--force").stderr
 
 
 def test_quantize_refusals(packdot, folder, tmp_path):

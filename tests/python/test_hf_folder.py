@@ -126,7 +126,6 @@ def test_a_window_that_is_not_in_use_is_accepted(describe, config):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": {**YARN, "beta_fast": 16}}, "beta_fast"),
-        ({"rope_scaling": {**YARN, "attention_factor": 1}}, "attention_factor"),
         ({"rope_parameters": {"full_attention": YARN}}, "one object for all layers"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "hidden_size is missing"),

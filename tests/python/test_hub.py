@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -32,7 +33,7 @@ def fail_with(status, **headers):
 
 
 def test_downloads_only_the_parts_of_a_pipeline_that_are_used(
-    flux, hub, packdot, refusal, tmp_path
+    cache, flux, hub, packdot, refusal, tmp_path
 ):
     files = [path for path in flux.folder.rglob("*") if path.is_file()]
     hub.files = {str(path.relative_to(flux.folder)): path.read_bytes() for path in files}
@@ -49,6 +50,7 @@ def test_downloads_only_the_parts_of_a_pipeline_that_are_used(
     hub.commit, hub.requests = "d1" * 20, []
     hub.files = dict.fromkeys(hub.files, b"{}")
     hub.files["model_index.json"] = b'{"_class_name": "FluxPipeline"}'
+    shutil.rmtree(cache)  # or else its revision would serve
     assert "FLUX.1" in refusal()
     assert hub.downloads() == []
 

@@ -60,8 +60,15 @@ def test_llama_cpp_applies_our_nvfp4_scales(packdot, peer, real_model, tmp_path)
     path = tmp_path / "m.gguf"
     packdot("quantize", real_model, path, "--type", "nvfp4")
     scoring = ["-f", TEXT, "-c", 128, "--chunks", 2]
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer("llama-perplexity", "-m", path, "-b", 128, *scoring))[1])
-    assert json.loads(packdot("eval", path, *scoring, "--json").stdout)["perplexity"] == pytest.approx(theirs, rel=0.05)
+    theirs = float(
+        re.search(
+            r"Final estimate: PPL = ([\d.]+)",
+            peer("llama-perplexity", "-m", path, "-b", 128, *scoring),
+        )[1]
+    )
+    assert json.loads(packdot("eval", path, *scoring, "--json").stdout)[
+        "perplexity"
+    ] == pytest.approx(theirs, rel=0.05)
 
 
 def test_a_split_file_gives_the_same_logits(packdot, peer, files, tmp_path):

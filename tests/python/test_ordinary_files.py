@@ -106,7 +106,7 @@ GGUF_KEYS = {
         "general.tags": (["a", "é"], "STRING"),
         "general.description": (b"Latin-1: \xe9", "STRING"),
         "quantize.imatrix.chunks_count": (125, "INT32"),
-        "llama.something.new": (math.nan, "FLOAT32"),
+        "general.something.new": (math.nan, "FLOAT32"),
         "tokenizer.chat_templates": (["tool_use"], "STRING"),
         "tokenizer.chat_template.tool_use": ("{% broken", "STRING"),
     },

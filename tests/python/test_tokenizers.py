@@ -146,18 +146,28 @@ def test_llama_cpp_reads_the_tokenizers_that_we_write(packdot, need, llama_cpp, 
     assert json.loads(output) == tokenizer.encode(text).ids
 
 
-@pytest.mark.parametrize("name", ["dbrx", "smaug-bpe", "tekken", "pixtral", "deepseek-llm", "deepseek-coder", "minicpm5"])
+@pytest.mark.parametrize(
+    "name", ["dbrx", "smaug-bpe", "tekken", "pixtral", "deepseek-llm", "deepseek-coder", "minicpm5"]
+)
 def test_named_pre_tokenizers_cut_where_their_makers_do(packdot, need, llama_cpp, folder, name):
     library = need("tokenizers")
     pre = library.pre_tokenizers
     # These merges cross every kind of boundary, so a missing cut shows.
     tokenizer = library.Tokenizer(library.models.BPE())
     tokenizer.pre_tokenizer = as_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
-    options = {"vocab_size": 1000, "max_token_length": 6, "initial_alphabet": pre.ByteLevel.alphabet()}
-    tokenizer.train_from_iterator(TEXTS[:-2], library.trainers.BpeTrainer(show_progress=False, **options))
+    options = {
+        "vocab_size": 1000,
+        "max_token_length": 6,
+        "initial_alphabet": pre.ByteLevel.alphabet(),
+    }
+    tokenizer.train_from_iterator(
+        TEXTS[:-2], library.trainers.BpeTrainer(show_progress=False, **options)
+    )
     tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (path,) = Gguf.convert(packdot, folder).write(folder / "m.gguf", {"tokenizer.ggml.pre": (name, "STRING")})
+    (path,) = Gguf.convert(packdot, folder).write(
+        folder / "m.gguf", {"tokenizer.ggml.pre": (name, "STRING")}
+    )
 
     for text in [*TEXTS[2:7], "Привет, мир! Γειά σου. 日本語のテキスト、中文。한국어 a/b//\n/"]:
         if name == "minicpm5":  # older builds of llama.cpp lack it
@@ -167,7 +177,16 @@ def test_named_pre_tokenizers_cut_where_their_makers_do(packdot, need, llama_cpp
             tokenizer.model.ignore_merges = True
             expected = tokenizer.encode(text).ids
         else:
-            command = [llama_cpp / "llama-tokenize", "-m", path, "--ids", "--no-bos", "--no-escape", "-p", text]
+            command = [
+                llama_cpp / "llama-tokenize",
+                "-m",
+                path,
+                "--ids",
+                "--no-bos",
+                "--no-escape",
+                "-p",
+                text,
+            ]
             expected = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         assert ids(packdot, path, text) == expected, text
 

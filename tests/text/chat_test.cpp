@@ -62,9 +62,8 @@ TEST(Chat, TemplatesBuildControlTokensAndMessagesKeepUserDefinedOnes) {
             (Tokens{kEnd, kThink}));
 }
 
-TEST(Chat, InvalidUtf8PassesThrough) {
-  EXPECT_EQ(encode("{{ messages[0].content | trim }}", " \xFF\xE2\x82 "),
-            (Tokens{0xFF, 0xE2, 0x82}));
+TEST(Chat, InvalidUtf8IsRefusedWithItsOffset) {
+  EXPECT_TRUE(refuses([] { encode("{{ messages[0].content }}", "ab\xFF\xE2\x82 "); }, "byte 2"));
 }
 
 TEST(Chat, RefusesByNameWhatIsNotSupported) {

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/interrupt.h"
+#include "io/convert.h"
 #include "io/flux/parts.h"
 #include "io/hub/fetch.h"
 #include "io/hub_names.h"
@@ -139,12 +140,6 @@ fs::path locate(std::string_view name, const Request& request) {
   return find(name, request, &Fetcher::model, [](const fs::path& path) { flux::open_any(path); });
 }
 
-void check_types(const Checkpoint& header) {
-  for (const CheckpointTensor& tensor : header.tensors) {
-    if (!known_format(tensor.type)) tensor.read();  // throws, naming the type
-  }
-}
-
 }  // namespace hub
 
 std::filesystem::path locate_model(std::string_view name, const Progress& progress) {
@@ -164,7 +159,7 @@ std::filesystem::path locate_image_parts(std::string_view name, std::span<const 
       open_image_part(path, part);
   };
   return hub::find(
-      name, {.progress = progress, .check_header = hub::check_types},
+      name, {.progress = progress, .check_header = check_readable},
       [&](hub::Fetcher& fetcher) { return fetcher.image_parts(parts); }, verify);
 }
 

@@ -21,7 +21,4 @@ struct Request {
 /// locate_model, with those checks.
 std::filesystem::path locate(std::string_view name, const Request& request);
 
-/// Refuses a tensor of a type that packdot cannot read.
-void check_types(const Checkpoint& header);
-
 }  // namespace packdot::hub

@@ -121,7 +121,7 @@ std::vector<float> TextEncoder::encode(std::vector<Token> tokens) {
     const DecoderLayer& layer = weights_->layers[i];
     ops.emplace_back(project(s, layer.qkv, x, qkv));
     ops.emplace_back(rope_of(s, *weights_, layer, q, k, positions));
-    cache.attend(q, k, v, attended, true, ops, s.attention_scale);
+    cache.attend(q, k, v, attended, {.causal = true, .scale = s.attention_scale}, ops);
     ops.emplace_back(added(project(s, layer.output, attended, x)));
     feed_forward.add(s, layer, x, ops);
     for (int64_t tap = 0; tap < std::ssize(taps_); ++tap) {

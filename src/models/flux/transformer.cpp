@@ -116,11 +116,11 @@ QkNormRope Transformer::rope(const BlockWeights& block, int64_t first, int64_t c
           .k_norm = {block.k_norm}};
 }
 
-void Transformer::attend(const Tensor& y, std::vector<Op>& ops) const {
+void Transformer::attend(const BlockWeights& block, const Tensor& y, std::vector<Op>& ops) const {
   const auto part = [&](int64_t i) {
     return qkv_.tensor().slice_cols(i * config_.width, config_.width);
   };
-  cache_.attend(part(0), part(1), part(2), y, false, ops);
+  cache_.attend(part(0), part(1), part(2), y, {.value_scale = 1 / block.value_scale}, ops);
 }
 
 Stage Transformer::input_stage() const {
@@ -150,7 +150,7 @@ void Transformer::add_double_block(int index, std::vector<Stage>& stages) const 
     attention.emplace_back(block[s].qkv(x, rows_of(s, qkv_), first.modulation));
     attention.emplace_back(rope(block[s], s == kText ? 0 : text_tokens_, x.rows));
   }
-  attend(attended, attention);
+  attend(block[kImage], attended, attention);
   for (const Stream s : {kText, kImage}) {
     const Tensor x = rows_of(s, stream_);
     const Steering first = steering(double_steering_[s], config_.width, 0);
@@ -171,7 +171,7 @@ void Transformer::add_single_block(int index, std::vector<Stage>& stages) const 
   const Tensor attended = both.slice_cols(0, config_.width);
   const Tensor hidden = both.slice_cols(config_.width, config_.mlp_width);
   std::vector<Op> attention = {rope(block, 0, tokens_)};
-  attend(attended, attention);
+  attend(block, attended, attention);
   const std::string name = fmt::format("single_block_{}", index);
   stages.push_back({.phase = "single_linear1",
                     .ops = {block.qkv(stream_, qkv_, modulation),

@@ -65,7 +65,7 @@ class Transformer {
   void add_double_block(int index, std::vector<Stage>& stages) const;
   void add_single_block(int index, std::vector<Stage>& stages) const;
   QkNormRope rope(const BlockWeights& block, int64_t first, int64_t count) const;
-  void attend(const Tensor& y, std::vector<Op>& ops) const;
+  void attend(const BlockWeights& block, const Tensor& y, std::vector<Op>& ops) const;
 
   Device device_;
   DenoiserConfig config_;

@@ -8,6 +8,7 @@
 #include "io/flux/parts.h"
 #include "io/input_file.h"
 #include "io/recipe.h"
+#include "models/cache_scale.h"
 #include "models/flux/linear_type.h"
 #include "models/flux/precision.h"
 #include "models/tensor_index.h"
@@ -56,8 +57,7 @@ class Loader {
         .final_modulation = layer("final_layer.adaLN_modulation.1", Conditioning),
         .output = layer("final_layer.linear", Ends)};
     for (int i = 0; i < config_.double_blocks; ++i) {
-      weights.double_blocks.push_back({stream(fmt::format("double_blocks.{}.txt", i)),
-                                       stream(fmt::format("double_blocks.{}.img", i))});
+      weights.double_blocks.push_back(double_block(fmt::format("double_blocks.{}", i)));
     }
     for (int i = 0; i < config_.single_blocks; ++i) {
       weights.single_blocks.push_back(single_block(fmt::format("single_blocks.{}", i)));
@@ -78,8 +78,23 @@ class Loader {
     int rotation;
   };
 
-  BlockWeights stream(const std::string& name) {
-    return {.qkv = layer(name + "_attn.qkv", LinearGroup::Double),
+  /// A Layer on the host. It has no parts while measuring.
+  struct Rows {
+    Conversion how;
+    std::vector<PackedMatrix> parts;
+  };
+
+  /// The streams attend to each other's values, and so share a scale.
+  std::array<BlockWeights, 2> double_block(const std::string& name) {
+    Rows text = read(name + ".txt_attn.qkv", LinearGroup::Double);
+    Rows image = read(name + ".img_attn.qkv", LinearGroup::Double);
+    const float scale = fit_values({&text, &image});
+    return {stream(name + ".txt", text, scale), stream(name + ".img", image, scale)};
+  }
+
+  BlockWeights stream(const std::string& name, const Rows& qkv, float value_scale) {
+    return {.qkv = upload(qkv),
+            .value_scale = value_scale,
             .q_norm = norm(name + "_attn.norm.query_norm"),
             .k_norm = norm(name + "_attn.norm.key_norm"),
             .attention_output = layer(name + "_attn.proj", LinearGroup::Double),
@@ -89,11 +104,14 @@ class Loader {
 
   /// The parts of linear1 may differ in type, and only the second ends in SwiGLU.
   BlockWeights single_block(const std::string& name) {
-    const int64_t qkv = int64_t{3} * config_.width;
-    return {.qkv = layer(name + ".linear1", LinearGroup::SingleQkv, 0, qkv),
+    const int64_t qkv_rows = int64_t{3} * config_.width;
+    Rows qkv = read(name + ".linear1", LinearGroup::SingleQkv, 0, qkv_rows);
+    const float value_scale = fit_values({&qkv});
+    return {.qkv = upload(qkv),
+            .value_scale = value_scale,
             .q_norm = norm(name + ".norm.query_norm"),
             .k_norm = norm(name + ".norm.key_norm"),
-            .mlp = layer(name + ".linear1", LinearGroup::SingleMlp, qkv,
+            .mlp = layer(name + ".linear1", LinearGroup::SingleMlp, qkv_rows,
                          int64_t{2} * config_.mlp_width),
             .output = layer(name + ".linear2", LinearGroup::SingleOutput)};
   }
@@ -107,22 +125,56 @@ class Loader {
             options_.rotate ? static_cast<int>(std::gcd(source->shape[1], kMaxRotation)) : 0};
   }
 
-  /// With no `count`, all rows.
   Layer layer(const std::string& name, LinearGroup group, int64_t first = 0, int64_t count = 0) {
+    return upload(read(name, group, first, count));
+  }
+
+  /// With no `count`, all rows.
+  Rows read(const std::string& name, LinearGroup group, int64_t first = 0, int64_t count = 0) {
     const Conversion how = conversion(name, group);
-    if (budget_) {
-      about("tensor " + how.source->name, [&] { count_layer(how, count); });
-      return {};
-    }
-    const Matrix weights = about("tensor " + how.source->name, [&] {
+    return about("tensor " + how.source->name, [&]() -> Rows {
+      if (budget_) {
+        count_layer(how, count);
+        return {how};
+      }
       PackedMatrix matrix = how.source->read();
       if (count > 0) matrix = slice_rows(matrix, first, count, options_.quantize.threads);
       if (matrix.format != how.type.format || how.rotation > 0) {
         if (!options_.quantize.force) check_trained_for(matrix, how.type.format);
         matrix = quantize_rotated(matrix, how.rotation, how.type.format, options_.quantize);
       }
-      return device_.load({&matrix, 1}, {.finite = true});
+      return {how, {std::move(matrix)}};
     });
+  }
+
+  /// Gives the rows that make values one multiplier that suits f16, and returns it. These models
+  /// have single channels far above the rest, so every row is looked at.
+  float fit_values(std::initializer_list<Rows*> streams) const {
+    if (budget_) return 1;
+    const int threads = options_.quantize.threads;
+    const int64_t width = config_.width;
+    const auto values_of = [&](const Rows* qkv) {
+      return slice_rows(qkv->parts[0], 2 * width, width, threads);
+    };
+    std::vector<float> sizes;
+    for (const Rows* qkv : streams) {
+      std::ranges::copy(output_sizes(values_of(qkv), width, {}, threads),
+                        std::back_inserter(sizes));
+    }
+    const float scale = cache_scale(std::move(sizes));
+    if (scale == 1) return 1;
+    for (Rows* qkv : streams) {
+      qkv->parts = {slice_rows(qkv->parts[0], 0, 2 * width, threads), values_of(qkv)};
+      qkv->parts[1].multiplier *= scale;
+    }
+    return scale;
+  }
+
+  Layer upload(const Rows& rows) {
+    if (budget_) return {};
+    const Conversion& how = rows.how;
+    const Matrix weights = about("tensor " + how.source->name,
+                                 [&] { return device_.load(rows.parts, {.finite = true}); });
     nbytes_ += weights.nbytes();
     // Rounding to bf16 adds little to rounding to int8, and halves the traffic.
     const bool narrow = halves_ && how.type.format == Format::W8A8;

@@ -28,6 +28,7 @@ struct Layer {
 /// A single block, or one stream of a double block.
 struct BlockWeights {
   Layer qkv;
+  float value_scale = 1;  ///< `qkv` makes values so many times their size, to fit f16
   Buffer q_norm;
   Buffer k_norm;
   Layer attention_output;  ///< absent in a single block, where `output` reads the attention too
