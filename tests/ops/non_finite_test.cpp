@@ -89,6 +89,30 @@ TEST_P(NonFinite, NoCompressedFormatHidesIt) {
   }
 }
 
+// Activations that are rounded to integers have no NaN of their own.
+TEST_P(NonFinite, ItReachesAProduct) {
+  for (const Format format :
+       {Format::Q4_K, Format::Q8_0, Format::Q1_0, Format::W8A8, Format::F16}) {
+    const Matrix weights = device().load(random_matrix(format, 64, 512, 1));
+    for (const int tokens : {1, 70}) {
+      for (const double value : {double{NAN}, double{INFINITY}}) {
+        Random random(1);
+        Stage stage(device());
+        Array x = Array::random(random, F32, tokens, 512);
+        x.at(0, 300) = value;
+        const Linear op = {
+            .x = stage.in(x), .weights = weights, .y = stage.out(Array::poison(F32, tokens, 64))};
+        device().run(op);
+        const Array y = stage.read(op.y);
+        for (int m = 0; m < tokens; ++m) {
+          EXPECT_EQ(std::isfinite(y.at(m, 9)), m > 0)
+              << value << " by " << format_info(format).name << ", token " << m << " of " << tokens;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(NonFinite, F16Overflows) {
   Stage stage(device());
   const double values[] = {65519, 65520, -1e6, 1};

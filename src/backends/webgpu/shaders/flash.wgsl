@@ -94,7 +94,7 @@ fn share_out(key: Key, scores: array<vec4f, QUADS>) {
     var top: vec4f;
     unroll j < 4 { top[j] = value_of_rank(atomicLoad(&top_ranks[4u * q + j])); }
     let fade = exp2(max(tops[q] - top, vec4f(-200.0)));
-    let share = select(vec4f(), exp2(max(scores[q] - top, vec4f(-200.0))), sees(key, q));
+    let share = select(vec4f(), shares_of(scores[q] - top), sees(key, q));
     tops[q] = top;
     totals[q] = fma(totals[q], fade, share);
     unroll j < 4 { sums[4u * q + j] *= fade[j]; }

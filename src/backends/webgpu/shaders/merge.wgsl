@@ -25,7 +25,7 @@ fn run(group: u32) {
   var sum = vec4f();
   for (var row = first; row < end; row += TEAM) {
     let own = lse_of(row, head);
-    let share = select(exp2(max(own - top, -200.0) * LOG2_E), 0.0, own == LOWEST);
+    let share = select(shares_of(vec4f((own - top) * LOG2_E)).x, 0.0, own == LOWEST);
     total += share;
     unroll j < 4 { sum[j] += share * parts_at(row, col + j); }
   }

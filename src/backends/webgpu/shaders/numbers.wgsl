@@ -18,6 +18,12 @@ fn is_nan(bits: u32) -> bool {
   return (bits & ~SIGN_BIT) > INFINITY_BITS;
 }
 
+// 2 to the power of each score less the largest. `max` alone would turn NaN into a share of 0.
+fn shares_of(below_top: vec4f) -> vec4f {
+  let nan = (bitcast<vec4u>(below_top) & vec4u(~SIGN_BIT)) > vec4u(INFINITY_BITS);
+  return select(exp2(max(below_top, vec4f(-200.0))), below_top, nan);
+}
+
 // Ordered as the floats are, with both zeros equal. NaN gives 0, which is below -inf.
 fn rank_of(value: f32) -> u32 {
   let bits = bitcast<u32>(value);
