@@ -118,7 +118,9 @@ Checkpoint quantize(const Checkpoint& source, std::string_view type,
                     const QuantizeOptions& options) {
   const Recipe recipe(type);
   check_readable(source);
-  if (!options.force) check_known_model(source);
+  // Tensors that the caller put together, under no architecture, are the caller's to choose.
+  const bool is_model = source.inputs || source.metadata.text("general.architecture");
+  if (is_model && !options.force) check_known_model(source);
   if (options.pure && !recipe.mixes()) warn("--pure does nothing with {}", type);
   if (options.group != QuantizeOptions().group && !has_zero_points(recipe.format())) {
     warn("the group does nothing with {}", type);

@@ -72,7 +72,7 @@ TEST(Quantize, RowsThatAreNotWholeBlocksFallBack) {
                                                         {"q6_k", "q8_0"},
                                                         {"iq4_xs", "iq4_nl"},
                                                         {"q4_1", "q4_1"}}) {
-    const Checkpoint result = quantize(source, type);
+    const Checkpoint result = quantize(source, type, {.force = true});
     EXPECT_EQ(result.tensors[0].type, fallback);
     EXPECT_EQ(result.tensors[1].type, "f16");
   }
@@ -80,7 +80,7 @@ TEST(Quantize, RowsThatAreNotWholeBlocksFallBack) {
 
 TEST(Quantize, EachTensorIsWhatItsEntrySays) {
   const Checkpoint source{{}, {dense("w", {3, 256})}};
-  const QuantizeOptions options{.group = 64};
+  const QuantizeOptions options{.group = 64, .force = true};
   for (const FormatInfo& info : all_formats()) {
     const CheckpointTensor tensor = quantize(source, info.name, options).tensors[0];
     const PackedMatrix matrix = tensor.read();
