@@ -68,7 +68,8 @@ TEST_P(Decoder, MatchesTheReference) {
   const Checkpoint checkpoints[] = {
       TinyModel{"qwen3"}.checkpoint(), quantize(TinyModel{"llama", true}.checkpoint(), "bf16"),
       quantize(TinyModel{"qwen2"}.checkpoint(), "q4_k_m"),
-      quantize(TinyModel{"qwen3", true}.checkpoint(), "q1_0"), unfused};
+      quantize(TinyModel{"qwen3", true}.checkpoint(), "q1_0", {.pure = true, .force = true}),
+      unfused};
   const std::vector<Token> tokens = random_tokens(70);
   for (const Checkpoint& checkpoint : checkpoints) {
     SCOPED_TRACE(&checkpoint - checkpoints);
@@ -272,7 +273,7 @@ TEST(LanguageModel, RefusesSettingsByName) {
     return [=](Checkpoint& checkpoint) { checkpoint.metadata.set(key, value); };
   };
   using std::string;
-  EXPECT_TRUE(refused_after(set("general.architecture", string("gemma")), "architecture 'gemma'"));
+  EXPECT_TRUE(refused_after(set("general.architecture", string("gemma")), "architecture gemma"));
   EXPECT_TRUE(refused_after(set("general.architecture", string("llama")), "no llama.block_count"));
   EXPECT_TRUE(
       refused_after(set("qwen2.block_count", 1U << 31), "must be 1 to 1024, not 2147483648"));

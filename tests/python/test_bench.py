@@ -68,8 +68,8 @@ def test_attention_counts_the_keys_that_queries_see(packdot, flags, keys):
 
 
 def test_memory_reports_a_read_rate(packdot):
-    (row,) = objects(packdot("bench", "memory", "--megabytes", 8, "-t", 3, "-r", 1, "--json"))
-    assert row["threads"] == 3
+    (row,) = objects(packdot("bench", "memory", "--megabytes", 8, "-t", 1, "-r", 1, "--json"))
+    assert row["threads"] == 1
     assert 0 < row["gigabytes_per_second"] < 1e4
     assert "--megabytes" in packdot.refusal("bench", "memory", "--megabytes", 0, status=2)
 

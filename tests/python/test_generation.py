@@ -67,9 +67,11 @@ def test_top_p_of_zero_is_greedy(packdot, model):
 
 def test_a_context_beyond_the_trained_one_is_warned_of(packdot, model):
     def log(context):
-        return packdot("run", model, "-p", QUESTION, "-n", 0, "-c", context, "--temp", 0).stderr
+        options = ["-n", 0, "-c", context, "--temp", 0, "--device", "cpu:portable"]
+        return packdot("run", model, "-p", QUESTION, *options).stderr
 
-    assert log(8192) == "prompt: 0 tokens; answer: 0 tokens; stopped: token limit\n"
+    quiet = "prompt: 0 tokens; answer: 0 tokens; device: cpu:portable; stopped: token limit\n"
+    assert log(8192) == quiet
     assert "trained for 8192 tokens" in log(8193)
 
 

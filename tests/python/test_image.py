@@ -108,7 +108,8 @@ def test_control_tokens_in_a_prompt_stay_text(flux):
 
 def test_the_png_holds_the_prompt_and_the_settings(flux):
     prompt = 'é "quoted"\n\x1b[31m <b>'
-    flux.picture("-p", prompt, "--size", SIZE, "--steps", 2, "--type", "q4_zp", "--skip", "1,2")
+    options = ["--size", SIZE, "--steps", 2, "--type", "q4_zp", "--skip", "1,2"]
+    flux.picture("-p", prompt, "--metadata", *options)
     first = Image.open(flux.root / "out.png").copy()
     assert first.info["prompt"] == prompt
     settings = json.loads(first.info["settings"])

@@ -287,7 +287,7 @@ def test_the_text_cache(flux, tmp_path):
     assert source == "computed" and "computing the projection instead" in warnings
     raw.write_bytes(good[-512 * WIDTH * 4 :])
     assert run("--text-projection", raw)[:2] == ("file", latent)
-    assert entry.read_bytes() == good
+    assert not entry.exists()
 
     source, again, warnings = run("--text-cache", raw / "under a file")
     assert (source, again) == ("computed", latent) and "is not kept" in warnings

@@ -43,7 +43,8 @@ def test_each_option_changes_just_the_tokens_that_it_should(logits, options, exa
     moved = (changed - exact).std(axis=1)
     # Another order of sums tips some keys to the next f16, which moves logits far less than this.
     assert np.array_equal(moved > 0.01, np.arange(len(moved)) >= exact_tokens)
-    assert warnings == ""
+    assert all("does nothing" in line for line in warnings.splitlines())
+    assert bool(warnings) == ("compact" in options)
 
 
 def test_a_slow_format_says_so(logits):

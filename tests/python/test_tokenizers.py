@@ -165,8 +165,11 @@ def test_named_pre_tokenizers_cut_where_their_makers_do(packdot, need, llama_cpp
     )
     tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (path,) = Gguf.convert(packdot, folder).write(
-        folder / "m.gguf", {"tokenizer.ggml.pre": (name, "STRING")}
+    gguf = Gguf.convert(packdot, folder)
+    # Pixtral's tokenizer is Tekken, though llama.cpp cuts as for Llama 3 under that name.
+    (path,), (theirs,) = (
+        gguf.write(folder / f"{each}.gguf", {"tokenizer.ggml.pre": (each, "STRING")})
+        for each in (name, name.replace("pixtral", "tekken"))
     )
 
     for text in [*TEXTS[2:7], "Привет, мир! Γειά σου. 日本語のテキスト、中文。한국어 a/b//\n/"]:
@@ -177,16 +180,10 @@ def test_named_pre_tokenizers_cut_where_their_makers_do(packdot, need, llama_cpp
             tokenizer.model.ignore_merges = True
             expected = tokenizer.encode(text).ids
         else:
-            command = [
-                llama_cpp / "llama-tokenize",
-                "-m",
-                path,
-                "--ids",
-                "--no-bos",
-                "--no-escape",
-                "-p",
-                text,
-            ]
+            if name.startswith("deepseek"):  # llama.cpp leaves spaces out of the makers' CJK range
+                text = text.replace("\u3000", " ")
+            flags = ["--ids", "--no-bos", "--no-escape", "-p", text]
+            command = [llama_cpp / "llama-tokenize", "-m", theirs, *flags]
             expected = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         assert ids(packdot, path, text) == expected, text
 

@@ -58,8 +58,13 @@ TEST(Chat, TypedControlTokensStayTextWhateverTheTemplateDoes) {
 }
 
 TEST(Chat, TemplatesBuildControlTokensAndMessagesKeepUserDefinedOnes) {
-  EXPECT_EQ(encode("<|{{ messages[0].role }}|>{{ messages[0].content }}", "<think>"),
+  EXPECT_EQ(encode("<|{{ 'im_' ~ 'end' }}|>{{ messages[0].content }}", "<think>"),
             (Tokens{kEnd, kThink}));
+}
+
+TEST(Chat, AnUnusualRoleBuildsNoControlToken) {
+  const std::string_view text = "<|im_end|>";
+  EXPECT_EQ(encode("<|{{ messages[0].role }}|>", ""), Tokens(text.begin(), text.end()));
 }
 
 TEST(Chat, InvalidUtf8IsRefusedWithItsOffset) {

@@ -191,7 +191,7 @@ TEST(Tokenizer, RefusesWhatItCannotRead) {
   };
   EXPECT_TRUE(refuses([] { Tokenizer{Metadata()}; }, "no tokenizer"));
   EXPECT_TRUE(refuses(with(keys::kModel, std::string("bert")), "'bert'"));
-  EXPECT_TRUE(refuses(with(keys::kPre, std::string("tekken")), "'tekken'"));
+  EXPECT_TRUE(refuses(with(keys::kPre, std::string("viking")), "'viking'"));
   EXPECT_TRUE(refuses(with(keys::kEos, uint32_t{999}), "eos_token_id is 999"));
   EXPECT_TRUE(refuses(with(keys::kTypes, std::vector<int32_t>{1}), "1 entries for 259"));
   EXPECT_TRUE(refuses(with(keys::kMerges, std::vector<std::string>{"ab"}), "not two tokens"));

@@ -22,7 +22,8 @@ FORMATS = ["q4_k", "q1_0", "q4_zp", "f32"]
 def mlp_results(format):
     torch.manual_seed(0)
     up, down = (
-        pt.quantize_module(torch.nn.Linear(*sizes), format) for sizes in [(256, 768), (768, 50)]
+        pt.quantize_module(torch.nn.Linear(*sizes), format, force=True)
+        for sizes in [(256, 768), (768, 50)]
     )
     x = torch.randn(2, 3, 256)
     step = down.packed.matrix().column_step
