@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 
 install(TARGETS packdot_shared EXPORT packdot INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/packdot TYPE INCLUDE)
-install(FILES LICENSE README.md TYPE DOC)
+install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 if(PACKDOT_COMMAND)
   install(TARGETS packdot_cli)

@@ -30,8 +30,7 @@ typedef enum packdot_status {
 
 /* The message of this thread's latest failure, which lasts until its next. */
 PACKDOT_API const char* packdot_last_error(void);
-/* `handler` gets the warnings of this thread's calls, one line each. With null they go to stderr.
- */
+/* `handler` gets this thread's warnings, one line each. With null they go to stderr. */
 PACKDOT_API void packdot_set_warning_handler(void (*handler)(const char* message, void* user),
                                              void* user);
 /* As in "0.1.0". */

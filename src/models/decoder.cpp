@@ -20,8 +20,7 @@ constexpr int64_t kSpareCandidates = 96;
 
 constexpr const char* kNotFinite =
     "the logits are not finite: a key or a value is beyond the 65504 that the f16 KV cache holds, "
-    "or "
-    "the model's weights are corrupt";
+    "or the model's weights are corrupt";
 
 PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   const int64_t tokens =

@@ -60,8 +60,7 @@ double yarn_gain(const Declarations& keys, const RopeSettings& rope) {
   if (stated <= 1) return stated == 0 ? 1 : stated;
   check(std::abs(stated - rope_table(rope).magnitude) < 1e-4,
         "rope.scaling.yarn_attn_factor is {}, which may either replace YaRN's magnitude or "
-        "multiply it: "
-        "run or convert the model's folder, which tells",
+        "multiply it: run or convert the model's folder, which tells",
         stated);
   return 1;
 }

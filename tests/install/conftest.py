@@ -49,7 +49,8 @@ def git_url(run, tmp_path_factory):
     run("git", "init", "--initial-branch", "main", folder)
     git = ["git", "--git-dir", folder / ".git", "--work-tree", SOURCE]
     parts = ["cli", "cmake", "docs", "include", "python", "scripts", "src", "CMakeLists.txt"]
-    run(*git, "add", *parts, "LICENSE", "README.md", "pyproject.toml", ".gitignore", cwd=SOURCE)
+    files = ["CHANGELOG.md", "LICENSE", "README.md", "pyproject.toml", ".gitignore"]
+    run(*git, "add", *parts, *files, cwd=SOURCE)
     identity = ["-c", "user.name=packdot", "-c", "user.email=", "-c", "commit.gpgsign=false"]
     run(*git, *identity, "commit", "--no-verify", "--message", "The working tree")
     return folder.as_uri()

@@ -181,7 +181,7 @@ def test_named_pre_tokenizers_cut_where_their_makers_do(packdot, need, llama_cpp
             expected = tokenizer.encode(text).ids
         else:
             if name.startswith("deepseek"):  # llama.cpp leaves spaces out of the makers' CJK range
-                text = text.replace("\u3000", " ")
+                text = text.replace("\u3000", " ").replace("\u2003", " ")
             flags = ["--ids", "--no-bos", "--no-escape", "-p", text]
             command = [llama_cpp / "llama-tokenize", "-m", theirs, *flags]
             expected = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -88,7 +88,7 @@ def quantize_module(
         _check_trained_for(module, formats)
     for other, count in collections.Counter(formats.values()).items():
         if other != format.lower():
-            message = f"{count} layers whose inputs are not whole blocks fall back to {other}"
+            message = f"layers whose inputs are not whole blocks fall back: {count} to {other}"
             warnings.warn(message, stacklevel=2)
 
     def pack(layer: nn.Linear) -> nn.Module:

@@ -83,7 +83,7 @@ def test_low_bit_types_need_force(need):
     with pytest.raises(pd.Error, match="1: it was not trained for tq2_0"):
         layers.quantize_module(module, "tq2_0")
     assert type(module[0]) is torch.nn.Linear
-    with pytest.warns(UserWarning, match="fall back to q4_0"):
+    with pytest.warns(UserWarning, match=r"fall back: \d+ to q4_0"):
         layers.quantize_module(module, "tq2_0", force=True)
     assert type(module[1]) is layers.PackedLinear
 
