@@ -155,3 +155,20 @@ def test_gpu_plot_spans_its_axes(monkeypatch, tmp_path):
     *_, curve, label = ElementTree.parse(tmp_path / "plot.svg").getroot()
     assert curve.get("d").startswith("M60 320 335 175 610 30M")
     assert label.text == "a < b"
+
+
+def test_the_speed_tables_are_those_of_the_results_file(monkeypatch):
+    monkeypatch.syspath_prepend(COMPARE.parent)
+    module = importlib.import_module("tables")
+    tables = module.load_tables()
+    pages = "".join(page.read_text("utf-8") for page in module.PAGES)
+    assert sorted(module.MARKED_TABLE.findall(pages)) == sorted(tables)
+    assert module.rewritten(pages, tables) == pages, "run bench/tables.py"
+
+
+def test_a_peer_is_compared_with_the_figure_before_it(monkeypatch):
+    monkeypatch.syspath_prepend(COMPARE.parent)
+    table = importlib.import_module("tables").Table
+    fields = ["", "ours", "a", "b"], {"x": [3000, 1500, "none"]}, ["a", "b"]
+    assert table(*fields).line("x") == ["x", "3,000", "1,500", "2.00", "none", ""]
+    assert table(*fields, lower_is_better=True).line("x")[3] == "0.50"

@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Writes the speed tables of the README and the manual from results.toml.
+
+A page asks for a table with the line `<!-- table: NAME -->`. A case is stored once, so a table that
+repeats one takes it from the table that has it.
+"""
+
+import re
+import tomllib
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MARKED_TABLE = re.compile(r"^<!-- table: (\w+) -->\n(?:\|.*\n)*", re.MULTILINE)
+
+# Decimal keeps the digits that were written. A string stands where there is no figure.
+Cell = int | Decimal | str
+
+
+@dataclass
+class Table:
+    headings: list[str]
+    rows: dict[str, list[Cell]]
+    peers: list[str] = field(default_factory=list)
+    lower_is_better: bool = False
+
+    def ratio(self, ours: Cell, peer: Cell) -> str:
+        if isinstance(ours, str) or isinstance(peer, str):
+            return ""
+        return f"{peer / ours if self.lower_is_better else ours / peer:.2f}"
+
+    def line(self, name: str) -> list[str]:
+        """A peer's figure is followed by its ratio to packdot's, which is the last before it."""
+        cells = [name]
+        ours: Cell = ""
+        for heading, cell in zip(self.headings[1:], self.rows[name], strict=True):
+            cells.append(cell if isinstance(cell, str) else f"{cell:,}")
+            if heading in self.peers:
+                cells.append(self.ratio(ours, cell))
+            else:
+                ours = cell
+        return cells
+
+    def markdown(self) -> str:
+        top = [x for name in self.headings for x in [name, "Ratio"][: 1 + (name in self.peers)]]
+        lines = [f"| {' | '.join(cells)} |\n" for cells in [top, *map(self.line, self.rows)]]
+        lines.insert(1, f"|---|{'---:|' * (len(top) - 1)}\n")
+        return "".join(lines)
+
+
+def headline(tables: dict[str, Table]) -> Table:
+    def pairs(table: str, row: str) -> list[Cell]:
+        """Each of llama.cpp's figures, after packdot's."""
+        cells = tables[table].rows[row]
+        places = [i for i, name in enumerate(tables[table].headings[1:]) if name == "llama.cpp"]
+        return [cell for i in places for cell in cells[i - 1 : i + 1]]
+
+    batch = pairs("h100_workloads", "Decode of 64 sequences")
+    rows = {
+        "H100, 8B Q4_K_M": pairs("h100_models", "Q4_K_M"),
+        "H100, 8B Q4_K_M, 64 sequences": ["", "", *batch],
+        "H100, 8B ternary Q2_0": pairs("h100_models", "Q2_0 (ternary)"),
+        "H100, 8B Q1_0": pairs("h100_models", "Q1_0"),
+        "H100, WebGPU against Vulkan, 8B Q4_K_M": pairs("webgpu_models", "Q4_K_M"),
+        "16 AVX-512 threads, 1.7B Q4_K_M": pairs("xeon_models", "Q4_K_M"),
+    }
+    for cores, cpu in {"two AVX-512 cores": "zen5", "two AVX2 cores": "zen3"}.items():
+        for name in ("Q4_K_M", "Q1_0"):
+            both = pairs(f"{cpu}_prefill", name) + pairs(f"{cpu}_decode", name)
+            rows[f"{cores}, 1.7B {name}"] = both
+    return Table(["Hardware and model", "Prefill", "llama.cpp", "Decode", "llama.cpp"], rows)
+
+
+def load_tables() -> dict[str, Table]:
+    text = (ROOT / "bench/results.toml").read_text("utf-8")
+    stored = tomllib.loads(text, parse_float=Decimal)
+    tables = {name: Table(**fields) for name, fields in stored.items()}
+
+    depths = tables["h100_depths"].rows
+    prefill, _, decode, *_ = tables["h100_models"].rows["Q4_K_M"]
+    depths["0"][0], depths["0"][2] = decode, prefill
+    sparse = tables["h100_sparse_model"]
+    sparse.rows = {"Dense": depths["130,000"], **sparse.rows}
+    return {**tables, "headline": headline(tables)}
+
+
+def rewritten(text: str, tables: dict[str, Table]) -> str:
+    return MARKED_TABLE.sub(lambda at: f"<!-- table: {at[1]} -->\n{tables[at[1]].markdown()}", text)
+
+
+def main() -> None:
+    tables = load_tables()
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text("utf-8"), tables), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
