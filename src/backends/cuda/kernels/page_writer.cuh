@@ -65,7 +65,9 @@ class PageWriter {
 
   /// One thread calls this.
   PACKDOT_DEVICE void put_half(kv::Array array, int64_t index, float value) const {
-    store_element({(*this)[array], 0, DType::F16}, 0, index, nan_beyond_f16(value));
+    constexpr uint16_t kHostNan = 0x7E00;  // cvt has another, and a page must have the host's bytes
+    reinterpret_cast<uint16_t*>((*this)[array])[index] =
+        fabsf(value) < kF16Overflow ? pack_f16x2(value, 0.0F) : kHostNan;
   }
 
   /// Packs `code(cell, value)` for each value.
