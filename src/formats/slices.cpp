@@ -103,12 +103,13 @@ PackedMatrix gather_rows(const PackedMatrix& matrix, std::span<const int64_t> ro
 
 PackedMatrix stack_rows(std::span<const PackedMatrix> parts) {
   int64_t rows = 0;
-  std::vector<PackedMatrix> alike;
+  float multiplier = -INFINITY;
   for (const PackedMatrix& part : parts) {
     rows += part.rows;
-    alike.push_back(
-        with_multiplier(part, std::ranges::max(parts, {}, &PackedMatrix::multiplier).multiplier));
+    multiplier = std::max(multiplier, part.multiplier);
   }
+  std::vector<PackedMatrix> alike;
+  for (const PackedMatrix& part : parts) alike.push_back(with_multiplier(part, multiplier));
   return copy_rows(alike, rows, 1, std::identity());
 }
 
