@@ -5,7 +5,6 @@
 #include "models/decoder_weights.h"
 #include "packdot/hub.h"
 #include "packdot/open_model.h"
-#include "packdot/quantize.h"
 #include "threads.h"
 
 namespace packdot::python {
@@ -128,13 +127,7 @@ void bind_checkpoints(nb::module_& module) {
           "read",
           [](const Checkpoint& self, size_t index) { return self.tensors.at(index).read(); },
           WithoutGil())
-      .def(
-          "quantize",
-          [](const Checkpoint& self, std::string_view type, const QuantizeOptions& options) {
-            return flux::is_transformer(self) ? quantize_transformer(self, type, options)
-                                              : quantize(self, type, options);
-          },
-          WithoutGil())
+      .def("quantize", flux::quantize_any, WithoutGil())
       .def(
           "save", [](const Checkpoint& self, const fs::path& path) { self.save(path, poll); },
           WithoutGil());

@@ -7,7 +7,6 @@
 #include "io/tokenizer_keys.h"
 #include "models/decoder_weights.h"
 #include "packdot/hub.h"
-#include "packdot/quantize.h"
 
 namespace packdot {
 namespace {
@@ -52,9 +51,7 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                      if (options.use == ModelUse::Text)
                        tokenizer_keys::check_has_tokenizer(model.metadata);
                    }});
-  if (options.type.empty()) return model;
-  return flux::is_transformer(model) ? quantize_transformer(model, options.type, options.quantize)
-                                     : quantize(model, options.type, options.quantize);
+  return options.type.empty() ? model : flux::quantize_any(model, options.type, options.quantize);
 }
 
 }  // namespace packdot

@@ -9,6 +9,7 @@
 #include "io/json_file.h"
 #include "io/safetensors.h"
 #include "io/tokenizer_keys.h"
+#include "packdot/quantize.h"
 
 namespace packdot {
 namespace flux {
@@ -149,6 +150,12 @@ bool names_transformer(const fs::path& path) {
 Checkpoint open_any(const fs::path& path, const fs::path& tokenizer) {
   return names_transformer(path) ? open_image_part(path, ImagePart::Transformer)
                                  : Checkpoint::open(path, tokenizer);
+}
+
+Checkpoint quantize_any(const Checkpoint& source, std::string_view type,
+                        const QuantizeOptions& options) {
+  return is_transformer(source) ? quantize_transformer(source, type, options)
+                                : quantize(source, type, options);
 }
 
 }  // namespace flux

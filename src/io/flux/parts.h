@@ -47,6 +47,9 @@ bool names_transformer(const std::filesystem::path& path);
 Checkpoint open_any(const std::filesystem::path& path, const std::filesystem::path& tokenizer = {});
 /// Of either generation and in either naming.
 bool is_transformer(const Checkpoint& checkpoint);
+/// quantize_transformer for one of those, or else `quantize`.
+Checkpoint quantize_any(const Checkpoint& source, std::string_view type,
+                        const QuantizeOptions& options);
 
 /// Refuses other models than FLUX.2. What has the right names already stays as it is.
 Checkpoint with_transformer_names(Checkpoint checkpoint);
