@@ -23,15 +23,15 @@ std::string as_utf8(std::string_view text) {
 }
 
 /// Keeps exceptions out of libpng, and its long jumps out of code that has destructors.
-class Encoder {
+class PngWriter {
  public:
-  explicit Encoder(OutputFile& file)
+  explicit PngWriter(OutputFile& file)
       : file_(file),
         png_(png_create_write_struct(PNG_LIBPNG_VER_STRING, this, on_error, [](auto, auto) {})),
         info_(png_create_info_struct(png_)) {}
-  Encoder(const Encoder&) = delete;
-  Encoder& operator=(const Encoder&) = delete;
-  ~Encoder() { png_destroy_write_struct(&png_, &info_); }
+  PngWriter(const PngWriter&) = delete;
+  PngWriter& operator=(const PngWriter&) = delete;
+  ~PngWriter() { png_destroy_write_struct(&png_, &info_); }
 
   void encode(const Picture& picture, std::span<const png_text> texts) {
     if (info_ == nullptr) throw std::bad_alloc();
@@ -51,13 +51,13 @@ class Encoder {
 
  private:
   static void on_error(png_structp png, png_const_charp message) {
-    static_cast<Encoder*>(png_get_error_ptr(png))->failure_ =
+    static_cast<PngWriter*>(png_get_error_ptr(png))->failure_ =
         std::make_exception_ptr(Error(fmt::format("write_png: {}", message)));
     png_longjmp(png, 1);
   }
 
   static void on_bytes(png_structp png, png_bytep bytes, size_t count) {
-    Encoder& self = *static_cast<Encoder*>(png_get_io_ptr(png));
+    PngWriter& self = *static_cast<PngWriter*>(png_get_io_ptr(png));
     try {
       self.file_.write(std::as_bytes(std::span(bytes, count)));
     } catch (...) {
@@ -94,7 +94,7 @@ void write_png(const std::filesystem::path& path, const Picture& picture,
                       .text = text.data()});
   }
   OutputFile file(path);
-  Encoder(file).encode(picture, chunks);
+  PngWriter(file).encode(picture, chunks);
   file.commit();
 }
 

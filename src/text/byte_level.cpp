@@ -5,9 +5,9 @@
 
 #include "core/check.h"
 #include "io/pre_tokenizers.h"
-#include "text/encoder.h"
 #include "text/merger.h"
 #include "text/pattern.h"
+#include "text/tokenizer_model.h"
 #include "text/unicode.h"
 
 namespace packdot {
@@ -57,10 +57,10 @@ const keys::PreTokenizer& find_pre_tokenizer(const Metadata& metadata) {
 
 uint64_t pair_key(Token left, Token right) { return static_cast<uint64_t>(left) << 32 | right; }
 
-class ByteLevelEncoder final : public Encoder {
+class ByteLevelModel final : public TokenizerModel {
  public:
-  explicit ByteLevelEncoder(const Metadata& metadata)
-      : Encoder(metadata, unspell), pre_(find_pre_tokenizer(metadata)) {
+  explicit ByteLevelModel(const Metadata& metadata)
+      : TokenizerModel(metadata, unspell), pre_(find_pre_tokenizer(metadata)) {
     pre_.nfc =
         metadata.boolean(keys::kNfc).value_or(metadata.boolean(keys::kGgmlNfc).value_or(pre_.nfc));
     if (metadata.boolean(keys::kSingleDigits).value_or(false)) pre_ = pre_.with_single_digits();
@@ -165,8 +165,8 @@ class ByteLevelEncoder final : public Encoder {
 
 }  // namespace
 
-std::unique_ptr<Encoder> byte_level_encoder(const Metadata& metadata) {
-  return std::make_unique<ByteLevelEncoder>(metadata);
+std::unique_ptr<TokenizerModel> byte_level_model(const Metadata& metadata) {
+  return std::make_unique<ByteLevelModel>(metadata);
 }
 
 }  // namespace packdot

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "text/encoder.h"
 #include "text/merger.h"
+#include "text/tokenizer_model.h"
 #include "text/unicode.h"
 
 namespace packdot {
@@ -21,10 +21,10 @@ size_t byte_pair(std::string_view text, size_t second) {
   return static_cast<uint8_t>(text[second - 1]) << 8 | static_cast<uint8_t>(text[second]);
 }
 
-class SentencePieceEncoder final : public Encoder {
+class SentencePieceModel final : public TokenizerModel {
  public:
-  explicit SentencePieceEncoder(const Metadata& metadata)
-      : Encoder(metadata, with_spaces),
+  explicit SentencePieceModel(const Metadata& metadata)
+      : TokenizerModel(metadata, with_spaces),
         scores_(metadata.reals(keys::kScores).value_or(std::vector<float>())),
         unknown_(vocabulary().named(metadata, keys::kUnknown).value_or(kNoToken)),
         adds_space_(metadata.boolean(keys::kAddSpacePrefix).value_or(true)),
@@ -113,8 +113,8 @@ class SentencePieceEncoder final : public Encoder {
 
 }  // namespace
 
-std::unique_ptr<Encoder> sentence_piece_encoder(const Metadata& metadata) {
-  return std::make_unique<SentencePieceEncoder>(metadata);
+std::unique_ptr<TokenizerModel> sentence_piece_model(const Metadata& metadata) {
+  return std::make_unique<SentencePieceModel>(metadata);
 }
 
 }  // namespace packdot

@@ -6,7 +6,7 @@
 
 #include "core/check.h"
 #include "text/added_tokens.h"
-#include "text/encoder.h"
+#include "text/tokenizer_model.h"
 #include "text/unicode.h"
 
 namespace packdot {
@@ -18,14 +18,14 @@ namespace keys = tokenizer_keys;
 constexpr size_t kMaxTextBytes = size_t{1} << 29;
 constexpr std::string_view kReplacementChar = "\xEF\xBF\xBD";
 
-std::unique_ptr<Encoder> make_encoder(const Metadata& metadata) {
+std::unique_ptr<TokenizerModel> make_model(const Metadata& metadata) {
   keys::check_has_tokenizer(metadata);
   const std::string model = metadata.text(keys::kModel).value_or("none");
   if (model == keys::kByteLevelModel) {
-    return byte_level_encoder(metadata);
+    return byte_level_model(metadata);
   }
   if (model == keys::kSentencePieceModel) {
-    return sentence_piece_encoder(metadata);
+    return sentence_piece_model(metadata);
   }
   fail("the tokenizer '{}' is not supported (supported: {}, {})", model, keys::kByteLevelModel,
        keys::kSentencePieceModel);
@@ -44,7 +44,7 @@ void refuse_other_normalizers(const Metadata& metadata) {
 }
 
 /// Those that are found in the text as it is given, or else those found once it is `normalized`.
-AddedTokens added_tokens(const Metadata& metadata, const Encoder& encoder, bool normalized) {
+AddedTokens added_tokens(const Metadata& metadata, const TokenizerModel& model, bool normalized) {
   const auto flagged = [&](std::string_view key) {
     const std::vector<int64_t> ids = metadata.integers(key).value_or(std::vector<int64_t>());
     return std::set<int64_t>(ids.begin(), ids.end());
@@ -53,12 +53,12 @@ AddedTokens added_tokens(const Metadata& metadata, const Encoder& encoder, bool 
   const auto rstrip = flagged(keys::kRstrip);
   const auto single_word = flagged(keys::kSingleWord);
   const auto late = flagged(keys::kNormalized);
-  const Vocabulary& vocabulary = encoder.vocabulary();
+  const Vocabulary& vocabulary = model.vocabulary();
   std::vector<AddedToken> tokens;
   for (const Token token : vocabulary.added()) {
     if (late.contains(token) != normalized) continue;
     const std::string& bytes = vocabulary.bytes(token);
-    tokens.push_back({normalized ? encoder.normalize(bytes, true) : bytes, token,
+    tokens.push_back({normalized ? model.normalize(bytes, true) : bytes, token,
                       vocabulary.is_control(token), lstrip.contains(token), rstrip.contains(token),
                       single_word.contains(token)});
   }
@@ -69,12 +69,12 @@ AddedTokens added_tokens(const Metadata& metadata, const Encoder& encoder, bool 
 
 struct Tokenizer::State {
   explicit State(const Metadata& metadata)
-      : encoder(make_encoder(metadata)),
-        added(added_tokens(metadata, *encoder, false)),
-        added_normalized(added_tokens(metadata, *encoder, true)) {
+      : model(make_model(metadata)),
+        added(added_tokens(metadata, *model, false)),
+        added_normalized(added_tokens(metadata, *model, true)) {
     refuse_other_normalizers(metadata);
-    const Vocabulary& vocabulary = encoder->vocabulary();
-    if (metadata.boolean(keys::kAddBos).value_or(encoder->adds_start())) {
+    const Vocabulary& vocabulary = model->vocabulary();
+    if (metadata.boolean(keys::kAddBos).value_or(model->adds_start())) {
       start = vocabulary.named(metadata, keys::kBos);
     }
     if (metadata.boolean(keys::kAddEos).value_or(false))
@@ -85,8 +85,8 @@ struct Tokenizer::State {
   void encode(std::string_view text, TextRange range, const EncodeOptions& options,
               std::vector<Token>& tokens) const {
     if (added_normalized.empty()) {
-      return encoder->encode({text.substr(range.begin, range.end - range.begin), range.begin == 0},
-                             tokens);
+      return model->encode({text.substr(range.begin, range.end - range.begin), range.begin == 0},
+                           tokens);
     }
     // Piece by piece, which tells where the verbatim ones land.
     std::string normal;
@@ -95,7 +95,7 @@ struct Tokenizer::State {
     const auto normalize_up_to = [&](size_t stop) {
       stop = std::min(stop, range.end);
       if (stop > done) {
-        normal += encoder->normalize(text.substr(done, stop - done), done == range.begin);
+        normal += model->normalize(text.substr(done, stop - done), done == range.begin);
         done = stop;
       }
       return normal.size();
@@ -107,13 +107,13 @@ struct Tokenizer::State {
     normalize_up_to(range.end);
     added_normalized.split(
         normal, {.control = options.control, .verbatim = verbatim}, tokens, [&](TextRange part) {
-          encoder->encode({std::string_view(normal).substr(part.begin, part.end - part.begin),
-                           range.begin + part.begin == 0, true},
-                          tokens);
+          model->encode({std::string_view(normal).substr(part.begin, part.end - part.begin),
+                         range.begin + part.begin == 0, true},
+                        tokens);
         });
   }
 
-  std::unique_ptr<Encoder> encoder;
+  std::unique_ptr<TokenizerModel> model;
   AddedTokens added;
   AddedTokens added_normalized;
   std::optional<Token> start;
@@ -122,18 +122,18 @@ struct Tokenizer::State {
 
 Tokenizer::Tokenizer(const Metadata& metadata) : state_(std::make_shared<const State>(metadata)) {}
 
-int Tokenizer::size() const { return state_->encoder->vocabulary().size(); }
+int Tokenizer::size() const { return state_->model->vocabulary().size(); }
 
 std::optional<Token> Tokenizer::start_token() const { return state_->start; }
 
 std::span<const Token> Tokenizer::end_tokens() const {
-  return state_->encoder->vocabulary().end_tokens();
+  return state_->model->vocabulary().end_tokens();
 }
 
 std::string_view Tokenizer::bytes(Token token) const {
   check(token >= 0 && token < size(), "token {} is outside the vocabulary of {} tokens", token,
         size());
-  return state_->encoder->vocabulary().bytes(token);
+  return state_->model->vocabulary().bytes(token);
 }
 
 std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
@@ -154,7 +154,7 @@ std::string Tokenizer::decode(std::span<const Token> tokens) const {
   for (const Token token : tokens) {
     text += bytes(token);
   }
-  if (state_->encoder->adds_space() && text.starts_with(' ')) {
+  if (state_->model->adds_space() && text.starts_with(' ')) {
     text.erase(0, 1);
   }
   return text;
@@ -162,11 +162,11 @@ std::string Tokenizer::decode(std::span<const Token> tokens) const {
 
 TextStream::TextStream(Tokenizer tokenizer, bool continues)
     : tokenizer_(std::move(tokenizer)),
-      skip_space_(!continues && tokenizer_.state_->encoder->adds_space()) {}
+      skip_space_(!continues && tokenizer_.state_->model->adds_space()) {}
 
 std::string TextStream::push(Token token) {
   std::string_view bytes = tokenizer_.bytes(token);
-  if (tokenizer_.state_->encoder->vocabulary().is_hidden(token)) {
+  if (tokenizer_.state_->model->vocabulary().is_hidden(token)) {
     return {};
   }
   if (std::exchange(skip_space_, false) && bytes.starts_with(' ')) {

@@ -1,9 +1,9 @@
 #include "backends/cuda/kernels/attention.h"
 
-#include "backends/cuda/encoder.h"
 #include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/hopper/by_block.h"
 #include "backends/cuda/kernels/token_attention.h"
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/operands.h"
 #include "backends/cuda/page_sources.h"
 #include "backends/cuda/splits.h"
@@ -41,11 +41,11 @@ bool suits_tiles(const Attention& op) {
 }
 
 /// A block takes the queries of several tokens, or 16 that share a list.
-void launch_tiles(Encoder& encoder, const Attention& op) {
+void launch_tiles(Launcher& launcher, const Attention& op) {
   const bool few = op.selected || has_few_queries(op);
   const int index = attention_shape(static_cast<int>(op.cache.head_size()), few);
   const AttentionShape& shape = kAttentionShapes[index];
-  const bool flash = !few && suits_flash(encoder.gpu(), op);
+  const bool flash = !few && suits_flash(launcher.gpu(), op);
   const int block_queries = flash ? FlashPlan::kQueries : shape.queries();
   const int stage_keys = flash ? FlashPlan::kKeys : shape.keys;
   const int64_t queries = queries_of(op);
@@ -55,44 +55,44 @@ void launch_tiles(Encoder& encoder, const Attention& op) {
   const int64_t tiles = op.selected ? op.q.rows * ceil_div(heads_per_kv_head(op), block_queries)
                                     : queries / block_queries + sequences + 1;
   const int64_t busy = op.selected ? tiles : std::max(ceil_div(queries, block_queries), sequences);
-  const int64_t at_once = int64_t{flash ? 1 : 2} * encoder.gpu().multiprocessors();
+  const int64_t at_once = int64_t{flash ? 1 : 2} * launcher.gpu().multiprocessors();
   const int64_t splits = std::clamp<int64_t>(
       std::min(at_once / (busy * op.cache.kv_heads), ceil_div(listed_keys(op), stage_keys)), 1,
       kMostSplits);
-  const AttentionArgs args = attention_args(encoder, op, tiles, splits);
+  const AttentionArgs args = attention_args(launcher, op, tiles, splits);
   const int64_t blocks = args.tiles * splits * op.cache.kv_heads;
   const Grid grid = {blocks, shape.threads(), shape.shared_bytes()};
   if (flash) {
-    launch_flash(encoder, op, blocks, args);
+    launch_flash(launcher, op, blocks, args);
   } else if (op.selected) {
-    encoder.launch(listed_attention_kernel(shape.head_size), grid, {args, block_lists(op)});
+    launcher.launch(listed_attention_kernel(shape.head_size), grid, {args, block_lists(op)});
   } else if (op.packed.keys) {
-    encoder.launch(packed_attention_kernel(shape.head_size), grid, with_packed_pages(op, args));
+    launcher.launch(packed_attention_kernel(shape.head_size), grid, with_packed_pages(op, args));
   } else {
-    encoder.launch(attention_kernel(index), grid, args);
+    launcher.launch(attention_kernel(index), grid, args);
   }
-  encoder.detail("head size {}, {} queries, {} splits{}{}", shape.head_size, block_queries, splits,
-                 describe_packed(tile_source(op)), args.pool.aligned ? "" : kUnalignedCache);
-  merge_splits(encoder, op, args);
+  launcher.detail("head size {}, {} queries, {} splits{}{}", shape.head_size, block_queries, splits,
+                  describe_packed(tile_source(op)), args.pool.aligned ? "" : kUnalignedCache);
+  merge_splits(launcher, op, args);
 }
 
 }  // namespace
 
-void encode(Encoder& encoder, const KvAppend& op) {
+void encode(Launcher& launcher, const KvAppend& op) {
   const int64_t threads = op.k.rows * op.cache.kv_heads * ceil_div(op.cache.head_size(), 8);
-  encoder.launch(
+  launcher.launch(
       append_kernel(), {ceil_div(threads, kAppendThreads), kAppendThreads},
       {rows_of(op.k), rows_of(op.v), op.k.rows, op.slots.row<int32_t>(0), pool_of(op.cache)});
 }
 
-void encode(Encoder& encoder, const Attention& op) {
+void encode(Launcher& launcher, const Attention& op) {
   const int64_t count = queries_of(op) + count_sequences(op);
   check(count <= kMostCount, "attention: {} queries exceed the limit of {} on cuda", count,
         kMostCount);
-  if (suits_step(encoder.gpu(), op)) return launch_step(encoder, op, *op.step);
-  if (suits_by_block(encoder.gpu(), op)) return launch_by_block(encoder, op);
-  if (suits_tiles(op)) return launch_tiles(encoder, op);
-  launch_token_attention(encoder, op);
+  if (suits_step(launcher.gpu(), op)) return launch_step(launcher, op, *op.step);
+  if (suits_by_block(launcher.gpu(), op)) return launch_by_block(launcher, op);
+  if (suits_tiles(op)) return launch_tiles(launcher, op);
+  launch_token_attention(launcher, op);
 }
 
 }  // namespace packdot::cuda

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "backends/cuda/encoder.h"
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/reservations.h"
 #include "backends/cuda/token_attention.h"
@@ -95,8 +95,8 @@ std::vector<Choice> choices() {
   return all;
 }
 
-void encode_any(Encoder& encoder, const Op& op) {
-  std::visit([&](const auto& each) { encode(encoder, each); }, op);
+void encode_any(Launcher& launcher, const Op& op) {
+  std::visit([&](const auto& each) { encode(launcher, each); }, op);
 }
 
 class CudaBackend final : public Backend {
@@ -146,8 +146,8 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = gpu_.stream(launch.stream);
     const Op* previous = nullptr;
     for (const Op& op : ops) {
-      Encoder encoder(gpu_, stream, launch.workspace.row(0), std::exchange(previous, &op));
-      encode_any(encoder, op);
+      Launcher launcher(gpu_, stream, launch.workspace.row(0), std::exchange(previous, &op));
+      encode_any(launcher, op);
     }
   }
 
@@ -162,10 +162,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  Encoder dry_run(const Op& op) const {
-    Encoder encoder(gpu_);
-    encode_any(encoder, op);
-    return encoder;
+  Launcher dry_run(const Op& op) const {
+    Launcher launcher(gpu_);
+    encode_any(launcher, op);
+    return launcher;
   }
 
   DeviceInfo info_;

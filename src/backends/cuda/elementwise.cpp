@@ -1,6 +1,6 @@
 #include "backends/cuda/kernels/elementwise.h"
 
-#include "backends/cuda/encoder.h"
+#include "backends/cuda/launcher.h"
 
 namespace packdot::cuda {
 namespace {
@@ -11,30 +11,30 @@ Grid quad_grid(const Tensor& y) {
 
 }  // namespace
 
-void encode(Encoder& encoder, const SwiGlu& op) {
-  encoder.launch(swiglu_kernel(), quad_grid(op.y),
-                 {.x = rows_of(op.x), .y = rows_of(op.y), .rows = op.y.rows, .cols = op.y.cols});
+void encode(Launcher& launcher, const SwiGlu& op) {
+  launcher.launch(swiglu_kernel(), quad_grid(op.y),
+                  {.x = rows_of(op.x), .y = rows_of(op.y), .rows = op.y.rows, .cols = op.y.cols});
 }
 
-void encode(Encoder& encoder, const GatherRows& op) {
-  encoder.launch(gather_kernel(), quad_grid(op.y),
-                 {.x = rows_of(op.x),
-                  .y = rows_of(op.y),
-                  .rows = op.y.rows,
-                  .cols = op.y.cols,
-                  .indices = op.indices.row<int32_t>(0),
-                  .x_rows = op.x.rows});
+void encode(Launcher& launcher, const GatherRows& op) {
+  launcher.launch(gather_kernel(), quad_grid(op.y),
+                  {.x = rows_of(op.x),
+                   .y = rows_of(op.y),
+                   .rows = op.y.rows,
+                   .cols = op.y.cols,
+                   .indices = op.indices.row<int32_t>(0),
+                   .x_rows = op.x.rows});
 }
 
-void encode(Encoder& encoder, const WeightedSum& op) {
-  encoder.launch(weighted_sum_kernel(), quad_grid(op.y),
-                 {.x = rows_of(op.x),
-                  .y = rows_of(op.y),
-                  .rows = op.y.rows,
-                  .cols = op.y.cols,
-                  .a = op.a,
-                  .z = rows_of(op.z),
-                  .b = op.b});
+void encode(Launcher& launcher, const WeightedSum& op) {
+  launcher.launch(weighted_sum_kernel(), quad_grid(op.y),
+                  {.x = rows_of(op.x),
+                   .y = rows_of(op.y),
+                   .rows = op.y.rows,
+                   .cols = op.y.cols,
+                   .a = op.a,
+                   .z = rows_of(op.z),
+                   .b = op.b});
 }
 
 }  // namespace packdot::cuda

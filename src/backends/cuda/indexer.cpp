@@ -1,5 +1,5 @@
-#include "backends/cuda/encoder.h"
 #include "backends/cuda/kernels/scores.h"
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/operands.h"
 #include "core/check.h"
 
@@ -14,9 +14,9 @@ int64_t padded(int64_t rows, const IndexFormat& format) {
   return format.layout == ScaleLayout::Preordered ? round_up(rows, kBlockTokens) : rows;
 }
 
-void quantize(Encoder& encoder, Fp4Format format, const QuantizeArgs& args) {
-  encoder.launch(quantize_kernel(format),
-                 {ceil_div(args.rows * args.heads * kWarp, kIndexThreads), kIndexThreads}, args);
+void quantize(Launcher& launcher, Fp4Format format, const QuantizeArgs& args) {
+  launcher.launch(quantize_kernel(format),
+                  {ceil_div(args.rows * args.heads * kWarp, kIndexThreads), kIndexThreads}, args);
 }
 
 /// The narrowest that holds a sequence's queries, or else the widest.
@@ -31,9 +31,9 @@ size_t score_shape(const Gpu& gpu, int64_t queries) {
 
 }  // namespace
 
-void encode(Encoder& encoder, const IndexQuantize& op) {
+void encode(Launcher& launcher, const IndexQuantize& op) {
   const int64_t heads = op.y.heads();
-  quantize(encoder, op.format.elements,
+  quantize(launcher, op.format.elements,
            {.x = rows_of(op.x),
             .tokens = op.x.rows,
             .rows = padded(op.x.rows, op.format),
@@ -44,8 +44,8 @@ void encode(Encoder& encoder, const IndexQuantize& op) {
             .y = index_rows_of(op.y, op.format)});
 }
 
-void encode(Encoder& encoder, const IndexAppend& op) {
-  quantize(encoder, op.format.elements,
+void encode(Launcher& launcher, const IndexAppend& op) {
+  quantize(launcher, op.format.elements,
            {.x = rows_of(op.k),
             .tokens = op.k.rows,
             .rows = op.k.rows,
@@ -58,23 +58,23 @@ void encode(Encoder& encoder, const IndexAppend& op) {
             .pool_slots = op.index.pages() * kBlockTokens});
 }
 
-void encode(Encoder& encoder, const ReorderScales& op) {
+void encode(Launcher& launcher, const ReorderScales& op) {
   const bool to_public = op.format.layout == ScaleLayout::Public;
   const Tensor& plain = to_public ? op.y : op.x;
   const IndexFormat from = {op.format.elements,
                             to_public ? ScaleLayout::Preordered : ScaleLayout::Public};
   const int64_t rows = padded(plain.rows, op.format);
-  encoder.launch(reorder_kernel(),
-                 {ceil_div(rows * plain.cols / ScaleGrid::kQuad, kIndexThreads), kIndexThreads},
-                 {.from = {op.x, from, plain.rows},
-                  .to = {op.y, op.format, plain.rows},
-                  .tokens = plain.rows,
-                  .rows = rows,
-                  .heads = static_cast<int>(plain.cols / scales_per_vector(from.elements))});
+  launcher.launch(reorder_kernel(),
+                  {ceil_div(rows * plain.cols / ScaleGrid::kQuad, kIndexThreads), kIndexThreads},
+                  {.from = {op.x, from, plain.rows},
+                   .to = {op.y, op.format, plain.rows},
+                   .tokens = plain.rows,
+                   .rows = rows,
+                   .heads = static_cast<int>(plain.cols / scales_per_vector(from.elements))});
 }
 
-void encode(Encoder& encoder, const BlockScores& op) {
-  const Gpu& gpu = encoder.gpu();
+void encode(Launcher& launcher, const BlockScores& op) {
+  const Gpu& gpu = launcher.gpu();
   const int64_t tokens = op.q.codes.rows;
   const int64_t sharing = op.q.heads() / op.index.heads;
   const int64_t blocks = op.y.rows / op.q.heads();
@@ -101,18 +101,18 @@ void encode(Encoder& encoder, const BlockScores& op) {
       .stack_heads = static_cast<int>(stack_heads),
       .stacks = static_cast<int>(op.index.heads * ceil_div(sharing, stack_heads)),
       .pieces = {across, down, across * down * static_cast<unsigned>(op.q.heads())},
-      .plan = {encoder.take_workspace<ScoreTotals>(1), encoder.take_workspace<ScoreTile>(tokens),
-               encoder.take_workspace<int>(tokens)},
+      .plan = {launcher.take_workspace<ScoreTotals>(1), launcher.take_workspace<ScoreTile>(tokens),
+               launcher.take_workspace<int>(tokens)},
       .y = rows_of(op.y),
       .valid = op.valid.row<int32_t>(0)};
   const int64_t threads = std::min<int64_t>(round_up(tokens, kWarp), ScorePlan::kThreads);
-  encoder.launch(plan_scores_kernel(), {1, static_cast<int>(threads)}, args);
+  launcher.launch(plan_scores_kernel(), {1, static_cast<int>(threads)}, args);
   const int64_t at_once = std::min(shape.blocks, gpu.blocks_with(shape.shared_bytes()));
-  encoder.launch(
+  launcher.launch(
       (shape.hopper ? hopper_scores_kernel : scores_kernel)(op.format.elements, index),
       {at_once * gpu.multiprocessors(), ScoreShape::kWarps * kWarp, shape.shared_bytes()}, args);
-  encoder.detail("{}, {} tokens of {} heads", name_of(op.format.elements), args.tile_tokens,
-                 stack_heads);
+  launcher.detail("{}, {} tokens of {} heads", name_of(op.format.elements), args.tile_tokens,
+                  stack_heads);
 }
 
 }  // namespace packdot::cuda

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "backends/cuda/encoder.h"
 #include "backends/cuda/hopper/linear.h"
 #include "backends/cuda/kernels/shards.h"
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/norm.h"
 #include "backends/cuda/repack.h"
@@ -54,7 +54,7 @@ bool prepare_alike(const Gpu& gpu, const Linear& a, const Linear& b) {
          operand(a) == operand(b);
 }
 
-Prepared prepare(Encoder& encoder, const Linear& op, Operand operand) {
+Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
   const bool modulated = static_cast<bool>(op.modulation.scale);
   const NormArgs args = {.x = rows_of(op.x),
                          .rows = op.x.rows,
@@ -65,8 +65,8 @@ Prepared prepare(Encoder& encoder, const Linear& op, Operand operand) {
                          .rotation = op.rotation,
                          .rounds_groups = op.activations == Activations::Int8Groups,
                          .operand = operand};
-  const Linear* previous = std::get_if<Linear>(encoder.previous());
-  return prepare_tokens(encoder, args, previous && prepare_alike(encoder.gpu(), *previous, op));
+  const Linear* previous = std::get_if<Linear>(launcher.previous());
+  return prepare_tokens(launcher, args, previous && prepare_alike(launcher.gpu(), *previous, op));
 }
 
 Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float* token_scales) {
@@ -82,10 +82,10 @@ Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float
 
 }  // namespace
 
-void encode(Encoder& encoder, const Linear& op) {
+void encode(Launcher& launcher, const Linear& op) {
   check_tokens("linear", op.x.rows);
   const std::vector<MatrixSegment>& segments = op.weights.data().segments;
-  const auto route_at = [&](size_t i) { return route_of(encoder.gpu(), op, segments[i]); };
+  const auto route_at = [&](size_t i) { return route_of(launcher.gpu(), op, segments[i]); };
   // No kernel may come between two that run together.
   const auto follows = [&](size_t i) {
     if (i == 0 || i == segments.size()) return false;
@@ -98,25 +98,25 @@ void encode(Encoder& encoder, const Linear& op) {
     const SchemeId id = segments[i].layout.scheme;
     const auto [path, operand] = route_at(i);
     if (operand && (!prepared || prepared->operand != operand))
-      prepared = prepare(encoder, op, *operand);
+      prepared = prepare(launcher, op, *operand);
     const MatmulArgs args = {tiled(segments[i]), operand ? prepared->x : rows_of(op.x),
                              static_cast<int>(op.x.rows),
                              epilogue_of(op, segments[i], operand ? prepared->scales : nullptr)};
     const Turn turn = follows(i) ? Turn::Follows : follows(i + 1) ? Turn::Leads : Turn::Alone;
     switch (path) {
-      case Path::Matvec: launch_matvec(encoder, id, args, turn, operand ? Norm{} : op.norm); break;
-      case Path::Gemm: launch_gemm(encoder, id, args, turn); break;
-      case Path::Matmul: launch_matmul(encoder, id, args); break;
+      case Path::Matvec: launch_matvec(launcher, id, args, turn, operand ? Norm{} : op.norm); break;
+      case Path::Gemm: launch_gemm(launcher, id, args, turn); break;
+      case Path::Matmul: launch_matmul(launcher, id, args); break;
     }
   }
 }
 
-void encode(Encoder& encoder, const Embed& op) {
+void encode(Launcher& launcher, const Embed& op) {
   const MatrixSegment& segment = op.table.data().segments.front();
   const int64_t threads = op.y.rows * ceil_div(op.y.cols, kSlab) * 4;
-  encoder.launch(kernels_of<SchemeKernels>(segment.layout.scheme).embed,
-                 {ceil_div(threads, kEmbedThreads), kEmbedThreads},
-                 {tiled(segment), op.ids.row<int32_t>(0), op.y.rows, rows_of(op.y)});
+  launcher.launch(kernels_of<SchemeKernels>(segment.layout.scheme).embed,
+                  {ceil_div(threads, kEmbedThreads), kEmbedThreads},
+                  {tiled(segment), op.ids.row<int32_t>(0), op.y.rows, rows_of(op.y)});
 }
 
 }  // namespace packdot::cuda

@@ -48,20 +48,20 @@ size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& wei
 
 }  // namespace
 
-void launch_matmul(Encoder& encoder, SchemeId id, const MatmulArgs& args) {
-  const size_t index = choose_shape(encoder.gpu(), scheme_of(id), args.weights, args.tokens);
+void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& args) {
+  const size_t index = choose_shape(launcher.gpu(), scheme_of(id), args.weights, args.tokens);
   const BlockShape& shape = kBlockShapes[index];
-  encoder.launch(kernels_of<SchemeKernels>(id).matmul[index],
-                 {count_blocks(shape, args.weights, args.tokens), shape.threads(),
-                  Pipeline(scheme_of(id), shape).shared_bytes(args.tokens)},
-                 args);
-  encoder.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
+  launcher.launch(kernels_of<SchemeKernels>(id).matmul[index],
+                  {count_blocks(shape, args.weights, args.tokens), shape.threads(),
+                   Pipeline(scheme_of(id), shape).shared_bytes(args.tokens)},
+                  args);
+  launcher.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
 }
 
-void launch_product(Encoder& encoder, SchemeId id, const MatmulArgs& args) {
-  if (suits_gemm(encoder.gpu(), id, args.weights))
-    return launch_gemm(encoder, id, args, Turn::Alone);
-  launch_matmul(encoder, id, args);
+void launch_product(Launcher& launcher, SchemeId id, const MatmulArgs& args) {
+  if (suits_gemm(launcher.gpu(), id, args.weights))
+    return launch_gemm(launcher, id, args, Turn::Alone);
+  launch_matmul(launcher, id, args);
 }
 
 Epilogue adding(Epilogue epilogue, const Tensor& residual, const Tensor& y) {

@@ -1,8 +1,8 @@
 // The portable product, and what the ops that end in a product share.
 #pragma once
 
-#include "backends/cuda/encoder.h"
 #include "backends/cuda/kernels/linear.h"
+#include "backends/cuda/launcher.h"
 #include "core/check.h"
 
 namespace packdot::cuda {
@@ -12,11 +12,11 @@ inline void check_tokens(std::string_view op, int64_t rows) {
   check(rows <= kMost, "{}: {} rows exceed the limit of {} on cuda", op, rows, kMost);
 }
 
-void launch_matmul(Encoder& encoder, SchemeId id, const MatmulArgs& args);
+void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& args);
 
 /// The best kernel for many tokens. The weights are F32, F16 or BF16, whose operand is the same in
 /// all kernels.
-void launch_product(Encoder& encoder, SchemeId id, const MatmulArgs& args);
+void launch_product(Launcher& launcher, SchemeId id, const MatmulArgs& args);
 
 /// Completes an epilogue with its output and the optional residual.
 Epilogue adding(Epilogue epilogue, const Tensor& residual, const Tensor& y);

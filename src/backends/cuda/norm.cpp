@@ -7,20 +7,20 @@ namespace {
 
 static_assert(NormArgs::kRun == kActivationGroup && kMaxRotation <= NormArgs::kRun * kWarp);
 
-void launch_norm(Encoder& encoder, const NormArgs& args) {
+void launch_norm(Launcher& launcher, const NormArgs& args) {
   constexpr int kMostBlocks = 32;
   // A block that takes many rows reads its weights once, and fetches each row ahead.
   const int64_t resident =
       int64_t{std::min(args.resident_threads() / args.threads(), kMostBlocks)} *
-      encoder.gpu().multiprocessors();
+      launcher.gpu().multiprocessors();
   const int64_t at_once = std::max<int64_t>(resident / args.vectors_per_row, 1);
   const int64_t rows = args.rows <= 2 * at_once ? args.rows : at_once;
-  encoder.launch(norm_kernel(args), {rows * args.vectors_per_row, args.threads()}, args);
+  launcher.launch(norm_kernel(args), {rows * args.vectors_per_row, args.threads()}, args);
 }
 
 }  // namespace
 
-Prepared prepare_tokens(Encoder& encoder, NormArgs args, bool there) {
+Prepared prepare_tokens(Launcher& launcher, NormArgs args, bool there) {
   const Operand operand = args.operand;
   const bool scaled = operand != Operand::Bf16;
   const bool changed = scaled || args.transforms();
@@ -29,23 +29,23 @@ Prepared prepare_tokens(Encoder& encoder, NormArgs args, bool there) {
   }
   args.padded_length = round_up(args.length, NormArgs::kRun);
   const int64_t pitch = args.padded_length * (operand == Operand::Bytes ? 1 : 2);
-  args.y = {encoder.take_workspace<std::byte>(args.rows * pitch), pitch,
+  args.y = {launcher.take_workspace<std::byte>(args.rows * pitch), pitch,
             operand == Operand::ScaledF16 ? DType::F16 : DType::BF16};
-  args.scales = scaled ? encoder.take_workspace<float>(args.rows) : nullptr;
-  if (!there) launch_norm(encoder, args);
+  args.scales = scaled ? launcher.take_workspace<float>(args.rows) : nullptr;
+  if (!there) launch_norm(launcher, args);
   return {operand, args.y, args.scales};
 }
 
-void encode(Encoder& encoder, const RmsNorm& op) {
+void encode(Launcher& launcher, const RmsNorm& op) {
   const int64_t length = op.norm.weight.cols;
-  launch_norm(encoder, {.x = rows_of(op.x),
-                        .rows = op.x.rows,
-                        .length = length,
-                        .vectors_per_row = op.x.cols / length,
-                        .weight = rows_of(op.norm.weight),
-                        .eps = op.norm.eps,
-                        .y = rows_of(op.y),
-                        .padded_length = length});
+  launch_norm(launcher, {.x = rows_of(op.x),
+                         .rows = op.x.rows,
+                         .length = length,
+                         .vectors_per_row = op.x.cols / length,
+                         .weight = rows_of(op.norm.weight),
+                         .eps = op.norm.eps,
+                         .y = rows_of(op.y),
+                         .padded_length = length});
 }
 
 }  // namespace packdot::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cuda/encoder.h"
 #include "backends/cuda/kernels/norm.h"
+#include "backends/cuda/launcher.h"
 
 namespace packdot::cuda {
 
@@ -14,6 +14,6 @@ struct Prepared {
 
 /// Takes `args` as far as their operand, and puts the result in the workspace unless x will do or
 /// it is `there` already.
-Prepared prepare_tokens(Encoder& encoder, NormArgs args, bool there = false);
+Prepared prepare_tokens(Launcher& launcher, NormArgs args, bool there = false);
 
 }  // namespace packdot::cuda

@@ -30,7 +30,7 @@ Grid grid_of(const ChannelTiling& tiling) {
 }
 
 /// `count` pixels of u, or with a side of 3 their windows.
-Rows activated(Encoder& encoder, const Convolution& op, int side, DType type, int64_t first,
+Rows activated(Launcher& launcher, const Convolution& op, int side, DType type, int64_t first,
                int64_t count) {
   const Rows x = rows_of(op.x);
   if (side == 1 && !op.factors && !op.silu && !op.upsample && x.type == type && x.aligned()) {
@@ -40,39 +40,39 @@ Rows activated(Encoder& encoder, const Convolution& op, int side, DType type, in
   const int64_t taps = int64_t{side} * side;
   const int64_t pitch = round_up(taps * op.x.cols, ChannelTiling::kRun) * size_of(type);
   const ActivateArgs args = {.x = x,
-                             .tiling = tiling_of(encoder.gpu(), count * taps, op.x.cols, 32),
+                             .tiling = tiling_of(launcher.gpu(), count * taps, op.x.cols, 32),
                              .factors = rows_of(op.factors),
                              .silu = op.silu,
                              .upsample = op.upsample,
                              .width = static_cast<int>(shape.width),
                              .height = static_cast<int>(shape.height),
                              .first_pixel = static_cast<int>(first),
-                             .y = {encoder.take_workspace<std::byte>(count * pitch), pitch, type}};
-  encoder.launch(activate_kernel(side), grid_of(args.tiling), args);
+                             .y = {launcher.take_workspace<std::byte>(count * pitch), pitch, type}};
+  launcher.launch(activate_kernel(side), grid_of(args.tiling), args);
   return args.y;
 }
 
 }  // namespace
 
-void encode(Encoder& encoder, const GroupNormFactors& op) {
+void encode(Launcher& launcher, const GroupNormFactors& op) {
   check_tokens("group_norm_factors", std::max(op.x.rows, op.x.cols));
-  const ChannelTiling tiling = tiling_of(encoder.gpu(), op.x.rows, op.x.cols, 4);
+  const ChannelTiling tiling = tiling_of(launcher.gpu(), op.x.rows, op.x.cols, 4);
   const GroupNormArgs args = {
       .x = rows_of(op.x),
       .tiling = tiling,
-      .moments = encoder.take_workspace<Moments>(tiling.bands() * op.x.cols),
+      .moments = launcher.take_workspace<Moments>(tiling.bands() * op.x.cols),
       .group_channels = tiling.channels / op.groups,
       .weight = rows_of(op.weight),
       .bias = rows_of(op.bias),
       .eps = op.eps,
       .y = rows_of(op.y)};
-  encoder.launch(moments_kernel(), grid_of(tiling), args);
-  encoder.launch(factors_kernel(), {op.groups, ChannelTiling::kThreads}, args);
+  launcher.launch(moments_kernel(), grid_of(tiling), args);
+  launcher.launch(factors_kernel(), {op.groups, ChannelTiling::kThreads}, args);
 }
 
 /// A product whose tokens are the windows around the pixels. Unless Hopper's copy engine gathers
 /// them, they are written out, a band of pixels at a time.
-void encode(Encoder& encoder, const Convolution& op) {
+void encode(Launcher& launcher, const Convolution& op) {
   check_tokens("convolution", op.y.rows);
   const ConvolutionShape shape(op);
   const MatrixSegment& segment = op.weights.data().segments.front();
@@ -84,18 +84,18 @@ void encode(Encoder& encoder, const Convolution& op) {
             adding({tokens.scales, rows_of(op.bias)}, residual, op.y.slice_rows(first, count))};
   };
 
-  if (shape.side == 3 && suits_windows(encoder.gpu(), id, weights, op.y.rows)) {
-    const Rows u = activated(encoder, op, 1, DType::BF16, 0, op.y.rows);
-    return launch_windows(encoder, product({.x = u}, 0, op.y.rows), static_cast<int>(shape.width));
+  if (shape.side == 3 && suits_windows(launcher.gpu(), id, weights, op.y.rows)) {
+    const Rows u = activated(launcher, op, 1, DType::BF16, 0, op.y.rows);
+    return launch_windows(launcher, product({.x = u}, 0, op.y.rows), static_cast<int>(shape.width));
   }
   const DType type = op.weights.preferred_input();
   const int64_t band = ceil_div(kBandBytes, round_up(weights.cols, 8) * size_of(type));
-  encoder.for_each_band(op.y.rows, band, [&](int64_t first, int64_t count) {
-    const NormArgs windows = {.x = activated(encoder, op, shape.side, type, first, count),
+  launcher.for_each_band(op.y.rows, band, [&](int64_t first, int64_t count) {
+    const NormArgs windows = {.x = activated(launcher, op, shape.side, type, first, count),
                               .rows = count,
                               .length = weights.cols,
                               .operand = operand_of(id)};
-    launch_product(encoder, id, product(prepare_tokens(encoder, windows), first, count));
+    launch_product(launcher, id, product(prepare_tokens(launcher, windows), first, count));
   });
 }
 

@@ -1,25 +1,25 @@
 #include "backends/cuda/kernels/rope.h"
 
-#include "backends/cuda/encoder.h"
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/operands.h"
 
 namespace packdot::cuda {
 
-void encode(Encoder& encoder, const QkNormRope& op) {
+void encode(Launcher& launcher, const QkNormRope& op) {
   constexpr int64_t kResidentWarps = 32;
   const RopeArgs args = rope_args_of(op);
   const auto head_lanes = static_cast<int>(
       std::bit_ceil(static_cast<uint64_t>(ceil_div(args.pairs, RopeKernelArgs::kLanePairs))));
-  const int64_t wanted = kResidentWarps * encoder.gpu().multiprocessors() / (2 * args.tokens);
+  const int64_t wanted = kResidentWarps * launcher.gpu().multiprocessors() / (2 * args.tokens);
   const int64_t most = ceil_div(std::max(args.q.heads, args.k.heads), kWarp / head_lanes);
   const int64_t warps = std::clamp<int64_t>(wanted, 1, most);
-  encoder.launch(rope_kernel(args.adjacent),
-                 {ceil_div(2 * args.tokens * warps, kRopeWarps), kRopeWarps * kWarp},
-                 {.rope = args,
-                  .axis_pairs = static_cast<int>(args.pairs / op.positions.rows),
-                  .axis_stride = op.positions.stride,
-                  .head_lanes = head_lanes,
-                  .warps = static_cast<int>(warps)});
+  launcher.launch(rope_kernel(args.adjacent),
+                  {ceil_div(2 * args.tokens * warps, kRopeWarps), kRopeWarps * kWarp},
+                  {.rope = args,
+                   .axis_pairs = static_cast<int>(args.pairs / op.positions.rows),
+                   .axis_stride = op.positions.stride,
+                   .head_lanes = head_lanes,
+                   .warps = static_cast<int>(warps)});
 }
 
 }  // namespace packdot::cuda

@@ -1,6 +1,6 @@
 #include "backends/cuda/kernels/select.h"
 
-#include "backends/cuda/encoder.h"
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/layout.h"
 #include "core/check.h"
 
@@ -9,36 +9,36 @@ namespace {
 
 /// Follows `round` with one on `count` entries. Returns the entries of the next, or 0 after the
 /// last.
-int64_t advance(Encoder& encoder, SelectRound& round, int64_t lists, int64_t count, int chunk,
+int64_t advance(Launcher& launcher, SelectRound& round, int64_t lists, int64_t count, int chunk,
                 int64_t winners) {
   const int64_t chunks = std::max<int64_t>(ceil_div(count, chunk), 1);
   const int64_t next = chunks > 1 ? chunks * winners : 0;
   round = {static_cast<int>(count), static_cast<int>(chunks), round.to,
-           next > 0 ? encoder.take_workspace<Contender>(lists * next) : nullptr};
+           next > 0 ? launcher.take_workspace<Contender>(lists * next) : nullptr};
   return next;
 }
 
 template <class Args>
-void launch_rounds(Encoder& encoder, const Kernel<Args>& kernel, Args args, int64_t lists,
+void launch_rounds(Launcher& launcher, const Kernel<Args>& kernel, Args args, int64_t lists,
                    int64_t count, int64_t winners) {
   do {
     const int64_t runs =
         std::clamp<int64_t>(ceil_div(count, SelectRound::kRun), 1, SelectRound::kMostThreads);
-    count = advance(encoder, args.round, lists, count, SelectRound::kChunk, winners);
-    encoder.launch(kernel, {lists * args.round.chunks, static_cast<int>(round_up(runs, kWarp))},
-                   args);
+    count = advance(launcher, args.round, lists, count, SelectRound::kChunk, winners);
+    launcher.launch(kernel, {lists * args.round.chunks, static_cast<int>(round_up(runs, kWarp))},
+                    args);
   } while (count > 0);
 }
 
 }  // namespace
 
-void encode(Encoder& encoder, const Argmax& op) {
-  launch_rounds(encoder, argmax_kernel(),
+void encode(Launcher& launcher, const Argmax& op) {
+  launch_rounds(launcher, argmax_kernel(),
                 {.x = rows_of(op.x), .indices = op.indices.row<int32_t>(0), .finite = op.finite},
                 op.x.rows, op.x.cols, 1);
 }
 
-void encode(Encoder& encoder, const TopBlocks& op) {
+void encode(Launcher& launcher, const TopBlocks& op) {
   constexpr int kChunk = SelectRound::kChunk;
   const int64_t blocks = op.scores.rows / op.heads;
   const int64_t k = op.y.cols / op.heads;
@@ -54,11 +54,11 @@ void encode(Encoder& encoder, const TopBlocks& op) {
                   .y = rows_of(op.y)};
   const int64_t lists = op.heads * op.scores.cols;
   if (k > FewRound::kMostWinners)
-    return launch_rounds(encoder, top_kernel(), args, lists, blocks, k);
-  const int64_t left = advance(encoder, args.round, lists, blocks, FewRound::kChunk, k);
+    return launch_rounds(launcher, top_kernel(), args, lists, blocks, k);
+  const int64_t left = advance(launcher, args.round, lists, blocks, FewRound::kChunk, k);
   const int64_t tiles = op.heads * ceil_div(op.scores.cols, FewRound::kTokens);
-  encoder.launch(top_few_kernel(), {tiles * args.round.chunks, FewRound::kTokens * kWarp}, args);
-  if (left > 0) launch_rounds(encoder, top_kernel(), args, lists, left, k);
+  launcher.launch(top_few_kernel(), {tiles * args.round.chunks, FewRound::kTokens * kWarp}, args);
+  if (left > 0) launch_rounds(launcher, top_kernel(), args, lists, left, k);
 }
 
 }  // namespace packdot::cuda

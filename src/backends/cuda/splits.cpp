@@ -5,10 +5,11 @@
 
 namespace packdot::cuda {
 
-AttentionArgs attention_args(Encoder& encoder, const Attention& op, int64_t tiles, int64_t splits) {
+AttentionArgs attention_args(Launcher& launcher, const Attention& op, int64_t tiles,
+                             int64_t splits) {
   const int64_t heads = op.q.cols / op.cache.head_size();
   const auto floats = [&](int64_t cols) {
-    return Rows{encoder.take_workspace<std::byte>(op.q.rows * splits * cols * 4), cols * 4};
+    return Rows{launcher.take_workspace<std::byte>(op.q.rows * splits * cols * 4), cols * 4};
   };
   return {.q = rows_of(op.q),
           .heads_per_kv_head = static_cast<int>(heads / op.cache.kv_heads),
@@ -23,17 +24,17 @@ AttentionArgs attention_args(Encoder& encoder, const Attention& op, int64_t tile
                              : AttentionResults{floats(op.q.cols), floats(heads)}};
 }
 
-void merge_splits(Encoder& encoder, const Attention& op, const AttentionArgs& args) {
+void merge_splits(Launcher& launcher, const Attention& op, const AttentionArgs& args) {
   if (args.splits == 1) return;
   const int heads = args.heads_per_kv_head * args.pool.kv_heads;
   const int64_t warps = op.q.rows * heads * ceil_div(args.pool.head_size, kWarp);
-  encoder.launch(merge_kernel(), {ceil_div(warps, kMergeWarps), kMergeWarps * kWarp},
-                 {.partial = args.out,
-                  .out = {rows_of(op.y), rows_of(op.lse)},
-                  .tokens = args.sequences.tokens,
-                  .heads = heads,
-                  .head_size = args.pool.head_size,
-                  .splits = args.splits});
+  launcher.launch(merge_kernel(), {ceil_div(warps, kMergeWarps), kMergeWarps * kWarp},
+                  {.partial = args.out,
+                   .out = {rows_of(op.y), rows_of(op.lse)},
+                   .tokens = args.sequences.tokens,
+                   .heads = heads,
+                   .head_size = args.pool.head_size,
+                   .splits = args.splits});
 }
 
 }  // namespace packdot::cuda

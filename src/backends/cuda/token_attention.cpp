@@ -79,14 +79,14 @@ bool decodes_for_many(const Attention& op) {
   return !is_slow(tile_source(op)) || !reads_whole_pages(op);
 }
 
-void launch_token_attention(Encoder& encoder, const Attention& op) {
+void launch_token_attention(Launcher& launcher, const Attention& op) {
   PageSource packed = packed_source(op);
   const PageSource exact = exact_source(op);
   const TokenPlan plan = plan_for(op, packed);
   for (PageSide* side : {&packed.keys, &packed.values}) {
     if (!plan.whole_pages && side->reading.is_coded()) side->reading = {};
   }
-  const int warps = warps_for(encoder.gpu(), plan);
+  const int warps = warps_for(launcher.gpu(), plan);
   const BlockLists lists = block_lists(op);
   const bool list_per_tile = op.selected && op.list_per_head;
   const int tile_queries = list_per_tile ? 1 : TokenPlan::kQueries;
@@ -95,24 +95,24 @@ void launch_token_attention(Encoder& encoder, const Attention& op) {
   const int64_t all_tiles = op.q.rows * op.cache.kv_heads * tiles;
   const int64_t keys = std::min(most_keys_of(op), listed_keys(op));
   const int64_t splits =
-      splits_for(encoder.gpu(), all_tiles,
+      splits_for(launcher.gpu(), all_tiles,
                  ceil_div(keys, int64_t{warps} * (plan.whole_pages ? kCodedPageTokens : kRunKeys)));
 
-  const AttentionArgs attention = attention_args(encoder, op, tiles, splits);
-  encoder.launch(token_kernel(plan, operand_type(op.cache)),
-                 {all_tiles * splits, warps * kWarp,
-                  TokenPlan::query_bytes(plan.head_size) + warps * plan.warp_bytes()},
-                 {.attention = attention,
-                  .plan = plan,
-                  .tile_queries = tile_queries,
-                  .sources = {packed, exact},
-                  .exact_pages = op.exact_pages,
-                  .lists = lists,
-                  .list_per_tile = list_per_tile,
-                  .step = prologue_of(op)});
-  encoder.detail("head size {}, {} warps, {} splits{}{}", plan.head_size, warps, splits,
-                 describe_packed(packed), attention.pool.aligned ? "" : kUnalignedCache);
-  merge_splits(encoder, op, attention);
+  const AttentionArgs attention = attention_args(launcher, op, tiles, splits);
+  launcher.launch(token_kernel(plan, operand_type(op.cache)),
+                  {all_tiles * splits, warps * kWarp,
+                   TokenPlan::query_bytes(plan.head_size) + warps * plan.warp_bytes()},
+                  {.attention = attention,
+                   .plan = plan,
+                   .tile_queries = tile_queries,
+                   .sources = {packed, exact},
+                   .exact_pages = op.exact_pages,
+                   .lists = lists,
+                   .list_per_tile = list_per_tile,
+                   .step = prologue_of(op)});
+  launcher.detail("head size {}, {} warps, {} splits{}{}", plan.head_size, warps, splits,
+                  describe_packed(packed), attention.pool.aligned ? "" : kUnalignedCache);
+  merge_splits(launcher, op, attention);
 }
 
 }  // namespace packdot::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/encoder.h"
+#include "backends/cuda/launcher.h"
 
 namespace packdot::cuda {
 
@@ -9,6 +9,6 @@ bool is_fusable_step(const Attention& op);
 /// Whether the op's compressed pages are better decoded to shared memory, once for many tokens.
 bool decodes_for_many(const Attention& op);
 /// Takes any Attention, and a fusable step.
-void launch_token_attention(Encoder& encoder, const Attention& op);
+void launch_token_attention(Launcher& launcher, const Attention& op);
 
 }  // namespace packdot::cuda

@@ -66,17 +66,17 @@ struct Outputs {
   int64_t parts;
 };
 
-class AttentionEncoder {
+class AttentionRecorder {
  public:
-  AttentionEncoder(Encoder& encoder, const Attention& op)
-      : encoder_(encoder),
+  AttentionRecorder(Recorder& recorder, const Attention& op)
+      : recorder_(recorder),
         op_(op),
         size_(op.cache.head_size()),
         heads_(op.q.cols / size_),
         lists_(op.selected ? lists_of(op) : op.cache.kv_heads),
         capacity_(key_capacity(exact_table(op), op.cache.page_tokens)),
         block_tokens_(std::clamp<int64_t>(capacity_, 1, op.block_pages * page_tokens())),
-        tile_(encoder.limits(), size_, heads_ / lists_,
+        tile_(recorder.limits(), size_, heads_ / lists_,
               op.selected ? 1 : ceil_div(op.q.rows, std::max<int64_t>(sequences(), 1))) {}
 
   void encode() const {
@@ -84,18 +84,18 @@ class AttentionEncoder {
     check(listed <= INT32_MAX, "attention: lists of {} keys are too long for WebGPU", listed);
     const int64_t groups = ceil_div(op_.q.rows, tile_.tokens) * lists_ * tile_.head_tiles;
     const int64_t splits = std::clamp<int64_t>(
-        std::min(2 * Encoder::kFullGrid / groups,
+        std::min(2 * Recorder::kFullGrid / groups,
                  ceil_div(op_.selected ? listed : capacity_, kFlashThreads)),
-        1, std::clamp<int64_t>(encoder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
+        1, std::clamp<int64_t>(recorder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
     // The two pools have a kernel each, which keeps one kind of page in it.
     const int64_t parts = splits * (op_.packed_table ? 2 : 1);
     const int64_t scratch = parts > 1 ? 4 * parts * op_.q.cols : 0;
 
-    for (const Run& run : encoder_.runs(op_.q.rows, {op_.q, op_.y, op_.selected}, scratch)) {
+    for (const Run& run : recorder_.runs(op_.q.rows, {op_.q, op_.y, op_.selected}, scratch)) {
       Outputs out = {run.rows(op_.y), run.rows(op_.lse), parts};
       if (parts > 1) {
-        out.y = encoder_.scratch(Scratch::kFirst, DType::F32, run.count * parts, op_.q.cols);
-        out.lse = encoder_.scratch(Scratch::kSecond, DType::F32, run.count * parts, heads_);
+        out.y = recorder_.scratch(Scratch::kFirst, DType::F32, run.count * parts, op_.q.cols);
+        out.lse = recorder_.scratch(Scratch::kSecond, DType::F32, run.count * parts, heads_);
       }
       walk(run, out, splits, false);
       if (op_.packed_table) walk(run, out, splits, true);
@@ -138,22 +138,22 @@ class AttentionEncoder {
         .pass("splits", splits)
         .pass("parts", out.parts)
         .pass("first_part", packed ? splits : 0);
-    encoder_.dispatch(std::move(kernel), tiles * lists_ * tile_.head_tiles * splits);
+    recorder_.dispatch(std::move(kernel), tiles * lists_ * tile_.head_tiles * splits);
   }
 
   void merge(const Run& run, const Outputs& out) const {
     const int team = team_for(out.parts, 32);
-    encoder_.dispatch_threads(Kernel("merge", kFlashThreads)
-                                  .reads("parts", out.y)
-                                  .reads("part_lse", out.lse)
-                                  .writes("y", run.rows(op_.y))
-                                  .writes("lse", run.rows(op_.lse))
-                                  .define("TEAM", team)
-                                  .pass("count", out.parts),
-                              run.count * heads_ * ceil_div(size_, 4) * team);
+    recorder_.dispatch_threads(Kernel("merge", kFlashThreads)
+                                   .reads("parts", out.y)
+                                   .reads("part_lse", out.lse)
+                                   .writes("y", run.rows(op_.y))
+                                   .writes("lse", run.rows(op_.lse))
+                                   .define("TEAM", team)
+                                   .pass("count", out.parts),
+                               run.count * heads_ * ceil_div(size_, 4) * team);
   }
 
-  Encoder& encoder_;
+  Recorder& recorder_;
   const Attention& op_;
   int64_t size_;
   int64_t heads_;
@@ -165,15 +165,15 @@ class AttentionEncoder {
 
 }  // namespace
 
-void encode(Encoder& encoder, const Attention& op) {
-  if (op.step) encode(encoder, *op.step);
-  AttentionEncoder(encoder, op).encode();
+void encode(Recorder& recorder, const Attention& op) {
+  if (op.step) encode(recorder, *op.step);
+  AttentionRecorder(recorder, op).encode();
 }
 
-void encode(Encoder& encoder, const WideAttention& op) {
+void encode(Recorder& recorder, const WideAttention& op) {
   const int64_t size = op.q.cols;
-  const TileShape tile(encoder.limits(), size, 1, op.q.rows);
-  for (const Run& run : encoder.runs(op.q.rows, {op.q, op.y})) {
+  const TileShape tile(recorder.limits(), size, 1, op.q.rows);
+  for (const Run& run : recorder.runs(op.q.rows, {op.q, op.y})) {
     Kernel kernel = tile.kernel("wide_attention", size, false);
     bind_exact(kernel, {op.k, op.v});
     kernel.reads("q", run.rows(op.q))
@@ -184,7 +184,7 @@ void encode(Encoder& encoder, const WideAttention& op) {
         .pass("scale", 1 / std::sqrt(static_cast<float>(size)))
         .pass("value_scale", 1.0F)
         .pass("parts", 1);
-    encoder.dispatch(std::move(kernel), ceil_div(run.count, tile.tokens));
+    recorder.dispatch(std::move(kernel), ceil_div(run.count, tile.tokens));
   }
 }
 

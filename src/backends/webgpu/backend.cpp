@@ -83,9 +83,9 @@ class WebGpuBackend final : public Backend {
   }
 
   void copy(const Tensor& to, const Tensor& from, size_t bytes, void* /*stream*/) override {
-    Encoder encoder(*gpu_, scratch_);
-    encoder.copy(to, from, static_cast<int64_t>(bytes));
-    submit(std::move(encoder).finish());
+    Recorder recorder(*gpu_, scratch_);
+    recorder.copy(to, from, static_cast<int64_t>(bytes));
+    submit(std::move(recorder).finish());
   }
 
   void synchronize() override { gpu_->wait(); }
@@ -127,9 +127,9 @@ class WebGpuBackend final : public Backend {
 
  private:
   std::vector<Dispatch> dispatches_for(std::span<const Op> ops) const {
-    Encoder encoder(*gpu_, scratch_);
-    for (const Op& op : ops) std::visit([&](const auto& each) { encode(encoder, each); }, op);
-    return std::move(encoder).finish();
+    Recorder recorder(*gpu_, scratch_);
+    for (const Op& op : ops) std::visit([&](const auto& each) { encode(recorder, each); }, op);
+    return std::move(recorder).finish();
   }
 
   void submit(const std::vector<Dispatch>& dispatches) {

@@ -24,7 +24,7 @@ Kernel page_kernel(std::string_view name, const KvCompress& op, const Run& run, 
       .pass("page_tokens", op.cache.page_tokens);
 }
 
-void compress(Encoder& encoder, const KvCompress& op, const Tensor& rows, const Tensor& pool,
+void compress(Recorder& recorder, const KvCompress& op, const Tensor& rows, const Tensor& pool,
               const PageFormat& given) {
   const kv::PageLayout layout(shape_of(op.cache, given));
   const PageFormat& format = layout.format;
@@ -41,13 +41,14 @@ void compress(Encoder& encoder, const KvCompress& op, const Tensor& rows, const 
   // Each column of a block, with a row of its basis and its energy.
   const int64_t work = layout.low_rank() ? format.group * (layout.rows + format.group + 1) : 0;
 
-  for (const Run& run : encoder.runs(op.targets.cols, {}, 4 * work * parts * heads)) {
+  for (const Run& run : recorder.runs(op.targets.cols, {}, 4 * work * parts * heads)) {
     const int64_t pages = run.count * heads;
-    encoder.dispatch(page_kernel("clear_pages", op, run, rows, viewed_as(DType::I32, pool)), pages);
+    recorder.dispatch(page_kernel("clear_pages", op, run, rows, viewed_as(DType::I32, pool)),
+                      pages);
     Kernel kernel = page_kernel(name, op, run, rows, pool);
     for (const auto& [key, value] : definitions_of(layout)) kernel.define(key, value);
     if (work > 0) {
-      kernel.writes("work", encoder.scratch(Scratch::kFirst, DType::F32, pages * parts, work));
+      kernel.writes("work", recorder.scratch(Scratch::kFirst, DType::F32, pages * parts, work));
     }
     for (size_t i = 0; i < kv::kCentroids.size(); ++i) {
       kernel.define(fmt::format("CENTROID_{}", i), std::bit_cast<uint32_t>(kv::kCentroids[i]));
@@ -57,20 +58,20 @@ void compress(Encoder& encoder, const KvCompress& op, const Tensor& rows, const 
         .pass("least_scale", kv::kLeastScale)
         .pass("least_norm", kv::kLeastNorm)
         .pass("settled_move", kv::kSettledMove);
-    encoder.dispatch(std::move(kernel), pages * parts);
+    recorder.dispatch(std::move(kernel), pages * parts);
   }
 }
 
 }  // namespace
 
-void encode(Encoder& encoder, const KvCompress& op) {
+void encode(Recorder& recorder, const KvCompress& op) {
   const PackedPages& packed = op.packed;
-  compress(encoder, op, op.cache.keys, packed.keys, packed.key_format);
-  compress(encoder, op, op.cache.values, packed.values, packed.value_format);
+  compress(recorder, op, op.cache.keys, packed.keys, packed.key_format);
+  compress(recorder, op, op.cache.values, packed.values, packed.value_format);
   if (!packed.bounds) return;
   const Run all = {0, op.targets.cols};
-  encoder.dispatch(page_kernel("page_bounds", op, all, op.cache.keys, packed.bounds),
-                   all.count * op.cache.kv_heads);
+  recorder.dispatch(page_kernel("page_bounds", op, all, op.cache.keys, packed.bounds),
+                    all.count * op.cache.kv_heads);
 }
 
 }  // namespace packdot::webgpu

@@ -1,4 +1,4 @@
-#include "backends/webgpu/encoder.h"
+#include "backends/webgpu/recorder.h"
 #include "core/math.h"
 
 namespace packdot::webgpu {
@@ -10,65 +10,65 @@ int64_t fours_in(const Run& run, const Tensor& y) { return run.count * ceil_div(
 
 }  // namespace
 
-void encode(Encoder& encoder, const RmsNorm& op) {
+void encode(Recorder& recorder, const RmsNorm& op) {
   const int64_t size = op.norm.weight.cols;
   const int team = team_for(size / 4, kRowThreads);
-  for (const Run& run : encoder.runs(op.x.rows, {op.x, op.y})) {
-    encoder.dispatch_threads(Kernel("rms_norm", kRowThreads)
-                                 .reads("x", run.rows(op.x))
-                                 .reads("norm", op.norm.weight)
-                                 .writes("y", run.rows(op.y))
-                                 .define("TEAM", team)
-                                 .pass("eps", op.norm.eps),
-                             run.count * (op.x.cols / size) * team);
+  for (const Run& run : recorder.runs(op.x.rows, {op.x, op.y})) {
+    recorder.dispatch_threads(Kernel("rms_norm", kRowThreads)
+                                  .reads("x", run.rows(op.x))
+                                  .reads("norm", op.norm.weight)
+                                  .writes("y", run.rows(op.y))
+                                  .define("TEAM", team)
+                                  .pass("eps", op.norm.eps),
+                              run.count * (op.x.cols / size) * team);
   }
 }
 
-void encode(Encoder& encoder, const SwiGlu& op) {
-  for (const Run& run : encoder.runs(op.y.rows, {op.x, op.y})) {
-    encoder.dispatch_threads(Kernel("swiglu", kRowThreads)
-                                 .reads("gate", run.rows(op.x).slice_cols(0, op.y.cols))
-                                 .reads("up", run.rows(op.x).slice_cols(op.y.cols, op.y.cols))
-                                 .writes("y", run.rows(op.y)),
-                             fours_in(run, op.y));
+void encode(Recorder& recorder, const SwiGlu& op) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.x, op.y})) {
+    recorder.dispatch_threads(Kernel("swiglu", kRowThreads)
+                                  .reads("gate", run.rows(op.x).slice_cols(0, op.y.cols))
+                                  .reads("up", run.rows(op.x).slice_cols(op.y.cols, op.y.cols))
+                                  .writes("y", run.rows(op.y)),
+                              fours_in(run, op.y));
   }
 }
 
-void encode(Encoder& encoder, const WeightedSum& op) {
-  for (const Run& run : encoder.runs(op.y.rows, {op.x, op.y, op.z})) {
-    encoder.dispatch_threads(Kernel("weighted_sum", kRowThreads)
-                                 .reads("x", run.rows(op.x))
-                                 .reads("z", run.rows(op.z))
-                                 .writes("y", run.rows(op.y))
-                                 .pass("a", op.a)
-                                 .pass("b", op.b),
-                             fours_in(run, op.y));
+void encode(Recorder& recorder, const WeightedSum& op) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.x, op.y, op.z})) {
+    recorder.dispatch_threads(Kernel("weighted_sum", kRowThreads)
+                                  .reads("x", run.rows(op.x))
+                                  .reads("z", run.rows(op.z))
+                                  .writes("y", run.rows(op.y))
+                                  .pass("a", op.a)
+                                  .pass("b", op.b),
+                              fours_in(run, op.y));
   }
 }
 
-void encode(Encoder& encoder, const GatherRows& op) {
-  std::vector<Run> windows = encoder.runs(op.x.rows, {op.x});
+void encode(Recorder& recorder, const GatherRows& op) {
+  std::vector<Run> windows = recorder.runs(op.x.rows, {op.x});
   if (windows.empty()) windows.push_back({0, 0});
-  for (const Run& run : encoder.runs(op.y.rows, {op.y}, 4)) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.y}, 4)) {
     for (const Run& window : windows) {
-      encoder.dispatch_threads(Kernel("gather_rows", kRowThreads)
-                                   .reads("x", window.rows(op.x))
-                                   .reads("indices", run.cols(op.indices))
-                                   .writes("y", run.rows(op.y))
-                                   .pass("first_row", window.first)
-                                   .pass("all_rows", op.x.rows),
-                               fours_in(run, op.y));
+      recorder.dispatch_threads(Kernel("gather_rows", kRowThreads)
+                                    .reads("x", window.rows(op.x))
+                                    .reads("indices", run.cols(op.indices))
+                                    .writes("y", run.rows(op.y))
+                                    .pass("first_row", window.first)
+                                    .pass("all_rows", op.x.rows),
+                                fours_in(run, op.y));
     }
   }
 }
 
-void encode(Encoder& encoder, const Argmax& op) {
-  for (const Run& run : encoder.runs(op.x.rows, {op.x})) {
-    encoder.dispatch(Kernel("argmax", kRowThreads)
-                         .define("FINITE", op.finite)
-                         .reads("x", run.rows(op.x))
-                         .writes("y", run.cols(op.indices)),
-                     run.count);
+void encode(Recorder& recorder, const Argmax& op) {
+  for (const Run& run : recorder.runs(op.x.rows, {op.x})) {
+    recorder.dispatch(Kernel("argmax", kRowThreads)
+                          .define("FINITE", op.finite)
+                          .reads("x", run.rows(op.x))
+                          .writes("y", run.cols(op.indices)),
+                      run.count);
   }
 }
 

@@ -39,9 +39,9 @@ struct Quantizing {
   int summed;
 };
 
-void quantize(Encoder& encoder, const Quantizing& job) {
+void quantize(Recorder& recorder, const Quantizing& job) {
   if (job.y.codes.rows == 0) return;
-  for (const Run& run : encoder.runs(job.x.rows, {job.x, job.slots ? Tensor() : job.y.codes})) {
+  for (const Run& run : recorder.runs(job.x.rows, {job.x, job.slots ? Tensor() : job.y.codes})) {
     const bool pads = !job.slots && run.first + run.count == job.x.rows;
     const int64_t rows = pads ? padded_rows(job.format, job.x.rows) - run.first : run.count;
     Kernel kernel = kernel_for("index_quantize", job.format);
@@ -55,22 +55,23 @@ void quantize(Encoder& encoder, const Quantizing& job) {
         .pass("summed", job.summed)
         .pass("first_row", run.first)
         .pass("rows", rows);
-    encoder.dispatch_threads(std::move(kernel),
-                             rows * job.heads * scales_per_vector(job.format.elements) / 4);
+    recorder.dispatch_threads(std::move(kernel),
+                              rows * job.heads * scales_per_vector(job.format.elements) / 4);
   }
 }
 
 }  // namespace
 
-void encode(Encoder& encoder, const IndexQuantize& op) {
-  quantize(encoder, {op.x, {}, op.y, op.format, op.tensor_scale, op.y.heads(), op.summed});
+void encode(Recorder& recorder, const IndexQuantize& op) {
+  quantize(recorder, {op.x, {}, op.y, op.format, op.tensor_scale, op.y.heads(), op.summed});
 }
 
-void encode(Encoder& encoder, const IndexAppend& op) {
-  quantize(encoder, {op.k, op.slots, op.index.keys, op.format, op.tensor_scale, op.index.heads, 1});
+void encode(Recorder& recorder, const IndexAppend& op) {
+  quantize(recorder,
+           {op.k, op.slots, op.index.keys, op.format, op.tensor_scale, op.index.heads, 1});
 }
 
-void encode(Encoder& encoder, const ReorderScales& op) {
+void encode(Recorder& recorder, const ReorderScales& op) {
   const bool to_public = op.format.layout == ScaleLayout::Public;
   const Tensor& plain = to_public ? op.y : op.x;
   const int64_t heads = plain.cols / scales_per_vector(op.format.elements);
@@ -81,24 +82,24 @@ void encode(Encoder& encoder, const ReorderScales& op) {
   add_grid(kernel, "y", op.format, heads);
   kernel.reads("x", words_of(op.x)).writes("y", words_of(op.y));
   kernel.pass("rows", plain.rows).pass("padded_rows", rows);
-  encoder.dispatch_threads(std::move(kernel), rows * plain.cols / 4);
+  recorder.dispatch_threads(std::move(kernel), rows * plain.cols / 4);
 }
 
-void encode(Encoder& encoder, const BlockScores& op) {
+void encode(Recorder& recorder, const BlockScores& op) {
   const int64_t heads = op.q.heads();
   const int64_t sharing = heads / op.index.heads;
   const int64_t blocks = op.y.rows / heads;
   const int64_t sequences = std::max<int64_t>(op.query_starts.cols - 1, 1);
   key_capacity(op.ragged.pages, kBlockTokens);
   // All heads at once if their scores fit a binding, and otherwise one at a time.
-  const int64_t fit = encoder.rows_that_fit({op.y}) / std::max<int64_t>(blocks, 1);
+  const int64_t fit = recorder.rows_that_fit({op.y}) / std::max<int64_t>(blocks, 1);
   const int64_t span = fit >= heads ? heads : 1;
   const int64_t tile_heads = std::min({sharing, span, int64_t{16}});
   const int64_t head_tiles = span == 1 ? 1 : ceil_div(sharing, tile_heads);
   const int queries = team_for(tile_heads * ceil_div(op.y.cols, sequences), kIndexThreads);
 
   for (int64_t first = 0; first < heads; first += span) {
-    for (const Run& run : encoder.runs(op.y.cols, {op.q.codes})) {
+    for (const Run& run : recorder.runs(op.y.cols, {op.q.codes})) {
       Kernel kernel = kernel_for("block_scores", op.format);
       const int64_t tiles = bind_sequences(kernel, op, run, queries / tile_heads, kBlockTokens);
       const bool has_keys = op.index.pages() > 0 && op.ragged.pages.cols > 0;
@@ -119,8 +120,8 @@ void encode(Encoder& encoder, const BlockScores& op) {
           .pass("first_head", first)
           .pass("head_tiles", head_tiles);
       const int64_t key_heads = span == 1 ? 1 : op.index.heads;
-      encoder.dispatch(std::move(kernel),
-                       tiles * std::max<int64_t>(blocks, 1) * head_tiles * key_heads);
+      recorder.dispatch(std::move(kernel),
+                        tiles * std::max<int64_t>(blocks, 1) * head_tiles * key_heads);
     }
   }
 }

@@ -34,54 +34,54 @@ struct Prepared {
   Tensor steps;   ///< for each 16 int8: their scale, and their sum times it
 };
 
-Prepared prepare(Encoder& encoder, const Linear& op, const Tensor& x, Rounding rounding) {
+Prepared prepare(Recorder& recorder, const Linear& op, const Tensor& x, Rounding rounding) {
   const bool floats = rounding == Rounding::None;
   const bool measured = op.norm.weight || op.modulation.scale || rounding == Rounding::ByRow;
   if (floats && !measured && op.rotation == 0) return {rounding, x};
 
   constexpr int kThreads = 256;
   const int64_t cols = round_up(x.cols, kChunk);
-  Prepared out = {rounding, encoder.scratch(Scratch::kFirst, floats ? DType::F32 : DType::I32,
-                                            x.rows, floats ? cols : cols / 4)};
-  if (!floats) out.steps = encoder.scratch(Scratch::kSecond, DType::F32, x.rows, cols / 8);
+  Prepared out = {rounding, recorder.scratch(Scratch::kFirst, floats ? DType::F32 : DType::I32,
+                                             x.rows, floats ? cols : cols / 4)};
+  if (!floats) out.steps = recorder.scratch(Scratch::kSecond, DType::F32, x.rows, cols / 8);
   // Workgroups that share a row each measure all of it, which pays only while others are idle.
   const int64_t parts =
-      measured && 8 * x.rows >= Encoder::kFullGrid ? 1 : ceil_div(cols, int64_t{4} * kThreads);
-  encoder.dispatch(Kernel("prepare", kThreads)
-                       .reads("x", x)
-                       .reads("norm", op.norm.weight)
-                       .reads("shift", op.modulation.shift)
-                       .reads("scale", op.modulation.scale)
-                       .writes("values", out.values)
-                       .writes("steps", out.steps)
-                       .define("ROTATION", op.rotation > 1 ? op.rotation : 0)
-                       .define("ROUNDED", std::max(static_cast<int>(rounding), 0))
-                       .define("BY_ROW", rounding == Rounding::ByRow)
-                       .pass("eps", op.norm.weight ? op.norm.eps : op.modulation.eps)
-                       .pass("parts", parts),
-                   x.rows * parts);
+      measured && 8 * x.rows >= Recorder::kFullGrid ? 1 : ceil_div(cols, int64_t{4} * kThreads);
+  recorder.dispatch(Kernel("prepare", kThreads)
+                        .reads("x", x)
+                        .reads("norm", op.norm.weight)
+                        .reads("shift", op.modulation.shift)
+                        .reads("scale", op.modulation.scale)
+                        .writes("values", out.values)
+                        .writes("steps", out.steps)
+                        .define("ROTATION", op.rotation > 1 ? op.rotation : 0)
+                        .define("ROUNDED", std::max(static_cast<int>(rounding), 0))
+                        .define("BY_ROW", rounding == Rounding::ByRow)
+                        .pass("eps", op.norm.weight ? op.norm.eps : op.modulation.eps)
+                        .pass("parts", parts),
+                    x.rows * parts);
   return out;
 }
 
 /// Tiles multiply three times as fast or more, but only if they are full, and enough to fill a GPU.
 bool suits_matvec(int64_t tokens, const QuadLayout& shape, bool floats) {
   const int64_t tiles = ceil_div(shape.quads(), kTileQuads) * ceil_div(tokens, kLeastTileTokens);
-  return (floats ? 2 : 1) * tokens <= (4 * tiles > Encoder::kFullGrid ? 16 : 64);
+  return (floats ? 2 : 1) * tokens <= (4 * tiles > Recorder::kFullGrid ? 16 : 64);
 }
 
-void dispatch_matvec(Encoder& encoder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
+void dispatch_matvec(Recorder& recorder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
                      const Piece& piece) {
   // A larger team has more to reduce, so it is for matrices whose rows alone give too few threads.
-  constexpr int64_t kBusyThreads = 512 * Encoder::kFullGrid;
+  constexpr int64_t kBusyThreads = 512 * Recorder::kFullGrid;
   const int64_t wanted = std::max<int64_t>(kBusyThreads / piece.quads, 32);
   const int team = team_for(std::min(shape.chunks, wanted), kMatvecThreads);
-  const int together = tokens == 1 ? 1 : encoder.limits().software ? 2 : 4;
+  const int together = tokens == 1 ? 1 : recorder.limits().software ? 2 : 4;
   const int64_t token_tiles = ceil_div(tokens, together);
   kernel.define("TOKENS", together).define("TEAM", team).pass("token_tiles", token_tiles);
-  encoder.dispatch(std::move(kernel), ceil_div(piece.quads * team, kMatvecThreads) * token_tiles);
+  recorder.dispatch(std::move(kernel), ceil_div(piece.quads * team, kMatvecThreads) * token_tiles);
 }
 
-void multiply(Encoder& encoder, const Linear& op, const Run& run, const MatrixSegment& segment,
+void multiply(Recorder& recorder, const Linear& op, const Run& run, const MatrixSegment& segment,
               const Prepared& x) {
   const QuadWeights& weights = weights_of(segment);
   const bool floats = x.rounding == Rounding::None;
@@ -104,20 +104,20 @@ void multiply(Encoder& encoder, const Linear& op, const Run& run, const MatrixSe
         .define("SUMS", halves ? 2 : 1)
         .define("SUM_VECTORS", halves ? 1 : 2);
     if (few) {
-      dispatch_matvec(encoder, std::move(kernel), run.count, weights.shape, piece);
+      dispatch_matvec(recorder, std::move(kernel), run.count, weights.shape, piece);
     } else {
-      dispatch_tiles(encoder, std::move(kernel), run.count, piece);
+      dispatch_tiles(recorder, std::move(kernel), run.count, piece);
     }
   }
 }
 
 }  // namespace
 
-void dispatch_tiles(Encoder& encoder, Kernel kernel, int64_t tokens, const Piece& piece) {
+void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const Piece& piece) {
   const int64_t quad_tiles = ceil_div(piece.quads, kTileQuads);
   int tile_tokens = std::max(team_for(tokens, kMostTileTokens), kLeastTileTokens);
   while (tile_tokens > kLeastTileTokens &&
-         quad_tiles * ceil_div(tokens, tile_tokens) < Encoder::kFullGrid) {
+         quad_tiles * ceil_div(tokens, tile_tokens) < Recorder::kFullGrid) {
     tile_tokens /= 2;
   }
   const int64_t token_tiles = ceil_div(tokens, tile_tokens);
@@ -126,29 +126,29 @@ void dispatch_tiles(Encoder& encoder, Kernel kernel, int64_t tokens, const Piece
       .define("TOKENS", tile_tokens * kTileQuads / kTileThreads)
       .define("FETCHES", ceil_div(4 * tile_tokens, kTileThreads))
       .pass("token_tiles", token_tiles);
-  encoder.dispatch(std::move(kernel), quad_tiles * token_tiles);
+  recorder.dispatch(std::move(kernel), quad_tiles * token_tiles);
 }
 
-void encode(Encoder& encoder, const Linear& op) {
+void encode(Recorder& recorder, const Linear& op) {
   const int64_t scratch = 4 * round_up(op.x.cols, kChunk);
-  for (const Run& run : encoder.runs(op.x.rows, {op.x, op.y, op.residual}, scratch)) {
+  for (const Run& run : recorder.runs(op.x.rows, {op.x, op.y, op.residual}, scratch)) {
     std::optional<Prepared> x;
     for (const MatrixSegment& segment : op.weights.data().segments) {
       const Rounding rounding = rounding_for(op, segment.layout);
-      if (!x || x->rounding != rounding) x = prepare(encoder, op, run.rows(op.x), rounding);
-      multiply(encoder, op, run, segment, *x);
+      if (!x || x->rounding != rounding) x = prepare(recorder, op, run.rows(op.x), rounding);
+      multiply(recorder, op, run, segment, *x);
     }
   }
 }
 
-void encode(Encoder& encoder, const Embed& op) {
+void encode(Recorder& recorder, const Embed& op) {
   const QuadWeights& weights = weights_of(op.table.data().segments.front());
-  for (const Run& run : encoder.runs(op.y.rows, {op.y})) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.y})) {
     for (const Piece& piece : weights.pieces) {
       Kernel kernel("embed", 64);
       weights.bind(kernel, piece);
       kernel.reads("ids", run.cols(op.ids)).writes("y", run.rows(op.y));
-      encoder.dispatch_threads(std::move(kernel), run.count * ceil_div(op.y.cols, 4));
+      recorder.dispatch_threads(std::move(kernel), run.count * ceil_div(op.y.cols, 4));
     }
   }
 }

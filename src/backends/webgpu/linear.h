@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/webgpu/encoder.h"
+#include "backends/webgpu/recorder.h"
 #include "backends/webgpu/repack.h"
 
 namespace packdot::webgpu {
@@ -8,6 +8,6 @@ namespace packdot::webgpu {
 inline constexpr int kTileThreads = 256;
 
 /// Dispatches a kernel that is built on shaders/tile.wgsl for one piece of some weights.
-void dispatch_tiles(Encoder& encoder, Kernel kernel, int64_t tokens, const Piece& piece);
+void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const Piece& piece);
 
 }  // namespace packdot::webgpu

@@ -21,10 +21,10 @@ std::string_view basis_of(const kv::PageLayout& layout) {
 }
 
 /// A dispatch has few bindings, so pages that each have their own memory are copied into a pool.
-Kernel with_gathered(Encoder& encoder, std::string_view name, const PageRun& run) {
+Kernel with_gathered(Recorder& recorder, std::string_view name, const PageRun& run) {
   const int64_t bytes = run.pages.front().cols;
-  const Tensor pool = encoder.scratch(Scratch::kFirst, DType::U8, std::ssize(run.pages), bytes);
-  for (int64_t i = 0; i < pool.rows; ++i) encoder.copy(pool.slice_rows(i, 1), run.pages[i], bytes);
+  const Tensor pool = recorder.scratch(Scratch::kFirst, DType::U8, std::ssize(run.pages), bytes);
+  for (int64_t i = 0; i < pool.rows; ++i) recorder.copy(pool.slice_rows(i, 1), run.pages[i], bytes);
   Kernel kernel(name, kPageThreads);
   bind_pages(kernel, "pages", pool, run.shape);
   return kernel.reads("basis", run.basis);
@@ -65,23 +65,23 @@ void bind_pages(Kernel& kernel, std::string_view name, const Tensor& pool, const
   kernel.reads(name, pool).instantiate("page.wgsl", name, definitions_of(kv::PageLayout(shape)));
 }
 
-void encode(Encoder& encoder, const ScorePages& op) {
-  const Kernel gathered = with_gathered(encoder, "score_pages", op.keys);
-  for (const Run& run : encoder.runs(op.y.rows, {op.q, op.y})) {
-    encoder.dispatch_threads(
+void encode(Recorder& recorder, const ScorePages& op) {
+  const Kernel gathered = with_gathered(recorder, "score_pages", op.keys);
+  for (const Run& run : recorder.runs(op.y.rows, {op.q, op.y})) {
+    recorder.dispatch_threads(
         Kernel(gathered).reads("q", run.rows(op.q)).writes("y", run.rows(op.y)),
         run.count * op.y.cols);
   }
 }
 
-void encode(Encoder& encoder, const MixPages& op) {
-  const Kernel gathered = with_gathered(encoder, "mix_pages", op.values);
-  for (const Run& run : encoder.runs(op.y.rows, {op.weights, op.y, op.residual})) {
-    encoder.dispatch(Kernel(gathered)
-                         .reads("weights", run.rows(op.weights))
-                         .reads("residual", run.rows(op.residual))
-                         .writes("y", run.rows(op.y)),
-                     run.count * ceil_div(op.y.cols, 4));
+void encode(Recorder& recorder, const MixPages& op) {
+  const Kernel gathered = with_gathered(recorder, "mix_pages", op.values);
+  for (const Run& run : recorder.runs(op.y.rows, {op.weights, op.y, op.residual})) {
+    recorder.dispatch(Kernel(gathered)
+                          .reads("weights", run.rows(op.weights))
+                          .reads("residual", run.rows(op.residual))
+                          .writes("y", run.rows(op.y)),
+                      run.count * ceil_div(op.y.cols, 4));
   }
 }
 

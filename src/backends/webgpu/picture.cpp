@@ -5,40 +5,40 @@
 
 namespace packdot::webgpu {
 
-void encode(Encoder& encoder, const GroupNormFactors& op) {
+void encode(Recorder& recorder, const GroupNormFactors& op) {
   constexpr int64_t kStripPixels = 256;
-  const std::vector<Run> runs = encoder.runs(op.x.rows, {op.x});
+  const std::vector<Run> runs = recorder.runs(op.x.rows, {op.x});
   int64_t strips = 0;
   for (const Run& run : runs) strips += ceil_div(run.count, kStripPixels);
   // For each strip: the means of its channels, their squared deviations, and its pixels.
-  const Tensor moments = encoder.scratch(Scratch::kFirst, DType::F32, strips, 2 * op.x.cols + 1);
+  const Tensor moments = recorder.scratch(Scratch::kFirst, DType::F32, strips, 2 * op.x.cols + 1);
 
   Run own = {0, 0};
   for (const Run& run : runs) {
     own = {own.first + own.count, ceil_div(run.count, kStripPixels)};
-    encoder.dispatch_threads(Kernel("strip_moments", 128)
-                                 .reads("x", run.rows(op.x))
-                                 .writes("moments", own.rows(moments))
-                                 .define("STRIP", kStripPixels),
-                             own.count * op.x.cols);
+    recorder.dispatch_threads(Kernel("strip_moments", 128)
+                                  .reads("x", run.rows(op.x))
+                                  .writes("moments", own.rows(moments))
+                                  .define("STRIP", kStripPixels),
+                              own.count * op.x.cols);
   }
-  encoder.dispatch(Kernel("group_norm_factors", 256)
-                       .reads("moments", moments)
-                       .reads("weight", op.weight)
-                       .reads("bias", op.bias)
-                       .writes("y", op.y)
-                       .pass("pixels", static_cast<float>(op.x.rows))
-                       .pass("eps", op.eps),
-                   op.groups);
+  recorder.dispatch(Kernel("group_norm_factors", 256)
+                        .reads("moments", moments)
+                        .reads("weight", op.weight)
+                        .reads("bias", op.bias)
+                        .writes("y", op.y)
+                        .pass("pixels", static_cast<float>(op.x.rows))
+                        .pass("eps", op.eps),
+                    op.groups);
 }
 
-void encode(Encoder& encoder, const Convolution& op) {
+void encode(Recorder& recorder, const Convolution& op) {
   const ConvolutionShape shape(op);
   const QuadWeights& weights = weights_of(op.weights.data().segments.front());
   // A run of y's lines also reads the line of x before it and the one after.
   const int64_t lines =
-      std::max<int64_t>(std::min(encoder.rows_that_fit({op.y, op.residual}) / shape.width,
-                                 encoder.rows_that_fit({op.x}) / op.width - 2),
+      std::max<int64_t>(std::min(recorder.rows_that_fit({op.y, op.residual}) / shape.width,
+                                 recorder.rows_that_fit({op.x}) / op.width - 2),
                         1);
   for (int64_t line = 0; line < shape.height; line += lines) {
     const int64_t end = std::min(line + lines, shape.height);
@@ -64,7 +64,7 @@ void encode(Encoder& encoder, const Convolution& op) {
           .pass("height", shape.height)
           .pass("first_line", line)
           .pass("first_source", first_source);
-      dispatch_tiles(encoder, std::move(kernel), run.count, piece);
+      dispatch_tiles(recorder, std::move(kernel), run.count, piece);
     }
   }
 }

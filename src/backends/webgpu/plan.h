@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backends/webgpu/encoder.h"
+#include "backends/webgpu/recorder.h"
 
 namespace packdot::webgpu {
 

@@ -1,5 +1,5 @@
 // Rotary positions and the append to the cache, apart or as one.
-#include "backends/webgpu/encoder.h"
+#include "backends/webgpu/recorder.h"
 #include "core/math.h"
 
 namespace packdot::webgpu {
@@ -16,11 +16,11 @@ void bind_cache(Kernel& kernel, const KvAppend& op, const Run& run) {
       .pass("page_tokens", op.cache.page_tokens);
 }
 
-void turn(Encoder& encoder, const QkNormRope& op, const KvAppend& append) {
+void turn(Recorder& recorder, const QkNormRope& op, const KvAppend& append) {
   const int64_t pairs = op.frequencies.cols;
   const int team = team_for(pairs, kRopeThreads);
   const int64_t heads = (op.q.cols + op.k.cols) / (2 * pairs);
-  for (const Run& run : encoder.runs(op.q.rows, {op.q, op.k, append.v})) {
+  for (const Run& run : recorder.runs(op.q.rows, {op.q, op.k, append.v})) {
     Kernel kernel("rope", kRopeThreads);
     bind_cache(kernel, append, run);
     kernel.writes("q", run.rows(op.q))
@@ -35,23 +35,23 @@ void turn(Encoder& encoder, const QkNormRope& op, const KvAppend& append) {
         .pass("magnitude", op.magnitude)
         .pass("q_eps", op.q_norm.eps)
         .pass("k_eps", op.k_norm.eps);
-    encoder.dispatch_threads(std::move(kernel), run.count * heads * team);
+    recorder.dispatch_threads(std::move(kernel), run.count * heads * team);
   }
 }
 
 }  // namespace
 
-void encode(Encoder& encoder, const QkNormRope& op) { turn(encoder, op, {}); }
+void encode(Recorder& recorder, const QkNormRope& op) { turn(recorder, op, {}); }
 
-void encode(Encoder& encoder, const DecodeStep& op) { turn(encoder, op.rope, op.append); }
+void encode(Recorder& recorder, const DecodeStep& op) { turn(recorder, op.rope, op.append); }
 
-void encode(Encoder& encoder, const KvAppend& op) {
-  for (const Run& run : encoder.runs(op.k.rows, {op.k, op.v})) {
+void encode(Recorder& recorder, const KvAppend& op) {
+  for (const Run& run : recorder.runs(op.k.rows, {op.k, op.v})) {
     Kernel kernel("kv_append", kRopeThreads);
     bind_cache(kernel, op, run);
     kernel.reads("k", run.rows(op.k));
-    encoder.dispatch_threads(std::move(kernel),
-                             run.count * op.cache.kv_heads * ceil_div(op.cache.head_size(), 2));
+    recorder.dispatch_threads(std::move(kernel),
+                              run.count * op.cache.kv_heads * ceil_div(op.cache.head_size(), 2));
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/webgpu/encoder.h"
+#include "backends/webgpu/recorder.h"
 #include "core/check.h"
 
 namespace packdot::webgpu {

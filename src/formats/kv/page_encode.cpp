@@ -61,9 +61,9 @@ void check_options(const PageEncodeOptions& options) {
   }
 }
 
-class Encoder {
+class PageEncoder {
  public:
-  Encoder(std::span<const float> values, const PageEncodeOptions& options)
+  PageEncoder(std::span<const float> values, const PageEncodeOptions& options)
       : values_(values), options_(options) {}
 
   Page encode(const PageHeader& header) const {
@@ -159,7 +159,7 @@ KvPage KvPage::encode(const PageHeader& header, std::span<const float> values,
   const kv::PageLayout layout(header.shape);
   kv::check_matrix("encode", "the values", values, layout.tokens, layout.head_size);
   check_options(options);
-  const Encoder encoder(values, options);
+  const PageEncoder encoder(values, options);
   const Page page = encoder.encode(header);
   if (options.statistics) encoder.add_statistics(*page);
   return KvPage(page);

@@ -24,11 +24,11 @@ int step_splits(const Gpu& gpu, const Attention& op) {
 }
 
 template <class Args>
-void launch_flash_with(Encoder& encoder, int64_t blocks, const Args& attention) {
+void launch_flash_with(Launcher& launcher, int64_t blocks, const Args& attention) {
   constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   const PagePool& pool = attention.pool;
   const auto map = [&](const Rows& rows) -> CUtensorMap {
-    if (encoder.dry()) return {};
+    if (launcher.dry()) return {};
     const int64_t boxes = (pool.pages * pool.kv_heads << pool.page_shift) / kBoxKeys;
     return tensor_map({rows.data,
                        rows.pitch,
@@ -37,9 +37,9 @@ void launch_flash_with(Encoder& encoder, int64_t blocks, const Args& attention) 
                        {kPanelBytes / 2, kBoxKeys},
                        true});
   };
-  encoder.launch(flash_kernel<Args>(pool.head_size),
-                 {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)},
-                 {map(pool.keys), map(pool.values), attention});
+  launcher.launch(flash_kernel<Args>(pool.head_size),
+                  {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)},
+                  {map(pool.keys), map(pool.values), attention});
 }
 
 }  // namespace
@@ -49,10 +49,10 @@ bool suits_flash(const Gpu& gpu, const Attention& op) {
          rows_of(op.q).aligned() && rows_of(op.y).aligned();
 }
 
-void launch_flash(Encoder& encoder, const Attention& op, int64_t blocks,
+void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
                   const AttentionArgs& attention) {
-  if (op.packed.keys) return launch_flash_with(encoder, blocks, with_packed_pages(op, attention));
-  launch_flash_with(encoder, blocks, attention);
+  if (op.packed.keys) return launch_flash_with(launcher, blocks, with_packed_pages(op, attention));
+  launch_flash_with(launcher, blocks, attention);
 }
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
@@ -64,10 +64,10 @@ bool suits_step(const Gpu& gpu, const Attention& op) {
          most_keys_of(op) <= std::max(kShortCache, kKeysForABlock * blocks);
 }
 
-void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step) {
+void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step) {
   const PagePool pool = pool_of(op.cache);
-  const int splits = step_splits(encoder.gpu(), op);
-  encoder.launch(
+  const int splits = step_splits(launcher.gpu(), op);
+  launcher.launch(
       step_kernel(pool.head_size),
       {op.q.rows * pool.kv_heads * splits, StepPlan::kWarps * kWarp, kHalfSharedBytes, splits},
       {.rope = rope_args_of(step.rope),
@@ -80,7 +80,7 @@ void launch_step(Encoder& encoder, const Attention& op, const DecodeStep& step) 
        .scale = score_scale(op),
        .splits = splits,
        .y = rows_of(op.y)});
-  encoder.detail("head size {}, {} splits", pool.head_size, splits);
+  launcher.detail("head size {}, {} splits", pool.head_size, splits);
 }
 
 }  // namespace packdot::cuda

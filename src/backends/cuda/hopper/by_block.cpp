@@ -45,7 +45,7 @@ bool suits_by_block(const Gpu& gpu, const Attention& op) {
   return lists * std::min(list_length(op), blocks) >= 2 * blocks;
 }
 
-void launch_by_block(Encoder& encoder, const Attention& op) {
+void launch_by_block(Launcher& launcher, const Attention& op) {
   const int kv_heads = op.cache.kv_heads;
   const int head_size = static_cast<int>(op.cache.head_size());
   const int64_t passes = ceil_div(op.q.rows, most_tokens(op));
@@ -56,7 +56,7 @@ void launch_by_block(Encoder& encoder, const Attention& op) {
   const int64_t bins = entries_of(op) * ages_of(op) * kv_heads;
   const int64_t head_tasks =
       (std::min(bins, picks) + picks / (Plan::kTaskQueries / list_heads(op))) / kv_heads + 1;
-  ByBlockArgs args = {.attention = with_packed_pages(op, attention_args(encoder, op, 0, 1)),
+  ByBlockArgs args = {.attention = with_packed_pages(op, attention_args(launcher, op, 0, 1)),
                       .lists = block_lists(op),
                       .token_lists = static_cast<int>(lists_of(op)),
                       .list_heads = static_cast<int>(list_heads(op)),
@@ -65,33 +65,33 @@ void launch_by_block(Encoder& encoder, const Attention& op) {
                       .head_picks = static_cast<int>(picks / kv_heads),
                       .head_tasks = static_cast<int>(head_tasks),
                       .operands = operand_type(op.cache),
-                      .queries = encoder.take_workspace<uint4>(queries * head_size / 8),
-                      .to_log2 = encoder.take_workspace<float>(queries),
-                      .partials = encoder.take_workspace<uint4>(partials * head_size / 8),
-                      .partial_lse = encoder.take_workspace<float>(partials),
-                      .bins = encoder.take_workspace<Bin>(bins),
-                      .places = encoder.take_workspace<PickPlace>(picks),
-                      .sorted = encoder.take_workspace<SortedPick>(picks),
-                      .tasks = encoder.take_workspace<BlockTask>(head_tasks * kv_heads),
-                      .totals = encoder.take_workspace<HeadTotals>(kv_heads)};
+                      .queries = launcher.take_workspace<uint4>(queries * head_size / 8),
+                      .to_log2 = launcher.take_workspace<float>(queries),
+                      .partials = launcher.take_workspace<uint4>(partials * head_size / 8),
+                      .partial_lse = launcher.take_workspace<float>(partials),
+                      .bins = launcher.take_workspace<Bin>(bins),
+                      .places = launcher.take_workspace<PickPlace>(picks),
+                      .sorted = launcher.take_workspace<SortedPick>(picks),
+                      .tasks = launcher.take_workspace<BlockTask>(head_tasks * kv_heads),
+                      .totals = launcher.take_workspace<HeadTotals>(kv_heads)};
   const auto launch = [&](const Kernel<ByBlockArgs>& kernel, int64_t threads) {
-    encoder.launch(kernel, {ceil_div(threads, Plan::kSortThreads), Plan::kSortThreads}, args);
+    launcher.launch(kernel, {ceil_div(threads, Plan::kSortThreads), Plan::kSortThreads}, args);
   };
   // A description names the kernels of one pass.
-  for (int64_t first = 0; first < (encoder.dry() ? 1 : op.q.rows); first += tokens) {
+  for (int64_t first = 0; first < (launcher.dry() ? 1 : op.q.rows); first += tokens) {
     args.first_token = static_cast<int>(first);
     args.tokens = static_cast<int>(std::min(tokens, op.q.rows - first));
     launch(prepare_picks_kernel(head_size), std::max<int64_t>(args.query_units(), bins));
     launch(count_picks_kernel(), args.picks());
     launch(plan_picks_kernel(), bins);
     launch(sort_picks_kernel(), args.picks());
-    encoder.launch(by_block_kernel(head_size, args.operands),
-                   {int64_t{Plan::kBlocksAtOnce} * encoder.gpu().multiprocessors(), kWarpgroup,
-                    Plan::shared_bytes(head_size)},
-                   args);
-    encoder.detail("head size {}, {} tokens at a time{}{}", head_size, tokens,
-                   describe_packed(args.attention.packed),
-                   args.attention.pool.aligned ? "" : kUnalignedCache);
+    launcher.launch(by_block_kernel(head_size, args.operands),
+                    {int64_t{Plan::kBlocksAtOnce} * launcher.gpu().multiprocessors(), kWarpgroup,
+                     Plan::shared_bytes(head_size)},
+                    args);
+    launcher.detail("head size {}, {} tokens at a time{}{}", head_size, tokens,
+                    describe_packed(args.attention.packed),
+                    args.attention.pool.aligned ? "" : kUnalignedCache);
     launch(merge_picks_kernel(args.operands), args.query_units());
   }
 }

@@ -165,9 +165,9 @@ void map_outputs(GemmArgs& args, const GemmShape& shape) {
   }
 }
 
-void launch_chosen(Encoder& encoder, SchemeId id, const MatmulArgs& product, GemmChoice choice,
+void launch_chosen(Launcher& launcher, SchemeId id, const MatmulArgs& product, GemmChoice choice,
                    Turn turn, Windows windows) {
-  const Gpu& gpu = encoder.gpu();
+  const Gpu& gpu = launcher.gpu();
   const auto [index, splits] = choice;
   const GemmPlan plan(id, kGemmShapes[index]);
   const GemmShape& shape = plan.shape;
@@ -181,9 +181,9 @@ void launch_chosen(Encoder& encoder, SchemeId id, const MatmulArgs& product, Gem
                 .windows = windows,
                 .turn = turn,
                 .epilogue = product.epilogue};
-  if (!encoder.dry()) map_inputs(args, id, plan, product.x);
-  if (!encoder.dry() && in_bulk) map_outputs(args, shape);
-  encoder.launch(
+  if (!launcher.dry()) map_inputs(args, id, plan, product.x);
+  if (!launcher.dry() && in_bulk) map_outputs(args, shape);
+  launcher.launch(
       kernels_of<HopperKernels>(id).gemm[index],
       {.blocks = in_bulk ? std::min<int64_t>(jobs, gpu.multiprocessors()) : jobs * splits,
        .threads = shape.threads(),
@@ -191,9 +191,9 @@ void launch_chosen(Encoder& encoder, SchemeId id, const MatmulArgs& product, Gem
        .cluster = args.paired ? 2 : splits,
        .spread = shape.resident > 1 && jobs <= gpu.resident_clusters(splits, 1)},
       args);
-  encoder.detail("{}, {} rows x {} tokens, {} splits{}{}", scheme_of(id).name, shape.rows(),
-                 shape.tokens, splits, args.paired ? ", paired" : "",
-                 windows.width > 0 ? ", windows" : "");
+  launcher.detail("{}, {} rows x {} tokens, {} splits{}{}", scheme_of(id).name, shape.rows(),
+                  shape.tokens, splits, args.paired ? ", paired" : "",
+                  windows.width > 0 ? ", windows" : "");
 }
 
 }  // namespace
@@ -204,19 +204,19 @@ bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int t
   return choose_matvec(gpu, id, weights, tokens).has_value();
 }
 
-void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn,
+void launch_matvec(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
                    const Norm& norm) {
   const auto& [weights, x, tokens, epilogue] = product;
   const auto [index, shared_bytes, stages] =
-      choose_matvec(encoder.gpu(), id, weights, tokens).value();
+      choose_matvec(launcher.gpu(), id, weights, tokens).value();
   const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
-  encoder.launch(kernels_of<HopperKernels>(id).matvec[index],
-                 {.blocks = std::min(weights.tile_count(), encoder.gpu().multiprocessors()),
-                  .threads = MatvecPlan(scheme_of(id), kMatvecTokens[index]).threads(),
-                  .shared_bytes = shared_bytes,
-                  .spread = shared_bytes == kHalfSharedBytes},
-                 {weights, x, norm_weight, norm.eps, tokens, stages, turn, epilogue});
-  encoder.detail("{}, {} tokens, {} stages", scheme_of(id).name, kMatvecTokens[index], stages);
+  launcher.launch(kernels_of<HopperKernels>(id).matvec[index],
+                  {.blocks = std::min(weights.tile_count(), launcher.gpu().multiprocessors()),
+                   .threads = MatvecPlan(scheme_of(id), kMatvecTokens[index]).threads(),
+                   .shared_bytes = shared_bytes,
+                   .spread = shared_bytes == kHalfSharedBytes},
+                  {weights, x, norm_weight, norm.eps, tokens, stages, turn, epilogue});
+  launcher.detail("{}, {} tokens, {} stages", scheme_of(id).name, kMatvecTokens[index], stages);
 }
 
 bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
@@ -226,8 +226,8 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
   return has_gemm(id) && (gemm_operand_of(id) != Operand::Bytes || weights.cols <= kMostInt8Cols);
 }
 
-void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn) {
-  launch_chosen(encoder, id, product, choose_gemm(encoder.gpu(), id, product), turn, {});
+void launch_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn) {
+  launch_chosen(launcher, id, product, choose_gemm(launcher.gpu(), id, product), turn, {});
 }
 
 bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int64_t pixels) {
@@ -238,7 +238,7 @@ bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int6
          2 * pixels * channels >= kLeastBytes;
 }
 
-void launch_windows(Encoder& encoder, const MatmulArgs& product, int width) {
+void launch_windows(Launcher& launcher, const MatmulArgs& product, int width) {
   constexpr SchemeId kId = SchemeId::BF16;
   // The copy engine can add in bf16 too, though it then rounds twice.
   MatmulArgs adding = product;
@@ -247,9 +247,9 @@ void launch_windows(Encoder& encoder, const MatmulArgs& product, int width) {
     e.residual = {};
     e.adds = true;
   }
-  const GemmChoice choice = choose_gemm(encoder.gpu(), kId, adding);
+  const GemmChoice choice = choose_gemm(launcher.gpu(), kId, adding);
   const bool in_bulk = can_store_in_bulk(kGemmShapes[choice.shape], choice.splits, adding);
-  launch_chosen(encoder, kId, in_bulk ? adding : product, choice, Turn::Alone,
+  launch_chosen(launcher, kId, in_bulk ? adding : product, choice, Turn::Alone,
                 {width, product.weights.cols / 9});
 }
 

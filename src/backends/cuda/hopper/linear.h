@@ -1,23 +1,23 @@
 // Chooses and launches Hopper's products. Each takes only what it suits.
 #pragma once
 
-#include "backends/cuda/encoder.h"
 #include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/launcher.h"
 
 namespace packdot::cuda {
 
 bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens);
 /// x may also be F32, and only then have a norm.
-void launch_matvec(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn,
+void launch_matvec(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
                    const Norm& norm);
 
 bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights);
 /// x is in gemm_operand_of(id).
-void launch_gemm(Encoder& encoder, SchemeId id, const MatmulArgs& product, Turn turn);
+void launch_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn);
 
 /// For a 3×3 convolution.
 bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int64_t pixels);
 /// x is the picture, in BF16.
-void launch_windows(Encoder& encoder, const MatmulArgs& product, int width);
+void launch_windows(Launcher& launcher, const MatmulArgs& product, int width);
 
 }  // namespace packdot::cuda

@@ -13,14 +13,14 @@ namespace packdot {
 struct Stretch {
   std::string_view text;
   bool first = false;       ///< it begins the whole text
-  bool normalized = false;  ///< it has been through Encoder::normalize
+  bool normalized = false;  ///< it has been through TokenizerModel::normalize
 };
 
 /// One family of tokenizers: how it spells tokens, and how it encodes the text between added ones.
-class Encoder {
+class TokenizerModel {
  public:
-  Encoder(const Metadata& metadata, Unspell unspell) : vocabulary_(metadata, unspell) {}
-  virtual ~Encoder() = default;
+  TokenizerModel(const Metadata& metadata, Unspell unspell) : vocabulary_(metadata, unspell) {}
+  virtual ~TokenizerModel() = default;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   /// Whether texts begin with the start token, where the metadata does not say.
@@ -36,7 +36,7 @@ class Encoder {
   Vocabulary vocabulary_;
 };
 
-std::unique_ptr<Encoder> byte_level_encoder(const Metadata& metadata);
-std::unique_ptr<Encoder> sentence_piece_encoder(const Metadata& metadata);
+std::unique_ptr<TokenizerModel> byte_level_model(const Metadata& metadata);
+std::unique_ptr<TokenizerModel> sentence_piece_model(const Metadata& metadata);
 
 }  // namespace packdot

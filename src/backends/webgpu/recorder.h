@@ -41,12 +41,12 @@ struct Run {
   Tensor cols(const Tensor& all) const { return all ? all.slice_cols(first, count) : all; }
 };
 
-class Encoder {
+class Recorder {
  public:
   /// About as many workgroups as a large GPU needs to be busy. WebGPU does not tell its size.
   static constexpr int64_t kFullGrid = 256;
 
-  Encoder(Gpu& gpu, Scratch& scratch) : gpu_(gpu), scratch_(scratch) {}
+  Recorder(Gpu& gpu, Scratch& scratch) : gpu_(gpu), scratch_(scratch) {}
 
   const Limits& limits() const { return gpu_.limits(); }
 
@@ -76,29 +76,29 @@ class Encoder {
   std::vector<Dispatch> dispatches_;
 };
 
-void encode(Encoder& encoder, const Linear& op);
-void encode(Encoder& encoder, const RmsNorm& op);
-void encode(Encoder& encoder, const SwiGlu& op);
-void encode(Encoder& encoder, const Embed& op);
-void encode(Encoder& encoder, const GatherRows& op);
-void encode(Encoder& encoder, const Argmax& op);
-void encode(Encoder& encoder, const QkNormRope& op);
-void encode(Encoder& encoder, const KvAppend& op);
-void encode(Encoder& encoder, const DecodeStep& op);
-void encode(Encoder& encoder, const Attention& op);
-void encode(Encoder& encoder, const KvCompress& op);
-void encode(Encoder& encoder, const PageRelevance& op);
-void encode(Encoder& encoder, const TopBlocks& op);
-void encode(Encoder& encoder, const ScorePages& op);
-void encode(Encoder& encoder, const MixPages& op);
-void encode(Encoder& encoder, const IndexQuantize& op);
-void encode(Encoder& encoder, const IndexAppend& op);
-void encode(Encoder& encoder, const ReorderScales& op);
-void encode(Encoder& encoder, const BlockScores& op);
-void encode(Encoder& encoder, const WeightedSum& op);
-void encode(Encoder& encoder, const GroupNormFactors& op);
-void encode(Encoder& encoder, const Convolution& op);
-void encode(Encoder& encoder, const WideAttention& op);
+void encode(Recorder& recorder, const Linear& op);
+void encode(Recorder& recorder, const RmsNorm& op);
+void encode(Recorder& recorder, const SwiGlu& op);
+void encode(Recorder& recorder, const Embed& op);
+void encode(Recorder& recorder, const GatherRows& op);
+void encode(Recorder& recorder, const Argmax& op);
+void encode(Recorder& recorder, const QkNormRope& op);
+void encode(Recorder& recorder, const KvAppend& op);
+void encode(Recorder& recorder, const DecodeStep& op);
+void encode(Recorder& recorder, const Attention& op);
+void encode(Recorder& recorder, const KvCompress& op);
+void encode(Recorder& recorder, const PageRelevance& op);
+void encode(Recorder& recorder, const TopBlocks& op);
+void encode(Recorder& recorder, const ScorePages& op);
+void encode(Recorder& recorder, const MixPages& op);
+void encode(Recorder& recorder, const IndexQuantize& op);
+void encode(Recorder& recorder, const IndexAppend& op);
+void encode(Recorder& recorder, const ReorderScales& op);
+void encode(Recorder& recorder, const BlockScores& op);
+void encode(Recorder& recorder, const WeightedSum& op);
+void encode(Recorder& recorder, const GroupNormFactors& op);
+void encode(Recorder& recorder, const Convolution& op);
+void encode(Recorder& recorder, const WideAttention& op);
 
 /// The smallest power of two that is at least `count`, up to `most`.
 int team_for(int64_t count, int most);

@@ -16,10 +16,10 @@ namespace packdot::cuda {
 
 /// Takes the kernel launches of one op. A dry run launches nothing, and yields the op's workspace
 /// size and description from the same code that runs it.
-class Encoder {
+class Launcher {
  public:
-  explicit Encoder(const Gpu& gpu) : gpu_(gpu), dry_(true) {}
-  Encoder(const Gpu& gpu, cudaStream_t stream, std::byte* workspace, const Op* previous)
+  explicit Launcher(const Gpu& gpu) : gpu_(gpu), dry_(true) {}
+  Launcher(const Gpu& gpu, cudaStream_t stream, std::byte* workspace, const Op* previous)
       : gpu_(gpu), stream_(stream), workspace_(workspace), previous_(previous) {}
 
   const Gpu& gpu() const { return gpu_; }
@@ -75,27 +75,27 @@ class Encoder {
   std::string description_;
 };
 
-void encode(Encoder& encoder, const Linear& op);
-void encode(Encoder& encoder, const Embed& op);
-void encode(Encoder& encoder, const RmsNorm& op);
-void encode(Encoder& encoder, const SwiGlu& op);
-void encode(Encoder& encoder, const GatherRows& op);
-void encode(Encoder& encoder, const Argmax& op);
-void encode(Encoder& encoder, const TopBlocks& op);
-void encode(Encoder& encoder, const QkNormRope& op);
-void encode(Encoder& encoder, const KvAppend& op);
-void encode(Encoder& encoder, const Attention& op);
-void encode(Encoder& encoder, const KvCompress& op);
-void encode(Encoder& encoder, const PageRelevance& op);
-void encode(Encoder& encoder, const ScorePages& op);
-void encode(Encoder& encoder, const MixPages& op);
-void encode(Encoder& encoder, const IndexQuantize& op);
-void encode(Encoder& encoder, const IndexAppend& op);
-void encode(Encoder& encoder, const ReorderScales& op);
-void encode(Encoder& encoder, const BlockScores& op);
-void encode(Encoder& encoder, const WeightedSum& op);
-void encode(Encoder& encoder, const GroupNormFactors& op);
-void encode(Encoder& encoder, const Convolution& op);
-void encode(Encoder& encoder, const WideAttention& op);
+void encode(Launcher& launcher, const Linear& op);
+void encode(Launcher& launcher, const Embed& op);
+void encode(Launcher& launcher, const RmsNorm& op);
+void encode(Launcher& launcher, const SwiGlu& op);
+void encode(Launcher& launcher, const GatherRows& op);
+void encode(Launcher& launcher, const Argmax& op);
+void encode(Launcher& launcher, const TopBlocks& op);
+void encode(Launcher& launcher, const QkNormRope& op);
+void encode(Launcher& launcher, const KvAppend& op);
+void encode(Launcher& launcher, const Attention& op);
+void encode(Launcher& launcher, const KvCompress& op);
+void encode(Launcher& launcher, const PageRelevance& op);
+void encode(Launcher& launcher, const ScorePages& op);
+void encode(Launcher& launcher, const MixPages& op);
+void encode(Launcher& launcher, const IndexQuantize& op);
+void encode(Launcher& launcher, const IndexAppend& op);
+void encode(Launcher& launcher, const ReorderScales& op);
+void encode(Launcher& launcher, const BlockScores& op);
+void encode(Launcher& launcher, const WeightedSum& op);
+void encode(Launcher& launcher, const GroupNormFactors& op);
+void encode(Launcher& launcher, const Convolution& op);
+void encode(Launcher& launcher, const WideAttention& op);
 
 }  // namespace packdot::cuda

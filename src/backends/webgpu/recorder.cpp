@@ -1,4 +1,4 @@
-#include "backends/webgpu/encoder.h"
+#include "backends/webgpu/recorder.h"
 
 #include <algorithm>
 #include <bit>
@@ -29,7 +29,8 @@ Tensor Scratch::take(Gpu& gpu, Slot slot, DType type, int64_t rows, int64_t cols
   return {memory.get(), type, rows, cols};
 }
 
-int64_t Encoder::rows_that_fit(std::initializer_list<Tensor> tensors, int64_t scratch_bytes) const {
+int64_t Recorder::rows_that_fit(std::initializer_list<Tensor> tensors,
+                                int64_t scratch_bytes) const {
   const int64_t room = limits().binding_bytes - 2 * kBindingAlignment;
   int64_t rows = std::min(room, kMostScratchBytes) / std::max<int64_t>(scratch_bytes, 1);
   for (const Tensor& tensor : tensors) {
@@ -40,8 +41,8 @@ int64_t Encoder::rows_that_fit(std::initializer_list<Tensor> tensors, int64_t sc
   return std::max<int64_t>(rows, 1);
 }
 
-std::vector<Run> Encoder::runs(int64_t rows, std::initializer_list<Tensor> tensors,
-                               int64_t scratch_bytes) const {
+std::vector<Run> Recorder::runs(int64_t rows, std::initializer_list<Tensor> tensors,
+                                int64_t scratch_bytes) const {
   std::vector<Run> all;
   const int64_t count = ceil_div(rows, rows_that_fit(tensors, scratch_bytes));
   for (int64_t i = 0; i < count; ++i) {
@@ -51,7 +52,7 @@ std::vector<Run> Encoder::runs(int64_t rows, std::initializer_list<Tensor> tenso
 }
 
 /// A device may allow as few as 8, so the smallest inputs are copied into one until the rest fit.
-std::vector<Binding> Encoder::few_bindings(Kernel& kernel) {
+std::vector<Binding> Recorder::few_bindings(Kernel& kernel) {
   std::vector<Binding> bindings = kernel.bindings(gpu_);
   const int64_t excess = std::ssize(bindings) - limits().storage_bindings;
   if (excess <= 0) return bindings;
@@ -79,7 +80,7 @@ std::vector<Binding> Encoder::few_bindings(Kernel& kernel) {
   return bindings;
 }
 
-void Encoder::dispatch(Kernel kernel, int64_t groups) {
+void Recorder::dispatch(Kernel kernel, int64_t groups) {
   if (groups == 0) return;
   check(groups <= INT32_MAX, "{}: {} workgroups are too many for WebGPU", kernel.name(), groups);
   const int64_t height = ceil_div(groups, kMostGroupsInRow);
@@ -90,13 +91,13 @@ void Encoder::dispatch(Kernel kernel, int64_t groups) {
                          static_cast<uint32_t>(height)});
 }
 
-void Encoder::dispatch_threads(Kernel kernel, int64_t count) {
+void Recorder::dispatch_threads(Kernel kernel, int64_t count) {
   check(count <= INT32_MAX, "{}: {} threads are too many for WebGPU", kernel.name(), count);
   const int64_t groups = ceil_div(count, kernel.threads());
   dispatch(std::move(kernel), groups);
 }
 
-void Encoder::copy(const Tensor& to, const Tensor& from, int64_t bytes) {
+void Recorder::copy(const Tensor& to, const Tensor& from, int64_t bytes) {
   // Two runs in one buffer may have to share a binding.
   const int64_t step = limits().binding_bytes / 2 - kBindingAlignment;
   const DType unit = (to.offset | from.offset | bytes) % 4 == 0 ? DType::I32 : DType::U8;
