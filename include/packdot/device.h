@@ -37,6 +37,9 @@ struct DeviceOptions {
 
 struct LoadOptions {
   bool finite = false;  ///< refuses a weight or a scale that is infinite or NaN
+  /// For the Experts op, and no other: the rows are those of this many equal experts, one after
+  /// another. If gates and ups differ in layout, the parts are each expert's gate and then its up.
+  int experts = 0;
 };
 
 /// Where an op runs, for callers that manage their own streams and memory.

@@ -19,8 +19,9 @@ class PACKDOT_API Matrix {
   explicit Matrix(std::shared_ptr<const MatrixData> data) : data_(std::move(data)) {}
 
   explicit operator bool() const { return data_ != nullptr; }
-  int64_t rows() const;
+  int64_t rows() const;  ///< of all its experts together
   int64_t cols() const;
+  int experts() const;    ///< as in LoadOptions
   size_t nbytes() const;  ///< device memory held
   /// False if the stacked parts needed different layouts, which rules out Linear::swiglu.
   bool uniform() const;

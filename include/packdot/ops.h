@@ -60,6 +60,45 @@ struct Linear {
   int rotation = 0;
 };
 
+enum class Scoring : uint8_t {
+  Softmax,  ///< s = softmax(l), over all experts
+  Sigmoid,  ///< s = 1 / (1 + exp(-l))
+};
+
+/// Chooses k of E experts for each token, in f32, from the logits l = norm(x) · weightsᵀ + bias.
+/// They are listed from the best down: by l for Softmax, and by s + choice_bias for Sigmoid. Of
+/// equals the lower comes first, and NaN counts as -inf. An expert's share is scale · s, divided by
+/// the sum of the chosen s with `normalize`. A row with a logit that is not finite gets NaN shares.
+struct Route {
+  Tensor x;        ///< [M, K]
+  Tensor weights;  ///< F32 [E, K], contiguous, with E at most 1024
+  Tensor experts;  ///< I32 [M, k], written, with k at most E and at most 32
+  Tensor shares;   ///< F32 [M, k], written
+  Norm norm;
+  Tensor bias;  ///< [1, E], optional
+  Scoring scoring = Scoring::Softmax;
+  Tensor choice_bias;  ///< [1, E], optional, and only for Sigmoid
+  bool normalize = true;
+  float scale = 1.0F;
+};
+
+/// A mixture of gated feed-forward networks, as two grouped products. With e = experts[m, j],
+/// t = norm(x[m]) · gate_up[e]ᵀ and h = silu(first half of t) · second half,
+/// y[m] = residual[m] + Σ shares[m, j] · h · down[e]ᵀ, summed in the order of j.
+/// Only the listed experts are read. One outside the matrices, such as -1, adds nothing.
+struct Experts {
+  Tensor x;        ///< [M, K]
+  Matrix gate_up;  ///< E experts of [2F, K], loaded with LoadOptions::experts
+  Matrix down;     ///< E experts of [N, F], uniform
+  Tensor experts;  ///< I32 [M, k], with k at most 32
+  Tensor shares;   ///< F32 [M, k]
+  Tensor y;        ///< [M, N]; may be x itself
+  Norm norm;
+  Tensor residual;  ///< shaped like y, optional; may be y itself
+  /// Runs first, and a device may run both as one. It has this op's x, norm, experts and shares.
+  std::optional<Route> route;
+};
+
 /// Normalises each run of norm.weight.cols elements: a whole row, or each head in it.
 struct RmsNorm {
   Tensor x;
@@ -216,6 +255,9 @@ struct Attention {
   /// [1, S], optional, and only when causal: query i sees the first query_offsets[s] + i + 1 keys.
   Tensor query_offsets;
   std::optional<DecodeStep> step;  ///< runs first
+  /// 0, or the most keys that a query sees: the last of its causal ones. The pages
+  /// before a sequence's earliest window are never read, so their entries may be anything.
+  int window = 0;
 };
 
 /// Ranks the pages of a ragged batch, as in Attention, for TopBlocks: a page gets the largest q · k
@@ -359,6 +401,6 @@ struct WideAttention {
 using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
                         Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
                         IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
-                        GroupNormFactors, Convolution, WideAttention>;
+                        GroupNormFactors, Convolution, WideAttention, Route, Experts>;
 
 }  // namespace packdot

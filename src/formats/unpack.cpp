@@ -98,8 +98,8 @@ UnpackedRow::UnpackedRow(Layout layout, int64_t cols) {
   super_offsets.resize(length / kSuperGroup);
 }
 
-RowSource::RowSource(std::vector<PackedMatrix> parts, Values values)
-    : parts_(std::move(parts)), values_(values) {
+RowSource::RowSource(std::vector<PackedMatrix> parts, Values values, int experts)
+    : parts_(std::move(parts)), values_(values), experts_(experts) {
   check(!parts_.empty(), "there are no matrices to stack");
   layout_ = layout_of(parts_.front());
   for (const PackedMatrix& part : parts_) {
@@ -108,6 +108,8 @@ RowSource::RowSource(std::vector<PackedMatrix> parts, Values values)
     check(part.cols == cols(), "cannot stack matrices of {} and {} columns", cols(), part.cols);
     rows_ += part.rows;
   }
+  check(experts > 0 && rows_ % experts == 0, "{} rows cannot be divided among {} experts", rows_,
+        experts);
 }
 
 bool RowSource::has_row_scales() const {

@@ -31,12 +31,14 @@ class RowSource {
   enum class Values : uint8_t { Any, Finite };
 
   /// Checks the parts' sizes. Their values are checked as rows are unpacked.
-  explicit RowSource(std::vector<PackedMatrix> parts, Values values = Values::Any);
+  explicit RowSource(std::vector<PackedMatrix> parts, Values values = Values::Any, int experts = 1);
 
   Values values() const { return values_; }
   Layout layout() const { return layout_; }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return parts_.front().cols; }
+  /// How many equal runs of the rows are multiplied apart.
+  int experts() const { return experts_; }
   /// Whether any row's `row_scale` may differ from 1.
   bool has_row_scales() const;
   std::span<const PackedMatrix> parts() const { return parts_; }
@@ -47,6 +49,7 @@ class RowSource {
  private:
   std::vector<PackedMatrix> parts_;
   Values values_;
+  int experts_;
   Layout layout_;
   int64_t rows_ = 0;
 };

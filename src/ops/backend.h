@@ -27,10 +27,11 @@ struct WeightsShape {
   int64_t rows;
   int64_t cols;
   bool has_row_scales;
+  int experts = 1;  ///< equal runs of the rows, each laid out as a matrix of its own
 };
 
 inline WeightsShape shape_of(const RowSource& source) {
-  return {source.layout(), source.rows(), source.cols(), source.has_row_scales()};
+  return {source.layout(), source.rows(), source.cols(), source.has_row_scales(), source.experts()};
 }
 
 /// Rows of one layout, repacked by a back end.
@@ -52,12 +53,14 @@ struct MatrixSegment {
 };
 
 /// A matrix is a stack of segments, so that q, k and v share one op even in a mixed-type file.
+/// Experts have one segment, or one of all gates and one of all ups.
 struct MatrixData {
   std::shared_ptr<const Backend> backend;
   int64_t rows;
   int64_t cols;
   std::vector<MatrixSegment> segments;
   std::vector<PackedMatrix> parts;  ///< as loaded, without their arrays
+  int experts = 0;
 };
 
 class Replay {
@@ -100,6 +103,8 @@ class Backend {
 
   /// Whether it takes this op with its `step`. If not, it is given three ops.
   virtual bool fuses_step(const Attention& /*op*/) const { return false; }
+  /// Likewise for a `route`.
+  virtual bool fuses_route(const Experts& /*op*/) const { return false; }
 
   virtual size_t workspace_bytes(const Op& op) const = 0;
   virtual std::string describe(const Op& op) const = 0;

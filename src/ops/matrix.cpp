@@ -11,6 +11,8 @@ int64_t Matrix::rows() const { return data_ ? data_->rows : 0; }
 
 int64_t Matrix::cols() const { return data_ ? data_->cols : 0; }
 
+int Matrix::experts() const { return data_ ? data_->experts : 0; }
+
 size_t Matrix::nbytes() const {
   if (!data_) return 0;
   size_t bytes = 0;
@@ -31,6 +33,7 @@ DType Matrix::preferred_input() const {
 
 Tensor Matrix::memory() const {
   check(data_ && uniform(), "only a matrix of one layout has its weights in one piece");
+  check(data_->experts == 0, "a matrix of experts does not share its memory");
   const Weights& weights = *data_->segments.front().weights;
   check(weights.memory() != nullptr, "{} does not share the memory of its weights",
         data_->backend->info().name);

@@ -7,6 +7,7 @@
 #include "formats/fp4.h"
 #include "formats/kv/layout.h"
 #include "ops/backend.h"
+#include "ops/expert_checks.h"
 #include "ops/image_checks.h"
 #include "ops/index_checks.h"
 #include "ops/operands.h"
@@ -19,7 +20,7 @@ constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
     "argmax",         "qk_norm_rope",   "kv_append",    "attention",    "kv_compress",
     "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
     "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
-    "convolution",    "wide_attention"};
+    "convolution",    "wide_attention", "route",        "experts"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -135,6 +136,8 @@ class OpChecker : Operands {
       require(op.block_pages > 0 && op.block_pages <= kMostBlockPages,
               "block_pages must be 1 to {}, not {}", kMostBlockPages, op.block_pages);
     }
+    require(op.window >= 0, "window must be at least 0, not {}", op.window);
+    require(op.window == 0 || op.causal, "only causal attention takes a window");
     if (op.step) decode_step(op, *op.step);
     writes({"y", &op.y, op.q.rows, op.q.cols});
     writes({.name = "lse",
@@ -200,7 +203,13 @@ class OpChecker : Operands {
     check_operands(*this, op);
   }
 
-  /// The indexer's ops, and those for pictures.
+  void operator()(const Experts& op) {
+    resident("gate_up", op.gate_up);
+    resident("down", op.down);
+    check_operands(*this, op);
+  }
+
+  /// Route, the indexer's ops, and those for pictures.
   void operator()(const auto& op) { check_operands(*this, op); }
 
  private:
@@ -212,14 +221,13 @@ class OpChecker : Operands {
   }
 
   void matrix(std::string_view name, const Matrix& matrix) const {
-    require(static_cast<bool>(matrix), "{} is missing", name);
-    require(matrix.data().backend.get() == &backend_, "{} was loaded on another device", name);
+    resident(name, matrix);
+    require(matrix.experts() == 0, "{} was loaded as experts", name);
   }
 
-  void norm(std::string_view name, const Norm& norm, int64_t size) {
-    if (!norm.weight) return;
-    reads({name, &norm.weight, 1, size});
-    epsilon(norm.eps);
+  void resident(std::string_view name, const Matrix& matrix) const {
+    require(static_cast<bool>(matrix), "{} is missing", name);
+    require(matrix.data().backend.get() == &backend_, "{} was loaded on another device", name);
   }
 
   void head_size(int64_t size) const {

@@ -15,6 +15,9 @@ class Backend;
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kMaxWideHeadSize = 512;
 inline constexpr int kMaxRotation = 256;
+inline constexpr int kMaxExperts = 1024;
+/// For one token.
+inline constexpr int kMaxChosenExperts = 32;
 /// Activations that share a scale in Activations::Int8Groups.
 inline constexpr int kActivationGroup = 16;
 

@@ -99,6 +99,12 @@ void Operands::indices(std::string_view name, const Tensor& tensor, int64_t coun
   reads({name, &tensor, 1, count, DType::I32});
 }
 
+void Operands::norm(std::string_view name, const Norm& norm, int64_t size) {
+  if (!norm.weight) return;
+  reads({name, &norm.weight, 1, size});
+  epsilon(norm.eps);
+}
+
 void Operands::epsilon(float eps) const {
   require(std::isfinite(eps) && eps >= 0, "eps must be finite and at least 0, not {}", eps);
 }

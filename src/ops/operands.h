@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/check.h"
-#include "packdot/tensor.h"
+#include "packdot/ops.h"
 
 namespace packdot {
 
@@ -48,6 +48,9 @@ class Operands {
 
   /// Reads an I32 vector.
   void indices(std::string_view name, const Tensor& tensor, int64_t count);
+
+  /// Reads its weight, if it has one.
+  void norm(std::string_view name, const Norm& norm, int64_t size);
 
   void epsilon(float eps) const;
   void whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const;

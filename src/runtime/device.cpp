@@ -48,11 +48,17 @@ std::vector<Op> lowered(const Backend& backend, std::span<const Op> ops) {
   for (const Op& op : ops) {
     check_op(op, backend);
     if (rows_of(op) == 0) continue;
-    const auto* attention = std::get_if<Attention>(&op);
-    const bool apart = attention != nullptr && attention->step && !backend.fuses_step(*attention);
-    if (apart) result.insert(result.end(), {attention->step->rope, attention->step->append});
-    result.push_back(op);
-    if (apart) std::get<Attention>(result.back()).step.reset();
+    Op rest = op;
+    if (auto* attention = std::get_if<Attention>(&rest);
+        attention != nullptr && attention->step && !backend.fuses_step(*attention)) {
+      result.insert(result.end(), {attention->step->rope, attention->step->append});
+      attention->step.reset();
+    } else if (auto* experts = std::get_if<Experts>(&rest);
+               experts != nullptr && experts->route && !backend.fuses_route(*experts)) {
+      result.emplace_back(*experts->route);
+      experts->route.reset();
+    }
+    result.push_back(std::move(rest));
   }
   return result;
 }

@@ -22,6 +22,31 @@ void restore_f32(UnpackedRow& row, const PackedMatrix& like) {
   }
 }
 
+using Segments = std::vector<std::vector<PackedMatrix>>;
+
+Segments runs_of_layouts(std::span<const PackedMatrix> parts) {
+  Segments runs;
+  for (const PackedMatrix& part : parts) {
+    if (runs.empty() || layout_of(runs.back().back()) != layout_of(part)) runs.emplace_back();
+    runs.back().push_back(part);
+  }
+  return runs;
+}
+
+Segments segments_of_experts(std::span<const PackedMatrix> parts, int experts) {
+  check(experts > 0, "load: experts must be at least 0, not {}", experts);
+  if (Segments runs = runs_of_layouts(parts); runs.size() == 1) return runs;
+  Segments halves(2);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    check(
+        std::ssize(parts) == int64_t{2} * experts && parts[i].rows == parts[0].rows &&
+            layout_of(parts[i]) == layout_of(parts[i % 2]),
+        "load: experts of several layouts must each be a gate and an up, like those of the first");
+    halves[i % 2].push_back(parts[i]);
+  }
+  return halves;
+}
+
 }  // namespace
 
 Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const PackedMatrix> parts,
@@ -34,16 +59,16 @@ Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const Pack
           part.cols);
     data->parts.push_back(without_arrays(part));
   }
-  for (auto first = parts.begin(); first != parts.end();) {
-    const Layout layout = layout_of(*first);
-    const auto end = std::find_if(
-        first, parts.end(), [&](const PackedMatrix& part) { return layout_of(part) != layout; });
-    const RowSource source({first, end},
-                           options.finite ? RowSource::Values::Finite : RowSource::Values::Any);
-    data->segments.push_back(
-        {data->rows, source.rows(), layout, backend->load(source), source.has_row_scales()});
+  data->experts = options.experts;
+  for (std::vector<PackedMatrix>& run : options.experts == 0
+                                            ? runs_of_layouts(parts)
+                                            : segments_of_experts(parts, options.experts)) {
+    const RowSource source(std::move(run),
+                           options.finite ? RowSource::Values::Finite : RowSource::Values::Any,
+                           std::max(options.experts, 1));
+    data->segments.push_back({data->rows, source.rows(), source.layout(), backend->load(source),
+                              source.has_row_scales()});
     data->rows += source.rows();
-    first = end;
   }
   return Matrix(std::move(data));
 }
@@ -51,6 +76,7 @@ Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const Pack
 std::vector<PackedMatrix> unload_matrix(Backend& backend, const Matrix& matrix, int threads) {
   check(static_cast<bool>(matrix), "unload: the matrix is missing");
   check(matrix.data().backend.get() == &backend, "unload: the matrix was loaded on another device");
+  check(matrix.experts() == 0, "unload: a matrix of experts cannot be read back");
   std::vector<PackedMatrix> parts;
   for (const MatrixSegment& segment : matrix.data().segments) {
     const RowReader read = backend.read(*segment.weights);

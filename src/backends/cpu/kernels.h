@@ -33,6 +33,8 @@ void run(const BlockScores& op, Worker& worker, Workspace& workspace);
 void run(const GroupNormFactors& op, Worker& worker, Workspace& workspace);
 void run(const Convolution& op, Worker& worker, Workspace& workspace);
 void run(const WideAttention& op, Worker& worker, Workspace& workspace);
+void run(const Route& op, Worker& worker, Workspace& workspace);
+void run(const Experts& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
@@ -45,6 +47,8 @@ void reserve(const BlockScores& op, Workspace& workspace);
 void reserve(const GroupNormFactors& op, Workspace& workspace);
 void reserve(const Convolution& op, Workspace& workspace);
 void reserve(const WideAttention& op, Workspace& workspace);
+void reserve(const Route& op, Workspace& workspace);
+void reserve(const Experts& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Attention& op);

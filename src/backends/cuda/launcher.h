@@ -97,5 +97,7 @@ void encode(Launcher& launcher, const WeightedSum& op);
 void encode(Launcher& launcher, const GroupNormFactors& op);
 void encode(Launcher& launcher, const Convolution& op);
 void encode(Launcher& launcher, const WideAttention& op);
+void encode(Launcher& launcher, const Route& op);
+void encode(Launcher& launcher, const Experts& op);
 
 }  // namespace packdot::cuda

@@ -51,8 +51,10 @@ class DecodedPages {
     const KeyRun keys = keys_of(op_, s);
     const int64_t visible = visible_keys(op_, s, m, keys.length);
 
+    const int64_t first = op_.window > 0 ? std::max<int64_t>(visible - op_.window, 0) : 0;
+
     std::vector<Seen> seen;
-    for (int64_t place = 0; place * page_tokens < visible; ++place) {
+    for (int64_t place = first / page_tokens; place * page_tokens < visible; ++place) {
       if (!is_selected(op_, m, head, place)) continue;
       const int64_t exact = keys.page(exact_table(op_), place);
       const int64_t packed = op_.packed_table ? keys.page(op_.packed_table, place) : -1;
@@ -62,8 +64,9 @@ class DecodedPages {
       const bool recent = (visible - 1) / page_tokens - place <= op_.exact_pages;
       const Page& page =
           has_exact && (recent || !has_packed) ? exact_page(exact) : packed_page(packed);
-      const size_t count = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
-      seen.push_back({{page.keys.data(), count}, {page.values.data(), count}});
+      const size_t from = std::max<int64_t>(first - place * page_tokens, 0) * cache.head_size();
+      const size_t to = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
+      seen.push_back({{&page.keys[from], to - from}, {&page.values[from], to - from}});
     }
     return seen;
   }

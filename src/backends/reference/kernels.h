@@ -38,8 +38,12 @@ void run(const WeightedSum& op, int threads);
 void run(const GroupNormFactors& op, int threads);
 void run(const Convolution& op, int threads);
 void run(const WideAttention& op, int threads);
+void run(const Route& op, int threads);
+void run(const Experts& op, int threads);
 
 std::vector<float> weight_row(const Matrix& matrix, int64_t row);
+/// An input as that row of the matrix sees it: W8A8 rounds it to int8.
+std::vector<double> as_input_of(const Matrix& matrix, int64_t row, std::vector<double> input);
 
 /// A compressed page as [tokens, head_size].
 std::vector<float> decode(const PageShape& shape, const std::byte* page,

@@ -119,6 +119,10 @@ std::vector<float> weight_row(const Matrix& matrix, int64_t row) {
   return weights;
 }
 
+std::vector<double> as_input_of(const Matrix& matrix, int64_t row, std::vector<double> input) {
+  return quantizes_input(segment_of(matrix, row)) ? rounded_to_int8(std::move(input)) : input;
+}
+
 void run(const Linear& op, int threads) {
   const bool any_int8 = std::ranges::any_of(op.weights.data().segments, quantizes_input);
   Rows x;

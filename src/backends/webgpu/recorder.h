@@ -99,6 +99,8 @@ void encode(Recorder& recorder, const WeightedSum& op);
 void encode(Recorder& recorder, const GroupNormFactors& op);
 void encode(Recorder& recorder, const Convolution& op);
 void encode(Recorder& recorder, const WideAttention& op);
+void encode(Recorder& recorder, const Route& op);
+void encode(Recorder& recorder, const Experts& op);
 
 /// The smallest power of two that is at least `count`, up to `most`.
 int team_for(int64_t count, int most);
