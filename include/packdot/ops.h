@@ -67,8 +67,8 @@ enum class Scoring : uint8_t {
 
 /// Chooses k of E experts for each token, in f32, from the logits l = norm(x) · weightsᵀ + bias.
 /// They are listed from the best down: by l for Softmax, and by s + choice_bias for Sigmoid. Of
-/// equals the lower comes first, and NaN counts as -inf. An expert's share is scale · s, divided by
-/// the sum of the chosen s with `normalize`. A row with a logit that is not finite gets NaN shares.
+/// equals the lower comes first. An expert's share is scale · s, divided by the sum of the chosen s
+/// with `normalize`. A row with a logit that is not finite gets any k experts, and NaN shares.
 struct Route {
   Tensor x;        ///< [M, K]
   Tensor weights;  ///< F32 [E, K], contiguous, with E at most 1024
@@ -84,7 +84,7 @@ struct Route {
 
 /// A mixture of gated feed-forward networks, as two grouped products. With e = experts[m, j],
 /// t = norm(x[m]) · gate_up[e]ᵀ and h = silu(first half of t) · second half,
-/// y[m] = residual[m] + Σ shares[m, j] · h · down[e]ᵀ, summed in the order of j.
+/// y[m] = residual[m] + Σ shares[m, j] · h · down[e]ᵀ, summed in a fixed order.
 /// Only the listed experts are read. One outside the matrices, such as -1, adds nothing.
 struct Experts {
   Tensor x;        ///< [M, K]

@@ -55,6 +55,9 @@ inline float score_scale(const Attention& op) {
   return op.scale != 0 ? op.scale : 1 / std::sqrt(static_cast<float>(op.cache.head_size()));
 }
 
+/// Attention::window, with one that holds every key for none.
+inline int window_of(const Attention& op) { return op.window > 0 ? op.window : INT32_MAX; }
+
 /// Whether a cache's rows are anything but the floats that they stand for.
 inline bool is_coded(const KvPages& cache) {
   return cache.coding != KvCoding::Float || cache.key_scales || cache.value_scales ||

@@ -32,10 +32,13 @@ bool suits_packed_tiles(const Attention& op) {
   return (size == 64 || size == 128) && !has_few_queries(op) && decodes_for_many(op);
 }
 
+constexpr Features kTilesAccept = kBatchFeatures.with({Feature::Window, Feature::PackedPages});
+constexpr Features kListedTilesAccept = kBatchFeatures.with({Feature::Lists});
+
 bool suits_tiles(const Attention& op) {
-  if (op.step || is_coded(op.cache) || op.cache.keys.type != DType::F16) return false;
   const bool many_heads = heads_per_kv_head(op) > TokenPlan::kQueries;
-  if (op.selected) return many_heads && !op.list_per_head && !op.packed.keys;
+  if (op.selected) return accepts(kListedTilesAccept, op) && many_heads;
+  if (!accepts(kTilesAccept, op)) return false;
   if (op.packed.keys) return suits_packed_tiles(op);
   return many_heads || op.q.rows > count_sequences(op);
 }
@@ -57,7 +60,7 @@ void launch_tiles(Launcher& launcher, const Attention& op) {
   const int64_t busy = op.selected ? tiles : std::max(ceil_div(queries, block_queries), sequences);
   const int64_t at_once = int64_t{flash ? 1 : 2} * launcher.gpu().multiprocessors();
   const int64_t splits = std::clamp<int64_t>(
-      std::min(at_once / (busy * op.cache.kv_heads), ceil_div(listed_keys(op), stage_keys)), 1,
+      std::min(at_once / (busy * op.cache.kv_heads), ceil_div(keys_read(op), stage_keys)), 1,
       kMostSplits);
   const AttentionArgs args = attention_args(launcher, op, tiles, splits);
   const int64_t blocks = args.tiles * splits * op.cache.kv_heads;
@@ -93,6 +96,10 @@ void encode(Launcher& launcher, const Attention& op) {
   if (suits_by_block(launcher.gpu(), op)) return launch_by_block(launcher, op);
   if (suits_tiles(op)) return launch_tiles(launcher, op);
   launch_token_attention(launcher, op);
+  if (const Features beyond = features_of(op).without(kTilesAccept);
+      !has_few_queries(op) && !beyond.empty()) {
+    launcher.detail("general kernel, for: {}", beyond.names());
+  }
 }
 
 }  // namespace packdot::cuda

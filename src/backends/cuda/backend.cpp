@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "backends/cuda/experts.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/reservations.h"
@@ -137,6 +138,7 @@ class CudaBackend final : public Backend {
   }
 
   bool fuses_step(const Attention& op) const override { return is_fusable_step(op); }
+  bool fuses_route(const Experts& op) const override { return is_fusable_route(op); }
 
   size_t workspace_bytes(const Op& op) const override { return dry_run(op).workspace_bytes(); }
   std::string describe(const Op& op) const override { return dry_run(op).description(); }

@@ -1,9 +1,281 @@
-#include "backends/cuda/launcher.h"
-#include "core/check.h"
+#include "backends/cuda/experts.h"
+
+#include <bit>
+#include <cstdlib>
+
+#include "backends/cuda/hopper/linear.h"
+#include "backends/cuda/kernels/experts.h"
+#include "backends/cuda/kernels/shards.h"
+#include "backends/cuda/matmul.h"
+#include "backends/cuda/norm.h"
+#include "backends/cuda/repack.h"
+#include "backends/cuda/route.h"
+#include "ops/op.h"
 
 namespace packdot::cuda {
+namespace {
 
-void encode(Launcher& /*launcher*/, const Route& /*op*/) { fail("route: not on cuda"); }
-void encode(Launcher& /*launcher*/, const Experts& /*op*/) { fail("experts: not on cuda"); }
+int tune(const char* name, int fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : fallback;
+}
+
+static_assert(kMaxExperts <= ScatterArgs::kThreads && kMaxChosenExperts <= kWarp);
+
+/// Longer batches go in bands of this many pairs, which bounds the workspace.
+constexpr int64_t kBandPairs = 32768;
+
+SchemeId scheme_id(const MatrixSegment& segment) { return segment.layout.scheme; }
+
+const MatrixSegment& down_of(const Experts& op) { return op.down.data().segments.front(); }
+
+Choices choices_of(const Experts& op) {
+  return {rows_of(op.experts), rows_of(op.shares), static_cast<int>(op.experts.cols),
+          op.down.experts()};
+}
+
+int64_t count_pairs(const Experts& op) { return op.experts.rows * op.experts.cols; }
+
+Experts band_of(Experts op, int64_t first, int64_t count) {
+  for (Tensor* tensor : {&op.x, &op.experts, &op.shares, &op.y, &op.residual}) {
+    if (*tensor) *tensor = tensor->slice_rows(first, count);
+  }
+  if (op.route) {
+    op.route->x = op.x;
+    op.route->experts = op.experts;
+    op.route->shares = op.shares;
+  }
+  return op;
+}
+
+/// With aligned rows.
+Tensor take_tensor(Launcher& launcher, DType type, int64_t rows, int64_t cols) {
+  const int64_t stride = round_up(cols, 8);
+  return {launcher.take_workspace<std::byte>(rows * stride * size_of(type)), type, rows, cols,
+          stride};
+}
+
+/// Unlike rows_of, this keeps the pitch and the type in a dry run, which has no memory.
+Rows taken_rows(const Tensor& tensor) {
+  return {tensor ? tensor.row(0) : nullptr, tensor.stride * size_of(tensor.type), tensor.type};
+}
+
+Prepared prepare_input(Launcher& launcher, const Experts& op, Operand operand) {
+  return prepare_tokens(launcher, {.x = rows_of(op.x),
+                                   .rows = op.x.rows,
+                                   .length = op.x.cols,
+                                   .weight = rows_of(op.norm.weight),
+                                   .eps = op.norm.eps,
+                                   .operand = operand});
+}
+
+/// Runs `product(segment, epilogue)` for the gates and ups, and gives the input of the last
+/// product.
+template <class Product>
+Prepared gated(Launcher& launcher, const Experts& op, int64_t rows, Operand operand,
+               Product product) {
+  const int64_t width = op.down.cols();
+  const Tensor hidden = take_tensor(launcher, op.down.preferred_input(), rows, width);
+  const std::vector<MatrixSegment>& segments = op.gate_up.data().segments;
+  if (op.gate_up.uniform()) {
+    product(segments.front(), {.y = taken_rows(hidden), .swiglu = true});
+  } else {
+    const Tensor both = take_tensor(launcher, DType::F32, rows, 2 * width);
+    product(segments[0], {.y = taken_rows(both)});
+    product(segments[1], {.y = taken_rows(both.slice_cols(width, width))});
+    encode(launcher, SwiGlu{both, hidden});
+  }
+  return prepare_tokens(
+      launcher, {.x = taken_rows(hidden), .rows = rows, .length = width, .operand = operand});
+}
+
+/// Fills in how the warps divide the work, which has `rows` of outputs.
+void launch_expert_matvec(Launcher& launcher, SchemeId id, int64_t rows, ExpertMatvecArgs args) {
+  using Plan = ExpertMatvecPlan;
+  const Gpu& gpu = launcher.gpu();
+  const Plan plan(scheme_of(id));
+  const int tiles = args.weights.tile_count();
+  const int64_t parts =
+      ceil_div(args.weights.cols, plan.tile.cols) * (args.sums ? args.choices.per_token : 1);
+  const int room = std::min(gpu.most_shared_bytes(), kHalfSharedBytes) - Plan::kHeaderBytes;
+  const int64_t most_warps =
+      std::min(room / (Plan::kStages * plan.stage_bytes()), Plan::kMostWarps);
+  // As few rounds as there is room for, and in each the same number of parts.
+  const int64_t rounds = std::max<int64_t>(ceil_div(parts, most_warps), Plan::kStages);
+  args.tile_warps = tune(args.sums ? "T_DW" : "T_GW", static_cast<int>(ceil_div(parts, rounds)));
+  args.block_tiles = tune(args.sums ? "T_DT" : "T_GT", 1);
+  args.stages = parts > args.tile_warps ? Plan::kStages : 1;
+  const int warps = args.block_tiles * args.tile_warps;
+  const int ring_bytes =
+      std::max(warps * args.stages * plan.stage_bytes(), args.router.scratch_bytes());
+  launcher.launch(
+      kernels_of<SchemeKernels>(id).expert_matvec,
+      {rows * ceil_div(tiles, args.block_tiles), warps * kWarp, Plan::kHeaderBytes + ring_bytes},
+      args);
+  launcher.detail("{}", scheme_of(id).name);
+}
+
+void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
+  constexpr int64_t kMostAheadBytes = 16 << 20;  // what L2 keeps while the first product streams
+  const TiledMatrix& down = tiled(down_of(op));
+  const int64_t pairs = count_pairs(op);
+  Router router = {};
+  Prepared x = {};
+  if (op.route) {
+    x.x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
+    router = launch_router(launcher, *op.route, x.x);
+  }
+  const Prepared hidden = gated(
+      launcher, op, pairs, operand_of(scheme_id(down_of(op))),
+      [&](const MatrixSegment& segment, const Epilogue& epilogue) {
+        if (!op.route) x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
+        launch_expert_matvec(
+            launcher, scheme_id(segment), pairs,
+            {.weights = tiled(segment),
+             .choices = choices_of(op),
+             .router = router,
+             .x = x.x,
+             .scales = x.scales,
+             .ahead = pairs * down.bytes() <= kMostAheadBytes && tune("T_AHEAD", 1) ? down.tiles
+                                                                                    : nullptr,
+             .ahead_bytes = down.bytes(),
+             .epilogue = epilogue});
+      });
+  launch_expert_matvec(launcher, scheme_id(down_of(op)), op.x.rows,
+                       {.weights = down,
+                        .choices = choices_of(op),
+                        .router = router,
+                        .sums = true,
+                        .x = hidden.x,
+                        .scales = hidden.scales,
+                        .epilogue = adding({}, op.residual, op.y)});
+}
+
+/// Sorts the pairs by expert, multiplies each expert's run of them, and adds up each token's.
+class SortedExperts {
+ public:
+  SortedExperts(Launcher& launcher, const Experts& op)
+      : launcher_(launcher), op_(op), pairs_(count_pairs(op)), runs_{.tokens = run_tokens()} {
+    const int64_t busy = std::min<int64_t>(op.down.experts(), pairs_);
+    slot_step_ = runs_.tokens > kMostUnpaddedRun ? kPaddedRunStep : 1;
+    slots_ = pairs_ + busy * (slot_step_ - 1);
+    runs_.most = static_cast<int>(busy + (pairs_ - busy) / runs_.tokens);
+    runs_.list = launcher.take_workspace<ExpertRun>(runs_.most);
+    slot_of_pair_ = launcher.take_workspace<int32_t>(pairs_);
+  }
+
+  void run() {
+    const MatrixSegment& down = down_of(op_);
+    const Prepared hidden =
+        gated(launcher_, op_, slots_, operand_for(down),
+              [&](const MatrixSegment& segment, const Epilogue& epilogue) {
+                multiply(segment, scatter(input(segment)), epilogue, Turn::Leads);
+              });
+    // For a prompt, writing these and reading them back would take a third as long as the products.
+    const DType type = slot_step_ > 1 ? op_.down.preferred_input() : DType::F32;
+    const CombineArgs args = {
+        .choices = choices_of(op_),
+        .slots = slot_of_pair_,
+        .outputs = taken_rows(take_tensor(launcher_, type, slots_, op_.y.cols)),
+        .cols = static_cast<int>(op_.y.cols),
+        .residual = rows_of(op_.residual),
+        .y = rows_of(op_.y)};
+    multiply(down, hidden, {.y = args.outputs}, Turn::Alone);
+    launcher_.launch(combine_kernel(), {op_.y.rows * args.token_blocks(), CombineArgs::kThreads},
+                     args);
+  }
+
+ private:
+  bool uses_gemm(const MatrixSegment& segment) const {
+    return suits_gemm(launcher_.gpu(), scheme_id(segment), tiled(segment));
+  }
+
+  Operand operand_for(const MatrixSegment& segment) const {
+    return uses_gemm(segment) ? gemm_operand_of(scheme_id(segment))
+                              : operand_of(scheme_id(segment));
+  }
+
+  /// Twice the mean, so that most experts are decoded once, as far as every product has a shape.
+  int run_tokens() const {
+    const auto wanted = std::bit_ceil<uint64_t>(ceil_div(2 * pairs_, op_.down.experts()));
+    int tokens = tune("T_RUN", std::clamp(static_cast<int>(wanted), 16, 128));
+    for (const Matrix* matrix : {&op_.gate_up, &op_.down}) {
+      for (const MatrixSegment& segment : matrix->data().segments) {
+        tokens = std::min(tokens, uses_gemm(segment)
+                                      ? longest_gemm_run(tiled(segment))
+                                      : longest_matmul_run(launcher_.gpu(), scheme_id(segment)));
+      }
+    }
+    return tokens;
+  }
+
+  Prepared input(const MatrixSegment& segment) const {
+    if (!op_.route) return prepare_input(launcher_, op_, operand_for(segment));
+    const Rows x = taken_rows(take_tensor(launcher_, DType::BF16, op_.x.rows, op_.x.cols));
+    auto* factors = launcher_.take_workspace<float>(op_.x.rows);
+    launch_choose(launcher_, *op_.route, launch_router(launcher_, *op_.route, x), factors);
+    return {Operand::Bf16, x, factors};
+  }
+
+  Prepared scatter(const Prepared& x) const {
+    const auto tokens = static_cast<int>(op_.x.rows);
+    const Choices choices = choices_of(op_);
+    const int64_t row_bytes = round_up(op_.x.cols * (x.operand == Operand::Bytes ? 1 : 2), 16);
+    const auto block_tokens =
+        static_cast<int>(std::min<int64_t>(ceil_div(tokens, launcher_.gpu().multiprocessors()),
+                                           ScatterArgs::kThreads / choices.per_token));
+    const ScatterArgs args = {
+        .choices = choices,
+        .tokens = tokens,
+        .block_tokens = block_tokens,
+        .x = x.x,
+        .row_bytes = static_cast<int>(row_bytes),
+        .scales = x.scales,
+        .slot_step = slot_step_,
+        .sorted = {launcher_.take_workspace<std::byte>(slots_ * row_bytes), row_bytes, x.x.type},
+        .sorted_scales = launcher_.take_workspace<float>(slots_),
+        .slots = slot_of_pair_,
+        .runs = runs_};
+    launcher_.launch(scatter_kernel(), {ceil_div(tokens, block_tokens), ScatterArgs::kThreads},
+                     args);
+    return {x.operand, args.sorted, x.scales != nullptr ? args.sorted_scales : nullptr};
+  }
+
+  void multiply(const MatrixSegment& segment, const Prepared& x, Epilogue epilogue,
+                Turn turn) const {
+    epilogue.token_scales = x.scales;
+    const MatmulArgs args = {tiled(segment), x.x, static_cast<int>(slots_), epilogue, runs_};
+    if (!uses_gemm(segment)) return launch_matmul(launcher_, scheme_id(segment), args);
+    launch_grouped_gemm(launcher_, scheme_id(segment), args, op_.down.experts(), turn);
+  }
+
+  Launcher& launcher_;
+  const Experts& op_;
+  int64_t pairs_;
+  ExpertRuns runs_;
+  int slot_step_;
+  int64_t slots_;
+  int32_t* slot_of_pair_;
+};
+
+}  // namespace
+
+bool is_fusable_route(const Experts& op) {
+  return op.route && op.gate_up.uniform() && op.gate_up.preferred_input() == DType::BF16 &&
+         router_args_of(*op.route).plain();
+}
+
+void encode(Launcher& launcher, const Experts& op) {
+  // Sorting pays once many pairs share an expert.
+  if (op.x.rows == 1 || count_pairs(op) <= tune("T_PAIRS", op.down.experts() / 2)) {
+    return multiply_pair_by_pair(launcher, op);
+  }
+  // Equal bands, so that none needs more workspace than the first.
+  const int64_t bands = ceil_div(op.x.rows, kBandPairs / op.experts.cols);
+  launcher.for_each_band(op.x.rows, ceil_div(op.x.rows, bands), [&](int64_t first, int64_t count) {
+    const Experts band = band_of(op, first, count);
+    SortedExperts(launcher, band).run();
+  });
+}
 
 }  // namespace packdot::cuda

@@ -118,7 +118,8 @@ struct StagedTile {
   constexpr int bytes() const { return supers_at() + super_bytes; }
 };
 
-/// A repacked matrix, as kernels take it.
+/// A repacked matrix, as kernels take it. Of stacked experts it is the first, and the others
+/// follow.
 struct TiledMatrix {
   const std::byte* tiles;
   const float* row_scales;  ///< null if all are 1
@@ -133,6 +134,14 @@ struct TiledMatrix {
   constexpr int half_rows() const { return rows - rows / 2; }
   constexpr int tile_count() const { return (half_rows() + 7) / 8; }
   constexpr const std::byte* tile(int index) const { return tiles + int64_t{index} * tile_bytes; }
+  constexpr int64_t bytes() const { return int64_t{tile_count()} * tile_bytes; }
+
+  constexpr TiledMatrix expert(int index) const {
+    TiledMatrix own = *this;
+    own.tiles += index * bytes();
+    if (row_scales != nullptr) own.row_scales += int64_t{index} * rows;
+    return own;
+  }
 };
 
 }  // namespace packdot::cuda

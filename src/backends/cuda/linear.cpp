@@ -8,6 +8,7 @@
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/norm.h"
 #include "backends/cuda/repack.h"
+#include "ops/features.h"
 #include "ops/operands.h"
 
 namespace packdot::cuda {
@@ -15,12 +16,16 @@ namespace {
 
 enum class Path : uint8_t { Matvec, Gemm, Matmul };
 
-struct Route {
+/// With these, matvec can take x as it is.
+constexpr Features kRawMatvecAccepts = {Feature::Norm, Feature::Bias, Feature::SwiGlu,
+                                        Feature::Gate, Feature::Residual};
+
+struct Method {
   Path path;
   std::optional<Operand> operand;  ///< none if the kernel normalises and rounds x itself
 };
 
-Route route_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
+Method method_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
   const SchemeId id = segment.layout.scheme;
   // Scales for every 32 weights would cost the integer tensor cores all their lead, so 4-bit
   // weights meet int8 activations in bf16.
@@ -31,8 +36,7 @@ Route route_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
   if (suits_matvec(gpu, id, tiled(segment), static_cast<int>(op.x.rows))) {
     const auto plain = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
     const bool raw = op.x.rows <= MatvecPlan::kRawTokens && operand == Operand::Bf16 &&
-                     !op.modulation.scale && op.rotation == 0 &&
-                     op.activations != Activations::Int8Groups && plain(rows_of(op.x)) &&
+                     accepts(kRawMatvecAccepts, op) && plain(rows_of(op.x)) &&
                      plain(rows_of(op.norm.weight));
     return {Path::Matvec, raw ? std::nullopt : std::optional(operand)};
   }
@@ -44,7 +48,7 @@ Route route_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
 /// split.
 bool prepare_alike(const Gpu& gpu, const Linear& a, const Linear& b) {
   const auto operand = [&](const Linear& op) {
-    return route_of(gpu, op, op.weights.data().segments.front()).operand;
+    return method_of(gpu, op, op.weights.data().segments.front()).operand;
   };
   return same_view(a.x, b.x) && same_view(a.norm.weight, b.norm.weight) &&
          a.norm.eps == b.norm.eps && same_view(a.modulation.scale, b.modulation.scale) &&
@@ -85,18 +89,18 @@ Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float
 void encode(Launcher& launcher, const Linear& op) {
   check_tokens("linear", op.x.rows);
   const std::vector<MatrixSegment>& segments = op.weights.data().segments;
-  const auto route_at = [&](size_t i) { return route_of(launcher.gpu(), op, segments[i]); };
+  const auto method_at = [&](size_t i) { return method_of(launcher.gpu(), op, segments[i]); };
   // No kernel may come between two that run together.
   const auto follows = [&](size_t i) {
     if (i == 0 || i == segments.size()) return false;
-    const Route before = route_at(i - 1);
-    const Route own = route_at(i);
+    const Method before = method_at(i - 1);
+    const Method own = method_at(i);
     return before.path != Path::Matmul && own.path != Path::Matmul && before.operand == own.operand;
   };
   std::optional<Prepared> prepared;
   for (size_t i = 0; i < segments.size(); ++i) {
     const SchemeId id = segments[i].layout.scheme;
-    const auto [path, operand] = route_at(i);
+    const auto [path, operand] = method_at(i);
     if (operand && (!prepared || prepared->operand != operand))
       prepared = prepare(launcher, op, *operand);
     const MatmulArgs args = {tiled(segments[i]), operand ? prepared->x : rows_of(op.x),

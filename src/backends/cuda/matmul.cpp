@@ -9,8 +9,9 @@
 namespace packdot::cuda {
 namespace {
 
-int64_t count_blocks(const BlockShape& shape, const TiledMatrix& weights, int tokens) {
-  return ceil_div(weights.tile_count(), shape.tiles()) * ceil_div(tokens, shape.tokens);
+int64_t count_blocks(const BlockShape& shape, const MatmulArgs& args) {
+  return ceil_div(args.weights.tile_count(), shape.tiles()) *
+         (args.runs.most > 0 ? args.runs.most : ceil_div(args.tokens, shape.tokens));
 }
 
 constexpr bool every_product_has_a_shape(int shared_bytes) {
@@ -23,7 +24,7 @@ constexpr bool every_product_has_a_shape(int shared_bytes) {
 static_assert(every_product_has_a_shape(99 * 1024), "sm_86 and sm_89 have no more shared memory");
 
 /// The shape with the least estimated time on the busiest multiprocessor.
-size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& weights, int tokens) {
+size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const MatmulArgs& args) {
   // A multiprocessor's cycles for 16 columns, fitted to Q4_K on an H100: to fetch and decode a
   // tile, to multiply it by 8 tokens, and to fetch a token's activations.
   constexpr double kDecode = 10.5;
@@ -33,11 +34,12 @@ size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& wei
   double least = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < kBlockShapes.size(); ++index) {
     const BlockShape& shape = kBlockShapes[index];
-    if (Pipeline(scheme, shape).shared_bytes(tokens) > gpu.most_shared_bytes()) continue;
+    if (shape.tokens < args.runs.tokens) continue;
+    if (Pipeline(scheme, shape).shared_bytes(args.tokens) > gpu.most_shared_bytes()) continue;
     if (gpu.preferred_shape() && gpu.preferred_shape()->index == index) return index;
     const double block = shape.tiles() * (kDecode + kMultiply * shape.tokens / 8) +
-                         kFetch * std::min(tokens, shape.tokens);
-    const int64_t waves = ceil_div(count_blocks(shape, weights, tokens), gpu.multiprocessors());
+                         kFetch * std::min(args.tokens, shape.tokens);
+    const int64_t waves = ceil_div(count_blocks(shape, args), gpu.multiprocessors());
     if (const double time = block * static_cast<double>(waves); time < least) {
       least = time;
       best = index;
@@ -49,13 +51,23 @@ size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const TiledMatrix& wei
 }  // namespace
 
 void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& args) {
-  const size_t index = choose_shape(launcher.gpu(), scheme_of(id), args.weights, args.tokens);
+  const size_t index = choose_shape(launcher.gpu(), scheme_of(id), args);
   const BlockShape& shape = kBlockShapes[index];
   launcher.launch(kernels_of<SchemeKernels>(id).matmul[index],
-                  {count_blocks(shape, args.weights, args.tokens), shape.threads(),
+                  {count_blocks(shape, args), shape.threads(),
                    Pipeline(scheme_of(id), shape).shared_bytes(args.tokens)},
                   args);
   launcher.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
+}
+
+int longest_matmul_run(const Gpu& gpu, SchemeId id) {
+  int longest = 0;
+  for (const BlockShape& shape : kBlockShapes) {
+    if (Pipeline(scheme_of(id), shape).shared_bytes(shape.tokens) > gpu.most_shared_bytes())
+      continue;
+    longest = std::max(longest, shape.tokens);
+  }
+  return longest;
 }
 
 void launch_product(Launcher& launcher, SchemeId id, const MatmulArgs& args) {

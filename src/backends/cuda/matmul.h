@@ -14,6 +14,9 @@ inline void check_tokens(std::string_view op, int64_t rows) {
 
 void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& args);
 
+/// The most tokens that the runs of a grouped matmul can have.
+int longest_matmul_run(const Gpu& gpu, SchemeId id);
+
 /// The best kernel for many tokens. The weights are F32, F16 or BF16, whose operand is the same in
 /// all kernels.
 void launch_product(Launcher& launcher, SchemeId id, const MatmulArgs& args);

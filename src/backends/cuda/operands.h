@@ -6,9 +6,14 @@
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/rope.h"
 #include "core/check.h"
+#include "ops/features.h"
 #include "ops/op.h"
 
 namespace packdot::cuda {
+
+/// What Sequences and AttentionResults handle for any kernel that is built on them.
+inline constexpr Features kBatchFeatures = {Feature::Lse, Feature::Unmasked, Feature::RaggedPages,
+                                            Feature::QueryOffsets};
 
 inline int most_keys_of(const Attention& op) {
   return static_cast<int>(std::min(exact_table(op).cols * op.cache.page_tokens, kMostCount));
@@ -32,6 +37,7 @@ Sequences sequences_of(const auto& op, int64_t tokens, int page_tokens) {
 
 inline Sequences sequences_of(const Attention& op) {
   Sequences all = sequences_of(op, op.q.rows, op.cache.page_tokens);
+  all.window = window_of(op);
   if (op.page_table) {
     all.lengths = op.lengths.row<int32_t>(0);
     all.entries = static_cast<int>(std::min(op.page_table.cols, kMostCount));
@@ -57,9 +63,10 @@ inline BlockLists block_lists(const Attention& op) {
 }
 
 /// The most that a query reads.
-inline int listed_keys(const Attention& op) {
+inline int keys_read(const Attention& op) {
   const BlockLists lists = block_lists(op);
-  return op.selected ? lists.length * lists.block_pages * op.cache.page_tokens : most_keys_of(op);
+  return op.selected ? lists.length * lists.block_pages * op.cache.page_tokens
+                     : std::min(most_keys_of(op), window_of(op));
 }
 
 /// The type in which the tensor cores take a cache.

@@ -20,16 +20,17 @@ constexpr int64_t kMostCols = int64_t{1} << 24;
 /// Tiles are built on the host this much at a time, which bounds the memory that loading takes.
 constexpr int64_t kStagingBytes = int64_t{32} << 20;
 
-void pack_tile(const RowSource& source, const TiledMatrix& matrix, int index, UnpackedRow& row,
+void pack_tile(const RowSource& source, const TiledMatrix& matrix, int64_t index, UnpackedRow& row,
                std::byte* tile, std::span<float> row_scales) {
   std::memset(tile, 0, matrix.tile_bytes);
+  const int64_t first_row = index / matrix.tile_count() * matrix.rows;
   for (int position = 0; position < kTileRows; ++position) {
-    const int in_half = index * 8 + position / 2;
+    const int in_half = static_cast<int>(index % matrix.tile_count()) * 8 + position / 2;
     const int n = in_half + position % 2 * matrix.half_rows();
     if (in_half >= matrix.half_rows() || n >= matrix.rows) continue;
-    source.unpack(n, row);
+    source.unpack(first_row + n, row);
     pack_row(source.layout().scheme, matrix, row, position, tile);
-    if (!row_scales.empty()) row_scales[n] = row.row_scale;
+    if (!row_scales.empty()) row_scales[first_row + n] = row.row_scale;
   }
 }
 
@@ -53,7 +54,9 @@ TiledMatrix measure_tiles(const Layout& layout, int64_t rows, int64_t cols) {
 }
 
 TiledWeights::TiledWeights(const Gpu& gpu, const WeightsShape& shape, std::byte* memory)
-    : scheme_(shape.layout.scheme), matrix_(measure_tiles(shape.layout, shape.rows, shape.cols)) {
+    : scheme_(shape.layout.scheme),
+      experts_(shape.experts),
+      matrix_(measure_tiles(shape.layout, shape.rows / experts_, shape.cols)) {
   const bool scaled = shape.has_row_scales || scheme_ == SchemeId::F32;
   nbytes_ = scales_at() + (scaled ? shape.rows * sizeof(float) : 0);
   if (memory == nullptr) {
@@ -66,7 +69,7 @@ TiledWeights::TiledWeights(const Gpu& gpu, const WeightsShape& shape, std::byte*
 
 TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
     : TiledWeights(gpu, shape_of(source), nullptr) {
-  const int64_t tiles = matrix_.tile_count();
+  const int64_t tiles = int64_t{experts_} * matrix_.tile_count();
   const int64_t tile_bytes = matrix_.tile_bytes;
   std::vector<float> row_scales(matrix_.row_scales != nullptr ? source.rows() : 0);
   auto* device = static_cast<std::byte*>(memory());
@@ -78,8 +81,7 @@ TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
     parallel_for(count, 4, threads, [&](int64_t first, int64_t end) {
       UnpackedRow row(source.layout(), source.cols());
       for (int64_t i = first; i < end; ++i) {
-        pack_tile(source, matrix_, static_cast<int>(done + i), row, staging.get() + i * tile_bytes,
-                  row_scales);
+        pack_tile(source, matrix_, done + i, row, staging.get() + i * tile_bytes, row_scales);
       }
     });
     gpu.upload(device + done * tile_bytes,

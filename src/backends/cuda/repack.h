@@ -27,9 +27,10 @@ class TiledWeights final : public Weights {
 
  private:
   /// The rows' scales follow the tiles.
-  int64_t scales_at() const { return int64_t{matrix_.tile_count()} * matrix_.tile_bytes; }
+  int64_t scales_at() const { return experts_ * matrix_.bytes(); }
 
   SchemeId scheme_;
+  int experts_;
   TiledMatrix matrix_;
   size_t nbytes_;
   std::shared_ptr<void> owned_;

@@ -63,9 +63,9 @@ StepPrologue prologue_of(const Attention& op) {
 }  // namespace
 
 bool is_fusable_step(const Attention& op) {
-  if (!op.step || is_coded(op.cache) || !op.page_table || op.selected || op.query_offsets) {
-    return false;
-  }
+  constexpr Features kAccepted = {Feature::Step, Feature::Lse, Feature::Unmasked, Feature::Window,
+                                  Feature::PackedPages};
+  if (!op.step || !accepts(kAccepted, op)) return false;
   const auto& [rope, append] = *op.step;
   for (const Tensor& floats : {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight}) {
     if (floats && floats.type != DType::F32) return false;
@@ -93,7 +93,7 @@ void launch_token_attention(Launcher& launcher, const Attention& op) {
   const int64_t tiles =
       ceil_div(op.q.cols / op.cache.head_size() / op.cache.kv_heads, tile_queries);
   const int64_t all_tiles = op.q.rows * op.cache.kv_heads * tiles;
-  const int64_t keys = std::min(most_keys_of(op), listed_keys(op));
+  const int64_t keys = std::min(most_keys_of(op), keys_read(op));
   const int64_t splits =
       splits_for(launcher.gpu(), all_tiles,
                  ceil_div(keys, int64_t{warps} * (plan.whole_pages ? kCodedPageTokens : kRunKeys)));

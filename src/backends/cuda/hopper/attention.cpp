@@ -19,7 +19,7 @@ bool suits_cache(const Gpu& gpu, const KvPages& cache) {
 
 int step_splits(const Gpu& gpu, const Attention& op) {
   const int64_t wanted = 2 * int64_t{gpu.multiprocessors()} / (op.q.rows * op.cache.kv_heads);
-  const int64_t rounds = ceil_div(most_keys_of(op), StepPlan::kKeys);
+  const int64_t rounds = ceil_div(keys_read(op), StepPlan::kKeys);
   return static_cast<int>(std::clamp<int64_t>(std::min(wanted, rounds), 1, kMostClusterBlocks));
 }
 
@@ -45,8 +45,10 @@ void launch_flash_with(Launcher& launcher, int64_t blocks, const Args& attention
 }  // namespace
 
 bool suits_flash(const Gpu& gpu, const Attention& op) {
-  return suits_cache(gpu, op.cache) && op.cache.page_tokens >= FlashPlan::kBoxKeys &&
-         rows_of(op.q).aligned() && rows_of(op.y).aligned();
+  constexpr Features kAccepted = kBatchFeatures.with({Feature::Window, Feature::PackedPages});
+  return accepts(kAccepted, op) && suits_cache(gpu, op.cache) &&
+         op.cache.page_tokens >= FlashPlan::kBoxKeys && rows_of(op.q).aligned() &&
+         rows_of(op.y).aligned();
 }
 
 void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
@@ -56,12 +58,13 @@ void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
 }
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
-  if (!is_fusable_step(op) || !suits_cache(gpu, op.cache) || op.lse || op.packed.keys) return false;
+  constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window};
+  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache)) return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);
   return blocks >= gpu.multiprocessors() ||
-         most_keys_of(op) <= std::max(kShortCache, kKeysForABlock * blocks);
+         keys_read(op) <= std::max(kShortCache, kKeysForABlock * blocks);
 }
 
 void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step) {
@@ -76,6 +79,7 @@ void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step
        .pool = pool,
        .page_table = rows_of(op.page_table),
        .most_keys = most_keys_of(op),
+       .window = window_of(op),
        .lengths = op.lengths.row<int32_t>(0),
        .scale = score_scale(op),
        .splits = splits,

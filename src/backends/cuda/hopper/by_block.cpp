@@ -28,9 +28,12 @@ int64_t most_tokens(const Attention& op) {
 
 bool suits_by_block(const Gpu& gpu, const Attention& op) {
   constexpr int64_t kFewPicks = 1024;
+  constexpr Features kAccepted =
+      kBatchFeatures.with({Feature::Lists, Feature::ListPerHead, Feature::PackedPages,
+                           Feature::Bf16Cache, Feature::CodedCache});
   const KvPages& cache = op.cache;
-  if (!gpu.hopper() || !op.selected || (cache.head_size() != 64 && cache.head_size() != 128) ||
-      cache.page_tokens < Plan::kBoxKeys ||
+  if (!gpu.hopper() || !op.selected || !accepts(kAccepted, op) ||
+      (cache.head_size() != 64 && cache.head_size() != 128) || cache.page_tokens < Plan::kBoxKeys ||
       int64_t{cache.page_tokens} * op.block_pages != Plan::kKeys ||
       (op.packed.keys && !decodes_for_many(op)) || list_heads(op) > Plan::kTaskQueries ||
       op.q.rows * op.selected.cols < kFewPicks || entries_of(op) == 0 ||

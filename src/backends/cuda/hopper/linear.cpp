@@ -122,7 +122,7 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
   return best;
 }
 
-void map_inputs(GemmArgs& args, SchemeId id, const GemmPlan& plan, const Rows& x) {
+void map_inputs(GemmArgs& args, SchemeId id, const GemmPlan& plan, const Rows& x, int experts = 0) {
   const TiledMatrix& w = args.weights;
   const int element = kPanelBytes / plan.panel_cols;
   const auto map_x = [&](int tokens) -> CUtensorMap {
@@ -135,13 +135,13 @@ void map_inputs(GemmArgs& args, SchemeId id, const GemmPlan& plan, const Rows& x
   };
   const int share = plan.shape.tokens / (args.paired ? 2 : 1);
   args.x[0] = map_x(share);
-  args.x[1] = map_x(args.tokens % share);
+  args.x[1] = map_x(experts > 0 ? share / 2 : args.tokens % share);
   const auto map_run = [&](int first, int end, int staged) -> CUtensorMap {
     if (first == end) return {};
     return tensor_map({w.tiles + first,
                        w.tile_bytes,
                        8,
-                       {(end - first) / 8, w.tile_count()},
+                       {(end - first) / 8, w.tile_count(), experts},
                        {staged / 8, plan.shape.tiles()}});
   };
   const int groups = std::max(plan.tile.cols >> w.group_shift, 1);
@@ -206,7 +206,7 @@ bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int t
 
 void launch_matvec(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
                    const Norm& norm) {
-  const auto& [weights, x, tokens, epilogue] = product;
+  const auto& [weights, x, tokens, epilogue, runs] = product;
   const auto [index, shared_bytes, stages] =
       choose_matvec(launcher.gpu(), id, weights, tokens).value();
   const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
@@ -228,6 +228,33 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
 
 void launch_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn) {
   launch_chosen(launcher, id, product, choose_gemm(launcher.gpu(), id, product), turn, {});
+}
+
+int longest_gemm_run(const TiledMatrix& weights) {
+  constexpr int kLongest = 128;
+  // TMA stores each half of the rows, from a 16-byte boundary.
+  return weights.rows % 16 == 0 ? kLongest : kMostUnpaddedRun;
+}
+
+void launch_grouped_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, int experts,
+                         Turn turn) {
+  const auto* shape = std::ranges::find_if(kGemmShapes, [&](const GemmShape& each) {
+    return has_grouped_gemm(id, each) && each.tokens >= product.runs.tokens;
+  });
+  const GemmPlan plan(id, *shape);
+  GemmArgs args{.weights = product.weights,
+                .tokens = product.tokens,
+                .turn = turn,
+                .epilogue = product.epilogue,
+                .runs = product.runs};
+  if (!launcher.dry()) map_inputs(args, id, plan, product.x, experts);
+  if (!launcher.dry() && shape->stores_in_bulk()) map_outputs(args, *shape);
+  const int64_t jobs = product.runs.most * ceil_div(product.weights.tile_count(), shape->tiles());
+  launcher.launch(kernels_of<HopperKernels>(id).grouped_gemm[shape - kGemmShapes.begin()],
+                  {std::min(jobs, int64_t{shape->resident} * launcher.gpu().multiprocessors()),
+                   shape->threads(), plan.shared_bytes()},
+                  args);
+  launcher.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape->rows(), shape->tokens);
 }
 
 bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int64_t pixels) {

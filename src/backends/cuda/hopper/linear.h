@@ -20,4 +20,10 @@ bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int6
 /// x is the picture, in BF16.
 void launch_windows(Launcher& launcher, const MatmulArgs& product, int width);
 
+/// The most tokens that the runs of a grouped gemm can have.
+int longest_gemm_run(const TiledMatrix& weights);
+/// For weights that suit gemm, and an epilogue with no bias, gate or residual.
+void launch_grouped_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, int experts,
+                         Turn turn);
+
 }  // namespace packdot::cuda

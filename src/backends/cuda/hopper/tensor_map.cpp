@@ -35,7 +35,7 @@ CUtensorMap tensor_map(const BoxedRows& rows) {
   std::ranges::copy(rows.box, box.begin());
   // A tensor of one row may have any pitch, but a map may not.
   const cuuint64_t pitch =
-      size[1] > 1 ? rows.pitch : round_up(rows.size[0] * rows.element_bytes, 16);
+      size[1] > 1 || size[2] > 1 ? rows.pitch : round_up(rows.size[0] * rows.element_bytes, 16);
   const std::array<cuuint64_t, 2> pitches = {pitch, pitch * size[1]};
   CUtensorMap map;
   const CUresult status = encode(

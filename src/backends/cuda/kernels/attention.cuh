@@ -1,5 +1,5 @@
-// Portable flash attention over a page table. Each block yields the softmax state of one run of
-// keys.
+// Portable flash attention over a page table: an online softmax, whose state each block yields for
+// one split of the keys.
 #pragma once
 
 #include "backends/cuda/kernels/key_runs.cuh"
@@ -64,7 +64,7 @@ class AttentionBlock {
       wait_for_copies<0>();
       __syncthreads();
       if (key + kKeys < tile_.end_key) request(stage ^ 1, key + kKeys);
-      attend(stage, [&](int run, int seen) { return min(seen, run_ends_[stage][run]) - key; });
+      attend(stage, key, [&](int run, int seen) { return min(seen, run_ends_[stage][run]) - key; });
     }
   }
 
@@ -105,7 +105,8 @@ class AttentionBlock {
       }
       __syncthreads();
       if (key + kKeys < tile_.end_key) request_page(next);
-      attend(0, [&](int, int seen) { return min(tile_.seen_from(key, seen), kKeys - from.gap); });
+      attend(0, key,
+             [&](int, int seen) { return min(tile_.seen_from(key, seen), kKeys - from.gap); });
     }
   }
 
@@ -129,7 +130,7 @@ class AttentionBlock {
   /// In a run, a query that sees `seen` keys in all sees those of the stage before `end(run,
   /// seen)`.
   template <class End>
-  PACKDOT_DEVICE void attend(int stage, End end) {
+  PACKDOT_DEVICE void attend(int stage, int first_key, End end) {
     const int first_run = key_warp() * kWarpRuns;
     float scores[kWarpRuns][2][4] = {};
     const std::byte* keys =
@@ -151,11 +152,12 @@ class AttentionBlock {
       const auto score = [&](int i) -> float& {
         return scores[i / 4][i / 2 % 2][2 * half + i % 2];
       };
+      const int hidden = tile_.hidden_from(first_key, q_.seen[half]);
 #pragma unroll
       for (int i = 0; i < 4 * kWarpRuns; ++i) {
         const int run = first_run + i / 4;
         const int key = 16 * run + i / 2 % 2 * 8 + lane() % 4 * 2 + i % 2;
-        if (key >= end(run, q_.seen[half])) score(i) = -INFINITY;
+        if (key < hidden || key >= end(run, q_.seen[half])) score(i) = -INFINITY;
       }
       const float shrink = softmax_[half].template weigh<4 * kWarpRuns>(q_.to_log2[half], score);
 #pragma unroll

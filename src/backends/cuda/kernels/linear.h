@@ -83,11 +83,26 @@ struct Epilogue {
   bool adds;
 };
 
+/// Neighbouring rows of a grouped product that have the same expert.
+struct alignas(8) ExpertRun {
+  int32_t first_token;
+  int16_t tokens;  ///< 0 past the last run
+  int16_t expert;
+};
+
+/// Makes a product a grouped one. An earlier kernel writes the list.
+struct ExpertRuns {
+  ExpertRun* list = nullptr;
+  int most = 0;    ///< the length of the list; 0 for a plain product
+  int tokens = 0;  ///< the most in a run
+};
+
 struct MatmulArgs {
   TiledMatrix weights;
   Rows x;  ///< in the scheme's Operand; aligned, and zero from the last column to a multiple of 8
   int tokens;
   Epilogue epilogue;
+  ExpertRuns runs;
 };
 
 inline constexpr int kEmbedThreads = 128;
@@ -100,9 +115,12 @@ struct EmbedArgs {
   Rows y;
 };
 
+struct ExpertMatvecArgs;
+
 struct SchemeKernels {
   std::array<Kernel<MatmulArgs>, kBlockShapes.size()> matmul;
   Kernel<EmbedArgs> embed;
+  Kernel<ExpertMatvecArgs> expert_matvec;
 };
 
 }  // namespace packdot::cuda

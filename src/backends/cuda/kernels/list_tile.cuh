@@ -22,7 +22,7 @@ class ListTile : public QueryTile<Queries, Keys> {
     this->own.first_token = token;
     this->first_query = first;
     this->queries = min(group - first, Queries);
-    this->take_share(visible_ > 0 ? lists_.length * block_keys() : 0);
+    this->take_share(0, visible_ > 0 ? lists_.length * block_keys() : 0);
   }
 
   PACKDOT_DEVICE int keys_seen_by(int /*query*/) const { return INT32_MAX; }

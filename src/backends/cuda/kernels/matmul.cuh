@@ -1,23 +1,12 @@
-// The portable matmul, for every scheme and batch size. Packed tiles and 16-bit activations stream
-// through a ring in shared memory; each warp decodes its tiles into registers and feeds the tensor
-// cores.
+// The portable matmul, for every scheme and batch size, plain or grouped. Packed tiles and 16-bit
+// activations stream through a ring in shared memory; each warp decodes its tiles into registers
+// and feeds the tensor cores.
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/tile_reader.cuh"
 
 namespace packdot::cuda {
-
-/// Starts to copy `bytes` (at most `Most`) with a team of threads; those from `valid` on are zeros.
-template <int Most, int Team>
-PACKDOT_DEVICE void copy_run(std::byte* to, const std::byte* from, int member, int valid,
-                             int bytes = Most) {
-#pragma unroll
-  for (int first = 0; first < Most; first += 16 * Team) {
-    const int at = first + 16 * member;
-    if (at < bytes) copy_async(to + at, from + at, at < valid);
-  }
-}
 
 template <SchemeId Id, int ShapeIndex>
 class MatmulBlock {
@@ -46,10 +35,16 @@ class MatmulBlock {
   PACKDOT_DEVICE MatmulBlock(const MatmulArgs& args, std::byte* shared)
       : args_(args), shared_(shared) {
     // Blocks that run together share their weights through L2.
-    const int token_blocks = (args.tokens + kTokens - 1) / kTokens;
+    const int token_blocks =
+        args.runs.list ? args.runs.most : (args.tokens + kTokens - 1) / kTokens;
     first_token_ = blockIdx.x % token_blocks * kTokens;
     first_tile_ = blockIdx.x / token_blocks * kTiles;
     tokens_ = min(args.tokens - first_token_, kTokens);
+    if (args.runs.list) {
+      wait_for_previous_kernel();
+      const ExpertRun run = args.runs.list[blockIdx.x % token_blocks];
+      first_token_ = run.first_token, tokens_ = run.tokens, expert_ = run.expert;
+    }
     constexpr Pipeline kPipeline = pipeline();
     stage_bytes_ = kPipeline.stage_bytes(tokens_);
   }
@@ -57,7 +52,8 @@ class MatmulBlock {
   PACKDOT_DEVICE void run() {
     const int cols = args_.weights.cols;
     start_next_kernel();
-    // Weights depend on no earlier kernel, so the ring fills with them while that one still runs.
+    if (tokens_ == 0) return;
+      // Weights depend on no earlier kernel, so the ring fills with them while that one still runs.
 #pragma unroll 1
     for (int i = 0; i < kStages && i * kCols < cols; ++i) request_weights(stage(i), i * kCols);
     wait_for_previous_kernel();
@@ -98,22 +94,11 @@ class MatmulBlock {
   PACKDOT_DEVICE void request_weights(std::byte* stage, int col) const {
     constexpr int kTeam = kThreads / kTiles;
     const TiledMatrix& w = args_.weights;
-    const int member = threadIdx.x % kTeam;
     const int tile = kTiles == 1 ? 0 : threadIdx.x / kTeam;
     // Tiles past the end repeat the last one, and their sums are dropped.
-    const std::byte* from = w.tile(min(first_tile_ + tile, w.tile_count() - 1));
-    std::byte* to = stage + tile * kTileBytes;
-
-    const int codes = col / kSlab * Decode::kSlabBytes;
-    copy_run<kGroupsAt, kTeam>(to, from + codes, member, w.groups_at - codes);
-    const int shift = Decode::group_shift(w);
-    const int groups = w.groups_at + (col >> shift) * Decode::kGroupBytes;
-    copy_run<kSupersAt - kGroupsAt, kTeam>(to + kGroupsAt, from + groups, member,
-                                           w.supers_at - groups,
-                                           max(kCols >> shift, 1) * Decode::kGroupBytes);
-    const int supers = w.supers_at + col / kSuperGroup * Decode::kSuperGroupBytes;
-    copy_run<kTileBytes - kSupersAt, kTeam>(to + kSupersAt, from + supers, member,
-                                            w.tile_bytes - supers);
+    const std::byte* from =
+        w.tile(expert_ * w.tile_count() + min(first_tile_ + tile, w.tile_count() - 1));
+    request_tile<Id, kCols, kTeam>(stage + tile * kTileBytes, w, from, col, threadIdx.x % kTeam);
   }
 
   PACKDOT_DEVICE void request_tokens(std::byte* stage, int col) const {
@@ -201,7 +186,7 @@ class MatmulBlock {
       return total;
     };
     write_outputs<std::clamp(kTokens / kStep, 1, 8)>(
-        args_.epilogue, args_.weights, first_tile_ * 8 + column,
+        args_.epilogue, args_.weights.expert(expert_), first_tile_ * 8 + column,
         {first_token_ + own, first_token_ + tokens_, kStep}, sums_of);
   }
 
@@ -210,6 +195,7 @@ class MatmulBlock {
   int first_token_;
   int first_tile_;
   int tokens_;
+  int expert_ = 0;
   int stage_bytes_;
   float sums_[kWarpTiles][kTokens / 8][4] = {};
 };

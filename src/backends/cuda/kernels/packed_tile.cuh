@@ -24,9 +24,10 @@ class PackedTile : public QueryTile<Queries, Keys> {
       : QueryTile<Queries, Keys>(args), all_(args) {
     if (this->queries <= 0) return;
     const int keys = this->keys_seen_by(this->queries - 1);
+    start_ = this->window_start();
     old_ = old_keys(keys);
     repeated_ = old_ - old_keys(this->keys_seen_by(0));
-    this->take_share(keys + repeated_);
+    this->take_share(start_, keys + repeated_);
   }
 
   PACKDOT_DEVICE int all_seen_before(int seen) const {
@@ -36,10 +37,13 @@ class PackedTile : public QueryTile<Queries, Keys> {
     const int old = old_keys(seen);
     return key < old ? kPage : key < old + repeated_ ? 0 : seen + repeated_ - key;
   }
+  PACKDOT_DEVICE int hidden_from(int key, int seen) const {
+    return all_.sequences.hidden(seen) - position_of(key);
+  }
 
   PACKDOT_DEVICE BoxSource box_at(int key) const {
     if (key >= this->end_key) return {};
-    const int place = (key < old_ ? key : key - repeated_) / kPage;
+    const int place = position_of(key) / kPage;
     const int exact = this->page_at(place);
     const int packed = all_.packed.find(this->sequence, this->own.first_entry + place);
     const KeyRows rows = all_.pool.rows(exact, this->kv_head, 0, min(this->end_key - key, kPage));
@@ -50,11 +54,13 @@ class PackedTile : public QueryTile<Queries, Keys> {
   }
 
  private:
+  PACKDOT_DEVICE int position_of(int key) const { return key < old_ ? key : key - repeated_; }
   PACKDOT_DEVICE int old_keys(int seen) const {
-    return max((seen - 1) / kPage - all_.exact_pages, 0) * kPage;
+    return max(((seen - 1) / kPage - all_.exact_pages) * kPage, start_);
   }
 
   const PackedAttentionArgs& all_;
+  int start_ = 0;
   int old_ = 0;
   int repeated_ = 0;
 };

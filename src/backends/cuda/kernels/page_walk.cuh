@@ -29,19 +29,22 @@ struct TokenTile {
     const Sequence own = batch[sequence];
     first_entry = own.first_entry;
     visible = is_step ? own.length : own.keys_seen_by(token);
+    hidden = batch.hidden(visible);
   }
 
   int token, sequence, kv_head, split;
   int first_head, queries, list;
   int first_entry = 0;
   int visible = 0;  ///< keys
+  int hidden = 0;   ///< of those, by the window
 };
 
 /// Consecutive keys of one page.
 struct Visit {
   int page = 0;
   int first = 0;
-  int count = 0;  ///< 0 once there are no more
+  int count = 0;   ///< 0 once there are no more
+  int hidden = 0;  ///< of those, by the window; it may be negative
 };
 
 /// One warp's share of the keys that are read from one pool, up to `Tokens` at a time. The lanes
@@ -54,7 +57,7 @@ class PageWalk {
     const BlockLists& lists = args.lists;
     const int parts = (1 << args.attention.pool.page_shift) / Tokens;
     items_ = lists.blocks ? lists.length * lists.block_pages * parts
-                          : (tile.visible + Tokens - 1) / Tokens;
+                          : (tile.visible + Tokens - 1) / Tokens - tile.hidden / Tokens;
     if (args.sources[source].pages == 0 || tile.visible == 0) items_ = 0;
     // Neighbours go to different blocks, so that a short cache still spreads over the device.
     next_ = warp_index() * args.attention.splits + tile.split;
@@ -68,7 +71,7 @@ class PageWalk {
     const int lane = __ffs(found_) - 1;
     found_ &= found_ - 1;
     return {__shfl_sync(kAllLanes, own_.page, lane), __shfl_sync(kAllLanes, own_.first, lane),
-            __shfl_sync(kAllLanes, own_.count, lane)};
+            __shfl_sync(kAllLanes, own_.count, lane), __shfl_sync(kAllLanes, own_.hidden, lane)};
   }
 
  private:
@@ -84,6 +87,7 @@ class PageWalk {
   }
 
   PACKDOT_DEVICE Visit find(int item) const {
+    if (!args_.lists.blocks) item += tile_.hidden / Tokens;
     const int shift = args_.attention.pool.page_shift;
     const int first = item * Tokens & (1 << shift) - 1;
     const int last_place = (tile_.visible - 1) >> shift;
@@ -102,7 +106,9 @@ class PageWalk {
     const bool reads_exact = exact >= 0 && (packed < 0 || last_place - place <= args_.exact_pages);
     const int page = reads_exact ? exact : packed;
     if (page < 0 || reads_exact != (source_ == TokenArgs::kExact)) return {};
-    return {page, first, min(tile_.visible - (place << shift) - first, Tokens)};
+    const int position = (place << shift) + first;
+    if (position + Tokens <= tile_.hidden) return {};
+    return {page, first, min(tile_.visible - position, Tokens), tile_.hidden - position};
   }
 
   const TokenArgs& args_;

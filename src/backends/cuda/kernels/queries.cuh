@@ -21,7 +21,7 @@ PACKDOT_DEVICE void store_lse(const Rows& lse, int64_t row, int64_t head, float 
 }
 
 /// A block's share of an attention: up to `Queries` queries of one sequence and KV head, and a
-/// stretch of their keys that starts at a multiple of `Keys`.
+/// stretch of their keys.
 template <int Queries, int Keys>
 struct QueryTile {
   /// Takes a whole warp.
@@ -42,13 +42,19 @@ struct QueryTile {
     first_query = (tile - first_tile_of(sequence)) * Queries;
     const int left = (own.end_token - own.first_token) * group - first_query;
     queries = first_query < 0 ? 0 : min(left, Queries);
-    take_share(queries > 0 ? keys_seen_by(queries - 1) : 0);
+    take_share(window_start(), queries > 0 ? keys_seen_by(queries - 1) : 0);
   }
 
-  PACKDOT_DEVICE void take_share(int keys) {
-    const int share = (keys + args.splits * Keys - 1) / (args.splits * Keys) * Keys;
-    first_key = split * share;
-    end_key = min(first_key + share, keys);
+  /// Where the earliest window starts, rounded down to a run of keys but not to an earlier page.
+  PACKDOT_DEVICE int window_start() const {
+    const int step = min(1 << args.pool.page_shift, kCodedPageTokens);
+    return args.sequences.hidden(keys_seen_by(0)) & -step;
+  }
+
+  PACKDOT_DEVICE void take_share(int first, int end) {
+    const int share = (max(end - first, 0) + args.splits * Keys - 1) / (args.splits * Keys) * Keys;
+    first_key = first + split * share;
+    end_key = min(first_key + share, end);
   }
 
   PACKDOT_DEVICE int token_of(int query) const {
@@ -63,6 +69,10 @@ struct QueryTile {
   PACKDOT_DEVICE int all_seen_before(int seen) const { return seen; }
   /// How many keys of the box that starts at `key` such a query sees. It may be out of range.
   PACKDOT_DEVICE int seen_from(int key, int seen) const { return seen - key; }
+  /// Likewise, how many at the start of the box have left its window.
+  PACKDOT_DEVICE int hidden_from(int key, int seen) const {
+    return args.sequences.hidden(seen) - key;
+  }
 
   PACKDOT_DEVICE int page_at(int place) const {
     return reinterpret_cast<const int32_t*>(args.page_table.row(sequence))[own.first_entry + place];

@@ -32,6 +32,10 @@ struct Sequences {
   int entries;                 ///< in a row of the table
   int page_shift;              ///< log2 of the tokens in a page
   bool causal;
+  int window = INT32_MAX;
+
+  /// How many of the first `seen` keys have left the window.
+  constexpr int hidden(int seen) const { return std::max(seen - window, 0); }
 
   constexpr int start_of(int s) const {
     return s == 0 ? 0 : s > count ? tokens : within(query_starts[s], 0, tokens);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/embed.cuh"
+#include "backends/cuda/kernels/expert_matvec.cuh"
 #include "backends/cuda/kernels/matmul.cuh"
 #include "backends/cuda/kernels/shards.h"
 
@@ -12,7 +13,8 @@ struct Instances<SchemeKernels> {
   template <SchemeId Id>
   static SchemeKernels of() {
     return {matmuls<Id>(std::make_index_sequence<kBlockShapes.size()>()),
-            make_kernel<EmbedArgs>(embed<Id>, "embed")};
+            make_kernel<EmbedArgs>(embed<Id>, "embed"),
+            make_kernel<ExpertMatvecArgs>(expert_matvec<Id>, "expert_matvec")};
   }
 
   template <SchemeId Id, size_t... Shapes>

@@ -78,7 +78,7 @@ class TokenBlock {
       score<Tokens>(from.keys.reading, queries_.operands[source]);
       __syncwarp();
       request<Tokens>(source, true, next);
-      weigh<Tokens>(to_log2, visit.count);
+      weigh<Tokens>(to_log2, visit);
       receive();
       mix<Tokens>(from.values.reading);
       __syncwarp();
@@ -158,7 +158,7 @@ class TokenBlock {
 
   /// Replaces the scores by their weights, as an operand.
   template <int Tokens>
-  PACKDOT_DEVICE void weigh(float to_log2, int count) {
+  PACKDOT_DEVICE void weigh(float to_log2, const Visit& visit) {
     const auto* own = reinterpret_cast<const float2*>(scores_ + lane() / 4 * kScorePitch);
     float2 pairs[Tokens / 8];
 #pragma unroll
@@ -166,10 +166,11 @@ class TokenBlock {
     const auto score = [&](int i) -> float& {
       return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y;
     };
-    if (count < Tokens) {
+    if (visit.count < Tokens || visit.hidden > 0) {
 #pragma unroll
       for (int i = 0; i < Tokens / 4; ++i) {
-        if (i / 2 * 8 + i % 2 >= count - lane() % 4 * 2) score(i) = -INFINITY;
+        const int key = i / 2 * 8 + i % 2 + lane() % 4 * 2;
+        if (key < visit.hidden || key >= visit.count) score(i) = -INFINITY;
       }
     }
     const float shrink = softmax_.weigh<Tokens / 4>(to_log2, score);

@@ -43,6 +43,7 @@ struct StepArgs {
   PagePool pool;
   Rows page_table;
   int most_keys;
+  int window;
   const int32_t* lengths;
   float scale;
   int splits;  ///< the blocks of a cluster, which divide the keys

@@ -1,6 +1,12 @@
-// Attention for many queries. One thread copies pages into a ring, or with compressed pages four
-// warps decode them into it. Two warpgroups of 64 queries take turns on the tensor cores, so that
-// one's softmax runs beside the other's products.
+// Flash attention for many queries. One thread has TMA copy pages into a ring, or with compressed
+// pages four warps decode them into it. Two warpgroups of 64 queries take turns on the tensor cores
+// (ping-pong), so that one's online softmax runs beside the other's wgmmas.
+//
+//   producer     | K0 V0 | K1 V1 | K2 V2 | ...      each with its own filled and drained barriers
+//
+//   warpgroup 0  | QK(n), PV(n-1) |   softmax(n)   | QK(n+1), PV(n) |  softmax(n+1)
+//                                 \ pass_turn     /                 \
+//   warpgroup 1  |  softmax(n-1)  | QK(n), PV(n-1) |   softmax(n)   | QK(n+1), PV(n)
 #include "backends/cuda/kernels/hopper/attention.h"
 #include "backends/cuda/kernels/hopper/panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
@@ -186,8 +192,12 @@ class FlashBlock {
   template <int LaterProducts>
   PACKDOT_DEVICE bool weigh(int stage, int key, float (&shrink)[2]) {
     const int gap[kBoxes] = {header_.gaps[stage][0], header_.gaps[stage][1]};
-    const bool masks = __any_sync(
-        kAllLanes, gap[0] + gap[1] > 0 || key + kKeys > tile_.all_seen_before(q_.seen[0]));
+    const auto hidden = [&](int box, int half) {
+      return max(tile_.hidden_from(key + box * kBoxKeys, q_.seen[half]), 0);
+    };
+    const bool masks = __any_sync(kAllLanes, gap[0] + gap[1] > 0 || hidden(0, 1) > 0 ||
+                                                 (kPacked && hidden(1, 1) > 0) ||
+                                                 key + kKeys > tile_.all_seen_before(q_.seen[0]));
     wait_for_products<LaterProducts>();
     pin(scores_);
     header_.keys[stage].drained.arrive();
@@ -197,7 +207,7 @@ class FlashBlock {
         const int box = i / (kBoxKeys / 2), row = i / 4 * 8 % kBoxKeys + i % 2;
         const int first = gap[box] - lane() % 4 * 2;
         const int end = first + tile_.seen_from(key + box * kBoxKeys, q_.seen[i / 2 % 2]);
-        if (row < first || row >= end) scores_[i] = -INFINITY;
+        if (row < first + hidden(box, i / 2 % 2) || row >= end) scores_[i] = -INFINITY;
       }
     }
     const auto scores_of = [&](int half) {

@@ -1,9 +1,18 @@
-// The product for many tokens. The copy engine brings packed tiles and activations into a
-// ring; two warpgroups decode the tiles into registers while their earlier products still run.
+// The product for many tokens: a warp-specialised pipeline in which TMA brings packed tiles and
+// activations into a ring, and two warpgroups decode the tiles into registers while their earlier
+// wgmmas still run.
 //
-// Blocks take jobs in turn, so the ring already fills for the next while this one is written. Where
-// jobs are too few, the blocks of a cluster divide a job's K. Where they are many, a pair of blocks
-// shares the copying of its tokens.
+//   warp 8  --TMA: codes, groups, supers-->  +---------+  filled   +-- warpgroups 0 and 1 ------+
+//                                            | ring of |---------->| decode batch n + 1         |
+//   warp 9  --TMA: tokens----------------->  | stages  |<----------| wgmma  batch n             |
+//            (waits for the kernel before)   +---------+  drained  +-------------+--------------+
+//                                                                                v
+//                                         outputs: by TMA, from registers, or across the cluster
+//
+// Blocks are persistent, so the ring already fills for the next job while this one is written.
+// Where jobs are too few, the blocks of a cluster divide a job's K (split-K). Where they are many,
+// a pair of blocks multicasts its tokens. In a `Grouped` product, a job's tokens are a run of one
+// expert.
 #pragma once
 
 #include "backends/cuda/kernels/hopper/gemm_outputs.cuh"
@@ -13,7 +22,7 @@
 
 namespace packdot::cuda {
 
-template <SchemeId Id, int ShapeIndex>
+template <SchemeId Id, int ShapeIndex, bool Grouped>
 class GemmBlock {
   using Decode = Decoder<Id>;
   static constexpr GemmPlan plan() { return {Id, kGemmShapes[ShapeIndex]}; }
@@ -53,10 +62,10 @@ class GemmBlock {
   static constexpr int kResident = plan().shape.resident;
 
   PACKDOT_DEVICE GemmBlock(const GemmArgs& args, std::byte* shared)
-      : args_(args), shared_(shared), rank_(blockIdx.x % args.splits) {
+      : args_(args), shared_(shared), rank_(blockIdx.x % splits()) {
     const int stages = (args.weights.cols + kCols - 1) / kCols;
-    first_col_ = stages * rank_ / args.splits * kCols;
-    end_col_ = stages * (rank_ + 1) / args.splits * kCols;
+    first_col_ = stages * rank_ / splits() * kCols;
+    end_col_ = stages * (rank_ + 1) / splits() * kCols;
   }
 
   PACKDOT_DEVICE void run() {
@@ -94,7 +103,8 @@ class GemmBlock {
     return max(kCols >> Decode::group_shift(args_.weights), 1) * Decode::kGroupBytes;
   }
 
-  PACKDOT_DEVICE bool paired() const { return kStoresInBulk && args_.paired; }
+  PACKDOT_DEVICE int splits() const { return Grouped ? 1 : args_.splits; }
+  PACKDOT_DEVICE bool paired() const { return !Grouped && kStoresInBulk && args_.paired; }
   PACKDOT_DEVICE int place_in_pair() const { return paired() ? blockIdx.x % 2 : 0; }
 
   PACKDOT_DEVICE int token_blocks() const { return (args_.tokens + kTokens - 1) / kTokens; }
@@ -109,14 +119,33 @@ class GemmBlock {
     const int first = index / row_blocks() / kBand * kBand;
     const int width = min(token_blocks() - first, kBand);
     const int in_band = (index - first * row_blocks()) >> paired();
-    return {((in_band / width << paired()) + place_in_pair()) * kTiles,
-            (first + in_band % width) * kTokens};
+    const int token = (first + in_band % width) * kTokens;
+    return {((in_band / width << paired()) + place_in_pair()) * kTiles, token,
+            min(args_.tokens - token, kTokens)};
+  }
+
+  /// The load bypasses L1, since it may come before the wait.
+  PACKDOT_DEVICE ExpertRun run_of(int job) const {
+    const int index = job / row_blocks();
+    if (index >= args_.runs.most) return {};
+    const int2 run = __ldcg(reinterpret_cast<const int2*>(args_.runs.list + index));
+    return {run.x, static_cast<int16_t>(run.y), static_cast<int16_t>(run.y >> 16)};
   }
 
   template <class Body>
   PACKDOT_DEVICE void for_each_job(Body body) const {
+    if constexpr (Grouped) {
+      ExpertRun next = run_of(blockIdx.x);
 #pragma unroll 1
-    for (int i = first_job(); i < token_blocks() * row_blocks(); i += gridDim.x) body(job_at(i));
+      for (int i = blockIdx.x; next.tokens > 0; i += gridDim.x) {
+        const ExpertRun run = next;
+        next = run_of(i + gridDim.x);
+        body(GemmJob{i % row_blocks() * kTiles, run.first_token, run.tokens, run.expert});
+      }
+    } else {
+#pragma unroll 1
+      for (int i = first_job(); i < token_blocks() * row_blocks(); i += gridDim.x) body(job_at(i));
+    }
   }
 
   template <class Copy>
@@ -132,14 +161,20 @@ class GemmBlock {
     });
   }
 
-  /// Weights depend on no earlier kernel, so this never waits for one.
+  /// Weights depend on no earlier kernel, so this waits for one only to learn the experts.
   PACKDOT_DEVICE void copy_weights() const {
+    if (Grouped && args_.turn == Turn::Leads) wait_for_previous_kernel();
     const int bytes = kTiles * (kCodeBytes + group_bytes() + kSuperBytes);
     fill_stages([&](const GemmJob& job, int col, int stage, Barrier& filled) {
       filled.arrive_expecting(bytes);
       const auto copy = [&](int to, const CUtensorMap& run, int index, int each) {
         if (each == 0) return;
-        copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, filled);
+        if constexpr (Grouped) {
+          copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, job.expert,
+                   filled);
+        } else {
+          copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, filled);
+        }
       };
       copy(0, args_.codes, col / kSlab, Decode::kSlabBytes);
       copy(kGroupsAt, args_.groups, col >> Decode::group_shift(args_.weights), Decode::kGroupBytes);
@@ -149,7 +184,8 @@ class GemmBlock {
 
   PACKDOT_DEVICE void copy_panel(std::byte* to, const CUtensorMap& map, int col, int token,
                                  Barrier& filled) const {
-    if (const auto [width, channels] = args_.windows; Id == SchemeId::BF16 && width > 0) {
+    if (const auto [width, channels] = args_.windows;
+        !Grouped && Id == SchemeId::BF16 && width > 0) {
       // Columns past the last tap become channels past the last, which read as zeros.
       const int tap = min(col / channels, 8);
       copy_tap(to, map,
@@ -170,7 +206,7 @@ class GemmBlock {
     prefetch_map(args_.x[args_.tokens < share]);
     wait_for_operands(args_.turn);
     fill_stages([&](const GemmJob& job, int col, int stage, Barrier& filled) {
-      const int tokens = min(args_.tokens - job.first_token, kTokens);
+      const int tokens = !Grouped ? job.tokens : job.tokens > kTokens / 2 ? kTokens : kTokens / 2;
       filled.arrive_expecting(tokens * (kTokenBytes / kTokens));
       if (tokens <= first) return;
 #pragma unroll
@@ -241,7 +277,7 @@ class GemmBlock {
     RingCursor at;
     Sums sums;
     if constexpr (kStoresInBulk) {
-      if (args_.in_bulk) {
+      if (Grouped || args_.in_bulk) {
         using Outputs = BulkOutputs<kTokens, kWarpTiles>;
         for_each_job([&](const GemmJob& job) {
           const Outputs outputs(args_, job, warp_);
@@ -252,9 +288,17 @@ class GemmBlock {
         return Outputs::drain();
       }
     }
-    multiply(sums, at);
-    exchange_and_write<kTokens>(args_, job_at(first_job()), warp_, rank_, sums,
-                                reinterpret_cast<float4*>(shared_), delivered());
+    if constexpr (!Grouped) {
+      multiply(sums, at);
+      exchange_and_write<kTokens>(args_, job_at(first_job()), warp_, rank_, sums,
+                                  reinterpret_cast<float4*>(shared_), delivered());
+    } else if constexpr (!kStoresInBulk) {
+      for_each_job([&](const GemmJob& job) {
+        const DirectOutputs<kTokens> outputs(args_, job, warp_);
+        multiply(sums, at);
+        outputs.write(sums);
+      });
+    }
   }
 
   const GemmArgs& args_;
@@ -265,12 +309,12 @@ class GemmBlock {
   int end_col_;
 };
 
-template <SchemeId Id, int ShapeIndex>
-__global__ void __launch_bounds__(GemmBlock<Id, ShapeIndex>::kThreads,
-                                  GemmBlock<Id, ShapeIndex>::kResident)
+template <SchemeId Id, int ShapeIndex, bool Grouped>
+__global__ void __launch_bounds__(GemmBlock<Id, ShapeIndex, Grouped>::kThreads,
+                                  GemmBlock<Id, ShapeIndex, Grouped>::kResident)
     gemm(const __grid_constant__ GemmArgs args) {
   extern __shared__ __align__(1024) std::byte shared[];
-  GemmBlock<Id, ShapeIndex>(args, held(shared)).run();
+  GemmBlock<Id, ShapeIndex, Grouped>(args, held(shared)).run();
 }
 
 }  // namespace packdot::cuda

@@ -1,4 +1,4 @@
-// The two ways in which a gemm block's sums become outputs. Warp w of a warpgroup holds its tiles
+// The three ways in which a gemm block's sums become outputs. Warp w of a warpgroup holds its tiles
 // w, w + 4, and so on; sums 4i to 4i + 3 of a tile are the MMA's fragment for tokens 8i to 8i + 7.
 #pragma once
 
@@ -12,6 +12,8 @@ namespace packdot::cuda {
 struct GemmJob {
   int first_tile;
   int first_token;
+  int tokens;
+  int expert = 0;
 };
 
 template <int WarpTiles>
@@ -35,7 +37,7 @@ class BulkOutputs {
 #pragma unroll
     for (int t = 0; t < WarpTiles; ++t) {
       const int tile = job.first_tile + tile_of<WarpTiles>(warp, t);
-      rows_[t] = RowPair(args.epilogue, args.weights, tile * 8 + lane() / 4);
+      rows_[t] = RowPair(args.epilogue, args.weights.expert(job.expert), tile * 8 + lane() / 4);
     }
 #pragma unroll
     for (int i = 0; i < kOwnScales; ++i) {
@@ -51,7 +53,7 @@ class BulkOutputs {
     const Epilogue& e = args_.epilogue;
     const int halves = e.swiglu ? 1 : 2;
     const int box_bytes = kChunk * kBoxRows * (e.y.type == DType::F32 ? 4 : 2);
-    const int tokens = min(args_.tokens - job_.first_token, Tokens);
+    const int tokens = job_.tokens;
 #pragma unroll
     for (int i = 0; i < kOwnScales; ++i) {
       if (const int m = member() + i * kWarpgroup; m < Tokens) scales[m] = token_scales_[i];
@@ -156,6 +158,50 @@ class BulkOutputs {
   float token_scales_[kOwnScales];
 };
 
+/// Stores sums straight from their registers, which suits a run of few tokens. There is no
+/// residual.
+template <int Tokens>
+class DirectOutputs {
+ public:
+  /// Starts the loads that the outputs need, so that the products hide them.
+  PACKDOT_DEVICE DirectOutputs(const GemmArgs& args, const GemmJob& job, int warp)
+      : args_(args),
+        job_(job),
+        lower_((job.first_tile + warp) * 8 + lane() / 4),
+        rows_(args.epilogue, args.weights.expert(job.expert), lower_) {
+#pragma unroll
+    for (int i = 0; i < kOwnScales; ++i) {
+      const int m = job.first_token + min(i * kWarp + lane(), job.tokens - 1);
+      token_scales_[i] = args.epilogue.token_scales ? args.epilogue.token_scales[m] : 1.0F;
+    }
+  }
+
+  template <class Sum>
+  PACKDOT_DEVICE void write(const Sum (&sums)[1][Tokens / 2]) const {
+    const Epilogue e = {.y = args_.epilogue.y, .swiglu = args_.epilogue.swiglu};
+#pragma unroll
+    for (int i = 0; i < Tokens / 4; ++i) {
+      if (i / 2 * 8 >= job_.tokens) break;
+      const int m = i / 2 * 8 + lane() % 4 * 2 + i % 2;
+      const float scale = __shfl_sync(kAllLanes, token_scales_[i / 8], m);
+      const Sum* own = &sums[0][i / 2 * 4 + i % 2];
+      if (m >= job_.tokens || lower_ >= args_.weights.half_rows()) continue;
+      rows_.store(e, job_.first_token + m, {static_cast<float>(own[0]), static_cast<float>(own[2])},
+                  scale, {});
+    }
+  }
+
+ private:
+  static constexpr int kOwnScales = (Tokens + kWarp - 1) / kWarp;
+  static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
+
+  const GemmArgs& args_;
+  GemmJob job_;
+  int lower_;
+  RowPair rows_;
+  float token_scales_[kOwnScales];
+};
+
 /// Serves any operands, and a cluster that has divided K. Its blocks now divide the tokens: each
 /// receives all sums for its share in `inbox`, and adds them in the order of K.
 ///
@@ -167,7 +213,7 @@ PACKDOT_DEVICE void exchange_and_write(const GemmArgs& args, const GemmJob& job,
   constexpr int kThreads = GemmShape::kWarps * kWarp;
   const int lane = threadIdx.x % kWarp;
   const bool alone = args.splits == 1;
-  const int tokens = min(args.tokens - job.first_token, Tokens);
+  const int tokens = job.tokens;
   const int octets = (tokens + 7) / 8;
   const int share = (octets + args.splits - 1) / args.splits;
   const auto place = [&](int t, int from, int octet) {

@@ -108,6 +108,16 @@ constexpr bool has_gemm(SchemeId id, const GemmShape& shape = kGemmShapes[0]) {
          (!shape.int8_only || gemm_operand_of(id) == Operand::Bytes);
 }
 
+/// Runs of experts up to this long are stored from registers. Longer ones are stored in bulk, and
+/// so start at multiples of a chunk.
+inline constexpr int kMostUnpaddedRun = 64;
+inline constexpr int kPaddedRunStep = 32;
+
+constexpr bool has_grouped_gemm(SchemeId id, const GemmShape& shape) {
+  return has_gemm(id, shape) && (shape.stores_in_bulk() ? shape.chunk_tokens() == kPaddedRunStep
+                                                        : shape.tokens <= kMostUnpaddedRun);
+}
+
 /// The outputs of each token in a box that the copy engine stores.
 inline constexpr int kBoxRows = 32;
 
@@ -183,11 +193,16 @@ struct GemmArgs {
   Windows windows;
   Turn turn;
   Epilogue epilogue;
+  /// For a grouped product, whose maps of weights have the experts as a third axis, and whose
+  /// second map of x has boxes of half a run. Unless it leads, the list must be there when it
+  /// starts.
+  ExpertRuns runs;
 };
 
 struct HopperKernels {
   std::array<Kernel<MatvecArgs>, kMatvecTokens.size()> matvec;
-  std::array<Kernel<GemmArgs>, kGemmShapes.size()> gemm;  ///< null unless has_gemm
+  std::array<Kernel<GemmArgs>, kGemmShapes.size()> gemm;          ///< null unless has_gemm
+  std::array<Kernel<GemmArgs>, kGemmShapes.size()> grouped_gemm;  ///< likewise
 };
 
 }  // namespace packdot::cuda

@@ -3,7 +3,13 @@
 // One block runs on each multiprocessor and takes whole tiles in turn. Unless the activations need
 // more, it fills half of the multiprocessor, so the next kernel's block is already there, with its
 // ring full of weights, when this one ends. One warp copies, most multiply, and two add up their
-// sums and write the outputs.
+// sums and write the outputs. The overlap is programmatic dependent launch.
+//
+//   1 warp: TMA    | tile 0 | tile 1 | ...        starts before the kernel before has ended
+//                       v filled   ^ drained      a ring of up to 24 stages
+//   8 or 16 warps  ..wait..| stage x | decode and mma, each its own columns (split-K) |
+//                                                     v named barrier   ^ taken
+//   2 writers      ..wait..                           | add in order, epilogue, store |
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"

@@ -12,7 +12,8 @@ struct Instances<HopperKernels> {
   template <SchemeId Id>
   static HopperKernels of() {
     return {matvecs<Id>(std::make_index_sequence<kMatvecTokens.size()>()),
-            gemms<Id>(std::make_index_sequence<kGemmShapes.size()>())};
+            gemms<Id, false>(std::make_index_sequence<kGemmShapes.size()>()),
+            gemms<Id, true>(std::make_index_sequence<kGemmShapes.size()>())};
   }
 
   template <SchemeId Id, size_t... Sizes>
@@ -20,15 +21,15 @@ struct Instances<HopperKernels> {
     return std::array{make_kernel<MatvecArgs>(matvec<Id, kMatvecTokens[Sizes]>, "matvec")...};
   }
 
-  template <SchemeId Id, size_t... Shapes>
+  template <SchemeId Id, bool Grouped, size_t... Shapes>
   static auto gemms(std::index_sequence<Shapes...>) {
-    return std::array{gemm_if_any<Id, Shapes>()...};
+    return std::array{gemm_if_any<Id, Grouped, Shapes>()...};
   }
 
-  template <SchemeId Id, size_t Shape>
+  template <SchemeId Id, bool Grouped, size_t Shape>
   static Kernel<GemmArgs> gemm_if_any() {
-    if constexpr (has_gemm(Id, kGemmShapes[Shape])) {
-      return make_kernel<GemmArgs>(gemm<Id, Shape>, "gemm");
+    if constexpr ((Grouped ? has_grouped_gemm : has_gemm)(Id, kGemmShapes[Shape])) {
+      return make_kernel<GemmArgs>(gemm<Id, Shape, Grouped>, Grouped ? "grouped_gemm" : "gemm");
     } else {
       return {};
     }

@@ -3,6 +3,11 @@
 // table, then the keys, which by then are in L2.
 //
 // Each warp walks runs of keys on its own. Their states merge in the block, then in the cluster.
+//
+//   before the wait   | page table -> prefetch keys and values to L2 |
+//   after it          | q, k, v, page table | norm, RoPE, append | QK | online softmax | PV |
+//                                           `- cp.async: keys, values -^                  |
+//   merge             warps -> shared memory -> st.async to a query's block -> y  <-------'
 #include "backends/cuda/kernels/hopper/attention.h"
 #include "backends/cuda/kernels/hopper/ptx.cuh"
 #include "backends/cuda/kernels/key_runs.cuh"
@@ -48,18 +53,20 @@ class StepBlock {
     prefetch();
     wait_for_previous_kernel();
 
-    const int first = first_key();
-    const int page = page_of(first);
+    length_ = load_length();
+    const int first = first_key(length_);
+    const int unmoved_page = page_of(own_run());
     const auto position = static_cast<float>(args_.rope.positions[sequence_]);
     const int slot = args_.slots[sequence_];
-    length_ = min(max(args_.lengths[sequence_], 0), args_.most_keys);
     const Head head = load_head(warp_);
     float frequencies[kLanePairs];
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i)
       frequencies[i] = args_.rope.frequencies[lane() + i * kWarp];
-    const int rounds = max((length_ + StepPlan::kKeys - 1) / StepPlan::kKeys, 1);
+    const int rounds =
+        max((length_ - window_start(length_) + StepPlan::kKeys - 1) / StepPlan::kKeys, 1);
     if (rank_ >= rounds) return;
+    const int page = first_page(length_, unmoved_page);
     request(kKeysPart, first, page);
     request(kValuesPart, first, page);
 #pragma unroll
@@ -82,8 +89,18 @@ class StepBlock {
   PACKDOT_DEVICE const Rows& pool(int part) const {
     return part == kKeysPart ? args_.pool.keys : args_.pool.values;
   }
-  /// Keys are dealt out in turn, so a warp can look up its page before it knows the length.
-  PACKDOT_DEVICE int first_key() const { return rank_ * StepPlan::kKeys + 16 * warp_; }
+  PACKDOT_DEVICE int load_length() const {
+    return min(max(__ldcg(args_.lengths + sequence_), 0), args_.most_keys);
+  }
+  /// In whole runs.
+  PACKDOT_DEVICE int window_start(int length) const { return max(length - args_.window, 0) & -16; }
+  PACKDOT_DEVICE int own_run() const { return rank_ * StepPlan::kKeys + 16 * warp_; }
+  PACKDOT_DEVICE int first_key(int length) const { return window_start(length) + own_run(); }
+  /// Keys are dealt out in turn, so until a window moves, a warp can look up its page before it
+  /// knows the length.
+  PACKDOT_DEVICE int first_page(int length, int unmoved_page) const {
+    return window_start(length) > 0 ? page_of(first_key(length)) : unmoved_page;
+  }
   PACKDOT_DEVICE int page_of(int key) const {
     const auto* pages = reinterpret_cast<const int32_t*>(args_.page_table.row(sequence_));
     return key < args_.most_keys ? __ldcg(pages + (key >> args_.pool.page_shift)) : -1;
@@ -92,9 +109,9 @@ class StepBlock {
   /// The indices may still be changing, but a wrong guess costs only time.
   PACKDOT_DEVICE void prefetch() const {
     prefetch_rope_constants(args_.rope, warp_ < group_ ? args_.rope.q : args_.rope.k);
-    const int key = first_key();
-    const int length = max(__ldcg(args_.lengths + sequence_), 0);
-    const KeyRows rows = args_.pool.rows(page_of(key), kv_head_, key, length - key);
+    const int length = load_length(), key = first_key(length);
+    const KeyRows rows =
+        args_.pool.rows(first_page(length, page_of(own_run())), kv_head_, key, length - key);
     if (lane() % 16 >= rows.count) return;
 #pragma unroll
     for (int at = 0; at < 2 * HeadSize; at += 128) {
@@ -190,6 +207,7 @@ class StepBlock {
     for (int next_page = page_of(key + stride); key < length_; key += stride) {
       const int visible =
           args_.pool.rows(page, kv_head_, key, length_ - key).count - lane() % 4 * 2;
+      const int hidden = max(length_ - args_.window, 0) - key - lane() % 4 * 2;
       page = next_page;
       next_page = page_of(key + 2 * stride);
 
@@ -208,7 +226,10 @@ class StepBlock {
 
       const auto score = [&](int i) -> float& { return scores[i / 2][i % 2]; };
 #pragma unroll
-      for (int i = 0; i < 4; ++i) score(i) = i / 2 * 8 + i % 2 < visible ? score(i) : -INFINITY;
+      for (int i = 0; i < 4; ++i) {
+        const int row = i / 2 * 8 + i % 2;
+        score(i) = row >= hidden && row < visible ? score(i) : -INFINITY;
+      }
       const float own = softmax.weigh<4>(to_log2, score);
       const float shrink[2] = {__shfl_sync(kAllLanes, own, lane() % 4 * 8),
                                __shfl_sync(kAllLanes, own, lane() % 4 * 8 + 4)};
@@ -241,8 +262,8 @@ class StepBlock {
     if (query >= group_ || col >= HeadSize) return;
     SoftmaxState state = SoftmaxState::merge<kWarps, HeadSize>(
         reinterpret_cast<const float*>(shared_.runs) + query * kStatePitch,
-        sizeof(shared_.runs[0]) / sizeof(float), (length_ - rank_ * StepPlan::kKeys + 15) / 16,
-        col);
+        sizeof(shared_.runs[0]) / sizeof(float),
+        (length_ - window_start(length_) - rank_ * StepPlan::kKeys + 15) / 16, col);
     if (blocks > 1) {
       if (threadIdx.x == 0) {
         const int own = (group_ - rank_ + blocks - 1) / blocks;

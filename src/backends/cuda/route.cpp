@@ -1,0 +1,54 @@
+#include "backends/cuda/route.h"
+
+#include "backends/cuda/matmul.h"
+
+namespace packdot::cuda {
+
+RouterArgs router_args_of(const Route& op) {
+  check_tokens("route", std::max(op.x.rows, op.x.cols));
+  return {.x = rows_of(op.x),
+          .norm = rows_of(op.norm.weight),
+          .weights = rows_of(op.weights),
+          .tokens = static_cast<int>(op.x.rows),
+          .cols = static_cast<int>(op.x.cols)};
+}
+
+Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded) {
+  constexpr int kMostNarrowTokens = 64;
+  RouterArgs args = router_args_of(op);
+  const size_t index = args.plain() && args.tokens > kMostNarrowTokens ? 1 : 0;
+  const RouterShape& shape = kRouterShapes[index];
+  const int64_t jobs =
+      ceil_div(op.weights.rows, shape.experts) * ceil_div(args.tokens, shape.tokens);
+  const int64_t splits = std::min({ceil_div(launcher.gpu().multiprocessors(), jobs),
+                                   ceil_div(args.cols, RouterShape::kWarps * RouterShape::kChunk),
+                                   int64_t{LogitParts::kMostSplits}});
+  args.logits = {.experts = static_cast<int>(op.weights.rows), .splits = static_cast<int>(splits)};
+  args.logits.data = launcher.take_workspace<float>(args.tokens * splits * args.logits.pitch());
+  args.rounded = rounded;
+  launcher.launch(router_kernel(index, args.plain()),
+                  {jobs * splits, RouterShape::kWarps * kWarp, shape.shared_bytes()}, args);
+  return {.logits = args.logits,
+          .bias = rows_of(op.bias),
+          .choice_bias = rows_of(op.choice_bias),
+          .norm_cols = op.norm.weight ? args.cols : 0,
+          .eps = op.norm.eps,
+          .scoring = op.scoring,
+          .normalize = op.normalize,
+          .scale = op.scale};
+}
+
+void launch_choose(Launcher& launcher, const Route& op, const Router& router, float* norm_factors) {
+  constexpr int kWarps = ChooseArgs::kWarps;
+  const Choices choices = {rows_of(op.experts), rows_of(op.shares),
+                           static_cast<int>(op.experts.cols), router.logits.experts};
+  launcher.launch(choose_kernel(),
+                  {ceil_div(op.x.rows, kWarps), kWarps * kWarp, kWarps * router.scratch_bytes()},
+                  {router, choices, static_cast<int>(op.x.rows), norm_factors});
+}
+
+void encode(Launcher& launcher, const Route& op) {
+  launch_choose(launcher, op, launch_router(launcher, op));
+}
+
+}  // namespace packdot::cuda
