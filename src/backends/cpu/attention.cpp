@@ -69,7 +69,8 @@ class AttentionTasks {
     int64_t longest = 0;
     for (int64_t s = 0; splits_ > 1 && s + 1 < op.query_starts.cols; ++s)
       longest = std::max(longest, keys_of(op, s).length);
-    splits_ = std::max<int64_t>(std::min(splits_, longest / kFewestKeys), 1);
+    splits_ = std::max<int64_t>(
+        std::min(splits_, std::min<int64_t>(longest, window_of(op)) / kFewestKeys), 1);
   }
 
   int64_t count() const { return cache_.kv_heads * op_.q.rows * splits_; }
@@ -140,6 +141,7 @@ class AttentionTasks {
       const Place place = place_of(sequence, tile, q);
       queries.rows[q] = row_of(op_.q, place.token).slice(place.head * size_, size_);
       queries.visible[q] = sequence.visible(place.token);
+      queries.hidden[q] = std::max<int64_t>(queries.visible[q] - window_of(op_), 0);
     }
     return queries;
   }
@@ -177,12 +179,13 @@ class AttentionTasks {
     const int64_t places = ceil_div(keys, cache_.page_tokens);
     const int32_t* const list = list_of(place_of(sequence, tile, 0));
     const int64_t pages = op_.block_pages;
-    const int64_t entries = list ? list_size_ * pages : places;
+    const int64_t skipped = std::min(queries.hidden[0] / cache_.page_tokens, places);
+    const int64_t entries = list ? list_size_ * pages : places - skipped;
     const int64_t end = (tile.split + 1) * entries / splits_;
     const auto source_at = [&](int64_t entry) {
       if (entry >= end) return Source();
-      return source_of(sequence, list ? list[entry / pages] * pages + entry % pages : entry,
-                       places);
+      const int64_t place = list ? list[entry / pages] * pages + entry % pages : skipped + entry;
+      return place < skipped ? Source() : source_of(sequence, place, places);
     };
     int64_t entry = tile.split * entries / splits_;
     for (Source next = source_at(entry); entry < end;) {

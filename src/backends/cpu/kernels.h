@@ -51,6 +51,7 @@ void reserve(const Route& op, Workspace& workspace);
 void reserve(const Experts& op, Workspace& workspace);
 
 std::string details(const Linear& op);
+std::string details(const Experts& op);
 std::string details(const Attention& op);
 std::string details(const ScorePages& op);
 std::string details(const MixPages& op);

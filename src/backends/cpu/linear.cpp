@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/strip.h"
 #include "core/hadamard.h"
 #include "core/math.h"
 
@@ -14,38 +15,23 @@ PACKDOT_SIMD_BEGIN
 
 namespace {
 
-/// A task computes this many columns of y, for at most kTaskTokens tokens.
-constexpr int64_t kStripWidth = 32;
-constexpr int64_t kTaskTokens = 256;
-/// No kernel's batch is larger.
-constexpr int64_t kLargestBatch = 8;
 /// With SwiGLU a token has the sums of a strip of gate rows and then those of the up rows, which
 /// may start anywhere in a tile.
 constexpr int64_t kMostSums = 2 * kStripWidth + kTileRows;
-static_assert(kStripWidth % kTileRows == 0);
 
 const LinearKernel& kernel_of(const Linear& op, const MatrixSegment& segment) {
   const SchemeId scheme = segment.layout.scheme;
   if (op.activations == Activations::Floats) return widening_kernel(scheme);
   if (op.activations == Activations::Int8Rows) return row_scaled_kernel(scheme);
-  return scheme_of(scheme).dense() ? dense_kernel(scheme) : integer_kernel(scheme);
-}
-
-/// How many tokens go through the kernel in batches, with any padding. The rest go one by one.
-int64_t batched_tokens(const LinearKernel& kernel, int64_t tokens) {
-  if (tokens == 1) return 0;
-  const int64_t rest = tokens % kernel.batch;
-  return tokens - rest + (rest >= kernel.worth_padding ? kernel.batch : 0);
+  return default_kernel(scheme);
 }
 
 struct Buffers {
   Buffers(const Linear& op, Workspace& workspace) {
     for (const MatrixSegment& segment : op.weights.data().segments) {
-      const InputFormat& format = *kernel_of(op, segment).input;
-      input_stride = std::max(input_stride, ceil_div(op.x.cols, format.span) * format.span_bytes);
+      input_stride =
+          std::max(input_stride, record_stride(*kernel_of(op, segment).input, op.x.cols));
     }
-    // An odd number of lines spreads the tokens over the sets of the cache.
-    input_stride = round_up(input_stride, kCacheLine) | kCacheLine;
     row = workspace.own<float>(round_up(op.x.cols, kSuperGroup));
     sums = workspace.own<float>((std::min(op.x.rows, kTaskTokens) + kLargestBatch) * kMostSums);
     input = workspace.own<std::byte>(input_stride);
@@ -87,57 +73,6 @@ void convert_input(const Linear& op, const InputFormat& format, const Buffers& b
   }
 }
 
-/// The tokens of a task, and the number of its columns.
-struct Extent {
-  int64_t first_token;
-  int64_t tokens;
-  int64_t width;
-};
-
-/// A task's results on their way through the epilogue. Each step is a short loop of its own.
-struct Strip : Extent {
-  float* data;
-  int64_t stride;
-
-  /// Either vector may be absent.
-  HWY_INLINE void scale_and_shift(const Tensor& scales, int64_t first_scale, const Tensor& shifts,
-                                  int64_t first_shift) const {
-    if (!scales && !shifts) return;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats scale = scales ? row_of(scales, 0).get(first_scale + i) : splat(1);
-      const Floats shift = shifts ? row_of(shifts, 0).get(first_shift + i) : splat(0);
-      for (int64_t t = 0; t < tokens; ++t)
-        store(hn::MulAdd(load(at(t, i)), scale, shift), at(t, i));
-    }
-  }
-
-  HWY_INLINE void apply_swiglu(const Strip& ups) const {
-    for (int64_t t = 0; t < tokens; ++t) {
-      for (int64_t i = 0; i < width; i += kLanes)
-        store(swiglu(load(at(t, i)), load(ups.at(t, i))), at(t, i));
-    }
-  }
-
-  HWY_INLINE void write(Tensor y, Tensor residual, int64_t column) const {
-    // Rows of y lie too far apart for the hardware to fetch them ahead.
-    constexpr int64_t kTokensAhead = 8;
-    for (int64_t t = 0; t < tokens; ++t) {
-      const Row later = row_of(y, first_token + std::min(t + kTokensAhead, tokens - 1));
-      __builtin_prefetch(later.at(column), 1);
-      __builtin_prefetch(later.at(column + width - 1), 1);
-      const Row to = row_of(y, first_token + t).slice(column, width);
-      if (residual) {
-        const Row from = row_of(residual, first_token + t).slice(column, width);
-        for (int64_t i = 0; i < width; i += kLanes) to.set(i, from.get(i) + load(at(t, i)));
-      } else {
-        for (int64_t i = 0; i < width; i += kLanes) to.set(i, load(at(t, i)));
-      }
-    }
-  }
-
-  HWY_INLINE float* at(int64_t token, int64_t index) const { return data + token * stride + index; }
-};
-
 /// The part of y that one segment of the weights gives.
 class SegmentProduct {
  public:
@@ -145,19 +80,18 @@ class SegmentProduct {
                  int threads)
       : op_(op),
         segment_(segment),
-        weights_(tiles_of(segment)),
-        kernel_(kernel_of(op, segment)),
+        product_{tiles_of(segment), kernel_of(op, segment), buffers.input, buffers.input_stride,
+                 op.swiglu ? kMostSums : kStripWidth},
         buffers_(buffers),
         outputs_(op.swiglu ? segment.rows / 2 : segment.rows),
-        strips_(ceil_div(outputs_, kStripWidth)),
-        sums_stride_(op.swiglu ? kMostSums : kStripWidth) {
+        strips_(ceil_div(outputs_, kStripWidth)) {
     // Every task unpacks its weights anew, so tokens are divided only as far as balance needs.
     constexpr int64_t kTasksPerThread = 8;
     constexpr int64_t kFewestTokens = 32;
     const int64_t parts =
         std::max(ceil_div(op.x.rows, kTaskTokens),
                  std::min(kTasksPerThread * threads / strips_, op.x.rows / kFewestTokens));
-    task_tokens_ = round_up(ceil_div(op.x.rows, parts), kernel_.batch);
+    task_tokens_ = round_up(ceil_div(op.x.rows, parts), product_.kernel.batch);
   }
 
   int64_t tasks() const { return strips_ * ceil_div(op_.x.rows, task_tokens_); }
@@ -169,7 +103,7 @@ class SegmentProduct {
                            std::min(kStripWidth, outputs_ - row)};
     const int64_t column = segment_.first_row + row;
 
-    std::fill_n(buffers_.sums, round_up(extent.tokens, kernel_.batch) * sums_stride_, 0.0F);
+    product_.clear(extent, buffers_.sums);
     const Strip sums = multiply(extent, row, buffers_.sums);
     if (op_.swiglu)
       sums.apply_swiglu(multiply(extent, outputs_ + row, buffers_.sums + kStripWidth));
@@ -178,40 +112,16 @@ class SegmentProduct {
   }
 
  private:
-  /// The strip that starts at a row of the segment, with its row scales and bias applied.
   Strip multiply(const Extent& extent, int64_t row, float* memory) const {
-    const int64_t batched = batched_tokens(kernel_, extent.tokens);
-    const int64_t first_tile = row / kTileRows;
-    for (int64_t tile = first_tile; tile * kTileRows < row + extent.width; ++tile) {
-      float* const sums = memory + (tile - first_tile) * kTileRows;
-      if (batched > 0) kernel_.multiply_batches(job(tile, extent.first_token, batched, sums));
-      for (int64_t t = batched; t < extent.tokens; ++t) {
-        kernel_.multiply_one(job(tile, extent.first_token + t, 1, sums + t * sums_stride_));
-      }
-    }
-    const Strip sums = {extent, memory + row % kTileRows, sums_stride_};
-    sums.scale_and_shift(weights_.row_scales(), row, op_.bias, segment_.first_row + row);
-    return sums;
-  }
-
-  TileJob job(int64_t tile, int64_t token, int64_t tokens, float* sums) const {
-    return {.weights = weights_,
-            .tile = tile,
-            .input = buffers_.input + token * buffers_.input_stride,
-            .input_stride = buffers_.input_stride,
-            .tokens = tokens,
-            .sums = sums,
-            .sums_stride = sums_stride_};
+    return product_.multiply(extent, row, memory, op_.bias, segment_.first_row + row);
   }
 
   const Linear& op_;
   const MatrixSegment& segment_;
-  const TiledWeights& weights_;
-  const LinearKernel& kernel_;
+  StripProduct product_;
   const Buffers& buffers_;
   int64_t outputs_;
   int64_t strips_;
-  int64_t sums_stride_;
   int64_t task_tokens_;
 };
 

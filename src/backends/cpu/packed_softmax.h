@@ -1,4 +1,4 @@
-// The running softmax of a few queries over compressed pages, beside those of softmax.h.
+// The online softmax of a few queries over compressed pages, beside those of softmax.h.
 #pragma once
 
 #include <algorithm>
@@ -32,6 +32,7 @@ class PackedSoftmax {
   void start(const Queries& queries) {
     count_ = queries.count;
     std::copy_n(queries.visible, count_, visible_);
+    std::copy_n(queries.hidden, count_, hidden_);
     for (int q = 0; q < count_; ++q) keys_.load_query(queries.rows[q], queries.scale, queries_[q]);
     clear(weighted_, count_);
     std::fill_n(largest_, count_, -FLT_MAX);
@@ -43,8 +44,9 @@ class PackedSoftmax {
     keys_.score(block.keys, block.count, queries_, scores_, count_);
     for (int q = 0; q < count_; ++q) {
       const int64_t visible = std::clamp<int64_t>(visible_[q] - block.first, 0, block.count);
-      exponentiate({scores_[q], static_cast<size_t>(page_tokens_)}, visible, largest_[q],
-                   totals_[q], {weighted_[q], static_cast<size_t>(values_.channels())});
+      exponentiate({scores_[q], static_cast<size_t>(page_tokens_)}, hidden_[q] - block.first,
+                   visible, largest_[q], totals_[q],
+                   {weighted_[q], static_cast<size_t>(values_.channels())});
       // A per-channel page may have padded its tokens.
       std::fill(scores_[q] + page_tokens_, scores_[q] + keys_.tokens(), 0.0F);
     }
@@ -66,6 +68,7 @@ class PackedSoftmax {
   Vectors weighted_;
   int count_ = 0;
   int64_t visible_[kTileRows] = {};
+  int64_t hidden_[kTileRows] = {};
   float largest_[kTileRows] = {};
   float totals_[kTileRows] = {};
 };

@@ -1,4 +1,4 @@
-// The running softmax of a few queries that share a KV head, in two arrangements. Both take keys a
+// The online softmax of a few queries that share a KV head, in two arrangements. Both take keys a
 // block at a time with `add`, and give each query's state with `result`.
 #pragma once
 
@@ -21,7 +21,8 @@ struct Queries {
   int head_size;
   float scale;
   Row rows[kTileRows];
-  int64_t visible[kTileRows];  ///< each query sees the keys before this one
+  int64_t visible[kTileRows];      ///< each query sees the keys before this one
+  int64_t hidden[kTileRows] = {};  ///< but not those before this one
 };
 
 /// Consecutive rows of a page, at most kBlockKeys, in the type that `add` is told.
@@ -59,10 +60,12 @@ struct SoftmaxMemoryFor {
 
 using SoftmaxMemory = SoftmaxMemoryFor<kMaxHeadSize>;
 
-/// Turns one query's next scores, a whole number of vectors, into exp(score - largest), or 0 from
-/// `visible` on. If they raise `largest`, the query's earlier sums shrink to match.
-HWY_INLINE void exponentiate(std::span<float> scores, int64_t visible, float& largest, float& total,
-                             std::span<float> weighted) {
+/// Turns one query's next scores, a whole number of vectors, into exp(score - largest), or 0
+/// outside `hidden` to `visible`. If they raise `largest`, the query's earlier sums shrink to
+/// match.
+HWY_INLINE void exponentiate(std::span<float> scores, int64_t hidden, int64_t visible,
+                             float& largest, float& total, std::span<float> weighted) {
+  std::fill_n(scores.begin(), std::clamp<int64_t>(hidden, 0, visible), -HUGE_VALF);
   std::fill(scores.begin() + visible, scores.end(), -HUGE_VALF);
   const float before = largest;
   Floats lanes = splat(before);
@@ -120,6 +123,10 @@ class QueriesInLanes {
       for (int64_t key = std::max<int64_t>(queries_.visible[q] - block.first, 0); key < block.count;
            ++key) {
         memory_.scores[key * kTileRows + q] = -HUGE_VALF;
+      }
+      for (int64_t key = std::min<int64_t>(queries_.hidden[q] - block.first, block.count);
+           key > 0;) {
+        memory_.scores[--key * kTileRows + q] = -HUGE_VALF;
       }
     }
     for (int lane = 0; lane < kTileRows; lane += kLanes) exponentiate(lane, block.count);
@@ -226,6 +233,7 @@ class HeadsInLanes {
     for (int q = 0; q < kQueries; ++q) {
       const int64_t visible = queries_.visible[first + q] - block.first;
       exponentiate({memory_.scores + q * kBlockKeys, kBlockKeys},
+                   queries_.hidden[first + q] - block.first,
                    std::clamp<int64_t>(visible, 0, block.count), memory_.largest[first + q],
                    memory_.totals[first + q],
                    {memory_.weighted + (first + q) * size_, static_cast<size_t>(size_)});
