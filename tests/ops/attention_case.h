@@ -51,6 +51,7 @@ struct AttentionCase {
   DType cache_type = DType::F16;  ///< U8 for a coding
   KvCoding coding = KvCoding::Float;
   uint64_t seed = 0;
+  int window = 0;
 };
 
 /// A case's operands. Pages are shuffled, and every cache row without a token is NaN.
@@ -104,7 +105,8 @@ struct Batch {
         .selected = stage.in(selected, test.placing),
         .list_per_head = test.list_per_head,
         .block_pages = test.block_pages,
-        .query_offsets = stage.in(Array::indices(test.offsets))};
+        .query_offsets = stage.in(Array::indices(test.offsets)),
+        .window = test.window};
     if (test.coding != KvCoding::Float) {
       // These keep keys and values within ±1.
       op.cache.key_tensor_scale = test.coding == KvCoding::E4m3 ? 0.3F : 0.05F;
@@ -160,8 +162,11 @@ struct Batch {
     for (int64_t s = 0; s < table.rows; ++s) {
       for (int64_t i = 0; i < table.cols; ++i) {
         const int64_t tokens = test.sequences[s].length - i * test.page_tokens;
-        if (tokens <= 0) {
-          // Past the end: the one page that is all NaN, or no page.
+        const bool left =
+            test.window > 0 &&
+            tokens - test.sequences[s].queries - test.page_tokens >= int64_t{test.window} - 1;
+        if (tokens <= 0 || left) {
+          // Past the end, or before every window: the one page that is all NaN, or no page.
           table.at(s, i) = static_cast<double>(i % 2 == 0 ? unused.front() : outside[s % 4]);
         } else if (test.bad_pages && (s + i) % 3 == 0) {
           table.at(s, i) = static_cast<double>(outside[(s + i) % 4]);
@@ -255,8 +260,9 @@ inline void expect_attention(const Device& device, const AttentionCase& test) {
   SCOPED_TRACE(fmt::format("{} heads on {} of size {}, pages of {}, causal {}, queries/keys{}",
                            test.heads, test.kv_heads, test.size, test.page_tokens, test.causal,
                            spans));
-  SCOPED_TRACE(fmt::format("formats '{}' and '{}', {} exact pages, lists of {}", test.key_format,
-                           test.value_format, test.exact_pages, test.selected));
+  SCOPED_TRACE(fmt::format("formats '{}' and '{}', {} exact pages, lists of {}, window {}",
+                           test.key_format, test.value_format, test.exact_pages, test.selected,
+                           test.window));
   const Batch batch(test);
   const Bounds bounds(batch, Precision::of(device));
   expect_matches_reference(device, [&](Stage& stage) -> std::vector<Op> {

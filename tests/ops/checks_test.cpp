@@ -217,6 +217,45 @@ TEST_F(OpChecks, GroupNormFactors) {
   EXPECT_VERDICT(op.x.rows = 0, "group_norm_factors: x has no pixels");
 }
 
+TEST_F(OpChecks, RouteAndExperts) {
+  const auto stacked = [&](int64_t rows, int experts) {
+    const PackedMatrix all = random_matrix(Format::Q8_0, rows * experts, 32, 1);
+    return device_.load({&all, 1}, {.experts = experts});
+  };
+  const Route route = {tensor(2, 32), tensor(4, 32), tensor(2, 3, I32), tensor(2, 3)};
+  const Experts valid = {.x = route.x,
+                         .gate_up = stacked(64, 4),
+                         .down = stacked(32, 4),
+                         .experts = route.experts,
+                         .shares = route.shares,
+                         .y = tensor(2, 32),
+                         .route = route};
+  EXPECT_VERDICT(op.y = op.residual = op.x, "");
+  EXPECT_VERDICT(op.down = matrix(128, 32),
+                 "experts: gate_up and down must be loaded as equally many experts, not 4 and 0");
+  EXPECT_VERDICT(op.gate_up = stacked(32, 4),
+                 "experts: an expert has 32 rows in gate_up, which is not twice down's 32 columns");
+  EXPECT_VERDICT(op.route->weights = tensor(5, 32),
+                 "experts: route chooses among 5 experts, not 4");
+  EXPECT_VERDICT(op.route->weights = tensor(2, 32),
+                 "experts: a token must have 1 to 2 experts, not 3");
+  EXPECT_VERDICT(op.route->x = tensor(2, 32),
+                 "experts: route must have the op's x, norm, experts and shares");
+  EXPECT_VERDICT(op.route->choice_bias = tensor(1, 4),
+                 "experts: only sigmoid scoring takes a choice_bias");
+  EXPECT_TRUE(refuses(
+      [&] {
+        device_.run(Linear{valid.x, valid.down, tensor(2, 128)});
+      },
+      "weights was loaded as experts"));
+  const PackedMatrix odd = random_matrix(Format::Q8_0, 7, 32, 1);
+  EXPECT_TRUE(refuses(
+      [&] {
+        device_.load({&odd, 1}, {.experts = 2});
+      },
+      "7 rows cannot be divided among 2 experts"));
+}
+
 TEST_F(OpChecks, WideAttention) {
   const WideAttention valid = {tensor(2, 8), tensor(3, 8), tensor(3, 8), tensor(2, 8)};
   EXPECT_VERDICT(op.k.rows = 0, "wide_attention: there are no keys");

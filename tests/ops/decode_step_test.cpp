@@ -115,6 +115,21 @@ TEST_P(DecodeStepOp, IsItsThreeOps) {
   }
 }
 
+TEST_P(DecodeStepOp, ThroughAWindow) {
+  const std::vector<Span> sequences = {{1, 16}, {1, 129}, {1, 0}, {1, 400}, {1, 1025}};
+  for (const int window : {1, 17, 128, 300}) {
+    for (const char* format : {"", "affine4"}) {
+      Step({.sequences = sequences,
+            .size = 128,
+            .lse = false,
+            .key_format = format,
+            .window = window},
+           RopePairing::Halves, true)
+          .expect_on(device());
+    }
+  }
+}
+
 TEST_P(DecodeStepOp, OnCompressedPagesAndLongCaches) {
   const std::vector<AttentionCase> cases = {
       {.heads = 8, .size = 128, .key_format = "affine4:g64:per-channel", .value_format = "turbo3"},

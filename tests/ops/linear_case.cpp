@@ -205,6 +205,12 @@ Array output_bounds(const LinearCase& test, const Extras& extras, int64_t n, Pre
   });
 }
 
+int64_t rows_of(std::span<const PackedMatrix> parts) {
+  int64_t rows = 0;
+  for (const PackedMatrix& part : parts) rows += part.rows;
+  return rows;
+}
+
 std::string summary(const LinearCase& test) {
   std::string text = fmt::format("M {} K {} N", test.x.rows, test.x.cols);
   for (const PackedMatrix& part : test.parts) {
@@ -274,10 +280,14 @@ Array activations(DType type, int64_t rows, int64_t cols) {
   });
 }
 
+Array linear_bounds(const LinearCase& test, Precision precision) {
+  const int64_t n = rows_of(test.parts);
+  return output_bounds(test, Extras(test, n), n, precision);
+}
+
 void expect_linear(const Device& device, const LinearCase& test) {
   SCOPED_TRACE(summary(test));
-  int64_t n = 0;
-  for (const PackedMatrix& part : test.parts) n += part.rows;
+  const int64_t n = rows_of(test.parts);
   const int64_t rows = test.x.rows;
   const Extras extras(test, n);
   const Array bounds = output_bounds(test, extras, n, Precision::of(device));

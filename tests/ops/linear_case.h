@@ -50,6 +50,9 @@ struct LinearCase {
   int rotation = 0;
 };
 
+/// The error allowed in each element of y.
+Array linear_bounds(const LinearCase& test, Precision precision);
+
 void expect_linear(const Device& device, const LinearCase& test);
 
 }  // namespace packdot

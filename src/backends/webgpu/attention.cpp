@@ -85,7 +85,8 @@ class AttentionRecorder {
     const int64_t groups = ceil_div(op_.q.rows, tile_.tokens) * lists_ * tile_.head_tiles;
     const int64_t splits = std::clamp<int64_t>(
         std::min(2 * Recorder::kFullGrid / groups,
-                 ceil_div(op_.selected ? listed : capacity_, kFlashThreads)),
+                 ceil_div(op_.selected ? listed : std::min<int64_t>(capacity_, window_of(op_)),
+                          kFlashThreads)),
         1, std::clamp<int64_t>(recorder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
     // The two pools have a kernel each, which keeps one kind of page in it.
     const int64_t parts = splits * (op_.packed_table ? 2 : 1);
@@ -134,6 +135,7 @@ class AttentionRecorder {
         .pass("exact_count", cache.pages())
         .pass("packed_count", op_.packed.keys.rows / cache.kv_heads)
         .pass("exact_pages", op_.exact_pages)
+        .pass("window", window_of(op_))
         .pass("block_tokens", block_tokens_)
         .pass("splits", splits)
         .pass("parts", out.parts)

@@ -34,7 +34,8 @@ struct Prepared {
   Tensor steps;   ///< for each 16 int8: their scale, and their sum times it
 };
 
-Prepared prepare(Recorder& recorder, const Linear& op, const Tensor& x, Rounding rounding) {
+Prepared prepare(Recorder& recorder, const Linear& op, Rounding rounding) {
+  const Tensor& x = op.x;
   const bool floats = rounding == Rounding::None;
   const bool measured = op.norm.weight || op.modulation.scale || rounding == Rounding::ByRow;
   if (floats && !measured && op.rotation == 0) return {rounding, x};
@@ -69,45 +70,84 @@ bool suits_matvec(int64_t tokens, const QuadLayout& shape, bool floats) {
   return (floats ? 2 : 1) * tokens <= (4 * tiles > Recorder::kFullGrid ? 16 : 64);
 }
 
-void dispatch_matvec(Recorder& recorder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
-                     const Piece& piece) {
-  // A larger team has more to reduce, so it is for matrices whose rows alone give too few threads.
-  constexpr int64_t kBusyThreads = 512 * Recorder::kFullGrid;
-  const int64_t wanted = std::max<int64_t>(kBusyThreads / piece.quads, 32);
-  const int team = team_for(std::min(shape.chunks, wanted), kMatvecThreads);
-  const int together = tokens == 1 ? 1 : recorder.limits().software ? 2 : 4;
-  const int64_t token_tiles = ceil_div(tokens, together);
-  kernel.define("TOKENS", together).define("TEAM", team).pass("token_tiles", token_tiles);
-  recorder.dispatch(std::move(kernel), ceil_div(piece.quads * team, kMatvecThreads) * token_tiles);
+/// A product's tiles of tokens, and the quads that each of them meets.
+struct Tiling {
+  int tokens;
+  int64_t tiles;
+  int64_t quads;
+};
+
+int matvec_tokens(const Limits& limits, int64_t tokens) {
+  return tokens <= 1 ? 1 : limits.software ? 2 : 4;
 }
 
-void multiply(Recorder& recorder, const Linear& op, const Run& run, const MatrixSegment& segment,
-              const Prepared& x) {
+void dispatch_matvec(Recorder& recorder, Kernel kernel, const QuadLayout& shape,
+                     const Tiling& tiling) {
+  // A larger team has more to reduce, so it is for matrices whose rows alone give too few threads.
+  constexpr int64_t kBusyThreads = 512 * Recorder::kFullGrid;
+  const int64_t wanted = std::max<int64_t>(kBusyThreads / tiling.quads, 32);
+  const int team = team_for(std::min(shape.chunks, wanted), kMatvecThreads);
+  kernel.define("TOKENS", tiling.tokens).define("TEAM", team).pass("token_tiles", tiling.tiles);
+  recorder.dispatch(std::move(kernel),
+                    ceil_div(tiling.quads * team, kMatvecThreads) * tiling.tiles);
+}
+
+void dispatch_tiling(Recorder& recorder, Kernel kernel, const Tiling& tiling) {
+  kernel.define("TILE_QUADS", kTileQuads)
+      .define("TILE_TOKENS", tiling.tokens)
+      .define("TOKENS", tiling.tokens * kTileQuads / kTileThreads)
+      .define("FETCHES", ceil_div(4 * tiling.tokens, kTileThreads))
+      .pass("token_tiles", tiling.tiles);
+  recorder.dispatch(std::move(kernel), ceil_div(tiling.quads, kTileQuads) * tiling.tiles);
+}
+
+/// `op` has just the rows that were prepared.
+void multiply(Recorder& recorder, const Linear& op, const MatrixSegment& segment, const Prepared& x,
+              const Tensor& runs) {
   const QuadWeights& weights = weights_of(segment);
+  const QuadLayout& shape = weights.shape;
   const bool floats = x.rounding == Rounding::None;
-  const bool few = suits_matvec(run.count, weights.shape, floats);
-  const Run outputs = {segment.first_row, op.swiglu ? segment.rows / 2 : segment.rows};
+  const auto run_length = static_cast<int>(runs.cols - 1);
+  const bool few = runs ? run_length < kLeastTileTokens : suits_matvec(op.x.rows, shape, floats);
+  const Run outputs = {segment.first_row / weights.experts,
+                       op.swiglu ? shape.rows / 2 : shape.rows};
   const bool whole_rows = segment.layout.scheme == SchemeId::W8A8 && op.x.cols <= kMostIntegerCols;
   const bool halves = x.rounding == Rounding::By16 || segment.layout.group < kChunk;
   for (const Piece& piece : weights.pieces) {
     Kernel kernel = few ? Kernel("matvec", kMatvecThreads)
                         : Kernel(floats ? "matmul_floats" : "matmul_int8", kTileThreads);
-    weights.bind(kernel, piece);
+    weights.bind(kernel, piece, runs);
     kernel.reads("x", x.values)
         .reads("steps", x.steps)
         .reads("bias", Run{segment.first_row, segment.rows}.cols(op.bias))
         .reads("gate", outputs.cols(op.gate))
-        .reads("residual", outputs.cols(run.rows(op.residual)))
-        .writes("y", outputs.cols(run.rows(op.y)))
+        .reads("residual", outputs.cols(op.residual))
+        .writes("y", outputs.cols(op.y))
         .define("SWIGLU", op.swiglu)
         .define("WHOLE_ROWS", whole_rows)
         .define("SUMS", halves ? 2 : 1)
         .define("SUM_VECTORS", halves ? 1 : 2);
-    if (few) {
-      dispatch_matvec(recorder, std::move(kernel), run.count, weights.shape, piece);
+    if (runs) {
+      kernel.pass("expert_quads", shape.quads()).pass("token_pairs", op.y.rows / op.x.rows);
+      const Tiling tiling = {run_length, runs.rows, shape.quads()};
+      few ? dispatch_matvec(recorder, std::move(kernel), shape, tiling)
+          : dispatch_tiling(recorder, std::move(kernel), tiling);
+    } else if (few) {
+      const int together = matvec_tokens(recorder.limits(), op.x.rows);
+      dispatch_matvec(recorder, std::move(kernel), shape,
+                      {together, ceil_div(op.x.rows, together), piece.quads});
     } else {
-      dispatch_tiles(recorder, std::move(kernel), run.count, piece);
+      dispatch_tiles(recorder, std::move(kernel), op.x.rows, piece);
     }
+  }
+}
+
+void multiply_segments(Recorder& recorder, const Linear& op, const Tensor& runs = {}) {
+  std::optional<Prepared> x;
+  for (const MatrixSegment& segment : op.weights.data().segments) {
+    const Rounding rounding = rounding_for(op, segment.layout);
+    if (!x || x->rounding != rounding) x = prepare(recorder, op, rounding);
+    multiply(recorder, op, segment, *x, runs);
   }
 }
 
@@ -120,24 +160,25 @@ void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const Pie
          quad_tiles * ceil_div(tokens, tile_tokens) < Recorder::kFullGrid) {
     tile_tokens /= 2;
   }
-  const int64_t token_tiles = ceil_div(tokens, tile_tokens);
-  kernel.define("TILE_QUADS", kTileQuads)
-      .define("TILE_TOKENS", tile_tokens)
-      .define("TOKENS", tile_tokens * kTileQuads / kTileThreads)
-      .define("FETCHES", ceil_div(4 * tile_tokens, kTileThreads))
-      .pass("token_tiles", token_tiles);
-  recorder.dispatch(std::move(kernel), quad_tiles * token_tiles);
+  dispatch_tiling(recorder, std::move(kernel),
+                  {tile_tokens, ceil_div(tokens, tile_tokens), piece.quads});
+}
+
+int run_length_for(const Limits& limits, int64_t mean) {
+  if (2 * mean < kLeastTileTokens) return matvec_tokens(limits, mean);
+  return std::max(team_for(mean / 2, kMostTileTokens), kLeastTileTokens);
+}
+
+void encode_grouped(Recorder& recorder, const Linear& op, const Tensor& runs) {
+  multiply_segments(recorder, op, runs);
 }
 
 void encode(Recorder& recorder, const Linear& op) {
   const int64_t scratch = 4 * round_up(op.x.cols, kChunk);
   for (const Run& run : recorder.runs(op.x.rows, {op.x, op.y, op.residual}, scratch)) {
-    std::optional<Prepared> x;
-    for (const MatrixSegment& segment : op.weights.data().segments) {
-      const Rounding rounding = rounding_for(op, segment.layout);
-      if (!x || x->rounding != rounding) x = prepare(recorder, op, run.rows(op.x), rounding);
-      multiply(recorder, op, run, segment, *x);
-    }
+    Linear part = op;
+    for (Tensor* tensor : {&part.x, &part.y, &part.residual}) *tensor = run.rows(*tensor);
+    multiply_segments(recorder, part);
   }
 }
 

@@ -16,7 +16,7 @@ namespace packdot::webgpu {
 /// writes has to be in another buffer than what it reads quickly.
 class Scratch {
  public:
-  enum Slot : uint8_t { kFirst, kSecond, kGathered, kSlots };
+  enum Slot : uint8_t { kFirst, kSecond, kGathered, kRuns, kHidden, kOutputs, kSlots };
 
   /// Programs keep an older, smaller buffer for as long as they need it.
   Tensor take(Gpu& gpu, Slot slot, DType type, int64_t rows, int64_t cols);

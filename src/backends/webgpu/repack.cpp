@@ -103,20 +103,21 @@ void pack_quad(const RowSource& source, const QuadLayout& shape, int64_t index, 
                uint32_t* quad) {
   std::fill_n(quad, shape.words, 0);
   for (int position = 0; position < kQuadRows; ++position) {
-    const int64_t in_half = 2 * index + position % 2;
+    const int64_t in_half = index % shape.quads() * 2 + position % 2;
     const int64_t n = in_half + position / 2 * shape.half_rows();
     if (in_half >= shape.half_rows() || n >= shape.rows) continue;
-    source.unpack(n, row);
+    source.unpack(index / shape.quads() * shape.rows + n, row);
     RowMover<true>(shape, quad, position).move(row);
   }
 }
 
 }  // namespace
 
-void QuadWeights::bind(Kernel& kernel, const Piece& piece) const {
+void QuadWeights::bind(Kernel& kernel, const Piece& piece, const Tensor& runs) const {
   const Scheme& scheme = shape.scheme();
   const Fields& fields = shape.fields;
   kernel.reads("weights", {piece.memory.get(), DType::I32, piece.quads, shape.words})
+      .reads("runs", runs)
       .define("CODE", kCodeNames[static_cast<int>(scheme.code)])
       .define("SCALE", kScaleNames[static_cast<int>(scheme.scale)])
       .define("OFFSET", kOffsetNames[static_cast<int>(scheme.offset)])
@@ -141,19 +142,20 @@ void QuadWeights::bind(Kernel& kernel, const Piece& piece) const {
 }
 
 std::unique_ptr<const Weights> load(Gpu& gpu, const RowSource& source, int threads) {
-  auto weights =
-      std::make_unique<QuadWeights>(QuadLayout(source.layout(), source.rows(), source.cols()));
+  auto weights = std::make_unique<QuadWeights>(
+      QuadLayout(source.layout(), source.rows() / source.experts(), source.cols()),
+      source.experts());
   const QuadLayout& shape = weights->shape;
   const int64_t quad_bytes = 4 * shape.words;
   const int64_t most = gpu.limits().binding_bytes / quad_bytes;
-  check(most > 0 && shape.rows <= INT32_MAX / 2 && shape.cols <= INT32_MAX / 2,
+  check(most > 0 && source.rows() <= INT32_MAX / 2 && shape.cols <= INT32_MAX / 2,
         "load: a matrix of {} by {} is too large for this WebGPU device", shape.rows, shape.cols);
-  const int64_t each = ceil_div(shape.quads(), ceil_div(shape.quads(), most));
+  const int64_t each = ceil_div(weights->quads(), ceil_div(weights->quads(), most));
   const int64_t batch = std::clamp<int64_t>(kRepackBytes / quad_bytes, 1, each);
   std::vector<uint32_t> staged(batch * shape.words);
 
-  for (int64_t first = 0; first < shape.quads(); first += each) {
-    const int64_t quads = std::min(each, shape.quads() - first);
+  for (int64_t first = 0; first < weights->quads(); first += each) {
+    const int64_t quads = std::min(each, weights->quads() - first);
     const Piece& piece =
         weights->pieces.emplace_back(Piece{gpu.allocate(quads * quad_bytes), first, quads});
     for (int64_t done = 0; done < quads; done += batch) {

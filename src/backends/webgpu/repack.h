@@ -9,7 +9,7 @@
 
 namespace packdot::webgpu {
 
-/// As many quads as fit a binding, in a buffer of their own.
+/// As many quads as fit a binding, in a buffer of their own. Those of experts follow each other.
 struct Piece {
   std::shared_ptr<Memory> memory;
   int64_t first_quad;
@@ -17,14 +17,16 @@ struct Piece {
 };
 
 struct QuadWeights final : Weights {
-  explicit QuadWeights(const QuadLayout& layout) : shape(layout) {}
+  QuadWeights(const QuadLayout& layout, int count) : shape(layout), experts(count) {}
 
-  size_t nbytes() const override { return 4 * shape.words * shape.quads(); }
+  size_t nbytes() const override { return 4 * shape.words * quads(); }
+  int64_t quads() const { return experts * shape.quads(); }
 
-  /// Gives a kernel what shaders/weights.wgsl needs to read a piece.
-  void bind(Kernel& kernel, const Piece& piece) const;
+  /// Gives a kernel what shaders/weights.wgsl needs to read a piece, and runs.wgsl its `runs`.
+  void bind(Kernel& kernel, const Piece& piece, const Tensor& runs = {}) const;
 
-  QuadLayout shape;
+  QuadLayout shape;  ///< of one expert
+  int experts;
   std::vector<Piece> pieces;
 };
 

@@ -2,8 +2,8 @@
 // baseline has 8 bindings, 16 KiB for a workgroup and no subgroups.
 #include "backends/webgpu/webgpu_test.h"
 #include "ops/attention_case.h"
+#include "ops/experts_case.h"
 #include "ops/image_cases.h"
-#include "ops/linear_case.h"
 #include "runtime/transfer.h"
 #include "support/refusal.h"
 
@@ -39,6 +39,15 @@ TEST_F(WebGpuLimits, ProductsSplitTheirWeightsAndTheirTokens) {
   expect_linear(tight(), {.x = activations(F32, 3, 256),
                           .parts = {weights(Format::Q6_K, 701, 256), weights(Format::Q1_0, 9, 256)},
                           .norm = true});
+}
+
+TEST_F(WebGpuLimits, ExpertsSplitTheirWeightsAndTheirTokens) {
+  for (const int64_t tokens : {1, 90}) {
+    expect_experts(tight(), {.route = {.tokens = tokens, .cols = 256, .experts = 3},
+                             .gate = {.format = Format::Q8_0},
+                             .width = 160,
+                             .residual = Residual::InPlace});
+  }
 }
 
 TEST_F(WebGpuLimits, WideProductsTakeTheLargestTiles) {

@@ -7,6 +7,11 @@
 var<private> own_tile: Tile;
 var<private> own_list: u32;
 
+// How many of the first `visible` keys have left the window.
+fn hidden_keys(visible: u32) -> u32 {
+  return visible - min(visible, args.window);
+}
+
 // The place in the sequence of the index-th key to visit, or NONE.
 fn position_of(index: u32) -> u32 {
 #if selected
@@ -15,7 +20,7 @@ fn position_of(index: u32) -> u32 {
   return select(NONE, block * args.block_tokens + index % args.block_tokens,
                 block < ceil_div(own_tile.keys, args.block_tokens));
 #else
-  return index;
+  return hidden_keys(visible_keys(own_tile, 0u)) + index;
 #endif
 }
 
@@ -37,10 +42,11 @@ fn find_key(index: u32) -> Key {
     let visible = visible_keys(own_tile, t);
     let recent = (visible - 1u) / PAGE_TOKENS - place <= args.exact_pages;
     let reads_exact = has_exact && (recent || !has_packed);
+    let seen = position >= hidden_keys(visible) && position < visible;
 #if PACKED
-    key.tokens |= u32(position < visible && has_packed && !reads_exact) << t;
+    key.tokens |= u32(seen && has_packed && !reads_exact) << t;
 #else
-    key.tokens |= u32(position < visible && reads_exact) << t;
+    key.tokens |= u32(seen && reads_exact) << t;
 #endif
   }
 #if PACKED
@@ -68,7 +74,7 @@ fn run(group: u32) {
 #if selected
   let count = args.selected.cols / args.lists * args.block_tokens;
 #else
-  let count = visible_keys(tile, tile.count - 1u);
+  let count = visible_keys(tile, tile.count - 1u) - hidden_keys(visible_keys(tile, 0u));
 #endif
   let each = ceil_div(count, args.splits * THREADS) * THREADS;
   attend(own, split * each, min(split * each + each, count), args.first_part + split);

@@ -12,9 +12,12 @@ fn store_two(token: u32, col: u32, end: u32, values: vec2f) {
   y_set_two(token, col, end, result);
 }
 
-fn finish(token: u32, quad: u32, sums: vec4f) {
-  if token >= args.y.rows || quad >= args.weights.rows { return; }
-  let first = 2u * (args.first_quad + quad);
+fn finish(tile_token: u32, quad: u32, sums: vec4f) {
+  let token = y_token(tile_token);
+  let first = 2u * matrix_quad(quad);
+  if token >= args.y.rows || piece_quad(quad) >= args.weights.rows || first >= args.half_rows {
+    return;
+  }
   let second = args.half_rows + first;
   var t = sums * row_scales(quad);
 #if bias

@@ -41,6 +41,7 @@ fn stage(fetched: Fetched, start: u32) {
 }
 
 fn run(group: u32) {
+  if !enter_tile(group % args.token_tiles) { return; }
   var sums: Sums;
   var fetched = fetch(group, 0u);
   for (var start = 0u; start < 32u * args.chunks; start += 16u) {

@@ -1,5 +1,5 @@
 #include "float_tile.wgsl"
 
 fn fetch_token(token: u32, col: u32) -> vec4f {
-  return x_four_or_zeros(token, col);
+  return x_four_or_zeros(x_token(token), col);
 }

@@ -27,11 +27,14 @@ fn fetch(group: u32, chunk: u32) -> Fetched {
   var fetched: Fetched;
   fetched.codes = fetch_codes(quad, chunk, j);
   if thread < 2u * TILE_TOKENS {
-    fetched.tokens = x_vector(first_token(group) + thread / 2u, 2u * chunk + thread % 2u);
+    fetched.tokens = x_vector(x_token(first_token(group) + thread / 2u),
+                              2u * chunk + thread % 2u);
   }
 #if !WHOLE_ROWS
   if j < SUMS { fetched.fields = fetch_fields(quad, 32u * chunk + 16u * j); }
-  if thread < TILE_TOKENS { fetched.halves = steps_four(first_token(group) + thread, 4u * chunk); }
+  if thread < TILE_TOKENS {
+    fetched.halves = steps_four(x_token(first_token(group) + thread), 4u * chunk);
+  }
 #endif
   return fetched;
 }
@@ -90,6 +93,7 @@ fn multiply(totals: ptr<function, Totals>) {
 }
 
 fn run(group: u32) {
+  if !enter_tile(group % args.token_tiles) { return; }
   var totals: Totals;
   var fetched = fetch(group, 0u);
   for (var chunk = 1u; chunk <= args.chunks; chunk++) {
@@ -102,7 +106,7 @@ fn run(group: u32) {
 #if WHOLE_ROWS
   var sums: Sums;
   unroll t < TOKENS {
-    sums[t] = vec4f(totals[t]) * steps_at(first_token(group) + own_token(t), 0u);
+    sums[t] = vec4f(totals[t]) * steps_at(x_token(first_token(group) + own_token(t)), 0u);
   }
   finish_tile(group, sums);
 #else

@@ -2,6 +2,7 @@
 // the bits lie. Fetching is apart from decoding, so that a kernel can work while it waits.
 //
 //   weight = (scale · level + offset) · row scale
+#include "runs.wgsl"
 
 // The bits that hold columns 4j to 4j + 3 of a chunk.
 #if CODE == f32
@@ -11,7 +12,7 @@ alias Codes = array<vec4u, 2>;
 #endif
 
 fn fetch_plane(quad: u32, chunk: u32, plane: u32) -> vec4u {
-  return weights_vector(quad, plane * args.chunks + chunk);
+  return weights_vector(piece_quad(quad), plane * args.chunks + chunk);
 }
 
 fn fetch_codes(quad: u32, chunk: u32, j: u32) -> Codes {
@@ -38,13 +39,13 @@ struct Fields {
 fn fetch_fields(quad: u32, col: u32) -> Fields {
   var fields: Fields;
   let first = args.groups_at + col / GROUP * (SCALE_WORDS + OFFSET_WORDS);
-  unroll i < SCALE_WORDS { fields.scale[i] = weights_word(quad, first + i); }
-  unroll i < OFFSET_WORDS { fields.offset[i] = weights_word(quad, first + SCALE_WORDS + i); }
+  unroll i < SCALE_WORDS { fields.scale[i] = weights_word(piece_quad(quad), first + i); }
+  unroll i < OFFSET_WORDS { fields.offset[i] = weights_word(piece_quad(quad), first + SCALE_WORDS + i); }
   let supers = args.supers_at + col / 256u * SUPER_WORDS;
   if SUPER_WORDS == 4u {
-    fields.supers = weights_vector(quad, supers / 4u);
+    fields.supers = weights_vector(piece_quad(quad), supers / 4u);
   } else {
-    unroll i < SUPER_WORDS { fields.supers[i] = weights_word(quad, supers + i); }
+    unroll i < SUPER_WORDS { fields.supers[i] = weights_word(piece_quad(quad), supers + i); }
   }
   return fields;
 }
@@ -90,7 +91,7 @@ fn offsets_of(fields: Fields) -> vec4f {
 }
 
 fn row_scales(quad: u32) -> vec4f {
-  return bitcast<vec4f>(weights_vector(quad, args.weights.cols / 4u - 1u));
+  return bitcast<vec4f>(weights_vector(piece_quad(quad), args.weights.cols / 4u - 1u));
 }
 
 #if DENSE
