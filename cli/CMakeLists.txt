@@ -7,7 +7,7 @@ add_library(packdot_command STATIC
   arguments.cpp bench.cpp bench_attention.cpp bench_image.cpp bench_indexer.cpp bench_linear.cpp
   bench_memory.cpp bench_model.cpp bench_sparse.cpp chat.cpp command.cpp conversation.cpp
   devices.cpp eval.cpp image.cpp image_options.cpp image_report.cpp image_steps.cpp inspect.cpp
-  line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp random_weights.cpp run.cpp
+  line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp run.cpp
   synthesize.cpp terminal.cpp text_file.cpp tokenize.cpp)
 set_property(SOURCE command.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.

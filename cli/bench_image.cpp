@@ -4,7 +4,7 @@
 #include "models/flux/shapes.h"
 #include "models/flux/vae.h"
 #include "packdot/image_pipeline.h"
-#include "random_weights.h"
+#include "packdot/synthesize.h"
 
 namespace packdot::cli {
 namespace {

@@ -71,7 +71,10 @@ void bench_model_command(Arguments& arguments) {
   arguments.add("-n,--steps", &steps, "Tokens to decode; 0 skips that").range(0, kMostTokens);
   arguments.add("-d,--depth", &depth, "Tokens in the cache beforehand").range(0, kMostTokens);
   arguments.add("-b,--sequences", &options.sequences, "Sequences in a batch").range(1);
-  arguments.add("--batch-tokens", &options.batch_tokens, "Most tokens in one pass").range(1);
+  arguments
+      .add("--batch-tokens", &options.batch_tokens,
+           "Most tokens in one pass (default: 512, or more with experts)")
+      .range(1);
   arguments.add("-r,--repetitions", &repetitions, "Runs to take the median of").range(1, 1e6);
   Results results(arguments);
   arguments.parse();
@@ -94,13 +97,19 @@ void bench_model_command(Arguments& arguments) {
       {"kv", "kv", model_arguments.cache.preset},
       {"sequences", "sequences", options.sequences},
       {"depth", "depth", depth}};
+  // Routing that collapses onto a few experts would flatter the speed.
+  const auto add_experts = [&](const char* key) {
+    if (model.config().experts > 0) fields.push_back({key, "experts", model.mean_chosen_experts()});
+  };
   if (prompt > 0) {
     fields.push_back({"prefill_tokens", "prefill", prompt});
     fields.push_back({"prefill_tokens_per_second", "tokens/s", tokens_per_second(prompt, 1)});
+    add_experts("prefill_experts");
   }
   if (steps > 0) {
     fields.push_back({"decode_tokens", "decode", steps});
     fields.push_back({"decode_tokens_per_second", "tokens/s", tokens_per_second(1, steps)});
+    add_experts("decode_experts");
   }
   results.print(fields);
 }

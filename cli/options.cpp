@@ -4,7 +4,6 @@
 
 #include "core/check.h"
 #include "io/output_file.h"
-#include "models/decoder_settings.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -42,7 +41,7 @@ void check_outputs(std::initializer_list<std::string> outputs) {
 
 Tokenizer tokenizer_of(const Checkpoint& checkpoint) {
   Tokenizer tokenizer(checkpoint.metadata);
-  check_vocabulary(tokenizer, DecoderSettings(checkpoint));
+  check_vocabulary(tokenizer, model_spec(checkpoint));
   return tokenizer;
 }
 

@@ -10,28 +10,17 @@
 #include "packdot/device.h"
 #include "packdot/export.h"
 #include "packdot/kv_options.h"
+#include "packdot/model_spec.h"
 #include "packdot/sampler.h"
-#include "packdot/token.h"
+#include "packdot/tokenizer.h"
 
 namespace packdot {
 
-struct ModelConfig {
-  std::string architecture;  ///< "llama", "qwen2" or "qwen3"
-  int layers = 0;
-  int width = 0;
-  int ffn_width = 0;
-  int heads = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-  int vocabulary = 0;
-  int trained_context = 0;
-  float norm_eps = 0.0F;
-};
-
 struct ModelOptions {
-  int context = 0;         ///< most tokens in a sequence; 0: the trained context, up to 8192
-  int sequences = 1;       ///< most sequences alive at once
-  int batch_tokens = 512;  ///< most tokens in one pass; longer inputs take several
+  int context = 0;    ///< most tokens in a sequence; 0: the trained context, up to 8192
+  int sequences = 1;  ///< most sequences alive at once
+  /// Most tokens in one pass; longer inputs take several. 0: 512, or up to 4096 with experts.
+  int batch_tokens = 0;
   KvOptions kv;
 };
 
@@ -44,7 +33,8 @@ class PACKDOT_API Sequence {
 
   std::span<const Token> tokens() const;
   /// Forgets every token from `length` on. A cut inside a compressed or shared page makes the next
-  /// batch compute that page's tokens again.
+  /// batch compute that page's tokens again. With a sliding window, a cut of over 64 tokens can
+  /// make it compute them all.
   void truncate(int64_t length);
 
  private:
@@ -66,7 +56,7 @@ struct ModelInput {
   int64_t prompt_tokens = 0;
 };
 
-/// A Llama or Qwen decoder on one device.
+/// A decoder on one device. docs/families.md lists the families.
 class PACKDOT_API LanguageModel {
  public:
   LanguageModel(const Checkpoint& checkpoint, const Device& device,
@@ -84,6 +74,8 @@ class PACKDOT_API LanguageModel {
   size_t kv_bytes_in_use() const;
   /// What Device::describe says of each kind of attention in a decode step.
   std::vector<std::string> attention_kernels() const;
+  /// How many distinct experts a layer chose in the latest pass, on average; 0 without experts.
+  double mean_chosen_experts() const;
 
   Sequence new_sequence();
   /// A new sequence with the tokens of `prefix`, whose full pages the two then share.
@@ -103,5 +95,8 @@ class PACKDOT_API LanguageModel {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// Refuses a tokenizer whose vocabulary is not the model's.
+PACKDOT_API void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config);
 
 }  // namespace packdot

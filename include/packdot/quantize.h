@@ -8,7 +8,8 @@
 
 namespace packdot {
 
-/// A view of `source` whose matrices are converted as they are read, and whose vectors are F32.
+/// A view of `source` whose matrices are converted as they are read, and whose vectors and routers
+/// are F32.
 ///
 /// `type` is a format's name or "q4_k_m" (llama.cpp's mix of Q4_K and Q6_K), in any letter case. A
 /// matrix whose rows are not whole blocks of its format gets a similar one with smaller blocks,

@@ -2,8 +2,8 @@
 #include "core/interrupt.h"
 #include "io/flux/parts.h"
 #include "io/recipe.h"
-#include "models/decoder_weights.h"
 #include "packdot/hub.h"
+#include "packdot/model_spec.h"
 #include "packdot/open_model.h"
 #include "threads.h"
 
@@ -50,9 +50,10 @@ nb::list tensors_of(const Checkpoint& checkpoint) {
 
 /// For building the same decoder elsewhere. It checks every tensor's name and shape.
 nb::dict decoder_of(const Checkpoint& checkpoint) {
-  const DecoderSettings s(checkpoint);
-  check_decoder_weights(checkpoint, s);
-  const RopeTable rope = decoder_rope(checkpoint, s);
+  const ModelSpec s = model_spec(checkpoint);
+  const auto& attention = std::get<AttentionSpec>(s.layer_specs.front().mixer);
+  const RopeSettings& settings = s.ropes[attention.rope].settings;
+  const RopeTable rope = rope_table(settings);
   nb::dict all;
   all["architecture"] = s.architecture;
   all["layers"] = s.layers;
@@ -64,11 +65,18 @@ nb::dict decoder_of(const Checkpoint& checkpoint) {
   all["vocabulary"] = s.vocabulary;
   all["context"] = s.trained_context;
   all["norm_eps"] = s.norm_eps;
-  all["attention_scale"] = s.attention_scale;
-  all["rope_base"] = s.rope.base;
+  all["attention_scale"] = attention.scale;
+  all["rope_base"] = settings.base;
   all["rope_frequencies"] = rope.frequencies;
   all["rope_magnitude"] = rope.magnitude;
-  all["rope_adjacent"] = s.pairing == RopePairing::Adjacent;
+  all["experts"] = s.experts;
+  all["sliding_window"] = s.sliding_window < s.trained_context ? s.sliding_window : 0;
+  nb::list tensors;
+  for (const TensorSpec& tensor : tensor_table(s)) {
+    tensors.append(
+        nb::make_tuple(tensor.name, tensor.hf_name, tensor.shape, tensor.interleaved_head));
+  }
+  all["tensors"] = tensors;
   return all;
 }
 

@@ -122,7 +122,7 @@ class LanguageModel:
         context: The most tokens in a sequence. The default is as trained, up to 8192.
         sequences: The most alive at once. A call that names none uses the model's own, which then
             counts too.
-        batch_tokens: The most tokens in one pass.
+        batch_tokens: The most tokens in one pass. The default is 512, or more with experts.
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class LanguageModel:
         kv: KvOptions | str = "f16",
         context: int | None = None,
         sequences: int = 1,
-        batch_tokens: int = 512,
+        batch_tokens: int | None = None,
     ) -> None:
         options = core_options(kv)
         self.device = own_device(device)
@@ -145,7 +145,7 @@ class LanguageModel:
             source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
         self._core = _core.LanguageModel(
-            checkpoint, self.device._core, context or 0, sequences, batch_tokens, options
+            checkpoint, self.device._core, context or 0, sequences, batch_tokens or 0, options
         )
         self._settings = checkpoint.without_tensors()
         self._own_turns: dict[int, threading.RLock] = {}

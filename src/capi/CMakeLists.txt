@@ -7,7 +7,7 @@ target_compile_definitions(packdot_capi PRIVATE PACKDOT_VERSION="${PROJECT_VERSI
 add_library(packdot_shared SHARED)
 add_library(packdot::packdot ALIAS packdot_shared)
 
-foreach(layer core formats ops runtime io text models hub engine png capi)
+foreach(layer core formats ops runtime families io text models hub engine png capi)
   if(TARGET packdot_${layer})
     # From an archive, the linker would take only the objects that something calls.
     target_sources(packdot_shared PRIVATE $<TARGET_OBJECTS:packdot_${layer}>)

@@ -1,12 +1,14 @@
 #include "packdot/open_model.h"
 
+#include "families/family.h"
 #include "io/convert.h"
 #include "io/flux/parts.h"
 #include "io/hub/locate.h"
 #include "io/recipe.h"
 #include "io/tokenizer_keys.h"
-#include "models/decoder_weights.h"
 #include "packdot/hub.h"
+#include "packdot/model_spec.h"
+#include "packdot/tokenizer.h"
 
 namespace packdot {
 namespace {
@@ -23,7 +25,7 @@ void check_header(const Checkpoint& header, const OpenOptions& options) {
     if (!image && !options.quantize.force) check_known_model(header);
     return;
   }
-  static_cast<void>(DecoderSettings(header.metadata));
+  spec_of(header.metadata);
   if (options.use == ModelUse::Text && options.tokenizer.empty() &&
       tokenizer_keys::has_tokenizer(header.metadata)) {
     static_cast<void>(Tokenizer(header.metadata));
@@ -46,8 +48,7 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                .open =
                    [&](const std::filesystem::path& path) {
                      model = flux::open_any(path, tokenizer);
-                     if (options.use != ModelUse::Tensors)
-                       check_decoder_weights(model, DecoderSettings(model));
+                     if (options.use != ModelUse::Tensors) model_spec(model);
                      if (options.use == ModelUse::Text)
                        tokenizer_keys::check_has_tokenizer(model.metadata);
                    }});

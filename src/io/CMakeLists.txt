@@ -1,7 +1,3 @@
-if(NOT EMSCRIPTEN)
-  find_package(nlohmann_json 3.10 REQUIRED)
-endif()
-
 packdot_layer(io
   SOURCES
     checkpoint.cpp
@@ -12,11 +8,11 @@ packdot_layer(io
     gguf_reader.cpp
     gguf_types.cpp
     gguf_writer.cpp
-    hf_config.cpp
     hf_folder.cpp
     hf_generation.cpp
     hf_model_card.cpp
     hf_templates.cpp
+    hf_tensors.cpp
     hf_tokenizer.cpp
     input_file.cpp
     inputs.cpp
@@ -27,7 +23,7 @@ packdot_layer(io
     quantize.cpp
     recipe.cpp
     safetensors.cpp
-  USES packdot_ops nlohmann_json::nlohmann_json)
+  USES packdot_families)
 
 if(PACKDOT_HUB OR PACKDOT_COMMAND)
   add_subdirectory(hub)

@@ -44,11 +44,16 @@ void apply_scales(std::vector<CheckpointTensor>& tensors) {
   for (CheckpointTensor& tensor : tensors) {
     const auto found = by_name.find(gguf::scale_name(tensor.name));
     if (found == by_name.end()) continue;
-    tensor.read = [read = std::move(tensor.read), scale = *found->second] {
-      check(element_count(scale.shape) == 1, "tensor {} must have one element", scale.name);
+    const int64_t experts = tensor.shape.size() == 3 ? std::max<int64_t>(tensor.shape[0], 1) : 1;
+    tensor.read = [read = std::move(tensor.read), scale = *found->second, experts] {
+      const int64_t count = element_count(scale.shape);
+      check(count == 1 || count == experts, "tensor {} must have one element", scale.name);
       PackedMatrix matrix = read();
-      matrix.multiplier = dequantize(scale.read())[0];
+      const std::vector<float> values = dequantize(scale.read());
+      matrix.multiplier = values[0];
       check(std::isfinite(matrix.multiplier), "tensor {} is not finite", scale.name);
+      check(std::ranges::count(values, values[0]) == count,
+            "tensor {} gives the experts different scales, which is not supported", scale.name);
       return matrix;
     };
   }

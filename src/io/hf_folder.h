@@ -3,9 +3,12 @@
 #include <filesystem>
 #include <functional>
 
+#include "families/hf_config.h"
 #include "packdot/checkpoint.h"
 
 namespace packdot {
+
+HfConfig read_hf_config(const std::filesystem::path& folder);
 
 /// Refuses a folder with a file that changes what its weights mean, such as an adapter.
 void refuse_weight_changes(const std::function<bool(const char* name)>& has_file);

@@ -1,9 +1,9 @@
 #include <array>
 #include <utility>
 
+#include "core/json_fields.h"
 #include "io/hf_extras.h"
 #include "io/input_file.h"
-#include "io/json_fields.h"
 #include "io/json_file.h"
 #include "io/sampling_keys.h"
 

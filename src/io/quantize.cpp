@@ -1,13 +1,13 @@
 #include "packdot/quantize.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
+#include "families/family.h"
+#include "families/tensor_table.h"
 #include "formats/catalog.h"
 #include "formats/tensor_scale.h"
 #include "formats/unpack.h"
-#include "io/architectures.h"
 #include "io/convert.h"
 #include "io/gguf_types.h"
 #include "io/input_file.h"
@@ -54,13 +54,15 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
     const CheckpointTensor& stored = source.tensors[i];
     const std::string name = gguf::scale_name(stored.name);
     if (name.empty() || result.tensors[i].type != "nvfp4" || stored.type == "nvfp4") continue;
-    CheckpointTensor scale = {name, {1}, "f32", sizeof(float), [stored, threads] {
-                                PackedMatrix matrix = stored.read();
-                                const float kept = std::exchange(matrix.multiplier, 1.0F);
-                                const float multiplier =
-                                    kept * tensor_scale(matrix, Format::NVFP4, threads);
-                                return quantize({&multiplier, 1}, 1, 1, Format::F32);
-                              }};
+    const int64_t count =
+        stored.shape.size() == 3 ? stored.shape[0] : 1;  // llama.cpp wants each expert's
+    CheckpointTensor scale = {
+        name, {count}, "f32", count * sizeof(float), [=] {
+          PackedMatrix matrix = stored.read();
+          const float kept = std::exchange(matrix.multiplier, 1.0F);
+          const float multiplier = kept * tensor_scale(matrix, Format::NVFP4, threads);
+          return quantize(std::vector(count, multiplier), 1, count, Format::F32);
+        }};
     const auto old = std::ranges::find(result.tensors, name, &CheckpointTensor::name);
     (old != result.tensors.end() ? *old : result.tensors.emplace_back()) = std::move(scale);
   }
@@ -76,17 +78,15 @@ void check_readable(const Checkpoint& model) {
 
 /// A router or a convolution must stay exact, and only a known model says which tensors those are.
 void check_known_model(const Checkpoint& model) {
-  constexpr std::array kMatrices = {".attn_q.weight",      ".attn_k.weight",   ".attn_v.weight",
-                                    ".attn_output.weight", ".ffn_gate.weight", ".ffn_up.weight",
-                                    ".ffn_down.weight"};
   const auto architecture = model.metadata.text("general.architecture");
   check(architecture.has_value(), "the model's metadata has no general.architecture");
-  check_architecture(*architecture);
+  const bool has_experts = family_of_architecture(*architecture).has_experts;
   for (const CheckpointTensor& tensor : model.tensors) {
-    const auto named = [&](const char* ending) { return tensor.name.ends_with(ending); };
-    const bool known = is_table(tensor.name) || std::ranges::any_of(kMatrices, named);
-    check(tensor.shape.size() < 2 || (known && tensor.shape.size() == 2),
-          "tensor {} has no place in a {} model without experts", tensor.name, *architecture);
+    const RoleInfo* role = role_named(tensor.name);
+    const bool known = role != nullptr && role->rank == tensor.shape.size() &&
+                       (has_experts || !role->of_experts());
+    check(tensor.shape.size() < 2 || known, "tensor {} has no place in a {} model{}", tensor.name,
+          *architecture, has_experts ? "" : " without experts");
   }
 }
 

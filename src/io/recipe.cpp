@@ -9,6 +9,7 @@
 
 #include "core/check.h"
 #include "core/names.h"
+#include "families/tensor_table.h"
 #include "formats/codec.h"
 #include "io/gguf_types.h"
 #include "io/input_file.h"
@@ -32,8 +33,12 @@ class Mix {
 
   Format format_of(std::string_view name) const {
     if (name == (tied_ ? "token_embd.weight" : "output.weight")) return Format::Q6_K;
-    const bool values = name.ends_with(".attn_v.weight");
-    if (!name.starts_with("blk.") || !(values || name.ends_with(".ffn_down.weight"))) {
+    const auto is = [info = role_named(name)](TensorRole role) {
+      return info != nullptr && info->role == role;
+    };
+    const bool values = is(TensorRole::Value);
+    if (!name.starts_with("blk.") ||
+        !(values || is(TensorRole::Down) || is(TensorRole::ExpertDowns))) {
       return Format::Q4_K;
     }
     int64_t layer = 0;
@@ -197,7 +202,9 @@ Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce, int 
   Fallbacks fallbacks;
   for (const CheckpointTensor& tensor : source.tensors) {
     Format format = Format::F32;
-    if (tensor.shape.size() >= 2) {
+    // A router's errors would change which experts run.
+    const RoleInfo* role = role_named(tensor.name);
+    if (tensor.shape.size() >= 2 && (role == nullptr || role->role != TensorRole::Router)) {
       const Format wanted = wanted_for(tensor);
       format = fitted_format(wanted, tensor.shape.back());
       fallbacks.count(tensor, wanted, format);

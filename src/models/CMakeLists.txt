@@ -1,12 +1,12 @@
 packdot_layer(models
   SOURCES
     answer_options.cpp
+    blocks/attention.cpp
+    blocks/experts.cpp
+    blocks/mlp.cpp
+    cache_groups.cpp
     cache_scale.cpp
-    declarations.cpp
     decoder.cpp
-    decoder_layer.cpp
-    decoder_settings.cpp
-    decoder_weights.cpp
     evaluation.cpp
     flux/checks.cpp
     flux/denoiser.cpp
@@ -26,6 +26,10 @@ packdot_layer(models
     flux/weights.cpp
     generate.cpp
     language_model.cpp
+    model_spec.cpp
+    network.cpp
+    synthesize.cpp
     tensor_index.cpp
+    weight_loader.cpp
     weights_budget.cpp
   USES packdot_io packdot_runtime packdot_text)

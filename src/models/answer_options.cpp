@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "core/check.h"
+#include "families/declarations.h"
 #include "io/sampling_keys.h"
-#include "models/declarations.h"
 #include "packdot/generate.h"
 
 namespace packdot {

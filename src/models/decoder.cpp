@@ -58,33 +58,66 @@ void check_finite(std::span<const float> logits) {
 struct Decoder::Indices {
   /// With no memory, it only finds the size.
   Indices(const Decoder& decoder, const PassSize& rows, void* memory = nullptr)
-      : arena(memory),
-        ids(arena.take(rows.tokens)),
-        picks(arena.take(rows.predictions)),
-        pages(*decoder.pool_, rows.tokens, rows.sequences, arena) {}
+      : arena(memory), ids(arena.take(rows.tokens)), picks(arena.take(rows.predictions)) {
+    for (const CacheGroups::Group& group : decoder.cache_.groups()) {
+      tables.emplace_back(*group.pool, rows.tokens, rows.sequences, arena);
+    }
+  }
 
   IndexArena arena;
   Tensor ids;
   Tensor picks;
-  PageTables pages;
+  std::vector<PageTables> tables;  ///< of each group
 };
 
-PoolShape pool_shape(const ModelConfig& config, const ModelOptions& options) {
-  return {config.layers,     config.kv_heads,
-          config.head_size,  ceil_div(options.context, kPageTokens),
-          options.sequences, options.batch_tokens};
-}
+class Decoder::CachedPass final : public ForwardPass {
+ public:
+  CachedPass(const Decoder& decoder, const Plan& plan)
+      : cache_(decoder.cache_),
+        plan_(plan),
+        indices_(decoder, plan.rows, decoder.indices_.tensor().memory) {
+    ids = indices_.ids;
+    wants_results = plan.rows.predictions > 0;
+    if (plan.gather && wants_results) picks = indices_.picks;
+    for (PageTables& tables : indices_.tables) {
+      for (Tensor* table : {&tables.table, &tables.packed_table}) {
+        if (*table && plan.pages > 0) *table = table->slice_cols(0, plan.pages);
+      }
+    }
+  }
 
-Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
-                 const Device& device, const ModelOptions& options)
+  void attend(ProgramBuilder& builder, AttentionCall call) override {
+    const auto [group, layer] = cache_.place_of(call.layer);
+    const auto& [pool, paged] = cache_.groups()[group];
+    const PageTables& tables = indices_.tables[group];
+    call.rope.positions = tables.positions;
+    const DecodeStep step = {call.rope, {call.rope.k, call.v, tables.slots, pool->exact(layer)}};
+    if (!plan_.step) {
+      builder.add(step.rope);
+      builder.add(step.append);
+    }
+    paged.add_upkeep(tables, layer, call.rope.k, plan_.fills && pool->compresses(), builder.ops());
+    if (!call.y) return;
+    Attention& attention = paged.add_attention(tables, layer, call.rope.q, call.y, builder.ops());
+    attention.scale = call.spec.scale;
+    if (plan_.step) attention.step = step;
+  }
+
+ private:
+  const CacheGroups& cache_;
+  const Plan& plan_;
+  Indices indices_;
+};
+
+Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
+                 const ModelOptions& options, const CachePlan& plan)
     : device_(device),
-      settings_(settings),
-      capacity_(capacity_for(options, settings.vocabulary)),
-      weights_(load_decoder_weights(checkpoint, settings, device)),
-      pool_(std::make_shared<PagePool>(device, pool_shape(settings, options), options.kv)),
-      attention_(device, pool_, options.kv, capacity_.tokens),
+      spec_(std::move(spec)),
+      capacity_(capacity_for(options, spec_.vocabulary)),
+      network_(Network::load(checkpoint, spec_, device, capacity_.tokens)),
+      cache_(device, plan, capacity_.tokens),
+      builder_(device, capacity_.tokens),
       host_indices_(Indices(*this, capacity_).arena.size()),
-      feed_forward_(device, settings, weights_, capacity_.tokens),
       programs_(device) {
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
@@ -92,24 +125,18 @@ Decoder::Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings,
   const auto [tokens, sequences, predictions] = capacity_;
   indices_ = device.allocate(DType::I32, 1, std::ssize(host_indices_));
   device.upload(indices_, std::as_bytes(std::span(host_indices_)));
-  residual_ = floats(tokens, settings.width);
-  qkv_ = floats(tokens, settings.q_width() + 2 * settings.kv_width());
-  attended_ = floats(tokens, settings.q_width());
-  picked_residual_ = floats(predictions, settings.width);
-  picked_attended_ = floats(predictions, settings.q_width());
-  logits_ = floats(predictions, settings.vocabulary);
+  logits_ = floats(predictions, spec_.vocabulary);
   choices_ = device.allocate(DType::I32, 1, predictions);
   candidates_ = floats(1, 2 * kMostCandidates);
   // The largest prefill and decode passes nearly always settle the workspace's size.
-  programs_.reserve(
-      ops_for({.rows = capacity_, .gather = true, .greedy = true, .fills = pool_->compresses()}));
+  programs_.reserve(ops_for({.rows = capacity_, .gather = true, .greedy = true, .fills = true}));
   const PassSize decode = {sequences, sequences, sequences};
   programs_.reserve(ops_for({.rows = decode, .greedy = true, .step = is_step(decode)}));
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<float>& out) {
   const int64_t count = launch(pieces, false);
-  if (count > 0) check_finite(download_more(device_, view(logits_, count), out));
+  if (count > 0) check_finite(download_more(device_, logits_.tensor().slice_rows(0, count), out));
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
@@ -177,7 +204,7 @@ std::optional<Token> Decoder::sample_from_top(const Tensor& logits, Sampler& sam
   return tokens[sampler.pick(top)];
 }
 
-std::vector<std::string> Decoder::attention_kernels() const {
+std::vector<std::string> Decoder::attention_kernels() {
   std::vector<std::string> kernels;
   const PassSize one = {1, 1, 1};
   for (Op& op : ops_for({.rows = one, .step = is_step(one)})) {
@@ -194,13 +221,13 @@ std::vector<std::string> Decoder::attention_kernels() const {
 
 bool Decoder::is_step(const PassSize& size, bool fills) const {
   // Compressing and choosing pages come between the append and the attention.
-  if (fills || attention_.selects() || pool_->indexes()) return false;
+  if (fills || cache_.selects()) return false;
   return size.tokens == size.sequences && size.predictions > 0;
 }
 
 int64_t Decoder::step_pages(int64_t longest) const {
   const auto fit = std::ranges::lower_bound(kStepPages, ceil_div(longest, kPageTokens));
-  const int64_t all = pool_->shape().pages;
+  const int64_t all = cache_.groups().front().pool->shape().pages;
   return fit == kStepPages.end() ? all : std::min(*fit, all);
 }
 
@@ -209,7 +236,7 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   bool fills = false;
   int64_t longest = 0;
   for (const Piece& piece : pieces) {
-    fills |= pool_->compresses() && piece.pages->tokens() % kPageTokens < std::ssize(piece.tokens);
+    fills |= cache_.fills(piece.pages->tokens(), std::ssize(piece.tokens));
     longest = std::max(longest, piece.pages->tokens());
     size.tokens += std::ssize(piece.tokens);
     size.predictions += piece.predictions;
@@ -229,6 +256,7 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
   upload_indices(pieces, plan.rows);
   program.run();
+  latest_ = size;
   return size.predictions;
 }
 
@@ -238,65 +266,33 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
   int32_t* pick = host.picks.row<int32_t>(0);
   // -1 makes padding rows embed as zeros.
   std::fill(ids, pick + rows.predictions, -1);
-  growths_.clear();
   int32_t row = 0;
   for (const Piece& piece : pieces) {
     for (const Token token : piece.tokens) ids[row++] = token;
     for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
-    growths_.push_back({piece.pages, std::ssize(piece.tokens)});
   }
-  const std::span<const int32_t> used(ids, host.pages.fill(*pool_, growths_));
+  const int32_t* end = nullptr;
+  for (size_t group = 0; group < host.tables.size(); ++group) {
+    growths_.clear();
+    for (const Piece& piece : pieces)
+      growths_.push_back({&piece.pages->pages(group), std::ssize(piece.tokens)});
+    end = host.tables[group].fill(*cache_.groups()[group].pool, growths_);
+  }
+  const std::span<const int32_t> used(ids, end);
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
 }
 
-std::vector<Op> Decoder::ops_for(const Plan& plan) const {
-  const DecoderSettings& s = settings_;
-  const int64_t tokens = plan.rows.tokens;
-  const int64_t predictions = plan.rows.predictions;
-  const Indices indices(*this, plan.rows, indices_.tensor().memory);
-  PageTables tables = indices.pages;
-  for (Tensor* table : {&tables.table, &tables.packed_table}) {
-    if (*table && plan.pages > 0) *table = table->slice_cols(0, plan.pages);
-  }
-  const Tensor qkv = view(qkv_, tokens);
-  const Tensor q = qkv.slice_cols(0, s.q_width());
-  const Tensor k = qkv.slice_cols(s.q_width(), s.kv_width());
-  const Tensor v = qkv.slice_cols(s.q_width() + s.kv_width(), s.kv_width());
-  Tensor x = view(residual_, tokens);
-
-  std::vector<Op> ops = {Embed{weights_.embedding, indices.ids, x}};
-  for (int i = 0; i < s.layers; ++i) {
-    const DecoderLayer& layer = weights_.layers[i];
-    const bool last = i + 1 == s.layers;
-    ops.emplace_back(project(s, layer.qkv, x, qkv));
-    const DecodeStep step = {rope_of(s, weights_, layer, q, k, tables.positions),
-                             {k, v, tables.slots, pool_->exact(i)}};
-    if (!plan.step) ops.insert(ops.end(), {step.rope, step.append});
-    attention_.add_upkeep(tables, i, k, plan.fills, ops);
-    // From here on, the last layer matters only to the rows that are predicted.
-    if (last && predictions == 0) return ops;
-    Tensor attended = view(attended_, tokens, layer.output.weights.preferred_input());
-    Attention& attention = attention_.add_attention(tables, i, q, attended, ops);
-    attention.scale = s.attention_scale;
-    if (plan.step) attention.step = step;
-    if (last && plan.gather) {
-      const auto pick = [&](const Tensor& from, const Tensor& buffer) {
-        const Tensor picked = view(buffer, predictions, from.type);
-        ops.emplace_back(GatherRows{from, indices.picks, picked});
-        return picked;
-      };
-      x = pick(x, picked_residual_);
-      attended = pick(attended, picked_attended_);
-    }
-    ops.emplace_back(added(project(s, layer.output, attended, x)));
-    feed_forward_.add(s, layer, x, ops);
-  }
-
-  const Tensor logits = view(logits_, predictions);
-  ops.emplace_back(project(s, weights_.head, x.slice_rows(0, predictions), logits));
-  if (plan.greedy)
-    ops.emplace_back(Argmax{logits, choices_.tensor().slice_cols(0, predictions), true});
-  return ops;
+std::vector<Op> Decoder::ops_for(const Plan& plan) {
+  return builder_.build([&] {
+    CachedPass pass(*this, plan);
+    const Tensor x = network_.add_layers(builder_, pass);
+    const int64_t predictions = plan.rows.predictions;
+    if (predictions == 0) return;
+    const Tensor logits = logits_.tensor().slice_rows(0, predictions);
+    network_.add_head(builder_, x.slice_rows(0, predictions), logits);
+    if (plan.greedy)
+      builder_.add(Argmax{logits, choices_.tensor().slice_cols(0, predictions), true});
+  });
 }
 
 }  // namespace packdot

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "models/decoder_layer.h"
+#include "models/cache_groups.h"
+#include "models/network.h"
 #include "packdot/sampler.h"
-#include "runtime/paged_attention.h"
 #include "runtime/program_cache.h"
 
 namespace packdot {
@@ -17,9 +17,9 @@ namespace packdot {
 /// Consecutive tokens of one sequence.
 struct Piece {
   std::span<const Token> tokens;
-  PageList* pages = nullptr;  ///< grown to end with the tokens
-  int64_t predictions = 0;    ///< how many of the last tokens need one
-  History history;            ///< ends with the tokens
+  SequenceCache* pages = nullptr;  ///< grown to end with the tokens
+  int64_t predictions = 0;         ///< how many of the last tokens need one
+  History history;                 ///< ends with the tokens
 };
 
 /// The sizes of one pass through a decoder.
@@ -31,23 +31,24 @@ struct PassSize {
   bool operator==(const PassSize&) const = default;
 };
 
-/// The pool that a decoder makes for these options, whose defaults are filled in.
-PoolShape pool_shape(const ModelConfig& config, const ModelOptions& options);
-
-/// A decoder's forward pass, as recorded programs over a fixed arena.
+/// Runs a Network on its cache. It pads passes to the device's buckets, and replays a program for
+/// each.
 class Decoder {
  public:
   /// Takes options whose defaults are filled in.
-  Decoder(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device& device,
-          const ModelOptions& options);
+  Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
+          const ModelOptions& options, const CachePlan& plan);
 
-  const DecoderSettings& settings() const { return settings_; }
-  size_t weight_bytes() const { return weights_.nbytes; }
-  const std::shared_ptr<PagePool>& pool() const { return pool_; }
+  const ModelSpec& spec() const { return spec_; }
+  size_t weight_bytes() const { return network_.nbytes(); }
+  const CacheGroups& cache() const { return cache_; }
   /// What the pieces of one pass may add up to.
   const PassSize& capacity() const { return capacity_; }
 
-  std::vector<std::string> attention_kernels() const;
+  std::vector<std::string> attention_kernels();
+  double mean_chosen_experts() const {
+    return network_.mean_chosen_experts(device_, latest_.tokens, latest_.predictions);
+  }
 
   /// All cache the pieces' tokens and append the predictions to `out`.
   void run(std::span<const Piece> pieces, std::vector<float>& out);
@@ -67,6 +68,7 @@ class Decoder {
     bool operator==(const Plan&) const = default;
   };
   struct Indices;
+  class CachedPass;
 
   /// Refuses logits that are not finite.
   void download_likeliest(int64_t count, std::vector<Token>& out) const;
@@ -79,24 +81,19 @@ class Decoder {
   /// Returns the number of predictions.
   int64_t launch(std::span<const Piece> pieces, bool greedy);
   void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
-  std::vector<Op> ops_for(const Plan& plan) const;
+  std::vector<Op> ops_for(const Plan& plan);
 
   Device device_;
-  DecoderSettings settings_;
+  ModelSpec spec_;
   PassSize capacity_;
-  DecoderWeights weights_;
-  std::shared_ptr<PagePool> pool_;
-  PagedAttention attention_;
+  Network network_;
+  CacheGroups cache_;
+  ProgramBuilder builder_;
 
+  PassSize latest_;
   std::vector<Growth> growths_;  ///< kept between passes for its memory
   std::vector<int32_t> host_indices_;
   Buffer indices_;
-  Buffer residual_;
-  Buffer qkv_;
-  Buffer attended_;
-  FeedForward feed_forward_;
-  Buffer picked_residual_;
-  Buffer picked_attended_;
   Buffer logits_;
   Buffer choices_;
   Buffer candidates_;  ///< for a sampler: the likeliest logits, then their tokens

@@ -5,7 +5,6 @@
 
 #include "core/check.h"
 #include "core/stopwatch.h"
-#include "models/decoder_settings.h"
 #include "text/unicode.h"
 
 namespace packdot {

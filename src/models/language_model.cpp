@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/memory.h"
+#include "families/family.h"
 #include "models/decoder.h"
 
 namespace packdot {
@@ -12,14 +13,22 @@ namespace {
 
 constexpr int kDefaultContext = 8192;
 
-ModelOptions completed(ModelOptions options, const DecoderSettings& config, const Device& device) {
+/// An expert gets only its share of a pass's tokens, and needs about as many as a dense matrix does
+/// to be worth reading. A browser has too little memory for that.
+int default_batch_tokens(const ModelConfig& config, const Device& device) {
+  constexpr int kDense = 512;
+  if (config.experts == 0 || device.uses_handles()) return kDense;
+  return kDense * std::clamp(config.experts / config.chosen_experts / 2, 1, 8);
+}
+
+ModelOptions completed(ModelOptions options, const ModelSpec& config, const Device& device) {
   if (options.context == 0) options.context = std::min(config.trained_context, kDefaultContext);
+  if (options.batch_tokens == 0) options.batch_tokens = default_batch_tokens(config, device);
   check_capacity(options.context, options.sequences, options.batch_tokens);
-  config.check_context(options.context);
+  check_context(config, options.context);
   if (options.context > config.trained_context) {
     warn("the model was trained for {} tokens, and degrades beyond them", config.trained_context);
   }
-  check_kv_options(options.kv, pool_shape(config, options), device);
   return options;
 }
 
@@ -31,11 +40,11 @@ int64_t predictions_of(const ModelInput& input) {
 }  // namespace
 
 struct Sequence::State {
-  explicit State(std::shared_ptr<PagePool> pool) : pages(std::move(pool)) {}
-  State(const PageList& prefix, std::vector<Token> tokens)
+  explicit State(const CacheGroups& cache) : pages(cache) {}
+  State(const SequenceCache& prefix, std::vector<Token> tokens)
       : pages(prefix, prefix.tokens()), tokens(std::move(tokens)) {}
 
-  PageList pages;  ///< may end before the tokens do
+  SequenceCache pages;  ///< may end before the tokens do
   std::vector<Token> tokens;
   uint64_t last_batch = 0;
 };
@@ -57,17 +66,17 @@ void Sequence::truncate(int64_t length) {
 }
 
 struct LanguageModel::State {
-  State(const Checkpoint& checkpoint, const DecoderSettings& settings, const Device& device,
+  State(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
         const ModelOptions& requested)
-      : options(completed(requested, settings, device)),
-        decoder(checkpoint, settings, device, options) {
+      : options(completed(requested, spec, device)),
+        decoder(checkpoint, spec, device, options, CachePlan(spec, options, device)) {
     for (const std::string& kernel : decoder.attention_kernels()) {
       if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
     }
   }
 
   void check_inputs(std::span<const ModelInput> inputs) {
-    const int vocabulary = decoder.settings().vocabulary;
+    const int vocabulary = decoder.spec().vocabulary;
     ++batches;
     for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
       Sequence::State& state = state_of(sequence);
@@ -154,13 +163,13 @@ struct LanguageModel::State {
 
   Sequence::State& state_of(const Sequence* sequence) const {
     check(sequence != nullptr && sequence->state_ != nullptr, "an input has no sequence");
-    check(sequence->state_->pages.pool() == decoder.pool().get(),
+    check(sequence->state_->pages.belongs_to(decoder.cache()),
           "a sequence belongs to another model");
     return *sequence->state_;
   }
 
   void check_room_for_sequence() const {
-    check(decoder.pool()->lists() < options.sequences,
+    check(decoder.cache().sequences() < options.sequences,
           "all {} of the model's sequences are in use; raise ModelOptions::sequences",
           options.sequences);
   }
@@ -181,31 +190,33 @@ struct LanguageModel::State {
 
 LanguageModel::LanguageModel(const Checkpoint& checkpoint, const Device& device,
                              const ModelOptions& options)
-    : state_(std::make_unique<State>(checkpoint, DecoderSettings(checkpoint), device, options)) {}
+    : state_(std::make_unique<State>(checkpoint, model_spec(checkpoint), device, options)) {}
 
 LanguageModel::LanguageModel(LanguageModel&&) noexcept = default;
 LanguageModel& LanguageModel::operator=(LanguageModel&&) noexcept = default;
 LanguageModel::~LanguageModel() = default;
 
-const ModelConfig& LanguageModel::config() const { return state_->decoder.settings(); }
+const ModelConfig& LanguageModel::config() const { return state_->decoder.spec(); }
 
 int LanguageModel::context() const { return state_->options.context; }
 
 size_t LanguageModel::weight_bytes() const { return state_->decoder.weight_bytes(); }
 
 size_t LanguageModel::kv_bytes_per_token() const {
-  return state_->decoder.pool()->bytes_per_token();
+  return state_->decoder.cache().bytes_per_token();
 }
 
-size_t LanguageModel::kv_bytes_in_use() const { return state_->decoder.pool()->bytes_in_use(); }
+size_t LanguageModel::kv_bytes_in_use() const { return state_->decoder.cache().bytes_in_use(); }
 
 std::vector<std::string> LanguageModel::attention_kernels() const {
   return state_->decoder.attention_kernels();
 }
 
+double LanguageModel::mean_chosen_experts() const { return state_->decoder.mean_chosen_experts(); }
+
 Sequence LanguageModel::new_sequence() {
   state_->check_room_for_sequence();
-  return Sequence(std::make_unique<Sequence::State>(state_->decoder.pool()));
+  return Sequence(std::make_unique<Sequence::State>(state_->decoder.cache()));
 }
 
 Sequence LanguageModel::fork(const Sequence& prefix) {
@@ -225,6 +236,12 @@ std::vector<Token> LanguageModel::greedy(std::span<const ModelInput> inputs) {
 std::vector<Token> LanguageModel::sample(std::span<const ModelInput> inputs, Sampler& sampler) {
   return sampler.is_greedy() && !sampler.penalizes() ? greedy(inputs)
                                                      : state_->run<Token>(inputs, 1, sampler);
+}
+
+void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config) {
+  check(tokenizer.size() == config.vocabulary,
+        "the tokenizer's vocabulary has {} tokens, but the model's has {}", tokenizer.size(),
+        config.vocabulary);
 }
 
 }  // namespace packdot

@@ -35,7 +35,7 @@ const CheckpointTensor& TensorIndex::take(const std::string& name, const Shape& 
         fmt::join(tensor.shape, ", "));
   if (!known_format(tensor.type)) tensor.read();  // throws, naming the type
   used_.insert(name);
-  if (shape.size() == 2 && name.ends_with(".weight")) {
+  if ((shape.size() == 2 || shape.size() == 3) && name.ends_with(".weight")) {
     // Reading applies the first. The second only serves engines that round activations to FP4.
     const std::string stem = name.substr(0, name.rfind('.'));
     used_.insert({stem + ".scale", stem + ".input_scale"});
@@ -44,9 +44,13 @@ const CheckpointTensor& TensorIndex::take(const std::string& name, const Shape& 
 }
 
 std::vector<float> TensorIndex::floats(const std::string& name, int64_t size) {
-  std::vector<float> values = dequantize(take(name, {size}).read());
+  return finite_floats(take(name, {size}));
+}
+
+std::vector<float> finite_floats(const CheckpointTensor& tensor) {
+  std::vector<float> values = dequantize(tensor.read());
   check(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
-        "tensor {} holds a value that is not finite", name);
+        "tensor {} holds a value that is not finite", tensor.name);
   return values;
 }
 

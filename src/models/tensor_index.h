@@ -20,6 +20,7 @@ class TensorIndex {
   explicit TensorIndex(const Checkpoint& checkpoint);
 
   bool has(const std::string& name) const { return by_name_.contains(name); }
+  const CheckpointTensor& find(const std::string& name) const;
   /// The extent along one axis of a tensor of this rank, from 1 to 2^20.
   int extent(const std::string& name, size_t rank, size_t axis) const;
 
@@ -31,12 +32,13 @@ class TensorIndex {
   void expect_no_others(std::string_view model) const;
 
  private:
-  const CheckpointTensor& find(const std::string& name) const;
-
   const Checkpoint& checkpoint_;
   std::unordered_map<std::string_view, const CheckpointTensor*> by_name_;
   std::unordered_set<std::string> used_;
 };
+
+/// Refuses a value that is not finite.
+std::vector<float> finite_floats(const CheckpointTensor& tensor);
 
 /// Reads the tensors, and gives a Digest of their names, shapes, types and data.
 std::string digest_of(std::span<const CheckpointTensor> tensors);

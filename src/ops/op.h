@@ -21,6 +21,10 @@ inline constexpr int kMaxChosenExperts = 32;
 /// Activations that share a scale in Activations::Int8Groups.
 inline constexpr int kActivationGroup = 16;
 
+// Far above what real models need.
+inline constexpr int kMostLayers = 1024;
+inline constexpr int kMostHeads = 4096;
+
 /// As in messages: "linear", "qk_norm_rope".
 std::string_view name_of(const Op& op);
 

@@ -13,6 +13,8 @@ namespace packdot {
 namespace {
 
 constexpr int64_t kLeastSpare = 16;
+/// Kept behind a sliding window, so that a short cut does not cost the whole sequence.
+constexpr int64_t kPagesForCuts = 1;
 
 LayerFormats formats_of(const KvOptions& options, int layer) {
   const auto found = std::ranges::find(options.layers, layer, &LayerFormats::layer);
@@ -80,7 +82,7 @@ void check_capacity(int context, int sequences, int batch_tokens) {
   check_count("the number of tokens in a batch", batch_tokens, 1 << 16);
 }
 
-void check_kv_options(const KvOptions& options, const PoolShape& shape, const Device& device) {
+void check_kv_values(const KvOptions& options, int layers) {
   for (const auto& [name, value] : {std::pair("the exact window", options.window),
                                     {"the exact sink", options.sink},
                                     {"the shortlist", options.shortlist.pages},
@@ -90,12 +92,16 @@ void check_kv_options(const KvOptions& options, const PoolShape& shape, const De
     check(value >= 0, "{} of the KV cache must be at least 0, not {}", name, value);
   }
   for (const LayerFormats& each : options.layers) {
-    check(each.layer >= 0 && each.layer < shape.layers,
+    check(each.layer >= 0 && each.layer < layers,
           "the KV cache has formats for layer {}, but the layers are 0 to {}", each.layer,
-          shape.layers - 1);
+          layers - 1);
     check(std::ranges::count(options.layers, each.layer, &LayerFormats::layer) == 1,
           "the KV cache has formats for layer {} twice", each.layer);
   }
+}
+
+void check_kv_options(const KvOptions& options, const PoolShape& shape, const Device& device) {
+  check_kv_values(options, shape.layers);
   if (options.sparse > 0) check_sparse(options, shape, device);
   warn_of_idle_options(options, shape);
   if (!needs_packed_pages(options, shape.layers)) return;
@@ -158,8 +164,11 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
   const int64_t filling = block_pages();
   const int64_t passing =
       shape.pass_tokens / kPageTokens + std::min(shape.sequences, shape.pass_tokens);
-  const int64_t exact_pages =
-      std::min(pages, (resting_pages() + filling) * shape.sequences + passing);
+  const auto with_passing = [&](int64_t resting) {
+    return std::min(pages, (resting + filling) * shape.sequences + passing);
+  };
+  const int64_t exact_pages = with_passing(resting_pages());
+  const int64_t packed_pages = with_passing(kept_pages());
   try {
     // WebGPU's buffers are limited, on some devices to 256 MiB.
     exact_memory_.resize(device.uses_handles() ? shape.layers : 1);
@@ -169,10 +178,11 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
       // A head's keys and values lie together, in the order in which attention reads them.
       const int64_t keys = bytes(layer.pages.key_format);
       const int64_t values = bytes(layer.pages.value_format);
-      layer.memory = device.reserve(DType::U8, pages * shape.kv_heads, keys + values);
+      layer.memory = device.reserve(DType::U8, packed_pages * shape.kv_heads, keys + values);
       layer.pages.keys = layer.memory.tensor().slice_cols(0, keys);
       layer.pages.values = layer.memory.tensor().slice_cols(keys, values);
-      if (bounds > 0) layer.bounds = device.reserve(DType::F16, pages * shape.kv_heads, bounds);
+      if (bounds > 0)
+        layer.bounds = device.reserve(DType::F16, packed_pages * shape.kv_heads, bounds);
       layer.pages.bounds = layer.bounds;
     }
     if (indexes()) {
@@ -193,7 +203,7 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
               error.what());
   }
   exact_ = PageNumbers(exact_pages);
-  packed_ = PageNumbers(compresses() ? pages : 0);
+  packed_ = PageNumbers(compresses() ? packed_pages : 0);
   index_ = PageNumbers(blocks);
   list_arrays();
 }
@@ -262,8 +272,18 @@ int64_t PagePool::shareable(int64_t tokens) const {
   return tokens - tokens % (indexes() ? kBlockTokens : kPageTokens);
 }
 
+int64_t PagePool::first_read_by(int64_t position) const {
+  if (shape_.sliding_window == 0) return 0;
+  return std::max<int64_t>(position + 1 - shape_.sliding_window, 0) / kPageTokens;
+}
+
+int64_t PagePool::kept_pages() const {
+  if (shape_.sliding_window == 0) return shape_.pages;
+  return std::min(ceil_div(shape_.sliding_window - 1, kPageTokens) + kPagesForCuts, shape_.pages);
+}
+
 int64_t PagePool::resting_pages() const {
-  return compresses() ? std::min<int64_t>(shape_.pages, sink_pages_ + window_pages_) : shape_.pages;
+  return compresses() ? std::min<int64_t>(kept_pages(), sink_pages_ + window_pages_) : kept_pages();
 }
 
 size_t PagePool::bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t index_pages) const {
@@ -273,7 +293,7 @@ size_t PagePool::bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t ind
 }
 
 size_t PagePool::bytes_per_token() const {
-  return bytes_of(resting_pages(), shape_.pages - sink_pages_,
+  return bytes_of(resting_pages(), std::min(shape_.pages - sink_pages_, kept_pages()),
                   ceil_div(shape_.pages, kBlockPages)) /
          (shape_.pages * kPageTokens);
 }
@@ -298,6 +318,7 @@ PageList::PageList(const PageList& other, int64_t tokens) : PageList(other.pool_
     index_.push_back(pool_->index_.share(other.index_[block]));
   }
   tokens_ = pages * kPageTokens;
+  first_kept_ = std::min(other.first_kept_, pages);
 }
 
 PageList::~PageList() {
@@ -359,8 +380,13 @@ void PageList::grow(int64_t count) {
 }
 
 void PageList::retire() noexcept {
-  // The window is counted from where a fork would go on. Earlier calls gave up the earlier pages.
-  for (int64_t place = pool_->shareable(tokens_) / kPageTokens - pool_->window_pages_ - 1;
+  // Windows are counted from where a fork would go on. Earlier calls gave up the earlier pages.
+  const int64_t shared = pool_->shareable(tokens_);
+  for (; first_kept_ < pool_->first_read_by(shared) - kPagesForCuts; ++first_kept_) {
+    pool_->exact_.release(exact_[first_kept_]);
+    pool_->packed_.release(packed_[first_kept_]);
+  }
+  for (int64_t place = shared / kPageTokens - pool_->window_pages_ - 1;
        place >= 0 && exact_[place] >= 0 && packed_[place] >= 0; --place) {
     pool_->exact_.release(exact_[place]);
   }
@@ -375,11 +401,13 @@ int64_t PageList::kept_by(int64_t tokens) const noexcept {
   const int64_t full = tokens / kPageTokens;
   const bool whole =
       tokens % kPageTokens == 0 || exact_[full] < 0 || pool_->exact_.is_shared(exact_[full]);
-  return whole ? full * kPageTokens : tokens;
+  if (whole) tokens = full * kPageTokens;
+  return pool_->first_read_by(tokens) < first_kept_ ? 0 : tokens;
 }
 
 void PageList::truncate(int64_t tokens) noexcept {
   tokens_ = kept_by(tokens);
+  if (tokens_ == 0) first_kept_ = 0;
   const int64_t full = tokens_ / kPageTokens;
   const int64_t pages = ceil_div(tokens_, kPageTokens);
   for (int64_t place = std::ssize(exact_) - 1; place >= full; --place) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "ops/op.h"
 #include "packdot/device.h"
 #include "packdot/kv_options.h"
 
@@ -16,10 +17,6 @@ inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
 /// With a tensor scale of 1, it holds magnitudes up to 2688.
 inline constexpr IndexFormat kIndexFormat = {Fp4Format::Nvfp4, ScaleLayout::Public};
 
-// Far above what real models need.
-inline constexpr int kMostLayers = 1024;
-inline constexpr int kMostHeads = 4096;
-
 struct PoolShape {
   int layers = 0;
   int kv_heads = 0;
@@ -27,10 +24,14 @@ struct PoolShape {
   int64_t pages = 0;  ///< most in one sequence
   int64_t sequences = 1;
   int64_t pass_tokens = 1;  ///< most that all sequences gain between two calls of PageList::retire
+  int sliding_window = 0;   ///< as Attention::window
 };
 
 /// Throws unless each is at least 1 and within its limit.
 void check_capacity(int context, int sequences, int batch_tokens);
+
+/// Throws unless the counts and the layers that the options name are possible.
+void check_kv_values(const KvOptions& options, int layers);
 
 /// Throws unless a model of this shape can use the options on the device. It needs little memory,
 /// so it can come before the weights are loaded.
@@ -56,11 +57,12 @@ class PageNumbers {
   std::vector<int32_t> free_;
 };
 
-/// The KV cache of a model. A page's number stands for that page of every layer.
+/// The KV cache of some layers. A page's number stands for that page of every layer.
 ///
 /// Tokens are written to exact pages. If the options compress, a full page also gets a packed copy,
 /// and its exact one is given up once it has left the window. A sparse cache also has an index
-/// page for every block of tokens.
+/// page for every block of tokens. With a sliding window, a page that has left that is given up
+/// altogether.
 class PagePool {
  public:
   PagePool(const Device& device, const PoolShape& shape, const KvOptions& options = {});
@@ -106,6 +108,10 @@ class PagePool {
   /// Does nothing if either page is -1.
   void copy_page(int32_t to, int32_t from, const PageNumbers& numbers, const Backing& backing,
                  void* stream) const;
+  /// The first page that the token at `position` reads.
+  int64_t first_read_by(int64_t position) const;
+  /// The most full pages that one sequence keeps between passes.
+  int64_t kept_pages() const;
   /// The most full pages of one sequence that stay exact between passes.
   int64_t resting_pages() const;
   /// How many of a sequence's first `tokens` a fork can share: whole pages of every kind.
@@ -167,10 +173,11 @@ class PageList {
   /// Takes exact and index pages for `count` more tokens, and packed ones for the pages that they
   /// fill.
   void grow(int64_t count);
-  /// Gives up the exact pages that neither the next token nor a fork will read.
+  /// Gives up the pages that neither the next token nor a fork will read.
   void retire() noexcept;
   /// How many tokens a cut to `tokens` keeps. A page that is shared or only packed cannot be
-  /// written again, so a cut inside one drops all of it.
+  /// written again, so a cut inside one drops all of it. A cut whose sliding window reaches pages
+  /// that were given up keeps nothing.
   int64_t kept_by(int64_t tokens) const noexcept;
   void truncate(int64_t tokens) noexcept;
 
@@ -180,6 +187,7 @@ class PageList {
   std::vector<int32_t> packed_;
   std::vector<int32_t> index_;
   int64_t tokens_ = 0;
+  int64_t first_kept_ = 0;  ///< the pages before it have left the sliding window
 };
 
 }  // namespace packdot

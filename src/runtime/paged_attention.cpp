@@ -62,7 +62,8 @@ Attention& PagedAttention::add_attention(const PageTables& tables, int layer, co
                          .y = y,
                          .packed = pool_->packed(layer),
                          .packed_table = tables.packed_table,
-                         .exact_pages = pool_->window_pages()};
+                         .exact_pages = pool_->window_pages(),
+                         .window = pool_->shape().sliding_window};
   if (selects()) add_selection(tables, layer, attention, ops);
   return std::get<Attention>(ops.emplace_back(attention));
 }

@@ -30,16 +30,16 @@ void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, 
   ops.emplace_back(KvAppend{k, v, counting, cache});
   cache.value_tensor_scale = options.value_scale;
   // The offset of 0 keeps each query in its place when the keys end before the queries do.
-  ops.emplace_back(
-      Attention{.q = q,
-                .cache = cache,
-                .page_table = counting.slice_cols(0, cache.pages()),
-                .query_starts = starts_,
-                .lengths = length_,
-                .y = y,
-                .scale = options.scale,
-                .causal = options.causal,
-                .query_offsets = options.causal ? counting.slice_cols(0, 1) : Tensor{}});
+  ops.emplace_back(Attention{.q = q,
+                             .cache = cache,
+                             .page_table = counting.slice_cols(0, cache.pages()),
+                             .query_starts = starts_,
+                             .lengths = length_,
+                             .y = y,
+                             .scale = options.scale,
+                             .causal = options.causal,
+                             .query_offsets = options.causal ? counting.slice_cols(0, 1) : Tensor{},
+                             .window = options.window});
 }
 
 }  // namespace packdot

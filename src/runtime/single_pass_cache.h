@@ -15,6 +15,7 @@ class SinglePassCache {
     bool causal = false;
     float scale = 0;        ///< that of Attention
     float value_scale = 1;  ///< multiplies the values as they are read
+    int window = 0;         ///< that of Attention
   };
 
   SinglePassCache(const Device& device, int64_t tokens, int kv_heads, int head_size);

@@ -1,7 +1,7 @@
 #include "text/messages.h"
 
+#include "core/json_fields.h"
 #include "io/input_file.h"
-#include "io/json_fields.h"
 
 namespace packdot {
 namespace {

@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "fuzz/support.h"
-#include "io/hf_config.h"
+#include "io/hf_folder.h"
 #include "io/hf_tokenizer.h"
 #include "io/json_file.h"
 

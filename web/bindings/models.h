@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "io/json_fields.h"
+#include "core/json_fields.h"
 
 namespace packdot::web {
 

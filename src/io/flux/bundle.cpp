@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <array>
 
+#include "core/json_fields.h"
 #include "core/math.h"
 #include "formats/catalog.h"
 #include "io/flux/parts.h"
 #include "io/input_file.h"
 #include "io/inputs.h"
-#include "io/json_fields.h"
 #include "io/json_file.h"
 
 namespace packdot::flux {

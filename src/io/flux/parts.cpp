@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "core/json_fields.h"
 #include "io/convert.h"
 #include "io/hf_folder.h"
 #include "io/inputs.h"
-#include "io/json_fields.h"
 #include "io/json_file.h"
 #include "io/safetensors.h"
 #include "io/tokenizer_keys.h"

@@ -6,7 +6,6 @@
 #include "io/flux/parts.h"
 #include "io/gguf_checkpoint.h"
 #include "io/gguf_split.h"
-#include "io/hf_config.h"
 #include "io/hf_extras.h"
 #include "io/hf_folder.h"
 #include "io/hf_tokenizer.h"

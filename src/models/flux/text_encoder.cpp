@@ -6,10 +6,10 @@
 #include <charconv>
 #include <numeric>
 
+#include "families/family.h"
 #include "io/convert.h"
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
-#include "models/decoder_layer.h"
 #include "models/flux/checks.h"
 #include "models/flux/linear_type.h"
 #include "models/tensor_index.h"
@@ -26,7 +26,7 @@ constexpr std::string_view kPadding = "<|endoftext|>";
 
 /// A smaller decoder, whose head is its embedding and so takes no memory.
 Checkpoint first_layers(Checkpoint checkpoint, const std::vector<int>& taps) {
-  const DecoderSettings settings(checkpoint);
+  const ModelSpec settings = spec_of(checkpoint.metadata);
   check(!taps.empty(), "the text encoder needs a layer to read");
   for (const int tap : taps) {
     check(tap >= 1 && tap <= settings.layers,
@@ -34,6 +34,12 @@ Checkpoint first_layers(Checkpoint checkpoint, const std::vector<int>& taps) {
   }
   const int layers = std::ranges::max(taps);
   checkpoint.metadata.set(settings.architecture + ".block_count", layers);
+  const std::string pattern = settings.architecture + ".attention.sliding_window_pattern";
+  if (const auto* flags = std::get_if<std::vector<bool>>(checkpoint.metadata.find(pattern))) {
+    std::vector<bool> first = *flags;
+    first.resize(layers);
+    checkpoint.metadata.set(pattern, first);
+  }
   std::erase_if(checkpoint.tensors, [&](const CheckpointTensor& tensor) {
     const std::string_view name = tensor.name;
     int layer = 0;
@@ -55,6 +61,47 @@ Token padding_of(const Metadata& metadata, const Tokenizer& tokenizer) {
   return tokens.front();
 }
 
+/// For a text encoder's identity.
+std::string rarer_settings(const ModelSpec& spec) {
+  std::string text = fmt::format(", scales {} {}", spec.embedding_scale, spec.residual_scale);
+  for (const LayerSpec& layer : spec.layer_specs) {
+    text += fmt::format(", window {}", std::get<AttentionSpec>(layer.mixer).window);
+    if (const auto* experts = std::get_if<ExpertsSpec>(&layer.feed_forward)) {
+      text += fmt::format(" choosing {} {}", experts->chosen, experts->normalize);
+    }
+  }
+  return text;
+}
+
+/// Copies the residual stream after some layers to the context.
+class TappedPass final : public ForwardPass {
+ public:
+  TappedPass(const SinglePassCache& cache, const Tensor& positions, std::span<const int> taps,
+             const Tensor& context)
+      : cache_(cache), positions_(positions), taps_(taps), context_(context) {}
+
+  void attend(ProgramBuilder& builder, AttentionCall call) override {
+    call.rope.positions = positions_;
+    builder.add(call.rope);
+    cache_.attend(call.rope.q, call.rope.k, call.v, call.y,
+                  {.causal = true, .scale = call.spec.scale, .window = call.spec.window},
+                  builder.ops());
+  }
+
+  void after_layer(ProgramBuilder& builder, int layer, const Tensor& x) override {
+    for (int64_t tap = 0; tap < std::ssize(taps_); ++tap) {
+      if (taps_[tap] == layer + 1)
+        builder.add(WeightedSum{x, context_.slice_cols(tap * x.cols, x.cols)});
+    }
+  }
+
+ private:
+  const SinglePassCache& cache_;
+  Tensor positions_;
+  std::span<const int> taps_;
+  Tensor context_;
+};
+
 }  // namespace
 
 TextEncoder::TextEncoder(const Checkpoint& checkpoint, Device device, const ImageOptions& options)
@@ -64,13 +111,12 @@ TextEncoder::TextEncoder(const Checkpoint& checkpoint, Device device, const Imag
       warn_(options.denoiser.warn),
       needs_identity_(!options.denoiser.text_cache.empty()),
       checkpoint_(first_layers(checkpoint, taps_)),
-      settings_(checkpoint_),
+      spec_(model_spec(checkpoint_)),
       quantize_(options.denoiser.quantize),
       tokenizer_(checkpoint.metadata),
       padding_(padding_of(checkpoint.metadata, tokenizer_)) {
   check_text({.tokens = tokens_});
-  settings_.check_context(tokens_);
-  check_decoder_weights(checkpoint_, settings_);
+  check_context(spec_, tokens_);
   const bool floats =
       std::ranges::all_of(checkpoint_.tensors, is_float_type, &CheckpointTensor::type);
   type_ = text_encoder_type(options.text_type, options.denoiser.types, floats);
@@ -90,45 +136,27 @@ std::vector<Token> TextEncoder::tokenize(std::string_view prompt) const {
 }
 
 void TextEncoder::load() {
-  if (weights_) return;
+  if (network_) return;
   if (needs_identity_) identity();
-  weights_ = load_decoder_weights(
-      type_.empty() ? checkpoint_ : convert_tensors(checkpoint_, type_, quantize_), settings_,
-      device_);
+  network_ =
+      Network::load(type_.empty() ? checkpoint_ : convert_tensors(checkpoint_, type_, quantize_),
+                    spec_, device_, tokens_);
   checkpoint_ = {};
 }
 
 std::vector<float> TextEncoder::encode(std::vector<Token> tokens) {
-  const DecoderSettings& s = settings_;
   load();
-  const SinglePassCache cache(device_, tokens_, s.kv_heads, s.head_size);
+  const SinglePassCache cache(device_, tokens_, spec_.kv_heads, spec_.head_size);
   cache.limit(device_, static_cast<int32_t>(tokens.size()));
   tokens.resize(tokens_, padding_);
   const Buffer ids = to_device(device_, tokens);
   std::iota(tokens.begin(), tokens.end(), 0);
   const Buffer positions = to_device(device_, tokens);
-  const Buffer x = device_.allocate(DType::F32, tokens_, s.width);
-  const Buffer qkv = device_.allocate(DType::F32, tokens_, s.q_width() + 2 * s.kv_width());
-  const Buffer attended = device_.allocate(DType::F32, tokens_, s.q_width());
   const Buffer context = device_.allocate(DType::F32, tokens_, context_width());
-  const FeedForward feed_forward(device_, s, *weights_, tokens_);
-  const Tensor q = qkv.tensor().slice_cols(0, s.q_width());
-  const Tensor k = qkv.tensor().slice_cols(s.q_width(), s.kv_width());
-  const Tensor v = qkv.tensor().slice_cols(s.q_width() + s.kv_width(), s.kv_width());
-
-  std::vector<Op> ops = {Embed{weights_->embedding, ids, x}};
-  for (int i = 0; i < s.layers; ++i) {
-    const DecoderLayer& layer = weights_->layers[i];
-    ops.emplace_back(project(s, layer.qkv, x, qkv));
-    ops.emplace_back(rope_of(s, *weights_, layer, q, k, positions));
-    cache.attend(q, k, v, attended, {.causal = true, .scale = s.attention_scale}, ops);
-    ops.emplace_back(added(project(s, layer.output, attended, x)));
-    feed_forward.add(s, layer, x, ops);
-    for (int64_t tap = 0; tap < std::ssize(taps_); ++tap) {
-      if (taps_[tap] != i + 1) continue;
-      ops.emplace_back(WeightedSum{x, context.tensor().slice_cols(tap * s.width, s.width)});
-    }
-  }
+  TappedPass pass(cache, positions, taps_, context);
+  pass.ids = ids;
+  ProgramBuilder builder(device_, tokens_);
+  std::vector<Op> ops = builder.build([&] { network_->add_layers(builder, pass); });
   const Program program = device_.record(std::move(ops));
   program.run();
   return to_host(device_, context);
@@ -136,13 +164,16 @@ std::vector<float> TextEncoder::encode(std::vector<Token> tokens) {
 
 const std::string& TextEncoder::identity() {
   if (identity_.empty()) {
-    const RopeTable rope = rope_table(settings_.rope);
+    RopeSettings settings = spec_.ropes.front().settings;
+    settings.divisors.clear();  // they are among the tensors
+    const RopeTable rope = rope_table(settings);
     identity_ = fmt::format("{} {} as '{}' {}, eps {}, rope {} {}, after {}, padded with {}",
-                            settings_.architecture, digest_of(checkpoint_.tensors), type_,
-                            quantize_.group, settings_.norm_eps, fmt::join(rope.frequencies, " "),
+                            spec_.architecture, digest_of(checkpoint_.tensors), type_,
+                            quantize_.group, spec_.norm_eps, fmt::join(rope.frequencies, " "),
                             rope.magnitude, fmt::join(taps_, " "), padding_);
-    if (settings_.attention_scale != 0)
-      identity_ += fmt::format(", scale {}", settings_.attention_scale);
+    const float scale = std::get<AttentionSpec>(spec_.layer_specs.front().mixer).scale;
+    if (scale != 0) identity_ += fmt::format(", scale {}", scale);
+    if (spec_.experts > 0 || spec_.sliding_window > 0) identity_ += rarer_settings(spec_);
   }
   return identity_;
 }

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "models/decoder_weights.h"
+#include "models/network.h"
 #include "packdot/image_pipeline.h"
 #include "packdot/tokenizer.h"
 
@@ -17,7 +17,7 @@ class TextEncoder {
   /// Checks the model, but loads nothing yet.
   TextEncoder(const Checkpoint& checkpoint, Device device, const ImageOptions& options);
 
-  int64_t context_width() const { return std::ssize(taps_) * settings_.width; }
+  int64_t context_width() const { return std::ssize(taps_) * spec_.width; }
 
   /// The prompt in its wrapping, cut to the context's tokens but not padded.
   std::vector<Token> tokenize(std::string_view prompt) const;
@@ -35,12 +35,12 @@ class TextEncoder {
   Warn warn_;
   bool needs_identity_;
   Checkpoint checkpoint_;  ///< without the layers after the last tap
-  DecoderSettings settings_;
+  ModelSpec spec_;
   std::string type_;
   QuantizeOptions quantize_;
   Tokenizer tokenizer_;
   Token padding_;
-  std::optional<DecoderWeights> weights_;
+  std::optional<Network> network_;
   std::string identity_;
 };
 

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include "models/decoder_layer.h"
 #include "models/flux/shapes.h"
+#include "runtime/program_builder.h"
 #include "runtime/transfer.h"
 
 namespace packdot::flux {
@@ -102,7 +102,7 @@ Tensor Transformer::rows_of(Stream stream, const Tensor& joint) const {
 }
 
 Tensor Transformer::joined(const Layer& reader) const {
-  return view(joined_, tokens_, reader.input);
+  return {joined_.tensor().memory, reader.input, tokens_, joined_.tensor().cols};
 }
 
 QkNormRope Transformer::rope(const BlockWeights& block, int64_t first, int64_t count) const {

@@ -11,21 +11,6 @@ from packdot import Checkpoint, Error, Tokenizer
 from packdot._checkpoint import Source
 from packdot.torch import PackedEmbedding, PackedLinear, PackedWeights
 
-LINEARS = {
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-NORMS = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-}
 SAMPLING = "general.sampling."
 FILTERS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 SETTINGS = {"penalty_repeat": "repetition_penalty", "max_tokens": "max_new_tokens"}
@@ -117,6 +102,8 @@ def load_model(
     """
     checkpoint = Checkpoint(source, type=type, pure=pure, force=force)
     decoder = checkpoint._core.decoder()
+    if decoder["experts"] or decoder["sliding_window"]:
+        raise Error("load_model takes no experts and no sliding window: use packdot.LanguageModel")
     device = torch.device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     with torch.device("meta"):
@@ -125,23 +112,17 @@ def load_model(
         )
 
     read = _Reader(checkpoint, device, dtype)
-    orders = {
-        name: _halves_order(decoder[heads], decoder["head_size"])
-        for name, heads in [("attn_q", "heads"), ("attn_k", "kv_heads")]
-        if decoder["rope_adjacent"]
-    }
-    for index, layer in enumerate(model.model.layers):
+    for layer in model.model.layers:
         layer.self_attn.scaling = decoder["attention_scale"] or layer.self_attn.scaling
-        for stored, name in LINEARS.items():
-            part = f"blk.{index}.{stored}", orders.get(stored)
-            layer.set_submodule(name, PackedLinear(read.weights(*part), read.bias(*part)))
-        for stored, name in NORMS.items():
-            if (key := f"blk.{index}.{stored}.weight") in checkpoint:
-                layer.get_submodule(name).weight = read.vector(key)
+    for stored, name, shape, head in decoder["tensors"]:
+        if len(shape) == 1:
+            model.get_submodule(name).weight = read.vector(f"{stored}.weight")
+        elif stored.startswith("blk."):
+            part = stored, _halves_order(shape[0] // head, head) if head else None
+            model.set_submodule(name, PackedLinear(read.weights(*part), read.bias(*part)))
     table = read.weights("token_embd")
     head = table if model.config.tie_word_embeddings else read.weights("output")
     model.model.embed_tokens = PackedEmbedding(table)
-    model.model.norm.weight = read.vector("output_norm.weight")
     model.lm_head = PackedLinear(head, read.bias("output"))
 
     # A file has Llama 3's scaling only as a table, so every kind is taken that way.

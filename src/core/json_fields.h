@@ -36,6 +36,13 @@ class Fields {
     return field == object_.end() || field->is_null() ? nullptr : &*field;
   }
 
+  /// Whether it is there, and null.
+  bool is_null(const char* key) const { return object_.contains(key) && find(key) == nullptr; }
+  /// For fields that cannot change the result.
+  void ignore(std::initializer_list<const char*> keys) const {
+    asked_.insert(keys.begin(), keys.end());
+  }
+
   double number(const char* key, std::optional<double> fallback = {}) const {
     return get(key, fallback, &Json::is_number, "a number");
   }

@@ -22,6 +22,19 @@ class Declarations {
   /// These two require a key that has no fallback.
   int count(std::string_view key, int most, std::optional<int> fallback = {}) const;
   double real(std::string_view key, std::optional<double> fallback = {}) const;
+  /// A multiplier, for which nothing or 0 stands for 1.
+  float factor(std::string_view key) const {
+    const auto value = static_cast<float>(real(key, 0));
+    return value == 0 ? 1 : value;
+  }
+  bool flag(std::string_view key, bool fallback) const {
+    return metadata_.boolean(ask(key)).value_or(fallback);
+  }
+  /// Null unless the key holds a list of them.
+  const std::vector<bool>* flags(std::string_view key) const {
+    return std::get_if<std::vector<bool>>(metadata_.find(ask(key)));
+  }
+  bool has(std::string_view key) const { return metadata_.find(ask(key)) != nullptr; }
   std::string text(std::string_view key, const char* fallback) const {
     return metadata_.text(ask(key)).value_or(fallback);
   }

@@ -1,4 +1,4 @@
-#include "models/declarations.h"
+#include "families/declarations.h"
 
 #include <algorithm>
 #include <limits>
@@ -49,7 +49,7 @@ void Declarations::expect(std::string_view key, double supported) const {
 }
 
 void Declarations::expect_flag(std::string_view key, bool supported) const {
-  const bool value = metadata_.boolean(ask(key)).value_or(supported);
+  const bool value = flag(key, supported);
   check(value == supported, "{} is {}, but only {} is supported", ask(key), value, supported);
 }
 

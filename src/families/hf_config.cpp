@@ -1,0 +1,236 @@
+#include "families/hf_config.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/check.h"
+#include "core/names.h"
+#include "families/family.h"
+#include "ops/op.h"
+#include "packdot/rope.h"
+
+namespace packdot {
+namespace {
+
+using Json = nlohmann::json;
+
+void refuse_unsupported(const Fields& fields) {
+  if (const Json* quantization = fields.find("quantization_config")) {
+    fail(
+        "weights with a quantization_config ({}) are not supported: use the float model or a GGUF "
+        "file",
+        Fields(*quantization).text("quant_method", "no quant_method"));
+  }
+  const std::string activation = fields.text("hidden_act", "silu");
+  check(activation == "silu" || activation == "swish", "hidden_act {} is not supported, only silu",
+        activation);
+
+  check(fields.flag("is_causal", true),
+        "attention that sees later tokens (is_causal) is not supported");
+  const Json* code = fields.find("auto_map");
+  check(code == nullptr || !code->contains("AutoModelForCausalLM"),
+        "a model with code of its own (auto_map) is not supported");
+}
+
+/// Trainers and servers leave keys of every kind in config.json, so a list of the harmless ones
+/// would never end. These are what the settings of a forward pass are named after.
+bool may_change_the_result(const std::string& key) {
+  constexpr std::array kComputing = {
+      "activation", "alibi", "attention", "attn",     "bias",  "bidirectional", "causal",
+      "clamp",      "clip",  "expert",    "hadamard", "logit", "moe",           "multiplier",
+      "mup",        "norm",  "prism",     "quant",    "qk",    "residual",      "rope",
+      "rotary",     "scal",  "sink",      "softcap",  "window"};
+  constexpr std::array kHarmless = {"dropout",
+                                    "pdrop",
+                                    "implementation",
+                                    "flash",
+                                    "output_attentions",
+                                    "output_router_logits",
+                                    "logits_to_keep",
+                                    "init",
+                                    "grad",
+                                    "loss",
+                                    "train",
+                                    "vision",
+                                    "image",
+                                    "mm_",
+                                    "dual_chunk",
+                                    "layer_norm_eps",
+                                    "unsloth"};
+  const std::string name = lower_case(key);
+  const auto in_name = [&](const char* word) { return name.find(word) != std::string::npos; };
+  return std::ranges::any_of(kComputing, in_name) && std::ranges::none_of(kHarmless, in_name);
+}
+
+void refuse_unread(const Fields& fields) {
+  for (const std::string& key : fields.unread()) {
+    const Json* value = fields.find(key.c_str());
+    const bool off = value == nullptr || *value == false || *value == 0 || value->empty();
+    check(off || !may_change_the_result(key), "the setting {:.100} is not supported", key);
+  }
+}
+
+}  // namespace
+
+HfConfig::HfConfig(Json json) : source(std::make_unique<Json>(std::move(json))), fields(*source) {
+  const Family& family = family_of_model_type(fields.text("model_type"));
+  architecture_ = family.architecture;
+  metadata.set("general.architecture", architecture_);
+  refuse_unsupported(fields);
+  family.import(*this);
+  refuse_unread(fields);
+  source_name = fields.text("_name_or_path", "");
+}
+
+void HfConfig::read_decoder(const HfDefaults& defaults) {
+  layers_ = fields.count("num_hidden_layers");
+  check_count("num_hidden_layers", layers_, kMostLayers);
+  const int64_t width = fields.count("hidden_size");
+  const int64_t heads = fields.count("num_attention_heads");
+  const int64_t head_size =
+      fields.count("head_dim", defaults.head_size > 0 ? defaults.head_size : width / heads);
+  check(head_size % 2 == 0 && head_size <= kMaxHeadSize,
+        "head_dim must be even and at most {}, not {}", kMaxHeadSize, head_size);
+  vocabulary = fields.count("vocab_size");
+  context_ = fields.count("max_position_embeddings", defaults.context);
+  tied = fields.flag("tie_word_embeddings", false);
+  set_count("block_count", layers_);
+  set_count("context_length", context_);
+  set_count("embedding_length", width);
+  set_count("feed_forward_length", fields.count("intermediate_size"));
+  set_count("vocab_size", vocabulary);
+  set_count("attention.head_count", heads);
+  set_count("attention.head_count_kv", fields.count("num_key_value_heads", heads));
+  set_count("attention.key_length", head_size);
+  set_count("attention.value_length", head_size);
+  set_real("attention.layer_norm_rms_epsilon", fields.positive("rms_norm_eps", 1e-6));
+  read_rope(head_size);
+}
+
+void HfConfig::read_experts() {
+  // transformers takes either name.
+  const bool local = fields.find("num_experts") == nullptr;
+  set_count("expert_count", fields.count(local ? "num_local_experts" : "num_experts"));
+  set_count("expert_used_count", fields.count("num_experts_per_tok"));
+}
+
+void HfConfig::read_attention_biases() {
+  using enum TensorRole;
+  if (fields.flag("attention_bias", false)) biased.insert({Query, Key, Value, AttentionOutput});
+}
+
+void HfConfig::read_mlp_biases() {
+  using enum TensorRole;
+  if (fields.flag("mlp_bias", false)) biased.insert({Gate, Up, Down});
+}
+
+std::vector<bool> HfConfig::windowed_layers(int64_t first) const {
+  std::vector<bool> windowed;
+  if (fields.find("layer_types") == nullptr) {
+    for (int64_t i = 0; i < layers_; ++i) windowed.push_back(i >= first);
+    return windowed;
+  }
+  for (const Json& type : fields.list("layer_types")) {
+    check(type == "full_attention" || type == "sliding_attention",
+          "layer_types holds {}, which is not supported", type.dump());
+    windowed.push_back(type == "sliding_attention");
+  }
+  return windowed;
+}
+
+void HfConfig::read_window(int64_t first, int64_t fallback) {
+  const std::vector<bool> windowed = windowed_layers(first);
+  if (fields.is_null("sliding_window") || std::ranges::count(windowed, true) == 0) return;
+  check(std::ssize(windowed) == layers_, "layer_types has {} entries for {} layers",
+        windowed.size(), layers_);
+  set_count("attention.sliding_window", fields.count("sliding_window", fallback));
+  set("attention.sliding_window_pattern", windowed);
+}
+
+void HfConfig::read_switched_window(int64_t first_by_default) {
+  constexpr int64_t kUsualWindow = 4096;
+  const int64_t first = fields.count("max_window_layers", first_by_default, 0);
+  if (fields.flag("use_sliding_window", false)) return read_window(first, kUsualWindow);
+  fields.ignore({"sliding_window"});
+  check(std::ranges::count(windowed_layers(layers_), true) == 0,
+        "layer_types has sliding_attention, but use_sliding_window is off");
+}
+
+void HfConfig::refuse_window() {
+  fields.ignore({"use_sliding_window", "max_window_layers"});
+  const bool some = std::ranges::count(windowed_layers(0), true) > 0;
+  if (fields.find("sliding_window") == nullptr || !some) return;
+  const int64_t window = fields.count("sliding_window", {}, 0);
+  check(window >= context_,
+        "sliding_window is not supported in a {} model, where transformers applies it only in "
+        "generation",
+        architecture_);
+  set_count("attention.sliding_window", window);
+}
+
+void HfConfig::read_yarn(const Fields& rope, int64_t original_context) {
+  const double factor = rope.positive(
+      "factor", static_cast<double>(context_) / static_cast<double>(original_context));
+  check(factor >= 1, "a YaRN factor of {} is not supported, only 1 and above", factor);
+  // transformers' key replaces the magnitude of the rotation, and that of YaRN's authors scales it.
+  const double usual = 1 + 0.1 * std::log(factor);
+  const double gain =
+      rope.positive("attention_factor", usual) / usual * rope.positive("attn_factor", 1);
+  if (std::abs(gain - 1) > 1e-6) set_real("rope.scaling.attn_factor", gain);
+  if (rope.find("yarn_attn_factor") != nullptr) {
+    set_real("rope.scaling.yarn_attn_factor", rope.positive("yarn_attn_factor"));
+  }
+  rope.expect("extrapolation_factor", 1);
+  rope.expect("beta_fast", 32);
+  rope.expect("beta_slow", 1);
+  rope.expect("mscale", 1);
+  check(rope.flag("truncate", true), "YaRN without truncate is not supported");
+  set("rope.scaling.type", std::string("yarn"));
+  set_real("rope.scaling.factor", factor);
+  set_count("rope.scaling.original_context_length", original_context);
+}
+
+/// transformers 4 has rope_theta beside rope_scaling; version 5 has all in rope_parameters.
+void HfConfig::read_rope(int64_t head_size) {
+  const Json none = Json::object();
+  const Json* settings = fields.find("rope_scaling");
+  if (settings == nullptr || settings->empty()) settings = fields.find("rope_parameters");
+  if (settings == nullptr) settings = &none;
+  check(settings->is_object() && std::none_of(settings->begin(), settings->end(),
+                                              [](const Json& value) { return value.is_object(); }),
+        "rope_scaling or rope_parameters must be one object for all layers");
+  const Fields rope(*settings);
+  fields.expect("partial_rotary_factor", 1);
+  rope.expect("partial_rotary_factor", 1);
+
+  // A hand-added rope_scaling must not hide the base that version 5 wrote.
+  const Json* parameters = fields.find("rope_parameters");
+  const double base = rope.positive(
+      "rope_theta", Fields(parameters != nullptr ? *parameters : none)
+                        .positive("rope_theta", fields.positive("rope_theta", 10000)));
+  set_real("rope.freq_base", base);
+  set_count("rope.dimension_count", head_size);
+
+  const char* const original_key = "original_max_position_embeddings";
+  const int64_t original = fields.count(original_key, rope.count(original_key, context_));
+  const std::string type = rope.text("rope_type", rope.text("type", "default"));
+  if (type == "llama3") {
+    rope_freqs = llama3_divisors(static_cast<int>(head_size), base,
+                                 {rope.positive("factor"), rope.positive("low_freq_factor"),
+                                  rope.positive("high_freq_factor"), original});
+  } else if (type == "yarn") {
+    read_yarn(rope, original);
+  } else if (type == "linear") {
+    set("rope.scaling.type", type);
+    set_real("rope.scaling.factor", rope.positive("factor"));
+  } else {
+    check(type == "default", "the RoPE type {} is not supported, only linear, llama3 and yarn",
+          type);
+  }
+  for (const std::string& key : rope.unread()) {
+    check(key == "finetuned" || key == "factor", "the RoPE setting {:.100} is not supported", key);
+  }
+}
+
+}  // namespace packdot

@@ -1,0 +1,123 @@
+#include "families/spec_reader.h"
+
+#include <cmath>
+#include <limits>
+
+#include "core/check.h"
+#include "ops/op.h"
+
+namespace packdot {
+namespace {
+
+// Far above what real models need.
+constexpr int kMostWidth = 1 << 20;
+constexpr int kMostPositions = std::numeric_limits<int>::max();
+
+/// llama.cpp's converter writes this key both for transformers' attention_factor, which replaces
+/// YaRN's magnitude, and for attn_factor, which multiplies it. Only the second is ever below 1.
+double yarn_gain(const Declarations& keys, const RopeSettings& rope) {
+  const double stated = keys.real("rope.scaling.yarn_attn_factor", 1);
+  if (stated <= 1) return stated == 0 ? 1 : stated;
+  check(std::abs(stated - rope_table(rope).magnitude) < 1e-4,
+        "rope.scaling.yarn_attn_factor is {}, which may either replace YaRN's magnitude or "
+        "multiply it: run or convert the model's folder, which tells",
+        stated);
+  return 1;
+}
+
+RopeSettings rope_of(const Declarations& keys, const ModelConfig& config) {
+  keys.expect("rope.dimension_count", config.head_size);
+  RopeSettings rope = {.head_size = config.head_size, .base = keys.real("rope.freq_base", 10000)};
+
+  const std::string type = keys.text("rope.scaling.type", "linear");
+  // Older files have the second key, and converters write 0 for "no scaling".
+  const double factor = keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 1));
+  rope.factor = factor == 0 ? 1 : factor;
+  if (type == "linear") {
+    rope.scaling = RopeScaling::Linear;
+  } else if (type == "yarn") {
+    rope.scaling = RopeScaling::Yarn;
+    rope.original_context =
+        keys.count("rope.scaling.original_context_length", kMostPositions, config.trained_context);
+    keys.expect("rope.scaling.yarn_beta_fast", 32);
+    keys.expect("rope.scaling.yarn_beta_slow", 1);
+    keys.expect("rope.scaling.yarn_ext_factor", 1);
+    keys.expect_flag("rope.scaling.yarn_truncate", true);
+    rope.gain = yarn_gain(keys, rope);
+  } else {
+    check(type == "none", "the RoPE scaling '{}' is not supported, only none, linear and yarn",
+          type.substr(0, 100));
+  }
+  if (const double gain = keys.real("rope.scaling.attn_factor", 0); gain > 0) rope.gain *= gain;
+  keys.ignore({"rope.scaling.finetuned", "rope.scaling.original_context_length",
+               "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"});
+  return rope;
+}
+
+}  // namespace
+
+SpecReader::SpecReader(const Metadata& metadata, const std::string& architecture)
+    : keys(metadata, architecture + ".") {
+  spec.architecture = architecture;
+  spec.layers = keys.count("block_count", kMostLayers);
+  spec.width = keys.count("embedding_length", kMostWidth);
+  spec.trained_context = keys.count("context_length", kMostPositions);
+  spec.norm_eps = static_cast<float>(keys.real("attention.layer_norm_rms_epsilon"));
+  keys.expect_flag("attention.causal", true);
+  keys.expect_flag("is_causal", true);
+  keys.ignore({"attention.layer_norm_epsilon", "pooling_type", "tensor_data_layout", "vocab_size"});
+}
+
+AttentionSpec SpecReader::attention(RopePairing pairing) {
+  spec.heads = keys.count("attention.head_count", kMostHeads);
+  spec.kv_heads = keys.count("attention.head_count_kv", kMostHeads, spec.heads);
+  check(spec.heads % spec.kv_heads == 0,
+        "the model's {} heads are not a multiple of its {} KV heads", spec.heads, spec.kv_heads);
+  spec.head_size = keys.count("attention.key_length", kMaxHeadSize, spec.width / spec.heads);
+  keys.expect("attention.value_length", spec.head_size);
+  spec.ropes.push_back({rope_of(keys, spec), pairing});
+  return {.heads = spec.heads,
+          .kv_heads = spec.kv_heads,
+          .head_size = spec.head_size,
+          .scale = static_cast<float>(keys.real("attention.scale", 0)),
+          .rope = static_cast<int>(spec.ropes.size()) - 1};
+}
+
+MlpSpec SpecReader::mlp() {
+  keys.expect("expert_count", 0);
+  spec.ffn_width = keys.count("feed_forward_length", kMostWidth);
+  return {spec.ffn_width};
+}
+
+ExpertsSpec SpecReader::experts(std::string_view width_key) {
+  spec.experts = keys.count("expert_count", kMaxExperts);
+  spec.chosen_experts = keys.count("expert_used_count", std::min(spec.experts, kMaxChosenExperts));
+  spec.ffn_width = keys.count(width_key, kMostWidth);
+  keys.ignore({"feed_forward_length"});
+  return {.count = spec.experts,
+          .chosen = spec.chosen_experts,
+          .width = spec.ffn_width,
+          .normalize = keys.flag("expert_weights_norm", true)};
+}
+
+void SpecReader::repeat(const LayerSpec& layer, bool all_windowed) {
+  constexpr std::string_view kWindow = "attention.sliding_window";
+  constexpr std::string_view kPattern = "attention.sliding_window_pattern";
+  spec.layer_specs.assign(spec.layers, layer);
+  const std::vector<bool>* windowed = keys.flags(kPattern);
+  if (keys.real(kWindow, 0) == 0) return;
+  const int window = keys.count(kWindow, kMostPositions);
+  if (windowed == nullptr && (!all_windowed || keys.has(kPattern))) {
+    spec.unplaced_window = window;
+    return;
+  }
+  check(windowed == nullptr || std::ssize(*windowed) == spec.layers,
+        "{}.{} must have a flag for each of the {} layers", spec.architecture, kPattern,
+        spec.layers);
+  for (int i = 0; i < spec.layers; ++i) {
+    if (windowed != nullptr && !(*windowed)[i]) continue;
+    std::get<AttentionSpec>(spec.layer_specs[i].mixer).window = spec.sliding_window = window;
+  }
+}
+
+}  // namespace packdot

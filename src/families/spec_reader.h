@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include "families/declarations.h"
+#include "packdot/model_spec.h"
+
+namespace packdot {
+
+/// Builds a spec from GGUF's usual keys. A family calls for the parts that it has, and reads any
+/// keys of its own from `keys`.
+struct SpecReader {
+  /// Reads the sizes that every family has.
+  SpecReader(const Metadata& metadata, const std::string& architecture);
+
+  /// Also adds its RoPE to the spec.
+  AttentionSpec attention(RopePairing pairing);
+  MlpSpec mlp();
+  /// `width_key` names an expert's width.
+  ExpertsSpec experts(std::string_view width_key);
+
+  /// Makes every layer this one, but for the sliding window. Unless a list of flags says which
+  /// layers have that, `all_windowed` tells whether all do or whether it is unknown.
+  void repeat(const LayerSpec& layer, bool all_windowed = false);
+
+  Declarations keys;
+  ModelSpec spec;
+};
+
+}  // namespace packdot

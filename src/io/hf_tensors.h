@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "families/hf_config.h"
+#include "io/safetensors.h"
+
+namespace packdot {
+
+/// Takes the tensors that a config calls for, and no others, and gives them GGUF's names and order.
+std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config, StoredTensors stored);
+
+}  // namespace packdot

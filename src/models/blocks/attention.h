@@ -1,0 +1,36 @@
+#pragma once
+
+#include "models/forward_pass.h"
+#include "models/weight_loader.h"
+
+namespace packdot {
+
+/// A RopeTable on a device.
+struct LoadedRope {
+  Buffer frequencies;
+  float magnitude;
+  RopePairing pairing;
+};
+
+class AttentionBlock {
+ public:
+  AttentionBlock(WeightLoader& loader, int layer, const AttentionSpec& spec, LoadedRope rope);
+
+  /// Returns the heads' outputs if they are `wanted`, and otherwise only fills the cache.
+  Tensor mix(ProgramBuilder& builder, ForwardPass& pass, const Tensor& x, bool wanted) const;
+  /// Adds their projection to x.
+  void add_output(ProgramBuilder& builder, const Tensor& mixed, const Tensor& x) const {
+    builder.add(added(output_(mixed, x)));
+  }
+
+ private:
+  int layer_;
+  AttentionSpec spec_;
+  LoadedRope rope_;
+  Projection qkv_;
+  Buffer q_norm_;
+  Buffer k_norm_;
+  Projection output_;
+};
+
+}  // namespace packdot

@@ -1,0 +1,107 @@
+#include "models/cache_groups.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/math.h"
+
+namespace packdot {
+
+CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device) {
+  check_kv_values(options.kv, spec.layers);
+  for (const LayerSpec& layer : spec.layer_specs) {
+    const auto& own = std::get<AttentionSpec>(layer.mixer);
+    const int window = own.window < options.context ? own.window : 0;
+    auto group = std::ranges::find_if(groups, [&](const Group& each) {
+      return each.shape.kv_heads == own.kv_heads && each.shape.head_size == own.head_size &&
+             each.shape.sliding_window == window;
+    });
+    if (group == groups.end()) {
+      const PoolShape shape = {0,
+                               own.kv_heads,
+                               own.head_size,
+                               ceil_div(options.context, kPageTokens),
+                               options.sequences,
+                               options.batch_tokens,
+                               window};
+      group = groups.insert(groups.end(), {shape, options.kv});
+      group->options.layers.clear();
+    }
+    places.push_back({static_cast<size_t>(group - groups.begin()), group->shape.layers++});
+  }
+  for (LayerFormats formats : options.kv.layers) {
+    const Place place = places[formats.layer];
+    formats.layer = place.layer;
+    groups[place.group].options.layers.push_back(formats);
+  }
+
+  // A window has already chosen its keys.
+  const auto is_windowed = [](const Group& group) { return group.shape.sliding_window > 0; };
+  if ((options.kv.sparse > 0 || options.kv.shortlist.pages > 0) &&
+      std::ranges::all_of(groups, is_windowed)) {
+    warn("--sparse and --shortlist do nothing: every layer has a sliding window");
+  }
+  for (Group& group : groups) {
+    if (is_windowed(group)) group.options.shortlist = {}, group.options.sparse = 0;
+    check_kv_options(group.options, group.shape, device);
+  }
+}
+
+CacheGroups::CacheGroups(const Device& device, const CachePlan& plan, int64_t tokens)
+    : places_(plan.places) {
+  for (const auto& [shape, options] : plan.groups) {
+    const auto pool = std::make_shared<PagePool>(device, shape, options);
+    groups_.push_back({pool, PagedAttention(device, pool, options, tokens)});
+  }
+}
+
+bool CacheGroups::fills(int64_t end, int64_t tokens) const {
+  return end % kPageTokens < tokens &&
+         std::ranges::any_of(groups_, [](const Group& group) { return group.pool->compresses(); });
+}
+
+bool CacheGroups::selects() const {
+  return std::ranges::any_of(groups_, [](const Group& group) {
+    return group.attention.selects() || group.pool->indexes();
+  });
+}
+
+size_t CacheGroups::bytes_per_token() const {
+  size_t bytes = 0;
+  for (const Group& group : groups_) bytes += group.pool->bytes_per_token();
+  return bytes;
+}
+
+size_t CacheGroups::bytes_in_use() const {
+  size_t bytes = 0;
+  for (const Group& group : groups_) bytes += group.pool->bytes_in_use();
+  return bytes;
+}
+
+SequenceCache::SequenceCache(const CacheGroups& cache) {
+  for (const CacheGroups::Group& group : cache.groups()) lists_.emplace_back(group.pool);
+}
+
+SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens) {
+  for (const PageList& list : other.lists_) lists_.emplace_back(list, tokens);
+  truncate(tokens);
+}
+
+void SequenceCache::grow(int64_t count) {
+  for (PageList& list : lists_) list.grow(count);
+}
+
+void SequenceCache::retire() noexcept {
+  for (PageList& list : lists_) list.retire();
+}
+
+void SequenceCache::truncate(int64_t tokens) noexcept {
+  // What one group has to give up, the others must compute again too.
+  for (int64_t asked = -1; asked != tokens;) {
+    asked = tokens;
+    for (const PageList& list : lists_) tokens = list.kept_by(tokens);
+  }
+  for (PageList& list : lists_) list.truncate(tokens);
+}
+
+}  // namespace packdot

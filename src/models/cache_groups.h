@@ -1,0 +1,80 @@
+// A model's cache. Layers with equal needs form a group, which has a pool and page tables of its
+// own.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "packdot/language_model.h"
+#include "runtime/paged_attention.h"
+
+namespace packdot {
+
+/// The groups that a model needs, before any memory is taken.
+struct CachePlan {
+  struct Group {
+    PoolShape shape;
+    KvOptions options;  ///< with the layers counted within the group
+  };
+  struct Place {
+    size_t group;
+    int layer;
+  };
+
+  /// Takes options whose defaults are filled in, and refuses those that the device cannot use.
+  CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device);
+
+  std::vector<Group> groups;
+  std::vector<Place> places;  ///< of each layer
+};
+
+class CacheGroups {
+ public:
+  struct Group {
+    std::shared_ptr<PagePool> pool;
+    PagedAttention attention;
+  };
+
+  /// `tokens` is the most in one pass.
+  CacheGroups(const Device& device, const CachePlan& plan, int64_t tokens);
+
+  const std::vector<Group>& groups() const { return groups_; }
+  CachePlan::Place place_of(int layer) const { return places_[layer]; }
+
+  /// Whether `tokens` more tokens fill a page that is then compressed, if a sequence ends at `end`.
+  bool fills(int64_t end, int64_t tokens) const;
+  /// Whether a layer chooses blocks, or keeps an index to choose them by.
+  bool selects() const;
+  size_t bytes_per_token() const;
+  size_t bytes_in_use() const;
+  int sequences() const { return groups_.front().pool->lists(); }
+
+ private:
+  std::vector<Group> groups_;
+  std::vector<CachePlan::Place> places_;
+};
+
+/// One sequence's part of every group. All hold the same tokens.
+class SequenceCache {
+ public:
+  explicit SequenceCache(const CacheGroups& cache);
+  /// Shares what every group can of the first `tokens` of `other`.
+  SequenceCache(const SequenceCache& other, int64_t tokens);
+
+  bool belongs_to(const CacheGroups& cache) const {
+    return lists_.front().pool() == cache.groups().front().pool.get();
+  }
+  int64_t tokens() const { return lists_.front().tokens(); }
+  const PageList& pages(size_t group) const { return lists_[group]; }
+
+  /// These are as in PageList. If `grow` fails, cut the sequence back.
+  void grow(int64_t count);
+  void retire() noexcept;
+  void truncate(int64_t tokens) noexcept;
+
+ private:
+  std::deque<PageList> lists_;
+};
+
+}  // namespace packdot

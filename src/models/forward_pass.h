@@ -1,0 +1,33 @@
+#pragma once
+
+#include "packdot/model_spec.h"
+#include "runtime/program_builder.h"
+
+namespace packdot {
+
+/// What an attention block asks of the cache.
+struct AttentionCall {
+  int layer;
+  const AttentionSpec& spec;
+  QkNormRope rope;  ///< without positions
+  Tensor v;
+  Tensor y;  ///< absent if only the keys and values are wanted
+};
+
+/// What differs among the callers of a Network: the tokens, the cache, and which results they want.
+class ForwardPass {
+ public:
+  virtual ~ForwardPass() = default;
+
+  /// Adds the rotation, the append and the attention.
+  virtual void attend(ProgramBuilder& builder, AttentionCall call) = 0;
+  virtual void after_layer(ProgramBuilder& /*builder*/, int /*layer*/, const Tensor& /*x*/) {}
+
+  Tensor ids;
+  /// After its attention, the last layer matters only to the rows whose results are wanted. These
+  /// are all, or those in `picks` if it is present, or none.
+  Tensor picks;
+  bool wants_results = true;
+};
+
+}  // namespace packdot

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "packdot/device.h"
+
+namespace packdot {
+
+/// Collects the ops of one program after another, and lends them the memory between ops. Programs
+/// run one at a time, so all share it. It must outlive them.
+class ProgramBuilder {
+ public:
+  /// No temporary has more than `most_rows`.
+  ProgramBuilder(Device device, int64_t most_rows)
+      : device_(std::move(device)), most_rows_(most_rows) {}
+
+  /// Gives back the temporaries that were taken in its lifetime.
+  class Scope {
+   public:
+    explicit Scope(ProgramBuilder& builder) : builder_(builder), taken_(builder.taken_.size()) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { builder_.taken_.resize(taken_); }
+
+   private:
+    ProgramBuilder& builder_;
+    size_t taken_;
+  };
+
+  /// Contiguous and uninitialised. Only the first program of its kind allocates.
+  Tensor temporary(int64_t rows, int64_t cols, DType type = DType::F32);
+
+  void add(Op op) { ops_.push_back(std::move(op)); }
+  std::vector<Op>& ops() { return ops_; }
+
+  /// Returns the ops that `add_ops()` adds.
+  std::vector<Op> build(const auto& add_ops) {
+    const Scope all(*this);
+    ops_.clear();
+    add_ops();
+    return std::move(ops_);
+  }
+
+ private:
+  Device device_;
+  int64_t most_rows_;
+  std::vector<Buffer> buffers_;
+  std::vector<size_t> taken_;
+  std::vector<Op> ops_;
+};
+
+/// Makes `op` add to its output.
+inline Linear added(Linear op) {
+  op.residual = op.y;
+  return op;
+}
+
+}  // namespace packdot
