@@ -67,6 +67,7 @@ class PACKDOT_API LanguageModel {
 
   const ModelConfig& config() const;
   int context() const;
+  int batch_tokens() const;
   size_t weight_bytes() const;
   /// In a sequence that fills the context, with its exact pages.
   size_t kv_bytes_per_token() const;

@@ -1,4 +1,4 @@
-"""Llama and Qwen language models."""
+"""Language models."""
 
 import contextlib
 import dataclasses
@@ -112,7 +112,7 @@ def _choices(**given: object) -> _core.AnswerChoices:
 
 
 class LanguageModel:
-    """A Llama, Qwen2 or Qwen3 model on one device. Threads that share it take turns.
+    """A language model on one device. Threads that share it take turns.
 
     Args:
         source: A GGUF file, a Hugging Face folder, OWNER/NAME[:TYPE] on the hub, or a Checkpoint.

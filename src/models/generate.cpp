@@ -10,9 +10,6 @@
 namespace packdot {
 namespace {
 
-/// How much of a prompt is read between two chances to cancel.
-constexpr size_t kCancellableTokens = ModelOptions().batch_tokens;
-
 /// Appends tokens to the sequence and, if asked, picks the next.
 std::optional<Token> advance(LanguageModel& model, Sampler& sampler, const ModelInput& input) {
   const std::vector<Token> picked = model.sample({&input, 1}, sampler);
@@ -60,8 +57,9 @@ struct Generator::State {
     const bool prefill = result.tokens.empty();
     const std::span<const Token> pending = prefill ? std::span(fresh).subspan(result.prefill_tokens)
                                                    : std::span(result.tokens).last(1);
-    const bool last = !options.cancelled || pending.size() <= kCancellableTokens;
-    const auto part = last ? pending : pending.first(kCancellableTokens);
+    // There is a chance to cancel after each pass.
+    const bool last = !options.cancelled || std::ssize(pending) <= model.batch_tokens();
+    const auto part = last ? pending : pending.first(model.batch_tokens());
     Stopwatch stopwatch;
     const auto next =
         advance(model, sampler,

@@ -200,6 +200,8 @@ const ModelConfig& LanguageModel::config() const { return state_->decoder.spec()
 
 int LanguageModel::context() const { return state_->options.context; }
 
+int LanguageModel::batch_tokens() const { return state_->options.batch_tokens; }
+
 size_t LanguageModel::weight_bytes() const { return state_->decoder.weight_bytes(); }
 
 size_t LanguageModel::kv_bytes_per_token() const {

@@ -1,19 +1,25 @@
-packdot_test(models
-  SOURCES denoiser_test.cpp evaluation_test.cpp generate_test.cpp kv_cache_test.cpp
-          language_model_test.cpp memory_test.cpp range_test.cpp sparse_test.cpp tiny_model.cpp
-          vae_test.cpp
-  USES packdot_models)
-
 # The manual's examples are compiled from the pages themselves, so that the two cannot drift apart.
-function(manual_example name)
+function(extract_example name)
   set(page ${PROJECT_SOURCE_DIR}/docs/${name}.md)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
   file(READ ${page} text)
   string(REGEX MATCH "```cpp\n([^`]*)```" example "${text}")
   file(CONFIGURE OUTPUT ${name}_example.cpp CONTENT "@CMAKE_MATCH_1@" @ONLY)
+endfunction()
+
+function(manual_example name)
+  extract_example(${name})
   add_executable(${name}_example ${CMAKE_CURRENT_BINARY_DIR}/${name}_example.cpp)
   target_link_libraries(${name}_example PRIVATE packdot_models ${ARGN})
 endfunction()
+
+extract_example(families)
+packdot_test(models
+  SOURCES denoiser_test.cpp evaluation_test.cpp families_test.cpp generate_test.cpp
+          kv_cache_test.cpp language_model_test.cpp memory_test.cpp range_test.cpp sparse_test.cpp
+          tiny_model.cpp vae_test.cpp window_test.cpp
+          ${CMAKE_CURRENT_BINARY_DIR}/families_example.cpp
+  USES packdot_models)
 
 manual_example(library)
 if(TARGET packdot_png)

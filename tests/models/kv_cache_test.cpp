@@ -171,7 +171,7 @@ TEST(KvOptions, CompactTakesAtMost36PercentAt4096Tokens) {
 TEST(KvOptions, AreRefusedBeforeAnyMatrixIsRead) {
   Checkpoint checkpoint = TinyModel{}.checkpoint();
   for (CheckpointTensor& tensor : checkpoint.tensors) {
-    tensor.read = []() -> PackedMatrix { throw Error("was read"); };
+    if (tensor.shape.size() == 2) tensor.read = []() -> PackedMatrix { throw Error("was read"); };
   }
   const auto refused = [&](const KvOptions& kv, std::string_view cause) {
     return refuses([&] { LanguageModel(checkpoint, Device::open("cpu"), {.kv = kv}); }, cause);

@@ -98,7 +98,7 @@ TEST_P(ExpertsOp, EveryFormat) {
   int turn = 0;
   for (const WeightKind& kind : weight_kinds()) {
     SCOPED_TRACE(kind.name);
-    for (const int64_t tokens : {1, 9, 25, 50, 140}) {
+    for (const int64_t tokens : {1, 7, 12, 25, 50, 140}) {
       // Runs that are stored by TMA need whole vectors of outputs.
       const bool odd = tokens < 140 && ++turn % 2 == 0;
       expect_experts(device(), {.route = {.tokens = tokens,
@@ -144,7 +144,7 @@ TEST_P(ExpertsOp, AnyLists) {
       },
       [](int64_t m, int64_t j) { return j == 0 ? 0 : 1 + (m * 5 + j) % 11; }};
   for (const auto& listed : lists) {
-    for (const int64_t tokens : {1, 2, 7, 300}) {
+    for (const int64_t tokens : {1, 2, 15, 300}) {
       expect_experts(device(), {.route = {.tokens = tokens, .experts = 12, .chosen = 3},
                                 .gate = {.format = Format::Q4_0},
                                 .residual = Residual::Apart,
@@ -176,7 +176,7 @@ TEST_P(ExpertsOp, TypesPlacesAndMixedFormats) {
        .residual = Residual::Apart},
       {.gate = kind(Format::F32), .down = kind(Format::Q4_1), .outputs = 301}};
   for (ExpertsCase test : cases) {
-    for (const int64_t tokens : {1, 2, 11, 170}) {
+    for (const int64_t tokens : {1, 5, 20, 170}) {
       test.route.tokens = tokens;
       expect_experts(device(), test);
     }
@@ -192,7 +192,7 @@ TEST_P(ExpertsOp, LargeShapes) {
     expect_experts(device(),
                    {.route = {.tokens = tokens, .chosen = 8}, .gate = kind, .width = 1312});
   }
-  for (const int64_t tokens : {1, 40}) {
+  for (const int64_t tokens : {1, 3, 25, 40}) {
     expect_experts(
         device(),
         {.route = {.tokens = tokens, .cols = 32, .experts = 1024, .chosen = 32}, .gate = kind});

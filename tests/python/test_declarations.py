@@ -20,7 +20,7 @@ def gguf(packdot, tmp_path_factory):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("llama.attention.sliding_window", (4, "UINT32")),
+        ("llama.attention.sliding_window_size", (4, "UINT32")),
         ("llama.attention.causal", (False, "BOOL")),
         ("llama.logit_scale", (0.5, "FLOAT32")),
         ("llama.attn_logit_softcapping", (30.0, "FLOAT32")),

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from test_logits import MODELS, save_model
 
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 # Rounding activations to int8 costs a KL divergence of 0.004. That puts 0.2% of noise on the
@@ -38,12 +40,13 @@ def files(packdot, peer, real_model, tmp_path_factory):
     return {"packdot": ours, "llama.cpp": theirs}
 
 
-def test_the_mix_is_that_of_llama_quantize(packdot, files):
-    def types(path):
-        tensors = json.loads(packdot("inspect", path, "--json").stdout)["tensors"]
-        return {tensor["name"]: tensor["type"] for tensor in tensors}
+def types_in(packdot, path):
+    tensors = json.loads(packdot("inspect", path, "--json").stdout)["tensors"]
+    return {tensor["name"]: tensor["type"] for tensor in tensors}
 
-    assert types(files["packdot"]) == types(files["llama.cpp"])
+
+def test_the_mix_is_that_of_llama_quantize(packdot, files):
+    assert types_in(packdot, files["packdot"]) == types_in(packdot, files["llama.cpp"])
 
 
 @pytest.mark.parametrize("writer", ["packdot", "llama.cpp"])
@@ -69,6 +72,29 @@ def test_llama_cpp_applies_our_nvfp4_scales(packdot, peer, real_model, tmp_path)
     assert json.loads(packdot("eval", path, *scoring, "--json").stdout)[
         "perplexity"
     ] == pytest.approx(theirs, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "granitemoe"])
+def test_experts_go_both_ways(packdot, need, peer, real_model, tmp_path, name):
+    architecture, _, _, settings = MODELS[name]
+    widths = {key: 256 for key in ["hidden_size", "intermediate_size", *settings] if "_size" in key}
+    settings = {**settings, **widths, "vocab_size": 49152, "num_attention_heads": 4}
+    folder = tmp_path / "model"
+    save_model(need, folder, architecture, "float32", False, settings)
+    for file in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copy(real_model / file, folder)
+    floats, ours, theirs = (tmp_path / f"{kind}.gguf" for kind in ["floats", "ours", "theirs"])
+    packdot("quantize", folder, floats, "--type", "f32")
+    packdot("quantize", folder, ours, "--type", "q4_k_m")
+    peer("llama-quantize", floats, theirs, "Q4_K_M")
+    assert types_in(packdot, ours) == types_in(packdot, theirs)
+
+    scoring = ["-f", TEXT, "-c", 128, "--chunks", 2]
+    for path, bound in [(floats, 0.002), (ours, 0.05), (theirs, 0.05)]:
+        log = peer("llama-perplexity", "-m", path, "-b", 128, *scoring)
+        expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
+        found = json.loads(packdot("eval", path, *scoring, "--json").stdout)["perplexity"]
+        assert found == pytest.approx(expected, rel=bound), path.name
 
 
 def test_a_split_file_gives_the_same_logits(packdot, peer, files, tmp_path):

@@ -11,6 +11,16 @@ LLAMA3 = {
 }
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GRANITE = {
+    "num_local_experts": 5,
+    "num_experts_per_tok": 3,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
 
 # name: architecture, weight type, sharded, settings
 MODELS = {
@@ -36,13 +46,50 @@ MODELS = {
         True,
         {"head_dim": 32, "rope_scaling": YARN, "tie_word_embeddings": True},
     ),
+    "qwen2_some_windows": (
+        "qwen2",
+        "float32",
+        False,
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    ),
+    "mistral": ("mistral", "bfloat16", False, {"sliding_window": None, "head_dim": 32}),
+    "mistral_window": ("mistral", "float32", False, {"sliding_window": 37}),
+    "qwen3moe": ("qwen3_moe", "float32", True, {**QWEN_EXPERTS, "norm_topk_prob": True}),
+    "qwen3moe_unnormalised_window": (
+        "qwen3_moe",
+        "float16",
+        False,
+        {**QWEN_EXPERTS, "use_sliding_window": True, "sliding_window": 70},
+    ),
+    "granitemoe": ("granitemoe", "float32", False, GRANITE),
 }
 VOCABULARY = 131
 TOKENS = [(7 * i * i + 3 * i) % VOCABULARY for i in range(150)]
 
 
-def save_model(need, folder, architecture, dtype, sharded, settings):
-    """Writes a random model, and returns the logits that transformers gives in f32."""
+def clearly_routed(torch, model, tokens):
+    """Replaces each token for which rounding could tip a router's choice."""
+    tokens, margins = torch.tensor([tokens]), []
+
+    def measure(router, inputs):
+        best = (inputs[0] @ router.weight.T).sort(descending=True).values.view(tokens.numel(), -1)
+        chosen = model.config.num_experts_per_tok
+        margins.append(best[:, chosen - 1] - best[:, chosen])
+
+    for name, module in model.named_modules():
+        if name.endswith((".gate", ".router")):
+            module.register_forward_pre_hook(measure)
+    while True:
+        margins[:] = [torch.ones(tokens.numel())]
+        model(tokens)
+        close = torch.stack(margins).min(0).values < 0.02
+        if not close.any():
+            return tokens
+        tokens[0, close] = (tokens[0, close] + 1) % VOCABULARY
+
+
+def save_model(need, folder, architecture, dtype, sharded, settings, **saving):
+    """Writes a random model. Returns some tokens, and transformers' logits for them in f32."""
     torch, transformers = need("torch"), need("transformers")
     sizes = {
         "vocab_size": VOCABULARY,
@@ -61,21 +108,22 @@ def save_model(need, folder, architecture, dtype, sharded, settings):
     with torch.no_grad():
         # The defaults leave biases 0, norms 1 and attention flat, which would hide mistakes.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1 if parameter.ndim == 2 else 0.3)
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1 if parameter.ndim > 1 else 0.3)
             parameter.copy_(parameter.to(getattr(torch, dtype)))
-        logits = model(torch.tensor([TOKENS])).logits[0].numpy()
+        tokens = clearly_routed(torch, model, TOKENS)
+        logits = model(tokens).logits[0].numpy()
     model.to(getattr(torch, dtype)).save_pretrained(
-        folder, max_shard_size="100KB" if sharded else "1GB"
+        folder, max_shard_size="100KB" if sharded else "1GB", **saving
     )
     assert (folder / "model.safetensors.index.json").exists() == sharded
-    return logits
+    return ",".join(map(str, tokens[0].tolist())), logits
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_those_of_transformers(packdot, need, devices, tmp_path, name):
     numpy = need("numpy")
     folder, gguf, output = tmp_path / "model", tmp_path / "model.gguf", tmp_path / "logits.npy"
-    expected = save_model(need, folder, *MODELS[name])
+    ids, expected = save_model(need, folder, *MODELS[name])
     dtype = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[MODELS[name][1]]
     packdot("quantize", folder, gguf, "--type", dtype)
     for device in devices:
@@ -85,11 +133,20 @@ def test_logits_equal_those_of_transformers(packdot, need, devices, tmp_path, na
         if device.startswith("cuda"):
             bound = 0.1 if dtype == "bf16" else 0.02
         for model in (folder, gguf):
-            ids = ",".join(map(str, TOKENS))
             packdot("logits", model, "--tokens", ids, "-o", output, "--device", device)
             actual = numpy.load(output)
             assert actual.dtype == numpy.float32 and actual.shape == expected.shape
             assert numpy.abs(actual - expected).max() < bound, (device, model.name)
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "granitemoe"])
+def test_experts_as_transformers_holds_them(packdot, need, tmp_path, name):
+    numpy = need("numpy")
+    folder, output = tmp_path / "model", tmp_path / "logits.npy"
+    ids, expected = save_model(need, folder, *MODELS[name], save_original_format=False)
+    assert any(b"experts.gate_up_proj" in path.read_bytes() for path in folder.iterdir())
+    packdot("logits", folder, "--tokens", ids, "-o", output, "--device", "cpu")
+    assert numpy.abs(numpy.load(output) - expected).max() < 0.01
 
 
 def test_refusals_write_nothing(packdot, need, tmp_path):

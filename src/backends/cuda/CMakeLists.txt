@@ -30,7 +30,7 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp elementwise.cpp experts.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
+  SOURCES attention.cpp backend.cpp elementwise.cpp expert_matvec.cpp experts.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
           hopper/attention.cpp hopper/by_block.cpp hopper/linear.cpp hopper/tensor_map.cpp

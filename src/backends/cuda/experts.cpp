@@ -1,11 +1,10 @@
 #include "backends/cuda/experts.h"
 
 #include <bit>
-#include <cstdlib>
 
+#include "backends/cuda/expert_matvec.h"
 #include "backends/cuda/hopper/linear.h"
 #include "backends/cuda/kernels/experts.h"
-#include "backends/cuda/kernels/shards.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/norm.h"
 #include "backends/cuda/repack.h"
@@ -14,11 +13,6 @@
 
 namespace packdot::cuda {
 namespace {
-
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
 
 static_assert(kMaxExperts <= ScatterArgs::kThreads && kMaxChosenExperts <= kWarp);
 
@@ -89,66 +83,77 @@ Prepared gated(Launcher& launcher, const Experts& op, int64_t rows, Operand oper
       launcher, {.x = taken_rows(hidden), .rows = rows, .length = width, .operand = operand});
 }
 
-/// Fills in how the warps divide the work, which has `rows` of outputs.
-void launch_expert_matvec(Launcher& launcher, SchemeId id, int64_t rows, ExpertMatvecArgs args) {
-  using Plan = ExpertMatvecPlan;
-  const Gpu& gpu = launcher.gpu();
-  const Plan plan(scheme_of(id));
-  const int tiles = args.weights.tile_count();
-  const int64_t parts =
-      ceil_div(args.weights.cols, plan.tile.cols) * (args.sums ? args.choices.per_token : 1);
-  const int room = std::min(gpu.most_shared_bytes(), kHalfSharedBytes) - Plan::kHeaderBytes;
-  const int64_t most_warps =
-      std::min(room / (Plan::kStages * plan.stage_bytes()), Plan::kMostWarps);
-  // As few rounds as there is room for, and in each the same number of parts.
-  const int64_t rounds = std::max<int64_t>(ceil_div(parts, most_warps), Plan::kStages);
-  args.tile_warps = tune(args.sums ? "T_DW" : "T_GW", static_cast<int>(ceil_div(parts, rounds)));
-  args.block_tiles = tune(args.sums ? "T_DT" : "T_GT", 1);
-  args.stages = parts > args.tile_warps ? Plan::kStages : 1;
-  const int warps = args.block_tiles * args.tile_warps;
-  const int ring_bytes =
-      std::max(warps * args.stages * plan.stage_bytes(), args.router.scratch_bytes());
-  launcher.launch(
-      kernels_of<SchemeKernels>(id).expert_matvec,
-      {rows * ceil_div(tiles, args.block_tiles), warps * kWarp, Plan::kHeaderBytes + ring_bytes},
-      args);
-  launcher.detail("{}", scheme_of(id).name);
+/// Launches the router's product, which also rounds the tokens, and then the choice.
+Prepared routed_input(Launcher& launcher, const Experts& op) {
+  const Rows x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
+  auto* factors = launcher.take_workspace<float>(op.x.rows);
+  launch_choose(launcher, *op.route, launch_router(launcher, *op.route, x), factors);
+  return {Operand::Bf16, x, factors};
+}
+
+void launch_combine(Launcher& launcher, const Experts& op, const Rows& outputs,
+                    const int32_t* slots = nullptr) {
+  const CombineArgs args = {.choices = choices_of(op),
+                            .slots = slots,
+                            .outputs = outputs,
+                            .cols = static_cast<int>(op.y.cols),
+                            .residual = rows_of(op.residual),
+                            .y = rows_of(op.y)};
+  launcher.launch(combine_kernel(), {op.y.rows * args.token_blocks(), CombineArgs::kThreads}, args);
+}
+
+ExpertProduct product_of(const Experts& op, const MatrixSegment& segment, const Prepared& x,
+                         const Epilogue& epilogue) {
+  return {.weights = tiled(segment),
+          .choices = choices_of(op),
+          .last = &segment == &down_of(op),
+          .x = x.x,
+          .scales = x.scales,
+          .epilogue = epilogue};
 }
 
 void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
-  constexpr int64_t kMostAheadBytes = 16 << 20;  // what L2 keeps while the first product streams
-  const TiledMatrix& down = tiled(down_of(op));
-  const int64_t pairs = count_pairs(op);
   Router router = {};
   Prepared x = {};
   if (op.route) {
     x.x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
     router = launch_router(launcher, *op.route, x.x);
   }
+  const MatrixSegment& down = down_of(op);
+  const Prepared hidden =
+      gated(launcher, op, count_pairs(op), operand_of(scheme_id(down)),
+            [&](const MatrixSegment& segment, const Epilogue& epilogue) {
+              if (!op.route) x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
+              launch_pair_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
+                                 op.x.rows, router);
+            });
+  launch_pair_matvec(launcher, scheme_id(down),
+                     product_of(op, down, hidden, adding({}, op.residual, op.y)), op.x.rows,
+                     router);
+}
+
+void multiply_expert_by_expert(Launcher& launcher, const Experts& op) {
+  const MatrixSegment& down = down_of(op);
   const Prepared hidden = gated(
-      launcher, op, pairs, operand_of(scheme_id(down_of(op))),
+      launcher, op, count_pairs(op), operand_of(scheme_id(down)),
       [&](const MatrixSegment& segment, const Epilogue& epilogue) {
-        if (!op.route) x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
-        launch_expert_matvec(
-            launcher, scheme_id(segment), pairs,
-            {.weights = tiled(segment),
-             .choices = choices_of(op),
-             .router = router,
-             .x = x.x,
-             .scales = x.scales,
-             .ahead = pairs * down.bytes() <= kMostAheadBytes && tune("T_AHEAD", 1) ? down.tiles
-                                                                                    : nullptr,
-             .ahead_bytes = down.bytes(),
-             .epilogue = epilogue});
+        const Prepared x = op.route ? routed_input(launcher, op)
+                                    : prepare_input(launcher, op, operand_of(scheme_id(segment)));
+        launch_expert_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
+                             op.x.rows);
       });
-  launch_expert_matvec(launcher, scheme_id(down_of(op)), op.x.rows,
-                       {.weights = down,
-                        .choices = choices_of(op),
-                        .router = router,
-                        .sums = true,
-                        .x = hidden.x,
-                        .scales = hidden.scales,
-                        .epilogue = adding({}, op.residual, op.y)});
+  const Rows outputs = taken_rows(take_tensor(launcher, DType::F32, count_pairs(op), op.y.cols));
+  launch_expert_matvec(launcher, scheme_id(down), product_of(op, down, hidden, {.y = outputs}),
+                       op.x.rows);
+  launch_combine(launcher, op, outputs);
+}
+
+/// Whether `suits` holds for all of the op's weights.
+bool all_suit(const Gpu& gpu, const Experts& op, const auto& suits) {
+  const auto own = [&](const MatrixSegment& segment) {
+    return suits(gpu, scheme_id(segment), product_of(op, segment, {}, {}), op.x.rows);
+  };
+  return own(down_of(op)) && std::ranges::all_of(op.gate_up.data().segments, own);
 }
 
 /// Sorts the pairs by expert, multiplies each expert's run of them, and adds up each token's.
@@ -173,16 +178,9 @@ class SortedExperts {
               });
     // For a prompt, writing these and reading them back would take a third as long as the products.
     const DType type = slot_step_ > 1 ? op_.down.preferred_input() : DType::F32;
-    const CombineArgs args = {
-        .choices = choices_of(op_),
-        .slots = slot_of_pair_,
-        .outputs = taken_rows(take_tensor(launcher_, type, slots_, op_.y.cols)),
-        .cols = static_cast<int>(op_.y.cols),
-        .residual = rows_of(op_.residual),
-        .y = rows_of(op_.y)};
-    multiply(down, hidden, {.y = args.outputs}, Turn::Alone);
-    launcher_.launch(combine_kernel(), {op_.y.rows * args.token_blocks(), CombineArgs::kThreads},
-                     args);
+    const Rows outputs = taken_rows(take_tensor(launcher_, type, slots_, op_.y.cols));
+    multiply(down, hidden, {.y = outputs}, Turn::Alone);
+    launch_combine(launcher_, op_, outputs, slot_of_pair_);
   }
 
  private:
@@ -198,7 +196,7 @@ class SortedExperts {
   /// Twice the mean, so that most experts are decoded once, as far as every product has a shape.
   int run_tokens() const {
     const auto wanted = std::bit_ceil<uint64_t>(ceil_div(2 * pairs_, op_.down.experts()));
-    int tokens = tune("T_RUN", std::clamp(static_cast<int>(wanted), 16, 128));
+    int tokens = std::clamp(static_cast<int>(wanted), 16, 128);
     for (const Matrix* matrix : {&op_.gate_up, &op_.down}) {
       for (const MatrixSegment& segment : matrix->data().segments) {
         tokens = std::min(tokens, uses_gemm(segment)
@@ -210,11 +208,8 @@ class SortedExperts {
   }
 
   Prepared input(const MatrixSegment& segment) const {
-    if (!op_.route) return prepare_input(launcher_, op_, operand_for(segment));
-    const Rows x = taken_rows(take_tensor(launcher_, DType::BF16, op_.x.rows, op_.x.cols));
-    auto* factors = launcher_.take_workspace<float>(op_.x.rows);
-    launch_choose(launcher_, *op_.route, launch_router(launcher_, *op_.route, x), factors);
-    return {Operand::Bf16, x, factors};
+    return op_.route ? routed_input(launcher_, op_)
+                     : prepare_input(launcher_, op_, operand_for(segment));
   }
 
   Prepared scatter(const Prepared& x) const {
@@ -266,10 +261,9 @@ bool is_fusable_route(const Experts& op) {
 }
 
 void encode(Launcher& launcher, const Experts& op) {
-  // Sorting pays once many pairs share an expert.
-  if (op.x.rows == 1 || count_pairs(op) <= tune("T_PAIRS", op.down.experts() / 2)) {
-    return multiply_pair_by_pair(launcher, op);
-  }
+  if (all_suit(launcher.gpu(), op, suits_pair_matvec)) return multiply_pair_by_pair(launcher, op);
+  if (all_suit(launcher.gpu(), op, suits_expert_matvec))
+    return multiply_expert_by_expert(launcher, op);
   // Equal bands, so that none needs more workspace than the first.
   const int64_t bands = ceil_div(op.x.rows, kBandPairs / op.experts.cols);
   launcher.for_each_band(op.x.rows, ceil_div(op.x.rows, bands), [&](int64_t first, int64_t count) {

@@ -32,8 +32,12 @@ def divergence(expected, got):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_architecture_loads_from_gguf(need, name, place, tmp_path):
-    expected = save_model(need, tmp_path / "model", *MODELS[name])
+    _, expected = save_model(need, tmp_path / "model", *MODELS[name])
     pd.Checkpoint(tmp_path / "model", type="f32").save(tmp_path / "model.gguf")
+    if "moe" in name or "window" in name:
+        with pytest.raises(pd.Error, match="no experts and no sliding window"):
+            hf.load_model(tmp_path / "model.gguf")
+        return
     model = hf.load_model(tmp_path / "model.gguf", device=place, dtype=torch.float32)
     logits = model(torch.tensor([TOKENS], device=place)).logits[0].cpu()
     assert distance(logits, expected) < (1e-4 if place == "cpu" else 3e-3)

@@ -267,7 +267,7 @@ bool suits_windows(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int6
 
 void launch_windows(Launcher& launcher, const MatmulArgs& product, int width) {
   constexpr SchemeId kId = SchemeId::BF16;
-  // The copy engine can add in bf16 too, though it then rounds twice.
+  // TMA can add in bf16 too, though it then rounds twice.
   MatmulArgs adding = product;
   if (Epilogue& e = adding.epilogue;
       e.residual && e.residual.data == e.y.data && e.y.type == DType::BF16) {

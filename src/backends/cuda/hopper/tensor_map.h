@@ -8,7 +8,7 @@
 
 namespace packdot::cuda {
 
-/// An array of rows that the copy engine moves a box at a time. Extents list the fastest first.
+/// An array of rows that TMA moves a box at a time. Extents list the fastest first.
 struct BoxedRows {
   const std::byte* data;  ///< on a 16-byte boundary, as is every row
   int64_t pitch;

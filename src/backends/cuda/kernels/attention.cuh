@@ -223,7 +223,7 @@ class AttentionBlock {
       tile_;
 
   WarpQueries<kHeadSize> q_;
-  RunningSoftmax softmax_[2];
+  OnlineSoftmax softmax_[2];
   float sums_[kHeadSize / 8][4] = {};
 };
 

@@ -63,8 +63,8 @@ struct AppendArgs {
 };
 
 /// A block takes some *queries* of one sequence and KV head: its tokens times the heads that share
-/// that KV head, so that those heads fill the tensor cores' rows and read each key once. Warps
-/// divide the queries when there are many, and each stage's keys when there are few.
+/// that KV head (GQA), so that those heads fill the tensor cores' rows and read each key once.
+/// Warps divide the queries when there are many, and each stage's keys when there are few.
 struct AttentionShape {
   int head_size;  ///< smaller heads are padded with zeros
   int query_warps;

@@ -124,9 +124,10 @@ __global__ void __launch_bounds__(CombineArgs::kThreads)
   const int col = 4 * (blockIdx.x % args.token_blocks() * CombineArgs::kThreads + threadIdx.x);
   const int count = args.choices.per_token, lane = threadIdx.x % kWarp;
   start_next_kernel();
-  // The first product lets nothing start before the sort has ended.
-  const int own_slot = lane < count ? __ldcg(args.slots + m * count + lane) : -1;
-  const float own_share = load_choice(args.choices, m).share;
+  // The first product lets nothing start before the choices and slots are there.
+  const Choice own = load_choice(args.choices, m);
+  const int pair = m * count + lane;
+  const int own_slot = own.expert < 0 ? -1 : args.slots ? __ldcg(args.slots + pair) : pair;
   wait_for_previous_kernel();
 
   const bool inside = col < args.cols;
@@ -138,7 +139,7 @@ __global__ void __launch_bounds__(CombineArgs::kThreads)
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int slot = __shfl_sync(kAllLanes, own_slot, first + i);
-        shares[i] = __shfl_sync(kAllLanes, own_slot < 0 ? 0.0F : own_share, first + i);
+        shares[i] = __shfl_sync(kAllLanes, own_slot < 0 ? 0.0F : own.share, first + i);
         outputs[i] = slot >= 0 && inside
                          ? load_aligned<4>(args.outputs.row(slot) + col * size_of(type), type)
                          : Quad{};

@@ -1,4 +1,4 @@
-// The kernels around a grouped product, and the product for a few tokens. A *pair* is a token and
+// The kernels around a grouped product, and the products for few tokens. A *pair* is a token and
 // one of its experts.
 #pragma once
 
@@ -31,8 +31,8 @@ struct CombineArgs {
   static constexpr int kThreads = 128;
 
   Choices choices;
-  const int32_t* slots;
-  Rows outputs;  ///< aligned, and readable to a multiple of 4 columns
+  const int32_t* slots;  ///< null: the pairs are in their own order
+  Rows outputs;          ///< aligned, and readable to a multiple of 4 columns
   int cols;
   Rows residual;
   Rows y;
@@ -44,37 +44,56 @@ struct CombineArgs {
 Kernel<ScatterArgs> scatter_kernel();
 Kernel<CombineArgs> combine_kernel();
 
-/// A warp's share of shared memory is a ring of stages, each with a *part*: some columns of a tile,
-/// and the same of a token.
-struct ExpertMatvecPlan {
-  static constexpr int kMostWarps = 24;
+/// A warp's ring, whose stages each hold a *part*: some columns of a tile.
+struct StreamPlan {
   static constexpr int kStages = 2;
-  static constexpr int kHeaderBytes = 2048;
 
-  StagedTile tile;
+  StagedTile part;
 
-  constexpr explicit ExpertMatvecPlan(const Scheme& scheme)
-      : tile(scheme, std::min(2048 / scheme.bits / kSlab * kSlab, kSuperGroup)) {}
+  constexpr explicit StreamPlan(const Scheme& scheme)
+      : part(scheme, std::min(2048 / scheme.bits / kSlab * kSlab, kSuperGroup)) {}
 
-  constexpr int stage_bytes() const { return tile.bytes() + 2 * tile.cols; }
+  constexpr int ring_bytes() const { return kStages * part.bytes(); }
+  constexpr int parts(int cols) const { return (cols + part.cols - 1) / part.cols; }
+  /// The padding puts the tokens in different banks.
+  constexpr int token_pitch(int cols) const { return 2 * parts(cols) * part.cols + 16; }
 };
 
-struct ExpertMatvecArgs {
+/// Either product of an Experts, for the kernels that take the pairs unsorted.
+struct ExpertProduct {
   TiledMatrix weights;
   Choices choices;
-  Router router;  ///< if it has logits, they stand for the choices, which the last product writes
-  /// Whether it is the last product. That has a row of x for each pair, and sums a token's pairs by
-  /// their shares. The first has a row of x for each token, and one of y for each pair.
-  bool sums;
+  /// The first product has a row of x for each token, and the last one for each pair. The first
+  /// lets no kernel start before the choices are there, so the last can ask for its weights at
+  /// once.
+  bool last;
   Rows x;               ///< as in MatmulArgs
   const float* scales;  ///< of the rows of x; optional
-  int block_tiles;
-  int tile_warps;
-  int stages;
-  /// The next product's weights, which are fetched to L2 meanwhile; optional.
-  const std::byte* ahead;
-  int64_t ahead_bytes;  ///< of an expert
   Epilogue epilogue;
+  int token_pitch;  ///< in shared memory
+};
+
+/// Shared memory has a header, the tokens and the rings. The last product sums a token's pairs.
+struct PairMatvecArgs {
+  static constexpr int kMostWarps = 32;
+  static constexpr int kHeaderBytes = 2560;
+
+  ExpertProduct product;
+  Router router;  ///< if it has logits, they stand for the choices, which the last product writes
+  int splits;     ///< the warps that share a pair
+  int rings_at;
+};
+
+/// Likewise, but both products write a row for each pair.
+struct ExpertMatvecArgs {
+  static constexpr int kMostWarps = 8;
+  static constexpr int kMostTokens = 8;
+  static constexpr int kMostPairs = 1016;
+  static constexpr int kHeaderBytes = 2048;
+
+  ExpertProduct product;
+  int pairs;
+  int most_tokens;  ///< at a time
 };
 
 }  // namespace packdot::cuda

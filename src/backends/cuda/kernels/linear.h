@@ -115,11 +115,13 @@ struct EmbedArgs {
   Rows y;
 };
 
+struct PairMatvecArgs;
 struct ExpertMatvecArgs;
 
 struct SchemeKernels {
   std::array<Kernel<MatmulArgs>, kBlockShapes.size()> matmul;
   Kernel<EmbedArgs> embed;
+  Kernel<PairMatvecArgs> pair_matvec;
   Kernel<ExpertMatvecArgs> expert_matvec;
 };
 

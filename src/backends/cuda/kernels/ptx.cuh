@@ -15,9 +15,9 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 /// This thread's warp, in a form that the compiler knows to be the same in every lane.
 PACKDOT_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
-// Launches overlap from sm_90 on. Every kernel lets the next one start at once, and waits before it
-// touches anything but weights. No block may leave without waiting: a kernel's end has to imply the
-// end of all those before it.
+// Programmatic dependent launch (PDL), from sm_90 on. Every kernel lets the next one start at once,
+// and waits before it touches anything but weights. Some block must wait before it leaves: a
+// kernel's end has to imply the end of all those before it.
 
 PACKDOT_DEVICE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -36,14 +36,6 @@ PACKDOT_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-/// The same for a run of whole 16-byte vectors. It does nothing before sm_90.
-PACKDOT_DEVICE void prefetch_run_to_l2([[maybe_unused]] const void* global,
-                                       [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 PACKDOT_DEVICE void add_to_global(float* global, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(global), "f"(value));
 }
@@ -59,7 +51,23 @@ PACKDOT_DEVICE void copy_async(void* shared, const void* global, bool valid) {
                : "memory");
 }
 
-/// The same, but it leaves shared memory alone unless `wanted`.
+/// For bytes that are read only once. They are the first to leave L2, which so keeps code and
+/// activations.
+PACKDOT_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+/// copy_async with that policy.
+PACKDOT_DEVICE void stream_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+
+/// As copy_async, but it leaves shared memory alone unless `wanted`.
 PACKDOT_DEVICE void copy_async_if(void* shared, const void* global, bool wanted) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;\n"

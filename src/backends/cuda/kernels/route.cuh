@@ -24,14 +24,15 @@ class Chooser {
         logits_(reinterpret_cast<float*>(scratch)),
         keys_(reinterpret_cast<uint32_t*>(scratch) + 4 * quads_) {}
 
-  PACKDOT_DEVICE Choice choose(int token, int count) {
+  PACKDOT_DEVICE Choice choose(int token, int count, bool with_shares = true) {
     Choice own = {.norm_factor = add_parts(token)};
+#pragma unroll 1
     for (int j = 0; j < count; ++j) {
       const int best = take_best();
       if (lane() == j) own.expert = best;
     }
     __syncwarp();
-    own.share = share_of(own.expert);
+    if (with_shares) own.share = share_of(own.expert);
     return own;
   }
 
@@ -47,13 +48,12 @@ class Chooser {
   }
 
   /// The loads bypass L1, since a kernel may choose before it has waited.
-  PACKDOT_DEVICE Quad sum_of_parts(int token, int quad) const {
-    const LogitParts& parts = router_.logits;
+  PACKDOT_DEVICE Quad sum_of_parts(const float4* from) const {
+    const int splits = router_.logits.splits, pitch = quads_ + 1;
     float4 each[LogitParts::kMostSplits];
 #pragma unroll
     for (int split = 0; split < LogitParts::kMostSplits; ++split) {
-      const auto* from = reinterpret_cast<const float4*>(parts.part(token, split)) + quad;
-      each[split] = split < parts.splits ? __ldcg(from) : float4{};
+      each[split] = split < splits ? __ldcg(from + split * pitch) : float4{};
     }
     Quad sum = {};
     for (const float4& part : each) {
@@ -62,32 +62,46 @@ class Chooser {
     return sum;
   }
 
-  /// Fills the scratch, and returns the norm's factor.
+  /// Fills the scratch, and returns the norm's factor. Every step here adds to a decode step's
+  /// time, so the biases, which few models have, get a pass of their own.
   PACKDOT_DEVICE float add_parts(int token) {
+    constexpr int kSplits = LogitParts::kMostSplits;
     const LogitParts& parts = router_.logits;
+    const auto* first = reinterpret_cast<const float4*>(parts.part(token, 0));
+    const int split = lane() % kSplits;
     const float squares =
-        lane() < parts.splits ? __ldcg(parts.part(token, lane()) + parts.squares_at()) : 0.0F;
-    Quad sums = sum_of_parts(token, min(lane(), quads_ - 1));
-    const float mean = reduce_lanes(squares, Sum()) / static_cast<float>(router_.norm_cols);
-    const float factor = router_.norm_cols > 0 ? rsqrtf(mean + router_.eps) : 1.0F;
-    for (int quad = lane(); quad < quads_; quad += kWarp) {
-      if (quad >= kWarp) sums = sum_of_parts(token, quad);
+        split < parts.splits ? __ldcg(&first[split * (quads_ + 1) + quads_].x) : 0.0F;
+    float factor = 1.0F;
+#pragma unroll 1
+    for (int base = 0; base < quads_; base += kWarp) {
+      const int quad = base + lane();
+      const Quad sums = sum_of_parts(first + min(quad, quads_ - 1));
+      if (router_.norm_cols > 0) {
+        factor = rsqrtf(__fdividef(reduce_lanes<kSplits>(squares, Sum()),
+                                   static_cast<float>(router_.norm_cols)) +
+                        router_.eps);
+      }
+      if (quad >= quads_) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int e = 4 * quad + i;
-        keys_[e] = e < parts.experts ? rate(e, sums.v[i] * factor) : kTaken;
+        const float logit = logits_[4 * quad + i] = sums.v[i] * factor;
+        keys_[4 * quad + i] = 4 * quad + i < parts.experts ? key_of(logit) : kTaken;
+        finite_ &= isfinite(logit);
+      }
+      if (router_.bias || router_.scoring != Scoring::Softmax) {
+#pragma unroll 1
+        for (int e = 4 * quad; e < min(4 * quad + 4, parts.experts); ++e) rate_again(e);
       }
     }
     return factor;
   }
 
-  PACKDOT_DEVICE uint32_t rate(int e, float product) {
-    const float logit = logits_[e] =
-        product + (router_.bias ? load_element(router_.bias, 0, e) : 0);
-    finite_ &= isfinite(logit);
-    if (router_.scoring == Scoring::Softmax) return key_of(logit);
-    const float bias = router_.choice_bias ? load_element(router_.choice_bias, 0, e) : 0.0F;
-    return key_of(1.0F / (1.0F + expf(-logit)) + bias);
+  PACKDOT_DEVICE void rate_again(int e) {
+    float key = logits_[e] += router_.bias ? load_element(router_.bias, 0, e) : 0.0F;
+    finite_ &= isfinite(key);
+    if (router_.scoring == Scoring::Sigmoid) key = fast_reciprocal(1.0F + __expf(-key));
+    if (router_.choice_bias) key += load_element(router_.choice_bias, 0, e);
+    keys_[e] = key_of(key);
   }
 
   /// A lane reads and marks only its own keys.
@@ -112,18 +126,20 @@ class Chooser {
   PACKDOT_DEVICE float share_of(int expert) const {
     const bool softmax = router_.scoring == Scoring::Softmax;
     float score = expert < 0 ? -INFINITY : logits_[expert];
-    if (!softmax) score = fminf(score, 0.0F) - log1pf(expf(-fabsf(score)));
+    if (!softmax) score = fminf(score, 0.0F) - __logf(1.0F + __expf(-fabsf(score)));
     const float most = softmax || router_.normalize ? reduce_lanes(score, Max()) : 0.0F;
-    const float own = expf(score - most);
+    const float own = __expf(score - most);
     float total = 1.0F;
     if (router_.normalize) {
       total = reduce_lanes(own, Sum());
     } else if (softmax) {
       total = 0.0F;
-      for (int e = lane(); e < router_.logits.experts; e += kWarp) total += expf(logits_[e] - most);
+#pragma unroll 1
+      for (int e = lane(); e < router_.logits.experts; e += kWarp)
+        total += __expf(logits_[e] - most);
       total = reduce_lanes(total, Sum());
     }
-    return __all_sync(kAllLanes, finite_) ? router_.scale * own / total : NAN;
+    return __all_sync(kAllLanes, finite_) ? router_.scale * own * fast_reciprocal(total) : NAN;
   }
 
   const Router& router_;

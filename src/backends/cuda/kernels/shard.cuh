@@ -4,6 +4,7 @@
 #include "backends/cuda/kernels/embed.cuh"
 #include "backends/cuda/kernels/expert_matvec.cuh"
 #include "backends/cuda/kernels/matmul.cuh"
+#include "backends/cuda/kernels/pair_matvec.cuh"
 #include "backends/cuda/kernels/shards.h"
 
 namespace packdot::cuda {
@@ -14,6 +15,7 @@ struct Instances<SchemeKernels> {
   static SchemeKernels of() {
     return {matmuls<Id>(std::make_index_sequence<kBlockShapes.size()>()),
             make_kernel<EmbedArgs>(embed<Id>, "embed"),
+            make_kernel<PairMatvecArgs>(pair_matvec<Id>, "pair_matvec"),
             make_kernel<ExpertMatvecArgs>(expert_matvec<Id>, "expert_matvec")};
   }
 

@@ -1,4 +1,4 @@
-// The pieces of a softmax that is computed a few keys at a time. Scores are in units of log 2.
+// The pieces of an online softmax, which takes a few keys at a time. Scores are in units of log 2.
 #pragma once
 
 #include <cfloat>
@@ -20,7 +20,7 @@ struct QueryScale {
 };
 
 /// One query's running state, spread over four neighbouring lanes.
-struct RunningSoftmax {
+struct OnlineSoftmax {
   float largest = -INFINITY;
   float total = 0.0F;  ///< of this lane's weights
 

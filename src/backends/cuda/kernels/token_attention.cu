@@ -243,7 +243,7 @@ class TokenBlock {
   std::byte* values_;
   float* scores_;
 
-  RunningSoftmax softmax_;
+  OnlineSoftmax softmax_;
   ColumnSums<HeadSize> sums_;
 };
 

@@ -1,6 +1,11 @@
 // A block is one warpgroup. It takes a task, puts its keys and values in shared memory, and gathers
 // their queries 64 at a time. Several share a multiprocessor, so the tensor cores work for one
 // while the others load, weigh and store.
+//
+//   picks.cu     | count the picks | place the bins | sort the picks |
+//   a block      | keys, values | gather 64 queries | QK | softmax | PV | store | gather ...
+//   its neighbour      | keys, values | gather 64 queries | QK | softmax | PV | store | ...
+//   picks.cu                                                    | merge each query's partials |
 #include "backends/cuda/kernels/cache_rows.cuh"
 #include "backends/cuda/kernels/hopper/by_block.h"
 #include "backends/cuda/kernels/hopper/panels.cuh"
@@ -56,7 +61,7 @@ class TaskBlock {
     __syncthreads();
     load_queries(0);
     wait_for_copies<0>();
-    show_writes_to_copy_engine();
+    fence_proxy_async();
     __syncthreads();
 #pragma unroll 1
     for (int first = 0; first < count_; first += kTile) attend(first);
@@ -187,7 +192,7 @@ class TaskBlock {
         if (key < first_key_ || key >= end) scores[i] = -INFINITY;
       }
     }
-    RunningSoftmax softmax[2];
+    OnlineSoftmax softmax[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax[half].template weigh<kKeys / 4>(

@@ -30,7 +30,7 @@ class FlashBlock {
   static_assert(kBoxKeys == kCodedPageTokens);
 
   /// A page's unused rows may hold NaN, which no weight would cancel. A box with fewer keys is
-  /// therefore copied from before its first row, where the copy engine reads zeros, and `gaps` says
+  /// therefore copied from before its first row, where TMA reads zeros, and `gaps` says
   /// how many of those come before the keys.
   struct Header {
     StageBarriers keys[kStages];
@@ -140,7 +140,7 @@ class FlashBlock {
         if (copies) arrived.wait(parity), parity ^= 1;
         PageDecoder<HeadSize, Panels>(to + box * kBoxKeys * kPanelBytes)
             .fill(side, side.pages.row(from.place), staged);
-        show_writes_to_copy_engine();
+        fence_proxy_async();
         __syncwarp();
       }
       request(next);

@@ -170,8 +170,11 @@ class GemmBlock {
       const auto copy = [&](int to, const CUtensorMap& run, int index, int each) {
         if (each == 0) return;
         if constexpr (Grouped) {
-          copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, job.expert,
-                   filled);
+          // Only long runs often have another of the same expert.
+          constexpr auto copy_expert =
+              kStoresInBulk ? static_cast<decltype(&stream_box)>(copy_box) : stream_box;
+          copy_expert(staged_weights(stage) + to, run, index * (each / 8), job.first_tile,
+                      job.expert, filled);
         } else {
           copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, filled);
         }

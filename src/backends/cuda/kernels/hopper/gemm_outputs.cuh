@@ -21,7 +21,7 @@ PACKDOT_DEVICE int tile_of(int warp, int t) {
   return (warp / 4 * WarpTiles + t) * 4 + warp % 4;
 }
 
-/// Finishes sums in their registers and leaves them to the copy engine, so that the next job starts
+/// Finishes sums in their registers and leaves them to TMA, so that the next job starts
 /// while they drain. A warpgroup stages *boxes* of 32 rows by a *chunk* of tokens.
 template <int Tokens, int WarpTiles>
 class BulkOutputs {
@@ -79,7 +79,7 @@ class BulkOutputs {
       }
       e.swiglu ? finish(chunk, scales + first, true) : finish(chunk, scales + first, false);
       with_constant_type(e.y.type, [&](DType type) { stage(chunk, boxes + used, type, halves); });
-      show_writes_to_copy_engine();
+      fence_proxy_async();
       sync_warpgroup(warp_);
       if (member() == 0) store(boxes + used, box_bytes, halves, first);
       used += halves * WarpTiles * box_bytes;

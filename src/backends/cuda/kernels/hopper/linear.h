@@ -10,7 +10,8 @@
 
 namespace packdot::cuda {
 
-/// The segments of a stacked matrix do not depend on each other, so their kernels can run together.
+/// A kernel's part in programmatic dependent launch. The segments of a stacked matrix do not depend
+/// on each other, so their kernels can run together.
 enum class Turn : uint8_t {
   Alone,
   Leads,    ///< lets the next kernel start only once the activations are there
@@ -74,7 +75,7 @@ struct GemmShape {
   constexpr int rows() const { return tiles() * kTileRows; }
   /// Two more warps copy. To give up their registers, they must be part of a whole warpgroup.
   constexpr int threads() const { return (kWarps + (resident == 1 ? 4 : 2)) * kWarp; }
-  /// Whether the copy engine can store the outputs, which it does this many tokens at a time.
+  /// Whether TMA can store the outputs, which it does this many tokens at a time.
   constexpr bool stores_in_bulk() const { return resident == 1; }
   constexpr int chunk_tokens() const { return std::gcd(64 / warp_tiles, tokens); }
   /// What a block needs to receive its share of a cluster's sums.
@@ -100,7 +101,7 @@ constexpr Operand gemm_operand_of(SchemeId id) {
   return operand_of(id) == Operand::Int8 ? Operand::Bytes : operand_of(id);
 }
 
-/// A box of the copy engine has rows of at most 256 elements of 8 bytes.
+/// A box of TMA has rows of at most 256 elements of 8 bytes.
 inline constexpr int kMostBoxBytes = 2048;
 
 constexpr bool has_gemm(SchemeId id, const GemmShape& shape = kGemmShapes[0]) {
@@ -118,7 +119,7 @@ constexpr bool has_grouped_gemm(SchemeId id, const GemmShape& shape) {
                                                         : shape.tokens <= kMostUnpaddedRun);
 }
 
-/// The outputs of each token in a box that the copy engine stores.
+/// The outputs of each token in a box that TMA stores.
 inline constexpr int kBoxRows = 32;
 
 /// A gemm block's shared memory: the ring's activations, its weights, the warpgroups' boxes of
@@ -166,7 +167,7 @@ struct GemmPlan {
   }
 };
 
-/// Makes a product with BF16 weights a 3×3 convolution. x is then a picture, and the copy engine
+/// Makes a product with BF16 weights a 3×3 convolution. x is then a picture, and TMA
 /// gathers the nine taps around each pixel into a token.
 struct Windows {
   int width = 0;     ///< of the picture; 0 for a plain product
@@ -175,7 +176,7 @@ struct Windows {
 
 struct GemmArgs {
   /// [tokens, cols] in the scheme's operand, in boxes of the tokens that a block copies, and of the
-  /// last few. The copy engine is slow to fill rows with zeros, and nobody reads their sums.
+  /// last few. TMA is slow to fill rows with zeros, and nobody reads their sums.
   CUtensorMap x[2];
   CUtensorMap codes;  ///< these three are [tiles, the bytes of that run / 8]
   CUtensorMap groups;
@@ -183,8 +184,8 @@ struct GemmArgs {
   CUtensorMap y[2];  ///< [tokens, half rows] for each half; only `in_bulk`
   TiledMatrix weights;
   int tokens;
-  int splits;  ///< the blocks of a cluster, which divide K
-  /// Whether the copy engine stores the outputs. Then there is no residual, and a block may take
+  int splits;  ///< the blocks of a cluster, which divide K (split-K)
+  /// Whether TMA stores the outputs. Then there is no residual, and a block may take
   /// several jobs; otherwise a cluster takes one.
   bool in_bulk;
   /// Only `in_bulk`, and with an even number of blocks of rows. Two blocks then take the same

@@ -1,4 +1,5 @@
-// Hopper's asynchronous copies, barriers and clusters, each under a name.
+// Hopper's asynchronous copies (TMA, the tensor memory accelerator), mbarriers and clusters, each
+// under a name.
 #pragma once
 
 #include <cuda.h>
@@ -60,7 +61,7 @@ class Barrier {
   uint64_t state_;
 };
 
-/// Shows new barriers to the block's threads and to the copy engine.
+/// Shows new barriers to the block's threads and to TMA.
 PACKDOT_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
@@ -98,12 +99,10 @@ PACKDOT_DEVICE void copy_bytes(void* shared, const void* global, int bytes, Barr
 
 /// Copies bytes that are read only once, so they are the first to leave L2.
 PACKDOT_DEVICE void stream_bytes(void* shared, const void* global, int bytes, Barrier& done) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(done.address()), "l"(policy)
+      "l"(global), "r"(bytes), "r"(done.address()), "l"(evict_first())
       : "memory");
 }
 
@@ -126,6 +125,16 @@ PACKDOT_DEVICE void copy_box(void* shared, const CUtensorMap& map, int x, int y,
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address())
+      : "memory");
+}
+
+/// The same for a box that is read only once.
+PACKDOT_DEVICE void stream_box(void* shared, const CUtensorMap& map, int x, int y, int z,
+                               Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(done.address()), "l"(evict_first())
       : "memory");
 }
 
@@ -177,7 +186,8 @@ PACKDOT_DEVICE void store_matrices_transposed(void* row, const uint32_t (&pairs)
                : "memory");
 }
 
-PACKDOT_DEVICE void show_writes_to_copy_engine() {
+/// Shows this thread's writes to shared memory to TMA and to wgmma.
+PACKDOT_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -12,7 +12,7 @@ inline constexpr int kOverHalfSharedBytes = 114 * 1024;
 
 inline constexpr int kMostClusterBlocks = 8;
 inline constexpr int kWarpgroup = 128;
-/// The length of the swizzled rows that the copy engine writes and wgmma reads.
+/// The length of the swizzled rows that TMA writes and wgmma reads.
 inline constexpr int kPanelBytes = 128;
 
 }  // namespace packdot::cuda

@@ -1,5 +1,9 @@
 // A block is one warpgroup, which decodes, multiplies and takes maxima in turn. Several share a
 // multiprocessor, so the tensor cores work for one while the others do the rest.
+//
+//   cp.async   | slice n of the next block of keys replaces the one just read |
+//   a block    | decode FP4 in registers | wgmma with the queries | maxima | decode ...
+//   another             | maxima | decode FP4 in registers | wgmma with the queries | ...
 #include "backends/cuda/kernels/hopper/panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
 #include "backends/cuda/kernels/scores.cuh"
@@ -31,7 +35,7 @@ class QueriesInPanels {
             shared_ + Panels::offset(first + 8 * n + lane / 4, 8 * i + lane % 4 * 2)) = pairs[i];
       }
     }
-    show_writes_to_copy_engine();
+    fence_proxy_async();
   }
 
   template <int Count, class Meanwhile>

@@ -201,7 +201,7 @@ class StepBlock {
     }
     const float to_log2 = shared_.to_log2[min(lane() / 4, group_ - 1)];
     const int stride = args_.splits * StepPlan::kKeys;
-    RunningSoftmax softmax;
+    OnlineSoftmax softmax;
     float sums[HeadSize / 16][4] = {};
 #pragma unroll 1
     for (int next_page = page_of(key + stride); key < length_; key += stride) {

@@ -1,4 +1,5 @@
-// Where a product's kernel starts the next and waits for the previous, given its Turn.
+// Programmatic dependent launch: where a product's kernel starts the next and waits for the
+// previous.
 #pragma once
 
 #include "backends/cuda/kernels/hopper/linear.h"
