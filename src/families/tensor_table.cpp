@@ -109,8 +109,8 @@ const RoleInfo* role_named(std::string_view tensor) {
   if (!tensor.ends_with(kEnding)) return nullptr;
   tensor.remove_suffix(kEnding.size());
   const std::string_view stem = tensor.substr(tensor.rfind('.') + 1);
-  const auto* found = std::ranges::find(kRoles, stem, &RoleInfo::name);
-  return found != kRoles.end() && found->in_layer() == (stem != tensor) ? found : nullptr;
+  const auto found = std::ranges::find(kRoles, stem, &RoleInfo::name);
+  return found != kRoles.end() && found->in_layer() == (stem != tensor) ? &*found : nullptr;
 }
 
 std::string tensor_name(TensorRole role, int layer) {

@@ -142,7 +142,7 @@ std::vector<std::string_view> synthetic_shapes() {
 
 Checkpoint synthesize(std::string_view name, std::string_view type,
                       const SynthesizeOptions& options) {
-  const auto* known = std::ranges::find(kSyntheticShapes, lower_case(name), &SyntheticShape::name);
+  const auto known = std::ranges::find(kSyntheticShapes, lower_case(name), &SyntheticShape::name);
   check(known != kSyntheticShapes.end(), "unknown shape '{}': choose from {}", name,
         fmt::join(synthetic_shapes(), ", "));
   SyntheticShape shape = *known;

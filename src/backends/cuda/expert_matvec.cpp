@@ -20,20 +20,24 @@ struct PairLayout {
     const int parts = plan.parts(product.weights.cols);
     rings_at =
         PairMatvecArgs::kHeaderBytes + int64_t{terms} * plan.token_pitch(product.weights.cols);
-    const int64_t most = std::min<int64_t>((shared_room(gpu) - rings_at) / plan.ring_bytes(),
-                                           PairMatvecArgs::kMostWarps) /
-                         terms;
-    if (most <= 0) return;
-    // As few rounds as there is room for, but enough to fill a ring.
-    const int64_t rounds =
-        std::max<int64_t>(ceil_div(parts, std::min<int64_t>(most, 8)), StreamPlan::kStages);
-    splits = tune(product.last ? "T_DS" : "T_GS", static_cast<int>(ceil_div(parts, rounds)));
+    const int64_t room = (shared_room(gpu) - rings_at) / terms;
+    const int most = std::min(PairMatvecArgs::kMostWarps / terms, tune("T_GS", 4));
+    if (parts <= most && int64_t{parts} * plan.part.bytes() <= room &&
+        (product.last || tune("T_GS", 4) > 4)) {
+      splits = parts;
+      ring_bytes = plan.part.bytes();
+    } else {
+      splits =
+          static_cast<int>(std::clamp<int64_t>(room / plan.ring_bytes(), 0, std::min(most, parts)));
+      ring_bytes = plan.ring_bytes();
+    }
     warps = splits * terms;
   }
 
   int64_t rings_at;
-  int splits = 0;  ///< 0 if the tokens and a ring for each do not fit
-  int warps = 0;
+  int ring_bytes;
+  int splits;  ///< 0 if the tokens and a ring for each do not fit
+  int warps;
 };
 
 /// How many tokens fit beside the rings.
@@ -54,16 +58,25 @@ bool suits_pair_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& product
 }
 
 void launch_pair_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens,
-                        const Router& router) {
+                        const Router& router, const TiledMatrix& ahead) {
   const StreamPlan plan(scheme_of(id));
   const PairLayout layout(launcher.gpu(), id, product);
   const auto rings_at = static_cast<int>(layout.rings_at);
   const int64_t rows = tokens * (product.last ? 1 : product.choices.per_token);
   product.token_pitch = plan.token_pitch(product.weights.cols);
-  launcher.launch(kernels_of<SchemeKernels>(id).pair_matvec,
-                  {rows * product.weights.tile_count(), layout.warps * kWarp,
-                   rings_at + std::max(layout.warps * plan.ring_bytes(), router.scratch_bytes())},
-                  {product, router, layout.splits, rings_at});
+  const int64_t blocks = rows * product.weights.tile_count();
+  int shared_bytes = rings_at + std::max(layout.warps * layout.ring_bytes, router.scratch_bytes());
+  if (!product.last && tune("T_PAD", 0))
+    shared_bytes = std::max<int>(shared_bytes, 228 * 1024 / (ceil_div(blocks, 132) + 1));
+  launcher.launch(
+      kernels_of<SchemeKernels>(id).pair_matvec,
+      {.blocks = blocks,
+       .threads = layout.warps * kWarp,
+       .shared_bytes = shared_bytes,
+       .spread = product.last && tune("T_DSP", 0)},
+      {product, router, layout.splits, rings_at, layout.ring_bytes, ahead,
+       static_cast<int>(round_up(ceil_div(ahead.bytes(), product.weights.tile_count()), 256)),
+       tune("T_AH", 0)});
   launcher.detail("{}, {} splits", scheme_of(id).name, layout.splits);
 }
 

@@ -125,7 +125,7 @@ void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
             [&](const MatrixSegment& segment, const Epilogue& epilogue) {
               if (!op.route) x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
               launch_pair_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
-                                 op.x.rows, router);
+                                 op.x.rows, router, tiled(down));
             });
   launch_pair_matvec(launcher, scheme_id(down),
                      product_of(op, down, hidden, adding({}, op.residual, op.y)), op.x.rows,

@@ -75,13 +75,18 @@ struct ExpertProduct {
 
 /// Shared memory has a header, the tokens and the rings. The last product sums a token's pairs.
 struct PairMatvecArgs {
-  static constexpr int kMostWarps = 32;
-  static constexpr int kHeaderBytes = 2560;
+  static constexpr int kMostWarps = 24;
+  static constexpr int kHeaderBytes = 2048;
 
   ExpertProduct product;
   Router router;  ///< if it has logits, they stand for the choices, which the last product writes
   int splits;     ///< the warps that share a pair
   int rings_at;
+  int ring_bytes;  ///< a warp with one part needs just one stage
+  /// Optional: the next product's weights, of which each tile asks L2 for a piece.
+  TiledMatrix ahead;
+  int ahead_piece;
+  int when;
 };
 
 /// Likewise, but both products write a row for each pair.

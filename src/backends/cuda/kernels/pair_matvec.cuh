@@ -52,6 +52,8 @@ class PairMatvecBlock {
     const TiledMatrix weights = product_.weights.expert(max(choice.expert, 0));
     const Stream stream(product_.weights, choice.expert < 0 ? nullptr : weights.tile(tile_), ring(),
                         warp_ - term_ * args_.splits, args_.splits);
+    if (args_.when == 1 && args_.ahead.tiles && choice.expert >= 0 && threadIdx.x == 0)
+      fetch_ahead(choice.expert);
     const RowPair rows({}, weights, tile_ * 8 + lane() / 4);
     if (product_.last) {
       wait_for_previous_kernel();
@@ -61,6 +63,10 @@ class PairMatvecBlock {
     }
     float factor = product_.last ? choice.share : choice.norm_factor;
     if (product_.scales) factor *= product_.scales[x_row()];
+    if (args_.when == 2 && args_.ahead.tiles && choice.expert >= 0 && warp_ == 0) {
+      wait_for_copies<1>();
+      if (lane() == 0) fetch_ahead(choice.expert);
+    }
     float sums[4];
     stream.multiply(sums, token());
     const float2 own = rows.finish({sums[0], sums[2]}, 1.0F, false);
@@ -75,7 +81,7 @@ class PairMatvecBlock {
  private:
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
   PACKDOT_DEVICE std::byte* ring() const {
-    return shared_ + args_.rings_at + warp_ * Stream::kRingBytes;
+    return shared_ + args_.rings_at + warp_ * args_.ring_bytes;
   }
   PACKDOT_DEVICE std::byte* token() const {
     return shared_ + PairMatvecArgs::kHeaderBytes + term_ * product_.token_pitch;
@@ -89,6 +95,13 @@ class PairMatvecBlock {
     Stream::request_token(token(), product_.x.row(x_row()), product_.weights.cols,
                           threadIdx.x - term_ * team, team);
     commit_copies();
+  }
+
+  PACKDOT_DEVICE void fetch_ahead(int expert) const {
+    const int64_t first = int64_t{tile_} * args_.ahead_piece;
+    const int64_t bytes = min(args_.ahead.bytes() - first, int64_t{args_.ahead_piece});
+    if (bytes > 0)
+      prefetch_run_to_l2(args_.ahead.expert(expert).tiles + first, static_cast<int>(bytes));
   }
 
   /// The rings serve as scratch. The first product needs only its own expert, and no share.
@@ -132,7 +145,7 @@ class PairMatvecBlock {
 };
 
 template <SchemeId Id>
-__global__ void __launch_bounds__(PairMatvecArgs::kMostWarps* kWarp)
+__global__ void __launch_bounds__(PairMatvecArgs::kMostWarps* kWarp, 2)
     pair_matvec(const __grid_constant__ PairMatvecArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
   PairMatvecBlock<Id>(args, shared).run();
