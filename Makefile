@@ -33,7 +33,7 @@ PROMPT ?= Why is the sky blue?
 
 python_groups := package test $(if $(filter 1,$(ORACLES)),oracles)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
-sources = $(shell find cli examples include python src tests web \
+sources = $(shell find cli examples frontend include python src tests web \
   -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # pip's builds read these too.

@@ -1,4 +1,5 @@
 find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(editline REQUIRED IMPORTED_TARGET GLOBAL libedit)
 
@@ -12,9 +13,10 @@ add_library(packdot_command STATIC
 set_property(SOURCE command.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.
 set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
-target_include_directories(packdot_command INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(packdot_command INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+packdot_front_end(packdot_command packdot_engine packdot_png)
 target_link_libraries(packdot_command
-  PUBLIC packdot_engine packdot_png PRIVATE CLI11::CLI11 PkgConfig::editline)
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::editline)
 
 add_executable(packdot_cli main.cpp)
 set_target_properties(packdot_cli PROPERTIES

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "core/check.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {

@@ -9,8 +9,8 @@
 #include <random>
 
 #include "commands.h"
-#include "core/floats.h"
-#include "core/stopwatch.h"
+#include "packdot/utf8.h"
+#include "support.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -64,7 +64,7 @@ std::string table_line(const std::vector<Field>& fields, bool headings) {
 double seconds_of(const std::function<void()>& work) {
   Stopwatch stopwatch;
   work();
-  return stopwatch.lap() / 1e3;
+  return stopwatch.lap();
 }
 
 double seconds_of_runs(const Device& device, const Program& program, int runs) {
@@ -77,7 +77,8 @@ double seconds_of_runs(const Device& device, const Program& program, int runs) {
 double median_of(int repetitions, const std::function<double()>& measure) {
   std::vector<double> samples(repetitions);
   std::ranges::generate(samples, measure);
-  return median(std::move(samples));
+  std::ranges::sort(samples);
+  return (samples[(repetitions - 1) / 2] + samples[repetitions / 2]) / 2;
 }
 
 bool runs_on_host(const Device& device) {
@@ -98,11 +99,11 @@ Buffer random_activations(const Device& device, DType type, int64_t rows, int64_
   std::normal_distribution<float> normal;
   // Drawing a long prompt's would take many seconds. With a prime period, its rows still differ.
   constexpr int64_t kPeriod = 4194301;
-  const int64_t drawn = std::min(rows * cols, kPeriod);
-  for (int64_t i = 0; i < drawn; ++i) store_float(bytes.data(), type, i, normal(random));
-  const size_t period = drawn * size_of(type);
-  for (size_t first = period; first < bytes.size(); first += period) {
-    std::copy_n(bytes.data(), std::min(period, bytes.size() - first), &bytes[first]);
+  std::vector<float> drawn(std::min(rows * cols, kPeriod));
+  std::ranges::generate(drawn, [&] { return normal(random); });
+  const PackedMatrix period = quantize(drawn, 1, std::ssize(drawn), parse_format(name_of(type)));
+  for (size_t first = 0; first < bytes.size(); first += period.nbytes()) {
+    std::copy_n(period.data.data(), std::min(period.nbytes(), bytes.size() - first), &bytes[first]);
   }
   device.upload(buffer, bytes);
   return buffer;

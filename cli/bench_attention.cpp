@@ -1,44 +1,68 @@
 #include <algorithm>
-#include <deque>
 
 #include "bench.h"
-#include "core/check.h"
-#include "core/math.h"
 #include "options.h"
-#include "runtime/page_pool.h"
+#include "packdot/kv_cache.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {
 
 /// Tokens that are appended at a time.
 constexpr int kFillTokens = 1024;
+constexpr int kMostPassTokens = 1 << 16;
 constexpr int64_t kMostLayers = 256;
 
-/// Gives a sequence `length` random tokens in every layer, as a model would.
-void fill(const Device& device, const PagePool& pool, int layers, const Tensor& random,
-          PageList& pages, int64_t length) {
-  while (pages.tokens() < length) {
-    const int64_t first = pages.tokens();
-    const int64_t count = std::min<int64_t>(kFillTokens, length - first);
-    pages.grow(count);
-    std::vector<int32_t> slots(count);
-    for (int64_t i = 0; i < count; ++i) slots[i] = pages.slot_of(first + i);
-    const auto from_first = [&](std::span<const int32_t> list) {
-      return upload_indices(device, {list.begin() + first / kPageTokens, list.end()});
-    };
-    const Buffer on_device = upload_indices(device, slots);
-    const Buffer sources = from_first(pages.exact());
-    const Buffer targets = from_first(pages.packed());
-    for (int layer = 0; layer < layers; ++layer) {
-      device.run(KvAppend{random.slice_rows(0, count), random.slice_rows(kFillTokens, count),
-                          on_device, pool.exact(layer)});
-      if (!pool.compresses()) continue;
-      device.run(KvCompress{pool.exact(layer), pool.packed(layer), sources, targets});
-    }
-    device.synchronize();
-    if (pages.tokens() < length) pages.retire();
+/// Gives every sequence of a cache the same number of random tokens, as a model would.
+class Filler {
+ public:
+  Filler(const Device& device, KvCache& cache) : device_(device), cache_(cache) {
+    const KvCacheShape& shape = cache.shape();
+    const int64_t width = int64_t{shape.heads} * shape.head_size;
+    random_ = random_activations(device, DType::F32, 2 * shape.batch_tokens,
+                                 int64_t{shape.kv_heads} * shape.head_size);
+    q_ = device.allocate(DType::F32, shape.batch_tokens, width);
+    y_ = device.allocate(DType::F32, shape.batch_tokens, width);
   }
-}
+
+  /// Returns each layer's Attention in the last pass, which gives every sequence `last` tokens.
+  std::vector<Attention> fill(int length, int last) {
+    const int sequences = cache_.shape().sequences;
+    // One after another, so that the pages of a sequence lie together.
+    for (int s = 0; s < sequences; ++s) {
+      for (int left = length - last; left > 0; left -= kFillTokens) {
+        std::vector<int32_t> counts(sequences);
+        counts[s] = std::min(left, kFillTokens);
+        store(counts, counts[s]);
+      }
+    }
+    return store(std::vector(sequences, last), int64_t{sequences} * last);
+  }
+
+ private:
+  /// Runs a pass without its attention, which it returns.
+  std::vector<Attention> store(const std::vector<int32_t>& counts, int64_t tokens) {
+    const auto rows = [&](const Tensor& all, int64_t first = 0) {
+      return all.slice_rows(first, tokens);
+    };
+    cache_.advance(counts);
+    std::vector<Attention> attention;
+    for (int layer = 0; layer < cache_.shape().layers; ++layer) {
+      const std::vector<Op> ops =
+          cache_.ops({layer, rows(q_), rows(random_), rows(random_, tokens), rows(y_)});
+      for (const Op& op : std::span(ops).first(ops.size() - 1)) device_.run(op);
+      attention.push_back(std::get<Attention>(ops.back()));
+    }
+    device_.synchronize();
+    return attention;
+  }
+
+  const Device& device_;
+  KvCache& cache_;
+  Buffer random_;  ///< keys and then values
+  Buffer q_;       ///< these two are only named
+  Buffer y_;
+};
 
 struct Step {
   int batch = 1;
@@ -51,53 +75,39 @@ struct Step {
   int repetitions = 5;
 };
 
+int64_t layer_bytes(const Device& device, const KvCacheShape& shape, const KvOptions& options) {
+  const WarningScope quiet({});  // the cache that is timed will give them
+  const auto each = static_cast<int64_t>(KvCache(device, shape, options).bytes_per_token());
+  return each * shape.context * shape.sequences;
+}
+
 std::vector<Field> time_step(const Device& device, const Step& step, const KvOptions& options) {
-  PoolShape shape = {1,
-                     step.kv_heads,
-                     step.head_size,
-                     ceil_div(step.length, kPageTokens),
-                     step.batch,
-                     int64_t{kFillTokens} * step.batch};
-  check_kv_options(options, shape, device);
-  const auto token_bytes = static_cast<int64_t>(PagePool(device, shape, options).bytes_per_token());
-  const int64_t bytes = token_bytes * step.length * step.batch;
+  // The pages of the last pass are still exact, as those of a prompt are.
+  const int last = std::min({step.queries, kFillTokens, kMostPassTokens / step.batch});
+  KvCacheShape shape = {.heads = step.heads,
+                        .kv_heads = step.kv_heads,
+                        .head_size = step.head_size,
+                        .context = step.length,
+                        .sequences = step.batch,
+                        .batch_tokens = std::max(kFillTokens, step.batch * last)};
+  const int64_t bytes = layer_bytes(device, shape, options);
   // Each layer is a cache of its own, and they are read in turn.
   shape.layers = static_cast<int>(std::min(ceil_div(rotation_bytes(device), bytes), kMostLayers));
-  const auto pool = std::make_shared<PagePool>(device, shape, options);
+  KvCache cache(device, shape, options);
 
-  const Buffer random =
-      random_activations(device, DType::F32, 2 * kFillTokens, step.kv_heads * step.head_size);
-  std::deque<PageList> sequences;
-  std::vector<int32_t> exact;
-  std::vector<int32_t> packed;
-  for (int s = 0; s < step.batch; ++s) {
-    PageList& pages = sequences.emplace_back(pool);
-    fill(device, *pool, shape.layers, random, pages, step.length);
-    exact.insert(exact.end(), pages.exact().begin(), pages.exact().end());
-    packed.insert(packed.end(), pages.packed().begin(), pages.packed().end());
-  }
   std::vector<int32_t> starts(step.batch + 1);
   for (int s = 0; s <= step.batch; ++s) starts[s] = s * step.queries;
   const int64_t width = int64_t{step.heads} * step.head_size;
   const Buffer q = random_activations(device, DType::F32, starts.back(), width);
   const Buffer y = device.allocate(DType::F32, starts.back(), width);
-  const Buffer table = upload_indices(device, exact, step.batch);
-  const Buffer packed_table =
-      pool->compresses() ? upload_indices(device, packed, step.batch) : Buffer();
   const Buffer query_starts = upload_indices(device, starts);
-  const Buffer lengths = upload_indices(device, std::vector(step.batch, step.length));
-  std::vector<Op> ops(shape.layers);
-  for (int layer = 0; layer < shape.layers; ++layer) {
-    ops[layer] = Attention{.q = q,
-                           .cache = pool->exact(layer),
-                           .page_table = table,
-                           .query_starts = query_starts,
-                           .lengths = lengths,
-                           .y = y,
-                           .causal = !step.unmasked,
-                           .packed = pool->packed(layer),
-                           .packed_table = packed_table,
-                           .exact_pages = pool->window_pages()};
+  std::vector<Op> ops;
+  for (Attention op : Filler(device, cache).fill(step.length, last)) {
+    op.q = q;
+    op.y = y;
+    op.query_starts = query_starts;
+    op.causal = !step.unmasked;
+    ops.emplace_back(op);
   }
   const double seconds =
       seconds_per_run(device, device.record(ops), step.repetitions) / shape.layers;
@@ -121,7 +131,7 @@ std::vector<Field> time_step(const Device& device, const Step& step, const KvOpt
 void bench_attention_command(Arguments& arguments) {
   Step step;
   const CacheArguments cache(arguments);
-  arguments.add("--batch", &step.batch, "Sequences").range(1, 1 << 16);
+  arguments.add("--batch", &step.batch, "Sequences").range(1, kMostPassTokens);
   arguments.add("--length", &step.length, "Tokens in each").range(1, 1 << 24);
   arguments.add("--queries", &step.queries, "The last tokens of each that attend, as in a prefill")
       .range(1, 1 << 14);

@@ -1,22 +1,10 @@
 #include "bench.h"
 #include "image_options.h"
-#include "models/flux/checks.h"
-#include "models/flux/shapes.h"
-#include "models/flux/vae.h"
-#include "packdot/image_pipeline.h"
 #include "packdot/synthesize.h"
+#include "packdot/vae.h"
 
 namespace packdot::cli {
 namespace {
-
-/// As in the published files.
-Checkpoint in_bf16(std::vector<CheckpointTensor> tensors, int threads) {
-  for (CheckpointTensor& tensor : tensors) {
-    tensor.type = tensor.shape.size() == 1 ? "f32" : "bf16";
-    tensor.read = [tensor, threads] { return random_tensor(tensor, Format::BF16, threads); };
-  }
-  return {.tensors = std::move(tensors)};
-}
 
 /// A multiply-add counts as 2. The small layers around the blocks are left out.
 double operations_of(const DenoiserConfig& config, double tokens) {
@@ -30,8 +18,7 @@ std::vector<Field> time_step(const DenoiserArguments& shared, const DenoiserConf
                              const Device& device, LatentGrid grid, int repetitions) {
   DenoiserOptions loading = shared.options();
   loading.quantize.force = true;  // random weights have nothing to lose
-  Denoiser denoiser(in_bf16(flux::transformer_tensors(config), shared.device.threads), device,
-                    loading);
+  Denoiser denoiser(synthesize_transformer(config, shared.device.threads), device, loading);
   Text text = {.key = "random"};
   text.context = [&] { return seeded_noise(1, int64_t{text.tokens} * config.context_width); };
   DenoiseOptions options = {.steps = 1, .profile = shared.profile()};
@@ -54,10 +41,9 @@ std::vector<Field> time_step(const DenoiserArguments& shared, const DenoiserConf
 
 std::vector<Field> time_vae(const DenoiserArguments& shared, const Device& device, LatentGrid grid,
                             int repetitions) {
-  const flux::VaeConfig config;
-  const flux::Vae vae(in_bf16(flux::vae_tensors(config), shared.device.threads), config, device,
-                      ImageOptions().vae_tile);
-  const std::vector<float> latent = seeded_noise(1, grid.tokens() * 4 * config.latent_channels);
+  VaeDecoder vae(synthesize_vae(shared.device.threads), device);
+  const std::vector<float> latent =
+      seeded_noise(1, grid.tokens() * DenoiserConfig().latent_channels);
   const double seconds =
       median_of(repetitions, [&] { return seconds_of([&] { vae.decode(latent, grid); }); });
   return {{"microseconds", "microseconds", 1e6 * seconds}};
@@ -76,7 +62,7 @@ void bench_image_command(Arguments& arguments) {
   arguments.add("--single-blocks", &config.single_blocks, "Single blocks in the model")
       .range(0, 100);
   arguments.add("-r,--repetitions", &repetitions, "Runs to take the median of")
-      .range(1, flux::kMostSteps);
+      .range(1, kMostSteps);
   Results results(arguments);
   arguments.parse();
   if (vae) {
@@ -87,7 +73,7 @@ void bench_image_command(Arguments& arguments) {
   }
 
   const PictureSize size = shared.picture_size();
-  const LatentGrid grid = {size.height / flux::kTokenPixels, size.width / flux::kTokenPixels};
+  const LatentGrid grid = {size.height / kTokenPixels, size.width / kTokenPixels};
   const Device device = shared.device.open();
   std::vector<Field> fields = vae ? time_vae(shared, device, grid, repetitions)
                                   : time_step(shared, config, device, grid, repetitions);

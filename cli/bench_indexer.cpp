@@ -2,10 +2,9 @@
 #include <cmath>
 
 #include "bench.h"
-#include "core/check.h"
-#include "core/names.h"
 #include "options.h"
 #include "random_index.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {

@@ -3,11 +3,9 @@
 #include <optional>
 
 #include "bench.h"
-#include "core/check.h"
-#include "core/math.h"
-#include "core/names.h"
-#include "formats/catalog.h"
 #include "options.h"
+#include "packdot/packed_arrays.h"
+#include "support.h"
 #include "terminal.h"
 
 namespace packdot::cli {

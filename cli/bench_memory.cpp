@@ -3,9 +3,8 @@
 #include <cstring>
 
 #include "bench.h"
-#include "core/memory.h"
-#include "core/parallel.h"
 #include "options.h"
+#include "packdot/host.h"
 
 namespace packdot::cli {
 namespace {

@@ -2,9 +2,9 @@
 #include <random>
 
 #include "bench.h"
-#include "core/check.h"
 #include "options.h"
 #include "packdot/language_model.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {

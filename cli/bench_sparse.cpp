@@ -5,17 +5,16 @@
 #include <iterator>
 
 #include "bench.h"
-#include "core/check.h"
-#include "core/math.h"
-#include "core/names.h"
 #include "options.h"
 #include "random_index.h"
-#include "runtime/page_pool.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {
 
 constexpr int kHeadSize = 128;
+constexpr int kPageTokens = KvPages().page_tokens;
+constexpr int kBlockPages = kBlockTokens / kPageTokens;
 constexpr int64_t kMostCaches = 64;
 
 struct SparseStep {

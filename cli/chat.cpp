@@ -7,8 +7,8 @@
 
 #include "commands.h"
 #include "conversation.h"
-#include "core/check.h"
 #include "line_editor.h"
+#include "support.h"
 #include "terminal.h"
 #include "text_file.h"
 

@@ -9,19 +9,18 @@
 #include <new>
 
 #include "commands.h"
-#include "core/check.h"
-#include "core/memory_budget.h"
-#include "core/sizes.h"
-#include "io/output_file.h"
 #include "line_editor.h"
+#include "packdot/files.h"
+#include "packdot/host.h"
 #include "packdot/warning.h"
+#include "support.h"
 #include "terminal.h"
 
 namespace packdot::cli {
 namespace {
 
 void end_by_signal(int number) {
-  OutputFile::abandon_all();
+  abandon_outputs();
   LineEditor::restore_terminal();
   std::signal(number, SIG_DFL);
   std::raise(number);

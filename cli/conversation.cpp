@@ -4,11 +4,10 @@
 
 #include <cstdio>
 
-#include "core/check.h"
-#include "io/input_file.h"
-#include "io/tokenizer_keys.h"
+#include "packdot/files.h"
+#include "packdot/utf8.h"
+#include "support.h"
 #include "terminal.h"
-#include "text/unicode.h"
 #include "text_file.h"
 
 namespace packdot::cli {
@@ -28,15 +27,13 @@ TemplateArguments::TemplateArguments(Arguments& arguments) {
 
 ChatTemplate TemplateArguments::open(const Metadata& metadata, const Tokenizer& tokenizer) const {
   if (file.empty()) {
-    check(metadata.find(tokenizer_keys::kChatTemplate) != nullptr,
+    check(has_chat_template(metadata),
           "the model has no chat template: give one with --chat-template, or use `run --raw`");
     return {metadata, tokenizer};
   }
-  Metadata changed = metadata;
   const std::string source = read_text_file(file);
   check_download(source, file);
-  changed.set(tokenizer_keys::kChatTemplate, source);
-  return {changed, tokenizer};
+  return {metadata, tokenizer, source};
 }
 
 ChatOptions TemplateArguments::options() const {

@@ -4,10 +4,10 @@
 #include <optional>
 
 #include "commands.h"
-#include "core/check.h"
-#include "models/evaluation.h"
 #include "options.h"
+#include "packdot/evaluate.h"
 #include "packdot/tokenizer.h"
+#include "support.h"
 #include "terminal.h"
 #include "text_file.h"
 

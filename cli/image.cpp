@@ -3,19 +3,13 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
-#include "core/names.h"
-#include "core/stopwatch.h"
 #include "image_options.h"
 #include "image_report.h"
 #include "image_steps.h"
-#include "io/input_file.h"
-#include "io/inputs.h"
-#include "io/npy.h"
-#include "models/flux/checks.h"
-#include "models/flux/given_text.h"
-#include "models/flux/plan.h"
-#include "models/flux/shapes.h"
+#include "packdot/files.h"
 #include "packdot/image_pipeline.h"
+#include "packdot/npy.h"
+#include "support.h"
 #include "terminal.h"
 #include "text_file.h"
 
@@ -31,10 +25,6 @@ NpyArray read_array(const std::string& path, size_t rank, std::string_view wante
   check(array.shape.size() == rank && !array.values.empty(), "{} must be {}, not [{}]", path,
         wanted, fmt::join(array.shape, ", "));
   return array;
-}
-
-DenoiserConfig config_of(const Checkpoint& transformer) {
-  return about("the transformer", [&] { return flux::transformer_config(transformer); });
 }
 
 bool is_guided(const DenoiserConfig& config, std::optional<float> guidance) {
@@ -103,12 +93,11 @@ class ImageCommand {
     // All that can be refused comes before the weights are loaded.
     check_outputs({output_, latent_});
     warn_of_idle_options(model, denoise);
-    const DenoiserConfig config = config_of(model.transformer);
-    const int token_side = 2 * about("the VAE", [&] { return flux::vae_config(model.vae); }).zoom();
+    const DenoiserConfig config = model.denoiser_config();
+    const int token_side = model.token_pixels();
     if (!noise_.empty()) denoise.noise = read_noise(config, token_side);
     const LatentGrid grid = {size_.height / token_side, size_.width / token_side};
-    const flux::Plan plan(config, grid, denoise);
-    if (stops()) plan.check_stop(stop_.name);
+    check_denoising(config, grid, denoise, stops() ? std::optional(stop_) : std::nullopt);
     Text text = context_.empty() ? Text() : read_context(config);
     if (!context_.empty()) options_.text_tokens = text.tokens;
 
@@ -138,7 +127,7 @@ class ImageCommand {
     if (!output_.empty()) {
       Stopwatch stopwatch;
       const Picture picture = pipeline.decode(denoised.latent, grid);
-      decode_milliseconds = stopwatch.lap();
+      decode_milliseconds = 1e3 * stopwatch.lap();
       write_png(output_, picture, png_texts(denoise, denoiser.config()));
     }
     print_report(denoised.report, denoise.seed, decode_milliseconds, json_);
@@ -179,14 +168,14 @@ class ImageCommand {
     if (context_.empty()) return open(true);
     // Guidance needs the empty prompt's context too, and the transformer says what its default is.
     const ImageModel model = open(false);
-    return is_guided(config_of(model.transformer), guidance) ? open(true) : model;
+    return is_guided(model.denoiser_config(), guidance) ? open(true) : model;
   }
 
   /// Sets the size too, unless it was given.
   std::vector<float> read_noise(const DenoiserConfig& config, int token_side) {
     NpyArray noise = read_array(noise_, 3, "[channels, rows, columns]");
     const std::vector<int64_t>& shape = noise.shape;
-    if (!arguments_.given(&shared_.size) && shape[1] * shape[2] <= flux::kMostImageTokens) {
+    if (!arguments_.given(&shared_.size) && shape[1] * shape[2] <= kMostImageTokens) {
       size_ = {static_cast<int>(shape[2]) * token_side, static_cast<int>(shape[1]) * token_side};
     }
     const std::vector<int64_t> wanted = {config.latent_channels, size_.height / token_side,
@@ -201,7 +190,7 @@ class ImageCommand {
     check(context.shape[1] == config.context_width,
           "the context in {} has a width of {}, but the model takes {}", context_, context.shape[1],
           config.context_width);
-    return flux::given_text(context.values, context.shape[0]);
+    return text_of_context(context.values, context.shape[0]);
   }
 
   /// Files appear by their names alone, since pictures get passed on.

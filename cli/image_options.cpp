@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "core/check.h"
-#include "core/names.h"
-#include "models/flux/checks.h"
-#include "models/flux/linear_type.h"
+#include "packdot/image_pipeline.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {
@@ -55,7 +53,7 @@ DenoiserOptions DenoiserArguments::options() const {
     }
     options.types.*found->type = setting.substr(equals + 1);
   }
-  flux::check_types(options.types);
+  check_linear_types(options.types);
   return options;
 }
 
@@ -71,7 +69,7 @@ PictureSize DenoiserArguments::picture_size() const {
       !read(text.substr(cross + 1), result.height)) {
     throw UsageError(fmt::format("--size must be like 1024x768, not '{}'", size));
   }
-  flux::check_size(result);
+  check_picture_size(result);
   return result;
 }
 

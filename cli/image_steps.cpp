@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "core/names.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {

@@ -1,15 +1,16 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "commands.h"
-#include "core/sizes.h"
-#include "io/flux/parts.h"
-#include "io/input_file.h"
 #include "options.h"
+#include "packdot/host.h"
 #include "packdot/hub.h"
+#include "packdot/utf8.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -24,7 +25,8 @@ struct Tally {
 
   void add(const CheckpointTensor& tensor) {
     ++tensors;
-    parameters += element_count(tensor.shape);
+    parameters +=
+        std::reduce(tensor.shape.begin(), tensor.shape.end(), uint64_t{1}, std::multiplies());
     bytes += tensor.nbytes;
   }
 
@@ -116,7 +118,7 @@ void inspect_command(Arguments& arguments) {
   arguments.parse();
 
   const std::string path = locate_model(model, show_progress("downloading"));
-  const Checkpoint checkpoint = flux::open_any(path);
+  const Checkpoint checkpoint = open_model(path, {.use = ModelUse::Tensors});
   Tally total;
   for (const CheckpointTensor& tensor : checkpoint.tensors) total.add(tensor);
   (json ? print_json : print_text)(path, checkpoint, total);

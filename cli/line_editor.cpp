@@ -10,7 +10,7 @@
 #include <string_view>
 #include <tuple>
 
-#include "core/check.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {

@@ -1,7 +1,8 @@
 #include "commands.h"
-#include "io/npy.h"
 #include "options.h"
+#include "packdot/files.h"
 #include "packdot/language_model.h"
+#include "packdot/npy.h"
 
 namespace packdot::cli {
 

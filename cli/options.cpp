@@ -1,9 +1,6 @@
 #include "options.h"
 
-#include <deque>
-
-#include "core/check.h"
-#include "io/output_file.h"
+#include "support.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -30,13 +27,6 @@ void add_tokenizer(Arguments& arguments, std::string& name) {
 void add_quantize_flags(Arguments& arguments, QuantizeOptions& options) {
   arguments.add("--pure", &options.pure, "Give the type to the embedding and the output head too");
   arguments.add("--force", &options.force, "Quantise even where that is likely to ruin the model");
-}
-
-void check_outputs(std::initializer_list<std::string> outputs) {
-  std::deque<OutputFile> trials;
-  for (const std::string& output : outputs) {
-    if (!output.empty()) trials.emplace_back(output);
-  }
 }
 
 Tokenizer tokenizer_of(const Checkpoint& checkpoint) {

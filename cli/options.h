@@ -2,7 +2,6 @@
 // holds their values after Arguments::parse.
 #pragma once
 
-#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -22,9 +21,6 @@ void add_tokenizer(Arguments& arguments, std::string& name);
 /// --pure and --force.
 void add_quantize_flags(Arguments& arguments, QuantizeOptions& options);
 
-/// Refuses outputs that cannot be written. Call it before a download, and again once the inputs are
-/// open, since only then is it known which files they are.
-void check_outputs(std::initializer_list<std::string> outputs);
 /// Refuses, before the weights are loaded, one that is not the model's.
 Tokenizer tokenizer_of(const Checkpoint& checkpoint);
 

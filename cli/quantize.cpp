@@ -1,9 +1,8 @@
+#include "packdot/quantize.h"
 #include "commands.h"
-#include "core/check.h"
-#include "io/flux/parts.h"
-#include "io/recipe.h"
-#include "io/tokenizer_keys.h"
 #include "options.h"
+#include "packdot/files.h"
+#include "support.h"
 #include "terminal.h"
 
 namespace packdot::cli {
@@ -30,17 +29,15 @@ void quantize_command(Arguments& arguments) {
   add_threads(arguments, options.quantize.threads);
   arguments.parse();
 
-  const Format format = Recipe(type).format();
+  const Format format = main_format(type);
   check(format_info(format).gguf_id >= 0,
         "GGUF files cannot hold {0}; use --type {0} when you run the model instead", type);
   check_outputs({output});
   const Checkpoint checkpoint = open_model(model, options);
   checkpoint.save(output, show_progress("writing"));
-  if (flux::is_transformer(checkpoint)) return;
-  if (checkpoint.metadata.text(tokenizer_keys::kModel).value_or("none") == "none") {
-    warn("the file has no tokenizer: {}",
-         checkpoint.metadata.text(tokenizer_keys::kRefusal)
-             .value_or("the model has none, as GGUF keys or as tokenizer.json"));
+  if (is_image_transformer(checkpoint)) return;
+  if (const auto reason = why_no_tokenizer(checkpoint.metadata)) {
+    warn("the file has no tokenizer: {}", *reason);
   }
   if (!runs_in_llama_cpp(format)) warn("llama.cpp does not run {}", type);
 }

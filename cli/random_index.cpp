@@ -4,8 +4,7 @@
 #include <numeric>
 
 #include "bench.h"
-#include "core/check.h"
-#include "core/math.h"
+#include "support.h"
 
 namespace packdot::cli {
 

@@ -7,8 +7,8 @@
 #include <chrono>
 #include <cstdio>
 
-#include "core/sizes.h"
-#include "text/unicode.h"
+#include "packdot/host.h"
+#include "packdot/utf8.h"
 
 namespace packdot::cli {
 namespace {
@@ -27,24 +27,6 @@ void draw(const std::string& line, bool terminal, bool finished) {
 }
 
 }  // namespace
-
-std::string printable(std::string_view text) {
-  std::string result;
-  while (!text.empty()) {
-    const Utf8Char next = first_char(text);
-    const bool control = next.code < 0x20 || (next.code >= 0x7F && next.code < 0xA0);
-    const bool plain = next.valid && !control;
-    if (plain) {
-      result += text.substr(0, next.size);
-    } else if (text[0] == '\n') {
-      result += "\\n";
-    } else {
-      result += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
-    }
-    text.remove_prefix(plain ? next.size : 1);
-  }
-  return result;
-}
 
 void report(std::string_view message) {
   write_error_stream(fmt::format("{}packdot: {}\n", line_open ? "\n" : "", printable(message)));

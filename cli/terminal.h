@@ -7,9 +7,6 @@
 
 namespace packdot::cli {
 
-/// One line that is safe to show: control characters and invalid UTF-8 become escapes like \x1b.
-std::string printable(std::string_view text);
-
 /// Writes a refusal or a warning to stderr, as one line.
 void report(std::string_view message);
 

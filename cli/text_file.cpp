@@ -14,9 +14,8 @@
 #include <memory>
 #include <system_error>
 
-#include "core/check.h"
-#include "io/input_file.h"
-#include "text/unicode.h"
+#include "packdot/utf8.h"
+#include "support.h"
 
 namespace packdot::cli {
 namespace {

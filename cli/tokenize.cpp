@@ -1,11 +1,7 @@
-#include <nlohmann/json.hpp>
-
 #include "commands.h"
 #include "conversation.h"
-#include "io/json_file.h"
 #include "packdot/hub.h"
 #include "terminal.h"
-#include "text/messages.h"
 #include "text_file.h"
 
 namespace packdot::cli {
@@ -57,7 +53,7 @@ void tokenize_command(Arguments& arguments) {
     return;
   }
   const std::string source = input.file.empty() ? "the prompt" : input.file;
-  const auto messages = parse_messages(parse_json(text, source), source);
+  const auto messages = parse_messages(text, source);
   const ChatTemplate opened = chat_template.open(metadata, tokenizer);
   ChatOptions options = chat_template.options();
   options.add_generation_prompt = !no_generation_prompt;

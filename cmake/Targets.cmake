@@ -11,6 +11,19 @@ function(packdot_layer name)
   set_property(SOURCE ${arg_SOURCES} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
+# packdot_front_end(TARGET LAYER...): links layers to the command or to a language's bindings, which
+# get the public headers and frontend/, but not the layers' own include path with src/ on it.
+function(packdot_front_end target)
+  # Before CMake 3.24, LINK_ONLY works only in an interface.
+  add_library(${target}_layers INTERFACE)
+  foreach(layer ${ARGN})
+    target_link_libraries(${target}_layers INTERFACE $<LINK_ONLY:${layer}>)
+  endforeach()
+  target_link_libraries(${target} PRIVATE ${target}_layers fmt::fmt)
+  target_include_directories(${target}
+    PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/frontend)
+endfunction()
+
 # packdot_test(NAME SOURCES ... USES ... [LABELS ...]): a GoogleTest program, as test_NAME.
 function(packdot_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;LABELS")

@@ -8,7 +8,8 @@ endforeach()
 
 add_executable(packdot_web
   bindings/chat.cpp bindings/images.cpp bindings/messages.cpp bindings/serve.cpp)
-target_link_libraries(packdot_web PRIVATE packdot_models)
+packdot_front_end(packdot_web packdot_models)
+target_link_libraries(packdot_web PRIVATE nlohmann_json::nlohmann_json)
 packdot_javascript(web bindings/messages.js)
 set_target_properties(packdot_web PROPERTIES
   OUTPUT_NAME core RUNTIME_OUTPUT_DIRECTORY ${site}/packdot)

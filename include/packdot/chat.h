@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "packdot/export.h"
@@ -18,6 +19,10 @@ struct ChatMessage {
   std::string content;
 };
 
+/// Reads a JSON list of messages in OpenAI's form. A content may be a list of text parts, which
+/// newlines join. A refusal names `source`.
+PACKDOT_API std::vector<ChatMessage> parse_messages(std::string_view json, std::string_view source);
+
 struct ChatOptions {
   /// Ends with the opening of the assistant's turn.
   bool add_generation_prompt = true;
@@ -25,10 +30,14 @@ struct ChatOptions {
   std::optional<bool> enable_thinking;
 };
 
+PACKDOT_API bool has_chat_template(const Metadata& metadata);
+
 /// A model's Jinja chat template. Copies share it, and any thread may use it.
 class PACKDOT_API ChatTemplate {
  public:
   ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer);
+  /// With the template `source` in place of the model's own.
+  ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer, std::string_view source);
 
   /// The text that transformers' apply_chat_template gives.
   std::string render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;

@@ -18,6 +18,11 @@
 
 namespace packdot {
 
+/// The side of the square of pixels that a latent token stands for.
+inline constexpr int kTokenPixels = 16;
+inline constexpr int64_t kMostImageTokens = 1 << 16;
+inline constexpr int kMostSteps = 1000;
+
 /// The defaults are those of klein 4B.
 struct DenoiserConfig {
   int width = 3072;
@@ -48,6 +53,9 @@ struct LinearTypes {
   std::string ends;          ///< the projections of the latent and the text, and the output
 };
 
+/// Refuses a name that is no type.
+PACKDOT_API void check_linear_types(const LinearTypes& types);
+
 struct DenoiserOptions {
   LinearTypes types;
   bool rotate = false;  ///< gives W8A8 linears a Linear::rotation, against outliers
@@ -75,6 +83,10 @@ struct Text {
   /// Optional: a file of [tokens, width] raw f32 that holds the projection. It is never cached.
   std::filesystem::path projection;
 };
+
+/// The Text of a caller's own context, [tokens, context_width], which it checks and makes a key
+/// for.
+PACKDOT_API Text text_of_context(std::vector<float> context, int64_t tokens);
 
 /// Where a text's projection came from.
 enum class TextSource : uint8_t { Memory, Disk, File, Computed };
@@ -169,6 +181,12 @@ struct Stopped {
   Snapshot text;
   Snapshot image;
 };
+
+/// Refuses the options that Denoiser::denoise would, or with `stop` Denoiser::inspect, so that the
+/// weights need not be loaded first.
+PACKDOT_API void check_denoising(const DenoiserConfig& config, LatentGrid grid,
+                                 const DenoiseOptions& options,
+                                 const std::optional<StopAfter>& stop = {});
 
 /// steps + 1 times from 1 to 0.
 PACKDOT_API std::vector<float> denoise_schedule(int64_t image_tokens, int steps);

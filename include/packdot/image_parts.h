@@ -17,9 +17,19 @@ enum class ImagePart : uint8_t {
   Vae,          ///< a diffusers folder or a safetensors file
 };
 
+/// Where a diffusers pipeline has the part.
+constexpr const char* folder_of(ImagePart part) {
+  return part == ImagePart::Transformer ? "transformer"
+         : part == ImagePart::Vae       ? "vae"
+                                        : "text_encoder";
+}
+
 /// Opens a part at its own path, or finds it in the folder of a diffusers pipeline. The tensors of
 /// the transformer and the VAE get the names and the row order of Black Forest Labs' files.
 PACKDOT_API Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part);
+
+/// Whether the tensors are those of FLUX's transformer, of either generation and in either naming.
+PACKDOT_API bool is_image_transformer(const Checkpoint& checkpoint);
 
 /// As `quantize`, but only the matrices of the transformer's blocks are converted. The small layers
 /// around them stay floats, or become f16.

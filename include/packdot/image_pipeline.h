@@ -13,6 +13,7 @@
 #include "packdot/export.h"
 #include "packdot/image_parts.h"
 #include "packdot/picture.h"
+#include "packdot/vae.h"
 
 namespace packdot {
 
@@ -23,7 +24,15 @@ struct PACKDOT_API ImageModel {
 
   /// From the folder of a diffusers pipeline.
   static ImageModel open(const std::filesystem::path& folder);
+
+  /// These two check every tensor of their part, and read none.
+  DenoiserConfig denoiser_config() const;
+  /// kTokenPixels, unless the VAE has fewer levels than FLUX.2's.
+  int token_pixels() const;
 };
+
+/// Refuses a size that is not a multiple of 16, or has more than kMostImageTokens.
+PACKDOT_API void check_picture_size(PictureSize size);
 
 struct ImageOptions {
   DenoiserOptions denoiser;
@@ -34,7 +43,7 @@ struct ImageOptions {
   std::vector<int> text_layers = {9, 18, 27};
   int text_tokens = 512;
   /// The VAE decodes at most this many pixels squared at once, and larger pictures in tiles.
-  int vae_tile = 1536;
+  int vae_tile = kDefaultVaeTile;
   /// Loads the text encoder only for the first prompt that is not in the text cache. Its files must
   /// stay as they are until then.
   bool lazy_text_encoder = false;

@@ -21,4 +21,7 @@ class PACKDOT_API InterruptScope {
   const std::function<void()>* outer_;
 };
 
+/// Calls the `poll` of this thread's scope, if it has one, as a caller's own long work may.
+PACKDOT_API void poll_interrupt();
+
 }  // namespace packdot

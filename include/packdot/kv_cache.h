@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "packdot/device.h"
 #include "packdot/export.h"
@@ -46,6 +47,8 @@ class PACKDOT_API KvCache {
   int64_t length(int sequence) const;
   /// What all sequences hold now. A shared page counts once.
   size_t bytes_in_use() const;
+  /// In a sequence that fills the context, with its exact pages.
+  size_t bytes_per_token() const;
 
   /// Begins a pass that adds counts[s] tokens to sequence s. A refusal leaves the lengths as they
   /// were. `stream` is as in Launch.
@@ -54,6 +57,9 @@ class PACKDOT_API KvCache {
   /// Stores k and v, compresses the pages that they fill, and writes causal attention to y. A CUDA
   /// graph that captures it serves every later pass with as many tokens and as many busy sequences.
   void attend(const KvLayerPass& pass, const Launch& launch = {});
+  /// The ops that `attend` runs, to record or describe them. The Attention is the last, so the
+  /// others alone fill a cache without reading it.
+  std::vector<Op> ops(const KvLayerPass& pass) const;
 
   /// Forgets every token from `length` on. Refuses a cut inside a page that is shared, or that has
   /// only its compressed copy left, which is never so for a page of the latest pass.

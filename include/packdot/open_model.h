@@ -30,6 +30,11 @@ struct OpenOptions {
 /// file on the hub is refused from its header, before the rest is downloaded.
 PACKDOT_API Checkpoint open_model(std::string_view name, const OpenOptions& options = {});
 
+/// What OpenOptions::type does: quantize_transformer for an image model's, and otherwise
+/// `quantize`.
+PACKDOT_API Checkpoint quantize_model(const Checkpoint& source, std::string_view type,
+                                      const QuantizeOptions& options = {});
+
 /// The model is only a transformer, and the options name nothing for this part.
 class PACKDOT_API MissingPart : public Error {
  public:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include "packdot/checkpoint.h"
@@ -19,5 +20,16 @@ namespace packdot {
 /// ternary type for weights that were not trained for it.
 PACKDOT_API Checkpoint quantize(const Checkpoint& source, std::string_view type,
                                 const QuantizeOptions& options = {});
+
+/// The format that `type` gives most matrices. Refuses a name that is no type.
+PACKDOT_API Format main_format(std::string_view type);
+
+/// The next three apply the rules above to a single matrix. This gives `format`, or a similar one
+/// if rows of `cols` are not whole blocks of it.
+PACKDOT_API Format fitted_format(Format format, int64_t cols);
+/// Whether it has 1-bit or ternary weights, which only a model that was trained for them survives.
+PACKDOT_API bool is_low_bit(Format format);
+/// Refuses weights that such a format would ruin. A few rows tell.
+PACKDOT_API void check_trained_for(const PackedMatrix& weights, Format format);
 
 }  // namespace packdot

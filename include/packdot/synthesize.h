@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "packdot/checkpoint.h"
+#include "packdot/denoiser.h"
 #include "packdot/export.h"
 
 namespace packdot {
@@ -20,6 +21,10 @@ PACKDOT_API std::vector<std::string_view> synthetic_shapes();
 /// read.
 PACKDOT_API Checkpoint synthesize(std::string_view shape, std::string_view type,
                                   const SynthesizeOptions& options = {});
+
+/// The transformer of FLUX.2 klein, and the decoder of its VAE, in bf16 as they are published.
+PACKDOT_API Checkpoint synthesize_transformer(const DenoiserConfig& config, int threads = 0);
+PACKDOT_API Checkpoint synthesize_vae(int threads = 0);
 
 /// Weights that depend only on the tensor's name and shape. A vector gets those of a norm, in F32.
 PACKDOT_API PackedMatrix random_tensor(const CheckpointTensor& tensor, Format format,

@@ -31,6 +31,9 @@ struct EncodeOptions {
   bool end = false;
 };
 
+/// Why a model has no tokenizer, or nothing if it has one.
+PACKDOT_API std::optional<std::string> why_no_tokenizer(const Metadata& metadata);
+
 /// A model's byte-level or SentencePiece BPE. Copies share it, and any thread may use it.
 class PACKDOT_API Tokenizer {
  public:

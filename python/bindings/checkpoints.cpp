@@ -1,10 +1,10 @@
-#include "core/check.h"
-#include "core/interrupt.h"
-#include "io/flux/parts.h"
-#include "io/recipe.h"
+#include <fmt/core.h>
+
 #include "packdot/hub.h"
+#include "packdot/interrupt.h"
 #include "packdot/model_spec.h"
 #include "packdot/open_model.h"
+#include "packdot/quantize.h"
 #include "threads.h"
 
 namespace packdot::python {
@@ -87,7 +87,7 @@ ImageModel open_images(const fs::path& name, const OptionalPath& vae,
                             {vae.value_or(""), text_encoder.value_or(""), with_text_encoder, poll});
   } catch (const MissingPart& missing) {
     throw std::invalid_argument(fmt::format("{} is only the transformer, so {} is needed",
-                                            name.string(), flux::folder_of(missing.part)));
+                                            name.string(), folder_of(missing.part)));
   }
 }
 
@@ -135,11 +135,11 @@ void bind_checkpoints(nb::module_& module) {
           "read",
           [](const Checkpoint& self, size_t index) { return self.tensors.at(index).read(); },
           WithoutGil())
-      .def("quantize", flux::quantize_any, WithoutGil())
+      .def("quantize", quantize_model, WithoutGil())
       .def(
           "save", [](const Checkpoint& self, const fs::path& path) { self.save(path, poll); },
           WithoutGil());
-  module.def("check_recipe", [](std::string_view type) { static_cast<void>(Recipe(type)); });
+  module.def("check_recipe", [](std::string_view type) { main_format(type); });
 }
 
 }  // namespace packdot::python

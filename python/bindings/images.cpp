@@ -1,7 +1,6 @@
 #include <nanobind/stl/function.h>
 
 #include "devices.h"
-#include "models/flux/given_text.h"
 #include "packdot/image_pipeline.h"
 
 namespace packdot::python {
@@ -46,7 +45,7 @@ nb::object generate(SharedPipeline& self, std::string_view prompt, nb::handle co
                                   .progress = progress};
   std::optional<Text> given;
   if (!context.is_none()) {
-    given = flux::given_text(floats_of("context", context), static_cast<int64_t>(nb::len(context)));
+    given = text_of_context(floats_of("context", context), static_cast<int64_t>(nb::len(context)));
   }
   Picture picture = unattended(self.device->turns, [&] {
     const Text text = given ? *given : self.pipeline.text(prompt);

@@ -1,10 +1,10 @@
 // Tokenizers, language models and generation.
 #include <utility>
 
-#include "core/check.h"
 #include "devices.h"
 #include "packdot/generate.h"
-#include "text/prompts.h"
+#include "packdot/prompts.h"
+#include "support.h"
 
 namespace packdot::python {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "core/memory.h"
 #include "devices.h"
-#include "formats/catalog.h"
-#include "io/recipe.h"
+#include "packdot/host.h"
+#include "packdot/packed_arrays.h"
+#include "packdot/quantize.h"
 
 namespace packdot::python {
 namespace {

@@ -1,5 +1,5 @@
 #include "bindings.h"
-#include "cli/command.h"
+#include "command.h"
 #include "packdot/error.h"
 #include "threads.h"
 

@@ -1,6 +1,6 @@
 // The ops on callers' arrays. Python has checked their shapes, and made the outputs.
-#include "core/check.h"
 #include "devices.h"
+#include "support.h"
 
 namespace packdot::python {
 namespace {

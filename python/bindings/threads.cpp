@@ -1,9 +1,10 @@
 #include "threads.h"
 
+#include <pthread.h>
+
 #include <chrono>
 
-#include "core/check.h"
-#include "core/interrupt.h"
+#include "support.h"
 
 namespace packdot::python {
 namespace {
@@ -14,6 +15,12 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kPollPeriod = std::chrono::milliseconds(100);
 
 unsigned long main_thread = 0;
+
+/// Grows in each child of fork, before that has a second thread.
+int forks = [] {
+  pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return 0;
+}();
 
 void poll_signals(Clock::time_point& next) {
   if (Clock::now() < next || PyThread_get_thread_ident() != main_thread) return;
@@ -52,16 +59,18 @@ void Unattended::find_main_thread() {
   main_thread = nb::cast<unsigned long>(thread.attr("ident"));
 }
 
+Turns::Turns() : forks_when_taken_(forks) {}
+
 void Turns::lock() {
   check(owner_ != std::this_thread::get_id(),
         "a callback or a signal handler cannot use what the call around it is using");
   while (!mutex_.try_lock_for(kPollPeriod)) {
-    check(forks_when_taken_ == fork_count(),
+    check(forks_when_taken_ == forks,
           "another thread was using this device when the process forked: open a new one, or start "
           "the process with spawn");
     poll_interrupt();
   }
-  forks_when_taken_ = fork_count();
+  forks_when_taken_ = forks;
   owner_ = std::this_thread::get_id();
 }
 

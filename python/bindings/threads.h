@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "bindings.h"
-#include "core/fork.h"
 #include "packdot/interrupt.h"
 #include "packdot/warning.h"
 
@@ -34,6 +33,8 @@ class Unattended {
 /// may need the GIL.
 class Turns {
  public:
+  Turns();
+
   /// Refuses the thread that has it already, as a callback or a signal handler would be, and a
   /// child of fork in which the thread that has it does not exist.
   void lock();
@@ -42,7 +43,7 @@ class Turns {
  private:
   std::timed_mutex mutex_;
   std::atomic<std::thread::id> owner_;
-  std::atomic<int> forks_when_taken_ = fork_count();
+  std::atomic<int> forks_when_taken_;
 };
 
 template <class Work>

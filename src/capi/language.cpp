@@ -3,7 +3,7 @@
 
 #include "capi/handles.h"
 #include "packdot/generate.h"
-#include "text/prompts.h"
+#include "packdot/prompts.h"
 
 using namespace packdot;
 using namespace packdot::capi;

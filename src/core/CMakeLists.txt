@@ -1,5 +1,6 @@
 packdot_layer(core
-  SOURCES digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp tensor.cpp warning.cpp
+  SOURCES digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp sizes.cpp tensor.cpp
+          warning.cpp
   USES fmt::fmt)
 target_compile_features(packdot_core PUBLIC cxx_std_20)
 

@@ -2,10 +2,9 @@
 
 #include <chrono>
 
-namespace packdot {
+#include "packdot/interrupt.h"
 
-/// Calls the `poll` of this thread's InterruptScope, if it has one. That may throw.
-void poll_interrupt();
+namespace packdot {
 
 /// Sleeps, and polls meanwhile.
 void interruptible_sleep(std::chrono::milliseconds time);

@@ -5,15 +5,15 @@
 #include <memory>
 #include <span>
 
+#include "packdot/host.h"
+
 namespace packdot {
 
 inline constexpr size_t kAlignment = 256;
 
-/// Uninitialised host memory, aligned to kAlignment. A large block asks for huge pages, and takes
-/// up room only where it is touched.
+/// As allocate_host, but a large block takes up room only where it is touched, and so is not
+/// refused for want of it.
 std::shared_ptr<std::byte> reserve_host(size_t bytes);
-/// The same, but refuses a large block if there is no room to fill it.
-std::shared_ptr<std::byte> allocate_host(size_t bytes);
 /// Refuses as allocate_host would, for a standard container that is about to take this much.
 void check_allocation(size_t bytes);
 

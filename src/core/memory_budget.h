@@ -5,8 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
+
+#include "packdot/host.h"
 
 namespace packdot {
 
@@ -14,9 +15,6 @@ namespace packdot {
 inline constexpr size_t kLeastChecked = size_t{16} << 20;
 
 using HostRange = std::span<const std::byte>;
-
-/// The most that could be allocated and filled now, if the system tells.
-std::optional<uint64_t> free_host_memory();
 
 /// Throws OutOfMemory unless there is room to fill all these ranges.
 void check_host_room(std::span<const HostRange> ranges);

@@ -4,10 +4,10 @@
 #include "io/convert.h"
 #include "io/flux/parts.h"
 #include "io/hub/locate.h"
-#include "io/recipe.h"
 #include "io/tokenizer_keys.h"
 #include "packdot/hub.h"
 #include "packdot/model_spec.h"
+#include "packdot/quantize.h"
 #include "packdot/tokenizer.h"
 
 namespace packdot {
@@ -21,7 +21,7 @@ void check_header(const Checkpoint& header, const OpenOptions& options) {
   if (header.metadata.integer("split.no").value_or(0) > 0) return;
   if (!runs) {
     const bool image =
-        flux::is_transformer(header) || header.metadata.text("general.architecture") == "flux";
+        is_image_transformer(header) || header.metadata.text("general.architecture") == "flux";
     if (!image && !options.quantize.force) check_known_model(header);
     return;
   }
@@ -36,7 +36,7 @@ void check_header(const Checkpoint& header, const OpenOptions& options) {
 
 Checkpoint open_model(std::string_view name, const OpenOptions& options) {
   // A mistyped type or tokenizer is refused before a long download.
-  if (!options.type.empty()) static_cast<void>(Recipe(options.type));
+  if (!options.type.empty()) main_format(options.type);
   const std::filesystem::path tokenizer =
       options.tokenizer.empty() ? "" : locate_metadata(options.tokenizer, options.progress);
 
@@ -52,7 +52,13 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                      if (options.use == ModelUse::Text)
                        tokenizer_keys::check_has_tokenizer(model.metadata);
                    }});
-  return options.type.empty() ? model : flux::quantize_any(model, options.type, options.quantize);
+  return options.type.empty() ? model : quantize_model(model, options.type, options.quantize);
+}
+
+Checkpoint quantize_model(const Checkpoint& source, std::string_view type,
+                          const QuantizeOptions& options) {
+  return is_image_transformer(source) ? quantize_transformer(source, type, options)
+                                      : quantize(source, type, options);
 }
 
 }  // namespace packdot

@@ -17,6 +17,7 @@ packdot_layer(io
     input_file.cpp
     inputs.cpp
     json_file.cpp
+    json_object.cpp
     metadata.cpp
     npy.cpp
     output_file.cpp

@@ -14,6 +14,8 @@
 #include "core/file_range.h"
 #include "core/memory.h"
 #include "packdot/checkpoint.h"
+#include "packdot/files.h"
+#include "packdot/utf8.h"
 
 namespace packdot {
 
@@ -21,18 +23,10 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// Without the byte-order mark of UTF-8.
-inline std::string_view without_mark(std::string_view text) {
-  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
-}
-
 /// True also of a broken link, which must be refused and not taken for a file that was left out.
 bool is_present(const std::filesystem::path& path);
 
-/// Refuses what a failed download leaves in place of a file: nothing, a Git LFS pointer or a web
-/// page.
-void check_download(std::string_view contents, std::string_view name);
-/// Opens a file that passes that check, and holds it among the inputs.
+/// Opens a file that passes check_download, and holds it among the inputs.
 FileRange open_input(const std::filesystem::path& path);
 
 /// Calls `work`, and puts `subject` before the message of any Error that it throws.

@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <deque>
 #include <random>
 #include <set>
 #include <system_error>
@@ -133,7 +134,14 @@ void OutputFile::commit() {
   named_ = false;
 }
 
-void OutputFile::abandon_all() {
+void check_outputs(const std::vector<fs::path>& outputs) {
+  std::deque<OutputFile> trials;
+  for (const fs::path& output : outputs) {
+    if (!output.empty()) trials.emplace_back(output);
+  }
+}
+
+void abandon_outputs() {
   for (const auto& slot : temporaries) {
     if (const char* path = slot.load()) unlink(path);
   }

@@ -32,9 +32,6 @@ class OutputFile {
   void write(std::span<const std::byte> bytes);
   void commit();
 
-  /// Removes the temporary neighbours of this process. For a signal handler that then ends it.
-  static void abandon_all();
-
  private:
   std::filesystem::path path_;
   std::shared_ptr<const void> claim_;  ///< on the name

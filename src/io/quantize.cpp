@@ -114,6 +114,8 @@ Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
   return result;
 }
 
+Format main_format(std::string_view type) { return Recipe(type).format(); }
+
 Checkpoint quantize(const Checkpoint& source, std::string_view type,
                     const QuantizeOptions& options) {
   const Recipe recipe(type);

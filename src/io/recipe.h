@@ -5,21 +5,14 @@
 #include <string_view>
 
 #include "packdot/checkpoint.h"
+#include "packdot/quantize.h"
 
 namespace packdot {
-
-/// `format`, or a similar one if rows of `cols` are not whole blocks of it.
-Format fitted_format(Format format, int64_t cols);
 
 /// The embedding or the output head.
 inline bool is_table(std::string_view name) {
   return name == "token_embd.weight" || name == "output.weight";
 }
-
-/// Whether it has 1-bit or ternary weights, which only a model that was trained for them survives.
-bool is_low_bit(Format format);
-/// Refuses weights that such a format would ruin. A few rows tell.
-void check_trained_for(const PackedMatrix& weights, Format format);
 
 /// What a type's name says about the format of each tensor in a model.
 class Recipe {

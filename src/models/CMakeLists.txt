@@ -14,6 +14,7 @@ packdot_layer(models
     flux/linear_type.cpp
     flux/pipeline.cpp
     flux/plan.cpp
+    flux/random_parts.cpp
     flux/sampling.cpp
     flux/schedule.cpp
     flux/shapes.cpp
@@ -21,6 +22,7 @@ packdot_layer(models
     flux/text_encoder.cpp
     flux/transformer.cpp
     flux/vae.cpp
+    flux/vae_decoder.cpp
     flux/vae_ops.cpp
     flux/vae_weights.cpp
     flux/weights.cpp

@@ -1,4 +1,4 @@
-#include "models/evaluation.h"
+#include "packdot/evaluate.h"
 
 #include <algorithm>
 #include <cmath>

@@ -108,6 +108,8 @@ int64_t KvCache::length(int sequence) const { return state_->list(sequence).toke
 
 size_t KvCache::bytes_in_use() const { return state_->pool->bytes_in_use(); }
 
+size_t KvCache::bytes_per_token() const { return state_->pool->bytes_per_token(); }
+
 void KvCache::advance(std::span<const int32_t> counts, void* stream) {
   State& state = *state_;
   const KvCacheShape& shape = state.shape;
@@ -153,6 +155,8 @@ size_t KvCache::workspace_bytes(const KvLayerPass& pass) const {
 void KvCache::attend(const KvLayerPass& pass, const Launch& launch) {
   for (const Op& op : state_->ops_for(pass)) state_->device.run(op, launch);
 }
+
+std::vector<Op> KvCache::ops(const KvLayerPass& pass) const { return state_->ops_for(pass); }
 
 void KvCache::truncate(int sequence, int64_t length) {
   PageList& list = state_->list(sequence);

@@ -16,6 +16,7 @@ packdot_layer(text
     jinja/text.cpp
     jinja/value.cpp
     messages.cpp
+    prompts.cpp
     sampler.cpp
     sentence_piece.cpp
     tokenizer.cpp

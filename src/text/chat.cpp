@@ -86,8 +86,15 @@ struct ChatTemplate::State {
   }
 };
 
-ChatTemplate::ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer) {
-  const std::string source = metadata.text(keys::kChatTemplate).value_or("");
+bool has_chat_template(const Metadata& metadata) {
+  return metadata.find(keys::kChatTemplate) != nullptr;
+}
+
+ChatTemplate::ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer)
+    : ChatTemplate(metadata, tokenizer, metadata.text(keys::kChatTemplate).value_or("")) {}
+
+ChatTemplate::ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer,
+                           std::string_view source) {
   check(!source.empty(), "the model has no chat template");
   check_utf8(source, "the chat template");
   State state{tokenizer, about(kSubject, [&] { return jinja::parse(without_mark(source)); }),

@@ -1,7 +1,7 @@
-#include "text/messages.h"
-
 #include "core/json_fields.h"
 #include "io/input_file.h"
+#include "io/json_file.h"
+#include "packdot/chat.h"
 
 namespace packdot {
 namespace {
@@ -28,7 +28,8 @@ ChatMessage parse_message(const nlohmann::json& message) {
 
 }  // namespace
 
-std::vector<ChatMessage> parse_messages(const nlohmann::json& list, std::string_view source) {
+std::vector<ChatMessage> parse_messages(std::string_view json, std::string_view source) {
+  const nlohmann::json list = parse_json(json, source);
   check(list.is_array(), "{} does not hold a JSON list of messages", source);
   std::vector<ChatMessage> messages;
   for (const nlohmann::json& message : list) {

@@ -120,6 +120,12 @@ struct Tokenizer::State {
   std::optional<Token> end;
 };
 
+std::optional<std::string> why_no_tokenizer(const Metadata& metadata) {
+  if (keys::has_tokenizer(metadata)) return std::nullopt;
+  return metadata.text(keys::kRefusal)
+      .value_or("the model has none, as GGUF keys or as tokenizer.json");
+}
+
 Tokenizer::Tokenizer(const Metadata& metadata) : state_(std::make_shared<const State>(metadata)) {}
 
 int Tokenizer::size() const { return state_->model->vocabulary().size(); }

@@ -55,6 +55,24 @@ void check_utf8(std::string_view text, std::string_view subject, size_t offset) 
        static_cast<uint8_t>(text[valid]));
 }
 
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const Utf8Char next = first_char(text);
+    const bool control = next.code < 0x20 || (next.code >= 0x7F && next.code < 0xA0);
+    const bool plain = next.valid && !control;
+    if (plain) {
+      result += text.substr(0, next.size);
+    } else if (text[0] == '\n') {
+      result += "\\n";
+    } else {
+      result += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
+    }
+    text.remove_prefix(plain ? next.size : 1);
+  }
+  return result;
+}
+
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
   for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {

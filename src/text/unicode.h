@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "packdot/utf8.h"
+
 namespace packdot {
 
 struct Utf8Char {
@@ -20,8 +22,6 @@ Utf8Char first_char(std::string_view text);
 void append_utf8(std::string& text, char32_t code);
 /// How many leading bytes are valid UTF-8.
 size_t valid_prefix(std::string_view text);
-/// Refuses other text, naming `subject` and the first bad byte. `offset` is that of `text` in it.
-void check_utf8(std::string_view text, std::string_view subject, size_t offset = 0);
 
 /// Normalisation form C of valid UTF-8, in O(n log n).
 std::string to_nfc(std::string_view text);

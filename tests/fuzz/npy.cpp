@@ -1,4 +1,4 @@
-#include "io/npy.h"
+#include "packdot/npy.h"
 
 #include "fuzz/support.h"
 #include "io/input_file.h"

@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "io/json_file.h"
-#include "io/npy.h"
 #include "io/scratch.h"
 #include "packdot/metadata.h"
+#include "packdot/npy.h"
 #include "support/refusal.h"
 
 namespace packdot {

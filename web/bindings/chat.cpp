@@ -3,20 +3,17 @@
 #include "messages.h"
 #include "models.h"
 #include "packdot/generate.h"
-#include "text/messages.h"
-#include "text/prompts.h"
+#include "packdot/prompts.h"
 
 namespace packdot::web {
 namespace {
 
-AnswerChoices choices_of(const Fields& request) {
+AnswerChoices choices_of(const JsonObject& request) {
   const auto real = [&](const char* key) {
-    return request.find(key) ? std::optional(static_cast<float>(request.number(key)))
-                             : std::nullopt;
+    return request.has(key) ? std::optional(static_cast<float>(request.number(key))) : std::nullopt;
   };
   const auto whole = [&](const char* key, int least) {
-    return request.find(key) ? std::optional(static_cast<int>(request.count(key, {}, least)))
-                             : std::nullopt;
+    return request.has(key) ? std::optional(request.count(key, {}, least)) : std::nullopt;
   };
   AnswerChoices choices = {.temperature = real("temperature"),
                            .top_k = whole("topK", 0),
@@ -29,13 +26,7 @@ AnswerChoices choices_of(const Fields& request) {
                            .penalty_window = whole("penaltyWindow", -1),
                            .max_tokens = whole("maxTokens", 0),
                            .ignore_model = request.flag("ignoreModelSampling", false)};
-  if (const Json* stop = request.find("stop")) {
-    std::vector<std::string>& strings = choices.stop.emplace();
-    for (const Json& each : *stop) {  // a lone string iterates as itself
-      check(each.is_string(), "stop must be a string or a list of them");
-      strings.push_back(each);
-    }
-  }
+  if (request.has("stop")) choices.stop = request.texts("stop");
   return choices;
 }
 
@@ -60,7 +51,7 @@ class Chat final : public Model {
     send("result", info);
   }
 
-  void call(std::string_view method, const Fields& request) override {
+  void call(std::string_view method, const JsonObject& request) override {
     if (method == "tokenize") {
       send("result", prompts_.tokenizer().encode(request.text("text")));
     } else {
@@ -69,13 +60,13 @@ class Chat final : public Model {
   }
 
  private:
-  void answer(const Fields& request) {
+  void answer(const JsonObject& request) {
     auto [sampling, how] = answer_options(prompts_.sampling(), choices_of(request));
     how.on_text = [](std::string_view text) { send("text", text); };
     how.cancelled = cancelled;
     std::vector<ChatMessage> messages = parse_messages(request.list("messages"), "the chat");
     ChatOptions options;
-    if (request.find("thinking")) options.enable_thinking = request.flag("thinking", true);
+    if (request.has("thinking")) options.enable_thinking = request.flag("thinking", true);
     const ChatTemplate& chat = prompts_.chat();
     const size_t dropped =
         request.flag("dropTurns", false)
@@ -102,9 +93,9 @@ class Chat final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> load_chat(const Fields& request) {
-  const ModelOptions options = {.context = static_cast<int>(request.count("context", 0, 0))};
-  const Fields paths = request.object("paths");
+std::unique_ptr<Model> load_chat(const JsonObject& request) {
+  const ModelOptions options = {.context = request.count("context", 0, 0)};
+  const JsonObject paths = request.object("paths");
   Checkpoint checkpoint = Checkpoint::open(paths.text("model"), paths.text("tokenizer", ""));
   const Meter meter(checkpoint, "Loading the model");
   return std::make_unique<Chat>(checkpoint, Device::open(request.text("device", "webgpu")),

@@ -1,11 +1,10 @@
 #include <array>
 
-#include "core/stopwatch.h"
 #include "messages.h"
 #include "models.h"
-#include "models/flux/checks.h"
 #include "packdot/image_pipeline.h"
 #include "packdot/interrupt.h"
+#include "support.h"
 
 namespace packdot::web {
 namespace {
@@ -23,19 +22,19 @@ class Images final : public Model {
     send("result", model_info(device, pipeline_.denoiser().weight_bytes()));
   }
 
-  void call(std::string_view /*method*/, const Fields& request) override {
+  void call(std::string_view /*method*/, const JsonObject& request) override {
     const InterruptScope scope(stop_if_cancelled);
-    const PictureSize size = {static_cast<int>(request.count("width", PictureSize().width)),
-                              static_cast<int>(request.count("height", PictureSize().height))};
-    flux::check_size(size);
+    const PictureSize size = {request.count("width", PictureSize().width),
+                              request.count("height", PictureSize().height)};
+    check_picture_size(size);
     DenoiseOptions options;
-    if (request.find("steps")) options.steps = static_cast<int>(request.count("steps"));
+    if (request.has("steps")) options.steps = request.count("steps");
     options.seed = request.count("seed", {}, 0);
-    if (request.find("guidance")) options.guidance = static_cast<float>(request.number("guidance"));
+    if (request.has("guidance")) options.guidance = static_cast<float>(request.number("guidance"));
     Stopwatch stopwatch;
     options.progress = [&](int done, int steps) {
       stop_if_cancelled();
-      const double seconds = stopwatch.lap() / 1000;
+      const double seconds = stopwatch.lap();
       if (done > 0) send("step", {{"done", done}, {"total", steps}, {"seconds", seconds}});
     };
 
@@ -62,12 +61,12 @@ class Images final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> load_images(const Fields& request) {
-  const Fields paths = request.object("paths");
+std::unique_ptr<Model> load_images(const JsonObject& request) {
+  const JsonObject paths = request.object("paths");
   const auto open = [&](const char* key, const char* name, ImagePart part) {
-    check(paths.find(key) || paths.find("pipeline"),
+    check(paths.has(key) || paths.has("pipeline"),
           "the {} is missing: give its files, or the folder of a pipeline", name);
-    return open_image_part(paths.text(paths.find(key) ? key : "pipeline"), part);
+    return open_image_part(paths.text(paths.has(key) ? key : "pipeline"), part);
   };
   ImageModel model = {open("transformer", "transformer", ImagePart::Transformer),
                       open("vae", "VAE", ImagePart::Vae),
@@ -79,7 +78,7 @@ std::unique_ptr<Model> load_images(const Fields& request) {
       .text_type = request.text("textType", ""),
       // The browser refuses to read a file that has changed since it was picked.
       .lazy_text_encoder = true};
-  options.text_tokens = static_cast<int>(request.count("textTokens", options.text_tokens));
+  options.text_tokens = request.count("textTokens", options.text_tokens);
   return std::make_unique<Images>(std::move(model), Device::open(request.text("device", "webgpu")),
                                   options);
 }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "core/json_fields.h"
+#include "packdot/json_object.h"
 
 namespace packdot::web {
 
@@ -12,10 +12,10 @@ namespace packdot::web {
 class Model {
  public:
   virtual ~Model() = default;
-  virtual void call(std::string_view method, const Fields& request) = 0;
+  virtual void call(std::string_view method, const JsonObject& request) = 0;
 };
 
-std::unique_ptr<Model> load_chat(const Fields& request);
-std::unique_ptr<Model> load_images(const Fields& request);
+std::unique_ptr<Model> load_chat(const JsonObject& request);
+std::unique_ptr<Model> load_images(const JsonObject& request);
 
 }  // namespace packdot::web

@@ -1,14 +1,14 @@
 // The one entry point. worker.js calls it with one request at a time.
 #include <new>
 
-#include "io/json_file.h"
 #include "messages.h"
 #include "models.h"
+#include "packdot/warning.h"
 
 namespace packdot::web {
 namespace {
 
-void serve(const Fields& request) {
+void serve(const JsonObject& request) {
   static std::unique_ptr<Model> model;
   const std::string method = request.text("method");
   if (model) {
@@ -23,7 +23,7 @@ void serve(const Fields& request) {
 extern "C" void packdot_serve(const char* request) {
   const WarningScope warnings([](std::string_view message) { send("warning", message); });
   try {
-    serve(Fields(parse_json(request, "the request")));
+    serve(JsonObject(request, "the request"));
   } catch (const std::bad_alloc&) {
     send("error", "out of memory: WebAssembly has at most 4 GiB");
   } catch (const std::exception& error) {

@@ -144,18 +144,12 @@ void check_pipeline(const fs::path& folder) {
 bool names_transformer(const fs::path& path) {
   return is_pipeline(path) || is_diffusers_model(path) ||
          (holds(path, kManifest) && !holds(path, "config.json")) ||
-         (is_safetensors(path) && is_transformer(open_file(path)));
+         (is_safetensors(path) && is_image_transformer(open_file(path)));
 }
 
 Checkpoint open_any(const fs::path& path, const fs::path& tokenizer) {
   return names_transformer(path) ? open_image_part(path, ImagePart::Transformer)
                                  : Checkpoint::open(path, tokenizer);
-}
-
-Checkpoint quantize_any(const Checkpoint& source, std::string_view type,
-                        const QuantizeOptions& options) {
-  return is_transformer(source) ? quantize_transformer(source, type, options)
-                                : quantize(source, type, options);
 }
 
 }  // namespace flux
@@ -189,6 +183,12 @@ Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part) {
     checkpoint.inputs = hold_inputs({}, std::move(holds));
   }
   return checkpoint;
+}
+
+bool is_image_transformer(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.tensors, [](const CheckpointTensor& tensor) {
+    return tensor.name.ends_with("img_in.weight") || tensor.name.ends_with("x_embedder.weight");
+  });
 }
 
 Checkpoint quantize_transformer(const Checkpoint& source, std::string_view type,

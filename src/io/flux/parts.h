@@ -30,13 +30,6 @@ inline constexpr std::string_view kDistilledKey = "flux.is_distilled";
 inline constexpr std::string_view kNormGroupsKey = "vae.norm_groups";
 inline constexpr std::string_view kLatentEpsKey = "vae.latent_eps";
 
-/// In a pipeline's folder.
-constexpr const char* folder_of(ImagePart part) {
-  return part == ImagePart::Transformer ? "transformer"
-         : part == ImagePart::Vae       ? "vae"
-                                        : "text_encoder";
-}
-
 /// Whether a folder has the parts of a diffusers pipeline, with or without its index.
 bool is_pipeline(const std::filesystem::path& path);
 /// Refuses other pipelines than FLUX.2 klein.
@@ -45,11 +38,6 @@ void check_pipeline(const std::filesystem::path& folder);
 bool names_transformer(const std::filesystem::path& path);
 /// Such a transformer, or else what Checkpoint::open gives.
 Checkpoint open_any(const std::filesystem::path& path, const std::filesystem::path& tokenizer = {});
-/// Of either generation and in either naming.
-bool is_transformer(const Checkpoint& checkpoint);
-/// quantize_transformer for one of those, or else `quantize`.
-Checkpoint quantize_any(const Checkpoint& source, std::string_view type,
-                        const QuantizeOptions& options);
 
 /// Refuses other models than FLUX.2. What has the right names already stays as it is.
 Checkpoint with_transformer_names(Checkpoint checkpoint);

@@ -141,12 +141,6 @@ class Renamer {
 
 }  // namespace
 
-bool is_transformer(const Checkpoint& checkpoint) {
-  return std::ranges::any_of(checkpoint.tensors, [](const CheckpointTensor& tensor) {
-    return tensor.name.ends_with("img_in.weight") || tensor.name.ends_with("x_embedder.weight");
-  });
-}
-
 Checkpoint with_transformer_names(Checkpoint checkpoint) {
   Renamer tensors(std::move(checkpoint.tensors));
   // Converters label both generations "flux", but only the first has a modulation in each block.

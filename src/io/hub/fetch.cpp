@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 bool Fetcher::is_pipeline() const {
   const SafetensorsNames names(
-      fmt::format("{}/{}", flux::folder_of(ImagePart::Transformer), flux::kDiffusersStem));
+      fmt::format("{}/{}", folder_of(ImagePart::Transformer), flux::kDiffusersStem));
   return type_.empty() && (repository_.has(flux::kPipelineIndex) || repository_.has(names.file) ||
                            repository_.has(names.index));
 }
@@ -60,7 +60,7 @@ void Fetcher::fetch_pipeline(std::span<const ImagePart> parts) {
   fetch_if_listed(flux::kSchedulerConfig);
   flux::check_pipeline(repository_.snapshot());
   for (const ImagePart part : parts) {
-    const std::string folder = fmt::format("{}/", flux::folder_of(part));
+    const std::string folder = fmt::format("{}/", folder_of(part));
     repository_.fetch(folder + "config.json");
     if (part == ImagePart::TextEncoder) {
       refuse_weight_changes([&](const char* file) { return repository_.has(folder + file); });

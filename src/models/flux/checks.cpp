@@ -7,14 +7,6 @@
 
 namespace packdot::flux {
 
-void check_size(PictureSize size) {
-  const auto [width, height] = size;
-  check(width > 0 && height > 0 && width % kTokenPixels == 0 && height % kTokenPixels == 0,
-        "the size must be positive multiples of {}, not {}x{}", kTokenPixels, width, height);
-  check(int64_t{width / kTokenPixels} * (height / kTokenPixels) <= kMostImageTokens,
-        "{}x{} has more pixels than the limit, which is 4096x4096", width, height);
-}
-
 void check_text(const Text& text) {
   check(text.tokens >= 1 && text.tokens <= kMostTextTokens,
         "a text must have 1 to {} tokens, not {}", kMostTextTokens, text.tokens);

@@ -5,17 +5,11 @@
 #include <string_view>
 
 #include "packdot/denoiser.h"
-#include "packdot/picture.h"
 
 namespace packdot::flux {
 
-/// The side of what a latent token stands for.
-inline constexpr int kTokenPixels = 16;
-inline constexpr int kMostSteps = 1000;
-inline constexpr int64_t kMostImageTokens = 1 << 16;
 inline constexpr int kMostTextTokens = 8192;
 
-void check_size(PictureSize size);
 void check_grid(LatentGrid grid);
 void check_text(const Text& text);
 /// They must be finite, and `count` in number.

@@ -17,6 +17,12 @@ namespace packdot {
 
 using namespace flux;
 
+void check_denoising(const DenoiserConfig& config, LatentGrid grid, const DenoiseOptions& options,
+                     const std::optional<StopAfter>& stop) {
+  const Plan plan(config, grid, options);
+  if (stop) plan.check_stop(stop->name);
+}
+
 struct Denoiser::State {
   State(const Checkpoint& checkpoint, const Device& device, const DenoiserOptions& options)
       : device(device),
@@ -79,7 +85,7 @@ struct Denoiser::State {
 
 Denoiser::Denoiser(const Checkpoint& checkpoint, const Device& device,
                    const DenoiserOptions& options) {
-  check_types(options.types);
+  check_linear_types(options.types);
   Stopwatch stopwatch;
   state_ = std::make_unique<State>(checkpoint, device, options);
   state_->load_milliseconds = stopwatch.lap();

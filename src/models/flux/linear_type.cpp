@@ -5,9 +5,10 @@
 
 #include "core/names.h"
 #include "io/input_file.h"
-#include "io/recipe.h"
+#include "packdot/quantize.h"
 
-namespace packdot::flux {
+namespace packdot {
+namespace flux {
 namespace {
 
 constexpr std::string_view kUnquantized = "bf16";
@@ -47,18 +48,13 @@ std::string name_for(const LinearTypes& types, LinearGroup group, const Checkpoi
 void check_type(const std::string& name) {
   if (name.empty() || four_bit_mode(lower_case(name))) return;
   try {
-    static_cast<void>(Recipe(name));
+    main_format(name);
   } catch (const Error& error) {
     fail("{}; or w4a16, w4a8 or w4a8_row", error.what());
   }
 }
 
 }  // namespace
-
-void check_types(const LinearTypes& types) {
-  check_type(types.blocks);
-  for (const std::string* name : by_group(types)) check_type(*name);
-}
 
 LinearType linear_type(const LinearTypes& types, LinearGroup group,
                        const CheckpointTensor& stored) {
@@ -68,7 +64,7 @@ LinearType linear_type(const LinearTypes& types, LinearGroup group,
   if (const FourBitMode* mode = four_bit_mode(name)) {
     return {format == Format::Q4_ZP_T ? format : Format::Q4_ZP, mode->activations};
   }
-  return {fitted_format(Recipe(name).format(), stored.shape[1])};
+  return {fitted_format(main_format(name), stored.shape[1])};
 }
 
 std::string text_encoder_type(const std::string& asked, const LinearTypes& types,
@@ -81,7 +77,14 @@ std::string text_encoder_type(const std::string& asked, const LinearTypes& types
   if (asked.empty() && (name.empty() || name == "w8a8")) return "q8_0";
   if (four_bit_mode(name)) return "q4_zp";
   // Only the transformer of a 1-bit or ternary model was trained for that.
-  return asked.empty() && is_low_bit(Recipe(name).format()) ? "q4_k" : name;
+  return asked.empty() && is_low_bit(main_format(name)) ? "q4_k" : name;
 }
 
-}  // namespace packdot::flux
+}  // namespace flux
+
+void check_linear_types(const LinearTypes& types) {
+  flux::check_type(types.blocks);
+  for (const std::string* name : flux::by_group(types)) flux::check_type(*name);
+}
+
+}  // namespace packdot

@@ -14,9 +14,6 @@ struct LinearType {
   Activations activations = Activations::Fastest;
 };
 
-/// Refuses a name that is no type.
-void check_types(const LinearTypes& types);
-
 LinearType linear_type(const LinearTypes& types, LinearGroup group, const CheckpointTensor& stored);
 
 /// The type for `quantize` that ImageOptions::text_type stands for, or nothing to keep the stored.

@@ -16,14 +16,17 @@ using namespace flux;
 
 namespace {
 
+VaeConfig vae_config_of(const ImageModel& model) {
+  return about("the VAE", [&] { return vae_config(model.vae); });
+}
+
 /// The parts, once each has been checked by itself and against the others.
 struct CheckedParts {
   CheckedParts(const ImageModel& model, const Device& device, const ImageOptions& options) {
-    check_types(options.denoiser.types);
+    check_linear_types(options.denoiser.types);
     Vae::check_tile(options.vae_tile);
-    const DenoiserConfig config =
-        about("the transformer", [&] { return transformer_config(model.transformer); });
-    vae = about("the VAE", [&] { return vae_config(model.vae); });
+    const DenoiserConfig config = model.denoiser_config();
+    vae = vae_config_of(model);
     check(config.latent_channels == 4 * vae.latent_channels,
           "the transformer's latent has {} channels, but the VAE's has {}", config.latent_channels,
           4 * vae.latent_channels);
@@ -45,6 +48,20 @@ struct CheckedParts {
 ImageModel ImageModel::open(const std::filesystem::path& folder) {
   return {open_image_part(folder, ImagePart::Transformer), open_image_part(folder, ImagePart::Vae),
           open_image_part(folder, ImagePart::TextEncoder)};
+}
+
+DenoiserConfig ImageModel::denoiser_config() const {
+  return about("the transformer", [&] { return transformer_config(transformer); });
+}
+
+int ImageModel::token_pixels() const { return vae_config_of(*this).token_pixels(); }
+
+void check_picture_size(PictureSize size) {
+  const auto [width, height] = size;
+  check(width > 0 && height > 0 && width % kTokenPixels == 0 && height % kTokenPixels == 0,
+        "the size must be positive multiples of {}, not {}x{}", kTokenPixels, width, height);
+  check(int64_t{width / kTokenPixels} * (height / kTokenPixels) <= kMostImageTokens,
+        "{}x{} has more pixels than the limit, which is 4096x4096", width, height);
 }
 
 struct ImagePipeline::State {
@@ -79,8 +96,8 @@ ImagePipeline::~ImagePipeline() = default;
 Denoiser& ImagePipeline::denoiser() { return state_->denoiser; }
 
 LatentGrid ImagePipeline::grid_of(PictureSize size) const {
-  check_size(size);
-  const int token_side = 2 * state_->vae.config().zoom();
+  check_picture_size(size);
+  const int token_side = state_->vae.config().token_pixels();
   return {size.height / token_side, size.width / token_side};
 }
 

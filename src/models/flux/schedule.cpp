@@ -10,10 +10,10 @@
 namespace packdot {
 
 std::vector<float> denoise_schedule(int64_t image_tokens, int steps) {
-  check(steps >= 1 && steps <= flux::kMostSteps, "the number of steps must be 1 to {}, not {}",
-        flux::kMostSteps, steps);
-  check(image_tokens >= 1 && image_tokens <= flux::kMostImageTokens,
-        "a latent must have 1 to {} tokens, not {}", flux::kMostImageTokens, image_tokens);
+  check(steps >= 1 && steps <= kMostSteps, "the number of steps must be 1 to {}, not {}",
+        kMostSteps, steps);
+  check(image_tokens >= 1 && image_tokens <= kMostImageTokens,
+        "a latent must have 1 to {} tokens, not {}", kMostImageTokens, image_tokens);
   // The model's makers fitted the shift at 200 and at 10 steps. Its jump at 4300 tokens is theirs.
   const auto tokens = static_cast<double>(image_tokens);
   const double at_200 = 0.00016927 * tokens + 0.45666666;

@@ -26,6 +26,7 @@ struct VaeConfig {
   int levels() const { return static_cast<int>(widths.size()); }
   /// Pixels along one side of a latent pixel, of which a token has 2×2.
   int zoom() const { return 1 << (levels() - 1); }
+  int token_pixels() const { return 2 * zoom(); }
   /// Files count the levels from the finest.
   std::string level_name(int level) const;
 };

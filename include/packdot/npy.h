@@ -1,9 +1,12 @@
+// NumPy's .npy files.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <span>
 #include <vector>
+
+#include "packdot/export.h"
 
 namespace packdot {
 
@@ -13,10 +16,10 @@ struct NpyArray {
 };
 
 /// Takes little-endian f16, f32 and f64, in either order.
-NpyArray read_npy(const std::filesystem::path& path);
+PACKDOT_API NpyArray read_npy(const std::filesystem::path& path);
 
 /// Writes a row-major f32 array for numpy.load, whole or not at all.
-void write_npy(const std::filesystem::path& path, std::span<const float> values,
-               const std::vector<int64_t>& shape);
+PACKDOT_API void write_npy(const std::filesystem::path& path, std::span<const float> values,
+                           const std::vector<int64_t>& shape);
 
 }  // namespace packdot

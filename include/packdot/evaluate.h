@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "packdot/export.h"
 #include "packdot/language_model.h"
 
 namespace packdot {
@@ -34,8 +35,8 @@ struct Evaluation {
 
 /// Cuts `text` into chunks of the model's context, drops what is left over, and scores the second
 /// half of each. A shorter text is one chunk. `progress` is told the figures after each chunk.
-Evaluation evaluate(LanguageModel& model, std::span<const Token> text,
-                    const EvaluationOptions& options = {},
-                    const std::function<void(const Evaluation&)>& progress = {});
+PACKDOT_API Evaluation evaluate(LanguageModel& model, std::span<const Token> text,
+                                const EvaluationOptions& options = {},
+                                const std::function<void(const Evaluation&)>& progress = {});
 
 }  // namespace packdot
