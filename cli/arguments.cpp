@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <stdexcept>
 #include <type_traits>
 
 #include "support.h"
@@ -13,161 +14,203 @@
 namespace packdot::cli {
 namespace {
 
-/// What --help shows beside an option: the kind of its value and any default.
-struct Describe {
-  std::string operator()(const std::vector<int>*) const { return "N,N,..."; }
-  std::string operator()(const std::vector<float>*) const { return "X,X,..."; }
-  std::string operator()(const std::vector<std::string>*) const { return "TEXT,TEXT,..."; }
-  std::string operator()(const std::string* text) const {
-    return text->empty() ? "TEXT" : "TEXT=" + *text;
+template <class T>
+constexpr bool kIsList = false;
+template <class T>
+constexpr bool kIsList<std::vector<T>> = true;
+
+/// What one value of a target is: the target itself, or what its optional or its list holds.
+template <class T>
+T item_of(T*);
+template <class T>
+T item_of(std::optional<T>*);
+template <class T>
+T item_of(std::vector<T>*);
+template <class T>
+using Item = decltype(item_of(std::declval<T*>()));
+
+/// CLI11's own delimiter would drop empty items, and join the lists of an option that is repeated.
+std::vector<std::string> items_of(const std::string& list) {
+  std::vector<std::string> items = CLI::detail::split(list + ',', ',');
+  for (std::string& item : items) CLI::detail::trim(item);
+  return items;
+}
+
+/// Makes a validator see each item of a list, and keeps it out of --help.
+template <class T>
+CLI::Validator for_target(T* /*target*/, const CLI::Validator& validator) {
+  if (!kIsList<T>) return validator.description("");
+  const auto check_items = [validator](std::string& list) {
+    std::vector<std::string> items = items_of(list);
+    for (std::string& item : items) {
+      if (std::string error = validator(item); !error.empty()) return error;
+    }
+    list = CLI::detail::join(items);
+    return std::string();
+  };
+  return {check_items, ""};
+}
+
+/// CLI11 alone would read 010 as eight, wrap -1 around in an unsigned number, and let nan through.
+template <class T>
+std::string to_decimal(std::string& text) {
+  T value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() ||
+      !std::isfinite(static_cast<double>(value))) {
+    return fmt::format("must be {}, not '{}'",
+                       error == std::errc::result_out_of_range ? "nearer to zero"
+                       : std::is_unsigned_v<T>                 ? "a whole number from 0"
+                       : std::is_integral_v<T>                 ? "a whole number"
+                                                               : "a number",
+                       text);
   }
-  template <class T>
-  std::string operator()(const std::optional<T>*) const {
-    return std::is_integral_v<T> ? "N" : "X";
+  if (std::is_integral_v<T>) text = std::to_string(value);
+  return {};
+}
+
+template <class T>
+CLI::Option* add_value(CLI::App& app, const std::string& names, T* target) {
+  using Value = Item<T>;
+  const std::string kind = std::is_integral_v<Value>         ? "N"
+                           : std::is_floating_point_v<Value> ? "X"
+                                                             : "TEXT";
+  CLI::Option* option = nullptr;
+  if constexpr (kIsList<T>) {
+    option = app.add_option_function<std::string>(names, [target](const std::string& list) {
+      target->clear();
+      for (const std::string& item : items_of(list)) {
+        CLI::detail::lexical_cast(item, target->emplace_back());
+      }
+    });
+    option->type_name(fmt::format("{0},{0},...", kind));
+  } else {
+    option =
+        app.add_option_function<Value>(names, [target](const Value& value) { *target = value; });
+    option->type_name(kind);
   }
-  template <class T>
-  std::string operator()(const T* number) const {
-    const char* kind = std::is_integral_v<T> ? "N" : "X";
-    return *number > T{} ? fmt::format("{}={}", kind, *number) : kind;
+  if constexpr (std::is_same_v<T, Value>) {
+    // The help itself says what an empty text, a zero or a negative number stands for.
+    if (*target > Value{}) option->default_str(fmt::format("{}", *target));
   }
-};
+  if constexpr (std::is_arithmetic_v<Value>) {
+    option->transform(for_target(target, CLI::Validator(to_decimal<Value>, "")));
+  }
+  return option->nonpositional() ? option->take_last() : option->required();
+}
+
+CLI::Option* add_value(CLI::App& app, const std::string& names, bool* target) {
+  return app.add_flag(names, *target);
+}
 
 }  // namespace
 
 Option& Option::required() {
-  required_ = true;
-  return *this;
-}
-
-Option& Option::repeatable() {
-  repeatable_ = true;
+  option_->required();
   return *this;
 }
 
 Option& Option::range(double low, double high) {
-  low_ = low;
-  high_ = high;
+  const auto limit = [&]<class T>(T* target) {
+    if constexpr (std::is_floating_point_v<Item<T>>) {
+      option_->check(for_target(target, CLI::Range(low, high)));
+    } else if constexpr (std::is_signed_v<Item<T>>) {
+      const int64_t most =
+          std::isinf(high) ? std::numeric_limits<Item<T>>::max() : static_cast<int64_t>(high);
+      option_->check(for_target(target, CLI::Range(static_cast<int64_t>(low), most)));
+    } else {
+      throw std::logic_error("only a signed number takes a range");
+    }
+  };
+  std::visit(limit, target_);
   return *this;
 }
 
-/// Stricter than CLI11, which reads 010 as eight and lets nan through.
-template <class T>
-T Option::number(std::string_view text) const {
-  const auto refuse = [&](std::string_view expected) {
-    throw UsageError(fmt::format("{} must be {}, not '{}'", names_, expected, text));
-  };
-  T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  const auto real = static_cast<double>(value);
-  if (error == std::errc::result_out_of_range) refuse("nearer to zero");
-  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(real)) {
-    refuse(std::is_unsigned_v<T>   ? "a whole number from 0"
-           : std::is_integral_v<T> ? "a whole number"
-                                   : "a number");
-  }
-  if (real < low_) refuse(fmt::format("at least {}", low_));
-  if (real > high_) refuse(fmt::format("at most {}", high_));
-  return value;
+Option& Option::choices(const std::vector<std::string>& names) {
+  const CLI::IsMember member(names, CLI::ignore_case);
+  std::visit([&](auto* target) { option_->transform(for_target(target, member)); }, target_);
+  return *this;
 }
 
-template <class T>
-void Option::read(std::string_view text, T& target) const {
-  if constexpr (std::is_same_v<T, bool>) {
-    target = text != "false" && text != "0";
-  } else if constexpr (std::is_same_v<T, std::string>) {
-    target = text;
-  } else if constexpr (std::is_arithmetic_v<T>) {
-    target = number<T>(text);
-  } else {
-    target.clear();
-    for (size_t start = 0, end = 0; start <= text.size(); start = end + 1) {
-      end = std::min(text.find(',', start), text.size());
-      read(CLI::detail::trim_copy(std::string(text, start, end - start)), target.emplace_back());
-    }
-  }
+Option& Option::needs(const Option& other) {
+  option_->needs(other.option_);
+  return *this;
 }
 
-template <class T>
-void Option::read(std::string_view text, std::optional<T>& target) const {
-  target = number<T>(text);
+Option& Option::excludes(const Option& other) {
+  option_->excludes(other.option_);
+  return *this;
 }
 
-void Option::assign(std::string_view text) {
-  text_ = text;
-  if (repeatable_) {
-    std::get<std::vector<std::string>*>(target_)->emplace_back(text);
-  } else {
-    std::visit([&](auto* target) { read(text, *target); }, target_);
-  }
-}
+bool Option::given() const { return option_->count() > 0; }
+
+Arguments::Arguments(std::string command, std::string_view summary, std::vector<std::string> words)
+    : app_(std::make_unique<CLI::App>(std::string(summary), std::move(command))),
+      words_(std::move(words)) {}
+
+Arguments::~Arguments() = default;
 
 Option& Arguments::add(std::string_view names, Option::Target target, std::string_view help) {
-  Option& option = options_.emplace_back(names, target, help);
-  return names.starts_with('-') ? option : option.required();
+  CLI::Option* option =
+      std::visit([&](auto* value) { return add_value(*app_, std::string(names), value); }, target);
+  return options_.emplace_back(option->description(std::string(help)), target);
+}
+
+Option& Arguments::add_repeatable(std::string_view names, std::vector<std::string>* target,
+                                  std::string_view help) {
+  // As a vector of CLI11's, it would take the words after it too, and split one like "[a,b]".
+  const CLI::callback_t keep = [target](const CLI::results_t& values) {
+    *target = values;
+    return true;
+  };
+  CLI::Option* option = app_->add_option(std::string(names), keep, std::string(help));
+  return options_.emplace_back(option->type_name("TEXT")->take_all(), target);
 }
 
 void Arguments::parse() {
-  CLI::App app(summary_, command_);
-  for (Option& option : options_) {
-    CLI::callback_t assign = [&option](const CLI::results_t& values) {
-      for (const std::string& value : values) option.assign(value);
-      return true;
-    };
-    CLI::Option* added = app.add_option(option.names_, assign, option.help_);
-    added->required(option.required_);
-    if (std::holds_alternative<bool*>(option.target_)) {
-      added->expected(0);
-    } else {
-      added->type_name(option.repeatable_ ? "TEXT" : std::visit(Describe(), option.target_));
-    }
-    if (option.repeatable_) {
-      added->take_all();
-    } else if (added->nonpositional()) {
-      added->take_last();
-    }
-  }
   try {
-    app.parse(std::vector(words_.rbegin(), words_.rend()));
+    app_->parse(std::vector(words_.rbegin(), words_.rend()));
   } catch (const CLI::CallForHelp&) {
-    fmt::print("{}", app.help());
+    fmt::print("{}", app_->help());
     throw HelpShown();
   } catch (const CLI::ParseError& error) {
-    throw UsageError(fmt::format("{} (see `{} --help`)", error.what(), command_));
+    throw UsageError(fmt::format("{} (see `{} --help`)", error.what(), app_->get_name()));
   }
 }
 
 bool Arguments::given(Option::Target target) const {
   return std::ranges::any_of(
-      options_, [&](const Option& option) { return option.target_ == target && option.text_; });
+      options_, [&](const Option& option) { return option.target_ == target && option.given(); });
 }
 
 void Arguments::warn_of(std::initializer_list<Option::Target> targets,
                         std::string_view when) const {
   for (const Option& option : options_) {
-    if (!option.text_ || std::ranges::count(targets, option.target_) == 0) continue;
-    warn("{} does nothing {}", option.names_.substr(option.names_.find("--")), when);
+    if (!option.given() || std::ranges::count(targets, option.target_) == 0) continue;
+    warn("{} does nothing {}", option.option_->get_name(), when);
   }
 }
 
 std::vector<std::pair<std::string, std::string>> Arguments::texts_given() const {
   std::vector<std::pair<std::string, std::string>> texts;
-  for (const Option& option : options_) {
-    const size_t dashes = option.names_.find("--");
-    if (!option.text_ || dashes == std::string::npos) continue;
-    std::string name = option.names_.substr(dashes + 2);
+  for (const CLI::Option* option : app_->get_options()) {
+    if (option->count() == 0 || option->get_lnames().empty()) continue;
+    std::string name = option->get_lnames().front();
     std::ranges::replace(name, '-', '_');
-    texts.emplace_back(name, *option.text_);
+    texts.emplace_back(name, option->results().back());
   }
   return texts;
 }
 
+// CLI11's subcommands would need the options of every command declared before any runs.
 void Arguments::dispatch(std::span<const Command> commands) {
+  const std::string command = app_->get_name();
   const std::string word = words_.empty() ? "" : words_.front();
   std::string names;
   std::string table;
   for (const auto& [name, summary, run] : commands) {
     if (name == word) {
-      Arguments rest(command_ + " " + word, summary, {words_.begin() + 1, words_.end()});
+      Arguments rest(command + " " + word, summary, {words_.begin() + 1, words_.end()});
       run(rest);
       return;
     }
@@ -178,12 +221,12 @@ void Arguments::dispatch(std::span<const Command> commands) {
     fmt::print(
         "{0}\nUsage: {1} COMMAND [OPTIONS]\n\nCommands:\n{2}\n`{1} COMMAND --help` lists a "
         "command's options.\n",
-        summary_, command_, table);
+        app_->get_description(), command, table);
     return;
   }
   const std::string cause =
       words_.empty() ? "a command is needed" : fmt::format("unknown command '{}'", word);
-  throw UsageError(fmt::format("{}: choose from {} (see `{} --help`)", cause, names, command_));
+  throw UsageError(fmt::format("{}: choose from {} (see `{} --help`)", cause, names, command));
 }
 
 }  // namespace packdot::cli

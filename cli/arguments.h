@@ -5,6 +5,7 @@
 #include <deque>
 #include <initializer_list>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,6 +14,11 @@
 #include <vector>
 
 #include "packdot/error.h"
+
+namespace CLI {
+class App;
+class Option;
+}  // namespace CLI
 
 namespace packdot::cli {
 
@@ -34,6 +40,7 @@ struct Command {
   void (*run)(Arguments&);
 };
 
+/// One of CLI11's options, and the variable that it fills.
 class Option {
  public:
   /// Where the value goes; what is there already is the default. A bool makes a flag, and a vector
@@ -43,44 +50,39 @@ class Option {
                    std::optional<int64_t>*, std::optional<uint64_t>*, std::optional<float>*,
                    std::vector<int>*, std::vector<float>*, std::vector<std::string>*>;
 
-  Option(std::string_view names, Target target, std::string_view help)
-      : names_(names), target_(target), help_(help) {}
+  Option(CLI::Option* option, Target target) : option_(option), target_(target) {}
 
   Option& required();
-  /// Makes a vector of strings take one whole value each time that the option is given.
-  Option& repeatable();
   /// The least and the greatest number allowed.
   Option& range(double low, double high = std::numeric_limits<double>::infinity());
+  /// The names allowed, in any letter case. The target gets them as they are spelled here.
+  Option& choices(const std::vector<std::string>& names);
+  Option& needs(const Option& other);
+  Option& excludes(const Option& other);
 
  private:
   friend class Arguments;
 
-  void assign(std::string_view text);
-  template <class T>
-  void read(std::string_view text, T& target) const;
-  template <class T>
-  void read(std::string_view text, std::optional<T>& target) const;
-  template <class T>
-  T number(std::string_view text) const;
+  bool given() const;
 
-  std::string names_;
+  CLI::Option* option_;
   Target target_;
-  std::string help_;
-  double low_ = -std::numeric_limits<double>::infinity();
-  double high_ = std::numeric_limits<double>::infinity();
-  bool required_ = false;
-  bool repeatable_ = false;
-  std::optional<std::string> text_;  ///< as it was given
 };
 
 class Arguments {
  public:
   /// `words` follow `command`, which is spelled as in "packdot bench".
-  Arguments(std::string command, std::string_view summary, std::vector<std::string> words)
-      : command_(std::move(command)), summary_(summary), words_(std::move(words)) {}
+  Arguments(std::string command, std::string_view summary, std::vector<std::string> words);
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments();
 
   /// `names` are as in "-p,--prompt". One with no dash, as in "MODEL", is positional and required.
+  /// An option that is given twice takes the last value.
   Option& add(std::string_view names, Option::Target target, std::string_view help);
+  /// An option that adds one whole value each time that it is given.
+  Option& add_repeatable(std::string_view names, std::vector<std::string>* target,
+                         std::string_view help);
   /// Fills the targets, or throws UsageError or HelpShown.
   void parse();
   /// Whether the option with this target was on the command line.
@@ -94,8 +96,7 @@ class Arguments {
   void dispatch(std::span<const Command> commands);
 
  private:
-  std::string command_;
-  std::string summary_;
+  std::unique_ptr<CLI::App> app_;
   std::vector<std::string> words_;
   std::deque<Option> options_;
 };

@@ -1,10 +1,11 @@
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 
 #include "bench.h"
 #include "options.h"
 #include "random_index.h"
-#include "support.h"
 
 namespace packdot::cli {
 namespace {
@@ -27,14 +28,17 @@ constexpr Case kCases[] = {
     {"decode_1x4x", 8, 1, 270336, 29, 60592},
 };
 
-Case case_named(const std::string& name, const Case& custom) {
-  if (lower_case(name) == custom.name) return custom;
-  std::string known;
-  for (const Case& each : kCases) {
-    if (lower_case(name) == each.name) return each;
-    known += fmt::format("{}, ", each.name);
-  }
-  throw UsageError(fmt::format("unknown case '{}': choose {}or {}", name, known, custom.name));
+constexpr std::string_view kCustom = "custom";
+
+std::vector<std::string> case_names() {
+  std::vector<std::string> names;
+  for (const Case& each : kCases) names.emplace_back(each.name);
+  names.emplace_back(kCustom);
+  return names;
+}
+
+Case case_named(std::string_view name, const Case& custom) {
+  return name == kCustom ? custom : *std::ranges::find(kCases, name, &Case::name);
 }
 
 std::string keys_of(const Case& test) {
@@ -82,10 +86,11 @@ void bench_indexer_command(Arguments& arguments) {
   std::vector<std::string> names;
   std::vector<std::string> format_names = {"nvfp4"};
   std::string layout(name_of(ScaleLayout::Preordered));
-  Case custom = {"custom", 4096, 1, 4096};
+  Case custom = {kCustom, 4096, 1, 4096};
   IndexShape shape;
   Timing timing;
-  arguments.add("--case", &names, "Cases such as decode_uniform, or custom (default: all seven)");
+  arguments.add("--case", &names, "Cases such as decode_uniform, or custom (default: all seven)")
+      .choices(case_names());
   arguments.add("--format", &format_names, "nvfp4, mxfp4, or both separated by a comma");
   arguments.add("--scale-layout", &layout, "preordered_mma or public");
   arguments.add("--shuffle-pages", &shape.shuffled, "Put the pages in random order");

@@ -22,11 +22,10 @@ std::vector<Matrix> load_copies(const Device& device, const PackedMatrix& weight
 }
 
 std::optional<DType> parse_input(const std::string& name) {
-  if (name.empty()) return std::nullopt;
   for (const DType type : {DType::F32, DType::F16, DType::BF16}) {
-    if (lower_case(name) == name_of(type)) return type;
+    if (name == name_of(type)) return type;
   }
-  throw UsageError(fmt::format("--input must be f32, f16 or bf16, not '{}'", name));
+  return std::nullopt;
 }
 
 }  // namespace
@@ -43,8 +42,10 @@ void bench_linear_command(Arguments& arguments) {
   arguments.add("-m", &batches, "Rows of activations, separated by commas").range(1);
   arguments.add("-n", &n, "Outputs").range(1);
   arguments.add("-k", &k, "Inputs").range(1);
-  arguments.add("--input", &input_name,
-                "f32, f16 or bf16, for the output too (default: f32 on a CPU, else the fastest)");
+  arguments
+      .add("--input", &input_name,
+           "f32, f16 or bf16, for the output too (default: f32 on a CPU, else the fastest)")
+      .choices({"f32", "f16", "bf16"});
   arguments.add("--group", &options.group, "Inputs that share a scale in q4_zp and q4_zp_t");
   arguments.add("-r,--repetitions", &repetitions, "Samples to take the median of").range(1, 1e6);
   const DeviceArguments device_arguments(arguments);

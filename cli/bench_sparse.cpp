@@ -157,7 +157,8 @@ void bench_sparse_command(Arguments& arguments) {
   arguments.add("--top", &step.top, "Blocks of 128 to read, the query's own included")
       .range(1, 1 << 17);
   arguments.add("--format", &step.format, "nvfp4 or mxfp4");
-  arguments.add("--method", &only, "dense, index or shortlist (default: all three)");
+  arguments.add("--method", &only, "dense, index or shortlist (default: all three)")
+      .choices({"dense", "index", "shortlist"});
   arguments.add("-r,--repetitions", &repetitions, "Samples to take the median of").range(1, 1e6);
   const DeviceArguments device_arguments(arguments);
   Results results(arguments);
@@ -175,19 +176,12 @@ void bench_sparse_command(Arguments& arguments) {
   const std::array all = {std::pair("dense", &Methods::dense),
                           std::pair("index", &Methods::indexed),
                           std::pair("shortlist", &Methods::shortlisted)};
-  const auto wanted = [&](const auto& method) {
-    return only.empty() || lower_case(only) == method.first;
-  };
-  if (std::ranges::none_of(all, wanted)) {
-    throw UsageError(fmt::format("unknown method '{}': choose dense, index or shortlist", only));
-  }
 
   const Device device = device_arguments.open();
   Methods methods(device, step);
   double dense_seconds = 0;
-  for (const auto& method : all) {
-    if (!wanted(method)) continue;
-    const auto [name, make] = method;
+  for (const auto& [name, make] : all) {
+    if (!only.empty() && only != name) continue;
     const bool dense = make == &Methods::dense;
     const int64_t copies =
         methods.copies_of(dense ? methods.cache_bytes() : methods.listed_bytes() * step.queries);

@@ -70,7 +70,7 @@ AnswerArguments::AnswerArguments(Arguments& arguments)
   add("--penalty-window", &choices.penalty_window, "Latest tokens that penalties see; -1: all",
       own.penalty_window)
       .range(-1);
-  arguments.add("--stop", &stop, "End an answer before this text; may be given again").repeatable();
+  arguments.add_repeatable("--stop", &stop, "End an answer before this text; may be given again");
   arguments.add("--ignore-model-sampling", &choices.ignore_model,
                 "Leave out the sampling settings of the model's makers");
   arguments.add("--seed", &choices.seed, "Makes sampling repeatable (default: random)");

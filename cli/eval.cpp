@@ -53,15 +53,14 @@ void eval_command(Arguments& arguments) {
   arguments.add("-c,--context", &context, "Tokens in a chunk, whose second half is scored")
       .range(2);
   arguments.add("--chunks", &options.chunks, "Most chunks to score (default: all)").range(0);
-  arguments.add("--reference", &reference_name,
-                "A model to compare with, as it is stored and with an f16 cache");
-  arguments.add("--reference-device", &reference_device, "Its device (default: the same)");
+  const Option& reference_option =
+      arguments.add("--reference", &reference_name,
+                    "A model to compare with, as it is stored and with an f16 cache");
+  arguments.add("--reference-device", &reference_device, "Its device (default: the same)")
+      .needs(reference_option);
   arguments.add("--json", &json, "Print one JSON object");
   arguments.parse();
   const bool compare = arguments.given(&reference_name);
-  if (!compare && arguments.given(&reference_device)) {
-    throw UsageError("--reference-device needs --reference");
-  }
 
   const Device device = source.device.open();
   const std::string text = read_text_file(file, kMostCorpusBytes);

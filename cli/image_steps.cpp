@@ -4,8 +4,6 @@
 
 #include <random>
 
-#include "support.h"
-
 namespace packdot::cli {
 namespace {
 
@@ -16,21 +14,21 @@ std::optional<LateBlocks> late_blocks(std::string_view option, const std::vector
 }
 
 Extent extent_of(const std::string& only) {
-  if (only.empty()) return Extent::Whole;
   if (only == "setup") return Extent::Setup;
   if (only == "text") return Extent::Text;
-  if (only == "warm-up") return Extent::WarmUp;
-  throw UsageError(fmt::format("--only takes setup, text or warm-up, not '{}'", only));
+  return only == "warm-up" ? Extent::WarmUp : Extent::Whole;
 }
 
 }  // namespace
 
 StepArguments::StepArguments(Arguments& arguments) {
-  arguments
-      .add("--steps", &options_.steps, "Denoising steps (default: 4, or 50 for the base model)")
-      .range(1);
+  const Option& steps =
+      arguments
+          .add("--steps", &options_.steps, "Denoising steps (default: 4, or 50 for the base model)")
+          .range(1);
   arguments.add("--seed", &options_.seed, "Makes the noise repeatable (default: random)");
-  arguments.add("--times", &options_.times, "In place of --steps: falling times, as in 1,0.8,0");
+  arguments.add("--times", &options_.times, "In place of --steps: falling times, as in 1,0.8,0")
+      .excludes(steps);
   arguments.add("--guidance", &options_.guidance,
                 "Classifier-free guidance (default: 1, or 4 for the base model)");
   arguments.add("--reuse", &options_.reuse_period, "Evaluate the model only at every Nth step")
@@ -42,14 +40,11 @@ StepArguments::StepArguments(Arguments& arguments) {
   arguments.add("--tail-delta", &tail_delta_, "STEP,BLOCK: the same, but add what they last added");
   arguments.add("--double-blocks", &double_blocks_, "Run only this many (default: all)").range(0);
   arguments.add("--single-blocks", &single_blocks_, "Run only this many (default: all)").range(0);
-  arguments.add("--only", &only_,
-                "setup, text (fill the text cache) or warm-up, and write nothing");
+  arguments.add("--only", &only_, "setup, text (fill the text cache) or warm-up, and write nothing")
+      .choices({"setup", "text", "warm-up"});
 }
 
 DenoiseOptions StepArguments::options(const Arguments& arguments, bool given_noise) {
-  if (arguments.given(&options_.steps) && arguments.given(&options_.times)) {
-    throw UsageError("--steps and --times are alternatives: choose one");
-  }
   DenoiseOptions options = options_;
   if (given_noise) {
     arguments.warn_of({&options_.seed}, "with --noise");
@@ -65,7 +60,7 @@ DenoiseOptions StepArguments::options(const Arguments& arguments, bool given_noi
   options.tail_delta = late_blocks("--tail-delta", tail_delta_);
   if (arguments.given(&double_blocks_)) options.double_blocks = double_blocks_;
   if (arguments.given(&single_blocks_)) options.single_blocks = single_blocks_;
-  options.extent = extent_of(lower_case(only_));
+  options.extent = extent_of(only_);
   return options;
 }
 

@@ -56,7 +56,7 @@ def test_linear_prints_a_table(packdot):
 def test_linear_refuses_before_it_measures(packdot):
     assert "'q9'" in packdot.refusal(*LINEAR, "--type", "q4_0,q9")
     assert "multiple of 256" in packdot.refusal("bench", "linear", "--type", "f16,q4_k", "-k", 96)
-    assert "'i8'" in packdot.refusal(*LINEAR, "--type", "q4_0", "--input", "i8", status=2)
+    assert "i8 not in" in packdot.refusal(*LINEAR, "--type", "q4_0", "--input", "i8", status=2)
 
 
 @pytest.mark.parametrize(("flags", "keys"), [((), 60.5), (("--no-mask",), 64)])

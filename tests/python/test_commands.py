@@ -46,14 +46,27 @@ def test_the_manual_has_every_command_and_only_real_options(packdot):
         ("devices extra", "extra"),
         ("quantize a b", "--type is required"),
         ("quantize a b --type f16 -t two", "a whole number, not 'two'"),
-        ("quantize a b --type f16 -t -1", "at least 0"),
+        ("quantize a b --type f16 -t -1", "--threads: Value -1 not in range 0 to 1024"),
         ("quantize a b --type f16 -t 99999999999", "99999999999"),
         ("logits a -o b --tokens 1,,2", "a whole number, not ''"),
         ("logits a -o b --tokens 1,2,", "a whole number, not ''"),
+        ("logits a -o b --tokens 0x10", "a whole number, not '0x10'"),
+        ("logits a -o b --tokens 1 --kv-exact-layers 0,-2", "Value -2 not in range"),
+        ("run a -p b --seed -1", "--seed: must be a whole number from 0"),
+        ("run a -p b --temp nan", "--temp: must be a number"),
+        ("run a -p b --min-p 1.5", "--min-p: Value 1.5 not in range"),
+        ("image a --steps 2 --times 1,0", "--steps excludes --times"),
+        ("image a --only decode", "decode not in {setup,text,warm-up}"),
     ],
 )
 def test_bad_usage_is_one_line_and_status_2(packdot, words, cause):
     assert cause in packdot.refusal(*words.split(), status=2)
+
+
+def test_numbers_are_decimal_and_the_last_of_a_repeated_option_counts(packdot, folder, tmp_path):
+    packdot("logits", folder, "--tokens", "10,3", "-o", tmp_path / "a.npy")
+    packdot("logits", "--tokens", 7, "--tokens", "010, 3", folder, "-o", tmp_path / "b.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), np.load(tmp_path / "b.npy"))
 
 
 def test_devices_lists_the_back_ends(packdot):

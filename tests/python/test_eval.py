@@ -55,4 +55,4 @@ def test_refusals(packdot, real_model, tmp_path):
     assert "too little text" in refusal("-f", "-", input="a")
     assert "absent.txt" in refusal("-f", tmp_path / "absent.txt")
     assert "--context" in refusal("-f", TEXT, "-c", 1, status=2)
-    assert "needs --reference" in refusal("-f", TEXT, "--reference-device", "cpu", status=2)
+    assert "requires --reference" in refusal("-f", TEXT, "--reference-device", "cpu", status=2)

@@ -66,7 +66,7 @@ def test_bench_sparse_times_one_method(packdot):
     (row,) = objects(packdot(*command, "--top", 3, "--method", "Index", "--json"))
     assert (row["method"], row["tokens_read"]) == ("index", 384)
     assert "speedup" not in row
-    assert "'flash'" in packdot.refusal(*command, "--method", "flash", status=2)
+    assert "flash not in" in packdot.refusal(*command, "--method", "flash", status=2)
 
 
 def test_sparse_excludes_a_shortlist_before_the_model_is_opened(packdot):
