@@ -38,8 +38,17 @@ if(EMSCRIPTEN)
 endif()
 
 find_package(fmt QUIET)
-if(NOT fmt_FOUND)
-  message(FATAL_ERROR "fmt was not found. On Debian or Ubuntu, `scripts/install-packages build` "
-    "installs it and the other libraries that packdot needs.")
-endif()
+find_package(Eigen3 QUIET NO_MODULE)
+# Debian's xxHash has no CMake package, and only its header is used.
+find_path(xxHash_INCLUDE_DIR xxhash.h)
+foreach(found fmt_FOUND Eigen3_FOUND xxHash_INCLUDE_DIR)
+  if(NOT ${found})
+    string(REGEX REPLACE "_.*" "" library ${found})
+    message(FATAL_ERROR "${library} was not found. On Debian or Ubuntu, "
+      "`scripts/install-packages build` installs it and the other libraries that packdot needs.")
+  endif()
+endforeach()
+add_library(packdot::xxhash INTERFACE IMPORTED GLOBAL)
+target_include_directories(packdot::xxhash INTERFACE ${xxHash_INCLUDE_DIR})
+
 find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -2,6 +2,7 @@ packdot_layer(core
   SOURCES digest.cpp file_range.cpp hadamard.cpp interrupt.cpp memory.cpp sizes.cpp tensor.cpp
           warning.cpp
   USES fmt::fmt)
+target_link_libraries(packdot_core PRIVATE packdot::xxhash)
 target_compile_features(packdot_core PUBLIC cxx_std_20)
 
 if(EMSCRIPTEN)

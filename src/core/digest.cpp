@@ -2,47 +2,23 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
+#include <iterator>
 
-#include "core/floats.h"
+#define XXH_INLINE_ALL  // so that a program needs no library for it
+#include <xxhash.h>
 
 namespace packdot {
-namespace {
-
-/// One-to-one, so a lane that differs once goes on differing while the rest of its data agrees.
-constexpr uint64_t scrambled(uint64_t bits) {
-  constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-  bits = (bits ^ bits >> 32) * kGoldenRatio;
-  return (bits ^ bits >> 29) * kGoldenRatio;
-}
-
-}  // namespace
 
 Digest& Digest::add(std::span<const std::byte> piece) {
-  auto lanes = lanes_;
-  const auto absorb = [&](const std::byte* block) {
-    for (size_t i = 0; i < lanes.size(); ++i) {
-      lanes[i] = scrambled(lanes[i] ^ load_unaligned<uint64_t>(block + 8 * i));
-    }
-  };
-  const size_t whole = piece.size() - piece.size() % sizeof(lanes);
-  for (size_t at = 0; at < whole; at += sizeof(lanes)) absorb(&piece[at]);
-  std::array<std::byte, sizeof(lanes)> rest{};
-  std::ranges::copy(piece.subspan(whole), rest.begin());
-  absorb(rest.data());
-  for (uint64_t& lane : lanes) lane = scrambled(lane + piece.size());
-  lanes_ = lanes;
+  XXH128_canonical_t hash;
+  XXH128_canonicalFromHash(&hash, XXH3_128bits(piece.data(), piece.size()));
+  hashes_.append(std::begin(hash.digest), std::end(hash.digest));
   return *this;
 }
 
 std::string Digest::text() const {
-  uint64_t forwards = 0;
-  uint64_t backwards = 0;
-  for (size_t i = 0; i < lanes_.size(); ++i) {
-    forwards = scrambled(forwards ^ lanes_[i]);
-    backwards = scrambled(backwards + lanes_[lanes_.size() - 1 - i]);
-  }
-  return fmt::format("{:016x}{:016x}", forwards, backwards);
+  const XXH128_hash_t hash = XXH3_128bits(hashes_.data(), hashes_.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
 }  // namespace packdot

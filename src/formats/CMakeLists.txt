@@ -8,3 +8,8 @@ packdot_layer(formats
 # Fused multiply-adds would change the quantisers' bytes. Nothing reads the exception flags, and
 # saying so lets loops with comparisons be vectorised.
 target_compile_options(packdot_formats PRIVATE -ffp-contract=off -fno-trapping-math)
+
+target_link_libraries(packdot_formats PRIVATE Eigen3::Eigen)
+# The callers' threads already have a page each. The definitions also keep this file out of the
+# layer's one unit, which would otherwise compile Eigen for every change.
+set_property(SOURCE kv/svd.cpp PROPERTY COMPILE_DEFINITIONS EIGEN_DONT_PARALLELIZE EIGEN_MPL2_ONLY)

@@ -10,6 +10,8 @@ packdot_layer(models
     evaluation.cpp
     flux/checks.cpp
     flux/denoiser.cpp
+    flux/digest_v1.cpp
+    flux/fingerprint.cpp
     flux/given_text.cpp
     flux/linear_type.cpp
     flux/pipeline.cpp

@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "core/digest.h"
 #include "io/input_file.h"
 
 namespace packdot {
@@ -58,17 +57,6 @@ void TensorIndex::expect_no_others(std::string_view model) const {
   for (const CheckpointTensor& tensor : checkpoint_.tensors) {
     check(used_.contains(tensor.name), "tensor {} has no place in {}", tensor.name, model);
   }
-}
-
-std::string digest_of(std::span<const CheckpointTensor> tensors) {
-  Digest digest;
-  for (const CheckpointTensor& tensor : tensors) {
-    const PackedMatrix matrix = tensor.read();
-    digest.add(fmt::format("{} {} [{}] {} {}", tensor.name, tensor.type,
-                           fmt::join(tensor.shape, " "), matrix.group, matrix.multiplier));
-    digest.add(matrix.data).add(matrix.scales).add(matrix.zeros);
-  }
-  return digest.text();
 }
 
 }  // namespace packdot

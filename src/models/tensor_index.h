@@ -40,7 +40,4 @@ class TensorIndex {
 /// Refuses a value that is not finite.
 std::vector<float> finite_floats(const CheckpointTensor& tensor);
 
-/// Reads the tensors, and gives a Digest of their names, shapes, types and data.
-std::string digest_of(std::span<const CheckpointTensor> tensors);
-
 }  // namespace packdot

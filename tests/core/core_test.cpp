@@ -70,6 +70,12 @@ TEST(ParallelFor, CoversEachIndexOnceAndPassesErrorsOn) {
   EXPECT_TRUE(refuses([&] { parallel_for(100, 1, 3, throwing); }, "inner"));
 }
 
+/// Stored files are named by it. The value is that of Python's xxhash package.
+TEST(Digest, IsTheXxh128OfThePiecesOwn) {
+  EXPECT_EQ(Digest().add("packdot").add(std::string(3000, 'x')).text(),
+            "6b17b7b2fb98e62653c4230e8ad441f8");
+}
+
 TEST(Digest, EveryBitAndEveryBoundaryCounts) {
   std::string text(70, '\0');
   std::set<std::string> seen = {Digest().add(text).text(), Digest().add(text + '\0').text(),

@@ -298,7 +298,7 @@ def test_a_cache_file_has_the_documented_format(flux, tmp_path):
     flux.packdot("image", flux.folder, *arguments)
     (entry,) = tmp_path.iterdir()
     header, values = entry.read_bytes()[:58], np.frombuffer(entry.read_bytes()[58:], "<f4")
-    assert re.fullmatch(rb"packdot text projection 1\n[0-9a-f]{32}", header)
+    assert re.fullmatch(rb"packdot text projection 2\n[0-9a-f]{32}", header)
     expected = flux.context @ flux.pipeline.transformer.context_embedder.weight.numpy().T
     assert distance(values.reshape(TEXT_TOKENS, WIDTH), expected) < 1e-5
 

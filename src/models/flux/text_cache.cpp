@@ -7,6 +7,8 @@
 #include "io/input_file.h"
 #include "io/output_file.h"
 #include "models/flux/checks.h"
+#include "models/flux/digest_v1.h"
+#include "models/flux/fingerprint.h"
 #include "runtime/transfer.h"
 
 namespace packdot::flux {
@@ -16,13 +18,28 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMostEntries = 16;
 
-/// A file is this line, a digest of its name and its values, and the values as raw f32. The line is
-/// part of the key too, so another version's files are never opened.
-constexpr std::string_view kSignature = "packdot text projection 1\n";
-constexpr size_t kDigestBytes = 32;
+/// Files of this version are written, and those of version 1 are read too. They differ in the hash.
+constexpr int kEntryVersion = 2;
 
-std::string seal_of(const fs::path& path, std::span<const std::byte> values) {
-  return Digest().add(path.filename().string()).add(values).text();
+/// A file is this line, a digest of its name and its values, and the values as raw f32.
+std::string signature_of(int version) {
+  return fmt::format("packdot text projection {}\n", version);
+}
+
+std::string ending_of(int version) {
+  return version == 1 ? ".projection" : fmt::format(".v{}.projection", version);
+}
+
+std::string digest_in(int version, std::initializer_list<std::string_view> pieces) {
+  const auto with = [&](auto digest) {
+    for (const std::string_view piece : pieces) digest.add(std::as_bytes(std::span(piece)));
+    return digest.text();
+  };
+  return version == 1 ? with(DigestV1()) : with(Digest());
+}
+
+std::string seal_of(const fs::path& path, std::span<const std::byte> values, int version) {
+  return digest_in(version, {path.filename().string(), as_text(values)});
 }
 
 std::vector<float> floats_of(std::span<const std::byte> bytes, int64_t count) {
@@ -34,15 +51,17 @@ std::vector<float> floats_of(std::span<const std::byte> bytes, int64_t count) {
   return values;
 }
 
-std::vector<float> read_entry(const fs::path& path, int64_t count) {
+std::vector<float> read_entry(const fs::path& path, int64_t count, int version) {
+  const std::string signature = signature_of(version);
   const MappedFile file(path);
   return about(fmt::format("the cache file {} is damaged", path.string()), [&] {
     const std::string_view text = as_text(file.bytes());
-    check(text.starts_with(kSignature) && text.size() >= kSignature.size() + kDigestBytes,
+    check(text.starts_with(signature) && text.size() >= signature.size() + Digest::kDigits,
           "its header is wrong");
-    const std::span<const std::byte> bytes = file.bytes().subspan(kSignature.size() + kDigestBytes);
+    const std::span<const std::byte> bytes =
+        file.bytes().subspan(signature.size() + Digest::kDigits);
     std::vector<float> values = floats_of(bytes, count);
-    check(text.substr(kSignature.size(), kDigestBytes) == seal_of(path, bytes),
+    check(text.substr(signature.size(), Digest::kDigits) == seal_of(path, bytes, version),
           "its checksum is wrong");
     return values;
   });
@@ -51,7 +70,8 @@ std::vector<float> read_entry(const fs::path& path, int64_t count) {
 void write_entry(const fs::path& path, std::span<const float> values) {
   std::error_code reported_below;
   fs::create_directories(path.parent_path(), reported_below);
-  const std::string header = std::string(kSignature) + seal_of(path, std::as_bytes(values));
+  const std::string header =
+      signature_of(kEntryVersion) + seal_of(path, std::as_bytes(values), kEntryVersion);
   OutputFile file(path);
   file.write(std::as_bytes(std::span(header)));
   file.write(std::as_bytes(values));
@@ -59,6 +79,13 @@ void write_entry(const fs::path& path, std::span<const float> values) {
 }
 
 }  // namespace
+
+bool has_v1_entries(const fs::path& folder) {
+  std::error_code unreadable;
+  return std::ranges::any_of(fs::directory_iterator(folder, unreadable), [](const fs::path& file) {
+    return file.extension() == ending_of(1) && !file.stem().has_extension();
+  });
+}
 
 TextCache::TextCache(Device device, const TransformerWeights& weights,
                      const DenoiserOptions& options)
@@ -76,13 +103,14 @@ void TextCache::attempt(std::string_view consequence, const Work& work) const {
   }
 }
 
-fs::path TextCache::path_of(const Text& text) const {
+fs::path TextCache::path_of(const Text& text, int version) const {
   if (folder_.empty() || text.key.empty()) return {};
   // Devices round differently, and a hit must give the picture that a miss would.
-  Digest digest;
-  digest.add(kSignature).add(weights_.text_input_identity).add(device_.info().name);
-  digest.add(std::to_string(text.tokens)).add(text.key);
-  return folder_ / (digest.text() + ".projection");
+  const std::string name = digest_in(
+      version,
+      {signature_of(version), key_in_version(weights_.text_input_identity, version),
+       device_.info().name, std::to_string(text.tokens), key_in_version(text.key, version)});
+  return folder_ / (name + ending_of(version));
 }
 
 Buffer TextCache::compute(const Text& text) const {
@@ -115,12 +143,15 @@ std::vector<float> TextCache::read_given(const Text& text) const {
 
 TextProjection TextCache::fetch(const Text& text) const {
   const int64_t count = text.tokens * weights_.text_input.weights.rows();
-  const fs::path path = path_of(text);
-  std::vector<float> values;
-  if (std::error_code absent; fs::exists(path, absent)) {
-    attempt("making it again", [&] { values = read_entry(path, count); });
-    if (!values.empty()) return {to_device(device_, values, text.tokens), TextSource::Disk};
+  for (const int version : {kEntryVersion, 1}) {
+    const fs::path stored = path_of(text, version);
+    if (std::error_code absent; !fs::exists(stored, absent)) continue;
+    std::vector<float> values;
+    attempt("making it again", [&] { values = read_entry(stored, count, version); });
+    if (values.empty()) break;
+    return {to_device(device_, values, text.tokens), TextSource::Disk};
   }
+  const fs::path path = path_of(text, kEntryVersion);
   TextProjection found = {compute(text), TextSource::Computed};
   if (!path.empty()) {
     attempt("the projection is not kept", [&] { write_entry(path, to_host(device_, found.rows)); });

@@ -14,6 +14,9 @@ struct TextProjection {
   TextSource source;
 };
 
+/// Whether a folder has files of version 1, whose keys take a second hash of the weights.
+bool has_v1_entries(const std::filesystem::path& folder);
+
 /// Finds projections in device memory, in a folder or in a file, and otherwise computes them.
 class TextCache {
  public:
@@ -28,7 +31,7 @@ class TextCache {
   };
 
   /// Empty if nothing is kept on disk.
-  std::filesystem::path path_of(const Text& text) const;
+  std::filesystem::path path_of(const Text& text, int version) const;
   /// Turns an Error into a warning.
   template <class Work>
   void attempt(std::string_view consequence, const Work& work) const;

@@ -11,8 +11,9 @@
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
 #include "models/flux/checks.h"
+#include "models/flux/fingerprint.h"
 #include "models/flux/linear_type.h"
-#include "models/tensor_index.h"
+#include "models/flux/text_cache.h"
 #include "runtime/single_pass_cache.h"
 #include "runtime/transfer.h"
 
@@ -109,7 +110,7 @@ TextEncoder::TextEncoder(const Checkpoint& checkpoint, Device device, const Imag
       taps_(options.text_layers),
       tokens_(options.text_tokens),
       warn_(options.denoiser.warn),
-      needs_identity_(!options.denoiser.text_cache.empty()),
+      text_cache_(options.denoiser.text_cache),
       checkpoint_(first_layers(checkpoint, taps_)),
       spec_(model_spec(checkpoint_)),
       quantize_(options.denoiser.quantize),
@@ -137,7 +138,7 @@ std::vector<Token> TextEncoder::tokenize(std::string_view prompt) const {
 
 void TextEncoder::load() {
   if (network_) return;
-  if (needs_identity_) identity();
+  if (!text_cache_.empty()) identity();
   network_ =
       Network::load(type_.empty() ? checkpoint_ : convert_tensors(checkpoint_, type_, quantize_),
                     spec_, device_, tokens_);
@@ -168,7 +169,8 @@ const std::string& TextEncoder::identity() {
     settings.divisors.clear();  // they are among the tensors
     const RopeTable rope = rope_table(settings);
     identity_ = fmt::format("{} {} as '{}' {}, eps {}, rope {} {}, after {}, padded with {}",
-                            spec_.architecture, digest_of(checkpoint_.tensors), type_,
+                            spec_.architecture,
+                            fingerprint_of(checkpoint_.tensors, has_v1_entries(text_cache_)), type_,
                             quantize_.group, spec_.norm_eps, fmt::join(rope.frequencies, " "),
                             rope.magnitude, fmt::join(taps_, " "), padding_);
     const float scale = std::get<AttentionSpec>(spec_.layer_specs.front().mixer).scale;

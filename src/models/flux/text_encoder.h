@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -33,7 +34,7 @@ class TextEncoder {
   std::vector<int> taps_;
   int tokens_;
   Warn warn_;
-  bool needs_identity_;
+  std::filesystem::path text_cache_;
   Checkpoint checkpoint_;  ///< without the layers after the last tap
   ModelSpec spec_;
   std::string type_;

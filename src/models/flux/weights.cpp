@@ -9,6 +9,7 @@
 #include "io/input_file.h"
 #include "io/recipe.h"
 #include "models/cache_scale.h"
+#include "models/flux/fingerprint.h"
 #include "models/flux/linear_type.h"
 #include "models/flux/precision.h"
 #include "models/tensor_index.h"
@@ -207,8 +208,9 @@ class Loader {
 
   std::string identity(const std::string& name, LinearGroup group) const {
     const auto [source, type, rotation] = conversion(name, group);
-    return fmt::format("{} as {} {} {} {}", digest_of({source, 1}), format_info(type.format).name,
-                       static_cast<int>(type.activations), rotation, options_.quantize.group);
+    return fmt::format("{} as {} {} {} {}", fingerprint_of({source, 1}, true),
+                       format_info(type.format).name, static_cast<int>(type.activations), rotation,
+                       options_.quantize.group);
   }
 
   const Checkpoint& checkpoint_;
