@@ -7,21 +7,22 @@ set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
 # web/CMakeLists.txt names the layers that must be fast.
 set(CMAKE_CXX_FLAGS_RELEASE "-Oz -DNDEBUG")
 
-# packdot_host_headers(TARGET NAME): a library that is only headers serves any processor. Its folder
-# or file is linked alone, since its neighbours would hide the headers of Emscripten's C library.
-function(packdot_host_headers target name)
-  find_file(found ${name} PATHS /usr/local/include /usr/include PATH_SUFFIXES eigen3
+# packdot_host_headers(TARGET HEADER): a library that is only headers serves any processor. Its own
+# folder or file is linked alone, since its neighbours would hide those of Emscripten's C library.
+function(packdot_host_headers target header)
+  find_path(found ${header} PATHS /usr/local/include /usr/include PATH_SUFFIXES eigen3
     NO_CMAKE_FIND_ROOT_PATH NO_CACHE REQUIRED)
+  string(REGEX MATCH "^[^/]+" name ${header})
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include)
-  file(CREATE_LINK ${found} ${PROJECT_BINARY_DIR}/include/${name} SYMBOLIC)
+  file(CREATE_LINK ${found}/${name} ${PROJECT_BINARY_DIR}/include/${name} SYMBOLIC)
   add_library(${target} INTERFACE IMPORTED GLOBAL)
   target_include_directories(${target} INTERFACE ${PROJECT_BINARY_DIR}/include)
 endfunction()
 
-packdot_host_headers(fmt::fmt fmt)
+packdot_host_headers(fmt::fmt fmt/core.h)
 target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
-packdot_host_headers(nlohmann_json::nlohmann_json nlohmann)
-packdot_host_headers(Eigen3::Eigen Eigen)
+packdot_host_headers(nlohmann_json::nlohmann_json nlohmann/json.hpp)
+packdot_host_headers(Eigen3::Eigen Eigen/Core)
 packdot_host_headers(packdot::xxhash xxhash.h)
 
 # packdot_javascript(LAYER FILE): FILE defines functions that the layer declares extern "C".
