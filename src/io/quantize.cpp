@@ -57,7 +57,7 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
     const int64_t count =
         stored.shape.size() == 3 ? stored.shape[0] : 1;  // llama.cpp wants each expert's
     CheckpointTensor scale = {
-        name, {count}, "f32", count * sizeof(float), [=] {
+        name, {count}, "f32", static_cast<uint64_t>(count) * sizeof(float), [=] {
           PackedMatrix matrix = stored.read();
           const float kept = std::exchange(matrix.multiplier, 1.0F);
           const float multiplier = kept * tensor_scale(matrix, Format::NVFP4, threads);
