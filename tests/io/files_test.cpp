@@ -5,6 +5,7 @@
 
 #include "io/json_file.h"
 #include "io/scratch.h"
+#include "packdot/json_object.h"
 #include "packdot/metadata.h"
 #include "packdot/npy.h"
 #include "support/refusal.h"
@@ -13,6 +14,23 @@ namespace packdot {
 namespace {
 
 using Files = ScratchTest;
+
+TEST(JsonObject, ReadsFieldsOfEachKindAndRefusesOthersByKey) {
+  const JsonObject inner =
+      JsonObject(R"({"a": {"n": 3, "x": 0.5, "s": "t", "l": ["u", "v"], "z": null}})", "it")
+          .object("a");
+  EXPECT_EQ(inner.count("n"), 3);
+  EXPECT_EQ(inner.count("z", 7), 7);
+  EXPECT_EQ(inner.number("x"), 0.5);
+  EXPECT_TRUE(inner.has("s") && !inner.has("z") && inner.flag("z", true));
+  EXPECT_EQ(inner.texts("s"), std::vector{inner.text("s")});
+  EXPECT_EQ(inner.texts("l"), (std::vector<std::string>{"u", "v"}));
+  EXPECT_EQ(inner.list("l"), R"(["u","v"])");
+  EXPECT_TRUE(refuses([&] { inner.count("x"); }, "x must be a whole number from 1"));
+  EXPECT_TRUE(refuses([&] { inner.texts("n"); }, "n must be a string or a list of them"));
+  EXPECT_TRUE(refuses([&] { inner.text("z"); }, "z is missing"));
+  EXPECT_TRUE(refuses([] { JsonObject("[]", "the request"); }, "the request does not hold"));
+}
 
 TEST(Metadata, NumbersMayBeStoredInAnyTypeThatHoldsThem) {
   Metadata metadata;

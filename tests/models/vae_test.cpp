@@ -102,6 +102,8 @@ TEST(ImagePipeline, RunsOnATextOfOnesOwn) {
   EXPECT_EQ(std::pair(picture.width, picture.height), std::pair(48, 32));
   const std::vector<float> latent = pipeline.denoiser().denoise(text, {2, 3}).latent;
   EXPECT_EQ(picture.rgb, pipeline.decode(latent, {2, 3}).rgb);
+  EXPECT_EQ(picture.rgb, VaeDecoder(model.vae, device).decode(latent, {2, 3}).rgb);
+  EXPECT_EQ(model.token_pixels(), kTokenPixels);
   EXPECT_TRUE(pipeline.generate(text, {48, 32}, {.extent = Extent::WarmUp}).picture.rgb.empty());
 
   EXPECT_TRUE(refuses([&] { pipeline.generate("a fox", {48, 32}); }, "needs a text encoder"));

@@ -109,6 +109,26 @@ TEST_P(Cache, RaggedPassesGiveCausalAttention) {
   }
 }
 
+TEST_P(Cache, TheOpsBeforeTheLastFillIt) {
+  KvCache cache(device(), kShape);
+  EXPECT_EQ(cache.bytes_per_token(), 2 * kSize * 2 * kShape.layers);
+  cache.advance(std::vector{70, 0, 0});
+  const Buffer y = device().allocate(DType::F32, 70, 2 * kSize);
+  for (int layer = 0; layer < kShape.layers; ++layer) {
+    const Buffer rows = to_device(device(), rows_of(run_of(0, 70), layer), 70);
+    const Tensor& x = rows;
+    std::vector<Op> ops =
+        cache.ops({layer, x.slice_cols(0, 2 * kSize), x.slice_cols(2 * kSize, kSize),
+                   x.slice_cols(3 * kSize, kSize), y});
+    ASSERT_TRUE(std::holds_alternative<Attention>(ops.back()));
+    ops.pop_back();
+    const Program program = device().record(ops);
+    program.run();
+    device().synchronize();
+  }
+  expect_near(feed(cache, {{70}, {}, {}}), run_of(0, 71), kExact);
+}
+
 TEST_P(Cache, CompressionSavesMemory) {
   const auto bytes = [&](const char* preset) {
     KvCache cache(device(), kShape, kv_preset(preset));
