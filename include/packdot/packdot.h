@@ -161,6 +161,20 @@ PACKDOT_API packdot_status packdot_download(packdot_device* device, packdot_tens
 /* Repacks weights for the device's kernels, stacking the rows of `count` parts of one width. */
 PACKDOT_API packdot_status packdot_matrix_load(packdot_device* device, packdot_packed* const* parts,
                                                size_t count, packdot_matrix** matrix);
+
+typedef struct packdot_load_options {
+  size_t size;
+  /* For packdot_experts, and no other op: the rows are those of this many equal experts, one after
+   * another. If gates and ups differ in format, the parts are each expert's gate and then its up.
+   */
+  int32_t experts;
+  int32_t reserved;
+} packdot_load_options;
+
+PACKDOT_API packdot_status packdot_matrix_load_with(packdot_device* device,
+                                                    packdot_packed* const* parts, size_t count,
+                                                    const packdot_load_options* options,
+                                                    packdot_matrix** matrix);
 PACKDOT_API void packdot_matrix_free(packdot_matrix* matrix);
 
 /* Ops */
@@ -189,6 +203,41 @@ typedef struct packdot_linear_op {
   bool swiglu;
   uint8_t reserved[3];
 } packdot_linear_op;
+
+/* Chooses each token's experts, from the best down, by the logits norm(x) · weightsᵀ + bias. */
+typedef struct packdot_route_op {
+  size_t size;
+  packdot_tensor x;
+  packdot_tensor weights; /* F32 [E, K] */
+  packdot_tensor experts; /* I32 [M, k], written */
+  packdot_tensor shares;  /* F32 [M, k], written */
+  packdot_tensor norm;
+  packdot_tensor bias;
+  packdot_tensor choice_bias; /* only with `sigmoid` */
+  float eps;
+  float scale;       /* of every share; 0 stands for 1 */
+  bool sigmoid;      /* in place of a softmax over all experts */
+  bool no_normalize; /* does not divide the chosen scores by their sum */
+  uint8_t reserved[6];
+} packdot_route_op;
+
+/* y = residual + Σ share · swiglu(norm(x) · gate_upᵀ) · downᵀ, over each token's experts. */
+typedef struct packdot_experts_op {
+  size_t size;
+  packdot_tensor x;
+  const packdot_matrix* gate_up; /* both loaded with packdot_load_options.experts */
+  const packdot_matrix* down;
+  packdot_tensor experts;
+  packdot_tensor shares;
+  packdot_tensor y;
+  packdot_tensor norm;
+  packdot_tensor residual;
+  /* Optional: runs first, and a device may run both as one. It has this op's x, norm, eps, experts
+   * and shares. */
+  const packdot_route_op* route;
+  float eps;
+  int32_t reserved;
+} packdot_experts_op;
 
 typedef struct packdot_embed_op {
   size_t size;
@@ -279,6 +328,8 @@ typedef struct packdot_attention_op {
   bool causal;
   bool list_per_head;
   uint8_t reserved[2];
+  int32_t window; /* when causal: the most keys that a query sees; 0: all */
+  int32_t reserved2;
 } packdot_attention_op;
 
 /* The vectors of the FP4 block indexer, as in indexer.h: queries, or a pool of keys. */
@@ -336,6 +387,10 @@ typedef struct packdot_top_blocks_op {
 
 PACKDOT_API packdot_status packdot_linear(packdot_device* device, const packdot_linear_op* op,
                                           const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_route(packdot_device* device, const packdot_route_op* op,
+                                         const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_experts(packdot_device* device, const packdot_experts_op* op,
+                                           const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_embed(packdot_device* device, const packdot_embed_op* op,
                                          const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_rms_norm(packdot_device* device, const packdot_rms_norm_op* op,
@@ -470,7 +525,7 @@ typedef struct packdot_model_options {
   const packdot_kv_options* kv;
   int32_t context;      /* 0: as trained, up to 8192 */
   int32_t sequences;    /* most alive at once; 0 stands for 1 */
-  int32_t batch_tokens; /* 0 stands for 512 */
+  int32_t batch_tokens; /* most in one pass; 0: 512, or up to 4096 with experts */
   int32_t reserved;
 } packdot_model_options;
 
@@ -480,6 +535,10 @@ typedef struct packdot_model_info {
   size_t kv_bytes_per_token;
   int32_t vocabulary;
   int32_t context;
+  int32_t experts;        /* in a layer; 0: none */
+  int32_t chosen_experts; /* by each token */
+  int32_t sliding_window; /* of the layers that have one; 0: none */
+  int32_t reserved;
 } packdot_model_info;
 
 PACKDOT_API packdot_status packdot_model_load(packdot_device* device,

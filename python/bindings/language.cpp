@@ -179,6 +179,11 @@ void bind_language(nb::module_& module) {
       .def_prop_ro("context", [](const SharedModel& self) { return self.model.context(); })
       .def_prop_ro("vocabulary",
                    [](const SharedModel& self) { return self.model.config().vocabulary; })
+      .def_prop_ro("experts", [](const SharedModel& self) { return self.model.config().experts; })
+      .def_prop_ro("chosen_experts",
+                   [](const SharedModel& self) { return self.model.config().chosen_experts; })
+      .def_prop_ro("sliding_window",
+                   [](const SharedModel& self) { return self.model.config().sliding_window; })
       .def_prop_ro("weight_bytes",
                    [](const SharedModel& self) { return self.model.weight_bytes(); })
       .def("logits", logits)

@@ -93,6 +93,12 @@ Resident load(const std::shared_ptr<SharedDevice>& device, const PackedMatrix& m
   return {device, unattended(device->turns, [&] { return device->device.load(matrix); }), Arrays()};
 }
 
+Resident load_experts(const std::shared_ptr<SharedDevice>& device,
+                      const std::vector<PackedMatrix>& parts, int count) {
+  const auto work = [&] { return device->device.load(parts, {.experts = count}); };
+  return {device, unattended(device->turns, work), Arrays()};
+}
+
 Resident adopt(const std::shared_ptr<SharedDevice>& device, const MatrixType& type,
                nb::handle memory) {
   Arrays arrays(device->place);
@@ -138,6 +144,7 @@ void bind_matrices(nb::module_& module) {
       "stack_rows", [](const std::vector<PackedMatrix>& parts) { return stack_rows(parts); },
       WithoutGil());
   module.def("load", load);
+  module.def("load_experts", load_experts);
   module.def("adopt", adopt);
   module.def("packed_bytes", [](const MatrixType& type) {
     const PackedSizes sizes = packed_sizes(matrix_like(type));

@@ -32,6 +32,41 @@ void linear(const Queue& queue, Array x, const Resident& w, Array y, Array bias,
                   .activations = parse_activations(activations)});
 }
 
+Scoring parse_scoring(std::string_view name) {
+  if (name == "softmax") return Scoring::Softmax;
+  if (name == "sigmoid") return Scoring::Sigmoid;
+  throw nb::value_error("scoring must be 'softmax' or 'sigmoid'");
+}
+
+void route(const Queue& queue, Array x, Array router, Array chosen, Array shares, Array bias,
+           Array norm, float eps, std::string_view scoring, Array choice_bias, bool normalize,
+           float scale) {
+  Call call(queue);
+  call.run(Route{.x = call.in("x", x),
+                 .weights = call.in("router", router, {{F32}, 1, true}),
+                 .experts = call.out("chosen", chosen, kIndices),
+                 .shares = call.out("shares", shares, {{F32}}),
+                 .norm = {call.in("norm", norm), eps},
+                 .bias = call.in("bias", bias),
+                 .scoring = parse_scoring(scoring),
+                 .choice_bias = call.in("choice_bias", choice_bias),
+                 .normalize = normalize,
+                 .scale = scale});
+}
+
+void experts(const Queue& queue, Array x, const Resident& gate_up, const Resident& down,
+             Array chosen, Array shares, Array y, Array norm, float eps, Array residual) {
+  Call call(queue);
+  call.run(Experts{.x = call.in("x", x),
+                   .gate_up = gate_up.matrix,
+                   .down = down.matrix,
+                   .experts = call.in("chosen", chosen, kIndices),
+                   .shares = call.in("shares", shares, {{F32}}),
+                   .y = call.out("out", y),
+                   .norm = {call.in("norm", norm), eps},
+                   .residual = call.in("residual", residual)});
+}
+
 std::span<const int32_t> host_indices(const Tensor& indices) {
   return {indices.row<int32_t>(0), static_cast<size_t>(indices.cols)};
 }
@@ -129,21 +164,22 @@ void kv_compress(const Queue& queue, const Pool& pool, const PackedPool& packed,
 }
 
 Attention attention_of(Call& call, Array q, const Pool& pool, Types types, Array y, Array lse,
-                       float scale, bool causal) {
+                       float scale, bool causal, int window) {
   return {.q = call.in("q", q, kHeads),
           .cache = pages_of(call, &Arrays::in, pool, types),
           .y = call.out("out", y, kHeads),
           .lse = call.out("lse", lse, {{F32}}),
           .scale = scale,
-          .causal = causal};
+          .causal = causal,
+          .window = window};
 }
 
 void attention(const Queue& queue, Array q, const Pool& pool, Array page_table, Array starts,
-               Array lengths, Array y, Array lse, float scale, bool causal,
+               Array lengths, Array y, Array lse, float scale, bool causal, int window,
                const PackedPool& packed, Array packed_table, int exact_pages) {
   Call call(queue);
   const Types types = packed_table.is_none() ? Types{F16, BF16} : Types{F16};
-  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal);
+  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal, window);
   op.page_table = call.in("page_table", page_table, kIndices);
   op.query_starts = call.in("cu_seqlens_q", starts, kIndices);
   op.lengths = call.in("lengths", lengths, kIndices);
@@ -155,11 +191,11 @@ void attention(const Queue& queue, Array q, const Pool& pool, Array page_table, 
 
 void sparse_attention(const Queue& queue, Array q, const Pool& pool, const PoolScales& scales,
                       Array blocks, bool list_per_head, const Batch& batch, Array y, Array lse,
-                      float scale, bool causal) {
+                      float scale, bool causal, int window) {
   Call call(queue);
   const auto& [key_scales, value_scales, key_factor, value_factor] = scales;
   const Types types = key_scales.is_none() ? Types{F16, BF16, U8} : Types{U8};
-  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal);
+  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal, window);
   KvPages& cache = op.cache;
   cache.key_scales = call.in("key_scales", key_scales, kBytePool);
   cache.value_scales = call.in("value_scales", value_scales, kBytePool);
@@ -252,6 +288,8 @@ void def_op(nb::module_& module, const char* name, void (*op)(Args...)) {
 
 void bind_ops(nb::module_& module) {
   def_op(module, "linear", linear);
+  def_op(module, "route", route);
+  def_op(module, "experts", experts);
   def_op(module, "embed", embed);
   def_op(module, "kv_append", kv_append);
   def_op(module, "kv_compress", kv_compress);

@@ -17,6 +17,7 @@ from packdot._checkpoint import Checkpoint, TensorInfo
 from packdot._core import Error, OutOfMemoryError
 from packdot._core import version as __version__
 from packdot._device import Device, DeviceInfo, devices
+from packdot._experts import PackedExperts, experts, route
 from packdot._image import ImagePipeline, write_png
 from packdot._indexer import block_scores, index_append, index_quantize, reorder_scales, top_blocks
 from packdot._language import Generation, LanguageModel, Sequence, Stream
@@ -39,6 +40,7 @@ __all__ = [
     "LanguageModel",
     "MatrixType",
     "OutOfMemoryError",
+    "PackedExperts",
     "PackedMatrix",
     "PackedPages",
     "PageAttention",
@@ -51,6 +53,7 @@ __all__ = [
     "block_scores",
     "devices",
     "embed",
+    "experts",
     "formats",
     "from_matmul_nbits",
     "index_append",
@@ -61,6 +64,7 @@ __all__ = [
     "page_bytes",
     "quantize",
     "reorder_scales",
+    "route",
     "sparse_attention",
     "stack",
     "top_blocks",

@@ -55,6 +55,14 @@ def shape_of(name: str, array: Array, *axes: int | str) -> tuple[int, ...]:
     return shape
 
 
+def leading_shape(name: str, array: Array, last: int) -> tuple[int, ...]:
+    """Checks the extent of the last axis, and returns those of the others."""
+    shape = any_shape(name, array)
+    if not shape or shape[-1] != last:
+        raise ValueError(f"{name} must have the shape [..., {last}], not {list(shape)}")
+    return shape[:-1]
+
+
 def check_optional(name: str, array: Array | None, *axes: int | str) -> None:
     if array is not None:
         shape_of(name, array, *axes)

@@ -59,6 +59,14 @@ def checked_scale(scale: float | None) -> float:
     return 0.0 if scale is None else scale
 
 
+def _mask(causal: bool, window: int | None) -> tuple[bool, int]:
+    if window is not None and not causal:
+        raise ValueError("window needs causal=True")
+    if window is not None and not 1 <= window < 2**31:
+        raise ValueError(f"window must be 1 to 2**31 - 1, not {window}")
+    return causal, window or 0
+
+
 def kv_append(
     k: Array,
     v: Array,
@@ -105,6 +113,7 @@ def attention(
     *,
     scale: float | None = None,
     causal: bool = True,
+    window: int | None = None,
     packed: PackedPages | None = None,
     packed_table: Array | None = None,
     exact_pages: int = 0,
@@ -121,6 +130,8 @@ def attention(
         cu_seqlens_q: [sequences + 1], the running total of queries.
         lengths: [sequences], the number of keys.
         scale: Multiplies q . k. The default is head_size ** -0.5.
+        window: A query sees only this many keys, its own included. The entries of pages before
+            a sequence's earliest window are never read.
         packed: Compressed pages, which `packed_table` lists as `page_table` does, with -1 where a
             page has no such copy. Of two copies, a query reads the exact one for its own page and
             the `exact_pages` before it.
@@ -150,7 +161,7 @@ def attention(
         y,
         lse,
         checked_scale(scale),
-        causal,
+        *_mask(causal, window),
         *compressed,
     )
     return y
@@ -168,6 +179,7 @@ def sparse_attention(
     *,
     scale: float | None = None,
     causal: bool = False,
+    window: int | None = None,
     qo_offset: Array | None = None,
     key_scales: Array | None = None,
     value_scales: Array | None = None,
@@ -203,6 +215,6 @@ def sparse_attention(
     batch = ragged_batch(cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset, causal)
     scales = (key_scales, value_scales, key_tensor_scale, value_tensor_scale)
     y = output(out, q, shape)
-    rest = (blocks, lists != keys.shape[1], batch, y, lse, checked_scale(scale), causal)
-    run(_core.sparse_attention, "q", q, device, q, pool, scales, *rest)
+    rest = (blocks, lists != keys.shape[1], batch, y, lse, checked_scale(scale))
+    run(_core.sparse_attention, "q", q, device, q, pool, scales, *rest, *_mask(causal, window))
     return y

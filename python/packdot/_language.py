@@ -1,4 +1,4 @@
-"""Llama and Qwen language models."""
+"""Language models."""
 
 import contextlib
 import dataclasses
@@ -112,7 +112,7 @@ def _choices(**given: object) -> _core.AnswerChoices:
 
 
 class LanguageModel:
-    """A Llama, Qwen2 or Qwen3 model on one device. Threads that share it take turns.
+    """A language model on one device. Threads that share it take turns.
 
     Args:
         source: A GGUF file, a Hugging Face folder, OWNER/NAME[:TYPE] on the hub, or a Checkpoint.
@@ -122,7 +122,7 @@ class LanguageModel:
         context: The most tokens in a sequence. The default is as trained, up to 8192.
         sequences: The most alive at once. A call that names none uses the model's own, which then
             counts too.
-        batch_tokens: The most tokens in one pass. The default is 512, or more with experts.
+        batch_tokens: The most tokens in one pass. The default is 512, or up to 4096 with experts.
     """
 
     def __init__(
@@ -152,6 +152,11 @@ class LanguageModel:
         self.context: int = self._core.context
         self.vocabulary: int = self._core.vocabulary
         self.weight_bytes: int = self._core.weight_bytes
+        self.experts: int = self._core.experts
+        """In a layer, or 0. Each token goes to `chosen_experts` of them."""
+        self.chosen_experts: int = self._core.chosen_experts
+        self.sliding_window: int = self._core.sliding_window
+        """The most keys that a query sees in the layers that have a window, or 0."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

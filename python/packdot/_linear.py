@@ -3,7 +3,7 @@
 from typing import Any, Literal, TypeAlias
 
 from packdot import _core
-from packdot._arrays import Array, ArrayT, any_shape, check_optional, output, run
+from packdot._arrays import Array, ArrayT, any_shape, check_optional, leading_shape, output, run
 from packdot._device import Device
 from packdot._matrix import PackedMatrix, check_matrix
 
@@ -21,10 +21,7 @@ def product_shape(
 ) -> tuple[int, ...]:
     """Checks the shapes of the arguments of `linear`, and returns that of its result."""
     rows, cols = weights
-    given = any_shape("x", x)
-    if not given or given[-1] != cols:
-        raise ValueError(f"x must have the shape [..., {cols}], not {list(given)}")
-    shape = (*given[:-1], rows // 2 if swiglu else rows)
+    shape = (*leading_shape("x", x, cols), rows // 2 if swiglu else rows)
     check_optional("bias", bias, rows)
     check_optional("norm", norm, cols)
     check_optional("residual", residual, *shape)

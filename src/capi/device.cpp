@@ -57,12 +57,19 @@ packdot_status packdot_download(packdot_device* device, packdot_tensor from, voi
 
 packdot_status packdot_matrix_load(packdot_device* device, packdot_packed* const* parts,
                                    size_t count, packdot_matrix** matrix) {
+  return packdot_matrix_load_with(device, parts, count, nullptr, matrix);
+}
+
+packdot_status packdot_matrix_load_with(packdot_device* device, packdot_packed* const* parts,
+                                        size_t count, const packdot_load_options* options,
+                                        packdot_matrix** matrix) {
   return created(matrix, [&] {
     std::vector<PackedMatrix> all;
     for (const packdot_packed* part : span_of(parts, count, "parts")) {
       all.push_back(deref(part, "a part").value);
     }
-    return deref(device, "device").value.load(all);
+    return deref(device, "device")
+        .value.load(all, {.experts = read_optional(options, "options").experts});
   });
 }
 

@@ -112,20 +112,20 @@ void packdot_tokenizer_free(packdot_tokenizer* tokenizer) { delete tokenizer; }
 packdot_status packdot_model_load(packdot_device* device, const packdot_checkpoint* checkpoint,
                                   const packdot_model_options* options, packdot_model** model) {
   return created(model, [&] {
-    const ModelOptions usual;
     const packdot_model_options given = read_optional(options, "options");
-    return LanguageModel(
-        deref(checkpoint, "checkpoint").value, deref(device, "device").value,
-        {given.context, or_default(given.sequences, usual.sequences),
-         or_default(given.batch_tokens, usual.batch_tokens), kv_options_of(given.kv)});
+    return LanguageModel(deref(checkpoint, "checkpoint").value, deref(device, "device").value,
+                         {given.context, or_default(given.sequences, ModelOptions().sequences),
+                          given.batch_tokens, kv_options_of(given.kv)});
   });
 }
 
 packdot_status packdot_model_describe(const packdot_model* model, packdot_model_info* info) {
   return guarded([&] {
     const LanguageModel& own = deref(model, "model").value;
+    const ModelConfig& config = own.config();
     write<packdot_model_info>(
-        {0, own.weight_bytes(), own.kv_bytes_per_token(), own.config().vocabulary, own.context()},
+        {0, own.weight_bytes(), own.kv_bytes_per_token(), config.vocabulary, own.context(),
+         config.experts, config.chosen_experts, config.sliding_window},
         info, "info");
   });
 }

@@ -49,6 +49,34 @@ Op op_of(const packdot_linear_op& op) {
                 t(op.residual), t(op.gate)};
 }
 
+Route route_of(const packdot_route_op& op) {
+  return {.x = t(op.x),
+          .weights = t(op.weights),
+          .experts = t(op.experts),
+          .shares = t(op.shares),
+          .norm = norm_of(op.norm, op.eps),
+          .bias = t(op.bias),
+          .scoring = op.sigmoid ? Scoring::Sigmoid : Scoring::Softmax,
+          .choice_bias = t(op.choice_bias),
+          .normalize = !op.no_normalize,
+          .scale = or_default(op.scale, 1.0F)};
+}
+
+Op op_of(const packdot_route_op& op) { return route_of(op); }
+
+Op op_of(const packdot_experts_op& op) {
+  Experts experts = {.x = t(op.x),
+                     .gate_up = deref(op.gate_up, "op.gate_up").value,
+                     .down = deref(op.down, "op.down").value,
+                     .experts = t(op.experts),
+                     .shares = t(op.shares),
+                     .y = t(op.y),
+                     .norm = norm_of(op.norm, op.eps),
+                     .residual = t(op.residual)};
+  if (op.route != nullptr) experts.route = route_of(read(op.route, "op.route"));
+  return experts;
+}
+
 Op op_of(const packdot_embed_op& op) {
   return Embed{deref(op.table, "op.table").value, t(op.ids), t(op.y)};
 }
@@ -97,7 +125,8 @@ Op op_of(const packdot_attention_op& op) {
                    .list_per_head = op.list_per_head,
                    .block_pages = or_default(op.block_pages, 1),
                    .ragged = ragged_of(op),
-                   .query_offsets = t(op.query_offsets)};
+                   .query_offsets = t(op.query_offsets),
+                   .window = op.window};
 }
 
 Op op_of(const packdot_index_quantize_op& op) {
@@ -152,6 +181,8 @@ packdot_status run(packdot_device* handle, const auto* given, const packdot_laun
   }
 
 PACKDOT_OP(linear)
+PACKDOT_OP(route)
+PACKDOT_OP(experts)
 PACKDOT_OP(embed)
 PACKDOT_OP(rms_norm)
 PACKDOT_OP(argmax)

@@ -80,6 +80,20 @@ TEST_F(CLanguage, TextTellsTheSizeThatItNeeds) {
   EXPECT_EQ(plain, tokens);
 }
 
+TEST_F(CLanguage, AModelTellsOfItsWindow) {
+  auto info = sized(packdot_model_info{.experts = -1, .chosen_experts = -1});
+  source.metadata.set("llama.attention.sliding_window", 24);
+  source.metadata.set("llama.attention.sliding_window_pattern", std::vector{true, true});
+  path = folder_ / "windowed.gguf";
+  source.save(path);
+  checkpoint = made(packdot_checkpoint_free, packdot_checkpoint_open, path.c_str(), nullptr);
+  const auto device = made(packdot_device_free, packdot_device_open, "cpu", nullptr);
+  model = made(packdot_model_free, packdot_model_load, device.get(), checkpoint.get(), nullptr);
+  ASSERT_TRUE(succeeds(packdot_model_describe(model.get(), &info)));
+  EXPECT_EQ(std::tuple(info.experts, info.chosen_experts, info.sliding_window),
+            std::tuple(0, 0, 24));
+}
+
 TEST_F(CLanguage, ForksGetTheirLogitsInOneBatch) {
   auto info = sized(packdot_model_info{});
   ASSERT_TRUE(succeeds(packdot_model_describe(model.get(), &info)));

@@ -119,6 +119,56 @@ TEST_P(COps, OnWeights) {
                     "op is null"));
 }
 
+TEST_P(COps, OnExperts) {
+  constexpr int kExperts = 4;
+  const auto load = [&](int64_t rows, int64_t cols) {
+    const std::vector<float> values = dequantize(random_matrix(Format::F32, rows, cols, 1));
+    const auto packed =
+        made(packdot_packed_free, packdot_quantize, values.data(), rows, cols, "q8_0", nullptr);
+    packdot_packed* const part = packed.get();
+    const auto options = sized(packdot_load_options{.experts = kExperts});
+    return std::pair(
+        device().load(std::vector{quantize(values, rows, cols, Format::Q8_0)},
+                      {.experts = kExperts}),
+        made(packdot_matrix_free, packdot_matrix_load_with, c_device_.get(), &part, 1, &options));
+  };
+  const auto [gate_up, c_gate_up] = load(kExperts * 64, 128);
+  const auto [down, c_down] = load(kExperts * 48, 32);
+  const Tensor x = random(3, 128), norm = random(1, 128), router = random(kExperts, 128);
+  const Tensor bias = random(1, kExperts), choice_bias = random(1, kExperts);
+  const Tensor chosen = zeros(I32, 3, 2), shares = zeros(F32, 3, 2);
+  const Tensor y = random(3, 48), residual = random(3, 48);
+
+  expect_same({shares, chosen},
+              Route{x,
+                    router,
+                    chosen,
+                    shares,
+                    {norm, 0.5F},
+                    bias,
+                    Scoring::Sigmoid,
+                    choice_bias,
+                    false,
+                    2.5F},
+              packdot_route,
+              {0, c(x), c(router), c(chosen), c(shares), c(norm), c(bias), c(choice_bias), 0.5F,
+               2.5F, true, true});
+  expect_same({y}, Experts{x, gate_up, down, chosen, shares, y, {norm, 0.5F}, residual},
+              packdot_experts,
+              {0, c(x), c_gate_up.get(), c_down.get(), c(chosen), c(shares), c(y), c(norm),
+               c(residual), nullptr, 0.5F});
+  const auto route = sized(packdot_route_op{0, c(x), c(router), c(chosen), c(shares)});
+  expect_same(
+      {y, shares},
+      Experts{x, gate_up, down, chosen, shares, y, {}, {}, Route{x, router, chosen, shares}},
+      packdot_experts,
+      {0, c(x), c_gate_up.get(), c_down.get(), c(chosen), c(shares), c(y), {}, {}, &route});
+
+  const auto lacking = sized(packdot_experts_op{.gate_up = c_gate_up.get()});
+  EXPECT_TRUE(fails(packdot_experts(c_device_.get(), &lacking, nullptr), PACKDOT_INVALID_ARGUMENT,
+                    "op.down is null"));
+}
+
 TEST_P(COps, OnPages) {
   const Tensor q = random(2, 128), k = random(2, 64), v = random(2, 64);
   const Tensor positions = indices({9, 70}), frequencies = random(1, 32), norm = random(1, 64);
@@ -162,6 +212,20 @@ TEST_P(COps, OnPages) {
                .packed_table = c(packed_table),
                .scale = 0.3F,
                .causal = true});
+
+  const Tensor both = indices({1, 0});
+  const auto exact = sized(packdot_pages{0, c(cache.keys), c(cache.values), 1});
+  const auto windowed = sized(packdot_attention_op{.pages = &exact,
+                                                   .q = c(q),
+                                                   .y = c(y),
+                                                   .query_starts = c(starts),
+                                                   .page_table = c(both),
+                                                   .lengths = c(lengths),
+                                                   .causal = true,
+                                                   .window = 7});
+  Attention attention = {q, cache, both, starts, lengths, y};
+  attention.window = 7;
+  expect_same({y}, attention, packdot_attention, windowed);
 }
 
 TEST_P(COps, TheIndexersSteps) {

@@ -129,6 +129,7 @@ def test_a_file_larger_than_any_heap(chat, write_model, weights, answer_of):
         return [model.info, await model.chat([{ role: "user", content: "a" }], options)];"""
     )
     assert info["heapBytes"] < info["weightBytes"] / 2
+    assert (info["experts"], info["chosenExperts"], info["slidingWindow"]) == (0, 0, 0)
     assert answer["text"] == answer_of(folder, "a", 3)
 
 

@@ -46,7 +46,11 @@ class Chat final : public Model {
     device.synchronize();
     Json info = model_info(device, model_.weight_bytes());
     info["name"] = checkpoint.metadata.text("general.name").value_or("");
-    info["architecture"] = model_.config().architecture;
+    const ModelConfig& config = model_.config();
+    info["architecture"] = config.architecture;
+    info["experts"] = config.experts;
+    info["chosenExperts"] = config.chosen_experts;
+    info["slidingWindow"] = config.sliding_window;
     info["context"] = model_.context();
     send("result", info);
   }

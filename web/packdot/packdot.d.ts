@@ -28,6 +28,17 @@ export interface ModelInfo {
   heapBytes: number;
 }
 
+export interface LanguageModelInfo extends ModelInfo {
+  name: string;
+  architecture: string;
+  context: number;
+  /** In a layer, or 0. Each token goes to `chosenExperts` of them. */
+  experts: number;
+  chosenExperts: number;
+  /** The most keys that a query sees in the layers that have a window, or 0. */
+  slidingWindow: number;
+}
+
 export interface Message {
   role: "system" | "user" | "assistant";
   /** Newlines join the parts of a list. */
@@ -90,7 +101,7 @@ export class LanguageModel {
     options?: LoadOptions & { context?: number; tokenizer?: Files },
   ): Promise<LanguageModel>;
 
-  readonly info: ModelInfo & { name: string; architecture: string; context: number };
+  readonly info: LanguageModelInfo;
 
   /** What the messages have in common with those of the last call is not computed again. */
   chat(messages: Message[], options?: ChatOptions): Promise<Answer>;

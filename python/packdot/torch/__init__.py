@@ -5,6 +5,7 @@ graphs. `packdot.torch.transformers` and `packdot.torch.distributed` build on th
 """
 
 from packdot.torch._attention import attention, kv_append, kv_compress, sparse_attention
+from packdot.torch._experts import route
 from packdot.torch._indexer import (
     fp4_indexer_block_scores,
     fp4_indexer_reorder_scales_for_mma_cute,
@@ -32,6 +33,7 @@ __all__ = [
     "linear",
     "load_state_dict",
     "quantize_module",
+    "route",
     "sparse_attention",
     "top_blocks",
 ]

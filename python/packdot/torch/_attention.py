@@ -65,6 +65,7 @@ def _attention(
     scale: float | None,
     causal: bool,
     return_lse: bool,
+    window: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     lse = _new_lse(q, return_lse)
     packed = None
@@ -79,6 +80,7 @@ def _attention(
         lengths,
         scale=scale,
         causal=causal,
+        window=window,
         packed=packed,
         packed_table=packed_table,
         exact_pages=exact_pages,
@@ -97,6 +99,7 @@ def attention(
     *,
     scale: float | None = None,
     causal: bool = True,
+    window: int | None = None,
     packed: PackedPages | None = None,
     packed_table: Tensor | None = None,
     exact_pages: int = 0,
@@ -106,7 +109,7 @@ def attention(
     pool: tuple[Any, Any, str, str] = packed or NO_PACKED_PAGES
     batch = (page_table, cu_seqlens_q, lengths)
     y, lse = _attention(
-        q, keys, values, *batch, *pool, packed_table, exact_pages, scale, causal, return_lse
+        q, keys, values, *batch, *pool, packed_table, exact_pages, scale, causal, return_lse, window
     )
     return (y, lse) if return_lse else y
 
@@ -129,6 +132,7 @@ def _sparse_attention(
     scale: float | None,
     causal: bool,
     return_lse: bool,
+    window: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     lse = _new_lse(q, return_lse)
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices)
@@ -140,6 +144,7 @@ def _sparse_attention(
         *batch,
         scale=scale,
         causal=causal,
+        window=window,
         qo_offset=qo_offset,
         key_scales=key_scales,
         value_scales=value_scales,
@@ -162,6 +167,7 @@ def sparse_attention(
     *,
     scale: float | None = None,
     causal: bool = False,
+    window: int | None = None,
     qo_offset: Tensor | None = None,
     key_scales: Tensor | None = None,
     value_scales: Tensor | None = None,
@@ -172,5 +178,7 @@ def sparse_attention(
     """`packdot.sparse_attention` as an operator. With `return_lse`, it returns that too."""
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset)
     scales = (key_scales, value_scales, key_tensor_scale, value_tensor_scale)
-    y, lse = _sparse_attention(q, keys, values, blocks, *batch, *scales, scale, causal, return_lse)
+    y, lse = _sparse_attention(
+        q, keys, values, blocks, *batch, *scales, scale, causal, return_lse, window
+    )
     return (y, lse) if return_lse else y

@@ -40,6 +40,21 @@ def causal(queries, keys):
     return np.tri(queries, keys, keys - queries, dtype=bool)[:, None]
 
 
+def windowed(queries, keys, window):
+    return causal(queries, keys) & ~np.tri(queries, keys, keys - queries - window, bool)[:, None]
+
+
+def rms_norm(x, weight, eps):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+def mixture(x, gates, ups, downs, chosen, shares):
+    """The weights are [experts, outputs, inputs], and x is [tokens, inputs]."""
+    gate, up = (np.einsum("ti,tkoi->tko", x, each[chosen], dtype=float) for each in (gates, ups))
+    return np.einsum("tk,tki,tkoi->to", shares, gate / (1 + np.exp(-gate)) * up, downs[chosen])
+
+
 def tokens_of(pool, pages, length):
     """[length, heads, size] from a pool of [pages, heads, page_tokens, size]."""
     return np.concatenate([pool[page].swapaxes(0, 1) for page in pages])[:length]

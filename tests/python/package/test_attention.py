@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from expected import causal, decode_fp4, e4m3, i32, normal, softmax_attention, tokens_of
+from expected import causal, decode_fp4, e4m3, i32, normal, softmax_attention, tokens_of, windowed
 
 import packdot as pd
 
@@ -16,6 +16,30 @@ def test_appended_pages_give_causal_attention():
     expected, expected_lse = softmax_attention(q, k, v, causal(3, 21), 0.1)
     np.testing.assert_allclose(y, expected, atol=2e-3)
     np.testing.assert_allclose(lse, expected_lse, atol=2e-3)
+
+
+@pytest.mark.parametrize("window", [1, 37, 1000])
+def test_a_window_hides_earlier_keys(window):
+    keys, values = normal(2, 3, 2, 128, 32, dtype=np.float16)
+    q, pages = normal(5, 4, 32), i32(2, 0, 1)
+    k, v = tokens_of(keys, pages, 280), tokens_of(values, pages, 280)
+    visible = windowed(5, 280, window)
+    y = pd.attention(q, keys, values, pages[None], i32(0, 5), i32(280), window=window)
+    np.testing.assert_allclose(y, softmax_attention(q, k, v, visible)[0], atol=2e-3)
+
+    blocks, batch = np.tile(i32(0, 2), (5, 2, 1)), (i32(0, 5), i32(0, 280), i32(0, 3), pages)
+    y = pd.sparse_attention(q, keys, values, blocks, *batch, causal=True, window=window)
+    listed = np.arange(280) // 128 != 1
+    np.testing.assert_allclose(y, softmax_attention(q, k, v, visible & listed)[0], atol=2e-3)
+
+
+def test_a_window_is_causal_and_not_empty():
+    keys = np.zeros((1, 1, 16, 32), np.float16)
+    arguments = normal(1, 1, 32), keys, keys, i32([0]), i32(0, 1), i32(4)
+    with pytest.raises(ValueError, match="window needs causal=True"):
+        pd.attention(*arguments, window=2, causal=False)
+    with pytest.raises(ValueError, match="window must be 1 to"):
+        pd.attention(*arguments, window=0)
 
 
 def test_compressed_pages_are_read_as_they_decode():

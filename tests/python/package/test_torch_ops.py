@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from availability import require
-from expected import assert_product, causal, normal, softmax_attention
+from expected import assert_product, causal, mixture, normal, softmax_attention, windowed
 
 import packdot as pd
 
@@ -40,6 +40,7 @@ class Step:
         self.table = pt.PackedWeights(pd.quantize(normal(50, 256), "q6_k"), device=place)
         self.w = pt.PackedWeights(pd.quantize(normal(512, 256) / 16, "q4_k"), device=place)
         self.bias, self.norm = randn(512, place=place), randn(256, place=place)
+        self.router = randn(8, 128, place=place)
         self.keys, self.values = (pool(3, 1, 128, 128, dtype=torch.float16) for _ in range(2))
         pages = [
             pool(1, 1, pd.page_bytes("affine8", 128, 128), dtype=torch.uint8) for _ in range(2)
@@ -98,7 +99,7 @@ class Step:
         sparse = pt.sparse_attention(
             q, self.keys, self.values, blocks, *batch, t["pages"], causal=True
         )
-        return qkv, dense, lse, scores, sparse
+        return qkv, dense, lse, scores, sparse, *pt.route(sparse, self.router, 2)
 
 
 def prompt(count, place, seed=0):
@@ -107,13 +108,46 @@ def prompt(count, place, seed=0):
 
 
 def test_the_operators_compute_attention(place):
-    qkv, dense, lse, _, sparse = map(host, Step(place)(*prompt(300, place)))
+    qkv, dense, lse, _, sparse, *_ = map(host, Step(place)(*prompt(300, place)))
     expected, expected_lse = softmax_attention(
         qkv[:, :2], qkv[:, 2:3], qkv[:, 3:], causal(300, 300)
     )
     np.testing.assert_allclose(sparse, expected, rtol=2e-2, atol=2e-2)
     np.testing.assert_allclose(dense, expected, atol=0.1)
     np.testing.assert_allclose(lse, expected_lse, atol=0.1)
+
+
+def test_a_window_is_an_argument_of_both_attentions(place):
+    keys, values = randn(2, 1, 1, 128, 64, place=place, dtype=torch.float16)
+    q, page = randn(9, 2, 64, place=place), i32(0, place=place)
+    starts, totals = i32(0, 9, place=place), i32(0, 100, place=place)
+    blocks, entries = page.expand(9, 1, 1).contiguous(), i32(0, 1, place=place)
+
+    def both(q):
+        batch = starts, totals, entries, page
+        return (
+            pt.attention(q, keys, values, page[None], starts, totals[1:], window=20),
+            pt.sparse_attention(q, keys, values, blocks, *batch, causal=True, window=20),
+        )
+
+    k, v = (host(pool)[0, 0, :100, None] for pool in (keys, values))
+    expected, _ = softmax_attention(host(q), k, v, windowed(9, 100, 20))
+    for y in torch.compile(both, fullgraph=True, backend="aot_eager")(q):
+        np.testing.assert_allclose(host(y), expected, atol=5e-3)
+
+
+def test_experts_take_tensors_and_the_choice_of_the_operator(place):
+    gate_up, down = (pd.quantize(normal(*shape) / 8, "f16") for shape in [(256, 64), (192, 32)])
+    x, router = randn(5, 64, place=place), randn(4, 64, place=place) / 8
+    chosen, shares = pt.route(x, router, 2)
+    best = (x @ router.T).topk(2)
+    assert torch.equal(chosen, best.indices.int())
+    torch.testing.assert_close(shares, best.values.softmax(-1))
+    y = pd.experts(x, pd.PackedExperts(gate_up, down, 4, device=place), chosen, shares)
+    gates, ups = np.split(gate_up.dequantize().reshape(4, 64, 64), 2, axis=1)
+    downs = down.dequantize().reshape(4, 48, 32)
+    expected = mixture(host(x), gates, ups, downs, chosen.cpu().numpy(), host(shares))
+    np.testing.assert_allclose(host(y), expected, atol=5e-3)
 
 
 def test_every_operator_passes_opcheck(place):
@@ -128,7 +162,7 @@ def test_every_operator_passes_opcheck(place):
     step, inputs = Step(place), prompt(200, place)
     with Recorder():
         step(*inputs)
-    assert len(calls) == 11
+    assert len(calls) == 12
     for op, (args, kwargs) in calls.items():
         torch.library.opcheck(op, args, kwargs)
     x, bias = randn(2, 3, 256, place=place).requires_grad_(), step.bias.requires_grad_()
