@@ -8,7 +8,7 @@ namespace packdot::cuda {
 
 bool suits_pair_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& product, int64_t tokens);
 void launch_pair_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens,
-                        const Router& router, const TiledMatrix& ahead = {});
+                        const Router& router = {});
 
 bool suits_expert_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& product, int64_t tokens);
 void launch_expert_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens);

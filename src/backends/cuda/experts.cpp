@@ -125,11 +125,10 @@ void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
             [&](const MatrixSegment& segment, const Epilogue& epilogue) {
               if (!op.route) x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
               launch_pair_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
-                                 op.x.rows, router, tiled(down));
+                                 op.x.rows, router);
             });
   launch_pair_matvec(launcher, scheme_id(down),
-                     product_of(op, down, hidden, adding({}, op.residual, op.y)), op.x.rows,
-                     router);
+                     product_of(op, down, hidden, adding({}, op.residual, op.y)), op.x.rows);
 }
 
 void multiply_expert_by_expert(Launcher& launcher, const Experts& op) {

@@ -4,15 +4,6 @@
 
 namespace packdot::cuda {
 
-namespace {
-
-/// Small blocks would otherwise pile up on the first multiprocessors that the kernel before leaves.
-bool spreads(const Gpu& gpu, int64_t blocks) {
-  return gpu.hopper() && blocks <= gpu.multiprocessors();
-}
-
-}  // namespace
-
 RouterArgs router_args_of(const Route& op) {
   check_tokens("route", std::max(op.x.rows, op.x.cols));
   return {.x = rows_of(op.x),
@@ -24,24 +15,20 @@ RouterArgs router_args_of(const Route& op) {
 
 Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded) {
   constexpr int kMostNarrowTokens = 64;
-  const int narrow = getenv("T_NAR") ? atoi(getenv("T_NAR")) : kMostNarrowTokens;
   RouterArgs args = router_args_of(op);
-  const size_t index = args.plain() && args.tokens > narrow ? 1 : 0;
+  const size_t index = args.plain() && args.tokens > kMostNarrowTokens ? 1 : 0;
   const RouterShape& shape = kRouterShapes[index];
   const int64_t jobs =
       ceil_div(op.weights.rows, shape.experts) * ceil_div(args.tokens, shape.tokens);
-  const int64_t splits = std::min({std::max<int64_t>(launcher.gpu().multiprocessors() / jobs, 1),
+  const int64_t at_once = int64_t{index == 0 ? 2 : 1} * launcher.gpu().multiprocessors();
+  const int64_t splits = std::min({std::max<int64_t>(at_once / jobs, 1),
                                    ceil_div(args.cols, RouterShape::kWarps * RouterShape::kChunk),
                                    int64_t{LogitParts::kMostSplits}});
   args.logits = {.experts = static_cast<int>(op.weights.rows), .splits = static_cast<int>(splits)};
   args.logits.data = launcher.take_workspace<float>(args.tokens * splits * args.logits.pitch());
   args.rounded = rounded;
   launcher.launch(router_kernel(index, args.plain()),
-                  {.blocks = jobs * splits,
-                   .threads = RouterShape::kWarps * kWarp,
-                   .shared_bytes = shape.shared_bytes(),
-                   .spread = spreads(launcher.gpu(), jobs * splits) && getenv("T_RSP")},
-                  args);
+                  {jobs * splits, RouterShape::kWarps * kWarp, shape.shared_bytes()}, args);
   return {.logits = args.logits,
           .bias = rows_of(op.bias),
           .choice_bias = rows_of(op.choice_bias),
@@ -54,14 +41,16 @@ Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded) {
 
 void launch_choose(Launcher& launcher, const Route& op, const Router& router, float* norm_factors) {
   constexpr int kWarps = ChooseArgs::kWarps;
-  const int64_t blocks = ceil_div(op.x.rows, kWarps);
   const Choices choices = {rows_of(op.experts), rows_of(op.shares),
                            static_cast<int>(op.experts.cols), router.logits.experts};
+  const Gpu& gpu = launcher.gpu();
+  const int64_t blocks = ceil_div(op.x.rows, kWarps);
+  // Small blocks would otherwise pile up on the few multiprocessors that the router leaves free.
   launcher.launch(choose_kernel(),
                   {.blocks = blocks,
                    .threads = kWarps * kWarp,
                    .shared_bytes = kWarps * router.scratch_bytes(),
-                   .spread = spreads(launcher.gpu(), blocks) && !getenv("T_NOSP")},
+                   .spread = gpu.hopper() && blocks <= gpu.multiprocessors()},
                   {router, choices, static_cast<int>(op.x.rows), norm_factors});
 }
 

@@ -27,9 +27,9 @@ class ExpertMatvecBlock {
         product_(args.product),
         shared_(shared),
         header_(*reinterpret_cast<Header*>(shared)) {
-    const unsigned blocks = (product_.weights.tile_count() + warps() - 1) / warps();
+    const unsigned blocks = (product_.weights.tile_count() + Args::kWarps - 1) / Args::kWarps;
     expert_ = blockIdx.x / blocks;
-    tile_ = blockIdx.x % blocks * warps() + warp_;
+    tile_ = blockIdx.x % blocks * Args::kWarps + warp_;
   }
 
   PACKDOT_DEVICE void run() const {
@@ -50,7 +50,6 @@ class ExpertMatvecBlock {
 
  private:
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
-  static PACKDOT_DEVICE unsigned warps() { return blockDim.x / kWarp; }
   PACKDOT_DEVICE std::byte* token(int index) const {
     return shared_ + Args::kHeaderBytes + index * product_.token_pitch;
   }
@@ -118,7 +117,7 @@ class ExpertMatvecBlock {
 };
 
 template <SchemeId Id>
-__global__ void __launch_bounds__(ExpertMatvecArgs::kMostWarps* kWarp, 4)
+__global__ void __launch_bounds__(ExpertMatvecArgs::kWarps* kWarp, 4)
     expert_matvec(const __grid_constant__ ExpertMatvecArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
   ExpertMatvecBlock<Id>(args, shared).run();

@@ -75,23 +75,19 @@ struct ExpertProduct {
 
 /// Shared memory has a header, the tokens and the rings. The last product sums a token's pairs.
 struct PairMatvecArgs {
-  static constexpr int kMostWarps = 24;
-  static constexpr int kHeaderBytes = 2048;
+  static constexpr int kMostWarps = 32;
+  static constexpr int kHeaderBytes = 2560;
 
   ExpertProduct product;
-  Router router;  ///< if it has logits, they stand for the choices, which the last product writes
+  Router router;  ///< if it has logits, the first product makes the choices from them
   int splits;     ///< the warps that share a pair
   int rings_at;
   int ring_bytes;  ///< a warp with one part needs just one stage
-  /// Optional: the next product's weights, of which each tile asks L2 for a piece.
-  TiledMatrix ahead;
-  int ahead_piece;
-  int when;
 };
 
 /// Likewise, but both products write a row for each pair.
 struct ExpertMatvecArgs {
-  static constexpr int kMostWarps = 8;
+  static constexpr int kWarps = 8;
   static constexpr int kMostTokens = 8;
   static constexpr int kMostPairs = 1016;
   static constexpr int kHeaderBytes = 2048;

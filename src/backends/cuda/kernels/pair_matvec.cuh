@@ -6,7 +6,7 @@
 //
 //   router    | logits |
 //   gate, up  ..wait.. | choose | parts arrive, multiply | SwiGLU |
-//   down                 | choose | parts arrive | .....wait..... | multiply | sum |
+//   down                          | parts arrive | .....wait..... | multiply | sum |
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
@@ -43,17 +43,17 @@ class PairMatvecBlock {
       wait_for_previous_kernel();
       request_token();
     }
-    start_next_kernel();
-    if (warp_ == 0) choose();
+    if (warp_ == 0)
+      header_.chosen[lane()] =
+          args_.router.logits.data ? choose() : load_choice(product_.choices, token_);
     wait_for_copies<0>();
     __syncthreads();
+    start_next_kernel();
 
     const Choice choice = header_.chosen[choice_];
     const TiledMatrix weights = product_.weights.expert(max(choice.expert, 0));
     const Stream stream(product_.weights, choice.expert < 0 ? nullptr : weights.tile(tile_), ring(),
                         warp_ - term_ * args_.splits, args_.splits);
-    if (args_.when == 1 && args_.ahead.tiles && choice.expert >= 0 && threadIdx.x == 0)
-      fetch_ahead(choice.expert);
     const RowPair rows({}, weights, tile_ * 8 + lane() / 4);
     if (product_.last) {
       wait_for_previous_kernel();
@@ -63,10 +63,6 @@ class PairMatvecBlock {
     }
     float factor = product_.last ? choice.share : choice.norm_factor;
     if (product_.scales) factor *= product_.scales[x_row()];
-    if (args_.when == 2 && args_.ahead.tiles && choice.expert >= 0 && warp_ == 0) {
-      wait_for_copies<1>();
-      if (lane() == 0) fetch_ahead(choice.expert);
-    }
     float sums[4];
     stream.multiply(sums, token());
     const float2 own = rows.finish({sums[0], sums[2]}, 1.0F, false);
@@ -97,21 +93,17 @@ class PairMatvecBlock {
     commit_copies();
   }
 
-  PACKDOT_DEVICE void fetch_ahead(int expert) const {
-    const int64_t first = int64_t{tile_} * args_.ahead_piece;
-    const int64_t bytes = min(args_.ahead.bytes() - first, int64_t{args_.ahead_piece});
-    if (bytes > 0)
-      prefetch_run_to_l2(args_.ahead.expert(expert).tiles + first, static_cast<int>(bytes));
-  }
-
-  /// The rings serve as scratch. The first product needs only its own expert, and no share.
-  PACKDOT_DEVICE void choose() const {
-    const Choices& choices = product_.choices;
-    header_.chosen[lane()] =
-        args_.router.logits.data
-            ? Chooser(args_.router, ring())
-                  .choose(token_, product_.last ? choices.per_token : choice_ + 1, product_.last)
-            : load_choice(choices, token_);
+  /// The rings serve as scratch. A block needs only its own expert, but the first of each token
+  /// also stores all the choices, before it lets the last product start.
+  PACKDOT_DEVICE Choice choose() const {
+    const bool stores = tile_ == 0 && choice_ == 0;
+    const int count = stores ? product_.choices.per_token : choice_ + 1;
+    const Choice own = Chooser(args_.router, ring()).choose(token_, count, stores);
+    if (stores) {
+      store_choice(product_.choices, token_, own);
+      __threadfence();
+    }
+    return own;
   }
 
   /// Adds the warps' sums in a fixed order.
@@ -128,8 +120,6 @@ class PairMatvecBlock {
                        unscaled, tile_ * 8 + lane() / 4, {row_, row_ + 1, 1},
                        [&](int) { return total; });
     }
-    if (product_.last && args_.router.logits.data && tile_ == 0)
-      store_choice(product_.choices, token_, header_.chosen[lane()]);
   }
 
   const PairMatvecArgs& args_;
@@ -145,7 +135,7 @@ class PairMatvecBlock {
 };
 
 template <SchemeId Id>
-__global__ void __launch_bounds__(PairMatvecArgs::kMostWarps* kWarp, 2)
+__global__ void __launch_bounds__(PairMatvecArgs::kMostWarps* kWarp)
     pair_matvec(const __grid_constant__ PairMatvecArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
   PairMatvecBlock<Id>(args, shared).run();

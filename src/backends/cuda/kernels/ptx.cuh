@@ -31,26 +31,9 @@ PACKDOT_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-/// For bytes that are read only once. They are the first to leave L2, which so keeps code and
-/// activations.
-PACKDOT_DEVICE uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 /// Safe before the wait even on data still being written, since L2 is coherent.
 PACKDOT_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
-/// The same for a run of whole 16-byte vectors, with evict_first. It does nothing before sm_90.
-PACKDOT_DEVICE void prefetch_run_to_l2([[maybe_unused]] const void* global,
-                                       [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
-               "r"(bytes), "l"(evict_first()));
-#endif
 }
 
 PACKDOT_DEVICE void add_to_global(float* global, float value) {
@@ -68,7 +51,15 @@ PACKDOT_DEVICE void copy_async(void* shared, const void* global, bool valid) {
                : "memory");
 }
 
-/// The same with evict_first.
+/// For bytes that are read only once. They are the first to leave L2, which so keeps code and
+/// activations.
+PACKDOT_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+/// copy_async with that policy.
 PACKDOT_DEVICE void stream_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
                    shared_address(shared)),
