@@ -138,7 +138,7 @@ def test_compare_shows_the_second_peer_at_its_best(packdot, synthetic, tmp_path,
     assert share.endswith("%")
 
 
-@pytest.mark.parametrize("script", ["gpu.py", "gpu_kv.py", "gpu_sparse.py"])
+@pytest.mark.parametrize("script", ["gpu.py", "gpu_experts.py", "gpu_kv.py", "gpu_sparse.py"])
 def test_gpu_scripts_name_a_missing_device(packdot, tmp_path, script):
     peer = [fake_peer(tmp_path / "peer", "1")] if script == "gpu.py" else []
     command = [sys.executable, COMPARE.with_name(script), *peer]

@@ -263,7 +263,7 @@ void encode(Launcher& launcher, const Experts& op) {
   if (all_suit(launcher.gpu(), op, suits_pair_matvec)) return multiply_pair_by_pair(launcher, op);
   if (all_suit(launcher.gpu(), op, suits_expert_matvec))
     return multiply_expert_by_expert(launcher, op);
-  // Equal bands, so that none needs more workspace than the first.
+  // Equal bands, since a short one would read all the weights for few tokens.
   const int64_t bands = ceil_div(op.x.rows, kBandPairs / op.experts.cols);
   launcher.for_each_band(op.x.rows, ceil_div(op.x.rows, bands), [&](int64_t first, int64_t count) {
     const Experts band = band_of(op, first, count);

@@ -37,14 +37,20 @@ class Launcher {
   }
 
   /// Calls `body(first, count)` for bands of at most `most` rows, which all get the same workspace.
-  /// A dry run sees only the first.
+  /// A dry run describes the first, and also measures the last, which may take other kernels.
   template <class Body>
   void for_each_band(int64_t rows, int64_t most, Body body) {
     const size_t before = used_;
-    for (int64_t first = 0; first < (dry_ ? 1 : rows); first += most) {
+    size_t peak = before;
+    for (int64_t first = 0; first < rows; first += most) {
+      if (dry_ && first > 0 && first + most < rows) continue;
+      const size_t described = description_.size();
       used_ = before;
       body(first, std::min(most, rows - first));
+      peak = std::max(peak, used_);
+      if (first > 0) description_.resize(described);
     }
+    used_ = peak;
   }
 
   template <class Args>
