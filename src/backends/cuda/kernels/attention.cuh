@@ -146,18 +146,24 @@ class AttentionBlock {
       }
     }
 
+    const auto key_of = [&](int i) {
+      return 16 * (first_run + i / 4) + i / 2 % 2 * 8 + lane() % 4 * 2 + i % 2;
+    };
     uint32_t weights[kWarpRuns][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto score = [&](int i) -> float& {
         return scores[i / 4][i / 2 % 2][2 * half + i % 2];
       };
-      const int hidden = tile_.hidden_from(first_key, q_.seen[half]);
 #pragma unroll
       for (int i = 0; i < 4 * kWarpRuns; ++i) {
-        const int run = first_run + i / 4;
-        const int key = 16 * run + i / 2 % 2 * 8 + lane() % 4 * 2 + i % 2;
-        if (key < hidden || key >= end(run, q_.seen[half])) score(i) = -INFINITY;
+        if (key_of(i) >= end(first_run + i / 4, q_.seen[half])) score(i) = -INFINITY;
+      }
+      if (const int hidden = tile_.hidden_from(first_key, q_.seen[half]); hidden > 0) {
+#pragma unroll
+        for (int i = 0; i < 4 * kWarpRuns; ++i) {
+          if (key_of(i) < hidden) score(i) = -INFINITY;
+        }
       }
       const float shrink = softmax_[half].template weigh<4 * kWarpRuns>(q_.to_log2[half], score);
 #pragma unroll
