@@ -44,26 +44,11 @@ PACKDOT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts to copy 16 bytes to shared memory, or to write zeros there if not `valid`.
+/// Starts to copy 16 bytes to shared memory, or to write zeros there if not `valid`. It takes
+/// no L2 cache hint: ptxas 13.0 may turn one into an illegal instruction.
 PACKDOT_DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-/// For bytes that are read only once. They are the first to leave L2, which so keeps code and
-/// activations.
-PACKDOT_DEVICE uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-/// copy_async with that policy.
-PACKDOT_DEVICE void stream_async(void* shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                   shared_address(shared)),
-               "l"(global), "r"(valid ? 16 : 0), "l"(evict_first())
                : "memory");
 }
 

@@ -5,33 +5,32 @@
 namespace packdot::cuda {
 
 /// Starts to copy `bytes` (at most `Most`) with a team of threads; those from `valid` on are zeros.
-/// `Once` says that nothing will read them again.
-template <int Most, int Team, bool Once = false>
+template <int Most, int Team>
 PACKDOT_DEVICE void copy_run(std::byte* to, const std::byte* from, int member, int valid,
                              int bytes = Most) {
 #pragma unroll
   for (int first = 0; first < Most; first += 16 * Team) {
     const int at = first + 16 * member;
-    if (at < bytes) (Once ? stream_async : copy_async)(to + at, from + at, at < valid);
+    if (at < bytes) copy_async(to + at, from + at, at < valid);
   }
 }
 
 /// Starts to copy `Cols` columns of a tile from `col` on, as a StagedTile with zeros past the end.
-template <SchemeId Id, int Cols, int Team, bool Once = false>
+template <SchemeId Id, int Cols, int Team>
 PACKDOT_DEVICE void request_tile(std::byte* to, const TiledMatrix& w, const std::byte* tile,
                                  int col, int member) {
   using Decode = Decoder<Id>;
   constexpr StagedTile kStaged(scheme_of(Id), Cols);
   const int codes = col / kSlab * Decode::kSlabBytes;
-  copy_run<kStaged.code_bytes, Team, Once>(to, tile + codes, member, w.groups_at - codes);
+  copy_run<kStaged.code_bytes, Team>(to, tile + codes, member, w.groups_at - codes);
   const int shift = Decode::group_shift(w);
   const int groups = w.groups_at + (col >> shift) * Decode::kGroupBytes;
-  copy_run<kStaged.group_bytes, Team, Once>(to + kStaged.code_bytes, tile + groups, member,
-                                            w.supers_at - groups,
-                                            max(Cols >> shift, 1) * Decode::kGroupBytes);
+  copy_run<kStaged.group_bytes, Team>(to + kStaged.code_bytes, tile + groups, member,
+                                      w.supers_at - groups,
+                                      max(Cols >> shift, 1) * Decode::kGroupBytes);
   const int supers = w.supers_at + col / kSuperGroup * Decode::kSuperGroupBytes;
-  copy_run<kStaged.super_bytes, Team, Once>(to + kStaged.supers_at(), tile + supers, member,
-                                            w.tile_bytes - supers);
+  copy_run<kStaged.super_bytes, Team>(to + kStaged.supers_at(), tile + supers, member,
+                                      w.tile_bytes - supers);
 }
 
 /// Walks along `Cols` columns of a tile in shared memory, and yields a warp's operands for the

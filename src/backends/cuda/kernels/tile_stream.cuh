@@ -73,9 +73,9 @@ class TileStream {
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
 
   PACKDOT_DEVICE void request(int col, int stage) const {
-    if (col < end_)
-      request_tile<Id, kCols, kWarp, true>(ring_ + stage * kPartBytes, weights_, tile_, col,
-                                           lane());
+    if (col < end_) {
+      request_tile<Id, kCols, kWarp>(ring_ + stage * kPartBytes, weights_, tile_, col, lane());
+    }
     commit_copies();
   }
 

@@ -97,7 +97,15 @@ PACKDOT_DEVICE void copy_bytes(void* shared, const void* global, int bytes, Barr
       : "memory");
 }
 
-/// Copies bytes that are read only once, so they are the first to leave L2.
+/// For bytes that are read only once. They are the first to leave L2, which so keeps code and
+/// activations.
+PACKDOT_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+/// As copy_bytes, with that policy.
 PACKDOT_DEVICE void stream_bytes(void* shared, const void* global, int bytes, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
