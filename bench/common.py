@@ -36,7 +36,7 @@ def parse_options(parser: argparse.ArgumentParser, device: str) -> argparse.Name
     """Adds the options that every script has. `device` is the default."""
     built = Path(__file__).resolve().parents[1] / "build/packdot"
     parser.add_argument("--device", default=device, help="a name from `packdot devices`")
-    parser.add_argument("--packdot", type=Path, default=built, help="the path of the command")
+    parser.add_argument("--packdot", default=built, help="the path of the command")
     return parser.parse_args()
 
 

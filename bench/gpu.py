@@ -32,12 +32,13 @@ Curve = dict[int, float]
 
 
 def llama_rates(options: argparse.Namespace, model: Path, *flags: object) -> list[float]:
-    command = [options.llama_bench, "-m", model, "-ngl", 999, "-fa", 1, "-r", 3, "-o", "json"]
+    program = options.llama_bench.absolute()
+    command = [program, "-m", model, "-ngl", 999, "-fa", 1, "-r", 3, "-o", "json"]
     return [result["avg_ts"] for result in json.loads(output_of([*command, *flags]))]
 
 
 def llama_batch_rates(options: argparse.Namespace, model: Path, sizes: list[int]) -> Curve:
-    program = options.llama_bench.with_name("llama-batched-bench")
+    program = options.llama_bench.absolute().with_name("llama-batched-bench")
     if not program.exists():
         return {}
     command = [program, "-m", model, "-ngl", 999, "-fa", "on", "-c", 256 * max(sizes)]

@@ -117,7 +117,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--chunks", type=int, default=1)
     add("--presets", nargs="+", default=PRESETS)
     add("-r", "--rounds", type=int, default=3, help="turns of `bench attention`; 0 skips it")
-    add("--llama-perplexity", type=Path, help="llama.cpp's program, to measure its q4_0 cache")
+    add("--llama-perplexity", help="llama.cpp's program, to measure its q4_0 cache")
     add("--plot", type=Path, help="an SVG file to write")
     return parse_options(parser, "cpu")
 

@@ -142,8 +142,12 @@ def test_compare_shows_the_second_peer_at_its_best(packdot, synthetic, tmp_path,
 def test_gpu_scripts_name_a_missing_device(packdot, tmp_path, script):
     peer = [fake_peer(tmp_path / "peer", "1")] if script == "gpu.py" else []
     command = [sys.executable, COMPARE.with_name(script), *peer]
-    flags = ["--packdot", packdot.path, "--device", "cuda:99"]
-    result = subprocess.run([*command, *flags], capture_output=True, encoding="utf-8", timeout=60)
+    # A program in the current folder must keep its "./".
+    (tmp_path / "here").symlink_to(Path(packdot.path).resolve())
+    command += ["--packdot", "./here", "--device", "cuda:99"]
+    result = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, encoding="utf-8", timeout=60
+    )
     assert (result.returncode, result.stdout) == (1, "")
     assert "cuda" in result.stderr.splitlines()[-1]
 
