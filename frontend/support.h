@@ -12,7 +12,8 @@
 #include "packdot/warning.h"
 
 // The library defines some of these names too, and both end up in one program.
-namespace packdot::inline frontend {
+namespace packdot {
+inline namespace frontend {
 
 /// Throws Error unless `condition` holds. The arguments are evaluated either way.
 template <class... Args>
@@ -46,4 +47,5 @@ class Stopwatch {
   Clock::time_point last_ = Clock::now();
 };
 
-}  // namespace packdot::inline frontend
+}  // namespace frontend
+}  // namespace packdot
