@@ -48,8 +48,15 @@ def git_url(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     run("git", "init", "--initial-branch", "main", folder)
     git = ["git", "--git-dir", folder / ".git", "--work-tree", SOURCE]
-    parts = ["cli", "cmake", "docs", "include", "python", "scripts", "src", "CMakeLists.txt"]
-    files = ["CHANGELOG.md", "LICENSE", "README.md", "pyproject.toml", ".gitignore"]
+    parts = ["cli", "cmake", "docs", "frontend", "include", "python", "scripts", "src"]
+    files = [
+        "CHANGELOG.md",
+        "CMakeLists.txt",
+        "LICENSE",
+        "README.md",
+        "pyproject.toml",
+        ".gitignore",
+    ]
     run(*git, "add", *parts, *files, cwd=SOURCE)
     identity = ["-c", "user.name=packdot", "-c", "user.email=", "-c", "commit.gpgsign=false"]
     run(*git, *identity, "commit", "--no-verify", "--message", "The working tree")
