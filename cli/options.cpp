@@ -84,6 +84,10 @@ ModelArguments::ModelArguments(Arguments& arguments, ModelUse use)
            "that "
            "an FP4 index picks")
       .range(0);
+  arguments
+      .add("--snapshot-memory", &snapshot_memory,
+           "MiB for the states that recurrent layers can go back to")
+      .range(0);
   add_model(arguments, name);
   arguments.add("--type", &type, "Quantise while loading: q4_k_m, q8_0, q4_zp, w8a8, ...");
   add_quantize_flags(arguments, quantize);
@@ -112,6 +116,7 @@ LanguageModel ModelArguments::load(const Checkpoint& checkpoint, const Device& o
   options.kv.shortlist = shortlist;
   if (use_shortlist && shortlist.pages == 0) options.kv.shortlist.pages = kShortlistPages;
   options.kv.sparse = sparse;
+  options.snapshot_memory = snapshot_memory;
   return {checkpoint, on, options};
 }
 

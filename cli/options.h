@@ -74,6 +74,7 @@ struct ModelArguments {
   bool use_shortlist = false;
   Shortlist shortlist;
   int sparse = 0;
+  int snapshot_memory = ModelOptions().snapshot_memory;
 };
 
 }  // namespace packdot::cli

@@ -22,6 +22,9 @@ struct ModelOptions {
   /// Most tokens in one pass; longer inputs take several. 0: 512, or up to 4096 with experts.
   int batch_tokens = 0;
   KvOptions kv;
+  /// The most memory, in MiB, for snapshots of recurrent state, at which cuts and forks go on. All
+  /// sequences share it, and it is taken as it is needed, for up to 8 snapshots a sequence.
+  int snapshot_memory = 1024;
 };
 
 /// The cached tokens of one conversation. Its pages return to the model when it is destroyed.
@@ -34,8 +37,10 @@ class PACKDOT_API Sequence {
   std::span<const Token> tokens() const;
   /// Forgets every token from `length` on. A cut inside a compressed or shared page makes the next
   /// batch compute that page's tokens again. With a sliding window, a cut of over 64 tokens can
-  /// make it compute them all.
+  /// make it compute them all. Recurrent layers go back to their last snapshot before the cut.
   void truncate(int64_t length);
+  /// How many of the tokens the next batch need not compute again.
+  int64_t cached_tokens() const;
 
  private:
   friend class LanguageModel;
@@ -71,7 +76,9 @@ class PACKDOT_API LanguageModel {
   size_t weight_bytes() const;
   /// In a sequence that fills the context, with its exact pages.
   size_t kv_bytes_per_token() const;
-  /// What all sequences hold now. A shared page counts once.
+  /// Of the recurrent layers, for a sequence or a snapshot.
+  size_t state_bytes() const;
+  /// What all sequences hold now, with their states and snapshots. What is shared counts once.
   size_t kv_bytes_in_use() const;
   /// What Device::describe says of each kind of attention in a decode step.
   std::vector<std::string> attention_kernels() const;
@@ -79,7 +86,7 @@ class PACKDOT_API LanguageModel {
   double mean_chosen_experts() const;
 
   Sequence new_sequence();
-  /// A new sequence with the tokens of `prefix`, whose full pages the two then share.
+  /// A new sequence with the tokens of `prefix`, whose full pages and snapshots the two then share.
   Sequence fork(const Sequence& prefix);
 
   /// Appends each input's tokens to its sequence, all in one batch, and returns the logits

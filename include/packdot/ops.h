@@ -54,10 +54,11 @@ struct Linear {
   Tensor gate;            ///< [1, y.cols], optional
   Modulation modulation;  ///< in place of `norm`
   Activations activations = Activations::Fastest;
-  /// 0, or a power of two up to 256 that divides K. After the norm, each run of that many elements
+  /// 0, or a power of two up to 1024 that divides K. After the norm, each run of that many elements
   /// is multiplied by the orthonormal Hadamard matrix, which spreads outliers before they are
   /// rounded. For the same product, the rows of the weights must have been rotated too.
   int rotation = 0;
+  Tensor signs;  ///< [1, K], optional, and only with a rotation: multiplies the elements before it
 };
 
 enum class Scoring : uint8_t {
@@ -80,6 +81,9 @@ struct Route {
   Tensor choice_bias;  ///< [1, E], optional, and only for Sigmoid
   bool normalize = true;
   float scale = 1.0F;
+  /// The last of the E is a shared expert. It is no choice, but last in every list, with the share
+  /// 1 / (1 + exp(-l)).
+  bool shared = false;
 };
 
 /// A mixture of gated feed-forward networks, as two grouped products. With e = experts[m, j],
@@ -112,11 +116,22 @@ struct SwiGlu {
   Tensor y;  ///< [M, F]
 };
 
+/// y = x / (1 + exp(-gate)).
+struct SigmoidGate {
+  Tensor x;
+  Tensor gate;  ///< shaped like x
+  Tensor y;     ///< shaped like x; may be x itself
+};
+
 /// y[m] = table[ids[m]], or zeros for an id outside the table.
 struct Embed {
   Matrix table;  ///< [V, K], uniform
   Tensor ids;    ///< [1, M]
   Tensor y;      ///< [M, K]
+  /// These two as in Linear, for a table that was rotated like its weights. They are undone, so the
+  /// signs come last.
+  int rotation = 0;
+  Tensor signs;
 };
 
 /// y[m] = x[indices[m]], or zeros for an index outside x.
@@ -260,6 +275,52 @@ struct Attention {
   int window = 0;
 };
 
+/// Which of G key heads value head h of H uses.
+enum class HeadOrder : uint8_t {
+  Grouped,  ///< h / (H / G), as in transformers
+  Tiled,    ///< h mod G, as in the GGUF files of Qwen3.5
+};
+
+/// Gated DeltaNet for a ragged batch of S sequences, with H value heads and G key heads of size D.
+///
+/// Each channel of qkv is convolved causally and goes through silu. Each head of q and k is then
+/// divided by √(its sum of squares + 10⁻⁶), and q by √D too. With β = 1 / (1 + exp(-b)) and
+/// g = rates · ln(1 + exp(a + a_bias)), a token turns a head's D × D state S into exp(g) · S, and
+/// adds β · k · (v - Sᵀk)ᵀ to that. Then y = norm(Sᵀq) · silu(z).
+///
+/// Sequence s owns the rows query_starts[s] to query_starts[s + 1] - 1, and padding rows give
+/// zeros. A *slot* is a row of `states`. One outside it, such as -1, reads as the state before the
+/// first token, which is all zeros, and is not written. A sequence without rows writes nothing. A
+/// slot that is written may appear only once more, as the source of which it is the target.
+struct DeltaNet {
+  static constexpr int kTaps = 4;
+
+  Tensor qkv;     ///< [M, (2G + H) · D], where G divides H
+  Tensor z;       ///< [M, H · D]
+  Tensor b;       ///< [M, H]
+  Tensor a;       ///< [M, H]
+  Tensor taps;    ///< F32 [4, qkv.cols], of which the last multiplies a token's own input
+  Tensor rates;   ///< F32 [1, H], none above 0
+  Tensor a_bias;  ///< F32 [1, H]
+  Norm norm;      ///< gives D, a multiple of 16 up to 128
+  HeadOrder head_order = HeadOrder::Grouped;
+  Tensor y;             ///< shaped like z
+  Tensor query_starts;  ///< [1, S + 1], never decreasing, from 0 to at most M
+  /// F32 [slots, delta_state_floats(H, D)], contiguous and 16-byte aligned. For each head it has S,
+  /// and then the last three inputs of its q, of its k and of its v.
+  Tensor states;
+  Tensor sources;  ///< [1, S]: the slots that the sequences start from
+  Tensor targets;  ///< [1, S]: those that they end in
+  /// [1, S], optional: slots that get the state after the first snapshot_tokens[s] of the rows, if
+  /// that is from 1 to their number.
+  Tensor snapshots;
+  Tensor snapshot_tokens;
+};
+
+constexpr int64_t delta_state_floats(int64_t heads, int64_t head_size) {
+  return heads * (head_size + int64_t{3} * (DeltaNet::kTaps - 1)) * head_size;
+}
+
 /// Ranks the pages of a ragged batch, as in Attention, for TopBlocks: a page gets the largest q · k
 /// that its bounds allow, summed over the queries that share the KV head. A page outside the pool
 /// gets +inf, and those from valid[m] on are left alone.
@@ -281,6 +342,7 @@ struct IndexQuantize {
   IndexFormat format;
   float tensor_scale = 1.0F;  ///< nvfp4 stores x divided by this
   int summed = 1;             ///< each vector is the f32 sum of this many adjacent heads
+  int parts = 1;              ///< a head has this many times D elements, and gives as many vectors
 };
 
 /// Quantises token m as IndexQuantize does, and stores it at slots[m] = page · 128 + t. A slot
@@ -401,6 +463,7 @@ struct WideAttention {
 using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
                         Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
                         IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
-                        GroupNormFactors, Convolution, WideAttention, Route, Experts>;
+                        GroupNormFactors, Convolution, WideAttention, Route, Experts, SigmoidGate,
+                        DeltaNet>;
 
 }  // namespace packdot

@@ -218,7 +218,8 @@ typedef struct packdot_route_op {
   float scale;       /* of every share; 0 stands for 1 */
   bool sigmoid;      /* in place of a softmax over all experts */
   bool no_normalize; /* does not divide the chosen scores by their sum */
-  uint8_t reserved[6];
+  bool shared;       /* the last expert is last in every list, with the sigmoid of its logit */
+  uint8_t reserved[5];
 } packdot_route_op;
 
 /* y = residual + Σ share · swiglu(norm(x) · gate_upᵀ) · downᵀ, over each token's experts. */
@@ -275,6 +276,30 @@ typedef struct packdot_rope_op {
   bool adjacent;   /* pairs elements 2j and 2j + 1, not j and j + D/2 */
   uint8_t reserved[7];
 } packdot_rope_op;
+
+/* Gated DeltaNet for a ragged batch, with H value heads and G key heads of size D. packdot/ops.h
+ * has the formulas. */
+typedef struct packdot_delta_net_op {
+  size_t size;
+  packdot_tensor qkv; /* [M, (2G + H) · D] */
+  packdot_tensor z;   /* [M, H · D] */
+  packdot_tensor b;   /* [M, H] */
+  packdot_tensor a;
+  packdot_tensor taps;  /* F32 [4, columns of qkv] */
+  packdot_tensor rates; /* F32 [1, H] */
+  packdot_tensor a_bias;
+  packdot_tensor norm; /* [1, D] */
+  packdot_tensor y;
+  packdot_tensor query_starts;
+  packdot_tensor states;  /* F32 [slots, H · (D + 9) · D] */
+  packdot_tensor sources; /* [1, S]: the slots that sequences start from, or -1 for new ones */
+  packdot_tensor targets;
+  packdot_tensor snapshots; /* optional: slots for the states after snapshot_tokens rows */
+  packdot_tensor snapshot_tokens;
+  float eps;
+  bool tiled; /* head h uses key head h mod G, not h / (H / G) */
+  uint8_t reserved[3];
+} packdot_delta_net_op;
 
 /* One layer's pools of KV pages, for callers that keep their own page tables. */
 typedef struct packdot_pages {
@@ -391,6 +416,8 @@ PACKDOT_API packdot_status packdot_route(packdot_device* device, const packdot_r
                                          const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_experts(packdot_device* device, const packdot_experts_op* op,
                                            const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_delta_net(packdot_device* device, const packdot_delta_net_op* op,
+                                             const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_embed(packdot_device* device, const packdot_embed_op* op,
                                          const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_rms_norm(packdot_device* device, const packdot_rms_norm_op* op,
@@ -526,7 +553,8 @@ typedef struct packdot_model_options {
   int32_t context;      /* 0: as trained, up to 8192 */
   int32_t sequences;    /* most alive at once; 0 stands for 1 */
   int32_t batch_tokens; /* most in one pass; 0: 512, or up to 4096 with experts */
-  int32_t reserved;
+  /* MiB for snapshots of recurrent state; 0 stands for 1024, and -1 for none */
+  int32_t snapshot_memory;
 } packdot_model_options;
 
 typedef struct packdot_model_info {
@@ -538,7 +566,8 @@ typedef struct packdot_model_info {
   int32_t experts;        /* in a layer; 0: none */
   int32_t chosen_experts; /* by each token */
   int32_t sliding_window; /* of the layers that have one; 0: none */
-  int32_t reserved;
+  int32_t recurrent_layers;
+  size_t state_bytes; /* of those layers, for a sequence or a snapshot */
 } packdot_model_info;
 
 PACKDOT_API packdot_status packdot_model_load(packdot_device* device,

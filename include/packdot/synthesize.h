@@ -17,8 +17,8 @@ struct SynthesizeOptions {
 
 PACKDOT_API std::vector<std::string_view> synthetic_shapes();
 
-/// `type` is "q4_k_m", or one format for all matrices but the routers. Tensors are made as they are
-/// read.
+/// `type` is "q4_k_m", or one format for all matrices but routers and convolutions. Tensors are
+/// made as they are read.
 PACKDOT_API Checkpoint synthesize(std::string_view shape, std::string_view type,
                                   const SynthesizeOptions& options = {});
 

@@ -51,6 +51,15 @@ nb::list tensors_of(const Checkpoint& checkpoint) {
 /// For building the same decoder elsewhere. It checks every tensor's name and shape.
 nb::dict decoder_of(const Checkpoint& checkpoint) {
   const ModelSpec s = model_spec(checkpoint);
+  const auto is_fused = [](const LayerSpec& layer) {
+    return std::get<AttentionSpec>(layer.mixer).fused;
+  };
+  check(s.experts == 0 && s.recurrent_layers == 0 && s.rotation.size == 0 &&
+            !std::get<AttentionSpec>(s.layer_specs.front().mixer).gated &&
+            (s.sliding_window == 0 || s.sliding_window >= s.trained_context) &&
+            std::ranges::none_of(s.layer_specs, is_fused),
+        "load_model takes no experts and no sliding window, DeltaNet, rotated weights or fused q, "
+        "k and v: use packdot.LanguageModel");
   const auto& attention = std::get<AttentionSpec>(s.layer_specs.front().mixer);
   const RopeSettings& settings = s.ropes[attention.rope].settings;
   const RopeTable rope = rope_table(settings);
@@ -69,8 +78,6 @@ nb::dict decoder_of(const Checkpoint& checkpoint) {
   all["rope_base"] = settings.base;
   all["rope_frequencies"] = rope.frequencies;
   all["rope_magnitude"] = rope.magnitude;
-  all["experts"] = s.experts;
-  all["sliding_window"] = s.sliding_window < s.trained_context ? s.sliding_window : 0;
   nb::list tensors;
   for (const TensorSpec& tensor : tensor_table(s)) {
     tensors.append(

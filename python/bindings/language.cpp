@@ -170,10 +170,11 @@ void bind_language(nb::module_& module) {
       .def("__init__",
            [](SharedModel* self, const Checkpoint& checkpoint,
               const std::shared_ptr<SharedDevice>& device, int context, int sequences,
-              int batch_tokens, const KvOptions& kv) {
+              int batch_tokens, const KvOptions& kv, int snapshot_memory) {
              new (self) SharedModel{device, unattended(device->turns, [&] {
-                                      return LanguageModel(checkpoint, device->device,
-                                                           {context, sequences, batch_tokens, kv});
+                                      return LanguageModel(
+                                          checkpoint, device->device,
+                                          {context, sequences, batch_tokens, kv, snapshot_memory});
                                     })};
            })
       .def_prop_ro("context", [](const SharedModel& self) { return self.model.context(); })
@@ -184,6 +185,9 @@ void bind_language(nb::module_& module) {
                    [](const SharedModel& self) { return self.model.config().chosen_experts; })
       .def_prop_ro("sliding_window",
                    [](const SharedModel& self) { return self.model.config().sliding_window; })
+      .def_prop_ro("recurrent_layers",
+                   [](const SharedModel& self) { return self.model.config().recurrent_layers; })
+      .def_prop_ro("state_bytes", [](const SharedModel& self) { return self.model.state_bytes(); })
       .def_prop_ro("weight_bytes",
                    [](const SharedModel& self) { return self.model.weight_bytes(); })
       .def("logits", logits)
@@ -204,6 +208,10 @@ void bind_language(nb::module_& module) {
              return self.owner->use([&] {
                return Tokens(self.sequence.tokens().begin(), self.sequence.tokens().end());
              });
+           })
+      .def("cached_tokens",
+           [](SharedSequence& self) {
+             return self.owner->use([&] { return self.sequence.cached_tokens(); });
            })
       .def("truncate", [](SharedSequence& self, int64_t length) {
         self.owner->use([&] { self.change(*self.owner).truncate(length); });

@@ -1,4 +1,6 @@
 // The ops on callers' arrays. Python has checked their shapes, and made the outputs.
+#include <algorithm>
+
 #include "devices.h"
 #include "support.h"
 
@@ -40,7 +42,7 @@ Scoring parse_scoring(std::string_view name) {
 
 void route(const Queue& queue, Array x, Array router, Array chosen, Array shares, Array bias,
            Array norm, float eps, std::string_view scoring, Array choice_bias, bool normalize,
-           float scale) {
+           float scale, bool shared) {
   Call call(queue);
   call.run(Route{.x = call.in("x", x),
                  .weights = call.in("router", router, {{F32}, 1, true}),
@@ -51,7 +53,8 @@ void route(const Queue& queue, Array x, Array router, Array chosen, Array shares
                  .scoring = parse_scoring(scoring),
                  .choice_bias = call.in("choice_bias", choice_bias),
                  .normalize = normalize,
-                 .scale = scale});
+                 .scale = scale,
+                 .shared = shared});
 }
 
 void experts(const Queue& queue, Array x, const Resident& gate_up, const Resident& down,
@@ -69,6 +72,46 @@ void experts(const Queue& queue, Array x, const Resident& gate_up, const Residen
 
 std::span<const int32_t> host_indices(const Tensor& indices) {
   return {indices.row<int32_t>(0), static_cast<size_t>(indices.cols)};
+}
+
+HeadOrder parse_head_order(std::string_view name) {
+  if (name == "grouped") return HeadOrder::Grouped;
+  if (name == "tiled") return HeadOrder::Tiled;
+  throw nb::value_error("head_order must be 'grouped' or 'tiled'");
+}
+
+void delta_net(const Queue& queue, Array qkv, Array z, Array b, Array a, Array y, Array taps,
+               Array rates, Array a_bias, Array norm, float eps, std::string_view order,
+               Array starts, Array states, Array sources, Array targets, Array snapshots,
+               Array snapshot_tokens) {
+  Call call(queue);
+  const DeltaNet op = {.qkv = call.in("qkv", qkv, kHeads),
+                       .z = call.in("z", z, kHeads),
+                       .b = call.in("b", b),
+                       .a = call.in("a", a),
+                       .taps = call.in("taps", taps, {{F32}}),
+                       .rates = call.in("rates", rates, {{F32}}),
+                       .a_bias = call.in("a_bias", a_bias, {{F32}}),
+                       .norm = {call.in("norm", norm), eps},
+                       .head_order = parse_head_order(order),
+                       .y = call.out("out", y, kHeads),
+                       .query_starts = call.in("cu_seqlens", starts, kIndices),
+                       .states = call.out("states", states, {{F32}, 3, true}),
+                       .sources = call.in("sources", sources, kIndices),
+                       .targets = call.in("targets", targets, kIndices),
+                       .snapshots = call.in("snapshots", snapshots, kIndices),
+                       .snapshot_tokens = call.in("snapshot_tokens", snapshot_tokens, kIndices)};
+  if (call.on_host()) {
+    const std::span<const int32_t> totals = host_indices(op.query_starts);
+    check(totals.front() == 0 && std::ranges::is_sorted(totals) && totals.back() <= op.y.rows,
+          "cu_seqlens must rise from 0 to at most the {} tokens", op.y.rows);
+    for (const Tensor& slots : {op.sources, op.targets, op.snapshots}) {
+      for (const int32_t slot : host_indices(slots))
+        check(slot >= -1 && slot < op.states.rows, "slot {} is outside the {} states", slot,
+              op.states.rows);
+    }
+  }
+  call.run(op);
 }
 
 void embed(const Queue& queue, Array ids, const Resident& table, Array y) {
@@ -290,6 +333,7 @@ void bind_ops(nb::module_& module) {
   def_op(module, "linear", linear);
   def_op(module, "route", route);
   def_op(module, "experts", experts);
+  def_op(module, "delta_net", delta_net);
   def_op(module, "embed", embed);
   def_op(module, "kv_append", kv_append);
   def_op(module, "kv_compress", kv_compress);

@@ -16,6 +16,7 @@ from packdot._cache import KvCache, KvOptions
 from packdot._checkpoint import Checkpoint, TensorInfo
 from packdot._core import Error, OutOfMemoryError
 from packdot._core import version as __version__
+from packdot._delta_net import delta_net, delta_state_shape
 from packdot._device import Device, DeviceInfo, devices
 from packdot._experts import PackedExperts, experts, route
 from packdot._image import ImagePipeline, write_png
@@ -53,6 +54,8 @@ __all__ = [
     "block_scores",
     "devices",
     "embed",
+    "delta_net",
+    "delta_state_shape",
     "experts",
     "formats",
     "from_matmul_nbits",

@@ -88,6 +88,7 @@ def check_recipe(type: str, /) -> None: ...
 linear: Callable[..., None]
 route: Callable[..., None]
 experts: Callable[..., None]
+delta_net: Callable[..., None]
 embed: Callable[..., None]
 kv_append: Callable[..., None]
 kv_compress: Callable[..., None]
@@ -178,6 +179,7 @@ class LanguageModel:
         sequences: int,
         batch_tokens: int,
         kv: KvOptions,
+        snapshot_memory: int,
         /,
     ) -> None: ...
     context: int
@@ -185,6 +187,8 @@ class LanguageModel:
     experts: int
     chosen_experts: int
     sliding_window: int
+    recurrent_layers: int
+    state_bytes: int
     weight_bytes: int
     def logits(self, sequence: Sequence, tokens: list[int], /) -> _Floats: ...
     def step(self, batch: list[tuple[Sequence, list[int]]], /) -> _Floats: ...
@@ -192,6 +196,7 @@ class LanguageModel:
 class Sequence:
     def __init__(self, model: LanguageModel, prefix: Sequence | None) -> None: ...
     def tokens(self) -> list[int]: ...
+    def cached_tokens(self) -> int: ...
     def truncate(self, length: int, /) -> None: ...
 
 # Has the fields of the C++ struct.

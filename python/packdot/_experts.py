@@ -90,6 +90,7 @@ def route(
     choice_bias: Array | None = None,
     normalize: bool = True,
     scale: float = 1.0,
+    shared: bool = False,
     device: DeviceLike | None = None,
 ) -> tuple[ArrayT, ArrayT]:
     """Chooses each token's experts, in float32, from the logits rms_norm(x) @ router.T + bias.
@@ -107,6 +108,8 @@ def route(
         choice_bias: [experts], only for "sigmoid". It is added to the scores just to choose.
         normalize: Divides the chosen scores by their sum.
         scale: Multiplies every share.
+        shared: The last expert is no choice, but the last of every token's `top_k`. Its share is
+            the sigmoid of its logit.
         device: A back end for the arrays, in place of the usual one for where they lie.
     """
     count, inputs = shape_of("router", router, "experts", "inputs")
@@ -119,7 +122,7 @@ def route(
     if choice_bias is not None and scoring != "sigmoid":
         raise ValueError("choice_bias needs scoring='sigmoid'")
     chosen, shares = empty(x, shape, "int32"), empty(x, shape, "float32")
-    scores = (bias, norm, eps, scoring, choice_bias, normalize, scale)
+    scores = (bias, norm, eps, scoring, choice_bias, normalize, scale, shared)
     run(_core.route, "x", x, device, x, router, chosen, shares, *scores)
     return chosen, shares
 

@@ -73,6 +73,11 @@ class Sequence:
         """A copy of them."""
         return self._core.tokens()
 
+    @property
+    def cached_tokens(self) -> int:
+        """How many of them the next call need not compute again. A cut or a fork can lower it."""
+        return self._core.cached_tokens()
+
     def truncate(self, length: int) -> None:
         """Forgets every token from `length` on."""
         self._core.truncate(length)
@@ -123,6 +128,7 @@ class LanguageModel:
         sequences: The most alive at once. A call that names none uses the model's own, which then
             counts too.
         batch_tokens: The most tokens in one pass. The default is 512, or up to 4096 with experts.
+        snapshot_memory: The most MiB for the states that recurrent layers can go back to.
     """
 
     def __init__(
@@ -138,14 +144,16 @@ class LanguageModel:
         context: int | None = None,
         sequences: int = 1,
         batch_tokens: int | None = None,
+        snapshot_memory: int = 1024,
     ) -> None:
         options = core_options(kv)
         self.device = own_device(device)
         checkpoint = open_core(
             source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
+        sizes = (context or 0, sequences, batch_tokens or 0)
         self._core = _core.LanguageModel(
-            checkpoint, self.device._core, context or 0, sequences, batch_tokens or 0, options
+            checkpoint, self.device._core, *sizes, options, snapshot_memory
         )
         self._settings = checkpoint.without_tensors()
         self._own_turns: dict[int, threading.RLock] = {}
@@ -157,6 +165,9 @@ class LanguageModel:
         self.chosen_experts: int = self._core.chosen_experts
         self.sliding_window: int = self._core.sliding_window
         """The most keys that a query sees in the layers that have a window, or 0."""
+        self.recurrent_layers: int = self._core.recurrent_layers
+        self.state_bytes: int = self._core.state_bytes
+        """Of those layers, for a sequence or a snapshot."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

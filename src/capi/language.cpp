@@ -115,7 +115,10 @@ packdot_status packdot_model_load(packdot_device* device, const packdot_checkpoi
     const packdot_model_options given = read_optional(options, "options");
     return LanguageModel(deref(checkpoint, "checkpoint").value, deref(device, "device").value,
                          {given.context, or_default(given.sequences, ModelOptions().sequences),
-                          given.batch_tokens, kv_options_of(given.kv)});
+                          given.batch_tokens, kv_options_of(given.kv),
+                          given.snapshot_memory == -1
+                              ? 0
+                              : or_default(given.snapshot_memory, ModelOptions().snapshot_memory)});
   });
 }
 
@@ -123,10 +126,10 @@ packdot_status packdot_model_describe(const packdot_model* model, packdot_model_
   return guarded([&] {
     const LanguageModel& own = deref(model, "model").value;
     const ModelConfig& config = own.config();
-    write<packdot_model_info>(
-        {0, own.weight_bytes(), own.kv_bytes_per_token(), config.vocabulary, own.context(),
-         config.experts, config.chosen_experts, config.sliding_window},
-        info, "info");
+    write<packdot_model_info>({0, own.weight_bytes(), own.kv_bytes_per_token(), config.vocabulary,
+                               own.context(), config.experts, config.chosen_experts,
+                               config.sliding_window, config.recurrent_layers, own.state_bytes()},
+                              info, "info");
   });
 }
 

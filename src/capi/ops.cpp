@@ -59,7 +59,8 @@ Route route_of(const packdot_route_op& op) {
           .scoring = op.sigmoid ? Scoring::Sigmoid : Scoring::Softmax,
           .choice_bias = t(op.choice_bias),
           .normalize = !op.no_normalize,
-          .scale = or_default(op.scale, 1.0F)};
+          .scale = or_default(op.scale, 1.0F),
+          .shared = op.shared};
 }
 
 Op op_of(const packdot_route_op& op) { return route_of(op); }
@@ -75,6 +76,25 @@ Op op_of(const packdot_experts_op& op) {
                      .residual = t(op.residual)};
   if (op.route != nullptr) experts.route = route_of(read(op.route, "op.route"));
   return experts;
+}
+
+Op op_of(const packdot_delta_net_op& op) {
+  return DeltaNet{.qkv = t(op.qkv),
+                  .z = t(op.z),
+                  .b = t(op.b),
+                  .a = t(op.a),
+                  .taps = t(op.taps),
+                  .rates = t(op.rates),
+                  .a_bias = t(op.a_bias),
+                  .norm = norm_of(op.norm, op.eps),
+                  .head_order = op.tiled ? HeadOrder::Tiled : HeadOrder::Grouped,
+                  .y = t(op.y),
+                  .query_starts = t(op.query_starts),
+                  .states = t(op.states),
+                  .sources = t(op.sources),
+                  .targets = t(op.targets),
+                  .snapshots = t(op.snapshots),
+                  .snapshot_tokens = t(op.snapshot_tokens)};
 }
 
 Op op_of(const packdot_embed_op& op) {
@@ -183,6 +203,7 @@ packdot_status run(packdot_device* handle, const auto* given, const packdot_laun
 PACKDOT_OP(linear)
 PACKDOT_OP(route)
 PACKDOT_OP(experts)
+PACKDOT_OP(delta_net)
 PACKDOT_OP(embed)
 PACKDOT_OP(rms_norm)
 PACKDOT_OP(argmax)

@@ -34,6 +34,14 @@ class Declarations {
   const std::vector<bool>* flags(std::string_view key) const {
     return std::get_if<std::vector<bool>>(metadata_.find(ask(key)));
   }
+  /// These two are empty if the key is absent.
+  std::vector<int64_t> integers(std::string_view key) const {
+    return metadata_.integers(ask(key)).value_or(std::vector<int64_t>());
+  }
+  std::vector<std::string> texts(std::string_view key) const {
+    const std::vector<std::string>* all = metadata_.texts(ask(key));
+    return all == nullptr ? std::vector<std::string>() : *all;
+  }
   bool has(std::string_view key) const { return metadata_.find(ask(key)) != nullptr; }
   std::string text(std::string_view key, const char* fallback) const {
     return metadata_.text(ask(key)).value_or(fallback);

@@ -2,7 +2,10 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "core/check.h"
+#include "families/rotation.h"
 
 namespace packdot {
 namespace {
@@ -24,7 +27,9 @@ const Family& family_of_architecture(std::string_view name) {
 }
 
 const Family& family_of_model_type(std::string_view name) {
-  return find_family(name, &Family::model_type);
+  const auto alone = std::ranges::find(families(), name, &Family::text_model_type);
+  return alone != families().end() && !name.empty() ? *alone
+                                                    : find_family(name, &Family::model_type);
 }
 
 ModelSpec spec_of(const Metadata& metadata) {
@@ -37,6 +42,7 @@ ModelSpec spec_of(const Metadata& metadata) {
   family.describe(reader);
   check_context(reader.spec, reader.spec.trained_context);
   reader.keys.expect_no_others();
+  reader.spec.rotation = rotation_of(metadata);
   return std::move(reader.spec);
 }
 

@@ -17,6 +17,8 @@ struct Family {
   /// Turns those into a spec. Null if the architecture is another family's.
   void (*describe)(SpecReader& model) = nullptr;
   bool has_experts = false;
+  /// If the family also takes pictures: the model_type in its `text_config`, or of its text alone.
+  std::string_view text_model_type;
 };
 
 std::vector<Family>& families();

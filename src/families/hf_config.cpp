@@ -71,9 +71,28 @@ void refuse_unread(const Fields& fields) {
   }
 }
 
+/// The settings of a model that also takes pictures, with those of its text lifted out.
+Json with_text_config(Json json) {
+  const Fields outer(json);
+  const std::string type = outer.text("model_type");
+  if (family_of_model_type(type).text_model_type.empty() || outer.find("text_config") == nullptr)
+    return json;
+  // Either may be the one that says so. A stored head that differs stays apart all the same.
+  const bool tied = outer.object("text_config").flag("tie_word_embeddings", false) ||
+                    outer.flag("tie_word_embeddings", false);
+  const Json text = std::move(json["text_config"]);
+  for (const auto& [key, value] : text.items()) {
+    if (!value.is_null()) json[key] = value;
+  }
+  json["model_type"] = type;
+  json["tie_word_embeddings"] = tied;
+  return json;
+}
+
 }  // namespace
 
-HfConfig::HfConfig(Json json) : source(std::make_unique<Json>(std::move(json))), fields(*source) {
+HfConfig::HfConfig(Json json)
+    : source(std::make_unique<Json>(with_text_config(std::move(json)))), fields(*source) {
   const Family& family = family_of_model_type(fields.text("model_type"));
   architecture_ = family.architecture;
   metadata.set("general.architecture", architecture_);
@@ -98,14 +117,16 @@ void HfConfig::read_decoder(const HfDefaults& defaults) {
   set_count("block_count", layers_);
   set_count("context_length", context_);
   set_count("embedding_length", width);
-  set_count("feed_forward_length", fields.count("intermediate_size"));
+  if (fields.find("intermediate_size") != nullptr ||
+      fields.find("moe_intermediate_size") == nullptr)
+    set_count("feed_forward_length", fields.count("intermediate_size"));
   set_count("vocab_size", vocabulary);
   set_count("attention.head_count", heads);
   set_count("attention.head_count_kv", fields.count("num_key_value_heads", heads));
   set_count("attention.key_length", head_size);
   set_count("attention.value_length", head_size);
   set_real("attention.layer_norm_rms_epsilon", fields.positive("rms_norm_eps", 1e-6));
-  read_rope(head_size);
+  read_rope(head_size, defaults.rotated);
 }
 
 void HfConfig::read_experts() {
@@ -113,6 +134,19 @@ void HfConfig::read_experts() {
   const bool local = fields.find("num_experts") == nullptr;
   set_count("expert_count", fields.count(local ? "num_local_experts" : "num_experts"));
   set_count("expert_used_count", fields.count("num_experts_per_tok"));
+}
+
+void HfConfig::refuse_dense_layers() const {
+  fields.expect("decoder_sparse_step", 1);
+  const Json* dense = fields.find("mlp_only_layers");
+  check(dense == nullptr || dense->empty(),
+        "layers without experts (mlp_only_layers) are not supported");
+}
+
+void HfConfig::write_rope_sections() {
+  constexpr size_t kAxes = 4;
+  rope_sections_.resize(kAxes);
+  set("rope.dimension_sections", rope_sections_);
 }
 
 void HfConfig::read_attention_biases() {
@@ -192,7 +226,7 @@ void HfConfig::read_yarn(const Fields& rope, int64_t original_context) {
 }
 
 /// transformers 4 has rope_theta beside rope_scaling; version 5 has all in rope_parameters.
-void HfConfig::read_rope(int64_t head_size) {
+void HfConfig::read_rope(int64_t head_size, double rotated) {
   const Json none = Json::object();
   const Json* settings = fields.find("rope_scaling");
   if (settings == nullptr || settings->empty()) settings = fields.find("rope_parameters");
@@ -201,15 +235,33 @@ void HfConfig::read_rope(int64_t head_size) {
                                               [](const Json& value) { return value.is_object(); }),
         "rope_scaling or rope_parameters must be one object for all layers");
   const Fields rope(*settings);
-  fields.expect("partial_rotary_factor", 1);
-  rope.expect("partial_rotary_factor", 1);
 
   // A hand-added rope_scaling must not hide the base that version 5 wrote.
   const Json* parameters = fields.find("rope_parameters");
-  const double base = rope.positive(
-      "rope_theta", Fields(parameters != nullptr ? *parameters : none)
-                        .positive("rope_theta", fields.positive("rope_theta", 10000)));
+  const Fields written(parameters != nullptr ? *parameters : none);
+  const auto setting = [&](const char* key, double fallback) {
+    return rope.positive(key, written.positive(key, fields.positive(key, fallback)));
+  };
+  const double base = setting("rope_theta", 10000);
   set_real("rope.freq_base", base);
+  const char* const partial_key = "partial_rotary_factor";
+  if (rotated == 0) {
+    fields.expect(partial_key, 1);
+    rope.expect(partial_key, 1);
+  } else {
+    rotated = setting(partial_key, rotated);
+    check(rotated <= 1, "{} cannot be {}", partial_key, rotated);
+    head_size = static_cast<int64_t>(static_cast<double>(head_size) * rotated);
+    rope.ignore({"mrope_interleaved"});
+    if (rope.find("mrope_section") != nullptr) {
+      rope_sections_.clear();
+      for (const Json& pairs : rope.list("mrope_section")) {
+        check(pairs.is_number_unsigned() && pairs <= kMaxHeadSize,
+              "mrope_section must hold counts of pairs");
+        rope_sections_.push_back(pairs.get<int32_t>());
+      }
+    }
+  }
   set_count("rope.dimension_count", head_size);
 
   const char* const original_key = "original_max_position_embeddings";

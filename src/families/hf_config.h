@@ -16,6 +16,7 @@ namespace packdot {
 struct HfDefaults {
   int64_t context;
   int64_t head_size = 0;
+  double rotated = 0;  ///< partial_rotary_factor; with 0, the family turns whole heads
 };
 
 /// Turns a config.json into GGUF's keys. A family calls for the parts that it has, and reads any
@@ -28,6 +29,10 @@ class HfConfig {
   /// The sizes, the norm and RoPE. It comes first.
   void read_decoder(const HfDefaults& defaults);
   void read_experts();
+  /// GGUF has no key that would name the layers without experts.
+  void refuse_dense_layers() const;
+  /// The pairs of each axis of a picture, which llama.cpp wants even for text.
+  void write_rope_sections();
   /// The layers from `first` on have the window, unless `layer_types` lists others. `fallback` is
   /// its size if none is stated.
   void read_window(int64_t first, int64_t fallback);
@@ -53,16 +58,19 @@ class HfConfig {
   std::vector<float> rope_freqs;  ///< that tensor, if the model needs it
   int64_t vocabulary = 0;
   bool tied = false;
+  bool centred_norms = false;        ///< as in in_gguf_form
+  std::vector<std::string> skipped;  ///< tensors that start with these do not take part in a pass
   std::set<TensorRole> biased;
   /// Whole names within a layer, under which folders may have a tensor in place of the table's.
   std::multimap<TensorRole, std::string> aliases;
 
  private:
-  void read_rope(int64_t head_size);
+  void read_rope(int64_t head_size, double rotated);
   void read_yarn(const Fields& rope, int64_t original_context);
   std::vector<bool> windowed_layers(int64_t first) const;
 
   std::string architecture_;
+  std::vector<int32_t> rope_sections_ = {11, 11, 10};
   int64_t layers_ = 0;
   int64_t context_ = 0;
 };

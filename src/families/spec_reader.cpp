@@ -9,8 +9,6 @@
 namespace packdot {
 namespace {
 
-// Far above what real models need.
-constexpr int kMostWidth = 1 << 20;
 constexpr int kMostPositions = std::numeric_limits<int>::max();
 
 /// llama.cpp's converter writes this key both for transformers' attention_factor, which replaces
@@ -25,9 +23,11 @@ double yarn_gain(const Declarations& keys, const RopeSettings& rope) {
   return 1;
 }
 
-RopeSettings rope_of(const Declarations& keys, const ModelConfig& config) {
-  keys.expect("rope.dimension_count", config.head_size);
-  RopeSettings rope = {.head_size = config.head_size, .base = keys.real("rope.freq_base", 10000)};
+RopeSettings rope_of(const Declarations& keys, const ModelConfig& config, bool partial) {
+  if (!partial) keys.expect("rope.dimension_count", config.head_size);
+  RopeSettings rope = {
+      .head_size = keys.count("rope.dimension_count", config.head_size, config.head_size),
+      .base = keys.real("rope.freq_base", 10000)};
 
   const std::string type = keys.text("rope.scaling.type", "linear");
   // Older files have the second key, and converters write 0 for "no scaling".
@@ -68,14 +68,22 @@ SpecReader::SpecReader(const Metadata& metadata, const std::string& architecture
   keys.ignore({"attention.layer_norm_epsilon", "pooling_type", "tensor_data_layout", "vocab_size"});
 }
 
-AttentionSpec SpecReader::attention(RopePairing pairing) {
+void SpecReader::set_draft_layers_aside() {
+  constexpr std::string_view kDraftLayers = "nextn_predict_layers";
+  if (keys.real(kDraftLayers, 0) == 0) return;
+  spec.draft_layers = keys.count(kDraftLayers, spec.layers - 1);
+  spec.layers -= spec.draft_layers;
+}
+
+AttentionSpec SpecReader::attention(RopePairing pairing, bool partial) {
   spec.heads = keys.count("attention.head_count", kMostHeads);
   spec.kv_heads = keys.count("attention.head_count_kv", kMostHeads, spec.heads);
   check(spec.heads % spec.kv_heads == 0,
         "the model's {} heads are not a multiple of its {} KV heads", spec.heads, spec.kv_heads);
   spec.head_size = keys.count("attention.key_length", kMaxHeadSize, spec.width / spec.heads);
+  check(!partial || spec.head_size % 2 == 0, "the head size must be even, not {}", spec.head_size);
   keys.expect("attention.value_length", spec.head_size);
-  spec.ropes.push_back({rope_of(keys, spec), pairing});
+  spec.ropes.push_back({rope_of(keys, spec, partial), pairing});
   return {.heads = spec.heads,
           .kv_heads = spec.kv_heads,
           .head_size = spec.head_size,

@@ -10,11 +10,16 @@ namespace packdot {
 /// Builds a spec from GGUF's usual keys. A family calls for the parts that it has, and reads any
 /// keys of its own from `keys`.
 struct SpecReader {
+  /// Far above what real models need.
+  static constexpr int kMostWidth = 1 << 20;
+
   /// Reads the sizes that every family has.
   SpecReader(const Metadata& metadata, const std::string& architecture);
 
-  /// Also adds its RoPE to the spec.
-  AttentionSpec attention(RopePairing pairing);
+  /// For a family whose block_count includes them. It comes before any layer is made.
+  void set_draft_layers_aside();
+  /// Also adds its RoPE to the spec. Only with norms on q and k may that be `partial`.
+  AttentionSpec attention(RopePairing pairing, bool partial = false);
   MlpSpec mlp();
   /// `width_key` names an expert's width.
   ExpertsSpec experts(std::string_view width_key);

@@ -14,18 +14,32 @@ struct RoleInfo {
   std::string_view name;
   std::string_view hf_name;
   size_t rank;
+  bool bare = false;  ///< its names have no ".weight"
 
   bool in_layer() const { return role > TensorRole::Head; }
   bool of_experts() const { return role >= TensorRole::Router; }
-  bool may_have_bias() const {
-    return rank == 2 && role != TensorRole::Embedding && role != TensorRole::Router;
+  /// A router's errors would change which experts run, and a convolution is no product.
+  bool stays_exact() const {
+    return role == TensorRole::Router || role == TensorRole::SharedRouter ||
+           role == TensorRole::Convolution;
+  }
+  /// A Linear takes it, so it may have a bias or a rotation.
+  bool is_projection() const {
+    return rank == 2 && role != TensorRole::Embedding && !stays_exact() && !of_experts();
+  }
+  /// Converters leave the axis of 1 on a shared expert's router, or take it away.
+  bool has_rank(size_t stored) const {
+    return stored == rank || (role == TensorRole::SharedRouter && stored == 2);
   }
 };
 
 const RoleInfo& info_of(TensorRole role);
-/// For a name such as "blk.3.attn_q.weight". Null for any that the table lacks.
+/// For a name such as "blk.3.attn_q.weight". Null for any that the table lacks, or has bare.
 const RoleInfo* role_named(std::string_view tensor);
 /// Without its ".weight".
 std::string tensor_name(TensorRole role, int layer = -1);
+/// With it.
+std::string weight_name(TensorRole role, int layer = -1);
+bool is_of_draft_layer(const ModelSpec& spec, std::string_view tensor);
 
 }  // namespace packdot

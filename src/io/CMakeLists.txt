@@ -8,7 +8,7 @@ packdot_layer(io
     gguf_reader.cpp
     gguf_types.cpp
     gguf_writer.cpp
-    hf_folder.cpp
+    hf_conversions.cpp hf_folder.cpp
     hf_generation.cpp
     hf_model_card.cpp
     hf_templates.cpp

@@ -134,12 +134,15 @@ Checkpoint with_tokenizer(Checkpoint model, const fs::path& path, const fs::path
 }  // namespace
 
 Checkpoint checkpoint_of(GgufFile file) {
-  for (const auto& [key, value] : file.metadata.entries()) {
-    check(key.find("prism.hadamard") == std::string::npos,
-          "Hadamard-rotated weights ({}) are not supported", key);
-  }
   Checkpoint checkpoint{std::move(file.metadata)};
   for (const StoredTensor& tensor : file.tensors) checkpoint.tensors.push_back(tensor.lazy());
+  // Only a language model reads these keys.
+  const bool read = checkpoint.find("token_embd.weight") != nullptr;
+  for (const auto& [key, value] : checkpoint.metadata.entries()) {
+    check(key.find("prism.hadamard") == std::string::npos ||
+              (read && key.starts_with("prism.hadamard.")),
+          "Hadamard-rotated weights ({}) are not supported", key);
+  }
   adopt_llm_keys(checkpoint);
   apply_scales(checkpoint.tensors);
   return checkpoint;

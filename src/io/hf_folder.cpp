@@ -56,7 +56,11 @@ void refuse_weight_changes(const std::function<bool(const char*)>& has_file) {
           "it away to run the model without it",
           file);
   }
-  check(!has_file("hadamard.json"), "Hadamard-rotated weights (hadamard.json) are not supported");
+  for (const char* file : {"hadamard.json", "hadamard_packing.json"}) {
+    check(!has_file(file),
+          "Hadamard-rotated weights ({}) are not supported in a folder: use the model's GGUF file",
+          file);
+  }
 }
 
 Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_folder) {
@@ -64,9 +68,8 @@ Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_fold
     refuse_weight_changes([&](const char* file) { return is_present(folder / file); });
   });
   const HfConfig config = read_hf_config(folder);
-  StoredTensors stored = read_safetensors_folder(folder, SafetensorsNames());
-  auto tensors =
-      about(folder.string(), [&] { return import_hf_tensors(config, std::move(stored)); });
+  const StoredTensors stored = read_safetensors_folder(folder, SafetensorsNames());
+  auto tensors = about(folder.string(), [&] { return import_hf_tensors(config, stored); });
   if (!config.rope_freqs.empty()) {
     tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
   }

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/memory.h"
 #include "families/family.h"
 #include "families/tensor_table.h"
+#include "io/hf_conversions.h"
 
 namespace packdot {
 namespace {
@@ -23,21 +23,6 @@ bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
   return same;
 }
 
-/// Interleaves the halves of each head's outputs, which turns RoPE's pairs (j, j + D/2) into
-/// neighbours. The outputs are the rows of a weight, and the elements of a bias.
-PackedMatrix interleaved(PackedMatrix matrix, int64_t outputs, int64_t head_size) {
-  const std::shared_ptr<std::byte> copy = allocate_host(matrix.data.size());
-  const int64_t size = std::ssize(matrix.data) / outputs;
-  for (int64_t to = 0; to < outputs; ++to) {
-    const int64_t in_head = to % head_size;
-    const int64_t from = to - in_head + in_head / 2 + in_head % 2 * (head_size / 2);
-    std::copy_n(matrix.data.data() + from * size, size, copy.get() + to * size);
-  }
-  matrix.data = {copy.get(), matrix.data.size()};
-  matrix.owner = copy;
-  return matrix;
-}
-
 /// `read()` gives the matrix of each expert.
 CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t nbytes,
                          const auto& read) {
@@ -45,6 +30,22 @@ CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t
   like.nbytes = nbytes;
   like.read = [read] { return stack_rows(read()); };
   return like;
+}
+
+/// Under the names of a model that takes only text.
+StoredTensors text_tensors(const HfConfig& config, const StoredTensors& stored) {
+  constexpr std::string_view kBesideVision = "model.language_model.";
+  StoredTensors tensors;
+  for (const auto& [name, tensor] : stored) {
+    const std::string_view own = name;
+    if (std::ranges::any_of(config.skipped,
+                            [&](const std::string& start) { return own.starts_with(start); }))
+      continue;
+    const std::string plain =
+        own.starts_with(kBesideVision) ? "model." + name.substr(kBesideVision.size()) : name;
+    check(tensors.emplace(plain, tensor).second, "tensor {} is there under two names", plain);
+  }
+  return tensors;
 }
 
 class Importer {
@@ -56,12 +57,14 @@ class Importer {
     ModelSpec spec = spec_of(config_.metadata);
     spec.vocabulary = static_cast<int>(config_.vocabulary);
     spec.tied = config_.tied && merge_tables();
-    for (const TensorSpec& tensor : tensor_table(spec)) {
-      add(tensor, ".weight",
-          tensor.shape.size() == 3 ? take_experts(tensor)
-                                   : take(name_of(tensor.role, tensor.layer), tensor.shape));
-      if (config_.biased.contains(tensor.role))
-        add(tensor, ".bias", take(tensor.hf_name + ".bias", {tensor.shape[0]}));
+    for (const TensorSpec& entry : tensor_table(spec)) {
+      const auto add = [&](std::string name, CheckpointTensor tensor) {
+        tensor.name = std::move(name);
+        tensors_.push_back(in_gguf_form(std::move(tensor), entry, spec, config_.centred_norms));
+      };
+      add(weight_name(entry.role, entry.layer), take_weight(entry, spec));
+      if (config_.biased.contains(entry.role))
+        add(entry.name + ".bias", take(entry.hf_name + ".bias", {entry.shape[0]}));
     }
     for (const auto& [name, tensor] : stored_) {
       check(name.ends_with(".rotary_emb.inv_freq"),
@@ -91,7 +94,8 @@ class Importer {
       if (aliased == role && stored_.contains(prefix + alias)) return prefix + alias;
     }
     const RoleInfo& info = info_of(role);
-    return fmt::format("{}{}{}", prefix, info.hf_name, info.rank == 3 ? "" : ".weight");
+    return fmt::format("{}{}{}", prefix, info.hf_name,
+                       info.rank == 3 || info.bare ? "" : ".weight");
   }
 
   CheckpointTensor find(const std::string& name, const std::vector<int64_t>& shape) const {
@@ -107,6 +111,29 @@ class Importer {
     CheckpointTensor tensor = find(name, shape);
     stored_.erase(name);
     return tensor;
+  }
+
+  CheckpointTensor take_weight(const TensorSpec& entry, const ModelSpec& spec) {
+    using enum TensorRole;
+    if (entry.shape.size() == 3) return take_experts(entry);
+    if ((entry.role == QueryKeyValue || entry.role == OutputGate) &&
+        stored_.contains(name_of(GroupedDeltaInputs, entry.layer)))
+      return take_grouped_inputs(entry,
+                                 std::get<DeltaNetSpec>(spec.layer_specs[entry.layer].mixer));
+    std::vector<int64_t> shape = entry.shape;
+    if (entry.role == Convolution || entry.role == SharedRouter) shape.insert(shape.end() - 1, 1);
+    return take(name_of(entry.role, entry.layer), shape);
+  }
+
+  /// One tensor has q, k, v and, last, z.
+  CheckpointTensor take_grouped_inputs(const TensorSpec& entry, const DeltaNetSpec& spec) {
+    const std::string name = name_of(TensorRole::GroupedDeltaInputs, entry.layer);
+    const std::vector<int64_t> shape = {spec.qkv_width() + spec.value_width(), entry.shape[1]};
+    const RowRuns all = ungrouped_inputs(spec);
+    const auto gates = all.end() - spec.key_heads;
+    return entry.role == TensorRole::OutputGate
+               ? with_rows(take(name, shape), {gates, all.end()})
+               : with_rows(find(name, shape), {all.begin(), gates});
   }
 
   /// A folder has a tensor for each expert, or one for all. That of the gates also has the ups.
@@ -146,15 +173,6 @@ class Importer {
     });
   }
 
-  void add(const TensorSpec& spec, const char* ending, CheckpointTensor tensor) {
-    tensor.name = spec.name + ending;
-    if (spec.interleaved_head > 0) {
-      tensor.read = [read = std::move(tensor.read), outputs = spec.shape[0],
-                     head = spec.interleaved_head] { return interleaved(read(), outputs, head); };
-    }
-    tensors_.push_back(std::move(tensor));
-  }
-
   const HfConfig& config_;
   StoredTensors stored_;
   std::vector<CheckpointTensor> tensors_;
@@ -162,8 +180,9 @@ class Importer {
 
 }  // namespace
 
-std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config, StoredTensors stored) {
-  return Importer(config, std::move(stored)).import();
+std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
+                                                const StoredTensors& stored) {
+  return Importer(config, text_tensors(config, stored)).import();
 }
 
 }  // namespace packdot

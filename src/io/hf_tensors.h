@@ -8,6 +8,7 @@
 namespace packdot {
 
 /// Takes the tensors that a config calls for, and no others, and gives them GGUF's names and order.
-std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config, StoredTensors stored);
+std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
+                                                const StoredTensors& stored);
 
 }  // namespace packdot

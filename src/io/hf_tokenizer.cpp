@@ -352,7 +352,11 @@ bool appends_token(const json& tokenizer) {
 
 void import_special_tokens(const fs::path& folder, const json& tokenizer, const json& config,
                            const TokenTable& table, Metadata& metadata) {
-  const json model = read_layered(folder / "config.json", folder / "generation_config.json");
+  json model = read_layered(folder / "config.json", folder / "generation_config.json");
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (json own = member(member(model, "text_config"), key); member(model, key).is_null())
+      model[key] = std::move(own);
+  }
   const auto set = [&](std::string_view key, std::optional<uint32_t> id,
                        std::optional<uint32_t> otherwise = {}) {
     if (id || otherwise) {

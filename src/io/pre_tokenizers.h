@@ -53,6 +53,11 @@ inline constexpr std::array kPreTokenizers = {
                  .patterns = {R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
                               R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"},
                  .nfc = true},
+    PreTokenizer{
+        .names = {"qwen35"},
+        .patterns = {R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+                     R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"},
+        .nfc = true},
     PreTokenizer{.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
                  .patterns = {kLlama3Pattern},
                  .whole_pieces = true,

@@ -83,10 +83,11 @@ void check_known_model(const Checkpoint& model) {
   const bool has_experts = family_of_architecture(*architecture).has_experts;
   for (const CheckpointTensor& tensor : model.tensors) {
     const RoleInfo* role = role_named(tensor.name);
-    const bool known = role != nullptr && role->rank == tensor.shape.size() &&
+    const bool known = role != nullptr && role->has_rank(tensor.shape.size()) &&
                        (has_experts || !role->of_experts());
-    check(tensor.shape.size() < 2 || known, "tensor {} has no place in a {} model{}", tensor.name,
-          *architecture, has_experts ? "" : " without experts");
+    const bool drafts = tensor.name.find(".nextn.") != std::string::npos;
+    check(tensor.shape.size() < 2 || known || drafts, "tensor {} has no place in a {} model{}",
+          tensor.name, *architecture, has_experts ? "" : " without experts");
   }
 }
 

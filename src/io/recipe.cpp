@@ -37,8 +37,8 @@ class Mix {
       return info != nullptr && info->role == role;
     };
     const bool values = is(TensorRole::Value);
-    if (!name.starts_with("blk.") ||
-        !(values || is(TensorRole::Down) || is(TensorRole::ExpertDowns))) {
+    if (!name.starts_with("blk.") || !(values || is(TensorRole::Down) ||
+                                       is(TensorRole::ExpertDowns) || is(TensorRole::SharedDown))) {
       return Format::Q4_K;
     }
     int64_t layer = 0;
@@ -202,9 +202,8 @@ Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce, int 
   Fallbacks fallbacks;
   for (const CheckpointTensor& tensor : source.tensors) {
     Format format = Format::F32;
-    // A router's errors would change which experts run.
     const RoleInfo* role = role_named(tensor.name);
-    if (tensor.shape.size() >= 2 && (role == nullptr || role->role != TensorRole::Router)) {
+    if (tensor.shape.size() >= 2 && (role == nullptr || !role->stays_exact())) {
       const Format wanted = wanted_for(tensor);
       format = fitted_format(wanted, tensor.shape.back());
       fallbacks.count(tensor, wanted, format);

@@ -2,6 +2,7 @@ packdot_layer(models
   SOURCES
     answer_options.cpp
     blocks/attention.cpp
+    blocks/delta_net.cpp
     blocks/experts.cpp
     blocks/mlp.cpp
     cache_groups.cpp

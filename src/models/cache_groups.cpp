@@ -7,29 +7,48 @@
 
 namespace packdot {
 
+CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& options) {
+  const int window = own.window < options.context ? own.window : 0;
+  auto group = std::ranges::find_if(groups, [&](const Group& each) {
+    return each.shape.kv_heads == own.kv_heads && each.shape.head_size == own.head_size &&
+           each.shape.sliding_window == window;
+  });
+  if (group == groups.end()) {
+    const PoolShape shape = {0,
+                             own.kv_heads,
+                             own.head_size,
+                             ceil_div(options.context, kPageTokens),
+                             options.sequences,
+                             options.batch_tokens,
+                             window};
+    group = groups.insert(groups.end(), {shape, options.kv});
+    group->options.layers.clear();
+  }
+  return {static_cast<size_t>(group - groups.begin()), group->shape.layers++};
+}
+
+CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& options) {
+  constexpr int64_t kMostSnapshots = 8;
+  const int layer = states.layers++;
+  states.floats = delta_state_floats(own.heads, own.head_size);
+  states.sequences = options.sequences;
+  states.step = options.kv.sparse > 0 ? kBlockTokens : kPageTokens;
+  states.snapshots = std::min<int64_t>(
+      (int64_t{options.snapshot_memory} << 20) / static_cast<int64_t>(states.slot_bytes()),
+      std::min(options.context / states.step, kMostSnapshots) * options.sequences);
+  return {0, layer};
+}
+
 CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device) {
   check_kv_values(options.kv, spec.layers);
-  for (const LayerSpec& layer : spec.layer_specs) {
-    const auto& own = std::get<AttentionSpec>(layer.mixer);
-    const int window = own.window < options.context ? own.window : 0;
-    auto group = std::ranges::find_if(groups, [&](const Group& each) {
-      return each.shape.kv_heads == own.kv_heads && each.shape.head_size == own.head_size &&
-             each.shape.sliding_window == window;
-    });
-    if (group == groups.end()) {
-      const PoolShape shape = {0,
-                               own.kv_heads,
-                               own.head_size,
-                               ceil_div(options.context, kPageTokens),
-                               options.sequences,
-                               options.batch_tokens,
-                               window};
-      group = groups.insert(groups.end(), {shape, options.kv});
-      group->options.layers.clear();
-    }
-    places.push_back({static_cast<size_t>(group - groups.begin()), group->shape.layers++});
-  }
+  check(options.snapshot_memory >= 0, "the memory for snapshots must be at least 0, not {}",
+        options.snapshot_memory);
+  for (const LayerSpec& layer : spec.layer_specs)
+    places.push_back(std::visit([&](const auto& own) { return add(own, options); }, layer.mixer));
   for (LayerFormats formats : options.kv.layers) {
+    check(std::holds_alternative<AttentionSpec>(spec.layer_specs[formats.layer].mixer),
+          "the KV cache has formats for layer {}, which is recurrent and has no keys",
+          formats.layer);
     const Place place = places[formats.layer];
     formats.layer = place.layer;
     groups[place.group].options.layers.push_back(formats);
@@ -53,6 +72,7 @@ CacheGroups::CacheGroups(const Device& device, const CachePlan& plan, int64_t to
     const auto pool = std::make_shared<PagePool>(device, shape, options);
     groups_.push_back({pool, PagedAttention(device, pool, options, tokens)});
   }
+  if (plan.states.layers > 0) states_ = std::make_shared<StatePool>(device, plan.states);
 }
 
 bool CacheGroups::fills(int64_t end, int64_t tokens) const {
@@ -73,26 +93,30 @@ size_t CacheGroups::bytes_per_token() const {
 }
 
 size_t CacheGroups::bytes_in_use() const {
-  size_t bytes = 0;
+  size_t bytes = states_ ? states_->bytes_in_use() : 0;
   for (const Group& group : groups_) bytes += group.pool->bytes_in_use();
   return bytes;
 }
 
 SequenceCache::SequenceCache(const CacheGroups& cache) {
   for (const CacheGroups::Group& group : cache.groups()) lists_.emplace_back(group.pool);
+  if (cache.states()) states_.emplace(cache.states());
 }
 
 SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens) {
   for (const PageList& list : other.lists_) lists_.emplace_back(list, tokens);
+  if (other.states_) states_.emplace(*other.states_, tokens);
   truncate(tokens);
 }
 
 void SequenceCache::grow(int64_t count) {
   for (PageList& list : lists_) list.grow(count);
+  if (states_) states_->grow(count);
 }
 
 void SequenceCache::retire() noexcept {
   for (PageList& list : lists_) list.retire();
+  if (states_) states_->retire();
 }
 
 void SequenceCache::truncate(int64_t tokens) noexcept {
@@ -100,8 +124,10 @@ void SequenceCache::truncate(int64_t tokens) noexcept {
   for (int64_t asked = -1; asked != tokens;) {
     asked = tokens;
     for (const PageList& list : lists_) tokens = list.kept_by(tokens);
+    if (states_) tokens = states_->kept_by(tokens);
   }
   for (PageList& list : lists_) list.truncate(tokens);
+  if (states_) states_->truncate(tokens);
 }
 
 }  // namespace packdot

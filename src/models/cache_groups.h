@@ -1,13 +1,15 @@
 // A model's cache. Layers with equal needs form a group, which has a pool and page tables of its
-// own.
+// own. Recurrent layers share a pool of states.
 #pragma once
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "packdot/language_model.h"
 #include "runtime/paged_attention.h"
+#include "runtime/state_pool.h"
 
 namespace packdot {
 
@@ -18,15 +20,20 @@ struct CachePlan {
     KvOptions options;  ///< with the layers counted within the group
   };
   struct Place {
-    size_t group;
-    int layer;
+    size_t group;  ///< 0 for a recurrent layer
+    int layer;     ///< within the group, or among the recurrent ones
   };
 
   /// Takes options whose defaults are filled in, and refuses those that the device cannot use.
   CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device);
 
   std::vector<Group> groups;
+  StateShape states;
   std::vector<Place> places;  ///< of each layer
+
+ private:
+  Place add(const AttentionSpec& own, const ModelOptions& options);
+  Place add(const DeltaNetSpec& own, const ModelOptions& options);
 };
 
 class CacheGroups {
@@ -40,6 +47,8 @@ class CacheGroups {
   CacheGroups(const Device& device, const CachePlan& plan, int64_t tokens);
 
   const std::vector<Group>& groups() const { return groups_; }
+  /// Null without recurrent layers.
+  const std::shared_ptr<StatePool>& states() const { return states_; }
   CachePlan::Place place_of(int layer) const { return places_[layer]; }
 
   /// Whether `tokens` more tokens fill a page that is then compressed, if a sequence ends at `end`.
@@ -52,6 +61,7 @@ class CacheGroups {
 
  private:
   std::vector<Group> groups_;
+  std::shared_ptr<StatePool> states_;
   std::vector<CachePlan::Place> places_;
 };
 
@@ -68,6 +78,8 @@ class SequenceCache {
   int64_t tokens() const { return lists_.front().tokens(); }
   const PageList& pages(size_t group) const { return lists_[group]; }
 
+  StateList::Slots state_slots() const { return states_ ? states_->slots() : StateList::Slots(); }
+
   /// These are as in PageList. If `grow` fails, cut the sequence back.
   void grow(int64_t count);
   void retire() noexcept;
@@ -75,6 +87,7 @@ class SequenceCache {
 
  private:
   std::deque<PageList> lists_;
+  std::optional<StateList> states_;
 };
 
 }  // namespace packdot

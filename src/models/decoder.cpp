@@ -56,9 +56,12 @@ void check_finite(std::span<const float> logits) {
 
 /// The index operands of a pass.
 struct Decoder::Indices {
+  static constexpr int kStateIndices = 4;
+
   /// With no memory, it only finds the size.
   Indices(const Decoder& decoder, const PassSize& rows, void* memory = nullptr)
       : arena(memory), ids(arena.take(rows.tokens)), picks(arena.take(rows.predictions)) {
+    if (decoder.cache_.states()) states = arena.take(rows.sequences, kStateIndices);
     for (const CacheGroups::Group& group : decoder.cache_.groups()) {
       tables.emplace_back(*group.pool, rows.tokens, rows.sequences, arena);
     }
@@ -67,6 +70,7 @@ struct Decoder::Indices {
   IndexArena arena;
   Tensor ids;
   Tensor picks;
+  Tensor states;                   ///< a row for each field of StateList::Slots
   std::vector<PageTables> tables;  ///< of each group
 };
 
@@ -101,6 +105,15 @@ class Decoder::CachedPass final : public ForwardPass {
     Attention& attention = paged.add_attention(tables, layer, call.rope.q, call.y, builder.ops());
     attention.scale = call.spec.scale;
     if (plan_.step) attention.step = step;
+  }
+
+  void recur(ProgramBuilder& builder, int layer, DeltaNet op) override {
+    op.query_starts = indices_.tables.front().starts;
+    op.states = cache_.states()->states(cache_.place_of(layer).layer);
+    int64_t row = 0;
+    for (Tensor* slots : {&op.sources, &op.targets, &op.snapshots, &op.snapshot_tokens})
+      *slots = indices_.states.slice_rows(row++, 1);
+    builder.add(op);
   }
 
  private:
@@ -246,8 +259,8 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   };
   const int64_t sequences = padded(&PassSize::sequences);
   const bool step = is_step(size, fills);
-  const Plan plan = {.rows = {step ? sequences : padded(&PassSize::tokens), sequences,
-                              padded(&PassSize::predictions)},
+  const int64_t tokens = step ? sequences : padded(&PassSize::tokens);
+  const Plan plan = {.rows = {tokens, sequences, std::min(padded(&PassSize::predictions), tokens)},
                      .gather = size.predictions != size.tokens,
                      .greedy = greedy && size.predictions > 0,
                      .step = step,
@@ -270,6 +283,13 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
   for (const Piece& piece : pieces) {
     for (const Token token : piece.tokens) ids[row++] = token;
     for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
+  }
+  for (int64_t s = 0; s < host.states.cols; ++s) {
+    const auto [source, target, snapshot, tokens] =
+        s < std::ssize(pieces) ? pieces[s].pages->state_slots() : StateList::Slots();
+    int64_t field = 0;
+    for (const int32_t value : {source, target, snapshot, tokens})
+      host.states.row<int32_t>(field++)[s] = value;
   }
   const int32_t* end = nullptr;
   for (size_t group = 0; group < host.tables.size(); ++group) {

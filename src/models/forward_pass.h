@@ -21,6 +21,8 @@ class ForwardPass {
 
   /// Adds the rotation, the append and the attention.
   virtual void attend(ProgramBuilder& builder, AttentionCall call) = 0;
+  /// Adds the op, which lacks its sequences and their states.
+  virtual void recur(ProgramBuilder& builder, int layer, DeltaNet op) = 0;
   virtual void after_layer(ProgramBuilder& /*builder*/, int /*layer*/, const Tensor& /*x*/) {}
 
   Tensor ids;

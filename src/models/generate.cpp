@@ -105,9 +105,11 @@ Generator::Generator(LanguageModel& model, Sequence& sequence, const Tokenizer& 
 
   // The last token always runs, since its logits are not cached.
   const auto head = prompt.first(prompt.size() - 1);
-  const int64_t reused = std::ranges::mismatch(head, sequence.tokens()).in1 - head.begin();
-  state_->result.reused_tokens = reused;
-  state_->fresh.assign(prompt.begin() + reused, prompt.end());
+  state_->fresh.assign(prompt.begin(), prompt.end());
+  sequence.truncate(std::ranges::mismatch(head, sequence.tokens()).in1 - head.begin());
+  // What the cut has cost counts as fresh, so that it is reported and can be cancelled.
+  const int64_t reused = state_->result.reused_tokens = sequence.cached_tokens();
+  state_->fresh.erase(state_->fresh.begin(), state_->fresh.begin() + reused);
   sequence.truncate(reused);
 }
 

@@ -58,6 +58,8 @@ std::span<const Token> Sequence::tokens() const {
   return state_ ? std::span(state_->tokens) : std::span<const Token>();
 }
 
+int64_t Sequence::cached_tokens() const { return state_ ? state_->pages.tokens() : 0; }
+
 void Sequence::truncate(int64_t length) {
   check(length >= 0, "a sequence cannot be cut to {} tokens", length);
   if (length >= std::ssize(tokens())) return;
@@ -206,6 +208,11 @@ size_t LanguageModel::weight_bytes() const { return state_->decoder.weight_bytes
 
 size_t LanguageModel::kv_bytes_per_token() const {
   return state_->decoder.cache().bytes_per_token();
+}
+
+size_t LanguageModel::state_bytes() const {
+  const auto& states = state_->decoder.cache().states();
+  return states ? states->shape().slot_bytes() : 0;
 }
 
 size_t LanguageModel::kv_bytes_in_use() const { return state_->decoder.cache().bytes_in_use(); }

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "families/family.h"
+#include "families/rotation.h"
 #include "families/tensor_table.h"
 #include "io/tokenizer_keys.h"
 #include "models/tensor_index.h"
@@ -30,17 +31,41 @@ void check_bias(TensorIndex& index, TensorRole role, int layer, int64_t size) {
   if (index.has(name) || index.has(tensor_name(role, 0) + ".bias")) index.floats(name, size);
 }
 
-void check_tensors(TensorIndex& index, const ModelSpec& spec) {
-  for (const TensorSpec& tensor : tensor_table(spec)) {
-    const std::string name = tensor.name + ".weight";
-    if (tensor.shape.size() == 1) {
-      index.floats(name, tensor.shape[0]);
-    } else {
-      index.take(name, tensor.shape);
+/// Which of the forms that converters write each layer has.
+void find_fusions(const TensorIndex& index, ModelSpec& spec) {
+  using enum TensorRole;
+  for (int layer = 0; layer < spec.layers; ++layer) {
+    const auto has = [&](TensorRole role) { return index.has(weight_name(role, layer)); };
+    const auto fusion = [&](TensorRole stacked, TensorRole grouped) {
+      return has(stacked) ? Fusion::Stacked : has(grouped) ? Fusion::ByKeyHead : Fusion::Apart;
+    };
+    auto& [mixer, feed_forward] = spec.layer_specs[layer];
+    if (auto* attention = std::get_if<AttentionSpec>(&mixer)) attention->fused = has(QueryKeyValue);
+    if (auto* delta_net = std::get_if<DeltaNetSpec>(&mixer)) {
+      delta_net->inputs = fusion(DeltaInputs, GroupedDeltaInputs);
+      delta_net->gates = fusion(BetaAlpha, GroupedBetaAlpha);
+      check(delta_net->order == HeadOrder::Grouped ||
+                !(has(GroupedDeltaInputs) || has(GroupedBetaAlpha)),
+            "a {} model has no tensors that are grouped by key head, as those of layer {} are",
+            spec.architecture, layer);
     }
-    if (info_of(tensor.role).may_have_bias())
-      check_bias(index, tensor.role, tensor.layer, tensor.shape[0]);
+    if (auto* experts = std::get_if<ExpertsSpec>(&feed_forward))
+      experts->fused = has(ExpertGatesAndUps);
   }
+}
+
+void check_tensors(TensorIndex& index, const ModelSpec& spec) {
+  for (TensorSpec& tensor : tensor_table(spec)) {
+    const std::string name = weight_name(tensor.role, tensor.layer);
+    const RoleInfo& role = info_of(tensor.role);
+    if (const size_t rank = index.find(name).shape.size(); rank != role.rank && role.has_rank(rank))
+      tensor.shape.insert(tensor.shape.begin(), 1);
+    const CheckpointTensor& stored = index.take(name, tensor.shape);
+    if (role.rank == 1) finite_floats(stored);
+    if (role.is_projection()) check_bias(index, tensor.role, tensor.layer, tensor.shape[0]);
+  }
+  for (int layer = 0; layer < spec.draft_layers; ++layer)
+    index.skip(fmt::format("blk.{}.", spec.layers + layer));
   if (spec.tied) check_bias(index, TensorRole::Head, -1, spec.vocabulary);
   index.expect_no_others(fmt::format("a {} model of {} layers", spec.architecture, spec.layers));
 }
@@ -51,20 +76,14 @@ ModelSpec model_spec(const Checkpoint& checkpoint) {
   ModelSpec spec = spec_of(checkpoint.metadata);
   spec.vocabulary = vocabulary_of(checkpoint);
   TensorIndex index(checkpoint);
-  const auto has = [&](TensorRole role, int layer) {
-    return index.has(tensor_name(role, layer) + ".weight");
-  };
-  spec.tied = !has(TensorRole::Head, -1);
-  for (int i = 0; i < spec.layers; ++i) {
-    if (auto* experts = std::get_if<ExpertsSpec>(&spec.layer_specs[i].feed_forward)) {
-      experts->fused = has(TensorRole::ExpertGatesAndUps, i);
-    }
-  }
+  spec.tied = !index.has(weight_name(TensorRole::Head));
+  find_fusions(index, spec);
   RopeSettings& rope = spec.ropes.front().settings;
   if (index.has("rope_freqs.weight"))
     rope.divisors = index.floats("rope_freqs.weight", rope.head_size / 2);
   for (const RopeSpec& each : spec.ropes) rope_table(each.settings);  // refuses what it cannot make
   check_tensors(index, spec);
+  check_rotation(spec);
   return spec;
 }
 

@@ -8,11 +8,13 @@ namespace {
 
 /// One overload for each kind of block.
 struct BlockLoader {
+  using Mixer = std::variant<AttentionBlock, DeltaNetBlock>;
   using FeedForward = std::variant<MlpBlock, ExpertsBlock>;
 
-  AttentionBlock operator()(const AttentionSpec& spec) const {
-    return {loader, layer, spec, ropes[spec.rope]};
+  Mixer operator()(const AttentionSpec& spec) const {
+    return AttentionBlock(loader, layer, spec, ropes[spec.rope]);
   }
+  Mixer operator()(const DeltaNetSpec& spec) const { return DeltaNetBlock(loader, layer, spec); }
   FeedForward operator()(const MlpSpec& /*spec*/) const { return MlpBlock(loader, layer); }
   FeedForward operator()(const ExpertsSpec& spec) const {
     return ExpertsBlock(loader, layer, spec, most_tokens);
@@ -50,11 +52,8 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
 Network::Network(WeightLoader& loader, int64_t most_tokens)
     : embedding_scale_(loader.spec().embedding_scale) {
   std::vector<LoadedRope> ropes;
-  for (const RopeSpec& rope : loader.spec().ropes) {
-    const RopeTable table = rope_table(rope.settings);
-    ropes.push_back({loader.upload(table.frequencies), table.magnitude, rope.pairing});
-  }
-  embedding_ = loader.upload(loader.read(-1, {TensorRole::Embedding})).weights;
+  for (const RopeSpec& rope : loader.spec().ropes) ropes.emplace_back(loader, rope);
+  embedding_ = loader.upload(loader.read(-1, {TensorRole::Embedding}));
   for (const LayerSpec& layer : loader.spec().layer_specs) {
     const BlockLoader load = {loader, static_cast<int>(layers_.size()), ropes, most_tokens};
     layers_.push_back({std::visit(load, layer.mixer), std::visit(load, layer.feed_forward)});
@@ -70,17 +69,19 @@ void Network::load_head(WeightLoader& loader) {
     for (float& value : values) value *= spec.logit_scale;
     return loader.upload(values);
   };
-  head_ = {scaled(loader.floats(TensorRole::OutputNorm)), spec.norm_eps, embedding_,
-           scaled(loader.bias(TensorRole::Head))};
-  if (spec.tied) return;
-  StoredProjection own = loader.read(-1, {TensorRole::Head});
-  own.bias.clear();
-  head_.weights = loader.upload(std::move(own)).weights;
+  head_ = embedding_;
+  if (!spec.tied) {
+    StoredProjection own = loader.read(-1, {TensorRole::Head});
+    own.bias.clear();
+    head_ = loader.upload(std::move(own));
+  }
+  head_.norm = scaled(loader.floats(TensorRole::OutputNorm));
+  head_.bias = scaled(loader.bias(TensorRole::Head));
 }
 
 Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
-  Tensor x = builder.temporary(pass.ids.cols, embedding_.cols());
-  builder.add(Embed{embedding_, pass.ids, x});
+  Tensor x = builder.temporary(pass.ids.cols, embedding_.weights.cols());
+  builder.add(Embed{embedding_.weights, pass.ids, x, embedding_.rotation, embedding_.signs});
   if (embedding_scale_ != 1) builder.add(WeightedSum{x, x, embedding_scale_});
   const auto add_layer = [&](int index, const auto& mixer, const auto& feed_forward) {
     const bool last = index + 1 == std::ssize(layers_);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "models/blocks/attention.h"
+#include "models/blocks/delta_net.h"
 #include "models/blocks/experts.h"
 #include "models/blocks/mlp.h"
 
@@ -29,14 +30,14 @@ class Network {
 
  private:
   struct Layer {
-    std::variant<AttentionBlock> mixer;
+    std::variant<AttentionBlock, DeltaNetBlock> mixer;
     std::variant<MlpBlock, ExpertsBlock> feed_forward;
   };
 
   Network(WeightLoader& loader, int64_t most_tokens);
   void load_head(WeightLoader& loader);
 
-  Matrix embedding_;
+  Projection embedding_;
   float embedding_scale_;
   std::vector<Layer> layers_;
   Projection head_;  ///< may share the embedding's memory

@@ -28,20 +28,23 @@ struct SyntheticShape {
   bool tied = false;
   uint32_t experts = 0;
   uint32_t chosen_experts = 0;
+  uint32_t delta_heads = 0;  ///< with any, it is a Qwen3.5
+
+  uint32_t vocabulary() const { return delta_heads > 0 ? 248320 : 151936; }
 };
 
-constexpr std::array<SyntheticShape, 3> kSyntheticShapes = {{
+constexpr std::array<SyntheticShape, 5> kSyntheticShapes = {{
     {"qwen3-8b", 36, 4096, 12288, 32, 8},
     {"qwen3-1.7b", 28, 2048, 6144, 16, 8, true},
     {"qwen3-30b-a3b", 48, 2048, 768, 32, 4, false, 128, 8},
+    {"qwen3.8-27b", 64, 5120, 17408, 24, 4, false, 0, 0, 48},
+    {"qwen3.6-35b-a3b", 40, 2048, 512, 16, 2, false, 256, 8, 32},
 }};
-constexpr uint32_t kQwenHeadSize = 128;
-constexpr uint32_t kQwenVocabulary = 151936;
 /// Longer than the real models', to let benchmarks go deep.
 constexpr uint32_t kSyntheticContext = 262144;
 
 /// SentencePiece with a token for each byte. The others are words that no text is encoded to.
-void add_stand_in_tokenizer(Metadata& metadata) {
+void add_stand_in_tokenizer(Metadata& metadata, size_t size) {
   namespace keys = tokenizer_keys;
   using Type = keys::TokenType;
   std::vector<std::string> tokens;
@@ -55,8 +58,7 @@ void add_stand_in_tokenizer(Metadata& metadata) {
   add("</s>", Type::Control);
   for (int byte = 0; byte < 256; ++byte) add(fmt::format("<0x{:02X}>", byte), Type::Byte);
   add("\u2581", Type::Normal);
-  while (tokens.size() < kQwenVocabulary)
-    add(fmt::format("\u2581w{}", tokens.size()), Type::Normal);
+  while (tokens.size() < size) add(fmt::format("\u2581w{}", tokens.size()), Type::Normal);
   metadata.set(keys::kModel, std::string("llama"));
   metadata.set(keys::kScores, std::vector<float>(tokens.size()));
   metadata.set(keys::kTokens, std::move(tokens));
@@ -67,7 +69,10 @@ void add_stand_in_tokenizer(Metadata& metadata) {
 }
 
 Metadata metadata_of(const SyntheticShape& shape) {
-  const std::string architecture = shape.experts > 0 ? "qwen3moe" : "qwen3";
+  const bool hybrid = shape.delta_heads > 0;
+  const uint32_t head_size = hybrid ? 256 : 128;
+  const std::string architecture =
+      fmt::format("qwen3{}{}", hybrid ? "5" : "", shape.experts > 0 ? "moe" : "");
   Metadata metadata;
   const auto set = [&](const char* key, auto value) {
     metadata.set(architecture + "." + key, value);
@@ -78,20 +83,32 @@ Metadata metadata_of(const SyntheticShape& shape) {
   set("context_length", kSyntheticContext);
   set("embedding_length", shape.width);
   set("feed_forward_length", shape.ffn_width * std::max(shape.chosen_experts, 1U));
-  set("vocab_size", kQwenVocabulary);
+  set("vocab_size", shape.vocabulary());
   set("attention.head_count", shape.heads);
   set("attention.head_count_kv", shape.kv_heads);
-  set("attention.key_length", kQwenHeadSize);
-  set("attention.value_length", kQwenHeadSize);
+  set("attention.key_length", head_size);
+  set("attention.value_length", head_size);
   set("attention.layer_norm_rms_epsilon", 1e-6F);
-  set("rope.freq_base", 1e6F);
+  set("rope.freq_base", hybrid ? 1e7F : 1e6F);
   metadata.set(tokenizer_keys::kModel, std::string("none"));
   if (shape.experts > 0) {
     set("expert_count", shape.experts);
     set("expert_used_count", shape.chosen_experts);
     set("expert_feed_forward_length", shape.ffn_width);
-    add_stand_in_tokenizer(metadata);
+    if (hybrid) set("expert_shared_feed_forward_length", shape.ffn_width);
   }
+  if (hybrid) {
+    constexpr uint32_t kDeltaHeadSize = 128;
+    set("rope.dimension_count", head_size / 4);
+    set("rope.dimension_sections", std::vector<int32_t>{11, 11, 10, 0});
+    set("full_attention_interval", std::min(shape.layers, 4U));
+    set("ssm.conv_kernel", uint32_t{DeltaNet::kTaps});
+    set("ssm.state_size", kDeltaHeadSize);
+    set("ssm.group_count", uint32_t{16});
+    set("ssm.time_step_rank", shape.delta_heads);
+    set("ssm.inner_size", shape.delta_heads * kDeltaHeadSize);
+  }
+  if (hybrid || shape.experts > 0) add_stand_in_tokenizer(metadata, shape.vocabulary());
   return metadata;
 }
 
@@ -107,7 +124,7 @@ uint64_t seed_of(std::string_view name) {
 /// are centred on zero.
 PackedMatrix spreading_tokens(TensorRole role, PackedMatrix weights) {
   if (role != TensorRole::AttentionNorm && role != TensorRole::FeedForwardNorm &&
-      role != TensorRole::Router)
+      role != TensorRole::PostAttentionNorm && role != TensorRole::Router)
     return weights;
   std::vector<float> values = dequantize(weights);
   for (float& value : values) {
@@ -116,6 +133,13 @@ PackedMatrix spreading_tokens(TensorRole role, PackedMatrix weights) {
                 : value / (role == TensorRole::AttentionNorm ? 256.0F : 16.0F);
   }
   return quantize(values, weights.rows, weights.cols, Format::F32);
+}
+
+/// From the gains of a norm to rates between -1 and -1/1024.
+PackedMatrix as_decay_rates(const PackedMatrix& gains) {
+  std::vector<float> values = dequantize(gains);
+  for (float& value : values) value = -std::exp2(5 - 10 * value);
+  return quantize(values, 1, gains.cols, Format::F32);
 }
 
 }  // namespace
@@ -150,13 +174,15 @@ Checkpoint synthesize(std::string_view name, std::string_view type,
 
   Checkpoint model = {metadata_of(shape)};
   ModelSpec spec = spec_of(model.metadata);
-  spec.vocabulary = kQwenVocabulary;
+  spec.vocabulary = static_cast<int>(shape.vocabulary());
   spec.tied = shape.tied;
   for (const TensorSpec& tensor : tensor_table(spec))
-    model.tensors.push_back({tensor.name + ".weight", tensor.shape});
+    model.tensors.push_back({weight_name(tensor.role, tensor.layer), tensor.shape});
   const auto produce = [=](const CheckpointTensor& tensor, Format format) {
     const PackedMatrix weights = random_tensor(tensor, format, options.threads);
-    return shape.experts > 0 ? spreading_tokens(role_named(tensor.name)->role, weights) : weights;
+    if (tensor.name.ends_with(info_of(TensorRole::DecayRates).name)) return as_decay_rates(weights);
+    const RoleInfo* role = role_named(tensor.name);
+    return shape.experts > 0 && role != nullptr ? spreading_tokens(role->role, weights) : weights;
   };
   // Speed is compared type by type, so only a mix has more than one.
   return Recipe(type, lower_case(type) != "q4_k_m").apply(model, produce);

@@ -53,6 +53,12 @@ std::vector<float> finite_floats(const CheckpointTensor& tensor) {
   return values;
 }
 
+void TensorIndex::skip(std::string_view start) {
+  for (const CheckpointTensor& tensor : checkpoint_.tensors) {
+    if (tensor.name.starts_with(start)) used_.insert(tensor.name);
+  }
+}
+
 void TensorIndex::expect_no_others(std::string_view model) const {
   for (const CheckpointTensor& tensor : checkpoint_.tensors) {
     check(used_.contains(tensor.name), "tensor {} has no place in {}", tensor.name, model);

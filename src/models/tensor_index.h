@@ -28,6 +28,8 @@ class TensorIndex {
   const CheckpointTensor& take(const std::string& name, const Shape& shape);
   /// Reads a vector, whose values must be finite.
   std::vector<float> floats(const std::string& name, int64_t size);
+  /// Counts those whose names start so as taken.
+  void skip(std::string_view start);
   /// Refuses every tensor that was not taken, since a model that has it is a different one.
   void expect_no_others(std::string_view model) const;
 

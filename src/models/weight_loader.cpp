@@ -1,10 +1,50 @@
 #include "models/weight_loader.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "families/tensor_table.h"
 #include "io/input_file.h"
 
 namespace packdot {
+
+int64_t StoredProjection::rows() const {
+  int64_t rows = 0;
+  for (const PackedMatrix& part : parts) rows += part.rows;
+  return rows;
+}
+
+void StoredProjection::append(const StoredProjection& more) {
+  check(parts.empty() || rotated == more.rotated,
+        "a Hadamard rotation of only some of {} and {} is not supported", names, more.names);
+  rotated = more.rotated;
+  names += (names.empty() ? "" : ", ") + more.names;
+  if (!more.bias.empty()) {
+    bias.resize(rows());
+    bias.insert(bias.end(), more.bias.begin(), more.bias.end());
+  }
+  parts.insert(parts.end(), more.parts.begin(), more.parts.end());
+  if (!bias.empty()) bias.resize(rows());
+}
+
+void StoredProjection::reorder(const RowRuns& runs) {
+  RowRuns all = runs;
+  int64_t taken = 0;
+  for (const RowRun& run : runs) taken += run.count;
+  all.push_back({taken, rows() - taken});
+  std::vector<PackedMatrix> slices;
+  for (const auto& [first, count] : all) {
+    int64_t start = 0;
+    for (const PackedMatrix& part : parts) {
+      const int64_t from = std::max(first, start);
+      const int64_t to = std::min(first + count, start + part.rows);
+      if (from < to) slices.push_back(slice_rows(part, from - start, to - from));
+      start += part.rows;
+    }
+  }
+  parts = std::move(slices);
+  if (!bias.empty()) bias = reordered(bias, all);
+}
 
 std::span<float> StoredProjection::bias_of(size_t part) {
   int64_t first = 0;
@@ -18,7 +58,7 @@ void StoredProjection::scale(size_t part, float factor) {
 }
 
 std::vector<float> WeightLoader::floats(TensorRole role, int layer) const {
-  return finite_floats(index_.find(tensor_name(role, layer) + ".weight"));
+  return finite_floats(index_.find(weight_name(role, layer)));
 }
 
 std::vector<float> WeightLoader::bias(TensorRole role, int layer) const {
@@ -29,17 +69,13 @@ std::vector<float> WeightLoader::bias(TensorRole role, int layer) const {
 StoredProjection WeightLoader::read(int layer, std::initializer_list<TensorRole> parts,
                                     std::vector<float> norm) const {
   StoredProjection stored = {std::move(norm)};
-  int64_t rows = 0;
   for (const TensorRole role : parts) {
-    const CheckpointTensor& tensor = index_.find(tensor_name(role, layer) + ".weight");
-    stored.names += (stored.names.empty() ? "" : ", ") + tensor.name;
-    if (const std::vector<float> own = bias(role, layer); !own.empty()) {
-      stored.bias.resize(rows);
-      stored.bias.insert(stored.bias.end(), own.begin(), own.end());
-    }
-    rows += stored.parts.emplace_back(tensor.read()).rows;
+    const std::string name = weight_name(role, layer);
+    stored.append({.parts = {index_.find(name).read()},
+                   .bias = bias(role, layer),
+                   .names = name,
+                   .rotated = spec_.rotation.tensors.contains(name)});
   }
-  if (!stored.bias.empty()) stored.bias.resize(rows);
   return stored;
 }
 
@@ -57,7 +93,15 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
     return device_.load(stored.parts, {.finite = true, .experts = experts});
   });
   nbytes_ += weights.nbytes();
-  return {upload(stored.norm), spec_.norm_eps, weights, upload(stored.bias)};
+  Projection projection = {upload(stored.norm), spec_.norm_eps, weights, upload(stored.bias)};
+  if (!stored.rotated) return projection;
+  projection.rotation = spec_.rotation.size;
+  if (!spec_.rotation.signs.empty()) {
+    const auto [signs, added] = signs_.try_emplace(weights.cols());
+    if (added) signs->second = upload(spec_.rotation.signs.at(weights.cols()));
+    projection.signs = signs->second;
+  }
+  return projection;
 }
 
 }  // namespace packdot

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <initializer_list>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "families/row_runs.h"
 #include "models/tensor_index.h"
 #include "packdot/device.h"
 #include "packdot/model_spec.h"
@@ -17,10 +19,20 @@ struct Projection {
   float eps = 0;
   Matrix weights;
   Buffer bias;
+  int rotation = 0;
+  Buffer signs;
 
   Linear operator()(const Tensor& x, const Tensor& y) const {
-    return {x, weights, y, {norm, eps}, bias};
+    return {.x = x,
+            .weights = weights,
+            .y = y,
+            .norm = {norm, eps},
+            .bias = bias,
+            .rotation = rotation,
+            .signs = signs};
   }
+  /// An input that is rotated is rounded only after that.
+  DType input_type() const { return rotation > 0 ? DType::F32 : weights.preferred_input(); }
 };
 
 /// The same on the host, where a block can still change them.
@@ -29,7 +41,14 @@ struct StoredProjection {
   std::vector<PackedMatrix> parts;
   std::vector<float> bias;  ///< of all the parts; empty if none has one
   std::string names;
+  bool rotated = false;
 
+  int64_t rows() const;
+  /// Stacks another of the same input below.
+  void append(const StoredProjection& more);
+  /// Replaces the first outputs, as many as the runs have, by those runs. Each gives a part or
+  /// more.
+  void reorder(const RowRuns& runs);
   std::span<float> bias_of(size_t part);
   /// Multiplies one part's outputs.
   void scale(size_t part, float factor);
@@ -63,6 +82,7 @@ class WeightLoader {
   const ModelSpec& spec_;
   const Device& device_;
   size_t nbytes_ = 0;
+  std::map<int64_t, Buffer> signs_;
 };
 
 }  // namespace packdot

@@ -20,8 +20,9 @@ void check_route(const Operands& operands, const Experts& op, const Route& route
                        same_view(route.norm.weight, op.norm.weight) &&
                        route.norm.eps == op.norm.eps,
                    "route must have the op's x, norm, experts and shares");
-  operands.require(route.weights.rows == op.down.experts(),
-                   "route chooses among {} experts, not {}", route.weights.rows, op.down.experts());
+  operands.require(
+      route.weights.rows == op.down.experts() || routed_experts(route) == op.down.experts(),
+      "route chooses among {} experts, not {}", routed_experts(route), op.down.experts());
   if (!op.residual) return;
   Operands kept = operands.afresh();
   kept.reads({"residual", &op.residual});
@@ -50,6 +51,7 @@ void check_operands(Operands& operands, const Route& op) {
   operands.require(std::isfinite(op.scale), "scale must be finite, not {}", op.scale);
   operands.writes({"experts", &op.experts, op.x.rows, kAny, DType::I32});
   check_chosen(operands, op.experts, std::min<int64_t>(count, kMaxChosenExperts));
+  operands.require(chosen_experts(op) > 0, "a token must have an expert besides the shared one");
   operands.writes({"shares", &op.shares, op.x.rows, op.experts.cols, DType::F32});
 }
 

@@ -44,8 +44,8 @@ Features features_of(const Attention& op) {
 }
 
 Features features_of(const Linear& op) {
-  const auto& [x, weights, y, norm, bias, swiglu, residual, gate, modulation, activations,
-               rotation] = op;
+  const auto& [x, weights, y, norm, bias, swiglu, residual, gate, modulation, activations, rotation,
+               signs] = op;
   Features features;
   features.add(Feature::Norm, static_cast<bool>(norm.weight));
   features.add(Feature::Modulation, static_cast<bool>(modulation.scale));

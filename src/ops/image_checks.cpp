@@ -8,6 +8,16 @@
 
 namespace packdot {
 
+void check_rotation(Operands& operands, std::string_view name, const Tensor& rotated, int rotation,
+                    const Tensor& signs) {
+  if (rotation == 0) return operands.require(!signs, "signs need a rotation");
+  operands.require(
+      rotation > 0 && rotation <= kMaxRotation && std::has_single_bit<unsigned>(rotation),
+      "rotation must be 0 or a power of two up to {}, not {}", kMaxRotation, rotation);
+  operands.whole_heads(name, rotated, rotation);
+  if (signs) operands.reads({"signs", &signs, 1, rotated.cols});
+}
+
 void check_prologue(Operands& operands, const Linear& op) {
   if (const Modulation& modulation = op.modulation; modulation.shift || modulation.scale) {
     operands.require(!op.norm.weight, "modulation takes the place of norm");
@@ -15,13 +25,7 @@ void check_prologue(Operands& operands, const Linear& op) {
     operands.reads({"modulation.scale", &modulation.scale, 1, op.x.cols});
     operands.epsilon(modulation.eps);
   }
-  if (op.rotation != 0) {
-    operands.require(op.rotation > 0 && op.rotation <= kMaxRotation &&
-                         std::has_single_bit<unsigned>(op.rotation),
-                     "rotation must be 0 or a power of two up to {}, not {}", kMaxRotation,
-                     op.rotation);
-    operands.whole_heads("x", op.x, op.rotation);
-  }
+  check_rotation(operands, "x", op.x, op.rotation, op.signs);
   if (op.activations == Activations::Fastest) return;
   operands.require(op.activations <= Activations::Int8Rows, "unknown activations {}",
                    static_cast<int>(op.activations));

@@ -6,6 +6,8 @@
 
 namespace packdot {
 
+void check_rotation(Operands& operands, std::string_view name, const Tensor& rotated, int rotation,
+                    const Tensor& signs);
 /// The modulation, the rotation and the kind of activations.
 void check_prologue(Operands& operands, const Linear& op);
 

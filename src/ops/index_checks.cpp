@@ -85,6 +85,8 @@ void check_operands(Operands& operands, const IndexQuantize& op) {
     operands.writes(y);
   }
   operands.require(op.summed > 0, "summed must be positive, not {}", op.summed);
+  operands.require(op.parts > 0 && op.y.heads() % op.parts == 0,
+                   "{} vectors are no whole heads of {} parts", op.y.heads(), op.parts);
   check_source(operands, "x", op.x, op.y.heads() * op.summed, op);
 }
 

@@ -14,14 +14,15 @@ constexpr int kQuad = ScaleGrid::kQuad;
 
 using Vector = std::array<float, kIndexSize>;
 
-/// The sum of `count` heads of a row from head `first` on, padded with zeros.
-Vector sum_of_heads(const Tensor& x, int64_t row, int64_t size, int64_t first, int64_t count) {
+/// The sum of `count` heads of a row, every `step`-th from head `first` on, padded with zeros.
+Vector sum_of_heads(const Tensor& x, int64_t row, int64_t size, int64_t first, int64_t count = 1,
+                    int64_t step = 1) {
   const std::byte* const values = x.row(row);
   const DType type = x.type;
   Vector sum = {};
   // Starting from the first head keeps the sign of a zero.
   for (int64_t d = 0; d < size; ++d) sum[d] = load_float(values, type, first * size + d);
-  for (int64_t head = first + 1; head < first + count; ++head) {
+  for (int64_t head = first + step; head < first + count * step; head += step) {
     for (int64_t d = 0; d < size; ++d) sum[d] += load_float(values, type, head * size + d);
   }
   return sum;
@@ -56,7 +57,8 @@ int64_t count_tasks(const IndexQuantize& op) { return op.x.rows; }
 void run_task(const IndexQuantize& op, int64_t task) {
   const int64_t size = op.x.cols / (op.y.heads() * op.summed);
   for (int64_t head = 0; head < op.y.heads(); ++head) {
-    store(sum_of_heads(op.x, task, size, head * op.summed, op.summed), op.format, op.tensor_scale,
+    const int64_t first = (head - head % op.parts) * op.summed + head % op.parts;
+    store(sum_of_heads(op.x, task, size, first, op.summed, op.parts), op.format, op.tensor_scale,
           op.y, task, head);
     if (task + 1 == op.x.rows && op.format.layout == ScaleLayout::Preordered) {
       clear_padding({op.y.scales, op.format, op.x.rows}, op.x.rows, head);
@@ -72,7 +74,7 @@ void run_task(const IndexAppend& op, int64_t task) {
   if (slot < 0 || slot >= index.pages() * kBlockTokens) return;
   for (int64_t head = 0; head < index.heads; ++head) {
     const int64_t page = slot / kBlockTokens * index.heads + head;
-    store(sum_of_heads(op.k, task, op.k.cols / index.heads, head, 1), op.format, op.tensor_scale,
+    store(sum_of_heads(op.k, task, op.k.cols / index.heads, head), op.format, op.tensor_scale,
           index.keys, page * kBlockTokens + slot % kBlockTokens, 0);
   }
 }

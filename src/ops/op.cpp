@@ -7,6 +7,7 @@
 #include "formats/fp4.h"
 #include "formats/kv/layout.h"
 #include "ops/backend.h"
+#include "ops/delta_net.h"
 #include "ops/expert_checks.h"
 #include "ops/image_checks.h"
 #include "ops/index_checks.h"
@@ -20,7 +21,8 @@ constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
     "argmax",         "qk_norm_rope",   "kv_append",    "attention",    "kv_compress",
     "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
     "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
-    "convolution",    "wide_attention", "route",        "experts"};
+    "convolution",    "wide_attention", "route",        "experts",      "sigmoid_gate",
+    "delta_net"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -68,11 +70,19 @@ class OpChecker : Operands {
     writes({"y", &op.y, op.x.rows, op.x.cols / 2});
   }
 
+  void operator()(const SigmoidGate& op) {
+    reads({"x", &op.x});
+    require(op.x.cols > 0, "x has 0 columns");
+    reads({"gate", &op.gate, op.x.rows, op.x.cols});
+    writes({.name = "y", .tensor = &op.y, .rows = op.x.rows, .cols = op.x.cols, .in_place = &op.x});
+  }
+
   void operator()(const Embed& op) {
     matrix("table", op.table);
     require(op.table.uniform(), "table must have one layout, not {}",
             op.table.data().segments.size());
     indices("ids", op.ids, kAny);
+    check_rotation(*this, "y", op.y, op.rotation, op.signs);
     writes({"y", &op.y, op.ids.cols, op.table.cols()});
   }
 
@@ -209,7 +219,7 @@ class OpChecker : Operands {
     check_operands(*this, op);
   }
 
-  /// Route, the indexer's ops, and those for pictures.
+  /// Route, DeltaNet, the indexer's ops, and those for pictures.
   void operator()(const auto& op) { check_operands(*this, op); }
 
  private:

@@ -14,7 +14,7 @@ class Backend;
 
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kMaxWideHeadSize = 512;
-inline constexpr int kMaxRotation = 256;
+inline constexpr int kMaxRotation = 1024;
 inline constexpr int kMaxExperts = 1024;
 /// For one token.
 inline constexpr int kMaxChosenExperts = 32;
@@ -33,6 +33,10 @@ int64_t rows_of(const Op& op);
 
 /// Throws unless `backend` may trust the op's shapes, types, alignment and aliasing.
 void check_op(const Op& op, const Backend& backend);
+
+/// The experts that a Route chooses among, and how many it chooses: all but a shared one.
+inline int64_t routed_experts(const Route& op) { return op.weights.rows - (op.shared ? 1 : 0); }
+inline int64_t chosen_experts(const Route& op) { return op.experts.cols - (op.shared ? 1 : 0); }
 
 /// The pictures of a Convolution, and the side of its kernel.
 struct ConvolutionShape {

@@ -56,7 +56,7 @@ class Operands {
   void whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const;
   void whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const;
   void contiguous(std::string_view name, const Tensor& tensor) const;
-  /// For every row of a U8 tensor.
+  /// For every row of a tensor.
   void aligned(std::string_view name, const Tensor& tensor, int bytes) const;
 
   std::string_view call() const { return call_; }

@@ -66,8 +66,6 @@ void warn_of_idle_options(const KvOptions& options, const PoolShape& shape) {
 
 void check_sparse(const KvOptions& options, const PoolShape& shape, const Device& device) {
   check(options.shortlist.pages == 0, "the KV cache cannot be both sparse and shortlisted");
-  check(shape.head_size <= kIndexSize, "sparse attention needs a head size of at most {}, not {}",
-        kIndexSize, shape.head_size);
   const PagePool trial(device, {1, 1, shape.head_size, 1}, {.sparse = options.sparse});
   const Buffer key = device.allocate(DType::F32, 1, shape.head_size);
   const Buffer slot = device.allocate(DType::I32, 1, 1);
@@ -156,7 +154,7 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
     packed_page_bytes_ += shape.kv_heads * (bytes(keys) + bytes(values) + 2 * bounds);
   }
   constexpr int kIndexScales = scales_per_vector(kIndexFormat.elements);
-  const int64_t index_rows = int64_t{shape.layers} * shape.kv_heads * kBlockTokens;
+  const int64_t index_rows = int64_t{shape.layers} * shape.index_heads() * kBlockTokens;
   if (options.sparse > 0) index_page_bytes_ = index_rows * (kIndexBytes + kIndexScales);
   const int64_t blocks = indexes() ? ceil_div(shape.pages, kBlockPages) * shape.sequences : 0;
   // A sequence also holds the page or block being filled and, in a pass, the pages that its tokens
@@ -262,10 +260,10 @@ PackedPages PagePool::packed(int layer) const {
 }
 
 IndexPages PagePool::index(int layer) const {
-  const int64_t rows = index_.count() * shape_.kv_heads * kBlockTokens;
+  const int64_t rows = index_.count() * shape_.index_heads() * kBlockTokens;
   return {{index_codes_.tensor().slice_rows(rows * layer, rows),
            index_scales_.tensor().slice_rows(rows * layer, rows)},
-          shape_.kv_heads};
+          shape_.index_heads()};
 }
 
 int64_t PagePool::shareable(int64_t tokens) const {

@@ -25,6 +25,10 @@ struct PoolShape {
   int64_t sequences = 1;
   int64_t pass_tokens = 1;  ///< most that all sequences gain between two calls of PageList::retire
   int sliding_window = 0;   ///< as Attention::window
+
+  /// A head that is wider than an index vector has one for each half.
+  int index_parts() const { return head_size > kIndexSize ? 2 : 1; }
+  int index_heads() const { return kv_heads * index_parts(); }
 };
 
 /// Throws unless each is at least 1 and within its limit.

@@ -36,8 +36,10 @@ PagedAttention::PagedAttention(const Device& device, std::shared_ptr<const PageP
   relevance_ = device.allocate(DType::F32, heads * blocks, tokens);
   selected_ = device.allocate(DType::I32, tokens, heads * listed);
   if (!pool_->indexes()) return;
-  const ScalesShape scales = scales_shape(kIndexFormat, tokens, heads);
-  query_codes_ = device.allocate(DType::U8, tokens, int64_t{heads} * kIndexBytes);
+  const int64_t vectors = pool_->shape().index_heads();
+  if (vectors > heads) part_scores_ = device.allocate(DType::F32, vectors * blocks, tokens);
+  const ScalesShape scales = scales_shape(kIndexFormat, tokens, vectors);
+  query_codes_ = device.allocate(DType::U8, tokens, vectors * kIndexBytes);
   query_scales_ = device.allocate(DType::U8, scales.rows, scales.cols);
 }
 
@@ -81,10 +83,23 @@ void PagedAttention::add_selection(const PageTables& tables, int layer, Attentio
   if (pool_->indexes()) {
     // The queries of a KV head share a list, so their sum asks for all of them.
     const IndexVectors queries = {first_rows(query_codes_), first_rows(query_scales_)};
+    const int parts = pool_->shape().index_parts();
     const auto summed = static_cast<int>(q.cols / pool_->shape().head_size / top.heads);
-    ops.emplace_back(IndexQuantize{.x = q, .y = queries, .format = kIndexFormat, .summed = summed});
+    ops.emplace_back(IndexQuantize{
+        .x = q, .y = queries, .format = kIndexFormat, .summed = summed, .parts = parts});
+    const Tensor scores =
+        parts == 1 ? top.scores
+                   : Tensor{part_scores_.tensor().memory, DType::F32, parts * all.rows, q.rows};
     ops.emplace_back(BlockScores{queries, pool_->index(layer), kIndexFormat, tables.starts,
-                                 tables.index, top.scores, true});
+                                 tables.index, scores, true});
+    if (parts > 1) {
+      // No key of a block scores above the sum of its best two halves.
+      const int64_t each = all.rows / top.heads * q.rows;
+      const Tensor halves = {scores.memory, DType::F32, top.heads, 2 * each};
+      ops.emplace_back(WeightedSum{.x = halves.slice_cols(0, each),
+                                   .y = {all.memory, DType::F32, top.heads, each},
+                                   .z = halves.slice_cols(each, each)});
+    }
   } else {
     ops.emplace_back(PageRelevance{q, attention.packed.bounds, top.heads, tables.packed_table,
                                    tables.starts, top.valid, top.scores});

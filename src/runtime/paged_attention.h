@@ -35,6 +35,7 @@ class PagedAttention {
   Buffer selected_;
   Buffer query_codes_;  ///< these two only if an index chooses them
   Buffer query_scales_;
+  Buffer part_scores_;  ///< only if a head has two index vectors
 };
 
 }  // namespace packdot

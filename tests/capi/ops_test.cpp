@@ -169,6 +169,35 @@ TEST_P(COps, OnExperts) {
                     "op.down is null"));
 }
 
+TEST_P(COps, OnStates) {
+  const Tensor qkv = random(3, 128), z = random(3, 64), b = random(3, 4), a = random(3, 4);
+  const Tensor taps = random(4, 128), a_bias = random(1, 4), norm = random(1, 16);
+  const Tensor rates = filled(F32, 1, 4, std::vector{-1.0F, -0.5F, -0.1F, 0.0F}.data());
+  const Tensor y = zeros(F32, 3, 64), states = random(3, delta_state_floats(4, 16));
+  const Tensor starts = indices({0, 3}), zero = indices({0}), one = indices({1}),
+               two = indices({2});
+  expect_same({y, states},
+              DeltaNet{qkv,
+                       z,
+                       b,
+                       a,
+                       taps,
+                       rates,
+                       a_bias,
+                       {norm, 0.5F},
+                       HeadOrder::Tiled,
+                       y,
+                       starts,
+                       states,
+                       zero,
+                       one,
+                       two,
+                       one},
+              packdot_delta_net,
+              {0, c(qkv), c(z), c(b), c(a), c(taps), c(rates), c(a_bias), c(norm), c(y), c(starts),
+               c(states), c(zero), c(one), c(two), c(one), 0.5F, true});
+}
+
 TEST_P(COps, OnPages) {
   const Tensor q = random(2, 128), k = random(2, 64), v = random(2, 64);
   const Tensor positions = indices({9, 70}), frequencies = random(1, 32), norm = random(1, 64);

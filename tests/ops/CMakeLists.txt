@@ -1,7 +1,7 @@
 packdot_test(ops
   SOURCES attention_test.cpp checks_test.cpp compress_test.cpp decode_step_test.cpp
-          elementwise_test.cpp experts_case.cpp experts_test.cpp harness.cpp image_cases.cpp
-          image_test.cpp indexer_test.cpp
+          delta_net_test.cpp elementwise_test.cpp experts_case.cpp experts_test.cpp harness.cpp
+          image_cases.cpp image_test.cpp indexer_test.cpp
           linear_case.cpp linear_test.cpp non_finite_test.cpp prologue_test.cpp random_test.cpp
           packed_attention_test.cpp pages_test.cpp shortlist_test.cpp reference_test.cpp
           rope_test.cpp sparse_attention_test.cpp window_test.cpp

@@ -50,7 +50,7 @@ TEST_P(AttentionOp, Prefill) {
 }
 
 TEST_P(AttentionOp, PrefillOverManyPages) {
-  for (const int size : {64, 128}) {
+  for (const int size : {64, 128, 256}) {
     for (const bool causal : {true, false}) {
       expect_attention(device(), {.sequences = {{70, 900}, {200, 200}, {33, 641}},
                                   .heads = 3,

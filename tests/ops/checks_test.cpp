@@ -183,7 +183,7 @@ TEST_F(OpChecks, Prologue) {
   EXPECT_VERDICT(op.modulation.shift = {}, "linear: modulation.shift is missing");
   EXPECT_VERDICT(op.norm.weight = tensor(1, 32), "linear: modulation takes the place of norm");
   EXPECT_VERDICT(op.rotation = 12,
-                 "linear: rotation must be 0 or a power of two up to 256, not 12");
+                 "linear: rotation must be 0 or a power of two up to 1024, not 12");
   EXPECT_VERDICT(op.rotation = 64,
                  "linear: x has 32 columns, which is not a positive multiple of 64");
   EXPECT_VERDICT(op.weights = matrix(5, 32),

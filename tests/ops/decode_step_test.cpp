@@ -99,6 +99,7 @@ TEST_P(DecodeStepOp, IsItsThreeOps) {
   const std::vector<AttentionCase> cases = {
       {.heads = 8, .kv_heads = 2, .size = 128, .out = BF16},
       {.heads = 8, .kv_heads = 1, .page_tokens = 16, .placing = Placing::Misaligned},
+      {.heads = 12, .kv_heads = 2, .size = 256},
       {.heads = 7, .kv_heads = 1, .size = 128, .page_tokens = 256, .out = F16, .scale = -0.1F},
       {.heads = 2, .kv_heads = 2, .placing = Placing::Strided},
       {.heads = 9, .kv_heads = 1, .size = 20}};
@@ -134,6 +135,11 @@ TEST_P(DecodeStepOp, OnCompressedPagesAndLongCaches) {
   const std::vector<AttentionCase> cases = {
       {.heads = 8, .size = 128, .key_format = "affine4:g64:per-channel", .value_format = "turbo3"},
       {.heads = 3, .kv_heads = 1, .key_format = "turbo3", .exact_pages = 2},
+      {.heads = 6,
+       .kv_heads = 1,
+       .size = 256,
+       .key_format = "affine4:g64:per-channel",
+       .value_format = "affine4:g64"},
       {.heads = 2, .size = 200, .page_tokens = 16, .key_format = "affine3"},
       {.heads = 4, .kv_heads = 1, .size = 128, .table_pages = 100}};
   int turn = 0;

@@ -77,6 +77,22 @@ TEST_P(ElementwiseOp, SwiGlu) {
   }
 }
 
+TEST_P(ElementwiseOp, SigmoidGate) {
+  Random random(2);
+  for (const Shape& shape : kShapes) {
+    SCOPED_TRACE(shape.text());
+    const Array x = Array::random(random, shape.in, shape.rows, shape.cols);
+    const Array gate = Array::of(shape.in, shape.rows, shape.cols, [&](int64_t m, int64_t) {
+      return uniform(random, -4, 4) * (m % 2 == 0 ? 1 : 1000);
+    });
+    const Array y = Array::poison(shape.out, shape.rows, shape.cols);
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      return {SigmoidGate{stage.in(x, shape.placing), stage.in(gate, shape.placing),
+                          stage.out(y, shape.placing, [](int64_t, int64_t) { return kF32Work; })}};
+    });
+  }
+}
+
 TEST_P(ElementwiseOp, GatherRows) {
   Random random(3);
   for (const Shape& shape : kShapes) {

@@ -53,8 +53,9 @@ struct Routing {
       if (test.scoring == Scoring::Sigmoid) keys[e] = 1 / (1 + std::exp(-keys[e]));
       if (choice_bias.cols > 0) keys[e] += choice_bias.values[e];
     }
+    if (test.shared) keys.pop_back();
     std::ranges::sort(keys, std::greater());
-    keys.resize(std::min(test.chosen + 1, test.experts));
+    keys.resize(std::min<size_t>(test.chosen + 1, keys.size()));
     return std::ranges::adjacent_find(
                keys, [](double a, double b) { return a - b < 4 * kLogitError; }) == keys.end();
   }
@@ -70,7 +71,8 @@ struct Routing {
             .scoring = test.scoring,
             .choice_bias = stage.in(choice_bias, test.placing),
             .normalize = test.normalize,
-            .scale = kScale};
+            .scale = kScale,
+            .shared = test.shared};
   }
 
   static constexpr float kScale = 1.8F;
@@ -81,7 +83,7 @@ struct Routing {
 struct Mixture {
   explicit Mixture(const ExpertsCase& test) : test(test), routing(test.route) {
     const RouteCase& route = test.route;
-    for (int e = 0; e < route.experts; ++e) {
+    for (int e = 0; e < stacked(); ++e) {
       gate_up.push_back(test.gate.random(test.width, route.cols, 3 * e));
       gate_up.push_back(test.up.random(test.width, route.cols, 3 * e + 1));
       down.push_back(test.down.random(test.outputs, test.width, 3 * e + 2));
@@ -104,12 +106,14 @@ struct Mixture {
     }
   }
 
+  int stacked() const { return test.route.experts - (test.shared_apart ? 1 : 0); }
+
   /// Each product's own errors, and those of the first carried through the second.
   Array bounds(Precision precision) const {
     Array total = Array::of(F32, experts.rows, test.outputs, [&](int64_t m, int64_t n) {
       return residual.cols > 0 ? 0x1p-21 * std::abs(residual.at(m, n)) : 0;
     });
-    for (int e = 0; e < test.route.experts; ++e) {
+    for (int e = 0; e < stacked(); ++e) {
       std::vector<int64_t> pairs;
       Array x = {F32, 0, test.route.cols};
       for (int64_t pair = 0; pair < std::ssize(experts.values); ++pair) {
@@ -166,7 +170,7 @@ struct Mixture {
 
   Experts stage_on(Stage& stage, const Tolerance& bound) const {
     const Placing placing = test.route.placing;
-    const LoadOptions options = {.experts = test.route.experts};
+    const LoadOptions options = {.experts = stacked()};
     const bool in_place = test.residual == Residual::InPlace;
     Experts op = {.gate_up = stage.device().load(gate_up, options),
                   .down = stage.device().load(down, options),

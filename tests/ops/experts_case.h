@@ -15,6 +15,7 @@ struct RouteCase {
   bool normalize = true;
   bool norm = true;
   bool biases = false;
+  bool shared = false;
   DType in = DType::F32;
   Placing placing = Placing::Packed;
 };
@@ -31,6 +32,7 @@ struct ExpertsCase {
   DType out = DType::F32;
   Residual residual = Residual::None;
   bool replaces_x = false;
+  bool shared_apart = false;  ///< the matrices lack the route's shared expert
   /// The j-th expert of a token. If absent, the op has a route.
   std::function<int64_t(int64_t, int64_t)> listed;
 };

@@ -48,6 +48,12 @@ TEST_P(RouteOp, FollowsItsFormulas) {
   op.normalize = true;
   op.scale = 2.6F;
   expect_routed(stage, op, {0, 1}, {1, 1.6});
+  op.shared = true;
+  expect_routed(stage, op, {0, 3}, {2.6, 0.75});
+  op.scoring = Scoring::Softmax;
+  op.choice_bias = {};
+  op.normalize = false;
+  expect_routed(stage, op, {1, 3}, {2.6 * 4 / 7, 0.75});
 }
 
 TEST_P(RouteOp, TheLowerOfEqualsWinsAndLowLogitsKeepTheirShares) {
@@ -78,6 +84,7 @@ TEST_P(RouteOp, ALogitThatIsNotFiniteSpoilsOnlyItsToken) {
 TEST_P(RouteOp, Shapes) {
   const std::vector<RouteCase> cases = {
       {.cols = 2048, .experts = 128, .chosen = 8},
+      {.cols = 64, .experts = 257, .chosen = 9, .biases = true, .shared = true},
       {.cols = 1, .experts = 1, .chosen = 1, .norm = false},
       {.cols = 77, .experts = 5, .chosen = 5, .biases = true, .in = F16, .placing = Misaligned},
       {.cols = 48, .experts = 1024, .chosen = 32, .biases = true, .placing = Strided},
@@ -111,6 +118,27 @@ TEST_P(ExpertsOp, EveryFormat) {
                                 .outputs = odd ? 37 : 48});
     }
   }
+}
+
+/// Rows of whole slabs, which Hopper's warps divide: one whole share and a part of another.
+TEST_P(ExpertsOp, FewTokensForEachExpert) {
+  for (const WeightKind& kind : weight_kinds()) {
+    SCOPED_TRACE(kind.name);
+    expect_experts(device(), {.route = {.tokens = 7, .cols = 320, .experts = 4},
+                              .gate = kind,
+                              .width = 64,
+                              .outputs = 37});
+  }
+}
+
+/// Each block has more tiles than its ring holds, and some experts have more than eight pairs.
+TEST_P(ExpertsOp, ManyExpertsWithFewTokensEach) {
+  expect_experts(
+      device(), {.route = {.tokens = 30, .cols = 64, .experts = 40, .chosen = 4},
+                 .gate = {.format = Format::Q4_0},
+                 .width = 64,
+                 .outputs = 5600,
+                 .listed = [](int64_t m, int64_t j) { return j == 0 ? m % 2 : (7 * m + j) % 41; }});
 }
 
 TEST_P(ExpertsOp, FollowsItsFormula) {
@@ -174,6 +202,10 @@ TEST_P(ExpertsOp, TypesPlacesAndMixedFormats) {
        .down = kind(Format::F32),
        .out = BF16,
        .residual = Residual::Apart},
+      {.route = {.experts = 9, .chosen = 3, .shared = true}, .gate = kind(Format::Q4_0)},
+      {.route = {.experts = 9, .chosen = 3, .shared = true},
+       .gate = kind(Format::Q4_0),
+       .shared_apart = true},
       {.gate = kind(Format::F32), .down = kind(Format::Q4_1), .outputs = 301}};
   for (ExpertsCase test : cases) {
     for (const int64_t tokens : {1, 5, 20, 170}) {
@@ -199,7 +231,7 @@ TEST_P(ExpertsOp, LargeShapes) {
   }
   // More pairs than any device takes at once.
   expect_experts(device(),
-                 {.route = {.tokens = 1100, .cols = 32, .experts = 32, .chosen = 32},
+                 {.route = {.tokens = 1600, .cols = 32, .experts = 32, .chosen = 32},
                   .gate = kind,
                   .outputs = 16,
                   .listed = [](int64_t m, int64_t j) { return j % 8 == 0 ? (m + j) % 32 : -1; }});

@@ -37,9 +37,9 @@ struct ScoresCase {
 };
 
 /// A case's operands. Its pages are those of a Batch, so they are shuffled, and NaN where unused.
-class Scoring {
+class ScoredBatch {
  public:
-  Scoring(const ScoresCase& test, const IndexFormat& format)
+  ScoredBatch(const ScoresCase& test, const IndexFormat& format)
       : test_(test),
         format_(format),
         batch_({.sequences = test.sequences,
@@ -79,7 +79,7 @@ class Scoring {
 
   /// Each score's largest Σ |q · k|, which is what it would be if nothing had a sign.
   Array magnitudes() const {
-    Scoring positive = *this;
+    ScoredBatch positive = *this;
     const auto clear = [](Array& bytes, int mask) {
       for (double& byte : bytes.values) byte = static_cast<int>(byte) & mask;
     };
@@ -113,7 +113,7 @@ class IndexerOp : public OnEveryDevice {
   void expect_scores(const ScoresCase& test) const {
     for (const IndexFormat& format : kIndexFormats) {
       SCOPED_TRACE(name_of(format.layout));
-      const Scoring scoring(test, format);
+      const ScoredBatch scoring(test, format);
       const Array magnitudes = scoring.magnitudes();
       // Only the additions of at most eight groups round.
       const auto tolerance = [&](int64_t row, int64_t m) {
@@ -157,7 +157,7 @@ TEST_P(IndexerOp, ScoresWithWildIndices) {
 }
 
 TEST_P(IndexerOp, WildTotalsStayWithinTheOperands) {
-  const Scoring scoring({.sequences = {{3, 200}, {2, 100}}}, {});
+  const ScoredBatch scoring({.sequences = {{3, 200}, {2, 100}}}, {});
   const std::vector<int32_t> totals[] = {
       {0, kLargestIndex, kLargestIndex}, {INT32_MIN, 3, kLargestIndex}, {5, 2, -9}};
   for (const std::vector<int32_t>& wild : totals) {
@@ -256,6 +256,21 @@ TEST_P(IndexerOp, QuantisesSumsOfShortHeadsByHand) {
   EXPECT_EQ(stage.read(op.y.scales).values, (Values{0x30, 0, 0, 0, 0, 0, 0, 0}));
 }
 
+TEST_P(IndexerOp, QuantisesEachPartOfAWideHead) {
+  Stage stage(device());
+  // Two sums of two heads, each in two parts of one element.
+  const IndexQuantize op = {.x = stage.in({F32, 1, 8, {1, 2, 5, 10, 20, 40, 4, 8}}),
+                            .y = new_vectors(stage, {}, 1, 4),
+                            .summed = 2,
+                            .parts = 2};
+  device().run(op);
+  // The sums are 6, 12, 24 and 48, and each is six steps.
+  for (int vector = 0; vector < 4; ++vector) {
+    EXPECT_EQ(stage.read(op.y.codes).values[vector * kIndexBytes], 7);
+    EXPECT_EQ(stage.read(op.y.scales).values[vector * 8], 0x38 + 8 * vector);
+  }
+}
+
 TEST_P(IndexerOp, QuantisesIntoEitherLayout) {
   Random random(1);
   for (const Fp4Format elements : {Mxfp4, Nvfp4}) {
@@ -326,7 +341,7 @@ void verify(const HostBatch& batch) { check_batch(batch); }
 TEST(IndexerChecks, BlockScores) {
   Stage stage(reference_device());
   const BlockScores valid =
-      Scoring({.sequences = {{3, 9}, {1, 1}}, .offsets = {0, 0}}, {}).stage_on(stage);
+      ScoredBatch({.sequences = {{3, 9}, {1, 1}}, .offsets = {0, 0}}, {}).stage_on(stage);
   EXPECT_REFUSED(op.format.elements = Fp4Format{2}, "block_scores: unknown FP4 format 2");
   EXPECT_REFUSED(op.format.layout = ScaleLayout{7}, "unknown scale layout 7");
   EXPECT_REFUSED(op.format.elements = Mxfp4, "q.scales must be [4, 24], not [4, 48]");

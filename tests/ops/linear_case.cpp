@@ -176,7 +176,8 @@ Array output_bounds(const LinearCase& test, const Extras& extras, int64_t n, Pre
                .weights = reference.load(quantize(identity, x.cols, x.cols, Format::F32)),
                .y = prepared,
                .modulation = {stage.in(extras.shift), stage.in(extras.scale), Extras::kEps},
-               .rotation = test.rotation});
+               .rotation = test.rotation,
+               .signs = stage.in(test.signs)});
     x = prepared;
   }
   const Array product = product_bounds(stage.read(x), test, n, precision);
@@ -307,7 +308,8 @@ void expect_linear(const Device& device, const LinearCase& test) {
                     .modulation = {stage.in(extras.shift, test.placing),
                                    stage.in(extras.scale, test.placing), Extras::kEps},
                     .activations = test.activations,
-                    .rotation = test.rotation};
+                    .rotation = test.rotation,
+                    .signs = stage.in(test.signs, test.placing)};
     whole.residual = in_place ? whole.y : stage.in(extras.residual, test.placing);
 
     std::vector<Op> calls;

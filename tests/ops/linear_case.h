@@ -48,6 +48,7 @@ struct LinearCase {
   bool modulation = false;
   Activations activations = Activations::Fastest;
   int rotation = 0;
+  Array signs;
 };
 
 /// The error allowed in each element of y.

@@ -46,7 +46,7 @@ TEST_P(PackedAttentionOp, EveryDecoder) {
                            "affine4:g64:per-channel", "affine8:per-channel:token-major", "sketch",
                            "project", "project:dct", "project:svd"});
   for (size_t i = 0; i < keys.size(); ++i) {
-    for (const int size : {64, 128}) {
+    for (const int size : {64, 128, 256}) {
       for (const Span span : {Span{1, 700}, {9, 260}}) {
         expect_attention(device(), {.sequences = {span},
                                     .heads = 5,

@@ -1,4 +1,4 @@
-// What Linear does to its input for the image models.
+// What Linear does to its input for the image models and for rotated weights.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -51,6 +51,34 @@ TEST_P(LinearPrologue, Rotation) {
                                .modulation = run == 16,
                                .rotation = run});
     }
+  }
+}
+
+Array random_signs(int64_t cols) {
+  Random random(cols);
+  return Array::of(F32, 1, cols, [&](int64_t, int64_t) { return random() % 2 == 0 ? 1 : -1; });
+}
+
+TEST_P(LinearPrologue, WideRotationWithSigns) {
+  for (const auto& [run, rows] : {std::pair(1, 2), {512, 20}, {1024, 1}}) {
+    expect_linear(device(), {.x = activations(F32, rows, 2048),
+                             .parts = {WeightKind{.format = Format::Q1_0}.random(33, 2048)},
+                             .norm = run == 1024,
+                             .rotation = run,
+                             .signs = random_signs(2048)});
+  }
+}
+
+TEST_P(LinearPrologue, AnEmbeddingUndoesItsRotation) {
+  // The second is longer than any back end takes at once.
+  for (const auto& [run, cols] : {std::pair(2, 96), {1024, 13312}}) {
+    const PackedMatrix table = random_matrix(Format::F32, 3, cols, 1);
+    expect_matches_reference(device(), [&, run = run](Stage& stage) -> std::vector<Op> {
+      return {Embed{stage.device().load(table), stage.in(Array::indices({2, -1, 0})),
+                    stage.out(Array::poison(F32, 3, table.cols), Strided,
+                              [](int64_t, int64_t) { return 1e-7; }),
+                    run, stage.in(random_signs(table.cols))}};
+    });
   }
 }
 

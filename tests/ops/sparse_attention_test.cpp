@@ -90,7 +90,7 @@ TEST_P(SparsePrompt, EveryCoding) {
                                      {KvCoding::Float, BF16},
                                      {KvCoding::E4m3, U8},
                                      {KvCoding::Nvfp4, U8}}) {
-    for (const int size : {64, 128}) {
+    for (const int size : {64, 128, 256}) {
       expect({.heads = 6,
               .size = size,
               .page_tokens = size,

@@ -21,6 +21,16 @@ GRANITE = {
     "attention_multiplier": 0.4,
     "logits_scaling": 1.5,
 }
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+HYBRID_EXPERTS = {**HYBRID, **QWEN_EXPERTS, "shared_expert_intermediate_size": 64}
 
 # name: architecture, weight type, sharded, settings
 MODELS = {
@@ -62,6 +72,28 @@ MODELS = {
         {**QWEN_EXPERTS, "use_sliding_window": True, "sliding_window": 70},
     ),
     "granitemoe": ("granitemoe", "float32", False, GRANITE),
+    "qwen35": ("qwen3_5_text", "float32", False, HYBRID),
+    "qwen35_wide_heads_yarn_tied": (
+        "qwen3_5_text",
+        "float16",
+        True,
+        {
+            **HYBRID,
+            "head_dim": 256,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "attention_bias": True,
+            "rope_scaling": YARN,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen35moe": ("qwen3_5_moe_text", "float32", False, HYBRID_EXPERTS),
+    "qwen3next": (
+        "qwen3_next",
+        "float32",
+        True,
+        {**HYBRID_EXPERTS, "shared_expert_intermediate_size": 96, "norm_topk_prob": False},
+    ),
 }
 VOCABULARY = 131
 TOKENS = [(7 * i * i + 3 * i) % VOCABULARY for i in range(150)]
@@ -109,6 +141,12 @@ def save_model(need, folder, architecture, dtype, sharded, settings, **saving):
         # The defaults leave biases 0, norms 1 and attention flat, which would hide mistakes.
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.1 if parameter.ndim > 1 else 0.3)
+            if "layer_types" in settings and name.endswith("norm.weight") and "linear" not in name:
+                parameter -= 1  # these families add it back
+            if name.endswith("A_log"):
+                parameter.copy_(torch.linspace(-6, 1, len(parameter)))
+            if name.endswith("conv1d.weight"):
+                parameter *= 5
             parameter.copy_(parameter.to(getattr(torch, dtype)))
         tokens = clearly_routed(torch, model, TOKENS)
         logits = model(tokens).logits[0].numpy()

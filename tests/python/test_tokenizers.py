@@ -49,19 +49,22 @@ def ids(packdot, model, text, *options):
 def train(need, style):
     library = need("tokenizers")
     normalizers, pre = library.normalizers, library.pre_tokenizers
-    byte_level = style in ("qwen2", "llama3", "gpt2")
+    byte_level = style in ("qwen2", "qwen35", "llama3", "gpt2")
     tokenizer = library.Tokenizer(library.models.BPE())
     if byte_level:
         tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
         if style != "gpt2":
-            digits = r"\p{N}" if style == "qwen2" else r"\p{N}{1,3}"
+            digits = r"\p{N}" if style.startswith("qwen") else r"\p{N}{1,3}"
+            pattern = WORD + digits + REST
+            if style == "qwen35":
+                pattern = need("transformers.models.qwen3_5.tokenization_qwen3_5").PRETOKENIZE_REGEX
             tokenizer.pre_tokenizer = pre.Sequence(
                 [
-                    pre.Split(library.Regex(WORD + digits + REST), "isolated"),
+                    pre.Split(library.Regex(pattern), "isolated"),
                     pre.ByteLevel(add_prefix_space=False, use_regex=False),
                 ]
             )
-        if style == "qwen2":
+        if style.startswith("qwen"):
             tokenizer.normalizer = normalizers.NFC()
         options = {"special_tokens": CONTROL, "initial_alphabet": pre.ByteLevel.alphabet()}
     else:
@@ -115,7 +118,7 @@ def test_the_real_model_matches_transformers(packdot, need, real_model):
 
 
 @pytest.mark.parametrize(
-    "style", ["qwen2", "llama3", "gpt2", "prepend", "first", "always", "never"]
+    "style", ["qwen2", "qwen35", "llama3", "gpt2", "prepend", "first", "always", "never"]
 )
 def test_trained_tokenizers_match_in_a_folder_and_in_gguf(packdot, need, folder, style):
     tokenizer = train(need, style)

@@ -112,6 +112,7 @@ class Gguf:
 
     keys: dict
     tensors: dict
+    architecture: str = "llama"
 
     @classmethod
     def convert(cls, packdot, folder):
@@ -123,13 +124,14 @@ class Gguf:
             for name, field in reader.fields.items()
             if not name.startswith(("GGUF.", "general.architecture"))
         }
-        return cls(keys, {tensor.name: np.array(tensor.data) for tensor in reader.tensors})
+        tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+        return cls(keys, tensors, reader.fields["general.architecture"].contents())
 
     def write(self, path, keys=None, tensors=None, **options):
         """`keys` and `tensors` replace its own, and None removes one. Returns the files."""
         gguf = require("gguf")
         types = gguf.GGUFValueType
-        writer = gguf.GGUFWriter(path, "llama", **options)
+        writer = gguf.GGUFWriter(path, self.architecture, **options)
         for name, entry in (self.keys | (keys or {})).items():
             if entry is None:
                 continue

@@ -51,6 +51,7 @@ class Chat final : public Model {
     info["experts"] = config.experts;
     info["chosenExperts"] = config.chosen_experts;
     info["slidingWindow"] = config.sliding_window;
+    info["recurrentLayers"] = config.recurrent_layers;
     info["context"] = model_.context();
     send("result", info);
   }

@@ -37,6 +37,8 @@ export interface LanguageModelInfo extends ModelInfo {
   chosenExperts: number;
   /** The most keys that a query sees in the layers that have a window, or 0. */
   slidingWindow: number;
+  /** Those with DeltaNet in place of attention. */
+  recurrentLayers: number;
 }
 
 export interface Message {

@@ -21,6 +21,7 @@ def _route(
     choice_bias: Tensor | None,
     normalize: bool,
     scale: float,
+    shared: bool,
 ) -> tuple[Tensor, Tensor]:
     return packdot.route(
         x,
@@ -33,6 +34,7 @@ def _route(
         choice_bias=choice_bias,
         normalize=normalize,
         scale=scale,
+        shared=shared,
     )
 
 
@@ -48,6 +50,7 @@ def route(
     choice_bias: Tensor | None = None,
     normalize: bool = True,
     scale: float = 1.0,
+    shared: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`packdot.route` as an operator."""
-    return _route(x, router, top_k, bias, norm, eps, scoring, choice_bias, normalize, scale)
+    return _route(x, router, top_k, bias, norm, eps, scoring, choice_bias, normalize, scale, shared)

@@ -80,6 +80,11 @@ void modulate(Row row, const Modulation& modulation) {
   }
 }
 
+void apply_signs(Row row, const Tensor& signs) {
+  for (int64_t i = 0; signs && i < row.size; i += kLanes)
+    row.set(i, row.get(i) * row_of(signs, 0).get(i));
+}
+
 void run(const RmsNorm& op, Worker& worker) {
   const int64_t size = op.norm.weight.cols;
   for (const int64_t m : worker.share(op.x.rows)) {
@@ -95,6 +100,15 @@ void run(const SwiGlu& op, Worker& worker) {
     const Row gate = row_of(op.x, m).slice(0, y.size);
     const Row up = row_of(op.x, m).slice(y.size, y.size);
     for (int64_t i = 0; i < y.size; i += kLanes) y.set(i, swiglu(gate.get(i), up.get(i)));
+  }
+}
+
+void run(const SigmoidGate& op, Worker& worker) {
+  for (const int64_t m : worker.share(op.x.rows)) {
+    const Row x = row_of(op.x, m);
+    const Row gate = row_of(op.gate, m);
+    const Row y = row_of(op.y, m);
+    for (int64_t i = 0; i < y.size; i += kLanes) y.set(i, times_sigmoid(x.get(i), gate.get(i)));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/layout.h"
+#include "core/hadamard.h"
 
 PACKDOT_SIMD_BEGIN
 
@@ -22,6 +23,8 @@ void run(const Embed& op, Worker& worker, Workspace& workspace) {
       const int32_t id = op.ids.row<int32_t>(0)[m];
       if (id >= 0 && id < op.table.rows()) {
         table.decode(id, decoded);
+        if (op.rotation > 0) rotate(decoded, op.rotation);
+        apply_signs(row_of(decoded.data(), op.y.cols), op.signs);
         copy(row_of(decoded.data(), op.y.cols), row_of(op.y, m));
       } else {
         clear(row_of(op.y, m));

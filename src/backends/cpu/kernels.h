@@ -12,6 +12,7 @@ PACKDOT_SIMD_BEGIN
 
 void run(const RmsNorm& op, Worker& worker);
 void run(const SwiGlu& op, Worker& worker);
+void run(const SigmoidGate& op, Worker& worker);
 void run(const GatherRows& op, Worker& worker);
 void run(const Argmax& op, Worker& worker);
 void run(const QkNormRope& op, Worker& worker);
@@ -35,6 +36,7 @@ void run(const Convolution& op, Worker& worker, Workspace& workspace);
 void run(const WideAttention& op, Worker& worker, Workspace& workspace);
 void run(const Route& op, Worker& worker, Workspace& workspace);
 void run(const Experts& op, Worker& worker, Workspace& workspace);
+void run(const DeltaNet& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
@@ -49,6 +51,7 @@ void reserve(const Convolution& op, Workspace& workspace);
 void reserve(const WideAttention& op, Workspace& workspace);
 void reserve(const Route& op, Workspace& workspace);
 void reserve(const Experts& op, Workspace& workspace);
+void reserve(const DeltaNet& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Experts& op);
@@ -62,6 +65,8 @@ void clear(Row row);
 /// Only copies if the norm is absent. `to` may be `from`.
 void normalize(Row from, const Norm& norm, Row to);
 void modulate(Row row, const Modulation& modulation);
+/// Does nothing if they are absent.
+void apply_signs(Row row, const Tensor& signs);
 
 /// The sequence of a ragged batch that owns a row, or -1.
 inline int64_t sequence_at(const Tensor& query_starts, int64_t row) {

@@ -56,6 +56,7 @@ void convert_token(const Linear& op, int64_t token, const InputFormat& format,
   }
   normalize(row_of(op.x, token), op.norm, row_of(buffers.row, op.x.cols));
   if (op.modulation.scale) modulate(row_of(buffers.row, op.x.cols), op.modulation);
+  apply_signs(row_of(buffers.row, op.x.cols), op.signs);
   if (op.rotation > 0) rotate({buffers.row, static_cast<size_t>(op.x.cols)}, op.rotation);
   std::fill(buffers.row + op.x.cols, buffers.row + spans * format.span, 0.0F);
   format.convert(buffers.row, spans, records);

@@ -88,12 +88,17 @@ void rank(const Route& op, std::span<const float> logits, std::span<int32_t> bes
 }
 
 void choose(const Route& op, int64_t token, std::span<float> logits) {
-  const std::span best(op.experts.row<int32_t>(token), op.experts.cols);
-  const std::span shares(op.shares.row<float>(token), op.shares.cols);
+  const std::span best(op.experts.row<int32_t>(token), chosen_experts(op));
+  const std::span shares(op.shares.row<float>(token), chosen_experts(op));
   bool finite = true;
   for (int64_t e = 0; e < std::ssize(logits); ++e) {
     logits[e] += element(op.bias, e);
     finite &= std::isfinite(logits[e]);
+  }
+  if (op.shared) {
+    op.experts.row<int32_t>(token)[best.size()] = static_cast<int32_t>(routed_experts(op));
+    op.shares.row<float>(token)[best.size()] = finite ? 1 / (1 + std::exp(-logits.back())) : NAN;
+    logits = logits.first(routed_experts(op));
   }
   rank(op, logits, best);
 

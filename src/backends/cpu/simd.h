@@ -199,10 +199,12 @@ HWY_INLINE Floats exp_nonpositive(Floats x) {
   return hn::IfThenZeroElse(x < splat(-87.0F), series * power);
 }
 
-HWY_INLINE Floats swiglu(Floats gate, Floats up) {
+HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   const Floats one = splat(1);
   const Floats small = exp_nonpositive(hn::Neg(hn::Abs(gate)));
-  return gate * hn::IfThenElse(gate < splat(0), small, one) / (one + small) * up;
+  return x * hn::IfThenElse(gate < splat(0), small, one) / (one + small);
 }
+
+HWY_INLINE Floats swiglu(Floats gate, Floats up) { return times_sigmoid(gate, gate) * up; }
 
 PACKDOT_SIMD_END

@@ -27,30 +27,32 @@ bool has_few_queries(const Attention& op) {
   return queries_of(op) / std::max<int64_t>(count_sequences(op), 1) <= kFewQueries;
 }
 
-bool suits_packed_tiles(const Attention& op) {
-  const int64_t size = op.cache.head_size();
-  return (size == 64 || size == 128) && !has_few_queries(op) && decodes_for_many(op);
+bool suits_packed_tiles(const Gpu& gpu, const Attention& op) {
+  const auto size = static_cast<int>(op.cache.head_size());
+  return is_tile_head_size(size) && !has_few_queries(op) && decodes_for_many(op) &&
+         kAttentionShapes[packed_attention_shape(size)].shared_bytes() <= gpu.most_shared_bytes();
 }
 
 constexpr Features kTilesAccept = kBatchFeatures.with({Feature::Window, Feature::PackedPages});
 constexpr Features kListedTilesAccept = kBatchFeatures.with({Feature::Lists});
 
-bool suits_tiles(const Attention& op) {
+bool suits_tiles(const Gpu& gpu, const Attention& op) {
   const bool many_heads = heads_per_kv_head(op) > TokenPlan::kQueries;
   if (op.selected) return accepts(kListedTilesAccept, op) && many_heads;
   if (!accepts(kTilesAccept, op)) return false;
-  if (op.packed.keys) return suits_packed_tiles(op);
+  if (op.packed.keys) return suits_packed_tiles(gpu, op);
   return many_heads || op.q.rows > count_sequences(op);
 }
 
 /// A block takes the queries of several tokens, or 16 that share a list.
 void launch_tiles(Launcher& launcher, const Attention& op) {
   const bool few = op.selected || has_few_queries(op);
-  const int index = attention_shape(static_cast<int>(op.cache.head_size()), few);
+  const auto size = static_cast<int>(op.cache.head_size());
+  const int index = op.packed.keys ? packed_attention_shape(size) : attention_shape(size, few);
   const AttentionShape& shape = kAttentionShapes[index];
   const bool flash = !few && suits_flash(launcher.gpu(), op);
   const int block_queries = flash ? FlashPlan::kQueries : shape.queries();
-  const int stage_keys = flash ? FlashPlan::kKeys : shape.keys;
+  const int stage_keys = flash ? FlashPlan{size}.keys() : shape.keys;
   const int64_t queries = queries_of(op);
   const int64_t sequences = count_sequences(op);
 
@@ -94,7 +96,7 @@ void encode(Launcher& launcher, const Attention& op) {
         kMostCount);
   if (suits_step(launcher.gpu(), op)) return launch_step(launcher, op, *op.step);
   if (suits_by_block(launcher.gpu(), op)) return launch_by_block(launcher, op);
-  if (suits_tiles(op)) return launch_tiles(launcher, op);
+  if (suits_tiles(launcher.gpu(), op)) return launch_tiles(launcher, op);
   launch_token_attention(launcher, op);
   if (const Features beyond = features_of(op).without(kTilesAccept);
       !has_few_queries(op) && !beyond.empty()) {

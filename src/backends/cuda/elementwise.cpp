@@ -16,6 +16,15 @@ void encode(Launcher& launcher, const SwiGlu& op) {
                   {.x = rows_of(op.x), .y = rows_of(op.y), .rows = op.y.rows, .cols = op.y.cols});
 }
 
+void encode(Launcher& launcher, const SigmoidGate& op) {
+  launcher.launch(sigmoid_gate_kernel(), quad_grid(op.y),
+                  {.x = rows_of(op.x),
+                   .y = rows_of(op.y),
+                   .rows = op.y.rows,
+                   .cols = op.y.cols,
+                   .z = rows_of(op.gate)});
+}
+
 void encode(Launcher& launcher, const GatherRows& op) {
   launcher.launch(gather_kernel(), quad_grid(op.y),
                   {.x = rows_of(op.x),

@@ -1,5 +1,6 @@
 #include "backends/cuda/expert_matvec.h"
 
+#include "backends/cuda/kernels/hopper/linear.h"
 #include "backends/cuda/kernels/shards.h"
 
 namespace packdot::cuda {
@@ -43,6 +44,31 @@ int64_t tokens_that_fit(const Gpu& gpu, const StreamPlan& plan, int cols) {
   return std::min<int64_t>(room / plan.token_pitch(cols), Args::kMostTokens);
 }
 
+/// None if Hopper's kernel does not suit.
+std::optional<GroupedMatvecArgs> plan_grouped_matvec(const Gpu& gpu, const ExpertProduct& product,
+                                                     int64_t tokens) {
+  using Args = GroupedMatvecArgs;
+  static_assert(ExpertMatvecArgs::kMostPairs <= Args::kMostPairs);
+  // One stage is multiplied while the others are on their way.
+  constexpr int kLeastStages = 3;
+  Args args = {.product = product,
+               .pairs = static_cast<int>(tokens * product.choices.per_token),
+               .splits = static_cast<int>(ceil_div(product.weights.cols, Args::kWarpCols))};
+  const int stages =
+      std::min((kHalfSharedBytes - Args::kHeaderBytes) / args.stage_bytes(), Args::kMostStages);
+  if (!gpu.hopper() || product.weights.cols % kSlab != 0 || args.splits > Args::kMostSplits ||
+      stages < kLeastStages) {
+    return std::nullopt;
+  }
+  args.teams = std::clamp(Args::kHalfWarps / (args.splits + 1), 1, stages / kLeastStages);
+  if (const char* x = getenv("XT")) {
+    if (*x == '0') return std::nullopt;
+    if (product.last) args.teams = atoi(x);
+  }  // XX
+  args.stages = stages / args.teams;
+  return args;
+}
+
 }  // namespace
 
 bool suits_pair_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& product, int64_t tokens) {
@@ -75,6 +101,15 @@ bool suits_expert_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& produ
 }
 
 void launch_expert_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens) {
+  if (const auto args = plan_grouped_matvec(launcher.gpu(), product, tokens)) {
+    launcher.launch(kernels_of<HopperKernels>(id).grouped_matvec,
+                    {.blocks = launcher.gpu().multiprocessors(),
+                     .threads = args->teams * (args->splits + 1) * kWarp,
+                     .spread = true},
+                    *args);
+    return launcher.detail("{}, {} teams, {} stages", scheme_of(id).name, args->teams,
+                           args->stages);
+  }
   using Args = ExpertMatvecArgs;
   const StreamPlan plan(scheme_of(id));
   const auto most_tokens = static_cast<int>(

@@ -17,16 +17,11 @@ namespace {
 static_assert(kMaxExperts <= ScatterArgs::kThreads && kMaxChosenExperts <= kWarp);
 
 /// Longer batches go in bands of this many pairs, which bounds the workspace.
-constexpr int64_t kBandPairs = 32768;
+constexpr int64_t kBandPairs = 49152;
 
 SchemeId scheme_id(const MatrixSegment& segment) { return segment.layout.scheme; }
 
 const MatrixSegment& down_of(const Experts& op) { return op.down.data().segments.front(); }
-
-Choices choices_of(const Experts& op) {
-  return {rows_of(op.experts), rows_of(op.shares), static_cast<int>(op.experts.cols),
-          op.down.experts()};
-}
 
 int64_t count_pairs(const Experts& op) { return op.experts.rows * op.experts.cols; }
 
@@ -54,7 +49,14 @@ Rows taken_rows(const Tensor& tensor) {
   return {tensor ? tensor.row(0) : nullptr, tensor.stride * size_of(tensor.type), tensor.type};
 }
 
+/// With a route, the router's product rounds the tokens, and the choice follows it.
 Prepared prepare_input(Launcher& launcher, const Experts& op, Operand operand) {
+  if (op.route) {
+    const Rows x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
+    auto* factors = launcher.take_workspace<float>(op.x.rows);
+    launch_choose(launcher, *op.route, launch_router(launcher, *op.route, x), factors);
+    return {Operand::Bf16, x, factors};
+  }
   return prepare_tokens(launcher, {.x = rows_of(op.x),
                                    .rows = op.x.rows,
                                    .length = op.x.cols,
@@ -83,17 +85,9 @@ Prepared gated(Launcher& launcher, const Experts& op, int64_t rows, Operand oper
       launcher, {.x = taken_rows(hidden), .rows = rows, .length = width, .operand = operand});
 }
 
-/// Launches the router's product, which also rounds the tokens, and then the choice.
-Prepared routed_input(Launcher& launcher, const Experts& op) {
-  const Rows x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
-  auto* factors = launcher.take_workspace<float>(op.x.rows);
-  launch_choose(launcher, *op.route, launch_router(launcher, *op.route, x), factors);
-  return {Operand::Bf16, x, factors};
-}
-
 void launch_combine(Launcher& launcher, const Experts& op, const Rows& outputs,
                     const int32_t* slots = nullptr) {
-  const CombineArgs args = {.choices = choices_of(op),
+  const CombineArgs args = {.choices = choices_of(op, op.down.experts()),
                             .slots = slots,
                             .outputs = outputs,
                             .cols = static_cast<int>(op.y.cols),
@@ -105,7 +99,7 @@ void launch_combine(Launcher& launcher, const Experts& op, const Rows& outputs,
 ExpertProduct product_of(const Experts& op, const MatrixSegment& segment, const Prepared& x,
                          const Epilogue& epilogue) {
   return {.weights = tiled(segment),
-          .choices = choices_of(op),
+          .choices = choices_of(op, op.down.experts()),
           .last = &segment == &down_of(op),
           .x = x.x,
           .scales = x.scales,
@@ -133,14 +127,13 @@ void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
 
 void multiply_expert_by_expert(Launcher& launcher, const Experts& op) {
   const MatrixSegment& down = down_of(op);
-  const Prepared hidden = gated(
-      launcher, op, count_pairs(op), operand_of(scheme_id(down)),
-      [&](const MatrixSegment& segment, const Epilogue& epilogue) {
-        const Prepared x = op.route ? routed_input(launcher, op)
-                                    : prepare_input(launcher, op, operand_of(scheme_id(segment)));
-        launch_expert_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
-                             op.x.rows);
-      });
+  const Prepared hidden =
+      gated(launcher, op, count_pairs(op), operand_of(scheme_id(down)),
+            [&](const MatrixSegment& segment, const Epilogue& epilogue) {
+              const Prepared x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
+              launch_expert_matvec(launcher, scheme_id(segment),
+                                   product_of(op, segment, x, epilogue), op.x.rows);
+            });
   const Rows outputs = taken_rows(take_tensor(launcher, DType::F32, count_pairs(op), op.y.cols));
   launch_expert_matvec(launcher, scheme_id(down), product_of(op, down, hidden, {.y = outputs}),
                        op.x.rows);
@@ -170,11 +163,12 @@ class SortedExperts {
 
   void run() {
     const MatrixSegment& down = down_of(op_);
-    const Prepared hidden =
-        gated(launcher_, op_, slots_, operand_for(down),
-              [&](const MatrixSegment& segment, const Epilogue& epilogue) {
-                multiply(segment, scatter(input(segment)), epilogue, Turn::Leads);
-              });
+    const Prepared hidden = gated(launcher_, op_, slots_, operand_for(down),
+                                  [&](const MatrixSegment& segment, const Epilogue& epilogue) {
+                                    const Prepared x =
+                                        prepare_input(launcher_, op_, operand_for(segment));
+                                    multiply(segment, scatter(x), epilogue, Turn::Leads);
+                                  });
     // For a prompt, writing these and reading them back would take a third as long as the products.
     const DType type = slot_step_ > 1 ? op_.down.preferred_input() : DType::F32;
     const Rows outputs = taken_rows(take_tensor(launcher_, type, slots_, op_.y.cols));
@@ -206,14 +200,9 @@ class SortedExperts {
     return tokens;
   }
 
-  Prepared input(const MatrixSegment& segment) const {
-    return op_.route ? routed_input(launcher_, op_)
-                     : prepare_input(launcher_, op_, operand_for(segment));
-  }
-
   Prepared scatter(const Prepared& x) const {
     const auto tokens = static_cast<int>(op_.x.rows);
-    const Choices choices = choices_of(op_);
+    const Choices choices = choices_of(op_, op_.down.experts());
     const int64_t row_bytes = round_up(op_.x.cols * (x.operand == Operand::Bytes ? 1 : 2), 16);
     const auto block_tokens =
         static_cast<int>(std::min<int64_t>(ceil_div(tokens, launcher_.gpu().multiprocessors()),

@@ -40,6 +40,7 @@ void encode(Launcher& launcher, const IndexQuantize& op) {
             .heads = static_cast<int>(heads),
             .head_size = static_cast<int>(op.x.cols / heads / op.summed),
             .summed = op.summed,
+            .parts = op.parts,
             .tensor_scale = op.tensor_scale,
             .y = index_rows_of(op.y, op.format)});
 }
@@ -51,7 +52,6 @@ void encode(Launcher& launcher, const IndexAppend& op) {
             .rows = op.k.rows,
             .heads = op.index.heads,
             .head_size = static_cast<int>(op.k.cols / op.index.heads),
-            .summed = 1,
             .tensor_scale = op.tensor_scale,
             .y = index_rows_of(op.index.keys, op.format),
             .slots = op.slots.row<int32_t>(0),

@@ -105,5 +105,7 @@ void encode(Launcher& launcher, const Convolution& op);
 void encode(Launcher& launcher, const WideAttention& op);
 void encode(Launcher& launcher, const Route& op);
 void encode(Launcher& launcher, const Experts& op);
+void encode(Launcher& launcher, const SigmoidGate& op);
+void encode(Launcher& launcher, const DeltaNet& op);
 
 }  // namespace packdot::cuda

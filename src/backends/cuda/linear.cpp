@@ -54,8 +54,8 @@ bool prepare_alike(const Gpu& gpu, const Linear& a, const Linear& b) {
          a.norm.eps == b.norm.eps && same_view(a.modulation.scale, b.modulation.scale) &&
          same_view(a.modulation.shift, b.modulation.shift) &&
          a.modulation.eps == b.modulation.eps && a.rotation == b.rotation &&
-         a.activations == b.activations && a.weights.uniform() && b.weights.uniform() &&
-         operand(a) == operand(b);
+         same_view(a.signs, b.signs) && a.activations == b.activations && a.weights.uniform() &&
+         b.weights.uniform() && operand(a) == operand(b);
 }
 
 Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
@@ -67,6 +67,7 @@ Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
                          .shift = rows_of(op.modulation.shift),
                          .eps = modulated ? op.modulation.eps : op.norm.eps,
                          .rotation = op.rotation,
+                         .signs = rows_of(op.signs),
                          .rounds_groups = op.activations == Activations::Int8Groups,
                          .operand = operand};
   const Linear* previous = std::get_if<Linear>(launcher.previous());
@@ -118,9 +119,21 @@ void encode(Launcher& launcher, const Linear& op) {
 void encode(Launcher& launcher, const Embed& op) {
   const MatrixSegment& segment = op.table.data().segments.front();
   const int64_t threads = op.y.rows * ceil_div(op.y.cols, kSlab) * 4;
+  const Rows rows =
+      op.rotation == 0
+          ? rows_of(op.y)
+          : Rows{launcher.take_workspace<std::byte>(op.y.rows * op.y.cols * 4), op.y.cols * 4};
   launcher.launch(kernels_of<SchemeKernels>(segment.layout.scheme).embed,
                   {ceil_div(threads, kEmbedThreads), kEmbedThreads},
-                  {tiled(segment), op.ids.row<int32_t>(0), op.y.rows, rows_of(op.y)});
+                  {tiled(segment), op.ids.row<int32_t>(0), op.y.rows, rows});
+  if (op.rotation == 0) return;
+  launch_norm(launcher, {.x = rows,
+                         .rows = op.y.rows,
+                         .length = op.y.cols,
+                         .rotation = op.rotation,
+                         .last_signs = rows_of(op.signs),
+                         .y = rows_of(op.y),
+                         .padded_length = op.y.cols});
 }
 
 }  // namespace packdot::cuda

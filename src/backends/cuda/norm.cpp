@@ -3,9 +3,8 @@
 #include "ops/op.h"
 
 namespace packdot::cuda {
-namespace {
 
-static_assert(NormArgs::kRun == kActivationGroup && kMaxRotation <= NormArgs::kRun * kWarp);
+static_assert(NormArgs::kRun == kActivationGroup && kMaxRotation <= 2 * NormArgs::kWarpRun);
 
 void launch_norm(Launcher& launcher, const NormArgs& args) {
   constexpr int kMostBlocks = 32;
@@ -15,10 +14,9 @@ void launch_norm(Launcher& launcher, const NormArgs& args) {
       launcher.gpu().multiprocessors();
   const int64_t at_once = std::max<int64_t>(resident / args.vectors_per_row, 1);
   const int64_t rows = args.rows <= 2 * at_once ? args.rows : at_once;
-  launcher.launch(norm_kernel(args), {rows * args.vectors_per_row, args.threads()}, args);
+  launcher.launch(norm_kernel(args),
+                  {rows * args.vectors_per_row, args.threads(), args.shared_bytes()}, args);
 }
-
-}  // namespace
 
 Prepared prepare_tokens(Launcher& launcher, NormArgs args, bool there) {
   const Operand operand = args.operand;

@@ -1,6 +1,7 @@
 #include "backends/cuda/route.h"
 
 #include "backends/cuda/matmul.h"
+#include "ops/op.h"
 
 namespace packdot::cuda {
 
@@ -36,13 +37,14 @@ Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded) {
           .eps = op.norm.eps,
           .scoring = op.scoring,
           .normalize = op.normalize,
-          .scale = op.scale};
+          .scale = op.scale,
+          .routed = static_cast<int>(routed_experts(op)),
+          .chosen = static_cast<int>(chosen_experts(op))};
 }
 
 void launch_choose(Launcher& launcher, const Route& op, const Router& router, float* norm_factors) {
   constexpr int kWarps = ChooseArgs::kWarps;
-  const Choices choices = {rows_of(op.experts), rows_of(op.shares),
-                           static_cast<int>(op.experts.cols), router.logits.experts};
+  const Choices choices = choices_of(op, router.logits.experts);
   const Gpu& gpu = launcher.gpu();
   const int64_t blocks = ceil_div(op.x.rows, kWarps);
   // Small blocks would otherwise pile up on the few multiprocessors that the router leaves free.

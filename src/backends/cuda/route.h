@@ -5,6 +5,11 @@
 
 namespace packdot::cuda {
 
+/// Of a Route or an Experts.
+Choices choices_of(const auto& op, int among) {
+  return {rows_of(op.experts), rows_of(op.shares), static_cast<int>(op.experts.cols), among};
+}
+
 /// All but the outputs.
 RouterArgs router_args_of(const Route& op);
 

@@ -34,7 +34,7 @@ int warps_for(const Gpu& gpu, const TokenPlan& plan) {
   const int room =
       std::min(gpu.most_shared_bytes() / kBlocksAtOnce - Gpu::kTakenByDriver, kHalfSharedBytes);
   return std::clamp((room - TokenPlan::query_bytes(plan.head_size)) / plan.warp_bytes(), 1,
-                    TokenPlan::kMostWarps);
+                    TokenPlan::most_warps(plan.head_size));
 }
 
 /// The number that finishes soonest, if every sequence is as long as it may be. `rounds` is how

@@ -34,6 +34,13 @@ void run(const SwiGlu& op, int /*threads*/) {
   }
 }
 
+void run(const SigmoidGate& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.y.rows; ++m) {
+    for (int64_t n = 0; n < op.y.cols; ++n)
+      set(op.y, m, n, get(op.x, m, n) * sigmoid(get(op.gate, m, n)));
+  }
+}
+
 void run(const WeightedSum& op, int /*threads*/) {
   for (int64_t m = 0; m < op.y.rows; ++m) {
     for (int64_t n = 0; n < op.y.cols; ++n) {

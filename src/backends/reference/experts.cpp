@@ -2,6 +2,7 @@
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "ops/op.h"
 
 namespace packdot::reference {
 namespace {
@@ -45,26 +46,30 @@ void route_token(const Route& op, int64_t m) {
   for (int64_t e = 0; e < op.weights.rows; ++e) {
     logits[e] = dot(x, get_row(op.weights, e)) + (op.bias ? get(op.bias, 0, e) : 0);
   }
-  const std::vector<double> scores = log_scores(logits, op.scoring);
+  const std::vector<double> scores =
+      log_scores({logits.begin(), logits.begin() + routed_experts(op)}, op.scoring);
   const auto rank = [&](int e) {
     const double bias = op.choice_bias ? get(op.choice_bias, 0, e) : 0;
     const double value = op.scoring == Scoring::Softmax ? logits[e] : std::exp(scores[e]) + bias;
     return std::isnan(value) ? -std::numeric_limits<double>::infinity() : value;
   };
-  std::vector<int> chosen(logits.size());
+  std::vector<int> chosen(scores.size());
   std::iota(chosen.begin(), chosen.end(), 0);
   std::ranges::stable_sort(chosen, std::greater(), rank);
-  chosen.resize(op.experts.cols);
+  chosen.resize(chosen_experts(op));
 
   const bool finite = std::ranges::all_of(logits, [](double l) { return std::isfinite(l); });
-  for (int64_t j = 0; j < op.experts.cols; ++j) {
+  const auto list = [&](int64_t j, int64_t expert, double share) {
+    op.experts.row<int32_t>(m)[j] = static_cast<int32_t>(expert);
+    set(op.shares, m, j, finite ? share : std::numeric_limits<double>::quiet_NaN());
+  };
+  for (int64_t j = 0; j < std::ssize(chosen); ++j) {
     const double own = scores[chosen[j]];
     double ratios = 0;
     for (const int other : chosen) ratios += std::exp(scores[other] - own);
-    const double share = op.scale * (op.normalize ? 1 / ratios : std::exp(own));
-    op.experts.row<int32_t>(m)[j] = chosen[j];
-    set(op.shares, m, j, finite ? share : std::numeric_limits<double>::quiet_NaN());
+    list(j, chosen[j], op.scale * (op.normalize ? 1 / ratios : std::exp(own)));
   }
+  if (op.shared) list(chosen_experts(op), routed_experts(op), sigmoid(logits.back()));
 }
 
 }  // namespace

@@ -40,6 +40,8 @@ void run(const Convolution& op, int threads);
 void run(const WideAttention& op, int threads);
 void run(const Route& op, int threads);
 void run(const Experts& op, int threads);
+void run(const SigmoidGate& op, int threads);
+void run(const DeltaNet& op, int threads);
 
 std::vector<float> weight_row(const Matrix& matrix, int64_t row);
 /// An input as that row of the matrix sees it: W8A8 rounds it to int8.
@@ -62,6 +64,7 @@ struct Moments {
   double variance = 0;
 };
 
+inline double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
 inline double swiglu(double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }
 
 // Most of the tests' time is spent in these two loops. They see only this back end's own vectors,

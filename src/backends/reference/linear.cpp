@@ -82,12 +82,17 @@ std::vector<double> rotated(const std::vector<double>& row, size_t run) {
   return result;
 }
 
+std::vector<double> with_signs(std::vector<double> row, const Tensor& signs) {
+  for (int64_t k = 0; signs && k < signs.cols; ++k) row[k] *= get(signs, 0, k);
+  return row;
+}
+
 /// A token as the weights see it, but for the rounding that W8A8 implies.
 std::vector<double> input_row(const Linear& op, int64_t m) {
   std::vector<double> row = get_row(op.x, m);
   normalize(row, op.norm);
   if (op.modulation.scale) modulate(row, op.modulation);
-  if (op.rotation > 0) row = rotated(row, op.rotation);
+  if (op.rotation > 0) row = rotated(with_signs(row, op.signs), op.rotation);
   if (op.activations == Activations::Int8Groups) round_groups_to_int8(row);
   return op.activations == Activations::Int8Rows ? rounded_to_int8(row) : row;
 }
@@ -158,7 +163,9 @@ void run(const Embed& op, int /*threads*/) {
   for (int64_t m = 0; m < op.y.rows; ++m) {
     const int64_t id = index_at(op.ids, m);
     const bool known = id >= 0 && id < op.table.rows();
-    set_row(op.y, m, known ? weight_row(op.table, id) : std::vector<float>(op.y.cols));
+    std::vector<double> row(op.y.cols);
+    if (known) std::ranges::copy(weight_row(op.table, id), row.begin());
+    set_row(op.y, m, op.rotation > 0 ? with_signs(rotated(row, op.rotation), op.signs) : row);
   }
 }
 

@@ -34,6 +34,16 @@ void encode(Recorder& recorder, const SwiGlu& op) {
   }
 }
 
+void encode(Recorder& recorder, const SigmoidGate& op) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.x, op.gate, op.y})) {
+    recorder.dispatch_threads(Kernel("sigmoid_gate", kRowThreads)
+                                  .reads("x", run.rows(op.x))
+                                  .reads("gate", run.rows(op.gate))
+                                  .writes("y", run.rows(op.y)),
+                              fours_in(run, op.y));
+  }
+}
+
 void encode(Recorder& recorder, const WeightedSum& op) {
   for (const Run& run : recorder.runs(op.y.rows, {op.x, op.y, op.z})) {
     recorder.dispatch_threads(Kernel("weighted_sum", kRowThreads)

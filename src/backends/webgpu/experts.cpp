@@ -75,6 +75,8 @@ void encode(Recorder& recorder, const Route& op) {
                           .define("MOST_EXPERTS", kMaxExperts)
                           .define("SIGMOID", op.scoring == Scoring::Sigmoid)
                           .define("NORMALIZE", op.normalize)
+                          .pass("routed", routed_experts(op))
+                          .pass("chosen", chosen_experts(op))
                           .pass("scale", op.scale),
                       run.count);
   }

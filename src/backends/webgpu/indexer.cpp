@@ -36,7 +36,8 @@ struct Quantizing {
   IndexFormat format;
   float tensor_scale;
   int64_t heads;
-  int summed;
+  int summed = 1;
+  int parts = 1;
 };
 
 void quantize(Recorder& recorder, const Quantizing& job) {
@@ -53,6 +54,7 @@ void quantize(Recorder& recorder, const Quantizing& job) {
         .pass("tensor_scale", job.tensor_scale)
         .pass("heads", job.heads)
         .pass("summed", job.summed)
+        .pass("parts", job.parts)
         .pass("first_row", run.first)
         .pass("rows", rows);
     recorder.dispatch_threads(std::move(kernel),
@@ -63,12 +65,12 @@ void quantize(Recorder& recorder, const Quantizing& job) {
 }  // namespace
 
 void encode(Recorder& recorder, const IndexQuantize& op) {
-  quantize(recorder, {op.x, {}, op.y, op.format, op.tensor_scale, op.y.heads(), op.summed});
+  quantize(recorder,
+           {op.x, {}, op.y, op.format, op.tensor_scale, op.y.heads(), op.summed, op.parts});
 }
 
 void encode(Recorder& recorder, const IndexAppend& op) {
-  quantize(recorder,
-           {op.k, op.slots, op.index.keys, op.format, op.tensor_scale, op.index.heads, 1});
+  quantize(recorder, {op.k, op.slots, op.index.keys, op.format, op.tensor_scale, op.index.heads});
 }
 
 void encode(Recorder& recorder, const ReorderScales& op) {

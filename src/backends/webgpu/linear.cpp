@@ -7,6 +7,8 @@
 namespace packdot::webgpu {
 namespace {
 
+constexpr int kPrepareThreads = 256;
+static_assert(kMaxRotation <= 4 * kPrepareThreads);
 constexpr int kMatvecThreads = 128;
 constexpr int kTileQuads = 32;
 constexpr int kLeastTileTokens = 32;
@@ -34,33 +36,39 @@ struct Prepared {
   Tensor steps;   ///< for each 16 int8: their scale, and their sum times it
 };
 
+/// `parts` workgroups share a row. `last_signs` follow the rotation.
+void dispatch_prologue(Recorder& recorder, const Linear& op, const Prepared& out, int64_t parts,
+                       const Tensor& last_signs = {}) {
+  recorder.dispatch(Kernel("prepare", kPrepareThreads)
+                        .reads("x", op.x)
+                        .reads("norm", op.norm.weight)
+                        .reads("shift", op.modulation.shift)
+                        .reads("scale", op.modulation.scale)
+                        .reads("signs", op.signs)
+                        .reads("last_signs", last_signs)
+                        .writes("values", out.values)
+                        .writes("steps", out.steps)
+                        .define("ROTATION", op.rotation > 1 ? op.rotation : 0)
+                        .define("ROUNDED", std::max(static_cast<int>(out.rounding), 0))
+                        .define("BY_ROW", out.rounding == Rounding::ByRow)
+                        .pass("eps", op.norm.weight ? op.norm.eps : op.modulation.eps)
+                        .pass("parts", parts),
+                    op.x.rows * parts);
+}
+
 Prepared prepare(Recorder& recorder, const Linear& op, Rounding rounding) {
   const Tensor& x = op.x;
   const bool floats = rounding == Rounding::None;
   const bool measured = op.norm.weight || op.modulation.scale || rounding == Rounding::ByRow;
   if (floats && !measured && op.rotation == 0) return {rounding, x};
 
-  constexpr int kThreads = 256;
   const int64_t cols = round_up(x.cols, kChunk);
   Prepared out = {rounding, recorder.scratch(Scratch::kFirst, floats ? DType::F32 : DType::I32,
                                              x.rows, floats ? cols : cols / 4)};
   if (!floats) out.steps = recorder.scratch(Scratch::kSecond, DType::F32, x.rows, cols / 8);
   // Workgroups that share a row each measure all of it, which pays only while others are idle.
-  const int64_t parts =
-      measured && 8 * x.rows >= Recorder::kFullGrid ? 1 : ceil_div(cols, int64_t{4} * kThreads);
-  recorder.dispatch(Kernel("prepare", kThreads)
-                        .reads("x", x)
-                        .reads("norm", op.norm.weight)
-                        .reads("shift", op.modulation.shift)
-                        .reads("scale", op.modulation.scale)
-                        .writes("values", out.values)
-                        .writes("steps", out.steps)
-                        .define("ROTATION", op.rotation > 1 ? op.rotation : 0)
-                        .define("ROUNDED", std::max(static_cast<int>(rounding), 0))
-                        .define("BY_ROW", rounding == Rounding::ByRow)
-                        .pass("eps", op.norm.weight ? op.norm.eps : op.modulation.eps)
-                        .pass("parts", parts),
-                    x.rows * parts);
+  const bool whole = measured && 8 * x.rows >= Recorder::kFullGrid;
+  dispatch_prologue(recorder, op, out, whole ? 1 : ceil_div(cols, int64_t{4} * kPrepareThreads));
   return out;
 }
 
@@ -184,13 +192,19 @@ void encode(Recorder& recorder, const Linear& op) {
 
 void encode(Recorder& recorder, const Embed& op) {
   const QuadWeights& weights = weights_of(op.table.data().segments.front());
-  for (const Run& run : recorder.runs(op.y.rows, {op.y})) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.y}, op.rotation > 0 ? 4 * op.y.cols : 0)) {
+    const Tensor rows = op.rotation > 0
+                            ? recorder.scratch(Scratch::kFirst, DType::F32, run.count, op.y.cols)
+                            : run.rows(op.y);
     for (const Piece& piece : weights.pieces) {
       Kernel kernel("embed", 64);
       weights.bind(kernel, piece);
-      kernel.reads("ids", run.cols(op.ids)).writes("y", run.rows(op.y));
+      kernel.reads("ids", run.cols(op.ids)).writes("y", rows);
       recorder.dispatch_threads(std::move(kernel), run.count * ceil_div(op.y.cols, 4));
     }
+    if (op.rotation == 0) continue;
+    dispatch_prologue(recorder, {.x = rows, .rotation = op.rotation},
+                      {Rounding::None, run.rows(op.y)}, 1, op.signs);
   }
 }
 

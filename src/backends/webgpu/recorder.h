@@ -101,6 +101,8 @@ void encode(Recorder& recorder, const Convolution& op);
 void encode(Recorder& recorder, const WideAttention& op);
 void encode(Recorder& recorder, const Route& op);
 void encode(Recorder& recorder, const Experts& op);
+void encode(Recorder& recorder, const SigmoidGate& op);
+void encode(Recorder& recorder, const DeltaNet& op);
 
 /// The smallest power of two that is at least `count`, up to `most`.
 int team_for(int64_t count, int most);

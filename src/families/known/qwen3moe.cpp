@@ -14,11 +14,7 @@ void import_qwen3moe(HfConfig& config) {
   // Unlike in Qwen3, the switch serves every layer.
   fields.ignore({"max_window_layers", "sliding_window"});
   if (fields.flag("use_sliding_window", false)) config.read_window(0, 4096);
-  // GGUF has no key that would name dense layers.
-  fields.expect("decoder_sparse_step", 1);
-  const auto* dense = fields.find("mlp_only_layers");
-  check(dense == nullptr || dense->empty(),
-        "layers without experts (mlp_only_layers) are not supported");
+  config.refuse_dense_layers();
 }
 
 void describe_qwen3moe(SpecReader& model) {

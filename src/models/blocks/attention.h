@@ -7,7 +7,10 @@ namespace packdot {
 
 /// A RopeTable on a device.
 struct LoadedRope {
-  Buffer frequencies;
+  LoadedRope(WeightLoader& loader, const RopeSpec& spec);
+
+  int rotated;         ///< channels of a head
+  Buffer frequencies;  ///< with zeros for the others
   float magnitude;
   RopePairing pairing;
 };

@@ -15,11 +15,17 @@ class ExpertsBlock {
   int count_chosen(const Device& device, int64_t tokens) const;
 
  private:
+  int listed() const { return spec_.chosen + (spec_.shared_width > 0 ? 1 : 0); }
+
   ExpertsSpec spec_;
   float scale_;
   Buffer router_;
   Projection gate_up_;
   Projection down_;
+  /// A shared expert is the last of those, unless its width or its formats differ.
+  Projection shared_gate_up_;
+  Projection shared_down_;
+  Buffer zeros_;
   Buffer chosen_;
 };
 

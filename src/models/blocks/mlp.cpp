@@ -4,7 +4,8 @@ namespace packdot {
 
 MlpBlock::MlpBlock(WeightLoader& loader, int layer) {
   using enum TensorRole;
-  gate_up_ = loader.upload(loader.read(layer, {Gate, Up}, loader.floats(FeedForwardNorm, layer)));
+  gate_up_ = loader.upload(
+      loader.read(layer, {Gate, Up}, loader.floats(loader.spec().feed_forward_norm, layer)));
   StoredProjection down = loader.read(layer, {Down});
   down.scale(0, loader.spec().residual_scale);
   down_ = loader.upload(std::move(down));
@@ -12,8 +13,7 @@ MlpBlock::MlpBlock(WeightLoader& loader, int layer) {
 
 void MlpBlock::add(ProgramBuilder& builder, const Tensor& x) const {
   const ProgramBuilder::Scope scope(builder);
-  const Tensor hidden =
-      builder.temporary(x.rows, down_.weights.cols(), down_.weights.preferred_input());
+  const Tensor hidden = builder.temporary(x.rows, down_.weights.cols(), down_.input_type());
   if (gate_up_.weights.uniform()) {
     Linear fused = gate_up_(x, hidden);
     fused.swiglu = true;

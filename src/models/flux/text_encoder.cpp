@@ -89,6 +89,10 @@ class TappedPass final : public ForwardPass {
                   builder.ops());
   }
 
+  void recur(ProgramBuilder& /*builder*/, int /*layer*/, DeltaNet /*op*/) override {
+    fail("a text encoder has no recurrent state");
+  }
+
   void after_layer(ProgramBuilder& builder, int layer, const Tensor& x) override {
     for (int64_t tap = 0; tap < std::ssize(taps_); ++tap) {
       if (taps_[tap] == layer + 1)
@@ -116,6 +120,8 @@ TextEncoder::TextEncoder(const Checkpoint& checkpoint, Device device, const Imag
       quantize_(options.denoiser.quantize),
       tokenizer_(checkpoint.metadata),
       padding_(padding_of(checkpoint.metadata, tokenizer_)) {
+  check(spec_.recurrent_layers == 0 && spec_.rotation.size == 0,
+        "a text encoder with DeltaNet layers or rotated weights is not supported");
   check_text({.tokens = tokens_});
   check_context(spec_, tokens_);
   const bool floats =

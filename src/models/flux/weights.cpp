@@ -20,6 +20,8 @@
 namespace packdot::flux {
 namespace {
 
+constexpr int kWidestRotation = 256;
+
 class Loader {
  public:
   Loader(const Checkpoint& checkpoint, const DenoiserConfig& config, const Device& device,
@@ -123,7 +125,7 @@ class Loader {
     if (type.format != Format::W8A8) return {source, type, 0};
     if (const auto* copy = checkpoint_.find(source->name + kInt8Copy)) source = copy;
     return {source, type,
-            options_.rotate ? static_cast<int>(std::gcd(source->shape[1], kMaxRotation)) : 0};
+            options_.rotate ? static_cast<int>(std::gcd(source->shape[1], kWidestRotation)) : 0};
   }
 
   Layer layer(const std::string& name, LinearGroup group, int64_t first = 0, int64_t count = 0) {

@@ -102,8 +102,6 @@ def load_model(
     """
     checkpoint = Checkpoint(source, type=type, pure=pure, force=force)
     decoder = checkpoint._core.decoder()
-    if decoder["experts"] or decoder["sliding_window"]:
-        raise Error("load_model takes no experts and no sliding window: use packdot.LanguageModel")
     device = torch.device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     with torch.device("meta"):

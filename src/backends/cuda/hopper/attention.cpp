@@ -13,8 +13,7 @@ namespace {
 static_assert(StepPlan::kMostQueries == TokenPlan::kQueries, "both take the same steps");
 
 bool suits_cache(const Gpu& gpu, const KvPages& cache) {
-  return gpu.hopper() && (cache.head_size() == 64 || cache.head_size() == 128) &&
-         pool_of(cache).aligned;
+  return gpu.hopper() && is_tile_head_size(cache.head_size()) && pool_of(cache).aligned;
 }
 
 int step_splits(const Gpu& gpu, const Attention& op) {
@@ -37,9 +36,11 @@ void launch_flash_with(Launcher& launcher, int64_t blocks, const Args& attention
                        {kPanelBytes / 2, kBoxKeys},
                        true});
   };
-  launcher.launch(flash_kernel<Args>(pool.head_size),
-                  {blocks, FlashPlan::kThreads, FlashPlan::shared_bytes(pool.head_size)},
-                  {map(pool.keys), map(pool.values), attention});
+  launcher.launch(
+      flash_kernel<Args>(pool.head_size),
+      {blocks, FlashPlan::kThreads,
+       FlashPlan{pool.head_size, std::is_same_v<Args, PackedAttentionArgs>}.shared_bytes()},
+      {map(pool.keys), map(pool.values), attention});
 }
 
 }  // namespace
@@ -59,7 +60,9 @@ void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
   constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window};
-  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache)) return false;
+  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache) ||
+      op.cache.head_size() > StepPlan::kMostHeadSize)
+    return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);

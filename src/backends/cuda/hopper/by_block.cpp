@@ -33,7 +33,7 @@ bool suits_by_block(const Gpu& gpu, const Attention& op) {
                            Feature::Bf16Cache, Feature::CodedCache});
   const KvPages& cache = op.cache;
   if (!gpu.hopper() || !op.selected || !accepts(kAccepted, op) ||
-      (cache.head_size() != 64 && cache.head_size() != 128) || cache.page_tokens < Plan::kBoxKeys ||
+      !is_tile_head_size(cache.head_size()) || cache.page_tokens < Plan::kBoxKeys ||
       int64_t{cache.page_tokens} * op.block_pages != Plan::kKeys ||
       (op.packed.keys && !decodes_for_many(op)) || list_heads(op) > Plan::kTaskQueries ||
       op.q.rows * op.selected.cols < kFewPicks || entries_of(op) == 0 ||
@@ -89,8 +89,8 @@ void launch_by_block(Launcher& launcher, const Attention& op) {
     launch(plan_picks_kernel(), bins);
     launch(sort_picks_kernel(), args.picks());
     launcher.launch(by_block_kernel(head_size, args.operands),
-                    {int64_t{Plan::kBlocksAtOnce} * launcher.gpu().multiprocessors(), kWarpgroup,
-                     Plan::shared_bytes(head_size)},
+                    {int64_t{Plan::blocks_at_once(head_size)} * launcher.gpu().multiprocessors(),
+                     kWarpgroup, Plan::shared_bytes(head_size)},
                     args);
     launcher.detail("head size {}, {} tokens at a time{}{}", head_size, tokens,
                     describe_packed(args.attention.packed),

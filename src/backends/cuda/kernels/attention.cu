@@ -84,7 +84,7 @@ Kernel<AppendArgs> append_kernel() { return make_kernel<AppendArgs>(append, "app
 Kernel<MergeArgs> merge_kernel() { return make_kernel<MergeArgs>(merge, "merge"); }
 
 Kernel<AttentionArgs> attention_kernel(size_t shape) {
-  return attention_kernels(std::make_index_sequence<kAttentionShapes.size()>())[shape];
+  return attention_kernels(std::make_index_sequence<kAttentionShapes.size() - 1>())[shape];
 }
 
 Kernel<ListedAttentionArgs> listed_attention_kernel(int head_size) {
@@ -97,8 +97,9 @@ Kernel<ListedAttentionArgs> listed_attention_kernel(int head_size) {
 
 Kernel<PackedAttentionArgs> packed_attention_kernel(int head_size) {
   using Args = PackedAttentionArgs;
-  return make_kernel<Args>(head_size == 64 ? attention<attention_shape(64, false), Args>
-                                           : attention<attention_shape(128, false), Args>,
+  return make_kernel<Args>(head_size == 64    ? attention<packed_attention_shape(64), Args>
+                           : head_size == 128 ? attention<packed_attention_shape(128), Args>
+                                              : attention<packed_attention_shape(256), Args>,
                            "attention");
 }
 

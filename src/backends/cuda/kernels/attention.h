@@ -41,6 +41,9 @@ struct PagePool {
   }
 };
 
+/// The heads that the kernels take without padding.
+constexpr bool is_tile_head_size(int64_t size) { return size == 64 || size == 128 || size == 256; }
+
 /// The bytes of a key or value in shared memory. The padding keeps ldmatrix free of bank conflicts.
 constexpr int run_pitch(int head_size) { return 2 * head_size + 16; }
 
@@ -83,13 +86,15 @@ struct AttentionShape {
   }
 };
 
-inline constexpr std::array<AttentionShape, 6> kAttentionShapes = {{
+/// The last is just for compressed pages, which are decoded whole.
+inline constexpr std::array<AttentionShape, 7> kAttentionShapes = {{
     {.head_size = 64, .query_warps = 1, .key_warps = 4, .keys = 64},
     {.head_size = 64, .query_warps = 4, .key_warps = 1, .keys = 64},
     {.head_size = 128, .query_warps = 1, .key_warps = 4, .keys = 64},
     {.head_size = 128, .query_warps = 4, .key_warps = 1, .keys = 64},
     {.head_size = 256, .query_warps = 1, .key_warps = 2, .keys = 32},
     {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 32},
+    {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 64},
 }};
 
 constexpr int attention_shape(int head_size, bool few_queries) {
@@ -97,6 +102,10 @@ constexpr int attention_shape(int head_size, bool few_queries) {
     return each.head_size >= head_size && (each.key_warps > 1) == few_queries;
   };
   return static_cast<int>(std::ranges::find_if(kAttentionShapes, suits) - kAttentionShapes.begin());
+}
+
+constexpr int packed_attention_shape(int head_size) {
+  return head_size == 256 ? kAttentionShapes.size() - 1 : attention_shape(head_size, false);
 }
 
 /// A lane of the merge holds one split's weight.
@@ -121,7 +130,7 @@ struct AttentionArgs {
   AttentionResults out;
 };
 
-/// For many queries, heads of 64 or 128, and aligned pages of kCodedPageTokens.
+/// For many queries, heads of 64, 128 or 256, and aligned pages of kCodedPageTokens.
 struct PackedAttentionArgs : AttentionArgs {
   PageSource packed;
   int exact_pages;

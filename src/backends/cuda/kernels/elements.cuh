@@ -147,7 +147,8 @@ PACKDOT_DEVICE void operator+=(float2& sum, const float2& more) {
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-PACKDOT_DEVICE float silu(float v) { return v * fast_reciprocal(1.0F + fast_exp2(-kLog2E * v)); }
+PACKDOT_DEVICE float sigmoid(float v) { return fast_reciprocal(1.0F + fast_exp2(-kLog2E * v)); }
+PACKDOT_DEVICE float silu(float v) { return v * sigmoid(v); }
 
 /// The power of two that, as a divisor, brings `largest` to [2^14, 2^15): the top of f16's range.
 PACKDOT_DEVICE float f16_range_divisor(float largest) {

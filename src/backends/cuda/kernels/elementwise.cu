@@ -27,6 +27,16 @@ __global__ void swiglu(const __grid_constant__ RowMapArgs args) {
   });
 }
 
+__global__ void sigmoid_gate(const __grid_constant__ RowMapArgs args) {
+  map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
+    Quad y = load_floats(args.x, row, col, count);
+    const Quad gate = load_floats(args.z, row, col, count);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) y.v[i] *= sigmoid(gate.v[i]);
+    return y;
+  });
+}
+
 __global__ void gather(const __grid_constant__ RowMapArgs args) {
   map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
     const int index = args.indices[row];
@@ -49,6 +59,9 @@ __global__ void weighted_sum(const __grid_constant__ RowMapArgs args) {
 }  // namespace
 
 Kernel<RowMapArgs> swiglu_kernel() { return make_kernel<RowMapArgs>(swiglu, "swiglu"); }
+Kernel<RowMapArgs> sigmoid_gate_kernel() {
+  return make_kernel<RowMapArgs>(sigmoid_gate, "sigmoid_gate");
+}
 Kernel<RowMapArgs> gather_kernel() { return make_kernel<RowMapArgs>(gather, "gather"); }
 Kernel<RowMapArgs> weighted_sum_kernel() {
   return make_kernel<RowMapArgs>(weighted_sum, "weighted_sum");

@@ -6,7 +6,7 @@ namespace packdot::cuda {
 
 inline constexpr int kElementwiseThreads = 256;
 
-/// SwiGlu, GatherRows and WeightedSum. A thread writes four elements of y.
+/// SwiGlu, SigmoidGate, GatherRows and WeightedSum. A thread writes four elements of y.
 struct RowMapArgs {
   Rows x;
   Rows y;
@@ -15,11 +15,12 @@ struct RowMapArgs {
   const int32_t* indices;
   int64_t x_rows;
   float a;
-  Rows z;
+  Rows z;  ///< also the gate
   float b;
 };
 
 Kernel<RowMapArgs> swiglu_kernel();
+Kernel<RowMapArgs> sigmoid_gate_kernel();
 Kernel<RowMapArgs> gather_kernel();
 Kernel<RowMapArgs> weighted_sum_kernel();
 

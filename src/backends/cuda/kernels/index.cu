@@ -8,13 +8,14 @@ namespace {
 /// Four elements of the sum of a vector's heads.
 PACKDOT_DEVICE Quad sum_of_heads(const QuantizeArgs& args, int64_t token, int head, int col) {
   constexpr int kInFlight = 8;
+  const int64_t start = int64_t{head - head % args.parts} * args.summed + head % args.parts;
   // Adding to -0 keeps the sign of a zero.
   Quad sum = Quad::all(-0.0F);
   for (int first = 0; first < args.summed; first += kInFlight) {
     Quad terms[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int64_t at = (int64_t{head} * args.summed + first + i) * args.head_size + col;
+      const int64_t at = (start + (first + i) * args.parts) * args.head_size + col;
       terms[i] = first + i < args.summed ? load_floats(args.x, token, at, args.head_size - col)
                                          : Quad::all(-0.0F);
     }

@@ -21,7 +21,8 @@ struct QuantizeArgs {
   int64_t rows;  ///< with the padding of preordered scales
   int heads;
   int head_size;
-  int summed;
+  int summed = 1;
+  int parts = 1;
   float tensor_scale;
   IndexRows y;
   const int32_t* slots;  ///< null unless y is a pool

@@ -64,7 +64,7 @@ PACKDOT_DEVICE void store_bytes(std::byte* to, const Run& codes) {
   *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
 }
 
-/// The fast Hadamard transform of every `size` elements. Takes a whole warp.
+/// The fast Hadamard transform of every `size` elements. Takes the whole block.
 PACKDOT_DEVICE void rotate(Run& run, int size) {
 #pragma unroll
   for (int apart = 1; apart < kRun; apart *= 2) {
@@ -76,9 +76,20 @@ PACKDOT_DEVICE void rotate(Run& run, int size) {
       run.v[j] = low + high, run.v[j + apart] = low - high;
     }
   }
-  for (int lanes = 1; lanes * kRun < size; lanes *= 2) {
+  for (int lanes = 1; lanes * kRun < min(size, NormArgs::kWarpRun); lanes *= 2) {
     const float sign = threadIdx.x & lanes ? -1.0F : 1.0F;
     for (float& v : run.v) v = fmaf(sign, v, __shfl_xor_sync(kAllLanes, v, lanes));
+  }
+  if (size > NormArgs::kWarpRun) {
+    extern __shared__ float exchanged[];
+    const float sign = threadIdx.x & kWarp ? -1.0F : 1.0F;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) exchanged[j * blockDim.x + threadIdx.x] = run.v[j];
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kRun; ++j)
+      run.v[j] = fmaf(sign, run.v[j], exchanged[j * blockDim.x + (threadIdx.x ^ kWarp)]);
+    __syncthreads();
   }
   const float factor = rsqrtf(static_cast<float>(size));
   for (float& v : run.v) v *= factor;
@@ -96,6 +107,7 @@ class NormBlock {
   PACKDOT_DEVICE void run() const {
     start_next_kernel();
     if (Transforms && args_.weight) prefetch(args_.weight, 0, 0);
+    if (Transforms && args_.signs) prefetch(args_.signs, 0, 0);
     wait_for_previous_kernel();
     const auto weight = stage([&](int64_t i) { return load(args_.weight, 0, 0, i); });
     const auto shift = stage([&](int64_t i) { return load(args_.shift, 0, 0, i); });
@@ -124,7 +136,7 @@ class NormBlock {
     }
   }
 
-  /// The lanes of a warp stay together.
+  /// The threads stay together.
   template <class Body>
   PACKDOT_DEVICE void for_each_run(Body body) const {
     if constexpr (Short) {
@@ -140,6 +152,13 @@ class NormBlock {
 
   PACKDOT_DEVICE Run load(const Rows& from, int64_t row, int64_t start, int64_t i) const {
     return from ? load_floats<kRun>(from, row, start + i, args_.length - i) : Run{};
+  }
+
+  PACKDOT_DEVICE void apply(const Rows& signs, int64_t i, Run& run) const {
+    if (!signs) return;
+    const Run own = load(signs, 0, 0, i);
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) run.v[j] *= own.v[j];
   }
 
   template <class Stage, class Term>
@@ -181,7 +200,11 @@ class NormBlock {
         for (int j = 0; j < kRun; ++j)
           run.v[j] = fmaf(run.v[j] * factor, gain.v[j] + one, term.v[j]);
       }
-      if (args_.rotation > 1) rotate(run, args_.rotation);
+      if (args_.rotation > 0) {
+        apply(args_.signs, i, run);
+        rotate(run, args_.rotation);
+        apply(args_.last_signs, i, run);
+      }
       if (args_.rounds_groups) round_to_int8(run);
       return run;
     });

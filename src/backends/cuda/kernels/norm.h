@@ -12,6 +12,7 @@ namespace packdot::cuda {
 struct NormArgs {
   /// Neighbouring elements that a thread takes at a time.
   static constexpr int kRun = 16;
+  static constexpr int kWarpRun = kWarp * kRun;
   static constexpr int kMostThreads = 768;
   /// A vector of up to this length stays in registers.
   static constexpr int kShort = kRun * kMostThreads;
@@ -24,6 +25,8 @@ struct NormArgs {
   Rows shift;   ///< makes the norm a Modulation, with `weight` as its scale
   float eps;
   int rotation;
+  Rows signs;          ///< before the rotation
+  Rows last_signs;     ///< after it
   bool rounds_groups;  ///< as in Activations::Int8Groups
   Operand operand;
   Rows y;
@@ -31,13 +34,15 @@ struct NormArgs {
   /// If not null, each row is divided by a scale as `operand` needs, which is stored here.
   float* scales;
 
-  bool transforms() const { return weight || rotation > 1 || rounds_groups; }
+  bool transforms() const { return weight || rotation > 0 || rounds_groups; }
   /// Such a kernel needs half the registers.
   bool only_converts() const { return !transforms() && length <= kShort; }
   int resident_threads() const { return kMostThreads * (only_converts() ? 2 : 1); }
 
+  /// Two warps exchange their runs for the last step of the widest rotation.
+  int shared_bytes() const { return rotation > kWarpRun ? threads() * kRun * 4 : 0; }
+
   int threads() const {
-    constexpr int kWarpRun = kWarp * kRun;
     return static_cast<int>(
         std::min<int64_t>((length + kWarpRun - 1) / kWarpRun * kWarp, kMostThreads));
   }

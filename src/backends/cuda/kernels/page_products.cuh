@@ -17,45 +17,57 @@ PACKDOT_DEVICE int place_across(int query, int row) {
   return row / 16 * 4 * kWarp + (4 * query + row / 2 % 4) * 4 + row / 8 % 2 * 2 + row % 2;
 }
 
-/// The same for `sum_along_rows`, where lane 4g + t has quarter t of each row.
+/// `sum_along_rows` takes the columns in *spans*, since a strip must lie in one group of 32 or
+/// more.
+constexpr int span_of(int cols) { return std::min(cols, 128); }
+
+/// The same for `sum_along_rows`, where lane 4g + t has quarter t of each span.
 template <int Cols>
 PACKDOT_DEVICE int place_along(int query, int col) {
-  const int own = col % (Cols / 4), pair = own / 16 * 8 + own % 8;
-  return pair / 2 * 4 * kWarp + (4 * query + col / (Cols / 4)) * 4 + pair % 2 * 2 + own / 8 % 2;
+  constexpr int kSpan = span_of(Cols), kStrip = kSpan / 4;
+  const int own = col % kStrip, pair = col / kSpan * (kStrip / 2) + own / 16 * 8 + own % 8;
+  return pair / 2 * 4 * kWarp + (4 * query + col / kStrip % 4) * 4 + pair % 2 * 2 + own / 8 % 2;
 }
 
-/// scores[query][row] = Σ operand[query][col] · matrix[row][col]. A strip has Cols / 32 octets.
+/// scores[query][row] = Σ operand[query][col] · matrix[row][col]. A strip has a 32nd as many octets
+/// as a span has columns.
 template <class Strip, int Rows, int Cols, DType Type>
 PACKDOT_DEVICE void sum_along_rows(const PageReading& reading, const std::byte* page,
                                    const StepTerms* operand, float* scores) {
-  constexpr int kPitch = TokenPlan::kScorePitch;
+  constexpr int kPitch = TokenPlan::kScorePitch, kSpan = span_of(Cols);
   const int lane = threadIdx.x % kWarp;
-  const Strip strip(reading, page, lane / 4, lane % 4 * (Cols / 4));
-  uint2 terms[Cols / 16];
-#pragma unroll
-  for (int step = 0; step < Cols / 16; ++step) terms[step] = operand[step][lane];
   float* own = scores + lane % 4 * 2 * kPitch + lane / 4;
+#pragma unroll 1
+  for (int span = 0; span < Cols; span += kSpan) {
+    const Strip strip(reading, page, lane / 4, span + lane % 4 * (kSpan / 4));
+    uint2 terms[kSpan / 16];
+#pragma unroll
+    for (int step = 0; step < kSpan / 16; ++step) terms[step] = operand[span / 16 + step][lane];
 #pragma unroll 2
-  for (int first = 0; first < Rows; first += 16) {
-    const typename Strip::Row rows[2] = {strip.load(first), strip.load(first + 8)};
-    float sums[4] = {};
+    for (int first = 0; first < Rows; first += 16) {
+      const auto score = [&](int i) -> float& { return own[i % 2 * kPitch + first + i / 2 * 8]; };
+      const typename Strip::Row rows[2] = {strip.load(first), strip.load(first + 8)};
+      float sums[4];
 #pragma unroll
-    for (int n = 0; n < Cols / 64; ++n) {
-      uint32_t pairs[2][8];
+      for (int i = 0; i < 4; ++i) sums[i] = span > 0 ? score(i) : 0.0F;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        strip.decode(rows[i].octets[2 * n], rows[i].octets[2 * n + 1],
-                     strip.factors(rows[i], rows[i]), pairs[i]);
+      for (int n = 0; n < kSpan / 64; ++n) {
+        uint32_t pairs[2][8];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          strip.decode(rows[i].octets[2 * n], rows[i].octets[2 * n + 1],
+                       strip.factors(rows[i], rows[i]), pairs[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+          const uint2 term = terms[4 * n + i / 2];
+          mma_of<Type>(sums, {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]}, term.x,
+                       term.y);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        const uint2 term = terms[4 * n + i / 2];
-        mma_of<Type>(sums, {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]}, term.x,
-                     term.y);
-      }
+      for (int i = 0; i < 4; ++i) score(i) = sums[i];
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) own[i % 2 * kPitch + first + i / 2 * 8] = sums[i];
   }
 }
 

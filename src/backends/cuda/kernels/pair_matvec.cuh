@@ -50,7 +50,8 @@ class PairMatvecBlock {
     __syncthreads();
     start_next_kernel();
 
-    const Choice choice = header_.chosen[choice_];
+    Choice choice = header_.chosen[choice_];
+    if (choice.expert >= product_.choices.among) choice.expert = -1;  // a shared one, kept apart
     const TiledMatrix weights = product_.weights.expert(max(choice.expert, 0));
     const Stream stream(product_.weights, choice.expert < 0 ? nullptr : weights.tile(tile_), ring(),
                         warp_ - term_ * args_.splits, args_.splits);

@@ -27,12 +27,16 @@ class Chooser {
   PACKDOT_DEVICE Choice choose(int token, int count, bool with_shares = true) {
     Choice own = {.norm_factor = add_parts(token)};
 #pragma unroll 1
-    for (int j = 0; j < count; ++j) {
+    for (int j = 0; j < min(count, router_.chosen); ++j) {
       const int best = take_best();
       if (lane() == j) own.expert = best;
     }
     __syncwarp();
     if (with_shares) own.share = share_of(own.expert);
+    if (lane() >= router_.chosen && lane() < count) {
+      own.expert = router_.routed;
+      own.share = isnan(own.share) ? NAN : sigmoid(logits_[router_.routed]);
+    }
     return own;
   }
 
@@ -85,7 +89,7 @@ class Chooser {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float logit = logits_[4 * quad + i] = sums.v[i] * factor;
-        keys_[4 * quad + i] = 4 * quad + i < parts.experts ? key_of(logit) : kTaken;
+        keys_[4 * quad + i] = 4 * quad + i < router_.routed ? key_of(logit) : kTaken;
         finite_ &= isfinite(logit);
       }
       if (router_.bias || router_.scoring != Scoring::Softmax) {
@@ -101,7 +105,7 @@ class Chooser {
     finite_ &= isfinite(key);
     if (router_.scoring == Scoring::Sigmoid) key = fast_reciprocal(1.0F + __expf(-key));
     if (router_.choice_bias) key += load_element(router_.choice_bias, 0, e);
-    keys_[e] = key_of(key);
+    if (e < router_.routed) keys_[e] = key_of(key);
   }
 
   /// A lane reads and marks only its own keys.
@@ -135,8 +139,7 @@ class Chooser {
     } else if (softmax) {
       total = 0.0F;
 #pragma unroll 1
-      for (int e = lane(); e < router_.logits.experts; e += kWarp)
-        total += __expf(logits_[e] - most);
+      for (int e = lane(); e < router_.routed; e += kWarp) total += __expf(logits_[e] - most);
       total = reduce_lanes(total, Sum());
     }
     return __all_sync(kAllLanes, finite_) ? router_.scale * own * fast_reciprocal(total) : NAN;

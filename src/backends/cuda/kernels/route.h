@@ -67,6 +67,8 @@ struct Router {
   Scoring scoring;
   bool normalize;
   float scale;
+  int routed;  ///< these two leave out a shared expert
+  int chosen;
 
   /// The shared memory of a warp that chooses: each expert's logit and its key.
   constexpr int scratch_bytes() const { return 8 * logits.squares_at(); }

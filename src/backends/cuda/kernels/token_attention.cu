@@ -151,7 +151,7 @@ class TokenBlock {
         return sums.store(scores_, kScorePitch);
       }
     }
-    with_strip<Tokens, HeadSize / 32>(reading, [&]<class Strip>() {
+    with_strip<Tokens, span_of(HeadSize) / 32>(reading, [&]<class Strip>() {
       sum_along_rows<Strip, Tokens, HeadSize, Type>(reading, keys_, queries, scores_);
     });
   }
@@ -227,7 +227,7 @@ class TokenBlock {
     for (int i = threadIdx.x; i < tile_.queries * kQuads; i += blockDim.x) {
       const int query = i / kQuads, col = i % kQuads * 4;
       const int64_t head = tile_.first_head + query;
-      const auto merged = SoftmaxState::merge<TokenPlan::kMostWarps, HeadSize>(
+      const auto merged = SoftmaxState::merge<TokenPlan::most_warps(HeadSize), HeadSize>(
           reinterpret_cast<const float*>(buffers_) + query * kStatePitch,
           args_.plan.warp_bytes() / 4, blockDim.x / kWarp, col);
       store_floats(args.out.y, row, head * size + col, size - col, merged.result(args.value_scale));
@@ -248,7 +248,7 @@ class TokenBlock {
 };
 
 template <int HeadSize, bool WholePages, DType Type = DType::F16>
-__global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarp, HeadSize > 128 ? 1 : 2)
+__global__ void __launch_bounds__(TokenPlan::most_warps(HeadSize) * kWarp, 2)
     token_attention(const __grid_constant__ TokenArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
   TokenBlock<HeadSize, WholePages, Type>(args, shared).run();
@@ -258,9 +258,7 @@ __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarp, HeadSize > 128 ?
 
 Kernel<TokenArgs> token_kernel(const TokenPlan& plan, DType operands) {
   const auto of_size = [&]<int HeadSize>() {
-    if constexpr (HeadSize <= 128) {
-      if (plan.whole_pages) return token_attention<HeadSize, true>;
-    }
+    if (plan.whole_pages) return token_attention<HeadSize, true>;
     return operands == DType::BF16 ? token_attention<HeadSize, false, DType::BF16>
                                    : token_attention<HeadSize, false>;
   };

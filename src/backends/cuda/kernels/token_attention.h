@@ -9,7 +9,6 @@ namespace packdot::cuda {
 /// A block takes some queries of one token and KV head, and a split of their keys.
 struct TokenPlan {
   static constexpr int kQueries = 8;
-  static constexpr int kMostWarps = 8;
   static constexpr int kRunKeys = 16;
   static constexpr int kScorePitch = kCodedPageTokens + 4;
   static constexpr int kScoreBytes = kQueries * kScorePitch * 4;
@@ -20,6 +19,8 @@ struct TokenPlan {
   int key_bytes;  ///< these two are a warp's buffers
   int value_bytes;
 
+  /// Two blocks share a multiprocessor, and the sums of the widest heads take more registers.
+  static constexpr int most_warps(int head_size) { return head_size > 128 ? 6 : 8; }
   /// The queries and their scales, for each of the two pools.
   static constexpr int query_bytes(int head_size) { return 2 * kQueries * (2 * head_size + 4); }
   constexpr int warp_bytes() const { return key_bytes + value_bytes + kScoreBytes; }

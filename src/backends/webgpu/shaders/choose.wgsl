@@ -30,9 +30,9 @@ fn rank_in_choice(token: u32, expert: u32) -> u32 {
 }
 
 fn run(token: u32) {
-  let count = args.logits.cols;
+  let count = args.routed;
   var spoilt = 0.0;
-  for (var e = thread; e < count; e += THREADS) {
+  for (var e = thread; e < args.logits.cols; e += THREADS) {
     ranks[e] = rank_in_choice(token, e);
     spoilt += f32((logits_bits(token, e) & INFINITY_BITS) == INFINITY_BITS);
   }
@@ -42,11 +42,11 @@ fn run(token: u32) {
     for (var other = 0u; other < count; other++) {
       place += u32(ranks[other] > ranks[e] || (ranks[other] == ranks[e] && other < e));
     }
-    if place < args.experts.cols { chosen[place] = e; }
+    if place < args.chosen { chosen[place] = e; }
   }
   workgroupBarrier();
 
-  let listed = thread < args.experts.cols;
+  let listed = thread < args.chosen;
   let expert = chosen[select(0u, thread, listed)];
   let score = log_score(logits_at(token, expert));
   let most = team_max(vec4f(score), THREADS).x;
@@ -61,8 +61,10 @@ fn run(token: u32) {
   for (var e = thread; e < count; e += THREADS) { part += relative(logits_at(token, e), most); }
 #endif
   let totals = team_sum(vec4f(part, spoilt, 0.0, 0.0), THREADS);
-  if !listed { return; }
-  experts_set_bits(token, thread, expert);
-  let share = bitcast<u32>(args.scale * own / totals.x);
+  if thread >= args.experts.cols { return; }
+  // Any after the chosen ones is the shared expert.
+  experts_set_bits(token, thread, select(count, expert, listed));
+  let gate = sigmoid(vec4f(logits_at(token, count))).x;
+  let share = bitcast<u32>(select(gate, args.scale * own / totals.x, listed));
   shares_set_bits(token, thread, select(share, NONE, totals.y > 0.0));
 }

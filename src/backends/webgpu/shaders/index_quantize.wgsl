@@ -5,9 +5,11 @@
 // Starting from the first head keeps the sign of a zero.
 fn element(token: u32, head: u32, d: u32) -> f32 {
   let size = args.x.cols / args.heads / args.summed;
-  let first = head * args.summed * size + d;
+  let first = ((head - head % args.parts) * args.summed + head % args.parts) * size + d;
   var sum = x_at(token, first);
-  for (var i = 1u; i < args.summed; i++) { sum = pinned(sum + x_at(token, first + i * size)); }
+  for (var i = 1u; i < args.summed; i++) {
+    sum = pinned(sum + x_at(token, first + i * args.parts * size));
+  }
   return bitcast<f32>(select(0u, bitcast<u32>(sum), d < size));
 }
 

@@ -92,9 +92,13 @@ fn add_products(sums: vec4f, columns: mat4x4f, four: vec4f) -> vec4f {
   return fma(columns[3], four.wwww, fma(columns[2], four.zzzz, first_two));
 }
 
-fn silu(values: vec4f) -> vec4f {
+fn sigmoid(values: vec4f) -> vec4f {
   let small = exp2(-abs(values) * LOG2_E);
-  return values * select(vec4f(1.0), small, values < vec4f()) / (1.0 + small);
+  return select(vec4f(1.0), small, values < vec4f()) / (1.0 + small);
+}
+
+fn silu(values: vec4f) -> vec4f {
+  return values * sigmoid(values);
 }
 
 // The unnormalised Hadamard transform of each run of `size`, as far as it stays within four values.

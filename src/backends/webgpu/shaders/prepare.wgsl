@@ -33,9 +33,15 @@ fn transformed(token: u32, col: u32, mean: f32, factor: f32) -> vec4f {
 #elif scale
   four = (four - mean) * factor * (1.0 + scale_four(0u, col)) + shift_four(0u, col);
 #endif
+#if signs
+  four *= signs_four(0u, col);
+#endif
   four = select(vec4f(), four, col + LANES < vec4u(args.x.cols));
 #if ROTATION
   four = rotated(four);
+#endif
+#if last_signs
+  four *= last_signs_four(0u, col);
 #endif
   return four;
 }

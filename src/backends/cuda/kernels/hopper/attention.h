@@ -1,5 +1,5 @@
-// Hopper's two attention kernels, both for heads of 64 or 128: flash for many queries, and step for
-// a decode step with all that leads up to it.
+// Hopper's two attention kernels, flash for many queries, and, for heads of 64 or 128, step for a
+// decode step with all that leads up to it.
 #pragma once
 
 #include <cuda.h>
@@ -10,16 +10,31 @@
 
 namespace packdot::cuda {
 
+/// Shared memory has the ring, then the queries of wide heads, then the compressed pages that are
+/// being decoded, then a header.
 struct FlashPlan {
   static constexpr int kQueries = 128;
-  static constexpr int kKeys = 128;    ///< in a stage
   static constexpr int kBoxKeys = 64;  ///< in one copy, which must lie in one page
   static constexpr int kThreads = 3 * kWarpgroup;
+  static constexpr int kHeaderBytes = 256;
 
-  /// With compressed pages, the room of the last stage holds them while they are decoded.
-  static constexpr int stages(bool packed) { return packed ? 2 : 3; }
-  static constexpr int ring_bytes(int head_size) { return 3 * 2 * kKeys * 2 * head_size; }
-  static constexpr int shared_bytes(int head_size) { return ring_bytes(head_size) + 256; }
+  int head_size;  ///< 64, 128 or 256
+  bool packed = false;
+
+  /// The sums of such heads fill the registers, which leaves none for the queries, and fewer for
+  /// the scores.
+  constexpr bool wide() const { return head_size > 128; }
+  /// In a stage.
+  constexpr int keys() const { return wide() ? kBoxKeys : 2 * kBoxKeys; }
+  constexpr int stages() const { return packed || wide() ? 2 : 3; }
+  constexpr int queries_at() const { return stages() * 2 * keys() * 2 * head_size; }
+  constexpr int staged_at() const { return queries_at() + (wide() ? kQueries * 2 * head_size : 0); }
+  /// For each box of keys and of values. A larger page is decoded from global memory.
+  constexpr int staged_bytes() const {
+    return !packed ? 0 : wide() ? 17 * 1024 : kBoxKeys * 2 * head_size;
+  }
+  constexpr int header_at() const { return staged_at() + 2 * keys() / kBoxKeys * staged_bytes(); }
+  constexpr int shared_bytes() const { return header_at() + kHeaderBytes; }
 };
 
 template <class Args>
@@ -31,6 +46,7 @@ struct FlashArgs {
 
 struct StepPlan {
   static constexpr int kWarps = 8;
+  static constexpr int kMostHeadSize = 128;
   static constexpr int kMostQueries = 8;     ///< heads that share a KV head
   static constexpr int kKeys = 16 * kWarps;  ///< that a block takes at a time
 };

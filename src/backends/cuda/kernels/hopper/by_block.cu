@@ -23,7 +23,8 @@ class TaskBlock {
   static constexpr int kKeys = Plan::kKeys, kBoxKeys = Plan::kBoxKeys;
   static constexpr int kKeysBytes = kKeys * 2 * HeadSize;
   static constexpr int kUnits = HeadSize / 8;
-  static constexpr int kTile = 64;  ///< queries
+  static constexpr int kSpan = std::min(HeadSize, 128);  ///< the columns summed at a time
+  static constexpr int kTile = 64;                       ///< queries
   static constexpr int kHalf = kWarpgroup / 2;
   static constexpr int kListed = Plan::kTaskQueries / kWarpgroup;
   static constexpr bool kF16 = Type == DType::F16;
@@ -162,8 +163,9 @@ class TaskBlock {
     pin(steps);
   }
 
-  PACKDOT_DEVICE void mix(uint32_t (&weights)[kKeys / 16][4], float (&sums)[HeadSize / 2]) const {
-    const SharedOperand values(shared_ + kKeysBytes, Panels::kPanelStride);
+  PACKDOT_DEVICE void mix(uint32_t (&weights)[kKeys / 16][4], int col,
+                          float (&sums)[kSpan / 2]) const {
+    const SharedOperand values(shared_ + kKeysBytes + Panels::offset(0, col), Panels::kPanelStride);
     pin(weights);
     begin_products();
 #pragma unroll
@@ -203,8 +205,16 @@ class TaskBlock {
     for (int i = 0; i < kKeys / 4; ++i) {
       weights[i / 4][i % 4] = narrow(Type, scores[2 * i], scores[2 * i + 1]);
     }
-    float sums[HeadSize / 2];
-    mix(weights, sums);
+#pragma unroll
+    for (int col = 0; col < HeadSize; col += kSpan) {
+      float sums[kSpan / 2];
+      mix(weights, col, sums);
+      store(first, own, softmax, col, sums);
+    }
+  }
+
+  PACKDOT_DEVICE void store(int first, const Query (&own)[2], const OnlineSoftmax (&softmax)[2],
+                            int col, const float (&sums)[kSpan / 2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = reduce_lanes<4>(softmax[half].total, Sum());
@@ -214,10 +224,11 @@ class TaskBlock {
       };
       if (first + own_query(half) >= count_) continue;
       const uint32_t row = own[half].partial;
-      if (lane() % 4 == 0) args_.partial_lse[row] = softmax[half].largest + __log2f(total);
+      if (col == 0 && lane() % 4 == 0)
+        args_.partial_lse[row] = softmax[half].largest + __log2f(total);
 #pragma unroll
-      for (int n = 0; n < kUnits; n += 4) {
-        __stcs(args_.partials + (row * kUnits + lane() % 4) + n,
+      for (int n = 0; n < kSpan / 8; n += 4) {
+        __stcs(args_.partials + (row * kUnits + lane() % 4) + col / 8 + n,
                uint4{word(n), word(n + 1), word(n + 2), word(n + 3)});
       }
     }
@@ -247,7 +258,7 @@ PACKDOT_DEVICE BlockTask take_task(const ByBlockArgs& args) {
 }
 
 template <int HeadSize, DType Type>
-__global__ void __launch_bounds__(kWarpgroup, ByBlockPlan::kBlocksAtOnce)
+__global__ void __launch_bounds__(kWarpgroup, ByBlockPlan::blocks_at_once(HeadSize))
     by_block(const __grid_constant__ ByBlockArgs args) {
   extern __shared__ __align__(1024) std::byte shared[];
   __shared__ BlockTask task;
@@ -265,7 +276,9 @@ __global__ void __launch_bounds__(kWarpgroup, ByBlockPlan::kBlocksAtOnce)
 
 Kernel<ByBlockArgs> by_block_kernel(int head_size, DType operands) {
   const auto of_type = [&]<DType Type>() {
-    return head_size == 64 ? by_block<64, Type> : by_block<128, Type>;
+    return head_size == 64    ? by_block<64, Type>
+           : head_size == 128 ? by_block<128, Type>
+                              : by_block<256, Type>;
   };
   return make_kernel<ByBlockArgs>(operands == DType::BF16 ? of_type.operator()<DType::BF16>()
                                                           : of_type.operator()<DType::F16>(),

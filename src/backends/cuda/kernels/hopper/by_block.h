@@ -18,12 +18,13 @@ struct ByBlockPlan {
   static constexpr int kBoxKeys = kCodedPageTokens;  ///< which lie in one page
   static constexpr int kBoxes = kKeys / kBoxKeys;
   static constexpr int kTaskQueries = 1024;
-  static constexpr int kBlocksAtOnce = 3;  ///< on a multiprocessor
   static constexpr int kSortThreads = 256;
   static constexpr int kSeenBits = 8;
   /// A partial result's row and a count of keys share a word.
   static constexpr int64_t kMostPartials = int64_t{1} << (32 - kSeenBits);
 
+  /// On a multiprocessor.
+  static constexpr int blocks_at_once(int head_size) { return head_size > 128 ? 1 : 3; }
   static constexpr int shared_bytes(int head_size) {
     return 2 * kKeys * 2 * head_size + 8 * kTaskQueries;
   }

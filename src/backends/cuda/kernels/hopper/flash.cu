@@ -16,18 +16,23 @@
 namespace packdot::cuda {
 namespace {
 
-using Panels = PanelRows<FlashPlan::kKeys>;
-
 template <int HeadSize, class Args>
 class FlashBlock {
   static constexpr bool kPacked = kIsPacked<Args>;
-  static constexpr int kKeys = FlashPlan::kKeys;
+  static constexpr FlashPlan plan() { return {HeadSize, kPacked}; }
+  static constexpr bool kWide = plan().wide();
+  static constexpr int kKeys = plan().keys();
   static constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   static constexpr int kBoxes = kKeys / kBoxKeys;
-  static constexpr int kStages = FlashPlan::stages(kPacked);
+  static constexpr int kStages = plan().stages();
   static constexpr int kWarps = FlashPlan::kQueries / 16;
   static constexpr int kKeysBytes = kKeys * 2 * HeadSize;
+  static constexpr int kQueriesAt = plan().queries_at();
+  static constexpr int kHeaderAt = plan().header_at();
   static_assert(kBoxKeys == kCodedPageTokens);
+
+  using Panels = PanelRows<kKeys>;
+  using QueryPanels = PanelRows<FlashPlan::kQueries>;
 
   /// A page's unused rows may hold NaN, which no weight would cancel. A box with fewer keys is
   /// therefore copied from before its first row, where TMA reads zeros, and `gaps` says
@@ -38,20 +43,20 @@ class FlashBlock {
     Barrier staged[2 * kBoxes];
     int gaps[kStages][kBoxes];
   };
-  static_assert(FlashPlan::ring_bytes(HeadSize) + sizeof(Header) <=
-                FlashPlan::shared_bytes(HeadSize));
+  static_assert(sizeof(Header) <= FlashPlan::kHeaderBytes &&
+                plan().shared_bytes() <= kWholeSharedBytes);
 
  public:
   PACKDOT_DEVICE FlashBlock(const FlashArgs<Args>& args, std::byte* shared)
       : args_(args),
         shared_(shared),
-        header_(*reinterpret_cast<Header*>(shared + FlashPlan::ring_bytes(HeadSize))),
+        header_(*reinterpret_cast<Header*>(shared + kHeaderAt)),
         tile_(args.attention) {}
 
   PACKDOT_DEVICE void run() {
     if (tile_.queries <= 0) return;
     if (threadIdx.x == 0) {
-      constexpr int kProducers = kPacked ? kBoxes * kWarp : 1;
+      constexpr int kProducers = kPacked ? 2 * kWarp : 1;
       for (StageBarriers& stage : header_.keys) stage.init(kProducers, kWarps);
       for (StageBarriers& stage : header_.values) stage.init(kProducers, kWarps);
       for (Barrier& staged : header_.staged) staged.init(1);
@@ -60,12 +65,13 @@ class FlashBlock {
     if (warp_ >= kWarps) {
       release_registers<kPacked ? 56 : 24>();
       if constexpr (kPacked) {
-        decode_pages((warp_ - kWarps) / kBoxes, warp_ % kBoxes);
+        decode_pages((warp_ - kWarps) / 2, warp_ % kBoxes);
       } else if (threadIdx.x == kWarps * kWarp) {
         copy_pages();
       }
     } else {
       claim_registers<kPacked ? 224 : 240>();
+      if (tile_.first_key < tile_.end_key) load_queries();
 #pragma unroll
       for (int i = 0; i < HeadSize / 2; ++i) sums_[i] = 0.0F;
       if (tile_.first_key < tile_.end_key) attend();
@@ -112,15 +118,19 @@ class FlashBlock {
     }
   }
 
-  /// A warp fills one box of every stage: of the keys if `part` is 0, and else of the values.
+  /// A warp, or two, fill one box of every stage: of the keys if `part` is 0, and else of the
+  /// values.
   PACKDOT_DEVICE void decode_pages(int part, int box) const {
-    constexpr int kBoxBytes = kKeysBytes / kBoxes;
+    constexpr int kBoxBytes = kKeysBytes / kBoxes, kBoxWarps = 2 / kBoxes;
+    constexpr int kStagedAt = plan().staged_at(), kStagedBytes = plan().staged_bytes();
     const PageSide& side = part == 0 ? args_.attention.packed.keys : args_.attention.packed.values;
-    const bool copies = side.reading.codes != PageCodes::Other;
-    std::byte* staged = keys(kStages) + (part * kBoxes + box) * kBoxBytes;
+    const bool copies =
+        side.reading.codes != PageCodes::Other && side.reading.bytes <= kStagedBytes;
+    const bool leads = threadIdx.x % (kBoxWarps * kWarp) == 0;
+    std::byte* staged = shared_ + kStagedAt + (part * kBoxes + box) * kStagedBytes;
     Barrier& arrived = header_.staged[part * kBoxes + box];
     const auto request = [&](const BoxSource& from) {
-      if (!from.packed || !copies || lane() != 0) return;
+      if (!from.packed || !copies || !leads) return;
       arrived.arrive_expecting(side.reading.bytes);
       copy_bytes(staged, side.pages.row(from.place), side.reading.bytes, arrived);
     };
@@ -135,16 +145,19 @@ class FlashBlock {
       StageBarriers& stage = (part == 0 ? header_.keys : header_.values)[at.stage];
       std::byte* to = keys(at.stage) + part * kKeysBytes;
       stage.drained.wait(at.parity ^ 1);
-      if (part == 0 && lane() == 0) header_.gaps[at.stage][box] = from.gap;
+      if (part == 0 && leads) header_.gaps[at.stage][box] = from.gap;
       if (from.packed) {
         if (copies) arrived.wait(parity), parity ^= 1;
-        PageDecoder<HeadSize, Panels>(to + box * kBoxKeys * kPanelBytes)
-            .fill(side, side.pages.row(from.place), staged);
+        const std::byte* page = side.pages.row(from.place);
+        PageDecoder<HeadSize, Panels, kBoxWarps>(to + box * kBoxKeys * kPanelBytes)
+            .fill(side, page, kWide && !copies ? page : staged);
         fence_proxy_async();
-        __syncwarp();
+        kBoxWarps == 1 ? __syncwarp()
+        : part == 0    ? sync_named<2 * kWarp, 5>()
+                       : sync_named<2 * kWarp, 6>();
       }
       request(next);
-      if (from.packed || lane() != 0) {
+      if (from.packed || !leads) {
         stage.filled.arrive();
       } else {
         stage.filled.arrive_expecting(kBoxBytes);
@@ -161,12 +174,33 @@ class FlashBlock {
     warp_ < 4 ? arrive_named<2 * kWarpgroup, 2>() : arrive_named<2 * kWarpgroup, 1>();
   }
 
+  PACKDOT_DEVICE void load_queries() {
+    q_.template load<true>(tile_, 16 * warp_);
+    if constexpr (kWide) {
+#pragma unroll
+      for (int i = 0; i < HeadSize / 4; ++i) {
+        const int row = 16 * warp_ + lane() / 4 + i % 2 * 8, col = i / 2 * 8 + lane() % 4 * 2;
+        *reinterpret_cast<uint32_t*>(shared_ + kQueriesAt + QueryPanels::offset(row, col)) =
+            q_.steps[i / 4][i % 4];
+      }
+      fence_proxy_async();
+      warp_ < 4 ? sync_named<kWarpgroup, 3>() : sync_named<kWarpgroup, 4>();
+    } else {
+      pin(q_.steps);
+    }
+  }
+
   PACKDOT_DEVICE void start_scores(int stage) {
-    const SharedOperand k(keys(stage));
+    const SharedOperand k(keys(stage)), q(shared_ + kQueriesAt + warp_ / 4 * 64 * kPanelBytes);
     begin_products();
 #pragma unroll
     for (int step = 0; step < HeadSize / 16; ++step) {
-      wgmma<Product::F16>(scores_, q_.steps[step], k.at(Panels::step_along(step)), step > 0);
+      if constexpr (kWide) {
+        wgmma_f16(scores_, q.at(QueryPanels::step_along(step)), k.at(Panels::step_along(step)),
+                  step > 0);
+      } else {
+        wgmma<Product::F16>(scores_, q_.steps[step], k.at(Panels::step_along(step)), step > 0);
+      }
     }
     commit_products();
   }
@@ -191,12 +225,12 @@ class FlashBlock {
   /// whether the sums made so far have to `shrink`.
   template <int LaterProducts>
   PACKDOT_DEVICE bool weigh(int stage, int key, float (&shrink)[2]) {
-    const int gap[kBoxes] = {header_.gaps[stage][0], header_.gaps[stage][1]};
+    const int gap[2] = {header_.gaps[stage][0], header_.gaps[stage][kBoxes - 1]};
     const auto hidden = [&](int box, int half) {
       return max(tile_.hidden_from(key + box * kBoxKeys, q_.seen[half]), 0);
     };
     const bool masks = __any_sync(kAllLanes, gap[0] + gap[1] > 0 || hidden(0, 1) > 0 ||
-                                                 (kPacked && hidden(1, 1) > 0) ||
+                                                 (kPacked && hidden(kBoxes - 1, 1) > 0) ||
                                                  key + kKeys > tile_.all_seen_before(q_.seen[0]));
     wait_for_products<LaterProducts>();
     pin(scores_);
@@ -240,8 +274,6 @@ class FlashBlock {
   PACKDOT_DEVICE void attend() {
     float shrink[2];
     RingCursor last, at;
-    q_.template load<true>(tile_, 16 * warp_);
-    pin(q_.steps);
     if (warp_ >= 4) pass_turn();
     header_.keys[0].filled.wait(0);
     start_scores(0);
@@ -324,7 +356,9 @@ __global__ void __launch_bounds__(FlashPlan::kThreads, 1)
 
 template <class Args>
 Kernel<FlashArgs<Args>> flash_kernel(int head_size) {
-  return make_kernel<FlashArgs<Args>>(head_size == 64 ? flash<64, Args> : flash<128, Args>,
+  return make_kernel<FlashArgs<Args>>(head_size == 64    ? flash<64, Args>
+                                      : head_size == 128 ? flash<128, Args>
+                                                         : flash<256, Args>,
                                       "flash");
 }
 

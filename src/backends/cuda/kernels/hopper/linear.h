@@ -1,12 +1,12 @@
-// Hopper's two products: matvec for up to 16 tokens, and gemm for more.
+// Hopper's two products, matvec for up to 16 tokens and gemm for more, and their grouped forms.
 #pragma once
 
 #include <cuda.h>
 
 #include <numeric>
 
+#include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/hopper/resources.h"
-#include "backends/cuda/kernels/linear.h"
 
 namespace packdot::cuda {
 
@@ -60,6 +60,26 @@ struct MatvecArgs {
   int stages;
   Turn turn;
   Epilogue epilogue;
+};
+
+/// Shared memory has a header and each team's ring. A stage holds a whole tile and its partial
+/// sums.
+struct GroupedMatvecArgs {
+  static constexpr int kWarpCols = 256;
+  /// The registers of two blocks of this many warps fit a multiprocessor.
+  static constexpr int kHalfWarps = 12;
+  static constexpr int kMostSplits = 16;
+  static constexpr int kMostStages = 64;  ///< of all teams
+  static constexpr int kMostPairs = 1024;
+  static constexpr int kHeaderBytes = 7424;
+
+  ExpertProduct product;  ///< of whole slabs; both products write a row for each pair
+  int pairs;
+  int splits;  ///< the warps of a team that multiply
+  int teams;
+  int stages;  ///< of each team
+
+  constexpr int stage_bytes() const { return product.weights.tile_bytes + splits * kWarp * 16; }
 };
 
 /// A gemm block has two warpgroups that multiply, each `warp_tiles` tiles a warp by all its tokens.
@@ -202,6 +222,7 @@ struct GemmArgs {
 
 struct HopperKernels {
   std::array<Kernel<MatvecArgs>, kMatvecTokens.size()> matvec;
+  Kernel<GroupedMatvecArgs> grouped_matvec;
   std::array<Kernel<GemmArgs>, kGemmShapes.size()> gemm;          ///< null unless has_gemm
   std::array<Kernel<GemmArgs>, kGemmShapes.size()> grouped_gemm;  ///< likewise
 };

@@ -154,7 +154,9 @@ __global__ void __launch_bounds__(kThreads) merge_picks(const __grid_constant__ 
 }  // namespace
 
 Kernel<ByBlockArgs> prepare_picks_kernel(int head_size) {
-  return make_kernel<ByBlockArgs>(head_size == 64 ? prepare_picks<64> : prepare_picks<128>,
+  return make_kernel<ByBlockArgs>(head_size == 64    ? prepare_picks<64>
+                                  : head_size == 128 ? prepare_picks<128>
+                                                     : prepare_picks<256>,
                                   "prepare_picks");
 }
 

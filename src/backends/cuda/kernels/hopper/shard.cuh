@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/hopper/gemm.cuh"
+#include "backends/cuda/kernels/hopper/grouped_matvec.cuh"
 #include "backends/cuda/kernels/hopper/matvec.cuh"
 #include "backends/cuda/kernels/shards.h"
 
@@ -12,6 +13,7 @@ struct Instances<HopperKernels> {
   template <SchemeId Id>
   static HopperKernels of() {
     return {matvecs<Id>(std::make_index_sequence<kMatvecTokens.size()>()),
+            make_kernel<GroupedMatvecArgs>(grouped_matvec<Id>, "grouped_matvec"),
             gemms<Id, false>(std::make_index_sequence<kGemmShapes.size()>()),
             gemms<Id, true>(std::make_index_sequence<kGemmShapes.size()>())};
   }

@@ -118,4 +118,14 @@ PACKDOT_DEFINE_WGMMA(144, 72, "{%72, %73, %74, %75}, %76", "%77")
 PACKDOT_DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132", "%133")
 // clang-format on
 
+/// With `a` in shared memory too, laid out like an untransposed `b`.
+PACKDOT_DEVICE void wgmma_f16(float (&sums)[32], uint64_t a, uint64_t b, bool adds) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %34, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" PACKDOT_NAMES_32
+      "}, %32, %33, add, 1, 1, 0, 0; }"
+      : PACKDOT_SUMS_32("+f", 0)
+      : "l"(a), "l"(b), "r"(int{adds}));
+}
+
 }  // namespace packdot::cuda

@@ -1,0 +1,17 @@
+// Where a tensor of transformers differs from its GGUF form. All convert as the tensor is read.
+#pragma once
+
+#include "families/row_runs.h"
+#include "packdot/checkpoint.h"
+
+namespace packdot {
+
+/// Takes runs along the first axis of a tensor of floats.
+CheckpointTensor with_rows(CheckpointTensor tensor, const RowRuns& runs);
+
+/// `tensor` is the weight or the bias of `entry`. With `centred_norms`, most norms multiply by one
+/// plus their weights.
+CheckpointTensor in_gguf_form(CheckpointTensor tensor, const TensorSpec& entry,
+                              const ModelSpec& spec, bool centred_norms);
+
+}  // namespace packdot

@@ -1,0 +1,104 @@
+// The recurrent state of some layers. Unlike pages it cannot be cut, so a sequence goes back to a
+// *snapshot*, and computes the rest again.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "runtime/page_pool.h"
+
+namespace packdot {
+
+struct StateShape {
+  int layers = 0;
+  int64_t floats = 0;  ///< of one layer and sequence
+  int64_t sequences = 1;
+  int64_t snapshots = 0;  ///< of all sequences together
+  /// Snapshots lie at multiples of this many tokens, where pages can always be cut and shared.
+  int64_t step = kPageTokens;
+
+  size_t slot_bytes() const { return layers * floats * sizeof(float); }
+};
+
+class StateList;
+
+/// A slot's number stands for that row of every layer. Each sequence has a slot of its own, and the
+/// others hold snapshots, which forks share.
+class StatePool {
+ public:
+  StatePool(const Device& device, const StateShape& shape);
+
+  const StateShape& shape() const { return shape_; }
+  /// As DeltaNet::states.
+  Tensor states(int layer) const { return memory_[layer]; }
+  size_t bytes_in_use() const { return (slots_.count() - slots_.unused()) * shape_.slot_bytes(); }
+
+ private:
+  friend class StateList;
+
+  /// With memory.
+  int32_t take();
+  /// Gives up the least useful snapshot if there are no more, unless that is worth `worth` or more.
+  /// Returns -1 if there is no room.
+  int32_t take_for_snapshot(double worth);
+  void release_snapshot(int32_t slot) noexcept;
+
+  Device device_;
+  StateShape shape_;
+  std::vector<Buffer> memory_;
+  PageNumbers slots_;
+  int64_t committed_ = 0;
+  int64_t snapshots_ = 0;
+  std::vector<StateList*> lists_;
+};
+
+/// One sequence's state and snapshots. They return to the pool when it is destroyed.
+class StateList {
+ public:
+  /// The sequence's entries in the index operands of a DeltaNet.
+  struct Slots {
+    int32_t source = -1;
+    int32_t target = -1;
+    int32_t snapshot = -1;
+    int32_t snapshot_tokens = 0;
+  };
+
+  explicit StateList(std::shared_ptr<StatePool> pool);
+  /// Shares the snapshots among the first `tokens` of `other`, and ends with the last of them.
+  StateList(const StateList& other, int64_t tokens);
+  StateList(const StateList&) = delete;
+  StateList& operator=(const StateList&) = delete;
+  ~StateList();
+
+  const Slots& slots() const { return slots_; }
+
+  /// Sets the slots of a pass with `count` more tokens. If that fails, cut the sequence back.
+  void grow(int64_t count);
+  /// Follows the pass.
+  void retire() noexcept { slots_ = {slots_.target, slots_.target}; }
+  /// How many tokens a cut to `tokens` keeps.
+  int64_t kept_by(int64_t tokens) const noexcept;
+  void truncate(int64_t tokens) noexcept;
+
+ private:
+  friend class StatePool;
+
+  struct Snapshot {
+    int64_t tokens;
+    int32_t slot;
+  };
+
+  /// The work that it would cost to lose a snapshot, against how far back it lies.
+  double worth_of(size_t index) const;
+  void plan_snapshot(int64_t end);
+
+  std::shared_ptr<StatePool> pool_;
+  std::vector<Snapshot> snapshots_;  ///< in order
+  Slots slots_;
+  int64_t tokens_ = 0;
+  int64_t prompt_end_ = 0;  ///< of the latest pass with several tokens
+};
+
+}  // namespace packdot

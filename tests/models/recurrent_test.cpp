@@ -1,0 +1,207 @@
+// Models with DeltaNet layers, whose state goes back through snapshots. tests/python holds their
+// logits to transformers.
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "families/family.h"
+#include "families/tensor_table.h"
+#include "models/logits.h"
+#include "packdot/interrupt.h"
+#include "support/devices.h"
+#include "support/refusal.h"
+
+namespace packdot {
+namespace {
+
+PACKDOT_DEVICE_SUITE(RecurrentModel);
+
+/// DeltaNet, attention with heads of 256, and DeltaNet again.
+Checkpoint hybrid(uint32_t state_size = 128) {
+  Metadata metadata;
+  metadata.set("general.architecture", std::string("qwen35"));
+  for (const auto& [key, value] : {std::pair("block_count", 3U),
+                                   {"context_length", 4096U},
+                                   {"embedding_length", 64U},
+                                   {"feed_forward_length", 64U},
+                                   {"attention.head_count", 2U},
+                                   {"attention.head_count_kv", 1U},
+                                   {"attention.key_length", 256U},
+                                   {"rope.dimension_count", 64U},
+                                   {"full_attention_interval", 2U},
+                                   {"ssm.state_size", state_size},
+                                   {"ssm.group_count", 1U},
+                                   {"ssm.time_step_rank", 2U}}) {
+    metadata.set(std::string("qwen35.") + key, value);
+  }
+  metadata.set("qwen35.attention.layer_norm_rms_epsilon", 1e-3F);
+  ModelSpec spec = spec_of(metadata);
+  spec.vocabulary = kVocabulary;
+  std::vector<CheckpointTensor> tensors;
+  for (const TensorSpec& tensor : tensor_table(spec))
+    tensors.push_back({weight_name(tensor.role, tensor.layer), tensor.shape});
+  Checkpoint model = with_random_values(tensors);
+  model.metadata = metadata;
+  for (const int layer : {0, 2})
+    set_tensor(model, weight_name(TensorRole::DecayRates, layer), {2}, {-0.001F, -0.1F});
+  return model;
+}
+
+float bound_for(const KvOptions& kv) {
+  // A code that rounding tips to its neighbour moves the logits of a compressed cache further.
+  return kv.keys.mode == PageMode::Affine ? 10 * kFloatBound : kFloatBound;
+}
+
+TEST_P(RecurrentModel, AnyChunkingGivesTheSameLogits) {
+  const std::vector<Token> tokens = random_tokens(150);
+  LanguageModel reference(hybrid(), Device::open("reference"));
+  const Logits expected = run_alone(reference, tokens);
+  LanguageModel model(hybrid(), device(), {.sequences = 3, .batch_tokens = 100});
+  EXPECT_LT(distance(run_alone(model, tokens), expected), kFloatBound);
+
+  std::array sequences = {model.new_sequence(), model.new_sequence(), model.new_sequence()};
+  for (const auto& counts : {std::array{1, 63, 2}, {1, 1, 70}, {1, 17, 0}, {90, 1, 1}, {1, 1, 1}}) {
+    std::vector<ModelInput> inputs;
+    Logits wanted;
+    for (size_t s = 0; s < sequences.size(); ++s) {
+      const size_t done = sequences[s].tokens().size();
+      inputs.push_back({&sequences[s], Tokens(tokens).subspan(done, counts[s]), Predict::All});
+      std::ranges::copy(rows(expected, done, counts[s]), std::back_inserter(wanted));
+    }
+    EXPECT_LT(distance(model.logits(inputs), wanted), kFloatBound) << counts[0];
+  }
+}
+
+TEST_P(RecurrentModel, CutsAndForksKeepItsResults) {
+  const std::vector<Token> tokens = random_tokens(280);
+  for (const KvOptions& kv : {KvOptions(), kv_preset("affine8")}) {
+    LanguageModel model(hybrid(), device(), {.sequences = 2, .batch_tokens = 96, .kv = kv});
+    const Logits expected = run_alone(model, tokens);
+    const auto expect_next = [&](Sequence& sequence, int64_t cached) {
+      const size_t at = sequence.tokens().size();
+      EXPECT_EQ(sequence.cached_tokens(), cached) << at;
+      EXPECT_LT(distance(run(model, sequence, Tokens(tokens).subspan(at, 1)), rows(expected, at)),
+                bound_for(kv))
+          << at;
+    };
+    Sequence sequence = model.new_sequence();
+    run(model, sequence, Tokens(tokens).first(278), Predict::None);
+    Sequence fork = model.fork(sequence);
+    expect_next(sequence, 278);
+    for (const auto& [kept, cached] : {std::pair(270, 256), {256, 256}, {191, 128}, {3, 0}}) {
+      sequence.truncate(kept);
+      expect_next(sequence, cached);
+    }
+    expect_next(fork, 256);
+  }
+}
+
+TEST_P(RecurrentModel, WideHeadsTakeAShortlistOrAnIndex) {
+  const std::vector<Token> tokens = random_tokens(530);
+  const Tokens last = Tokens(tokens).last(4);
+  const auto ending = [&](const Device& on, const KvOptions& kv) {
+    LanguageModel model(hybrid(16), on, {.context = 640, .kv = kv});
+    Sequence sequence = model.new_sequence();
+    run(model, sequence, Tokens(tokens).first(tokens.size() - last.size()), Predict::None);
+    return run(model, sequence, last);
+  };
+  const Logits dense = ending(device(), {});
+  for (const KvOptions& kv : {KvOptions{.sparse = 1}, KvOptions{.shortlist = {2, 64, 64}}}) {
+    const Logits found = ending(device(), kv);
+    EXPECT_LT(distance(found, ending(Device::open("reference"), kv)), kFloatBound);
+    EXPECT_GT(distance(found, dense), 3 * kFloatBound);
+  }
+}
+
+TEST(Snapshots, RandomUseAtAnyBudgetGivesTheLogitsOfAFreshRun) {
+  const Device cpu = Device::open("cpu");
+  LanguageModel fresh(hybrid(), cpu);
+  // A state takes 0.27 MiB.
+  for (const int memory : {0, 1, 1024}) {
+    LanguageModel model(
+        hybrid(), cpu,
+        {.context = 400, .sequences = 3, .batch_tokens = 80, .snapshot_memory = memory});
+    std::array<std::optional<Sequence>, 3> sequences = {model.new_sequence(), model.new_sequence(),
+                                                        model.new_sequence()};
+    std::mt19937_64 random(memory);
+    for (int turn = 0; turn < 25; ++turn) {
+      const size_t own = random() % 3;
+      if (random() % 3 == 0) {
+        sequences[own].reset();
+        sequences[own] = model.fork(*sequences[(own + 1) % 3]);
+      }
+      const std::vector<Token> more = random_tokens(static_cast<int>(1 + random() % 90), random());
+      std::vector<ModelInput> inputs;
+      for (std::optional<Sequence>& sequence : sequences) {
+        if (random() % 3 == 0 || sequence->tokens().size() > 300)
+          sequence->truncate(static_cast<int64_t>(random() % 300));
+        inputs.push_back({&*sequence, Tokens(more).first(random() % 2 == 0 ? 1 : more.size())});
+      }
+      const Logits found = model.logits(inputs);
+      EXPECT_LT(
+          distance(rows(found, own), run_alone(fresh, sequences[own]->tokens(), Predict::Last)),
+          kFloatBound)
+          << memory << " " << turn;
+      const size_t pages = 3 * 448 * model.kv_bytes_per_token();
+      EXPECT_LE(model.kv_bytes_in_use(),
+                pages + 3 * model.state_bytes() + (size_t{1} << 20) * memory);
+    }
+    sequences = {};
+    EXPECT_EQ(model.kv_bytes_in_use(), 0);
+  }
+}
+
+TEST(Snapshots, AChatThatRewritesEachAnswerComputesAboutItsNewTokens) {
+  for (const int question : {5, 40, 200}) {
+    // There is room for three snapshots, and each answer passes more than that.
+    LanguageModel model(hybrid(), Device::open("cpu", {.threads = 1}), {.snapshot_memory = 1});
+    Sequence sequence = model.new_sequence();
+    std::vector<Token> history;
+    for (int turn = 0; turn < 10; ++turn) {
+      const int64_t known = std::ssize(history);
+      std::ranges::copy(random_tokens(question + turn, turn), std::back_inserter(history));
+      sequence.truncate(known);
+      EXPECT_LT(known - sequence.cached_tokens(), 80) << question << " " << turn;
+      std::vector<Token> prompt(history.begin() + known, history.end());
+      prompt.insert(prompt.end(),
+                    {1, 2, 3, 4});  // they open the reasoning, and are dropped with it
+      run(model, sequence, prompt, Predict::None);
+      for (const Token token : random_tokens(260)) run(model, sequence, {&token, 1}, Predict::None);
+    }
+  }
+}
+
+TEST(Snapshots, AFailedBatchChangesNothing) {
+  const std::vector<Token> tokens = random_tokens(200);
+  LanguageModel model(hybrid(), Device::open("cpu"), {.batch_tokens = 50});
+  const Logits expected = run_alone(model, tokens);
+  Sequence sequence = model.new_sequence();
+  run(model, sequence, Tokens(tokens).first(100), Predict::None);
+  {
+    // After two passes have changed the state.
+    const InterruptScope scope([&] {
+      if (sequence.cached_tokens() > 200) throw Error("interrupted");
+    });
+    EXPECT_TRUE(refuses([&] { run(model, sequence, random_tokens(150, 2)); }, "interrupted"));
+  }
+  EXPECT_EQ(sequence.tokens().size(), 100);
+  EXPECT_LT(distance(run(model, sequence, Tokens(tokens).subspan(100)), rows(expected, 100, 100)),
+            kFloatBound);
+}
+
+TEST(RecurrentLayers, RefuseWhatTheyCannotTake) {
+  const Device cpu = Device::open("cpu");
+  EXPECT_TRUE(refuses([&] { LanguageModel(hybrid(), cpu, {.kv = {.layers = {{2}}}}); },
+                      "layer 2, which is recurrent"));
+  EXPECT_TRUE(refuses([&] { LanguageModel(hybrid(), cpu, {.snapshot_memory = -1}); },
+                      "at least 0, not -1"));
+  EXPECT_TRUE(refuses([&] { model_spec(hybrid(24)); }, "a multiple of 16, not 24"));
+  Checkpoint model = hybrid();
+  set_tensor(model, "blk.2.ssm_a", {2}, {-1, 0.5F});
+  EXPECT_TRUE(refuses([&] { LanguageModel(model, cpu); }, "blk.2.ssm_a must hold -exp(A_log)"));
+  model.metadata.set("qwen35.full_attention_interval", 4U);
+  EXPECT_TRUE(refuses([&] { model_spec(model); }, "without any attention layer"));
+}
+
+}  // namespace
+}  // namespace packdot
