@@ -1,10 +1,13 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "packdot/hub.h"
 #include "packdot/interrupt.h"
 #include "packdot/model_spec.h"
 #include "packdot/open_model.h"
 #include "packdot/quantize.h"
+#include "support.h"
 #include "threads.h"
 
 namespace packdot::python {

@@ -8,6 +8,7 @@
 #include "families/tensor_table.h"
 #include "models/logits.h"
 #include "packdot/interrupt.h"
+#include "packdot/quantize.h"
 #include "support/devices.h"
 #include "support/refusal.h"
 
@@ -56,8 +57,13 @@ TEST_P(RecurrentModel, AnyChunkingGivesTheSameLogits) {
   const std::vector<Token> tokens = random_tokens(150);
   LanguageModel reference(hybrid(), Device::open("reference"));
   const Logits expected = run_alone(reference, tokens);
+  // CUDA rounds three things to f16: weights, activations and the operands of chunks. What the
+  // first does to this model is the measure of each.
+  LanguageModel rounded(quantize(hybrid(), "f16"), Device::open("reference"));
+  const float rounding = distance(run_alone(rounded, tokens), expected);
+  const float bound = GetParam().name.starts_with("cuda") ? 3 * rounding : kFloatBound;
   LanguageModel model(hybrid(), device(), {.sequences = 3, .batch_tokens = 100});
-  EXPECT_LT(distance(run_alone(model, tokens), expected), kFloatBound);
+  EXPECT_LT(distance(run_alone(model, tokens), expected), bound);
 
   std::array sequences = {model.new_sequence(), model.new_sequence(), model.new_sequence()};
   for (const auto& counts : {std::array{1, 63, 2}, {1, 1, 70}, {1, 17, 0}, {90, 1, 1}, {1, 1, 1}}) {
@@ -68,7 +74,7 @@ TEST_P(RecurrentModel, AnyChunkingGivesTheSameLogits) {
       inputs.push_back({&sequences[s], Tokens(tokens).subspan(done, counts[s]), Predict::All});
       std::ranges::copy(rows(expected, done, counts[s]), std::back_inserter(wanted));
     }
-    EXPECT_LT(distance(model.logits(inputs), wanted), kFloatBound) << counts[0];
+    EXPECT_LT(distance(model.logits(inputs), wanted), bound) << counts[0];
   }
 }
 
@@ -98,18 +104,16 @@ TEST_P(RecurrentModel, CutsAndForksKeepItsResults) {
 
 TEST_P(RecurrentModel, WideHeadsTakeAShortlistOrAnIndex) {
   const std::vector<Token> tokens = random_tokens(530);
-  const Tokens last = Tokens(tokens).last(4);
-  const auto ending = [&](const Device& on, const KvOptions& kv) {
-    LanguageModel model(hybrid(16), on, {.context = 640, .kv = kv});
-    Sequence sequence = model.new_sequence();
-    run(model, sequence, Tokens(tokens).first(tokens.size() - last.size()), Predict::None);
-    return run(model, sequence, last);
+  const auto logits = [&](const KvOptions& kv) {
+    LanguageModel model(hybrid(16), device(), {.context = 640, .kv = kv});
+    return run_alone(model, tokens);
   };
-  const Logits dense = ending(device(), {});
-  for (const KvOptions& kv : {KvOptions{.sparse = 1}, KvOptions{.shortlist = {2, 64, 64}}}) {
-    const Logits found = ending(device(), kv);
-    EXPECT_LT(distance(found, ending(Device::open("reference"), kv)), kFloatBound);
-    EXPECT_GT(distance(found, dense), 3 * kFloatBound);
+  const Logits dense = logits({});
+  // Either keeps 384 tokens.
+  for (const KvOptions& kv : {KvOptions{.sparse = 1}, KvOptions{.shortlist = {3, 64, 64}}}) {
+    const Logits found = logits(kv);
+    EXPECT_LT(distance(rows(found, 0, 384), rows(dense, 0, 384)), kFloatBound);
+    EXPECT_GT(distance(rows(found, 529), rows(dense, 529)), 3 * kFloatBound);
   }
 }
 

@@ -118,10 +118,10 @@ TEST_P(DecodeStepOp, IsItsThreeOps) {
 
 TEST_P(DecodeStepOp, ThroughAWindow) {
   const std::vector<Span> sequences = {{1, 16}, {1, 129}, {1, 0}, {1, 400}, {1, 1025}};
-  for (const int window : {1, 17, 128, 300}) {
+  for (const int window : {1, 17, 18, 128, 300, 301}) {
     for (const char* format : {"", "affine4"}) {
       Step({.sequences = sequences,
-            .size = 128,
+            .size = window % 2 == 0 ? 128 : 256,
             .lse = false,
             .key_format = format,
             .window = window},

@@ -93,7 +93,7 @@ TEST_P(SparsePrompt, EveryCoding) {
     for (const int size : {64, 128, 256}) {
       expect({.heads = 6,
               .size = size,
-              .page_tokens = size,
+              .page_tokens = std::min(size, 128),
               .padding = 2,
               .bad_pages = true,
               .ragged = size == 128,

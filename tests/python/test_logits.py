@@ -1,5 +1,7 @@
 """`packdot logits` against transformers, on tiny random models of every architecture."""
 
+import copy
+
 import pytest
 
 LLAMA3 = {
@@ -135,7 +137,7 @@ def save_model(need, folder, architecture, dtype, sharded, settings, **saving):
         "tie_word_embeddings": False,
     }
     torch.manual_seed(1)
-    config = transformers.AutoConfig.for_model(architecture, **{**sizes, **settings})
+    config = transformers.AutoConfig.for_model(architecture, **copy.deepcopy({**sizes, **settings}))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         # The defaults leave biases 0, norms 1 and attention flat, which would hide mistakes.

@@ -153,6 +153,35 @@ TEST_P(Cache, CopiesGoOnAsTheOriginalWouldHave) {
   }
 }
 
+TEST_P(Cache, TheIndexOfAWideHeadCountsBothHalves) {
+  constexpr int kWide = 256, kTokens = 5 * 128;
+  // Blocks 1 and 3 each have the best key in one half, and block 2 the best in all. Only the second
+  // KV head has those keys, and a value tells its block.
+  std::vector<float> rows(size_t{kTokens} * 8 * kWide);
+  const auto at = [&](int token, int head, int channel) -> float& {
+    return rows[(token * 8 + head) * kWide + channel];
+  };
+  for (const auto& [block, low, high] :
+       {std::tuple(1, 6.0F, 0.0F), {2, 4.0F, 4.0F}, {3, 0.0F, 6.0F}}) {
+    at(block * 128 + 7, 5, 3) = low;
+    at(block * 128 + 7, 5, 200) = high;
+    at(block * 128 + 7, 7, 0) = static_cast<float>(block);
+  }
+  at(kTokens - 1, 2, 3) = at(kTokens - 1, 3, 200) = at(kTokens - 1, 2, 200) =
+      at(kTokens - 1, 3, 3) = 1;
+  KvCache cache(device(), {1, 4, 2, kWide, kTokens, 1, kTokens}, {.sparse = 1});
+  const Buffer all = to_device(device(), rows, kTokens);
+  const Buffer y = device().allocate(DType::F32, kTokens, 4 * kWide);
+  const auto heads = [&](int64_t first, int64_t count) {
+    return all.tensor().slice_cols(first * kWide, count * kWide);
+  };
+  cache.advance(std::vector{kTokens});
+  cache.attend({0, heads(0, 4), heads(4, 2), heads(6, 2), y, 1});
+  const double weight = std::exp(8.0);
+  EXPECT_NEAR(to_host(device(), y)[((kTokens - 1) * 4 + 2) * kWide], 2 * weight / (weight + 383),
+              0.01);
+}
+
 TEST_P(Cache, TheLatestPassCanBeTakenBack) {
   KvCache cache(device(), kShape, kv_preset("affine8"));
   feed(cache, {run_of(0, 200), {}, {}});

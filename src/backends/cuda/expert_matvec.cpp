@@ -55,16 +55,12 @@ std::optional<GroupedMatvecArgs> plan_grouped_matvec(const Gpu& gpu, const Exper
                .pairs = static_cast<int>(tokens * product.choices.per_token),
                .splits = static_cast<int>(ceil_div(product.weights.cols, Args::kWarpCols))};
   const int stages =
-      std::min((kHalfSharedBytes - Args::kHeaderBytes) / args.stage_bytes(), Args::kMostStages);
+      std::min((kWholeSharedBytes - Args::kHeaderBytes) / args.stage_bytes(), Args::kMostStages);
   if (!gpu.hopper() || product.weights.cols % kSlab != 0 || args.splits > Args::kMostSplits ||
       stages < kLeastStages) {
     return std::nullopt;
   }
-  args.teams = std::clamp(Args::kHalfWarps / (args.splits + 1), 1, stages / kLeastStages);
-  if (const char* x = getenv("XT")) {
-    if (*x == '0') return std::nullopt;
-    if (product.last) args.teams = atoi(x);
-  }  // XX
+  args.teams = std::min(Args::kMostWarps / (args.splits + 1), stages / kLeastStages);
   args.stages = stages / args.teams;
   return args;
 }
@@ -103,9 +99,8 @@ bool suits_expert_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& produ
 void launch_expert_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens) {
   if (const auto args = plan_grouped_matvec(launcher.gpu(), product, tokens)) {
     launcher.launch(kernels_of<HopperKernels>(id).grouped_matvec,
-                    {.blocks = launcher.gpu().multiprocessors(),
-                     .threads = args->teams * (args->splits + 1) * kWarp,
-                     .spread = true},
+                    {launcher.gpu().multiprocessors(), args->teams * (args->splits + 1) * kWarp,
+                     kWholeSharedBytes},
                     *args);
     return launcher.detail("{}, {} teams, {} stages", scheme_of(id).name, args->teams,
                            args->stages);

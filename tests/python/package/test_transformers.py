@@ -34,7 +34,7 @@ def divergence(expected, got):
 def test_every_architecture_loads_from_gguf(need, name, place, tmp_path):
     _, expected = save_model(need, tmp_path / "model", *MODELS[name])
     pd.Checkpoint(tmp_path / "model", type="f32").save(tmp_path / "model.gguf")
-    if "moe" in name or "window" in name:
+    if any(part in name for part in ("moe", "window", "qwen35", "qwen3next")):
         with pytest.raises(pd.Error, match="no experts and no sliding window"):
             hf.load_model(tmp_path / "model.gguf")
         return

@@ -18,7 +18,8 @@ bool suits_cache(const Gpu& gpu, const KvPages& cache) {
 
 int step_splits(const Gpu& gpu, const Attention& op) {
   const int64_t wanted = 2 * int64_t{gpu.multiprocessors()} / (op.q.rows * op.cache.kv_heads);
-  const int64_t rounds = ceil_div(keys_read(op), StepPlan::kKeys);
+  const int64_t rounds =
+      ceil_div(keys_read(op), StepPlan{static_cast<int>(op.cache.head_size())}.keys());
   return static_cast<int>(std::clamp<int64_t>(std::min(wanted, rounds), 1, kMostClusterBlocks));
 }
 
@@ -60,9 +61,7 @@ void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
   constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window};
-  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache) ||
-      op.cache.head_size() > StepPlan::kMostHeadSize)
-    return false;
+  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache)) return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);

@@ -1,5 +1,5 @@
-// Hopper's two attention kernels, flash for many queries, and, for heads of 64 or 128, step for a
-// decode step with all that leads up to it.
+// Hopper's two attention kernels: flash for many queries, and step for a decode step with all that
+// leads up to it.
 #pragma once
 
 #include <cuda.h>
@@ -46,9 +46,15 @@ struct FlashArgs {
 
 struct StepPlan {
   static constexpr int kWarps = 8;
-  static constexpr int kMostHeadSize = 128;
-  static constexpr int kMostQueries = 8;     ///< heads that share a KV head
-  static constexpr int kKeys = 16 * kWarps;  ///< that a block takes at a time
+  static constexpr int kMostQueries = 8;  ///< heads that share a KV head
+
+  int head_size;
+
+  /// The warps that take keys. With wide heads, the runs of all would not fit half a
+  /// multiprocessor.
+  constexpr int walkers() const { return head_size > 128 ? kWarps / 2 : kWarps; }
+  /// That a block takes at a time.
+  constexpr int keys() const { return 16 * walkers(); }
 };
 
 /// A cluster takes one KV head of one sequence, whose token is the row of the same number.

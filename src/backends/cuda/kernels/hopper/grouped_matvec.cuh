@@ -3,8 +3,8 @@
 //
 // A *run* is up to eight pairs of one expert, and a job is one tile for one run. Every block lists
 // the runs for itself, and each of its teams takes an equal range of the jobs, so that it reads one
-// stretch of memory and seldom changes its tokens. Those stay in registers. As in matvec, a block
-// fills half of its multiprocessor, and the last product's ring is full when the first one ends.
+// stretch of memory and seldom changes its tokens. Those stay in registers. Unlike in matvec, a
+// block fills its multiprocessor: half as many warps could not keep up with memory.
 //
 //   1 warp        | TMA: tiles 0 to 3 |      | add in order | TMA: tile 4 | epilogue, store |
 //                       v filled                ^ summed
@@ -36,7 +36,7 @@ class GroupedMatvecBlock {
       Barrier filled;
       Barrier summed;
     } stages[Args::kMostStages];
-    int scanned[kWarp];  ///< as a static array, it would keep a second block out
+    int scanned[kWarp];
     Run runs[Args::kMostPairs];
     int16_t experts[Args::kMostPairs];  ///< of each pair
   };
@@ -72,7 +72,7 @@ class GroupedMatvecBlock {
     start_next_kernel();
     count_pairs();
     __syncthreads();
-    take_jobs(list_runs());
+    take_jobs(__shfl_sync(kAllLanes, list_runs(), 0));
     fence_proxy_async();  // the counts lay in the ring
     __syncthreads();
     member_ < args_.splits ? multiply_tiles() : copy_and_write_tiles();
@@ -203,53 +203,71 @@ class GroupedMatvecBlock {
   }
 
   PACKDOT_DEVICE void request(Job& job, int stage) const {
-    const TiledMatrix weights = product_.weights.expert(header_.runs[job.run].expert);
+    const TiledMatrix& w = product_.weights;
+    const std::byte* from = w.tile(header_.runs[job.run].expert * tiles() + job.tile);
     if (lane() == 0) {
-      barriers(stage).filled.arrive_expecting(weights.tile_bytes);
-      stream_bytes(tile(stage), weights.tile(job.tile), weights.tile_bytes, barriers(stage).filled);
+      barriers(stage).filled.arrive_expecting(w.tile_bytes);
+      stream_bytes(tile(stage), from, w.tile_bytes, barriers(stage).filled);
     }
     job.advance(tiles());
   }
 
+  /// For this lane's two pairs.
+  PACKDOT_DEVICE void add_splits(int stage, float2 (&totals)[2]) const {
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int first = 0; first < args_.splits; first += kBatch) {
+      float4 own[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        own[i] = first + i < args_.splits ? partial(stage, first + i) : float4{};
+      for (const float4& each : own) totals[0] += {each.x, each.z}, totals[1] += {each.y, each.w};
+    }
+  }
+
+  /// One warp does this for a whole team, so all that it can is worked out once for a run.
+  template <DType Type>
+  PACKDOT_DEVICE void write_tiles(Job ahead) const {
+    Job job = first_;
+    RingCursor at;
+#pragma unroll 1
+    for (int i = 0; i < jobs_;) {
+      const int run = job.run, pair = pair_of(header_.runs[run]);
+      const TiledMatrix weights = product_.weights.expert(header_.runs[run].expert);
+      Rows y[2];
+      float scales[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int own = __shfl_sync(kAllLanes, pair, lane() % 4 * 8 + 4 * j);
+        y[j] = {own < 0 ? nullptr : product_.epilogue.y.row(own), 0, Type};
+        scales[j] = product_.scales && own >= 0 ? product_.scales[x_row(own)] : 1.0F;
+      }
+#pragma unroll 1
+      for (; i < jobs_ && job.run == run; ++i, job.advance(tiles()), at.advance(args_.stages)) {
+        const int lower = job.tile * 8 + lane() / 4;
+        const bool swiglu = product_.epilogue.swiglu;
+        const RowPair rows({.swiglu = swiglu}, weights, lower);
+        float2 totals[2] = {};
+        barriers(at.stage).summed.wait(at.parity);
+        add_splits(at.stage, totals);
+        __syncwarp();
+        if (i + args_.stages < jobs_) request(ahead, at.stage);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          if (y[j] && lower < weights.half_rows())
+            rows.store({.y = y[j], .swiglu = swiglu}, 0, totals[j], scales[j], {});
+        }
+      }
+    }
+  }
+
   PACKDOT_DEVICE void copy_and_write_tiles() const {
-    Job job = first_, ahead = first_;
+    Job ahead = first_;
 #pragma unroll 1
     for (int stage = 0; stage < min(args_.stages, jobs_); ++stage) request(ahead, stage);
     wait_for_previous_kernel();
-    const Epilogue e = {.y = product_.epilogue.y, .swiglu = product_.epilogue.swiglu};
-    int pairs[2];
-    float scales[2];
-    RingCursor at;
-#pragma unroll 1
-    for (int i = 0; i < jobs_; ++i, job.advance(tiles()), at.advance(args_.stages)) {
-      const Run run = header_.runs[job.run];
-      if (i == 0 || job.tile == 0) {
-        const int pair = pair_of(run);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          pairs[j] = __shfl_sync(kAllLanes, pair, lane() % 4 * 8 + 4 * j);
-          scales[j] = product_.scales && pairs[j] >= 0 ? product_.scales[x_row(pairs[j])] : 1.0F;
-        }
-      }
-      const TiledMatrix weights = product_.weights.expert(run.expert);
-      const int lower = job.tile * 8 + lane() / 4;
-      const RowPair rows(e, weights, lower);
-
-      barriers(at.stage).summed.wait(at.parity);
-      float2 totals[2] = {};
-#pragma unroll 4
-      for (int split = 0; split < args_.splits; ++split) {
-        const float4 own = partial(at.stage, split);
-        totals[0] += {own.x, own.z}, totals[1] += {own.y, own.w};
-      }
-      __syncwarp();
-      if (i + args_.stages < jobs_) request(ahead, at.stage);
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        if (pairs[j] >= 0 && lower < weights.half_rows())
-          rows.store(e, pairs[j], totals[j], scales[j], {});
-      }
-    }
+    product_.epilogue.y.type == DType::F32 ? write_tiles<DType::F32>(ahead)
+                                           : write_tiles<DType::BF16>(ahead);
   }
 
   const Args& args_;
@@ -263,7 +281,7 @@ class GroupedMatvecBlock {
 };
 
 template <SchemeId Id>
-__global__ void __launch_bounds__(2 * GroupedMatvecArgs::kHalfWarps * kWarp, 1)
+__global__ void __launch_bounds__(GroupedMatvecArgs::kMostWarps* kWarp, 1)
     grouped_matvec(const __grid_constant__ GroupedMatvecArgs args) {
   extern __shared__ __align__(128) std::byte shared[];
   GroupedMatvecBlock<Id>(args, held(shared)).run();

@@ -66,14 +66,14 @@ struct MatvecArgs {
 /// sums.
 struct GroupedMatvecArgs {
   static constexpr int kWarpCols = 256;
-  /// The registers of two blocks of this many warps fit a multiprocessor.
-  static constexpr int kHalfWarps = 12;
+  static constexpr int kMostWarps = 20;
   static constexpr int kMostSplits = 16;
   static constexpr int kMostStages = 64;  ///< of all teams
   static constexpr int kMostPairs = 1024;
   static constexpr int kHeaderBytes = 7424;
 
-  ExpertProduct product;  ///< of whole slabs; both products write a row for each pair
+  /// Of whole slabs. Both products write a row of F32 or BF16 for each pair.
+  ExpertProduct product;
   int pairs;
   int splits;  ///< the warps of a team that multiply
   int teams;

@@ -123,7 +123,7 @@ class MatvecBlock {
   }
 
   /// The first of the eight columns that this lane stages in a round. A warp stages just the
-  /// columns that it multiplies, and so waits for no other.
+  /// columns that it multiplies in its first tile.
   PACKDOT_DEVICE int staged_col(int round) const {
     const int own = 8 * (round * kWarp + lane());
     return own / kWarpCols * kCols + warp_ * kWarpCols + own % kWarpCols;
@@ -171,6 +171,12 @@ class MatvecBlock {
     if (lane() == 0) header_.squares[m][warp_] = squares;
   }
 
+  /// If a tile's last stage has columns for only some warps, all move on by that many columns for
+  /// the next tile, so that they take turns at it.
+  PACKDOT_DEVICE int turn() const {
+    return (args_.weights.cols + kWarpCols - 1) / kWarpCols % kWarps * kWarpCols;
+  }
+
   PACKDOT_DEVICE void stage_tokens() const {
     if (args_.norm) {
       const int first = 32 * (blockIdx.x * kWarps * kWarp + threadIdx.x);
@@ -179,7 +185,7 @@ class MatvecBlock {
     wait_for_operands(args_.turn);
     if (kTakesF32 && args_.x.type == DType::F32) {
       for (int m = 0; m < args_.tokens; ++m) round_token(m);
-      __syncwarp();
+      turn() == 0 ? __syncwarp() : sync_named<kWarps * kWarp, 3>();
     } else {
       copy_tokens();
     }
@@ -218,7 +224,7 @@ class MatvecBlock {
 
   PACKDOT_DEVICE void multiply_tiles() const {
     const int cols = args_.weights.cols;
-    const int own = warp_ * kWarpCols;
+    int own = warp_ * kWarpCols;
     // Columns with no token of their own repeat the last one, and their sums are dropped.
     const auto row_of = [&](int m) { return token(min(m, args_.tokens - 1)) + lane() / 8 * 16; };
     const std::byte* const x[2] = {
@@ -241,6 +247,7 @@ class MatvecBlock {
         }
         header_.ring[at.stage].drained.arrive();
       }
+      own = (own + turn()) & (kCols - 1);
       header_.taken[out.stage].wait(out.parity ^ 1);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i)

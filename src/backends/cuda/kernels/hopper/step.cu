@@ -20,6 +20,8 @@ namespace {
 template <int HeadSize>
 class StepBlock {
   static constexpr int kWarps = StepPlan::kWarps;
+  static constexpr int kWalkers = StepPlan{HeadSize}.walkers();
+  static constexpr int kKeys = StepPlan{HeadSize}.keys();
   static constexpr int kQueries = StepPlan::kMostQueries;
   static constexpr int kPitch = run_pitch(HeadSize);
   static constexpr int kStatePitch = HeadSize + 4;
@@ -28,7 +30,7 @@ class StepBlock {
 
   struct Shared {
     /// A warp's keys and values, and in the end its states.
-    alignas(16) std::byte runs[kWarps][2][16 * kPitch];
+    alignas(16) std::byte runs[kWalkers][2][16 * kPitch];
     /// In f16: the queries, then the new key, then the new value.
     alignas(16) std::byte heads[kQueries + 2][kPitch];
     alignas(16) float inbox[kQueries + kMostClusterBlocks][kStatePitch];
@@ -63,8 +65,7 @@ class StepBlock {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i)
       frequencies[i] = args_.rope.frequencies[lane() + i * kWarp];
-    const int rounds =
-        max((length_ - window_start(length_) + StepPlan::kKeys - 1) / StepPlan::kKeys, 1);
+    const int rounds = max((length_ - window_start(length_) + kKeys - 1) / kKeys, 1);
     if (rank_ >= rounds) return;
     const int page = first_page(length_, unmoved_page);
     request(kKeysPart, first, page);
@@ -94,7 +95,9 @@ class StepBlock {
   }
   /// In whole runs.
   PACKDOT_DEVICE int window_start(int length) const { return max(length - args_.window, 0) & -16; }
-  PACKDOT_DEVICE int own_run() const { return rank_ * StepPlan::kKeys + 16 * warp_; }
+  PACKDOT_DEVICE int own_run() const {
+    return kWalkers == kWarps || warp_ < kWalkers ? rank_ * kKeys + 16 * warp_ : args_.most_keys;
+  }
   PACKDOT_DEVICE int first_key(int length) const { return window_start(length) + own_run(); }
   /// Keys are dealt out in turn, so until a window moves, a warp can look up its page before it
   /// knows the length.
@@ -195,12 +198,14 @@ class StepBlock {
   /// right lanes for the second product, and none of its rows is wasted.
   PACKDOT_DEVICE void attend(int key, int page) const {
     uint32_t q[HeadSize / 32][4];
-#pragma unroll
-    for (int i = 0; i < HeadSize / 32; ++i) {
+    const auto load_queries = [&](int i) {
       load_matrices(q[i], shared_.heads[min(lane() % 8, group_ - 1)] + 64 * i + lane() / 8 * 16);
-    }
+    };
+    constexpr bool kKeepsQueries = HeadSize <= 128;  // the sums of wider ones fill the registers
+#pragma unroll
+    for (int i = 0; i < HeadSize / 32 && kKeepsQueries; ++i) load_queries(i);
     const float to_log2 = shared_.to_log2[min(lane() / 4, group_ - 1)];
-    const int stride = args_.splits * StepPlan::kKeys;
+    const int stride = args_.splits * kKeys;
     OnlineSoftmax softmax;
     float sums[HeadSize / 16][4] = {};
 #pragma unroll 1
@@ -215,6 +220,7 @@ class StepBlock {
       const std::byte* keys = receive(kKeysPart, key);
 #pragma unroll
       for (int d = 0; d < HeadSize / 16; ++d) {
+        if (!kKeepsQueries && d % 2 == 0) load_queries(d / 2);
         const uint32_t a[4] = {q[d / 2][d % 2 * 2], 0, q[d / 2][d % 2 * 2 + 1], 0};
         uint32_t k[4];
         load_matrices(k, keys + 32 * d);
@@ -258,28 +264,40 @@ class StepBlock {
 
   /// The `blocks` that had keys divide the queries.
   PACKDOT_DEVICE void merge(int blocks) const {
-    const int query = warp_, col = 4 * lane();
-    if (query >= group_ || col >= HeadSize) return;
-    SoftmaxState state = SoftmaxState::merge<kWarps, HeadSize>(
-        reinterpret_cast<const float*>(shared_.runs) + query * kStatePitch,
-        sizeof(shared_.runs[0]) / sizeof(float),
-        (length_ - window_start(length_) - rank_ * StepPlan::kKeys + 15) / 16, col);
-    if (blocks > 1) {
-      if (threadIdx.x == 0) {
-        const int own = (group_ - rank_ + blocks - 1) / blocks;
-        shared_.delivered.arrive_expecting(own * blocks * kStatePitch * 4);
-      }
-      const int owner = query % blocks;
+    const int query = warp_, owner = query % blocks;
+    if (query >= group_ || 4 * lane() >= HeadSize) return;
+    if (blocks > 1 && threadIdx.x == 0) {
+      const int own = (group_ - rank_ + blocks - 1) / blocks;
+      shared_.delivered.arrive_expecting(own * blocks * kStatePitch * 4);
+    }
+    for_each_quad([&](int col) {
+      const auto state = SoftmaxState::merge<kWalkers, HeadSize>(
+          reinterpret_cast<const float*>(shared_.runs) + query * kStatePitch,
+          sizeof(shared_.runs[0]) / sizeof(float),
+          (length_ - window_start(length_) - rank_ * kKeys + 15) / 16, col);
+      if (blocks == 1) return store(query, col, state);
       auto* to = reinterpret_cast<float4*>(shared_.inbox[query - owner + rank_]);
       const auto& v = state.sums.v;
-      send(owner, to + lane(), {v[0], v[1], v[2], v[3]}, shared_.delivered);
-      if (lane() == 0)
-        send(owner, to + HeadSize / 4, {state.largest, state.total}, shared_.delivered);
-      if (owner != rank_) return;
-      shared_.delivered.wait(0);
-      state = SoftmaxState::merge<kMostClusterBlocks, HeadSize>(shared_.inbox[query - owner],
-                                                                kStatePitch, blocks, col);
-    }
+      send(owner, to + col / 4, {v[0], v[1], v[2], v[3]}, shared_.delivered);
+      if (col == 0) send(owner, to + HeadSize / 4, {state.largest, state.total}, shared_.delivered);
+    });
+    if (blocks == 1 || owner != rank_) return;
+    shared_.delivered.wait(0);
+    for_each_quad([&](int col) {
+      store(query, col,
+            SoftmaxState::merge<kMostClusterBlocks, HeadSize>(shared_.inbox[query - owner],
+                                                              kStatePitch, blocks, col));
+    });
+  }
+
+  /// Calls `body(column)` for this lane's quads of a head.
+  template <class Body>
+  static PACKDOT_DEVICE void for_each_quad(Body body) {
+#pragma unroll
+    for (int first = 0; first < HeadSize; first += 4 * kWarp) body(first + 4 * lane());
+  }
+
+  PACKDOT_DEVICE void store(int query, int col, const SoftmaxState& state) const {
     store_floats(args_.y, sequence_, (int64_t{kv_head_} * group_ + query) * HeadSize + col, 4,
                  state.result());
   }
@@ -305,7 +323,10 @@ __global__ void __launch_bounds__(StepPlan::kWarps* kWarp, 2)
 }  // namespace
 
 Kernel<StepArgs> step_kernel(int head_size) {
-  return make_kernel<StepArgs>(head_size == 64 ? step<64> : step<128>, "step");
+  return make_kernel<StepArgs>(head_size == 64    ? step<64>
+                               : head_size == 128 ? step<128>
+                                                  : step<256>,
+                               "step");
 }
 
 }  // namespace packdot::cuda
