@@ -44,6 +44,9 @@ int64_t tokens_that_fit(const Gpu& gpu, const StreamPlan& plan, int cols) {
   return std::min<int64_t>(room / plan.token_pitch(cols), Args::kMostTokens);
 }
 
+/// What is left lets the small kernels around a product start early.
+constexpr int kGroupedSharedBytes = 200 * 1024;
+
 /// None if Hopper's kernel does not suit.
 std::optional<GroupedMatvecArgs> plan_grouped_matvec(const Gpu& gpu, const ExpertProduct& product,
                                                      int64_t tokens) {
@@ -55,7 +58,7 @@ std::optional<GroupedMatvecArgs> plan_grouped_matvec(const Gpu& gpu, const Exper
                .pairs = static_cast<int>(tokens * product.choices.per_token),
                .splits = static_cast<int>(ceil_div(product.weights.cols, Args::kWarpCols))};
   const int stages =
-      std::min((kWholeSharedBytes - Args::kHeaderBytes) / args.stage_bytes(), Args::kMostStages);
+      std::min((kGroupedSharedBytes - Args::kHeaderBytes) / args.stage_bytes(), Args::kMostStages);
   if (!gpu.hopper() || product.weights.cols % kSlab != 0 || args.splits > Args::kMostSplits ||
       stages < kLeastStages) {
     return std::nullopt;
@@ -96,11 +99,20 @@ bool suits_expert_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& produ
   return pairs <= ExpertMatvecArgs::kMostPairs && 2 * pairs <= fit * product.choices.among;
 }
 
-void launch_expert_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens) {
-  if (const auto args = plan_grouped_matvec(launcher.gpu(), product, tokens)) {
+void launch_expert_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens,
+                          const std::optional<ExpertProduct>& next) {
+  if (auto args = plan_grouped_matvec(launcher.gpu(), product, tokens)) {
+    if (const auto after =
+            next ? plan_grouped_matvec(launcher.gpu(), *next, tokens) : std::nullopt) {
+      // What memory gives a multiprocessor while one block ends and the next starts.
+      constexpr int kPrefetchedBytes = 64 * 1024;
+      args->next = {
+          next->weights, after->teams,
+          static_cast<int>(ceil_div(kPrefetchedBytes, after->teams * next->weights.tile_bytes))};
+    }
     launcher.launch(kernels_of<HopperKernels>(id).grouped_matvec,
                     {launcher.gpu().multiprocessors(), args->teams * (args->splits + 1) * kWarp,
-                     kWholeSharedBytes},
+                     kGroupedSharedBytes},
                     *args);
     return launcher.detail("{}, {} teams, {} stages", scheme_of(id).name, args->teams,
                            args->stages);

@@ -127,13 +127,13 @@ void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
 
 void multiply_expert_by_expert(Launcher& launcher, const Experts& op) {
   const MatrixSegment& down = down_of(op);
-  const Prepared hidden =
-      gated(launcher, op, count_pairs(op), operand_of(scheme_id(down)),
-            [&](const MatrixSegment& segment, const Epilogue& epilogue) {
-              const Prepared x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
-              launch_expert_matvec(launcher, scheme_id(segment),
-                                   product_of(op, segment, x, epilogue), op.x.rows);
-            });
+  const Prepared hidden = gated(
+      launcher, op, count_pairs(op), operand_of(scheme_id(down)),
+      [&](const MatrixSegment& segment, const Epilogue& epilogue) {
+        const Prepared x = prepare_input(launcher, op, operand_of(scheme_id(segment)));
+        launch_expert_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
+                             op.x.rows, product_of(op, down, {}, {}));
+      });
   const Rows outputs = taken_rows(take_tensor(launcher, DType::F32, count_pairs(op), op.y.cols));
   launch_expert_matvec(launcher, scheme_id(down), product_of(op, down, hidden, {.y = outputs}),
                        op.x.rows);

@@ -4,7 +4,8 @@
 // A *run* is up to eight pairs of one expert, and a job is one tile for one run. Every block lists
 // the runs for itself, and each of its teams takes an equal range of the jobs, so that it reads one
 // stretch of memory and seldom changes its tokens. Those stay in registers. Unlike in matvec, a
-// block fills its multiprocessor: half as many warps could not keep up with memory.
+// block fills its multiprocessor: half as many warps could not keep up with memory. So the next
+// product cannot start beside it, and the first tiles of that are prefetched to L2 instead.
 //
 //   1 warp        | TMA: tiles 0 to 3 |      | add in order | TMA: tile 4 | epilogue, store |
 //                       v filled                ^ summed
@@ -51,6 +52,11 @@ class GroupedMatvecBlock {
     }
   };
 
+  struct Range {
+    Job first;
+    int jobs;
+  };
+
  public:
   PACKDOT_DEVICE GroupedMatvecBlock(const Args& args, std::byte* shared)
       : args_(args),
@@ -72,7 +78,9 @@ class GroupedMatvecBlock {
     start_next_kernel();
     count_pairs();
     __syncthreads();
-    take_jobs(__shfl_sync(kAllLanes, list_runs(), 0));
+    runs_ = __shfl_sync(kAllLanes, list_runs(), 0);
+    const Range own = range_of(team_, args_.teams, tiles());
+    first_ = own.first, jobs_ = own.jobs;
     fence_proxy_async();  // the counts lay in the ring
     __syncthreads();
     member_ < args_.splits ? multiply_tiles() : copy_and_write_tiles();
@@ -125,12 +133,12 @@ class GroupedMatvecBlock {
     return all;
   }
 
-  PACKDOT_DEVICE void take_jobs(int runs) {
-    const unsigned all = runs * tiles(), teams = gridDim.x * args_.teams;
-    const unsigned team = team_ * gridDim.x + blockIdx.x;
-    const unsigned first = all / teams * team + min(team, all % teams);
-    jobs_ = all / teams + (team < all % teams);
-    first_ = {int(first / tiles()), int(first % tiles())};
+  /// Of one of this block's teams, in a product with that many of them and of tiles.
+  PACKDOT_DEVICE Range range_of(int team, int block_teams, unsigned tiles) const {
+    const unsigned all = runs_ * tiles, teams = gridDim.x * block_teams;
+    const unsigned own = team * gridDim.x + blockIdx.x;
+    const unsigned first = all / teams * own + min(own, all % teams);
+    return {{int(first / tiles), int(first % tiles)}, int(all / teams + (own < all % teams))};
   }
 
   /// Lane 4g + t gets the run's pair g, or -1. All blocks must agree on it, so pairs keep their
@@ -202,14 +210,30 @@ class GroupedMatvecBlock {
     }
   }
 
+  PACKDOT_DEVICE const std::byte* tile_of(const TiledMatrix& w, const Job& job) const {
+    return w.tile(header_.runs[job.run].expert * w.tile_count() + job.tile);
+  }
+
   PACKDOT_DEVICE void request(Job& job, int stage) const {
     const TiledMatrix& w = product_.weights;
-    const std::byte* from = w.tile(header_.runs[job.run].expert * tiles() + job.tile);
+    const std::byte* from = tile_of(w, job);
     if (lane() == 0) {
       barriers(stage).filled.arrive_expecting(w.tile_bytes);
       stream_bytes(tile(stage), from, w.tile_bytes, barriers(stage).filled);
     }
     job.advance(tiles());
+  }
+
+  PACKDOT_DEVICE void prefetch_next() const {
+    const auto& [w, teams, prefetched] = args_.next;
+#pragma unroll 1
+    for (int team = team_; team < teams; team += args_.teams) {
+      auto [job, jobs] = range_of(team, teams, w.tile_count());
+#pragma unroll 1
+      for (int i = 0; i < min(jobs, prefetched); ++i, job.advance(w.tile_count())) {
+        if (lane() == 0) prefetch_bytes_to_l2(tile_of(w, job), w.tile_bytes);
+      }
+    }
   }
 
   /// For this lane's two pairs.
@@ -252,6 +276,7 @@ class GroupedMatvecBlock {
         add_splits(at.stage, totals);
         __syncwarp();
         if (i + args_.stages < jobs_) request(ahead, at.stage);
+        if (i == max(jobs_ - args_.stages, 0)) prefetch_next();
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           if (y[j] && lower < weights.half_rows())
@@ -276,13 +301,14 @@ class GroupedMatvecBlock {
   Header& header_;
   int team_;
   int member_;  ///< the team's last warp copies and writes
+  int runs_;
   int jobs_;
   Job first_;
 };
 
+/// The limit leaves registers for the small kernels around it.
 template <SchemeId Id>
-__global__ void __launch_bounds__(GroupedMatvecArgs::kMostWarps* kWarp, 1)
-    grouped_matvec(const __grid_constant__ GroupedMatvecArgs args) {
+__global__ void __maxnreg__(80) grouped_matvec(const __grid_constant__ GroupedMatvecArgs args) {
   extern __shared__ __align__(128) std::byte shared[];
   GroupedMatvecBlock<Id>(args, held(shared)).run();
 }

@@ -78,6 +78,12 @@ struct GroupedMatvecArgs {
   int splits;  ///< the warps of a team that multiply
   int teams;
   int stages;  ///< of each team
+  /// The product that follows on the same lists, if any.
+  struct {
+    TiledMatrix weights;
+    int teams;
+    int prefetched;  ///< the tiles of each team
+  } next;
 
   constexpr int stage_bytes() const { return product.weights.tile_bytes + splits * kWarp * 16; }
 };

@@ -114,6 +114,10 @@ PACKDOT_DEVICE void stream_bytes(void* shared, const void* global, int bytes, Ba
       : "memory");
 }
 
+PACKDOT_DEVICE void prefetch_bytes_to_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 PACKDOT_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
