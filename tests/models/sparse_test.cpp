@@ -114,11 +114,8 @@ TEST(SparseOptions, AreCheckedAndCounted) {
   EXPECT_EQ(bytes({.sparse = 1}) - bytes({}), 4 * 72);
   EXPECT_TRUE(refuses([&] { bytes({.sparse = -1}); }, "must be at least 0, not -1"));
   EXPECT_TRUE(refuses([&] { bytes({.shortlist = {1}, .sparse = 1}); }, "sparse and shortlisted"));
-  EXPECT_TRUE(refuses(
-      [&] {
-        check_kv_options({.sparse = 1}, {1, 1, 256, 1}, device);
-      },
-      "sparse attention needs a head size of at most 128, not 256"));
+  EXPECT_NO_THROW(check_kv_options({.sparse = 1}, {1, 1, 256, 1}, device));
+  EXPECT_THROW(check_kv_options({.sparse = 1}, {1, 1, 129, 1}, device), Error);
 }
 
 }  // namespace
