@@ -26,7 +26,7 @@ CheckpointTensor taken_along(CheckpointTensor tensor, size_t axis, const RowRuns
     }
     matrix.rows = row_count(shape);
     matrix.cols = row_length(shape);
-    matrix.data = {copy.get(), bytes};
+    matrix.data = {copy.get(), to};
     matrix.owner = copy;
     return matrix;
   };
