@@ -42,6 +42,7 @@ class GroupedMatvecBlock {
     int16_t experts[Args::kMostPairs];  ///< of each pair
   };
   static_assert(sizeof(Header) <= Args::kHeaderBytes);
+  static_assert(3 * Decoder<Id>::kGroupBytes <= Args::kGapBytes);
 
   struct Job {
     int run;
@@ -69,7 +70,7 @@ class GroupedMatvecBlock {
 
   PACKDOT_DEVICE void run() {
     if (threadIdx.x < args_.teams * args_.stages) {
-      header_.stages[threadIdx.x].filled.init(1);
+      header_.stages[threadIdx.x].filled.init(kWarp);
       header_.stages[threadIdx.x].summed.init(args_.splits * kWarp);
     }
     for (int e = threadIdx.x; e < product_.choices.among; e += blockDim.x) counts()[e] = 0;
@@ -99,7 +100,7 @@ class GroupedMatvecBlock {
     return shared_ + Args::kHeaderBytes + (team_ * args_.stages + stage) * args_.stage_bytes();
   }
   PACKDOT_DEVICE float4& partial(int stage, int split) const {
-    auto* all = reinterpret_cast<float4*>(tile(stage) + product_.weights.tile_bytes);
+    auto* all = reinterpret_cast<float4*>(tile(stage) + args_.sums_at());
     return all[split * kWarp + lane()];
   }
   PACKDOT_DEVICE int x_row(unsigned pair) const {
@@ -220,6 +221,8 @@ class GroupedMatvecBlock {
     if (lane() == 0) {
       barriers(stage).filled.arrive_expecting(w.tile_bytes);
       stream_bytes(tile(stage), from, w.tile_bytes, barriers(stage).filled);
+    } else {
+      barriers(stage).filled.arrive();  // it has read the stage's partial sums
     }
     job.advance(tiles());
   }
@@ -274,7 +277,6 @@ class GroupedMatvecBlock {
         float2 totals[2] = {};
         barriers(at.stage).summed.wait(at.parity);
         add_splits(at.stage, totals);
-        __syncwarp();
         if (i + args_.stages < jobs_) request(ahead, at.stage);
         if (i == max(jobs_ - args_.stages, 0)) prefetch_next();
 #pragma unroll

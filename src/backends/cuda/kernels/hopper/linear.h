@@ -71,6 +71,8 @@ struct GroupedMatvecArgs {
   static constexpr int kMostStages = 64;  ///< of all teams
   static constexpr int kMostPairs = 1024;
   static constexpr int kHeaderBytes = 7424;
+  /// After a tile. Lanes load the scales of four groups at once, and drop those beyond its end.
+  static constexpr int kGapBytes = 512;
 
   /// Of whole slabs. Both products write a row of F32 or BF16 for each pair.
   ExpertProduct product;
@@ -85,7 +87,8 @@ struct GroupedMatvecArgs {
     int prefetched;  ///< the tiles of each team
   } next;
 
-  constexpr int stage_bytes() const { return product.weights.tile_bytes + splits * kWarp * 16; }
+  constexpr int sums_at() const { return product.weights.tile_bytes + kGapBytes; }
+  constexpr int stage_bytes() const { return sums_at() + splits * kWarp * 16; }
 };
 
 /// A gemm block has two warpgroups that multiply, each `warp_tiles` tiles a warp by all its tokens.
