@@ -68,6 +68,7 @@ RotationSpec rotation_of(const Metadata& metadata) {
 
 void check_rotation(const ModelSpec& spec) {
   const RotationSpec& rotation = spec.rotation;
+  if (rotation.size == 0) return;
   std::set<std::string> left = rotation.tensors;
   check(rotation.tied == (spec.tied && left.contains(weight_name(TensorRole::Embedding))),
         "prism.hadamard.version must be 2 if, and only if, a rotated embedding is the output head "

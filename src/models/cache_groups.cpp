@@ -27,16 +27,18 @@ CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& op
   return {static_cast<size_t>(group - groups.begin()), group->shape.layers++};
 }
 
-CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& options) {
-  constexpr int64_t kMostSnapshots = 8;
-  const int layer = states.layers++;
+CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& /*options*/) {
   states.floats = delta_state_floats(own.heads, own.head_size);
+  return {0, states.layers++};
+}
+
+void CachePlan::plan_slots(const ModelOptions& options) {
+  constexpr int64_t kMostSnapshots = 8;
   states.sequences = options.sequences;
   states.step = options.kv.sparse > 0 ? kBlockTokens : kPageTokens;
   states.snapshots = std::min<int64_t>(
       (int64_t{options.snapshot_memory} << 20) / static_cast<int64_t>(states.slot_bytes()),
       std::min(options.context / states.step, kMostSnapshots) * options.sequences);
-  return {0, layer};
 }
 
 CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device) {
@@ -45,6 +47,7 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
         options.snapshot_memory);
   for (const LayerSpec& layer : spec.layer_specs)
     places.push_back(std::visit([&](const auto& own) { return add(own, options); }, layer.mixer));
+  if (states.layers > 0) plan_slots(options);
   for (LayerFormats formats : options.kv.layers) {
     check(std::holds_alternative<AttentionSpec>(spec.layer_specs[formats.layer].mixer),
           "the KV cache has formats for layer {}, which is recurrent and has no keys",

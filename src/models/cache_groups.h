@@ -34,6 +34,8 @@ struct CachePlan {
  private:
   Place add(const AttentionSpec& own, const ModelOptions& options);
   Place add(const DeltaNetSpec& own, const ModelOptions& options);
+  /// Follows the layers, since a slot holds them all.
+  void plan_slots(const ModelOptions& options);
 };
 
 class CacheGroups {

@@ -115,7 +115,16 @@ TEST(SparseOptions, AreCheckedAndCounted) {
   EXPECT_TRUE(refuses([&] { bytes({.sparse = -1}); }, "must be at least 0, not -1"));
   EXPECT_TRUE(refuses([&] { bytes({.shortlist = {1}, .sparse = 1}); }, "sparse and shortlisted"));
   EXPECT_NO_THROW(check_kv_options({.sparse = 1}, {1, 1, 256, 1}, device));
-  EXPECT_THROW(check_kv_options({.sparse = 1}, {1, 1, 129, 1}, device), Error);
+  EXPECT_TRUE(refuses(
+      [&] {
+        check_kv_options({.sparse = 1}, {1, 1, 258, 1}, device);
+      },
+      "the head size must be 1 to 128, not 129"));
+  EXPECT_TRUE(refuses(
+      [&] {
+        check_kv_options({.sparse = 1}, {1, 1, 129, 1}, device);
+      },
+      "k has 129 columns"));
 }
 
 }  // namespace

@@ -118,10 +118,17 @@ TEST_P(DecodeStepOp, IsItsThreeOps) {
 
 TEST_P(DecodeStepOp, ThroughAWindow) {
   const std::vector<Span> sequences = {{1, 16}, {1, 129}, {1, 0}, {1, 400}, {1, 1025}};
-  for (const int window : {1, 17, 18, 128, 300, 301}) {
+  for (const auto& [size, window] : {std::pair(128, 1),
+                                     {128, 17},
+                                     {128, 18},
+                                     {128, 128},
+                                     {128, 300},
+                                     {256, 1},
+                                     {256, 17},
+                                     {256, 301}}) {
     for (const char* format : {"", "affine4"}) {
       Step({.sequences = sequences,
-            .size = window % 2 == 0 ? 128 : 256,
+            .size = size,
             .lse = false,
             .key_format = format,
             .window = window},
