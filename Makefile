@@ -3,6 +3,7 @@
 #   make               builds build/packdot and build/libpackdot.so
 #   make webgpu        the same with the WebGPU back end, which later builds then keep
 #   make demo          gets a small chat model, quantises it and streams an answer
+#   make serve         serves that model, with a chat page, on 127.0.0.1
 #   make wheel         builds a Python wheel with its libraries bundled, in dist/
 #   make web           builds the WebAssembly module, and serves its page on 127.0.0.1
 #   make test          builds and runs the tests
@@ -18,7 +19,8 @@
 #   CUDA=1, CUDA=0     with or without the CUDA back end (default: with it where there is a GPU)
 #   CUDA=check         compiles it unoptimised, which is quick, but not for running
 #   WEBGPU=1, =0       with or without WebGPU; with it, `make test` also gets a software driver
-#   ORACLES=1          also installs torch, transformers, diffusers and onnxruntime (6 GB)
+#   ORACLES=1          also installs torch, transformers, diffusers, onnxruntime and the server's
+#                      clients (6 GB)
 #   CPU_TARGET=        the sanitizers check every SIMD target, not only this processor's best
 #   WERROR=1           treats warnings as errors
 
@@ -31,14 +33,15 @@ CPU_TARGET ?= $(or $(call processor_has,avx512_vnni,avx512),$(call processor_has
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
-python_groups := package test $(if $(filter 1,$(ORACLES)),oracles)
+python_groups := package test $(if $(filter 1,$(ORACLES)),oracles clients)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
-sources = $(shell find cli examples frontend include python src tests web \
+sources = $(shell find cli examples frontend include python server src tests web \
   -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # pip's builds read these too.
 cuda_when = $(if $(filter $(1),$(CUDA)),$(2))
 export PACKDOT_CUDA := $(or $(call cuda_when,1,ON),$(call cuda_when,0,OFF),$(call cuda_when,check,CHECK),AUTO)
+export PACKDOT_XGRAMMAR_ROOT := $(abspath $(DEPS))/xgrammar
 export PACKDOT_WERROR := $(if $(filter 1,$(WERROR)),ON,OFF)
 configure := cmake --preset default -DPACKDOT_CUDA=$(PACKDOT_CUDA) -DPACKDOT_WERROR=$(PACKDOT_WERROR) --log-level=NOTICE
 ifeq ($(WEBGPU),1)
@@ -54,7 +57,7 @@ for_sanitizers = -DPACKDOT_CPU_TARGET=$(CPU_TARGET) -DPACKDOT_WERROR=$(PACKDOT_W
 # Older sanitizers crash at random where the kernel spreads addresses widely.
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: build configure webgpu demo wheel site web test test-install test-arm test-web sanitized \
+.PHONY: build configure webgpu demo serve wheel site web test test-install test-arm test-web sanitized \
   test-sanitize test-threads fuzz lint clean
 .NOTPARALLEL:
 
@@ -75,6 +78,9 @@ webgpu:
 demo: build $(demo_file)
 	build/packdot run $(demo_file) -p "$$PROMPT" -n 200 --temp 0
 export PROMPT
+
+serve: build $(demo_file)
+	build/packdot serve $(demo_file) --port $(PORT)
 
 $(demo_file): | build
 	build/packdot quantize $(MODEL) $@ --type q4_k_m

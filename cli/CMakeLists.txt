@@ -8,7 +8,7 @@ add_library(packdot_command STATIC
   arguments.cpp bench.cpp bench_attention.cpp bench_image.cpp bench_indexer.cpp bench_linear.cpp
   bench_memory.cpp bench_model.cpp bench_sparse.cpp chat.cpp command.cpp conversation.cpp
   devices.cpp eval.cpp image.cpp image_options.cpp image_report.cpp image_steps.cpp inspect.cpp
-  line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp run.cpp
+  line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp run.cpp serve.cpp
   synthesize.cpp terminal.cpp text_file.cpp tokenize.cpp)
 set_property(SOURCE command.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 # Optimising CLI11 is slow and gains nothing.
@@ -16,7 +16,7 @@ set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
 target_include_directories(packdot_command INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 packdot_front_end(packdot_command packdot_engine packdot_png)
 target_link_libraries(packdot_command
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::editline)
+  PRIVATE packdot_server CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::editline)
 
 add_executable(packdot_cli main.cpp)
 set_target_properties(packdot_cli PROPERTIES

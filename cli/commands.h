@@ -7,6 +7,7 @@ namespace packdot::cli {
 
 void run_command(Arguments& arguments);
 void chat_command(Arguments& arguments);
+void serve_command(Arguments& arguments);
 void quantize_command(Arguments& arguments);
 void inspect_command(Arguments& arguments);
 void tokenize_command(Arguments& arguments);
@@ -20,6 +21,7 @@ void synthesize_command(Arguments& arguments);
 inline constexpr Command kCommands[] = {
     {"run", "Answer a prompt", run_command},
     {"chat", "Hold a conversation", chat_command},
+    {"serve", "Answer clients of OpenAI's and Anthropic's APIs", serve_command},
     {"quantize", "Write a model as a GGUF file of another type", quantize_command},
     {"inspect", "List a model's metadata and tensors", inspect_command},
     {"tokenize", "Print the token ids of a text or a chat", tokenize_command},

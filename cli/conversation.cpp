@@ -31,13 +31,18 @@ ChatTemplate TemplateArguments::open(const Metadata& metadata, const Tokenizer& 
           "the model has no chat template: give one with --chat-template, or use `run --raw`");
     return {metadata, tokenizer};
   }
-  const std::string source = read_text_file(file);
-  check_download(source, file);
-  return {metadata, tokenizer, source};
+  return {metadata, tokenizer, source()};
+}
+
+std::string TemplateArguments::source() const {
+  std::string text = read_text_file(file);
+  check_download(text, file);
+  return text;
 }
 
 ChatOptions TemplateArguments::options() const {
-  return {.enable_thinking = no_think ? std::optional(false) : std::nullopt};
+  if (no_think) return {.enable_thinking = false};
+  return {.variables = constrained ? R"({"enable_thinking": false})" : ""};
 }
 
 AnswerArguments::AnswerArguments(Arguments& arguments)
@@ -71,6 +76,17 @@ AnswerArguments::AnswerArguments(Arguments& arguments)
       own.penalty_window)
       .range(-1);
   arguments.add_repeatable("--stop", &stop, "End an answer before this text; may be given again");
+  const Option& any = arguments.add("--json", &json, "Answer with a JSON object");
+  const Option& schema =
+      arguments.add("--json-schema", &schema_file, "Keep to the JSON schema in this file")
+          .excludes(any);
+  const Option& pattern = arguments.add("--regex", &regex, "Keep to this regular expression")
+                              .excludes(any)
+                              .excludes(schema);
+  arguments.add("--grammar", &grammar_file, "Keep to the GBNF grammar in this file")
+      .excludes(any)
+      .excludes(schema)
+      .excludes(pattern);
   arguments.add("--ignore-model-sampling", &choices.ignore_model,
                 "Leave out the sampling settings of the model's makers");
   arguments.add("--seed", &choices.seed, "Makes sampling repeatable (default: random)");
@@ -81,6 +97,12 @@ void AnswerArguments::parse(Arguments& arguments) {
   if (choices.max_tokens == -1) choices.max_tokens = INT64_MAX;
   for (const std::string& text : stop) check_utf8(text, "--stop");
   if (!stop.empty()) choices.stop = stop;
+  if (json) grammar = {Grammar::Kind::JsonObject};
+  if (arguments.given(&schema_file))
+    grammar = {Grammar::Kind::JsonSchema, read_text_file(schema_file)};
+  if (arguments.given(&regex)) grammar = {Grammar::Kind::Regex, regex};
+  if (arguments.given(&grammar_file)) grammar = {Grammar::Kind::Ebnf, read_text_file(grammar_file)};
+  chat.constrained = static_cast<bool>(grammar);
   check_utf8(system, "--system");
   if (arguments.given(&system)) opening.push_back({"system", system});
 }
@@ -88,6 +110,7 @@ void AnswerArguments::parse(Arguments& arguments) {
 Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoint,
                    Tokenizer tokenizer)
     : options_(answer_options(checkpoint.metadata, arguments.choices)),
+      constraint_(GrammarCompiler(tokenizer).compile(arguments.grammar)),
       sampler_(options_.sampling),
       tokenizer_(std::move(tokenizer)),
       device_(arguments.model.device.open()),
@@ -97,6 +120,7 @@ Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoin
 Generation Answerer::answer(std::span<const Token> prompt, GenerationOptions options) {
   options.max_tokens = options_.generation.max_tokens;
   options.stop = options_.generation.stop;
+  options.constraint = constraint_;
   options.on_text = write_text;
   Generation generation = generate(model_, sequence_, tokenizer_, sampler_, prompt, options);
   write_text("\n");

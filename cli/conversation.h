@@ -1,4 +1,4 @@
-// What `run`, `chat` and `tokenize` share.
+// What `run`, `chat`, `serve` and `tokenize` share.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,15 @@ struct TemplateArguments {
   TemplateArguments(const TemplateArguments&) = delete;
   TemplateArguments& operator=(const TemplateArguments&) = delete;
 
+  /// Of `file`.
+  std::string source() const;
   ChatTemplate open(const Metadata& metadata, const Tokenizer& tokenizer) const;
   ChatOptions options() const;
 
   std::string file;
   bool no_think = false;
+  /// All that is printed keeps to a grammar, which leaves no place for reasoning.
+  bool constrained = false;
 };
 
 /// The model, the template, the system message, the limits and the sampling settings.
@@ -38,6 +42,11 @@ struct AnswerArguments {
   int context = 0;
   AnswerChoices choices;
   std::vector<std::string> stop;
+  bool json = false;
+  std::string schema_file;
+  std::string regex;
+  std::string grammar_file;
+  Grammar grammar;                   ///< what those four ask for
   std::vector<ChatMessage> opening;  ///< the system message, if there is one
 };
 
@@ -57,6 +66,7 @@ class Answerer {
 
  private:
   AnswerOptions options_;
+  std::shared_ptr<const Constraint> constraint_;
   Sampler sampler_;
   Tokenizer tokenizer_;
   Device device_;

@@ -11,7 +11,7 @@
 namespace packdot::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Report = nlohmann::ordered_json;
 
 constexpr const char* kTextSources[] = {"memory", "disk", "file", "computed"};
 
@@ -20,7 +20,7 @@ std::string readable_time(double milliseconds) {
                              : fmt::format("{:.2f} s", milliseconds / 1000);
 }
 
-Json json_of(const Snapshot& part) {
+Report json_of(const Snapshot& part) {
   const Statistics& s = part.statistics;
   return {{"shape", {part.rows, part.cols}},
           {"finite", s.finite},
@@ -49,24 +49,24 @@ void print_report(const DenoiseReport& r, uint64_t seed, double decode_milliseco
   const char* const source = kTextSources[static_cast<size_t>(r.text_source)];
   const double largest = std::max(std::abs(r.latent.min), std::abs(r.latent.max));
   if (json) {
-    Json phases = Json::object();
+    Report phases = Report::object();
     for (const auto& [phase, time] : r.phases) phases[phase] = time;
-    const Json milliseconds = {{"load", r.load},
-                               {"setup", r.setup},
-                               {"text", r.text},
-                               {"total_steps", r.total_steps},
-                               {"median_step", r.median_step},
-                               {"read_back", r.read_back},
-                               {"decode", decode_milliseconds}};
-    const Json all = {{"seed", seed},
-                      {"milliseconds", milliseconds},
-                      {"phases", phases},
-                      {"text_source", source},
-                      {"reused_steps", r.reused_steps},
-                      {"skipped_blocks", r.skipped_blocks},
-                      {"replaced_blocks", r.replaced_blocks},
-                      {"finite_values", r.latent.finite},
-                      {"largest_magnitude", largest}};
+    const Report milliseconds = {{"load", r.load},
+                                 {"setup", r.setup},
+                                 {"text", r.text},
+                                 {"total_steps", r.total_steps},
+                                 {"median_step", r.median_step},
+                                 {"read_back", r.read_back},
+                                 {"decode", decode_milliseconds}};
+    const Report all = {{"seed", seed},
+                        {"milliseconds", milliseconds},
+                        {"phases", phases},
+                        {"text_source", source},
+                        {"reused_steps", r.reused_steps},
+                        {"skipped_blocks", r.skipped_blocks},
+                        {"replaced_blocks", r.replaced_blocks},
+                        {"finite_values", r.latent.finite},
+                        {"largest_magnitude", largest}};
     fmt::print("{}\n", all.dump());
     return;
   }
@@ -89,7 +89,7 @@ void print_report(const DenoiseReport& r, uint64_t seed, double decode_milliseco
 void print_stopped(const Stopped& stopped, bool json) {
   if (json) {
     fmt::print("{}\n",
-               Json({{"text", json_of(stopped.text)}, {"image", json_of(stopped.image)}}).dump());
+               Report({{"text", json_of(stopped.text)}, {"image", json_of(stopped.image)}}).dump());
     return;
   }
   print_snapshot("text", stopped.text);

@@ -16,7 +16,7 @@
 namespace packdot::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Report = nlohmann::ordered_json;
 
 struct Tally {
   int64_t tensors = 0;
@@ -89,14 +89,14 @@ void print_text(const std::string& path, const Checkpoint& checkpoint, const Tal
 }
 
 void print_json(const std::string& path, const Checkpoint& checkpoint, const Tally& total) {
-  Json result = {{"path", path},
-                 {"parameters", total.parameters},
-                 {"bytes", total.bytes},
-                 {"bits_per_weight", total.bits_per_weight()},
-                 {"metadata", Json::object()},
-                 {"tensors", Json::array()}};
+  Report result = {{"path", path},
+                   {"parameters", total.parameters},
+                   {"bytes", total.bytes},
+                   {"bits_per_weight", total.bits_per_weight()},
+                   {"metadata", Report::object()},
+                   {"tensors", Report::array()}};
   for (const auto& [key, value] : checkpoint.metadata.entries()) {
-    result["metadata"][key] = std::visit([](const auto& stored) { return Json(stored); }, value);
+    result["metadata"][key] = std::visit([](const auto& stored) { return Report(stored); }, value);
   }
   for (const CheckpointTensor& tensor : checkpoint.tensors) {
     result["tensors"].push_back({{"name", tensor.name},
@@ -105,7 +105,7 @@ void print_json(const std::string& path, const Checkpoint& checkpoint, const Tal
                                  {"bytes", tensor.nbytes}});
   }
   // Escaping all but ASCII also keeps the 8-bit control characters from a terminal.
-  fmt::print("{}\n", result.dump(-1, ' ', true, Json::error_handler_t::replace));
+  fmt::print("{}\n", result.dump(-1, ' ', true, Report::error_handler_t::replace));
 }
 
 }  // namespace

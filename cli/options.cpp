@@ -109,13 +109,18 @@ Checkpoint ModelArguments::open() {
   return open_model(name, {use, type, quantize, tokenizer, show_progress("downloading")});
 }
 
+KvOptions ModelArguments::kv_options() const {
+  KvOptions kv = cache.options();
+  for (const int layer : exact_layers) kv.layers.push_back({layer});
+  kv.shortlist = shortlist;
+  if (use_shortlist && shortlist.pages == 0) kv.shortlist.pages = kShortlistPages;
+  kv.sparse = sparse;
+  return kv;
+}
+
 LanguageModel ModelArguments::load(const Checkpoint& checkpoint, const Device& on,
                                    ModelOptions options) const {
-  options.kv = cache.options();
-  for (const int layer : exact_layers) options.kv.layers.push_back({layer});
-  options.kv.shortlist = shortlist;
-  if (use_shortlist && shortlist.pages == 0) options.kv.shortlist.pages = kShortlistPages;
-  options.kv.sparse = sparse;
+  options.kv = kv_options();
   options.snapshot_memory = snapshot_memory;
   return {checkpoint, on, options};
 }

@@ -59,6 +59,7 @@ struct ModelArguments {
 
   /// With --type applied.
   Checkpoint open();
+  KvOptions kv_options() const;
   /// With the options of the KV cache applied.
   LanguageModel load(const Checkpoint& checkpoint, const Device& on, ModelOptions options) const;
 

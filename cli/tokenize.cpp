@@ -27,7 +27,8 @@ void tokenize_command(Arguments& arguments) {
   add_tokenizer(arguments, other_tokenizer);
   TextArguments input(arguments, "text");
   arguments.add("--no-control", &no_control, "Treat spellings such as <|im_end|> as plain text");
-  arguments.add("--chat", &chat, "The text is a JSON list of messages: give the prompt's ids");
+  arguments.add("--chat", &chat,
+                "The text is JSON messages, or a chat request: give the prompt's ids");
   arguments.add("--render", &render, "Like --chat, but print the prompt as text");
   arguments.add("--no-generation-prompt", &no_generation_prompt,
                 "Do not open the assistant's turn");
@@ -53,10 +54,13 @@ void tokenize_command(Arguments& arguments) {
     return;
   }
   const std::string source = input.file.empty() ? "the prompt" : input.file;
-  const auto messages = parse_messages(text, source);
+  const Json given(text, source);
+  const bool request = given.is(Json::Kind::Object) && given["messages"];
+  const auto messages = request ? read_messages(given["messages"]) : parse_messages(text, source);
   const ChatTemplate opened = chat_template.open(metadata, tokenizer);
-  ChatOptions options = chat_template.options();
-  options.add_generation_prompt = !no_generation_prompt;
+  ChatOptions options = request ? read_chat_options(given) : ChatOptions();
+  if (chat_template.no_think) options.enable_thinking = false;
+  if (no_generation_prompt) options.add_generation_prompt = false;
   if (render) {
     write_text(opened.render(messages, options));
   } else {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -66,6 +67,9 @@ class PACKDOT_API Buffer {
   Tensor tensor_;
 };
 
+/// Waits for a copy to the host, and gives its bytes, which last as long as it does.
+using QueuedDownload = std::function<std::span<const std::byte>()>;
+
 /// Ops that were checked and prepared once. It keeps their matrices alive, but not their tensors.
 class PACKDOT_API Program {
  public:
@@ -107,6 +111,10 @@ class PACKDOT_API Device {
   /// Copies between host bytes and the whole of a contiguous tensor. `stream` is as in Launch.
   void upload(const Tensor& to, std::span<const std::byte> from, void* stream = nullptr) const;
   void download(const Tensor& from, std::span<std::byte> to) const;
+  /// Queues the copy. If the device `queues_downloads`, the host can queue more work before it
+  /// waits for this; otherwise it waits now.
+  QueuedDownload queue_download(const Tensor& from) const;
+  bool queues_downloads() const;
   /// Copies between contiguous tensors of as many bytes, which do not overlap.
   void copy(const Tensor& to, const Tensor& from, void* stream = nullptr) const;
   void synchronize() const;

@@ -10,9 +10,12 @@
 #include <vector>
 
 #include "packdot/export.h"
+#include "packdot/grammar.h"
 #include "packdot/language_model.h"
+#include "packdot/prompts.h"
 #include "packdot/sampler.h"
 #include "packdot/tokenizer.h"
+#include "packdot/tools.h"
 
 namespace packdot {
 
@@ -29,8 +32,12 @@ struct GenerationOptions {
   std::function<void(std::string_view)> on_text;
   /// Asked before each pass of the model, also within a long prompt.
   std::function<bool()> cancelled;
-  /// The answer ends before the first of these that it holds.
+  /// The answer ends before the first of these that its text holds.
   std::vector<std::string> stop;
+  bool ignore_end = false;  ///< goes on past end tokens
+  std::shared_ptr<const Constraint> constraint;
+  std::vector<Token> allowed;  ///< if there are any, the only tokens that may be picked
+  AnswerFormat format;         ///< reasoning and calls are then no part of the text
 };
 
 /// What a caller asks for. Whatever is absent is as the model's makers recommend, or else packdot's
@@ -48,6 +55,8 @@ struct AnswerChoices {
   std::optional<int64_t> max_tokens;
   std::optional<std::vector<std::string>> stop;
   bool ignore_model = false;  ///< leaves out the makers' settings
+  /// What neither sets is off, as in OpenAI's API: the temperature is 1, and every token may come.
+  bool neutral = false;
 };
 
 struct AnswerOptions {
@@ -60,10 +69,26 @@ struct AnswerOptions {
 PACKDOT_API AnswerOptions answer_options(const Metadata& metadata,
                                          const AnswerChoices& choices = {});
 
+/// A prompt, and how to answer it.
+struct Question {
+  std::vector<Token> prompt;
+  SamplingOptions sampling;
+  GenerationOptions generation;
+};
+
+/// The next turn of a conversation, with its constraint and its format.
+PACKDOT_API Question chat_question(const Prompts& prompts, std::span<const ChatMessage> messages,
+                                   const ChatOptions& options = {},
+                                   const AnswerChoices& choices = {});
+
 struct Generation {
   std::string text;
   std::vector<Token> tokens;  ///< without the end token, but with those of a stop string
   StopReason reason = StopReason::EndToken;
+  std::string stop;  ///< the string that ended it
+  std::string reasoning;
+  int64_t reasoning_tokens = 0;
+  std::vector<ToolCall> tool_calls;
 
   int64_t reused_tokens = 0;   ///< of the prompt, found in the cache
   int64_t prefill_tokens = 0;  ///< of the prompt, computed

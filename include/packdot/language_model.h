@@ -59,6 +59,8 @@ struct ModelInput {
   Predict predict = Predict::Last;
   /// For `sample`: how many of the sequence's tokens come before the answer, as in History.
   int64_t prompt_tokens = 0;
+  /// For `sample`, unless it is empty: bit t % 32 of word t / 32 allows token t.
+  std::span<const uint32_t> mask;
 };
 
 /// A decoder on one device. docs/families.md lists the families.
@@ -95,8 +97,7 @@ class PACKDOT_API LanguageModel {
   std::vector<float> logits(std::span<const ModelInput> inputs);
   /// The same, but returns only the likeliest tokens, chosen on the device.
   std::vector<Token> greedy(std::span<const ModelInput> inputs);
-  /// The same, but returns what `sampler` picks from each prediction in turn. With a top-k of up to
-  /// 1024, only that many logits leave the device.
+  /// The same, but returns what `sampler` picks from each prediction in turn, on the device.
   std::vector<Token> sample(std::span<const ModelInput> inputs, Sampler& sampler);
 
  private:

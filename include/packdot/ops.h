@@ -149,6 +149,48 @@ struct Argmax {
   bool finite = false;
 };
 
+/// A row of Sample::biases. The logit is multiplied first, if the token is `repeated`.
+struct LogitBias {
+  int32_t token = 0;
+  float offset = 0;  ///< -inf bans the token
+  int32_t repeated = 0;
+};
+
+/// A row of Sample::settings. Sampler::next makes one.
+struct SampleSettings {
+  float scale = 0;  ///< log2(e) / temperature; 0 takes the likeliest token
+  int32_t top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  uint32_t uniform = 0;  ///< the random number, out of 2³²
+  /// What multiplies the logit of a repeated token, by its sign.
+  float positive_factor = 1;
+  float negative_factor = 1;
+  int32_t first_bias = 0;  ///< a run of Sample::biases, with no token twice
+  int32_t biases = 0;
+  int32_t mask = -1;   ///< a row of Sample::masks; any other allows every token
+  int32_t token = -1;  ///< if it is one, it is taken with no draw, to learn its log-probability
+  int32_t alternatives = -1;  ///< how many to list; below 0, not even the token's own is written
+};
+
+/// Draws a token from each row of logits. The biases and the mask apply first, and then the
+/// temperature, top-k, top-p and min-p. Probabilities are integers, out of 2³¹ for the likeliest
+/// token, so every device draws the same token from the same logits.
+struct Sample {
+  static constexpr int32_t kNotFinite = -1;  ///< in place of a token: a logit is NaN or infinite
+  static constexpr int32_t kNoneAllowed = -2;
+  static constexpr int kMostAlternatives = 32;
+
+  Tensor x;         ///< F32 [M, N], with N up to 2²⁴
+  Tensor settings;  ///< I32 [M, 12]: SampleSettings
+  Tensor tokens;    ///< [1, M], written
+  Tensor biases;    ///< I32 [any, 3], optional: LogitBias
+  Tensor masks;     ///< I32 [any, ⌈N / 32⌉], optional: bit t % 32 of word t / 32 allows token t
+  /// F32 [M, 1 + K], optional: ln softmax(x) of the token, and then of the alternatives.
+  Tensor logprobs;
+  Tensor alternatives;  ///< I32 [M, K], if K is not 0: the likeliest tokens in x, in order
+};
+
 enum class RopePairing : uint8_t {
   Adjacent,  ///< elements 2j and 2j + 1 ("normal")
   Halves,    ///< elements j and j + D/2 ("neox")
@@ -464,6 +506,6 @@ using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNo
                         Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
                         IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
                         GroupNormFactors, Convolution, WideAttention, Route, Experts, SigmoidGate,
-                        DeltaNet>;
+                        DeltaNet, Sample>;
 
 }  // namespace packdot

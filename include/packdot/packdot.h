@@ -25,7 +25,8 @@ typedef enum packdot_status {
   PACKDOT_ERROR = 1,            /* bad input, or a file or device that failed */
   PACKDOT_INVALID_ARGUMENT = 2, /* a null pointer, a wrong `size` or an unknown constant */
   PACKDOT_OUT_OF_MEMORY = 3,
-  PACKDOT_TOO_SMALL = 4 /* the result does not fit; the count that it needs has been written */
+  PACKDOT_TOO_SMALL = 4, /* the result does not fit; the count that it needs has been written */
+  PACKDOT_QUEUE_FULL = 5
 } packdot_status;
 
 /* The message of this thread's latest failure, which lasts until its next. */
@@ -262,6 +263,40 @@ typedef struct packdot_argmax_op {
   packdot_tensor indices;
 } packdot_argmax_op;
 
+/* The rows of a packdot_sample_op's biases and settings, as LogitBias and SampleSettings in ops.h.
+ */
+typedef struct packdot_logit_bias {
+  int32_t token;
+  float offset;
+  int32_t repeated;
+} packdot_logit_bias;
+
+typedef struct packdot_sample_settings {
+  float scale; /* log2(e) / temperature; 0 takes the likeliest token */
+  int32_t top_k;
+  float top_p;
+  float min_p;
+  uint32_t uniform;
+  float positive_factor;
+  float negative_factor;
+  int32_t first_bias;
+  int32_t biases;
+  int32_t mask;         /* -1: none */
+  int32_t token;        /* -1: draw one */
+  int32_t alternatives; /* -1: no log-probabilities */
+} packdot_sample_settings;
+
+typedef struct packdot_sample_op {
+  size_t size;
+  packdot_tensor x;
+  packdot_tensor settings;
+  packdot_tensor tokens;
+  packdot_tensor biases;
+  packdot_tensor masks;
+  packdot_tensor logprobs;
+  packdot_tensor alternatives;
+} packdot_sample_op;
+
 /* The norm of each head, if it has a weight, and then RoPE, in place. */
 typedef struct packdot_rope_op {
   size_t size;
@@ -423,6 +458,8 @@ PACKDOT_API packdot_status packdot_embed(packdot_device* device, const packdot_e
 PACKDOT_API packdot_status packdot_rms_norm(packdot_device* device, const packdot_rms_norm_op* op,
                                             const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_argmax(packdot_device* device, const packdot_argmax_op* op,
+                                          const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_sample(packdot_device* device, const packdot_sample_op* op,
                                           const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_rope(packdot_device* device, const packdot_rope_op* op,
                                         const packdot_launch* launch);
@@ -652,6 +689,117 @@ PACKDOT_API packdot_status packdot_generate(packdot_model* model,
                                             packdot_input prompt,
                                             const packdot_generate_options* options,
                                             packdot_generation* result);
+
+/* The engine, which answers many requests at once on a thread of its own. Any thread may submit.
+ * Nothing else may use its device. */
+
+typedef struct packdot_engine packdot_engine;
+typedef struct packdot_reply packdot_reply;
+
+typedef struct packdot_engine_options {
+  size_t size;
+  const packdot_kv_options* kv;
+  uint64_t cache_bytes; /* 0: by what is free */
+  int32_t context;      /* 0: as trained, or as much as the cache holds */
+  int32_t sequences;    /* most in one pass; 0: by the device */
+  int32_t batch_tokens; /* likewise */
+  int32_t queue;        /* most requests that wait; 0 stands for any number, and -1 for none */
+  bool no_prefix_cache;
+  uint8_t reserved[7];
+} packdot_engine_options;
+
+typedef struct packdot_engine_info {
+  size_t size;
+  uint64_t cache_bytes;
+  uint64_t cache_bytes_in_use;
+  int64_t running;
+  int64_t waiting;
+  int32_t context;
+  int32_t sequences;
+} packdot_engine_info;
+
+enum { PACKDOT_NO_POOLING, PACKDOT_POOL_LAST, PACKDOT_POOL_MEAN };
+
+typedef struct packdot_request {
+  size_t size;
+  const int32_t* tokens; /* the prompt, unless `json` has messages */
+  size_t count;
+  /* An object with any of these fields of OpenAI's chat requests: messages, tools, tool_choice,
+   * parallel_tool_calls, response_format, reasoning_effort and chat_template_kwargs. */
+  const char* json;
+  const packdot_generate_options* generate; /* without on_text */
+  const packdot_logit_bias* biases;         /* their `repeated` is not read */
+  size_t bias_count;
+  const int32_t* allowed; /* if there are any, the only tokens that may be picked */
+  size_t allowed_count;
+  /* Called on the engine's thread when there is something new to take. It must not use the reply.
+   */
+  void (*notify)(void* user);
+  void* user;
+  /* Asks for the log-probabilities of the prompt's tokens from here on. Then, as with pooling,
+   * there is no answer unless `generate` is given. */
+  int64_t score_from;
+  int32_t pooling;      /* asks for the prompt's embedding */
+  int32_t alternatives; /* to list with each log-probability */
+  bool logprobs;        /* of the answer's tokens */
+  bool ignore_end;      /* goes on past end tokens */
+  uint8_t reserved[6];
+} packdot_request;
+
+typedef struct packdot_token_logprob {
+  int32_t token;
+  float logprob;
+} packdot_token_logprob;
+
+typedef struct packdot_tool_call {
+  const char* id;
+  const char* name;
+  const char* arguments; /* a JSON object */
+} packdot_tool_call;
+
+/* What has come since the last one. Its arrays last until the next, or until the reply is freed. */
+typedef struct packdot_response {
+  size_t size;
+  const char* text; /* with a terminating zero that text_bytes leaves out */
+  size_t text_bytes;
+  const char* reasoning;
+  size_t reasoning_bytes;
+  const packdot_tool_call* calls;
+  size_t call_count;
+  const int32_t* tokens;
+  size_t token_count;
+  /* Rows of 1 + alternatives: those of the prompt, of the answer, and of its end token. */
+  const packdot_token_logprob* logprobs;
+  size_t logprob_rows;
+  const float* embedding;
+  size_t embedding_size;
+  int64_t reused_tokens; /* of the prompt, found in the prefix cache */
+  int32_t reason;        /* once it is done */
+  bool done;
+  uint8_t reserved[3];
+} packdot_response;
+
+PACKDOT_API packdot_status packdot_engine_new(packdot_device* device,
+                                              const packdot_checkpoint* checkpoint,
+                                              const packdot_engine_options* options,
+                                              packdot_engine** engine);
+/* Set info->size first. */
+PACKDOT_API packdot_status packdot_engine_describe(const packdot_engine* engine,
+                                                   packdot_engine_info* info);
+/* Cancels its requests. Their replies stay valid. */
+PACKDOT_API void packdot_engine_free(packdot_engine* engine);
+
+/* Returns PACKDOT_QUEUE_FULL if the request would have to wait, and may not. */
+PACKDOT_API packdot_status packdot_submit(packdot_engine* engine, const packdot_request* request,
+                                          packdot_reply** reply);
+/* Waits up to `seconds` for more, or without a limit if that is negative. Returns the request's
+ * failure, if it has failed. Set response->size first. */
+PACKDOT_API packdot_status packdot_reply_take(packdot_reply* reply, double seconds,
+                                              packdot_response* response);
+/* Any thread may call it, also while another one waits. */
+PACKDOT_API packdot_status packdot_reply_cancel(packdot_reply* reply);
+/* Also cancels. */
+PACKDOT_API void packdot_reply_free(packdot_reply* reply);
 
 #ifdef __cplusplus
 }

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "packdot/export.h"
+#include "packdot/ops.h"
 #include "packdot/token.h"
 
 namespace packdot {
@@ -23,7 +26,20 @@ struct SamplingOptions {
   float presence_penalty = 0;   ///< is taken from the logits of the tokens in the answer
   float frequency_penalty = 0;  ///< the same, for each time that they occur
   int penalty_window = -1;      ///< the penalties see only this many of the latest tokens; -1: all
-  std::vector<Token> suppressed;  ///< are never picked
+  std::vector<Token> suppressed;      ///< are never picked
+  std::map<Token, float> logit_bias;  ///< is added to the logits, with the penalties
+};
+
+struct TokenLogprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
+/// Log-probabilities are natural, and the model's own: before penalties, masks and the temperature.
+struct ScoredToken {
+  Token token = 0;
+  float logprob = 0;
+  std::vector<TokenLogprob> alternatives;  ///< the likeliest tokens in its place, in order
 };
 
 /// The tokens before the one that is picked.
@@ -42,21 +58,41 @@ class PACKDOT_API Sampler {
 
   const SamplingOptions& options() const { return options_; }
 
-  /// Whether there are penalties or suppressed tokens.
+  /// Whether there are penalties, biases or suppressed tokens.
   bool penalizes() const;
 
   /// Refuses logits that are not finite.
   Token sample(std::span<const float> logits, const History& history = {});
 
-  /// The two steps of `sample`, for a caller that has only some of the logits. Then `tokens` says
-  /// whose they are, in ascending order, and `pick` gives an index among them.
-  void penalize(std::span<float> logits, const History& history,
-                std::span<const Token> tokens = {}) const;
+  /// The two steps of `sample`.
+  void penalize(std::span<float> logits, const History& history);
   Token pick(std::span<const float> logits);
 
+  /// The next draw, as a row of a Sample op. Its biases are appended to `biases`. It is quickest if
+  /// the history goes on from the last one.
+  SampleSettings next(const History& history, std::vector<LogitBias>& biases);
+
  private:
+  /// What changes one token's logit.
+  struct Tally {
+    Token token;
+    float bias = 0;
+    int32_t seen = 0;  ///< times in the window
+    int32_t in_answer = 0;
+  };
+
+  Tally& tally_of(Token token);
+  void follow(const History& history);
+  /// All but the random number.
+  SampleSettings settings_for(const History& history, std::vector<LogitBias>& biases);
+  uint32_t next_uniform();
+
   SamplingOptions options_;
   uint64_t random_state_;
+  std::vector<Token> followed_;  ///< the history that the tallies are of
+  int64_t followed_prompt_ = 0;
+  std::vector<Tally> tallies_;
+  std::unordered_map<Token, size_t> places_;  ///< in tallies_
 };
 
 }  // namespace packdot

@@ -47,6 +47,8 @@ class PACKDOT_API Tokenizer {
   std::span<const Token> end_tokens() const;
   /// What a token stands for, which may be part of a character. A control token gives its spelling.
   std::string_view bytes(Token token) const;
+  /// Whether a TextStream gives nothing for it.
+  bool is_hidden(Token token) const;
 
   /// Takes bytes that are not valid UTF-8 too, if the vocabulary has tokens for them.
   std::vector<Token> encode(std::string_view text, const EncodeOptions& options = {}) const;
@@ -61,7 +63,7 @@ class PACKDOT_API Tokenizer {
 
 /// Turns tokens into text as they arrive. Every result is whole UTF-8: an unfinished character is
 /// held back, bytes that can form none become U+FFFD, and control tokens give nothing, except for
-/// the marks around reasoning.
+/// the marks around reasoning and tool calls.
 class PACKDOT_API TextStream {
  public:
   /// Unless the tokens continue a text, the space that SentencePiece puts first is left out.

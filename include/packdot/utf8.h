@@ -9,6 +9,7 @@
 
 namespace packdot {
 
+PACKDOT_API bool is_utf8(std::string_view text);
 /// Refuses other text, naming `subject` and the first bad byte. `offset` is that of `text` in it.
 PACKDOT_API void check_utf8(std::string_view text, std::string_view subject, size_t offset = 0);
 

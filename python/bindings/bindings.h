@@ -23,6 +23,8 @@ void bind_checkpoints(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_caches(nb::module_& module);
 void bind_language(nb::module_& module);
+void bind_requests(nb::module_& module);
+void bind_engine(nb::module_& module);
 void bind_images(nb::module_& module);
 
 }  // namespace packdot::python

@@ -2,15 +2,14 @@
 #include <utility>
 
 #include "devices.h"
-#include "packdot/generate.h"
-#include "packdot/prompts.h"
+#include "packdot/engine.h"
+#include "requests.h"
 #include "support.h"
 
 namespace packdot::python {
 namespace {
 
 using Tokens = std::vector<Token>;
-using Messages = std::vector<std::pair<std::string, std::string>>;
 
 struct SharedModel {
   /// Has the device's turn while it calls `work`.
@@ -49,12 +48,12 @@ struct SharedSequence {
 class Answer {
  public:
   Answer(const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
-         const Tokens& prompt, const AnswerOptions& options)
-      : sequence_(sequence), sampler_(options.sampling) {
+         const Request& request)
+      : sequence_(sequence), sampler_(request.sampling) {
     SharedModel& owner = *sequence->owner;
     owner.use([&] {
       generator_.emplace(owner.model, sequence->change(owner), prompts.tokenizer(), sampler_,
-                         prompt, options.generation);
+                         request.prompt, request.generation);
       changes_ = sequence->changes;
     });
   }
@@ -84,12 +83,6 @@ class Answer {
   uint64_t changes_ = 0;
   bool ended_ = false;
 };
-
-std::vector<ChatMessage> chat_of(const Messages& messages) {
-  std::vector<ChatMessage> chat;
-  for (const auto& [role, content] : messages) chat.push_back({role, content});
-  return chat;
-}
 
 nb::object logits(SharedModel& self, SharedSequence& text, const Tokens& tokens) {
   return to_numpy(self.use([&] {
@@ -132,32 +125,15 @@ void bind_tokenizer(nb::module_& module) {
           WithoutGil())
       .def(
           "encode_chat",
-          [](const Prompts& self, const Messages& messages, bool opens,
-             std::optional<bool> thinks) {
-            return self.chat().encode(chat_of(messages), {opens, thinks});
+          [](const Prompts& self, std::string_view json) {
+            const Json chat(json, "the chat");
+            return self.chat().encode(read_messages(chat["messages"]), chat_options_of(chat));
           },
-          "messages"_a, "opens"_a, "thinks"_a.none(), WithoutGil())
+          WithoutGil())
       .def("decode", [](const Prompts& self, const Tokens& tokens) {
         const std::string text = unattended([&] { return self.tokenizer().decode(tokens); });
         return nb::bytes(text.data(), text.size());
       });
-}
-
-void bind_choices(nb::module_& module) {
-  nb::class_<AnswerChoices>(module, "AnswerChoices")
-      .def(nb::init<>())
-      .def_rw("temperature", &AnswerChoices::temperature)
-      .def_rw("top_k", &AnswerChoices::top_k)
-      .def_rw("top_p", &AnswerChoices::top_p)
-      .def_rw("min_p", &AnswerChoices::min_p)
-      .def_rw("seed", &AnswerChoices::seed)
-      .def_rw("repetition_penalty", &AnswerChoices::repetition_penalty)
-      .def_rw("presence_penalty", &AnswerChoices::presence_penalty)
-      .def_rw("frequency_penalty", &AnswerChoices::frequency_penalty)
-      .def_rw("penalty_window", &AnswerChoices::penalty_window)
-      .def_rw("max_tokens", &AnswerChoices::max_tokens)
-      .def_rw("stop", &AnswerChoices::stop)
-      .def_rw("ignore_model", &AnswerChoices::ignore_model);
 }
 
 }  // namespace
@@ -217,16 +193,8 @@ void bind_language(nb::module_& module) {
         self.owner->use([&] { self.change(*self.owner).truncate(length); });
       });
 
-  bind_choices(module);
   nb::class_<Answer>(module, "Answer")
-      .def("__init__",
-           [](Answer* self, const std::shared_ptr<SharedSequence>& sequence, const Prompts& prompts,
-              const Tokens& prompt, const AnswerChoices& choices, bool continues) {
-             AnswerOptions options =
-                 unattended([&] { return answer_options(prompts.sampling(), choices); });
-             options.generation.continues = continues;
-             new (self) Answer(sequence, prompts, prompt, options);
-           })
+      .def(nb::init<const std::shared_ptr<SharedSequence>&, const Prompts&, const Request&>())
       .def("step", &Answer::step)
       .def("result", &Answer::result);
 }

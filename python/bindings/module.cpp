@@ -1,6 +1,6 @@
 #include "bindings.h"
 #include "command.h"
-#include "packdot/error.h"
+#include "packdot/engine.h"
 #include "threads.h"
 
 namespace packdot::python {
@@ -10,6 +10,7 @@ namespace {
 struct ErrorTypes {
   nb::handle error;
   nb::handle out_of_memory;
+  nb::handle queue_full;
 };
 
 void set_error(nb::handle type, std::string_view message) {
@@ -25,6 +26,8 @@ void translate(const std::exception_ptr& thrown, void* payload) {
     std::rethrow_exception(thrown);
   } catch (const OutOfMemory& error) {
     set_error(types.out_of_memory, error.what());
+  } catch (const QueueFull& error) {
+    set_error(types.queue_full, error.what());
   } catch (const Error& error) {
     set_error(types.error, error.what());
   }
@@ -38,6 +41,10 @@ void bind_errors(nb::module_& module) {
   types.out_of_memory = PyErr_NewExceptionWithDoc(
       "packdot.OutOfMemoryError", "The host or a device has too little memory left.",
       nb::make_tuple(types.error, nb::handle(PyExc_MemoryError)).ptr(), nullptr);
+  types.queue_full = PyErr_NewExceptionWithDoc(
+      "packdot.QueueFullError", "More requests would wait than an engine's queue holds.",
+      types.error.ptr(), nullptr);
+  module.attr("QueueFullError") = types.queue_full;
   module.attr("Error") = types.error;
   module.attr("OutOfMemoryError") = types.out_of_memory;
   nb::register_exception_translator(translate, &types);
@@ -58,7 +65,9 @@ NB_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_ops(module);
   bind_caches(module);
+  bind_requests(module);
   bind_language(module);
+  bind_engine(module);
   bind_images(module);
   module.def("command", [](const std::vector<nb::bytes>& given) {
     std::vector<std::string> words;

@@ -14,10 +14,11 @@ from packdot._attention import (
 )
 from packdot._cache import KvCache, KvOptions
 from packdot._checkpoint import Checkpoint, TensorInfo
-from packdot._core import Error, OutOfMemoryError
+from packdot._core import Error, OutOfMemoryError, QueueFullError
 from packdot._core import version as __version__
 from packdot._delta_net import delta_net, delta_state_shape
 from packdot._device import Device, DeviceInfo, devices
+from packdot._engine import Engine, EngineStatus, Score
 from packdot._experts import PackedExperts, experts, route
 from packdot._image import ImagePipeline, write_png
 from packdot._indexer import block_scores, index_append, index_quantize, reorder_scales, top_blocks
@@ -26,12 +27,15 @@ from packdot._linear import embed, linear
 from packdot._matrix import MatrixType, PackedMatrix, formats, quantize, stack
 from packdot._onnx import from_matmul_nbits
 from packdot._pages import KvPage, PageAttention
+from packdot._reply import Reply, Response, ScoredToken, ToolCall
 from packdot._tokenizer import Tokenizer
 
 __all__ = [
     "Checkpoint",
     "Device",
     "DeviceInfo",
+    "Engine",
+    "EngineStatus",
     "Error",
     "Generation",
     "ImagePipeline",
@@ -45,10 +49,16 @@ __all__ = [
     "PackedMatrix",
     "PackedPages",
     "PageAttention",
+    "QueueFullError",
+    "Reply",
+    "Response",
+    "Score",
+    "ScoredToken",
     "Sequence",
     "Stream",
     "TensorInfo",
     "Tokenizer",
+    "ToolCall",
     "__version__",
     "attention",
     "block_scores",

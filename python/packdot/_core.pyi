@@ -17,6 +17,7 @@ Queue: TypeAlias = tuple[Device, int, Callable[[int], object] | None]
 version: str
 
 class Error(RuntimeError): ...
+class QueueFullError(Error): ...
 class OutOfMemoryError(Error, MemoryError): ...
 
 def command(words: list[bytes], /) -> int: ...
@@ -165,9 +166,7 @@ class Tokenizer:
     start_token: int | None
     end_tokens: list[int]
     def encode(self, text: str, start: bool, control: bool, end: bool, /) -> list[int]: ...
-    def encode_chat(
-        self, messages: list[tuple[str, str]], opens: bool, thinks: bool | None
-    ) -> list[int]: ...
+    def encode_chat(self, chat: str, /) -> list[int]: ...
     def decode(self, tokens: list[int], /) -> bytes: ...
 
 class LanguageModel:
@@ -202,16 +201,78 @@ class Sequence:
 # Has the fields of the C++ struct.
 class AnswerChoices: ...
 
-class Answer:
-    def __init__(
-        self,
-        sequence: Sequence,
+class Pooling(enum.Enum):
+    NONE = 0
+    LAST = 1
+    MEAN = 2
+
+class Request:
+    @staticmethod
+    def of_tokens(
         tokenizer: Tokenizer,
-        prompt: list[int],
+        tokens: list[int],
+        response_format: str,
         choices: AnswerChoices,
         continues: bool,
         /,
+    ) -> Request: ...
+    @staticmethod
+    def of_chat(tokenizer: Tokenizer, chat: str, choices: AnswerChoices, /) -> Request: ...
+    def restrict(
+        self, biases: dict[int, float], allowed: list[int], ignore_end: bool, /
     ) -> None: ...
+    logprobs: int | None
+    score_from: int | None
+    pooling: Pooling
+
+class Mailbox:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+_Scored: TypeAlias = list[tuple[int, float, list[tuple[int, float]]]]
+
+class Reply:
+    def take(
+        self,
+    ) -> tuple[
+        str,
+        list[int],
+        str,
+        list[tuple[str, str, str]],
+        _Scored,
+        _Scored,
+        list[float],
+        str | None,
+        int,
+    ]: ...
+    def cancel(self) -> None: ...
+    def wait(self, until_done: bool, milliseconds: int, /) -> bool: ...
+    def post_to(self, mailbox: Mailbox, name: int, /) -> None: ...
+
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: str,
+        threads: int,
+        context: int,
+        sequences: int,
+        batch_tokens: int,
+        kv: KvOptions,
+        cache_bytes: int,
+        prefix_cache: bool,
+        queue: int | None,
+    ) -> None: ...
+    context: int
+    width: int
+    pooling: Pooling
+    def tokenizer(self) -> Tokenizer: ...
+    def status(self) -> tuple[int, ...]: ...
+    def submit(self, requests: list[Request], /) -> list[Reply]: ...
+    def close(self) -> None: ...
+
+class Answer:
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, request: Request, /) -> None: ...
     def step(self) -> str | None: ...
     def result(self) -> tuple[str, list[int], str, int, int, float, float]: ...
 

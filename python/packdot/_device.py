@@ -33,6 +33,7 @@ class Device:
 
     def __init__(self, name: str = "auto", *, threads: int = 0) -> None:
         self._core = _core.Device(name, threads)
+        self._threads = threads
         self.name: str = self._core.name
         """As in "cpu:avx2" or "cuda:0"."""
         on_gpu = self.name.startswith(("cuda", "webgpu"))

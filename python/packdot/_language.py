@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import numpy.typing as npt
@@ -16,10 +16,8 @@ from packdot import _core
 from packdot._cache import KvOptions, core_options
 from packdot._checkpoint import Path, Source, open_core
 from packdot._device import DeviceLike, own_device
-from packdot._seed import checked_seed
-from packdot._tokenizer import Message, Tokenizer, checked_text, token_list
-
-Prompt: TypeAlias = str | Iterable[Message] | Iterable[int]
+from packdot._request import AnswerOptions, Prompt, read_prompt, token_request
+from packdot._tokenizer import Tokenizer, token_list
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,37 +81,8 @@ class Sequence:
         self._core.truncate(length)
 
 
-class GenerateOptions(TypedDict, total=False):
-    raw: bool
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    penalty_window: int | None
-    stop: str | Iterable[str] | None
-    ignore_model_sampling: bool
-    seed: int | None
-    enable_thinking: bool | None
+class GenerateOptions(AnswerOptions, total=False):
     sequence: Sequence | None
-
-
-def _stop_strings(stop: str | Iterable[str]) -> list[str]:
-    return [checked_text("stop", each) for each in ([stop] if isinstance(stop, str) else stop)]
-
-
-def _choices(**given: object) -> _core.AnswerChoices:
-    choices = _core.AnswerChoices()
-    for name, value in given.items():
-        try:
-            if value is not None:
-                setattr(choices, name, value)
-        except TypeError:
-            raise TypeError(f"{name} cannot be {value!r}") from None
-    return choices
 
 
 class LanguageModel:
@@ -172,9 +141,7 @@ class LanguageModel:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The model's own. Only text needs one."""
-        tokenizer = Tokenizer.__new__(Tokenizer)
-        tokenizer._read(self._settings)
-        return tokenizer
+        return Tokenizer._around(_core.Tokenizer(self._settings))
 
     @property
     def _own_turn(self) -> "threading.RLock":
@@ -218,6 +185,10 @@ class LanguageModel:
         ignore_model_sampling: bool = False,
         seed: int | None = None,
         enable_thinking: bool | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        allowed_tokens: Iterable[int] | None = None,
+        ignore_end: bool = False,
+        response_format: Mapping[str, Any] | None = None,
         sequence: Sequence | None = None,
     ) -> Stream:
         """Answers a prompt piece by piece.
@@ -233,27 +204,28 @@ class LanguageModel:
             ignore_model_sampling: Leaves out the makers' settings.
             seed: Makes sampling repeatable. The default is random.
             enable_thinking: For reasoning models. By default the template decides.
+            logit_bias: Is added to the logits of these tokens.
+            allowed_tokens: The only ones that may be picked.
+            ignore_end: Goes on past end tokens.
+            response_format: As in OpenAI's API, or {"type": "regex", "pattern": ...}, or
+                {"type": "grammar", "grammar": ...} in GBNF.
             sequence: Keeps the conversation. Whatever it has in common with the start of the prompt
                 is not computed again. Another call on it ends this answer, with an Error, so give
                 each concurrent answer its own.
         """
-        if isinstance(prompt, bytes | bytearray):
-            raise TypeError("prompt must not be bytes: decode them")
-        items: list[Any] = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        )
-        is_chat = bool(items) and isinstance(items[0], Mapping)
-        if raw and isinstance(prompt, str):
-            tokens = self.tokenizer.encode(prompt, start=True, control=True, end=True)
-        elif not is_chat:
-            tokens = token_list("prompt", items)
-        elif raw:
-            raise ValueError("raw skips the chat template, so the prompt cannot be messages")
-        else:
-            tokens = self.tokenizer.encode_chat(items, enable_thinking=enable_thinking)
-        if enable_thinking is not None and (raw or not is_chat):
+        messages, tokens = read_prompt(self.tokenizer, prompt, raw)
+        if messages:
+            # All of the text keeps to a format, which leaves no place for reasoning.
+            direct = response_format is not None and enable_thinking is None
+            tokens = self.tokenizer.encode_chat(
+                messages,
+                enable_thinking=enable_thinking,
+                chat_template_kwargs={"enable_thinking": False} if direct else None,
+            )
+        elif enable_thinking is not None:
             warnings.warn("enable_thinking does nothing without the chat template", stacklevel=2)
-        choices = _choices(
+        options = AnswerOptions(
+            raw=raw,
             max_tokens=max_tokens,
             temperature=temperature,
             top_k=top_k,
@@ -263,12 +235,17 @@ class LanguageModel:
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
             penalty_window=penalty_window,
-            seed=None if seed is None else checked_seed(seed),
-            stop=None if stop is None else _stop_strings(stop),
-            ignore_model=ignore_model_sampling,
+            stop=stop,
+            ignore_model_sampling=ignore_model_sampling,
+            seed=seed,
+            logit_bias=logit_bias,
+            allowed_tokens=allowed_tokens,
+            ignore_end=ignore_end,
+            response_format=response_format,
         )
+        request = token_request(self.tokenizer, tokens, options)
         core = (sequence or self._own_sequence)._core
-        return Stream(_core.Answer(core, self.tokenizer._core, tokens, choices, raw))
+        return Stream(_core.Answer(core, self.tokenizer._core, request))
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
         """The whole answer at once. It takes the options of `stream`."""

@@ -1,5 +1,6 @@
 """Text to tokens and back."""
 
+import json
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -42,10 +43,28 @@ def _content(content: Any) -> str:
     return "\n".join(checked_text("a part's text", part.get("text")) for part in content)
 
 
-def _pair(message: Message) -> tuple[str, str]:
-    if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
-        raise ValueError(f"each of messages must have just a role and a content, not {message!r}")
-    return checked_text("a role", message["role"]), _content(message["content"])
+def _message(message: Message) -> Message:
+    if not isinstance(message, Mapping) or "role" not in message:
+        raise ValueError(f"each of messages must have a role and a content, not {message!r}")
+    checked = {**message, "role": checked_text("a role", message["role"])}
+    if message.get("content") is not None or not message.get("tool_calls"):
+        checked["content"] = _content(message.get("content"))
+    return checked
+
+
+def chat_json(messages: Iterable[Message], **settings: object) -> str:
+    """A request in OpenAI's form."""
+    return json.dumps(
+        {"messages": [_message(each) for each in messages], **settings}, default=_plain
+    )
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return list(value)
+    raise TypeError(f"a chat cannot hold a {type(value).__name__}")
 
 
 class Tokenizer:
@@ -56,12 +75,18 @@ class Tokenizer:
 
     def __init__(self, source: Source, *, tokenizer: Path | None = None) -> None:
         if isinstance(source, Checkpoint):
-            self._read(Checkpoint(source, tokenizer=tokenizer)._core)
+            self._adopt(_core.Tokenizer(Checkpoint(source, tokenizer=tokenizer)._core))
         else:
-            self._read(_core.Checkpoint.open_metadata(source, tokenizer))
+            self._adopt(_core.Tokenizer(_core.Checkpoint.open_metadata(source, tokenizer)))
 
-    def _read(self, checkpoint: _core.Checkpoint) -> None:
-        self._core = _core.Tokenizer(checkpoint)
+    @classmethod
+    def _around(cls, core: _core.Tokenizer) -> "Tokenizer":
+        tokenizer = cls.__new__(cls)
+        tokenizer._adopt(core)
+        return tokenizer
+
+    def _adopt(self, core: _core.Tokenizer) -> None:
+        self._core = core
         self.start_token: int | None = self._core.start_token
         """The token that the model expects before every text, if any."""
         self.end_tokens: list[int] = self._core.end_tokens
@@ -88,13 +113,22 @@ class Tokenizer:
         *,
         add_generation_prompt: bool = True,
         enable_thinking: bool | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt for messages of a "role" and a "content", whose control tokens stay text.
 
-        A content is a string, or a list of parts like {"type": "text", "text": "Hi"}.
+        A content is a string, or a list of parts like {"type": "text", "text": "Hi"}. Tools,
+        their calls and their results are in OpenAI's form.
         """
-        pairs = [_pair(message) for message in messages]
-        return self._core.encode_chat(pairs, add_generation_prompt, enable_thinking)
+        chat = chat_json(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            enable_thinking=enable_thinking,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._core.encode_chat(chat)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of tokens, with U+FFFD for bytes that form no character."""

@@ -1,6 +1,6 @@
 packdot_layer(capi
-  SOURCES boundary.cpp cache.cpp device.cpp formats.cpp language.cpp ops.cpp
-  USES packdot_models)
+  SOURCES boundary.cpp cache.cpp device.cpp engine.cpp formats.cpp language.cpp ops.cpp
+  USES packdot_engine)
 target_compile_definitions(packdot_capi PRIVATE PACKDOT_VERSION="${PROJECT_VERSION}")
 
 # The shared library: the C API, and the C++ API of every layer that was built.

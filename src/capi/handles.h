@@ -5,6 +5,7 @@
 
 #include "capi/boundary.h"
 #include "packdot/checkpoint.h"
+#include "packdot/generate.h"
 #include "packdot/kv_options.h"
 
 struct packdot_packed {
@@ -26,6 +27,7 @@ struct packdot_matrix {
 
 namespace packdot::capi {
 
+AnswerChoices choices_of(const packdot_generate_options& given);
 KvOptions kv_options_of(const packdot_kv_options* given);
 
 }  // namespace packdot::capi

@@ -31,7 +31,9 @@ ModelInput input_of(const packdot_input& input) {
           span_of(input.tokens, input.count, "the input's tokens")};
 }
 
-AnswerChoices choices_of(const packdot_generate_options& given) {
+}  // namespace
+
+AnswerChoices capi::choices_of(const packdot_generate_options& given) {
   const auto unless_zero = [](auto value) {
     return value != 0 ? std::optional(value) : std::nullopt;
   };
@@ -59,8 +61,6 @@ AnswerChoices choices_of(const packdot_generate_options& given) {
   }
   return choices;
 }
-
-}  // namespace
 
 packdot_status packdot_tokenizer_new(const packdot_checkpoint* checkpoint,
                                      packdot_tokenizer** tokenizer) {

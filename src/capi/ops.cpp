@@ -107,6 +107,13 @@ Op op_of(const packdot_rms_norm_op& op) {
 
 Op op_of(const packdot_argmax_op& op) { return Argmax{t(op.x), t(op.indices)}; }
 
+Op op_of(const packdot_sample_op& op) {
+  static_assert(sizeof(packdot_sample_settings) == sizeof(SampleSettings) &&
+                sizeof(packdot_logit_bias) == sizeof(LogitBias));
+  return Sample{t(op.x),     t(op.settings), t(op.tokens),      t(op.biases),
+                t(op.masks), t(op.logprobs), t(op.alternatives)};
+}
+
 Op op_of(const packdot_rope_op& op) {
   return QkNormRope{.q = t(op.q),
                     .k = t(op.k),
@@ -207,6 +214,7 @@ PACKDOT_OP(delta_net)
 PACKDOT_OP(embed)
 PACKDOT_OP(rms_norm)
 PACKDOT_OP(argmax)
+PACKDOT_OP(sample)
 PACKDOT_OP(rope)
 PACKDOT_OP(kv_append)
 PACKDOT_OP(kv_compress)

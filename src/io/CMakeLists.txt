@@ -16,8 +16,8 @@ packdot_layer(io
     hf_tokenizer.cpp
     input_file.cpp
     inputs.cpp
+    json.cpp
     json_file.cpp
-    json_object.cpp
     metadata.cpp
     npy.cpp
     output_file.cpp

@@ -35,14 +35,17 @@ CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t
 /// Under the names of a model that takes only text.
 StoredTensors text_tensors(const HfConfig& config, const StoredTensors& stored) {
   constexpr std::string_view kBesideVision = "model.language_model.";
+  // An embedding model is saved without the class that has the head.
+  const std::string missing = stored.contains("embed_tokens.weight") ? "model." : "";
   StoredTensors tensors;
   for (const auto& [name, tensor] : stored) {
     const std::string_view own = name;
     if (std::ranges::any_of(config.skipped,
                             [&](const std::string& start) { return own.starts_with(start); }))
       continue;
-    const std::string plain =
-        own.starts_with(kBesideVision) ? "model." + name.substr(kBesideVision.size()) : name;
+    const std::string plain = own.starts_with(kBesideVision)
+                                  ? "model." + name.substr(kBesideVision.size())
+                                  : missing + name;
     check(tensors.emplace(plain, tensor).second, "tensor {} is there under two names", plain);
   }
   return tensors;

@@ -342,12 +342,13 @@ json leading_token(const json& tokenizer) {
   return {};
 }
 
-bool appends_token(const json& tokenizer) {
-  return std::ranges::any_of(
-      steps_of(member(tokenizer, "post_processor"), "processors"), [](const json& step) {
-        return is_type(step, "TemplateProcessing") && step.at("single").size() > 1 &&
-               step.at("single").back().contains("SpecialToken");
-      });
+/// The one that it puts after a text, or null.
+json trailing_token(const json& tokenizer) {
+  for (const json& step : steps_of(member(tokenizer, "post_processor"), "processors")) {
+    if (is_type(step, "TemplateProcessing") && step.at("single").size() > 1)
+      return member(member(step.at("single").back(), "SpecialToken"), "id");
+  }
+  return {};
 }
 
 void import_special_tokens(const fs::path& folder, const json& tokenizer, const json& config,
@@ -368,7 +369,8 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
       table.numbered(member(model, "bos_token_id")));
   const json& add_bos = member(config, "add_bos_token");
   metadata.set(keys::kAddBos, add_bos.is_boolean() ? add_bos == true : !leading.is_null());
-  if (member(config, "add_eos_token") == true || appends_token(tokenizer))
+  const json trailing = trailing_token(tokenizer);
+  if (member(config, "add_eos_token") == true || !trailing.is_null())
     metadata.set(keys::kAddEos, true);
   set(keys::kUnknown, table.named(member(member(tokenizer, "model"), "unk_token")),
       table.named(member(config, "unk_token")));
@@ -380,6 +382,7 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
       ends.push_back(static_cast<int32_t>(*id));
     }
   };
+  add_end(table.named(trailing));  // the first is the one that is appended
   add_end(table.named(member(config, "eos_token")));
   for (const json& id : member(model, "eos_token_id")) {  // a lone number iterates as itself
     add_end(table.numbered(id));

@@ -50,6 +50,10 @@ void skim(std::string_view text, std::string_view source, const JsonLimits& limi
 
 }  // namespace
 
+void check_json_limits(std::string_view text, std::string_view source) {
+  skim(text, source, {}, [](std::string_view) {});
+}
+
 nlohmann::json parse_json(std::string_view text, std::string_view source,
                           const JsonLimits& limits) {
   bool plain = true;

@@ -15,8 +15,11 @@ struct JsonLimits {
 /// The largest vocabularies have 35 MB and two million values.
 inline constexpr JsonLimits kTokenizerJsonLimits = {128 << 20, 1 << 23};
 
+/// Refuses what passes the limits, and nesting deeper than 64, naming `source`.
+void check_json_limits(std::string_view text, std::string_view source);
+
 /// Skips a byte-order mark. NaN and Infinity, which Python writes, become strings. Refuses bad
-/// syntax, what passes the limits, and nesting deeper than 64, naming `source`.
+/// syntax, and what check_json_limits does.
 nlohmann::json parse_json(std::string_view text, std::string_view source,
                           const JsonLimits& limits = {});
 

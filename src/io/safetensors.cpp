@@ -14,7 +14,7 @@
 namespace packdot {
 namespace {
 
-using Json = nlohmann::json;
+using Header = nlohmann::json;
 
 constexpr uint64_t kMostJsonBytes = 8 << 20;
 
@@ -32,8 +32,8 @@ constexpr std::array<ElementType, 16> kElementTypes = {{
 }};
 // clang-format on
 
-std::vector<int64_t> counts(const Json& entry, const char* key) {
-  const auto is_count = [](const Json& value) {
+std::vector<int64_t> counts(const Header& entry, const char* key) {
+  const auto is_count = [](const Header& value) {
     return value.is_number_unsigned() && std::in_range<int64_t>(value.get<uint64_t>());
   };
   const auto list = entry.find(key);
@@ -43,7 +43,7 @@ std::vector<int64_t> counts(const Json& entry, const char* key) {
   return list->get<std::vector<int64_t>>();
 }
 
-StoredTensor locate(const Json& entry, const FileRange& data) {
+StoredTensor locate(const Header& entry, const FileRange& data) {
   check(entry.contains("dtype") && entry["dtype"].is_string(), "it has no dtype");
   StoredTensor tensor{.shape = counts(entry, "shape"),
                       .type = lower_case(entry["dtype"].get<std::string>())};
@@ -67,7 +67,7 @@ std::vector<StoredTensor> read_tensors(const FileRange& file) {
   const auto size = load_unaligned<uint64_t>(start.bytes.data());
   check(size <= file.size() - 8, "the file is truncated or corrupt: it ends inside its header");
   check(size <= kMostJsonBytes, "the header is larger than {} MiB", kMostJsonBytes >> 20);
-  const Json header = parse_json(as_text(file.slice(8, size).read().bytes), "the header");
+  const Header header = parse_json(as_text(file.slice(8, size).read().bytes), "the header");
   const FileRange data = file.slice(8 + size);
 
   std::vector<StoredTensor> tensors;
@@ -115,11 +115,11 @@ StoredTensors read_safetensors_folder(const std::filesystem::path& folder,
 }
 
 std::vector<std::string> safetensors_shards(const std::filesystem::path& index) {
-  Json contents = read_json_file(index);
-  const Json& places = contents["weight_map"];
+  Header contents = read_json_file(index);
+  const Header& places = contents["weight_map"];
   check(places.is_object(), "{} has no weight_map", index.string());
   std::set<std::string> shards;
-  for (const Json& place : places) {
+  for (const Header& place : places) {
     const std::string name = place.is_string() ? place.get<std::string>() : "";
     check(!name.empty() && name.find('/') == std::string::npos,
           "{} names the shard '{}', which is not a file beside it", index.string(), name);

@@ -1,6 +1,8 @@
 packdot_layer(models
   SOURCES
+    answer.cpp
     answer_options.cpp
+    batch_sampler.cpp
     blocks/attention.cpp
     blocks/delta_net.cpp
     blocks/experts.cpp

@@ -12,7 +12,7 @@ namespace packdot {
 namespace {
 
 /// What a model's metadata recommends.
-AnswerOptions makers_options(const Metadata& metadata) {
+AnswerOptions makers_options(const Metadata& metadata, AnswerOptions options) {
   using namespace sampling_keys;
   const Declarations keys(metadata, kPrefix);
   const auto read = [&](std::string_view key, auto& value) {
@@ -21,7 +21,6 @@ AnswerOptions makers_options(const Metadata& metadata) {
     check(std::abs(stated) <= INT32_MAX, "{} cannot be {}", key, stated);
     value = static_cast<Number>(stated);
   };
-  AnswerOptions options;
   SamplingOptions& sampling = options.sampling;
   read(kTemperature, sampling.temperature);
   read(kTopK, sampling.top_k);
@@ -65,8 +64,9 @@ void warn_of_idle_choices(const AnswerChoices& choices, const SamplingOptions& s
 
 AnswerOptions answer_options(const Metadata& metadata, const AnswerChoices& choices) {
   AnswerOptions options;
+  if (choices.neutral) options.sampling = {.temperature = 1, .top_k = 0, .top_p = 1, .min_p = 0};
   try {
-    if (!choices.ignore_model) options = makers_options(metadata);
+    if (!choices.ignore_model) options = makers_options(metadata, options);
   } catch (const Error& error) {
     fail("{}; --ignore-model-sampling leaves out the sampling settings of the model's makers",
          error.what());
@@ -88,6 +88,15 @@ AnswerOptions answer_options(const Metadata& metadata, const AnswerChoices& choi
   sampling.seed = choices.seed ? *choices.seed : std::random_device()();
   warn_of_idle_choices(choices, sampling);
   return options;
+}
+
+Question chat_question(const Prompts& prompts, std::span<const ChatMessage> messages,
+                       const ChatOptions& options, const AnswerChoices& choices) {
+  auto [sampling, generation] = answer_options(prompts.sampling(), choices);
+  ChatPrompt prompt = prompts.chat().prepare(messages, options);
+  generation.format = std::move(prompt.format);
+  generation.constraint = prompts.grammars().compile(prompt.grammar);
+  return {std::move(prompt.tokens), std::move(sampling), std::move(generation)};
 }
 
 }  // namespace packdot

@@ -4,8 +4,16 @@
 
 #include "core/check.h"
 #include "core/math.h"
+#include "core/sizes.h"
 
 namespace packdot {
+namespace {
+
+constexpr int64_t kMostSnapshots = 8;  ///< for each sequence
+/// Pools whose sequences each keep only their last pages are sized for sequences this long.
+constexpr int64_t kTypicalPages = 16;
+
+}  // namespace
 
 CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& options) {
   const int window = own.window < options.context ? own.window : 0;
@@ -33,7 +41,6 @@ CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& /*o
 }
 
 void CachePlan::plan_slots(const ModelOptions& options) {
-  constexpr int64_t kMostSnapshots = 8;
   states.sequences = options.sequences;
   states.step = options.kv.sparse > 0 ? kBlockTokens : kPageTokens;
   states.snapshots = std::min<int64_t>(
@@ -69,6 +76,42 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
   }
 }
 
+size_t CachePlan::bytes() const {
+  size_t bytes = (states.sequences + states.snapshots) * states.slot_bytes();
+  for (const auto& [shape, options] : groups) bytes += PoolPlan(shape, options).bytes();
+  return bytes;
+}
+
+void CachePlan::set_pages(int64_t all, int64_t longest) {
+  for (Group& group : groups) {
+    group.shape.budget = all;
+    group.shape.pages = std::min(longest, all);
+    group.shape.sequences = ceil_div(all, std::min(group.shape.pages, kTypicalPages));
+  }
+}
+
+void CachePlan::fit(size_t budget) {
+  if (states.layers > 0) {
+    const auto fifth = static_cast<int64_t>(budget / 5 / states.slot_bytes());
+    states.sequences = std::clamp<int64_t>(2 * fifth, 1, states.sequences);
+    states.snapshots = std::min(fifth, kMostSnapshots * states.sequences);
+  }
+  // As much again as all sequences can hold is left for the prefixes of those that have ended.
+  const int64_t longest = groups.front().shape.pages;
+  int64_t too_many = 2 * longest * groups.front().shape.sequences + 1;
+  for (const Group& group : groups) too_many = std::min(too_many, group.shape.most_pages());
+  int64_t enough = 1;
+  while (enough + 1 < too_many) {
+    const int64_t middle = (enough + too_many) / 2;
+    set_pages(middle, longest);
+    (bytes() <= budget ? enough : too_many) = middle;
+  }
+  set_pages(enough, longest);
+  if (bytes() <= budget) return;
+  throw OutOfMemory(fmt::format("the cache has {}, but its first {} tokens take {}",
+                                readable_size(budget), kPageTokens, readable_size(bytes())));
+}
+
 CacheGroups::CacheGroups(const Device& device, const CachePlan& plan, int64_t tokens)
     : places_(plan.places) {
   for (const auto& [shape, options] : plan.groups) {
@@ -87,6 +130,18 @@ bool CacheGroups::selects() const {
   return std::ranges::any_of(groups_, [](const Group& group) {
     return group.attention.selects() || group.pool->indexes();
   });
+}
+
+bool CacheGroups::forks_anywhere() const {
+  return !states_ && std::ranges::none_of(groups_, [](const Group& group) {
+    return group.pool->shape().sliding_window > 0;
+  });
+}
+
+int64_t CacheGroups::fork_step() const {
+  int64_t pages = 1;
+  for (const Group& group : groups_) pages = std::max<int64_t>(pages, group.pool->block_pages());
+  return pages * kPageTokens;
 }
 
 size_t CacheGroups::bytes_per_token() const {
@@ -112,9 +167,9 @@ SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens) {
   truncate(tokens);
 }
 
-void SequenceCache::grow(int64_t count) {
+void SequenceCache::grow(int64_t count, bool to_fork) {
   for (PageList& list : lists_) list.grow(count);
-  if (states_) states_->grow(count);
+  if (states_) states_->grow(count, to_fork);
 }
 
 void SequenceCache::retire() noexcept {

@@ -27,6 +27,13 @@ struct CachePlan {
   /// Takes options whose defaults are filled in, and refuses those that the device cannot use.
   CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device);
 
+  /// Makes all sequences share a budget, which may cut the longest one short and leave fewer of
+  /// them a recurrent state. Throws if not even a page fits.
+  void fit(size_t budget);
+  /// When every pool is full.
+  size_t bytes() const;
+  int64_t longest() const { return groups.front().shape.pages * kPageTokens; }
+
   std::vector<Group> groups;
   StateShape states;
   std::vector<Place> places;  ///< of each layer
@@ -36,6 +43,7 @@ struct CachePlan {
   Place add(const DeltaNetSpec& own, const ModelOptions& options);
   /// Follows the layers, since a slot holds them all.
   void plan_slots(const ModelOptions& options);
+  void set_pages(int64_t all, int64_t longest);
 };
 
 class CacheGroups {
@@ -57,6 +65,10 @@ class CacheGroups {
   bool fills(int64_t end, int64_t tokens) const;
   /// Whether a layer chooses blocks, or keeps an index to choose them by.
   bool selects() const;
+  /// Whether a fork can go on from any whole page, which windows and recurrent layers prevent.
+  bool forks_anywhere() const;
+  /// A fork shares a multiple of this many tokens.
+  int64_t fork_step() const;
   size_t bytes_per_token() const;
   size_t bytes_in_use() const;
   int sequences() const { return groups_.front().pool->lists(); }
@@ -82,8 +94,8 @@ class SequenceCache {
 
   StateList::Slots state_slots() const { return states_ ? states_->slots() : StateList::Slots(); }
 
-  /// These are as in PageList. If `grow` fails, cut the sequence back.
-  void grow(int64_t count);
+  /// These are as in PageList and StateList. If `grow` fails, cut the sequence back.
+  void grow(int64_t count, bool to_fork = false);
   void retire() noexcept;
   void truncate(int64_t tokens) noexcept;
 

@@ -1,12 +1,10 @@
 #include "models/decoder.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <cstring>
 
 #include "core/check.h"
-#include "core/math.h"
+#include "families/family.h"
 
 namespace packdot {
 namespace {
@@ -14,13 +12,18 @@ namespace {
 /// A pass that predicts every token is cut short rather than have more logits than this.
 constexpr int64_t kMostLogits = int64_t{32} << 20;
 
-constexpr int64_t kMostCandidates = 1024;
-/// Beyond the top-k, to take the places of the tokens that penalties push out of it.
-constexpr int64_t kSpareCandidates = 96;
+/// Batches of prompts and answers come in many sizes.
+constexpr size_t kMostPrograms = 256;
 
-constexpr const char* kNotFinite =
-    "the logits are not finite: a key or a value is beyond the 65504 that the f16 KV cache holds, "
-    "or the model's weights are corrupt";
+constexpr int kDefaultContext = 8192;
+
+/// An expert gets only its share of a pass's tokens, and needs about as many as a dense matrix does
+/// to be worth reading. A browser has too little memory for that.
+int default_batch_tokens(const ModelConfig& config, const Device& device) {
+  constexpr int kDense = 512;
+  if (config.experts == 0 || device.uses_handles()) return kDense;
+  return kDense * std::clamp(config.experts / config.chosen_experts / 2, 1, 8);
+}
 
 PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   const int64_t tokens =
@@ -29,10 +32,6 @@ PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   const auto affordable = static_cast<int64_t>(std::bit_floor<uint64_t>(kMostLogits / vocabulary));
   return {tokens, sequences, std::clamp(affordable, sequences, tokens)};
 }
-
-/// A back end learns lengths only as it runs, and plans for the longest that a page table holds. So
-/// a step gets no more of the table than the first of these widths that its sequences fit.
-constexpr std::array<int64_t, 2> kStepPages = {64, 256};
 
 template <class T>
 std::span<T> download_more(const Device& device, const Tensor& from, std::vector<T>& out) {
@@ -49,21 +48,33 @@ void check_finite(std::span<const float> logits) {
   for (const float logit : logits) {
     carries |= (std::bit_cast<uint32_t>(logit) & 0x7F800000U) + 0x00800000U;
   }
-  check(carries >> 31 == 0, kNotFinite);
+  if (carries >> 31 != 0) throw NotFinite();
 }
 
 }  // namespace
+
+ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, const Device& device) {
+  if (options.context == 0) options.context = std::min(spec.trained_context, kDefaultContext);
+  if (options.batch_tokens == 0) options.batch_tokens = default_batch_tokens(spec, device);
+  check_capacity(options.context, options.sequences, options.batch_tokens);
+  check_context(spec, options.context);
+  if (options.context > spec.trained_context) {
+    warn("the model was trained for {} tokens, and degrades beyond them", spec.trained_context);
+  }
+  return options;
+}
 
 /// The index operands of a pass.
 struct Decoder::Indices {
   static constexpr int kStateIndices = 4;
 
   /// With no memory, it only finds the size.
-  Indices(const Decoder& decoder, const PassSize& rows, void* memory = nullptr)
-      : arena(memory), ids(arena.take(rows.tokens)), picks(arena.take(rows.predictions)) {
+  Indices(const Decoder& decoder, const Plan& plan, void* memory = nullptr)
+      : arena(memory), ids(arena.take(plan.rows.tokens)), picks(arena.take(plan.rows.predictions)) {
+    const PassSize& rows = plan.rows;
     if (decoder.cache_.states()) states = arena.take(rows.sequences, kStateIndices);
     for (const CacheGroups::Group& group : decoder.cache_.groups()) {
-      tables.emplace_back(*group.pool, rows.tokens, rows.sequences, arena);
+      tables.emplace_back(*group.pool, rows.tokens, rows.sequences, arena, plan.pages);
     }
   }
 
@@ -79,15 +90,10 @@ class Decoder::CachedPass final : public ForwardPass {
   CachedPass(const Decoder& decoder, const Plan& plan)
       : cache_(decoder.cache_),
         plan_(plan),
-        indices_(decoder, plan.rows, decoder.indices_.tensor().memory) {
+        indices_(decoder, plan, decoder.indices_.tensor().memory) {
     ids = indices_.ids;
     wants_results = plan.rows.predictions > 0;
     if (plan.gather && wants_results) picks = indices_.picks;
-    for (PageTables& tables : indices_.tables) {
-      for (Tensor* table : {&tables.table, &tables.packed_table}) {
-        if (*table && plan.pages > 0) *table = table->slice_cols(0, plan.pages);
-      }
-    }
   }
 
   void attend(ProgramBuilder& builder, AttentionCall call) override {
@@ -123,15 +129,15 @@ class Decoder::CachedPass final : public ForwardPass {
 };
 
 Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
-                 const ModelOptions& options, const CachePlan& plan)
+                 const ModelOptions& options, const std::function<CachePlan()>& plan)
     : device_(device),
       spec_(std::move(spec)),
       capacity_(capacity_for(options, spec_.vocabulary)),
       network_(Network::load(checkpoint, spec_, device, capacity_.tokens)),
-      cache_(device, plan, capacity_.tokens),
+      cache_(device, plan(), capacity_.tokens),
       builder_(device, capacity_.tokens),
-      host_indices_(Indices(*this, capacity_).arena.size()),
-      programs_(device) {
+      host_indices_(Indices(*this, {.rows = capacity_}).arena.size()),
+      programs_(device, kMostPrograms) {
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
   };
@@ -140,81 +146,27 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   device.upload(indices_, std::as_bytes(std::span(host_indices_)));
   logits_ = floats(predictions, spec_.vocabulary);
   choices_ = device.allocate(DType::I32, 1, predictions);
-  candidates_ = floats(1, 2 * kMostCandidates);
+  hidden_ = floats(predictions, spec_.width);
   // The largest prefill and decode passes nearly always settle the workspace's size.
-  programs_.reserve(ops_for({.rows = capacity_, .gather = true, .greedy = true, .fills = true}));
+  const Outputs greedy = {.logits = true, .likeliest = true};
+  programs_.reserve(ops_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
   const PassSize decode = {sequences, sequences, sequences};
-  programs_.reserve(ops_for({.rows = decode, .greedy = true, .step = is_step(decode)}));
+  programs_.reserve(ops_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
+  for (const std::string& kernel : attention_kernels()) {
+    if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
+  }
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<float>& out) {
-  const int64_t count = launch(pieces, false);
-  if (count > 0) check_finite(download_more(device_, logits_.tensor().slice_rows(0, count), out));
+  launch(pieces, {.logits = true});
+  if (latest_.predictions > 0) check_finite(download_more(device_, logits(), out));
 }
 
 void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
-  download_likeliest(launch(pieces, true), out);
-}
-
-void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out, Sampler& sampler) {
-  const int64_t count = launch(pieces, true);
-  int64_t row = 0;
-  for (const Piece& piece : pieces) {
-    for (int64_t later = piece.predictions - 1; later >= 0; --later) {
-      const std::span<const Token> before = piece.history.tokens;
-      out.push_back(sample(logits_.tensor().slice_rows(row++, 1), sampler,
-                           {before.first(before.size() - later), piece.history.prompt_tokens}));
-    }
-  }
-  // Only to check the logits that stayed on the device.
-  std::vector<Token> likeliest;
-  download_likeliest(count, likeliest);
-}
-
-void Decoder::download_likeliest(int64_t count, std::vector<Token>& out) const {
-  if (count == 0) return;
-  check(std::ranges::min(download_more(device_, choices_.tensor().slice_cols(0, count), out)) >= 0,
-        kNotFinite);
-}
-
-Token Decoder::sample(const Tensor& logits, Sampler& sampler, const History& history) const {
-  if (const std::optional<Token> token = sample_from_top(logits, sampler, history)) return *token;
-  std::vector<float> host;
-  check_finite(download_more(device_, logits, host));
-  return sampler.sample(host, history);
-}
-
-std::optional<Token> Decoder::sample_from_top(const Tensor& logits, Sampler& sampler,
-                                              const History& history) const {
-  const SamplingOptions& options = sampler.options();
-  const int64_t wanted = sampler.is_greedy() ? 1 : options.top_k;
-  const int64_t k = wanted + (sampler.penalizes() ? kSpareCandidates : 0);
-  const bool raises = options.repetition_penalty < 1 || options.presence_penalty < 0 ||
-                      options.frequency_penalty < 0;
-  if (wanted == 0 || k > std::min(kMostCandidates, logits.cols) || raises) return std::nullopt;
-
-  // The candidates stay in the order of their tokens, so ties fall as they would among all.
-  const auto column = [](const Tensor& row) {
-    return Tensor{row.memory, row.type, row.cols, 1, 1, row.offset};
-  };
-  const Tensor both = candidates_.tensor().slice_cols(0, 2 * k);
-  Tensor ids = both.slice_cols(k, k);
-  ids.type = DType::I32;
-  device_.run(TopBlocks{.scores = column(logits), .y = ids});
-  device_.run(GatherRows{column(logits), ids, column(both.slice_cols(0, k))});
-  std::vector<float> host;
-  const std::span<float> top = download_more(device_, both, host).first(k);
-  check_finite(top);
-  std::vector<Token> tokens(k);
-  std::memcpy(tokens.data(), &host[k], k * sizeof(Token));
-  if (sampler.penalizes()) {
-    // No other token can be above the least of these, before its own penalty or after.
-    const float least = std::ranges::min(top);
-    sampler.penalize(top, history, tokens);
-    if (std::ranges::count_if(top, [&](float logit) { return logit > least; }) < wanted)
-      return std::nullopt;
-  }
-  return tokens[sampler.pick(top)];
+  launch(pieces, {.logits = true, .likeliest = true});
+  if (latest_.predictions == 0) return;
+  const Tensor choices = choices_.tensor().slice_cols(0, latest_.predictions);
+  if (std::ranges::min(download_more(device_, choices, out)) < 0) throw NotFinite();
 }
 
 std::vector<std::string> Decoder::attention_kernels() {
@@ -238,13 +190,16 @@ bool Decoder::is_step(const PassSize& size, bool fills) const {
   return size.tokens == size.sequences && size.predictions > 0;
 }
 
-int64_t Decoder::step_pages(int64_t longest) const {
-  const auto fit = std::ranges::lower_bound(kStepPages, ceil_div(longest, kPageTokens));
-  const int64_t all = cache_.groups().front().pool->shape().pages;
-  return fit == kStepPages.end() ? all : std::min(*fit, all);
+/// A back end learns lengths only as it runs, and plans for the longest that a page table holds. So
+/// a table is cut to the first of a few widths that its sequences fit, which also spares the
+/// upload.
+int64_t Decoder::table_width(int64_t longest) const {
+  int64_t width = 64;
+  while (width * kPageTokens < longest) width *= 4;
+  return std::min(width, cache_.groups().front().pool->shape().pages);
 }
 
-int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
+void Decoder::launch(std::span<const Piece> pieces, Outputs outputs, const Tensor& drawn) {
   PassSize size = {.sequences = std::ssize(pieces)};
   bool fills = false;
   int64_t longest = 0;
@@ -260,25 +215,27 @@ int64_t Decoder::launch(std::span<const Piece> pieces, bool greedy) {
   const int64_t sequences = padded(&PassSize::sequences);
   const bool step = is_step(size, fills);
   const int64_t tokens = step ? sequences : padded(&PassSize::tokens);
+  // A lone prompt has one program however long it grows.
+  const bool narrow = (step || sequences > 1) && !cache_.selects();
   const Plan plan = {.rows = {tokens, sequences, std::min(padded(&PassSize::predictions), tokens)},
                      .gather = size.predictions != size.tokens,
-                     .greedy = greedy && size.predictions > 0,
+                     .outputs = size.predictions > 0 ? outputs : Outputs(),
                      .step = step,
                      .fills = fills,
-                     .pages = step ? step_pages(longest) : 0};
+                     .pages = narrow ? table_width(longest) : 0};
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
-  upload_indices(pieces, plan.rows);
+  upload_indices(pieces, plan);
+  copy_carried(pieces, drawn);
   program.run();
   latest_ = size;
-  return size.predictions;
 }
 
-void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows) {
-  const Indices host(*this, rows, host_indices_.data());
+void Decoder::upload_indices(std::span<const Piece> pieces, const Plan& plan) {
+  const Indices host(*this, plan, host_indices_.data());
   int32_t* const ids = host.ids.row<int32_t>(0);
   int32_t* pick = host.picks.row<int32_t>(0);
   // -1 makes padding rows embed as zeros.
-  std::fill(ids, pick + rows.predictions, -1);
+  std::fill(ids, pick + plan.rows.predictions, -1);
   int32_t row = 0;
   for (const Piece& piece : pieces) {
     for (const Token token : piece.tokens) ids[row++] = token;
@@ -302,6 +259,24 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const PassSize& rows
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
 }
 
+void Decoder::copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const {
+  int64_t row = 0;
+  for (size_t first = 0, count = 0; first < pieces.size(); first += count) {
+    const int32_t source = pieces[first].carried;
+    count = 1;
+    if (source < 0) {
+      row += std::ssize(pieces[first].tokens);
+      continue;
+    }
+    // Sequences keep their order from pass to pass, so one copy usually serves them all.
+    int64_t run = 1;
+    while (first + run < pieces.size() && pieces[first + run].carried == source + run) ++run;
+    device_.copy(indices_.tensor().slice_cols(row, run), drawn.slice_cols(source, run));
+    row += run;
+    count = run;
+  }
+}
+
 std::vector<Op> Decoder::ops_for(const Plan& plan) {
   return builder_.build([&] {
     CachedPass pass(*this, plan);
@@ -309,8 +284,11 @@ std::vector<Op> Decoder::ops_for(const Plan& plan) {
     const int64_t predictions = plan.rows.predictions;
     if (predictions == 0) return;
     const Tensor logits = logits_.tensor().slice_rows(0, predictions);
-    network_.add_head(builder_, x.slice_rows(0, predictions), logits);
-    if (plan.greedy)
+    const Tensor last = x.slice_rows(0, predictions);
+    if (plan.outputs.hidden)
+      network_.add_final_norm(builder_, last, hidden_.tensor().slice_rows(0, predictions));
+    if (plan.outputs.logits) network_.add_head(builder_, last, logits);
+    if (plan.outputs.likeliest)
       builder_.add(Argmax{logits, choices_.tensor().slice_cols(0, predictions), true});
   });
 }

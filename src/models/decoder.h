@@ -1,25 +1,36 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <optional>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "models/cache_groups.h"
 #include "models/network.h"
-#include "packdot/sampler.h"
+#include "packdot/error.h"
 #include "runtime/program_cache.h"
 
 namespace packdot {
+
+struct NotFinite : Error {
+  NotFinite()
+      : Error(
+            "the logits are not finite: a key or a value is beyond the 65504 that the f16 KV cache "
+            "holds, or the model's weights are corrupt") {}
+};
+
+/// Fills in the defaults, and refuses what is beyond the limits.
+ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, const Device& device);
 
 /// Consecutive tokens of one sequence.
 struct Piece {
   std::span<const Token> tokens;
   SequenceCache* pages = nullptr;  ///< grown to end with the tokens
   int64_t predictions = 0;         ///< how many of the last tokens need one
-  History history;                 ///< ends with the tokens
+  /// The column of Decoder::launch's `drawn` that holds the piece's one token, if the host does not
+  /// know it yet.
+  int32_t carried = -1;
 };
 
 /// The sizes of one pass through a decoder.
@@ -35,10 +46,21 @@ struct PassSize {
 /// each.
 class Decoder {
  public:
-  /// Takes options whose defaults are filled in.
-  Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
-          const ModelOptions& options, const CachePlan& plan);
+  /// What a pass makes of its predictions.
+  struct Outputs {
+    bool logits = false;
+    bool likeliest = false;  ///< needs the logits
+    bool hidden = false;
 
+    bool operator==(const Outputs&) const = default;
+  };
+
+  /// Takes options whose defaults are filled in. It asks for the `plan` when the weights have taken
+  /// their memory.
+  Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
+          const ModelOptions& options, const std::function<CachePlan()>& plan);
+
+  const Device& device() const { return device_; }
   const ModelSpec& spec() const { return spec_; }
   size_t weight_bytes() const { return network_.nbytes(); }
   const CacheGroups& cache() const { return cache_; }
@@ -50,17 +72,22 @@ class Decoder {
     return network_.mean_chosen_experts(device_, latest_.tokens, latest_.predictions);
   }
 
-  /// All cache the pieces' tokens and append the predictions to `out`.
+  /// Queues a pass that caches the pieces' tokens. Its results last until the next one.
+  void launch(std::span<const Piece> pieces, Outputs outputs, const Tensor& drawn = {});
+  Tensor logits() const { return logits_.tensor().slice_rows(0, latest_.predictions); }
+  /// As Network::add_final_norm.
+  Tensor hidden() const { return hidden_.tensor().slice_rows(0, latest_.predictions); }
+
+  /// Both launch a pass, wait for it, and append the predictions to `out`.
   void run(std::span<const Piece> pieces, std::vector<float>& out);
   void run(std::span<const Piece> pieces, std::vector<Token>& out);
-  void run(std::span<const Piece> pieces, std::vector<Token>& out, Sampler& sampler);
 
  private:
   /// What tells one program from another.
   struct Plan {
     PassSize rows;        ///< padded to the device's buckets
     bool gather = false;  ///< the predicted rows are not simply the first ones
-    bool greedy = false;
+    Outputs outputs;
     bool step = false;   ///< the attention takes a DecodeStep
     bool fills = false;  ///< a page fills, and is compressed
     int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
@@ -70,17 +97,10 @@ class Decoder {
   struct Indices;
   class CachedPass;
 
-  /// Refuses logits that are not finite.
-  void download_likeliest(int64_t count, std::vector<Token>& out) const;
-  Token sample(const Tensor& logits, Sampler& sampler, const History& history) const;
-  /// Fetches only the largest logits. Gives nothing where those do not settle it.
-  std::optional<Token> sample_from_top(const Tensor& logits, Sampler& sampler,
-                                       const History& history) const;
   bool is_step(const PassSize& size, bool fills = false) const;
-  int64_t step_pages(int64_t longest) const;
-  /// Returns the number of predictions.
-  int64_t launch(std::span<const Piece> pieces, bool greedy);
-  void upload_indices(std::span<const Piece> pieces, const PassSize& rows);
+  int64_t table_width(int64_t longest) const;
+  void upload_indices(std::span<const Piece> pieces, const Plan& plan);
+  void copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const;
   std::vector<Op> ops_for(const Plan& plan);
 
   Device device_;
@@ -96,7 +116,7 @@ class Decoder {
   Buffer indices_;
   Buffer logits_;
   Buffer choices_;
-  Buffer candidates_;  ///< for a sampler: the likeliest logits, then their tokens
+  Buffer hidden_;
   ProgramCache<Plan> programs_;
 };
 

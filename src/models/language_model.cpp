@@ -6,31 +6,12 @@
 #include "core/check.h"
 #include "core/memory.h"
 #include "families/family.h"
+#include "models/batch_sampler.h"
 #include "models/decoder.h"
+#include "ops/sample_weights.h"
 
 namespace packdot {
 namespace {
-
-constexpr int kDefaultContext = 8192;
-
-/// An expert gets only its share of a pass's tokens, and needs about as many as a dense matrix does
-/// to be worth reading. A browser has too little memory for that.
-int default_batch_tokens(const ModelConfig& config, const Device& device) {
-  constexpr int kDense = 512;
-  if (config.experts == 0 || device.uses_handles()) return kDense;
-  return kDense * std::clamp(config.experts / config.chosen_experts / 2, 1, 8);
-}
-
-ModelOptions completed(ModelOptions options, const ModelSpec& config, const Device& device) {
-  if (options.context == 0) options.context = std::min(config.trained_context, kDefaultContext);
-  if (options.batch_tokens == 0) options.batch_tokens = default_batch_tokens(config, device);
-  check_capacity(options.context, options.sequences, options.batch_tokens);
-  check_context(config, options.context);
-  if (options.context > config.trained_context) {
-    warn("the model was trained for {} tokens, and degrades beyond them", config.trained_context);
-  }
-  return options;
-}
 
 int64_t predictions_of(const ModelInput& input) {
   if (input.predict == Predict::All) return std::ssize(input.tokens);
@@ -70,21 +51,22 @@ void Sequence::truncate(int64_t length) {
 struct LanguageModel::State {
   State(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
         const ModelOptions& requested)
-      : options(completed(requested, spec, device)),
-        decoder(checkpoint, spec, device, options, CachePlan(spec, options, device)) {
-    for (const std::string& kernel : decoder.attention_kernels()) {
-      if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
-    }
-  }
+      : options(completed_options(requested, spec, device)),
+        decoder(checkpoint, spec, device, options,
+                [plan = CachePlan(spec, options, device)] { return plan; }),
+        batch_sampler(device, decoder.capacity().predictions) {}
 
   void check_inputs(std::span<const ModelInput> inputs) {
     const int vocabulary = decoder.spec().vocabulary;
     ++batches;
-    for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
+    for (const auto& [sequence, tokens, predict, prompt_tokens, mask] : inputs) {
       Sequence::State& state = state_of(sequence);
       check(std::exchange(state.last_batch, batches) != batches,
             "a sequence appears twice in one batch");
       check(!tokens.empty() || predict != Predict::Last, "an input has no token to predict from");
+      check(mask.empty() || std::ssize(mask) == mask_words(vocabulary),
+            "a mask for {} tokens has {} words, not {}", vocabulary, mask_words(vocabulary),
+            mask.size());
       const size_t length = state.tokens.size() + tokens.size();
       check(std::cmp_less_equal(length, options.context),
             "{} tokens do not fit in the context of {}", length, options.context);
@@ -95,17 +77,38 @@ struct LanguageModel::State {
     }
   }
 
+  void run_pass(auto& out) { decoder.run(pieces, out); }
+
+  void run_pass(std::vector<Token>& out, Sampler& sampler) {
+    decoder.launch(pieces, {.logits = true});
+    const Tensor logits = decoder.logits();
+    if (logits.rows == 0) return;
+    batch_sampler.clear();
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const ModelInput& input = *owners[i];
+      const int64_t end = pieces[i].pages->tokens();
+      for (int64_t length = end - pieces[i].predictions + 1; length <= end; ++length) {
+        batch_sampler.add_draw(
+            sampler, {input.sequence->tokens().first(length), input.prompt_tokens}, input.mask);
+      }
+    }
+    Draws draws = batch_sampler.launch(logits);
+    for (int64_t row = 0; row < logits.rows; ++row) out.push_back(draws.token(row));
+  }
+
   /// Cuts the inputs into passes, each as full as the decoder allows.
   template <class T, class... How>
   void run_passes(std::span<const ModelInput> inputs, std::vector<T>& out, How&... how) {
     PassSize room = decoder.capacity();
     const auto flush = [&] {
-      if (!pieces.empty()) decoder.run(pieces, out, how...);
+      if (!pieces.empty()) run_pass(out, how...);
       for (const Piece& piece : pieces) piece.pages->retire();
       pieces.clear();
+      owners.clear();
       room = decoder.capacity();
     };
     pieces.clear();
+    owners.clear();
     for (const ModelInput& input : inputs) {
       auto& [pages, tokens, last_batch] = *input.sequence->state_;
       const int64_t first_predicted = std::ssize(tokens) - predictions_of(input);
@@ -118,10 +121,8 @@ struct LanguageModel::State {
             std::min({std::ssize(tokens) - first, room.tokens, unpredicted + room.predictions});
         const int64_t predictions = std::max<int64_t>(count - unpredicted, 0);
         pages.grow(count);
-        pieces.push_back({std::span(tokens).subspan(first, count),
-                          &pages,
-                          predictions,
-                          {std::span(tokens).first(first + count), input.prompt_tokens}});
+        pieces.push_back({std::span(tokens).subspan(first, count), &pages, predictions});
+        owners.push_back(&input);
         room = {room.tokens - count, room.sequences - 1, room.predictions - predictions};
       }
     }
@@ -141,13 +142,13 @@ struct LanguageModel::State {
     // An input may be a view of some sequence's own tokens, so none grows before all are copied.
     appended.clear();
     before.clear();
-    for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
+    for (const auto& [sequence, tokens, predict, prompt_tokens, mask] : inputs) {
       appended.insert(appended.end(), tokens.begin(), tokens.end());
       before.push_back({std::ssize(sequence->tokens()), sequence->state_->pages.tokens()});
     }
     try {
       auto next = appended.begin();
-      for (const auto& [sequence, tokens, predict, prompt_tokens] : inputs) {
+      for (const auto& [sequence, tokens, predict, prompt_tokens, mask] : inputs) {
         std::vector<Token>& held = sequence->state_->tokens;
         held.insert(held.end(), next, next + std::ssize(tokens));
         next += std::ssize(tokens);
@@ -183,9 +184,11 @@ struct LanguageModel::State {
 
   ModelOptions options;
   Decoder decoder;
+  BatchSampler batch_sampler;
   uint64_t batches = 0;
   // Kept between calls for their memory.
   std::vector<Piece> pieces;
+  std::vector<const ModelInput*> owners;  ///< of the pieces
   std::vector<Token> appended;
   std::vector<Lengths> before;
 };
@@ -243,8 +246,10 @@ std::vector<Token> LanguageModel::greedy(std::span<const ModelInput> inputs) {
 }
 
 std::vector<Token> LanguageModel::sample(std::span<const ModelInput> inputs, Sampler& sampler) {
-  return sampler.is_greedy() && !sampler.penalizes() ? greedy(inputs)
-                                                     : state_->run<Token>(inputs, 1, sampler);
+  const bool plain =
+      sampler.is_greedy() && !sampler.penalizes() &&
+      std::ranges::all_of(inputs, [](const auto& each) { return each.mask.empty(); });
+  return plain ? greedy(inputs) : state_->run<Token>(inputs, 1, sampler);
 }
 
 void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config) {

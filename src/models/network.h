@@ -24,6 +24,10 @@ class Network {
   void add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const {
     builder.add(head_(x, logits));
   }
+  /// What the head would multiply: the model's last hidden states, times its scale of the logits.
+  void add_final_norm(ProgramBuilder& builder, const Tensor& x, const Tensor& y) const {
+    builder.add(RmsNorm{x, y, {head_.norm, head_.eps}});
+  }
 
   /// The mean of ExpertsBlock::count_chosen over the layers. The last one saw only `results` rows.
   double mean_chosen_experts(const Device& device, int64_t tokens, int64_t results) const;

@@ -90,7 +90,6 @@ Metadata metadata_of(const SyntheticShape& shape) {
   set("attention.value_length", head_size);
   set("attention.layer_norm_rms_epsilon", 1e-6F);
   set("rope.freq_base", hybrid ? 1e7F : 1e6F);
-  metadata.set(tokenizer_keys::kModel, std::string("none"));
   if (shape.experts > 0) {
     set("expert_count", shape.experts);
     set("expert_used_count", shape.chosen_experts);
@@ -108,7 +107,7 @@ Metadata metadata_of(const SyntheticShape& shape) {
     set("ssm.time_step_rank", shape.delta_heads);
     set("ssm.inner_size", shape.delta_heads * kDeltaHeadSize);
   }
-  if (hybrid || shape.experts > 0) add_stand_in_tokenizer(metadata, shape.vocabulary());
+  add_stand_in_tokenizer(metadata, shape.vocabulary());
   return metadata;
 }
 

@@ -14,6 +14,12 @@ void Backend::check_not_inherited() const {
        info().name);
 }
 
+QueuedDownload Backend::queue_download(const Tensor& from, size_t bytes) {
+  std::vector<std::byte> copied(bytes);
+  download(from, copied);
+  return [copied = std::move(copied)] { return std::span(copied); };
+}
+
 std::optional<uint64_t> HostBackend::free_memory() const { return free_host_memory(); }
 
 std::shared_ptr<void> HostBackend::allocate(size_t bytes) { return allocate_host(bytes); }

@@ -88,6 +88,9 @@ class Backend {
   /// The host bytes may be reused as soon as this returns.
   virtual void upload(const Tensor& to, std::span<const std::byte> from, void* stream) = 0;
   virtual void download(const Tensor& from, std::span<std::byte> to) = 0;
+  /// By default it copies at once.
+  virtual QueuedDownload queue_download(const Tensor& from, size_t bytes);
+  virtual bool queues_downloads() const { return false; }
   virtual void copy(const Tensor& to, const Tensor& from, size_t bytes, void* stream) = 0;
   virtual void synchronize() = 0;
 

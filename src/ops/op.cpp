@@ -12,6 +12,7 @@
 #include "ops/image_checks.h"
 #include "ops/index_checks.h"
 #include "ops/operands.h"
+#include "ops/sample.h"
 
 namespace packdot {
 namespace {
@@ -22,7 +23,7 @@ constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
     "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
     "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
     "convolution",    "wide_attention", "route",        "experts",      "sigmoid_gate",
-    "delta_net"};
+    "delta_net",      "sample"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -98,6 +99,8 @@ class OpChecker : Operands {
     require(op.x.cols > 0, "x has 0 columns");
     writes({"indices", &op.indices, 1, op.x.rows, DType::I32});
   }
+
+  void operator()(const Sample& op) { check_operands(*this, op); }
 
   void operator()(const QkNormRope& op) {
     reads({"frequencies", &op.frequencies, 1, kAny, DType::F32});

@@ -165,6 +165,15 @@ void Device::download(const Tensor& from, std::span<std::byte> to) const {
   state_->live().download(from, to);
 }
 
+QueuedDownload Device::queue_download(const Tensor& from) const {
+  const auto bytes = static_cast<size_t>(from.rows) * from.cols * size_of(from.type);
+  check_copy("queue_download", from, bytes);
+  if (bytes == 0) return [] { return std::span<const std::byte>(); };
+  return state_->live().queue_download(from, bytes);
+}
+
+bool Device::queues_downloads() const { return state_->backend->queues_downloads(); }
+
 void Device::copy(const Tensor& to, const Tensor& from, void* stream) const {
   const auto bytes = static_cast<size_t>(from.rows) * from.cols * size_of(from.type);
   check_copy("copy", from, bytes);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <limits>
 #include <numeric>
 
 #include "core/check.h"
@@ -13,34 +12,6 @@ namespace packdot {
 namespace {
 
 constexpr int64_t kLeastSpare = 16;
-/// Kept behind a sliding window, so that a short cut does not cost the whole sequence.
-constexpr int64_t kPagesForCuts = 1;
-
-LayerFormats formats_of(const KvOptions& options, int layer) {
-  const auto found = std::ranges::find(options.layers, layer, &LayerFormats::layer);
-  return found != options.layers.end() ? *found : LayerFormats{layer, options.keys, options.values};
-}
-
-bool is_exact(const PageFormat& keys, const PageFormat& values) {
-  return name_of(keys) == "f16" && name_of(values) == "f16";
-}
-
-bool has_compressed_layer(const KvOptions& options, int layers) {
-  for (int layer = 0; layer < layers; ++layer) {
-    const LayerFormats formats = formats_of(options, layer);
-    if (!is_exact(formats.keys, formats.values)) return true;
-  }
-  return false;
-}
-
-/// A shortlist needs the bounds that come with packed pages, even if those hold f16.
-bool needs_packed_pages(const KvOptions& options, int layers) {
-  return has_compressed_layer(options, layers) || options.shortlist.pages > 0;
-}
-
-int whole_pages(int tokens, const PoolShape& shape) {
-  return static_cast<int>(std::min(ceil_div(tokens, kPageTokens), shape.pages));
-}
 
 void warn_of_idle_options(const KvOptions& options, const PoolShape& shape) {
   const Shortlist& shortlist = options.shortlist;
@@ -50,8 +21,8 @@ void warn_of_idle_options(const KvOptions& options, const PoolShape& shape) {
   }
   if (has_compressed_layer(options, shape.layers)) {
     // The page that a token is in is read as f16 too.
-    if (whole_pages(options.sink, shape) + whole_pages(options.window, shape) + 1 < shape.pages)
-      return;
+    const PoolPlan plan(shape, options);
+    if (plan.sink_pages + plan.window_pages + 1 < shape.pages) return;
     warn("the format of the KV cache (--kv) does nothing: {} tokens are all read as f16",
          shape.pages * kPageTokens);
   } else if (is_exact(options.keys, options.values)) {
@@ -102,7 +73,7 @@ void check_kv_options(const KvOptions& options, const PoolShape& shape, const De
   check_kv_values(options, shape.layers);
   if (options.sparse > 0) check_sparse(options, shape, device);
   warn_of_idle_options(options, shape);
-  if (!needs_packed_pages(options, shape.layers)) return;
+  if (!PoolPlan(shape, options).compresses()) return;
   const PagePool trial(device, {shape.layers, 1, shape.head_size, 1}, options);
   const Buffer index = device.allocate(DType::I32, 1, 1);
   for (int layer = 0; layer < shape.layers; ++layer) {
@@ -115,7 +86,8 @@ PageNumbers::PageNumbers(int64_t count) : holders_(count), free_(count) {
 }
 
 int32_t PageNumbers::take() {
-  check(!free_.empty(), "the KV cache is full: all {} pages are in use", count());
+  if (free_.empty())
+    throw OutOfMemory(fmt::format("the KV cache is full: all {} pages are in use", count()));
   const int32_t page = free_.back();
   free_.pop_back();
   return share(page);
@@ -133,59 +105,41 @@ void PageNumbers::release(int32_t& page) noexcept {
 }
 
 PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions& options)
-    : device_(device),
-      shape_(shape),
-      window_pages_(whole_pages(options.window, shape)),
-      sink_pages_(whole_pages(options.sink, shape)) {
-  const int64_t pages = shape.pages * shape.sequences;
-  const int64_t page_rows = int64_t{shape.kv_heads} * kPageTokens;
-  const int64_t most_pages = std::numeric_limits<int32_t>::max() / page_rows;
-  check(pages <= most_pages, "a KV cache of {} tokens is above the limit of {}",
-        pages * kPageTokens, most_pages * kPageTokens);
+    : device_(device), shape_(shape), plan_(shape, options) {
+  const int64_t pages = std::max(plan_.exact_pages, plan_.packed_pages);
+  check(pages <= shape.most_pages(), "a KV cache of {} tokens is above the limit of {}",
+        pages * kPageTokens, shape.most_pages() * kPageTokens);
 
   const auto bytes = [&](const PageFormat& format) {
     return page_bytes({format, kPageTokens, shape.head_size});
   };
-  const int64_t bounds = options.shortlist.pages > 0 ? 2 * shape.head_size : 0;
-  packed_memory_.resize(needs_packed_pages(options, shape.layers) ? shape.layers : 0);
+  packed_memory_.resize(compresses() ? shape.layers : 0);
   for (int layer = 0; layer < std::ssize(packed_memory_); ++layer) {
     const auto [_, keys, values] = formats_of(options, layer);
     packed_memory_[layer].pages = {.key_format = keys, .value_format = values};
-    packed_page_bytes_ += shape.kv_heads * (bytes(keys) + bytes(values) + 2 * bounds);
   }
-  constexpr int kIndexScales = scales_per_vector(kIndexFormat.elements);
-  const int64_t index_rows = int64_t{shape.layers} * shape.index_heads() * kBlockTokens;
-  if (options.sparse > 0) index_page_bytes_ = index_rows * (kIndexBytes + kIndexScales);
-  const int64_t blocks = indexes() ? ceil_div(shape.pages, kBlockPages) * shape.sequences : 0;
-  // A sequence also holds the page or block being filled and, in a pass, the pages that its tokens
-  // reach into.
-  const int64_t filling = block_pages();
-  const int64_t passing =
-      shape.pass_tokens / kPageTokens + std::min(shape.sequences, shape.pass_tokens);
-  const auto with_passing = [&](int64_t resting) {
-    return std::min(pages, (resting + filling) * shape.sequences + passing);
-  };
-  const int64_t exact_pages = with_passing(resting_pages());
-  const int64_t packed_pages = with_passing(kept_pages());
+  const int64_t exact_rows = plan_.exact_pages * shape.kv_heads * kPageTokens;
+  const int64_t packed_rows = plan_.packed_pages * shape.kv_heads;
+  const int64_t index_rows = plan_.index_pages * shape.layers * shape.index_heads() * kBlockTokens;
   try {
     // WebGPU's buffers are limited, on some devices to 256 MiB.
     exact_memory_.resize(device.uses_handles() ? shape.layers : 1);
-    const int64_t rows = 2 * exact_pages * page_rows * shape.layers / std::ssize(exact_memory_);
+    const int64_t rows = 2 * exact_rows * shape.layers / std::ssize(exact_memory_);
     for (Buffer& memory : exact_memory_) memory = device.reserve(DType::F16, rows, shape.head_size);
     for (PackedLayer& layer : packed_memory_) {
       // A head's keys and values lie together, in the order in which attention reads them.
       const int64_t keys = bytes(layer.pages.key_format);
       const int64_t values = bytes(layer.pages.value_format);
-      layer.memory = device.reserve(DType::U8, packed_pages * shape.kv_heads, keys + values);
+      layer.memory = device.reserve(DType::U8, packed_rows, keys + values);
       layer.pages.keys = layer.memory.tensor().slice_cols(0, keys);
       layer.pages.values = layer.memory.tensor().slice_cols(keys, values);
-      if (bounds > 0)
-        layer.bounds = device.reserve(DType::F16, packed_pages * shape.kv_heads, bounds);
+      if (plan_.bounds > 0) layer.bounds = device.reserve(DType::F16, packed_rows, plan_.bounds);
       layer.pages.bounds = layer.bounds;
     }
     if (indexes()) {
-      index_codes_ = device.reserve(DType::U8, blocks * index_rows, kIndexBytes);
-      index_scales_ = device.reserve(DType::U8, blocks * index_rows, kIndexScales);
+      index_codes_ = device.reserve(DType::U8, index_rows, kIndexBytes);
+      index_scales_ =
+          device.reserve(DType::U8, index_rows, scales_per_vector(kIndexFormat.elements));
     }
   } catch (const Error& error) {
     exact_memory_.clear();
@@ -200,9 +154,9 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
                            : "use a shorter context",
               error.what());
   }
-  exact_ = PageNumbers(exact_pages);
-  packed_ = PageNumbers(compresses() ? packed_pages : 0);
-  index_ = PageNumbers(blocks);
+  exact_ = PageNumbers(plan_.exact_pages);
+  packed_ = PageNumbers(plan_.packed_pages);
+  index_ = PageNumbers(plan_.index_pages);
   list_arrays();
 }
 
@@ -275,30 +229,16 @@ int64_t PagePool::first_read_by(int64_t position) const {
   return std::max<int64_t>(position + 1 - shape_.sliding_window, 0) / kPageTokens;
 }
 
-int64_t PagePool::kept_pages() const {
-  if (shape_.sliding_window == 0) return shape_.pages;
-  return std::min(ceil_div(shape_.sliding_window - 1, kPageTokens) + kPagesForCuts, shape_.pages);
-}
-
-int64_t PagePool::resting_pages() const {
-  return compresses() ? std::min<int64_t>(kept_pages(), sink_pages_ + window_pages_) : kept_pages();
-}
-
-size_t PagePool::bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t index_pages) const {
-  const int64_t values = int64_t{2} * shape_.layers * shape_.kv_heads * shape_.head_size;
-  return exact_pages * kPageTokens * values * size_of(DType::F16) +
-         packed_pages * packed_page_bytes_ + index_pages * index_page_bytes_;
-}
-
 size_t PagePool::bytes_per_token() const {
-  return bytes_of(resting_pages(), std::min(shape_.pages - sink_pages_, kept_pages()),
-                  ceil_div(shape_.pages, kBlockPages)) /
+  return plan_.bytes_of(plan_.resting_pages,
+                        std::min(shape_.pages - sink_pages(), plan_.kept_pages),
+                        ceil_div(shape_.pages, kBlockPages)) /
          (shape_.pages * kPageTokens);
 }
 
 size_t PagePool::bytes_in_use() const {
-  return bytes_of(exact_.count() - exact_.unused(), packed_.count() - packed_.unused(),
-                  index_.count() - index_.unused());
+  return plan_.bytes_of(exact_.count() - exact_.unused(), packed_.count() - packed_.unused(),
+                        index_.count() - index_.unused());
 }
 
 PageList::PageList(std::shared_ptr<PagePool> pool) : pool_(std::move(pool)) { ++pool_->lists_; }
@@ -349,7 +289,7 @@ void PageList::grow(int64_t count) {
     exact_.resize(pages, -1);
     for (int64_t place = tokens_ / kPageTokens; place < pages; ++place) {
       if (exact_[place] < 0) exact_[place] = pool_->exact_.take();
-      if (pool_->compresses() && place >= pool_->sink_pages_ && place < tokens / kPageTokens) {
+      if (pool_->compresses() && place >= pool_->sink_pages() && place < tokens / kPageTokens) {
         packed_[place] = pool_->packed_.take();
       }
     }
@@ -384,7 +324,7 @@ void PageList::retire() noexcept {
     pool_->exact_.release(exact_[first_kept_]);
     pool_->packed_.release(packed_[first_kept_]);
   }
-  for (int64_t place = shared / kPageTokens - pool_->window_pages_ - 1;
+  for (int64_t place = shared / kPageTokens - pool_->window_pages() - 1;
        place >= 0 && exact_[place] >= 0 && packed_[place] >= 0; --place) {
     pool_->exact_.release(exact_[place]);
   }

@@ -6,30 +6,10 @@
 #include <span>
 #include <vector>
 
-#include "ops/op.h"
 #include "packdot/device.h"
-#include "packdot/kv_options.h"
+#include "runtime/pool_plan.h"
 
 namespace packdot {
-
-inline constexpr int kPageTokens = 64;
-inline constexpr int kBlockPages = kBlockTokens / kPageTokens;
-/// With a tensor scale of 1, it holds magnitudes up to 2688.
-inline constexpr IndexFormat kIndexFormat = {Fp4Format::Nvfp4, ScaleLayout::Public};
-
-struct PoolShape {
-  int layers = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-  int64_t pages = 0;  ///< most in one sequence
-  int64_t sequences = 1;
-  int64_t pass_tokens = 1;  ///< most that all sequences gain between two calls of PageList::retire
-  int sliding_window = 0;   ///< as Attention::window
-
-  /// A head that is wider than an index vector has one for each half.
-  int index_parts() const { return head_size > kIndexSize ? 2 : 1; }
-  int index_heads() const { return kv_heads * index_parts(); }
-};
 
 /// Throws unless each is at least 1 and within its limit.
 void check_capacity(int context, int sequences, int batch_tokens);
@@ -50,6 +30,7 @@ class PageNumbers {
   int64_t unused() const { return std::ssize(free_); }
   bool is_shared(int32_t page) const { return holders_[page] > 1; }
 
+  /// Throws OutOfMemory if all are in use.
   int32_t take();
   int32_t share(int32_t page);
   /// Also sets `page` to -1.
@@ -78,10 +59,10 @@ class PagePool {
   /// Absent unless the pool indexes.
   IndexPages index(int layer) const;
 
-  bool indexes() const { return index_page_bytes_ > 0; }
-  bool compresses() const { return !packed_memory_.empty(); }
-  int window_pages() const { return window_pages_; }
-  int sink_pages() const { return sink_pages_; }
+  bool indexes() const { return plan_.indexes(); }
+  bool compresses() const { return plan_.compresses(); }
+  int window_pages() const { return plan_.window_pages; }
+  int sink_pages() const { return plan_.sink_pages; }
   /// Pages in the blocks that are chosen: a shortlist chooses single pages.
   int block_pages() const { return indexes() ? kBlockPages : 1; }
 
@@ -114,20 +95,12 @@ class PagePool {
                  void* stream) const;
   /// The first page that the token at `position` reads.
   int64_t first_read_by(int64_t position) const;
-  /// The most full pages that one sequence keeps between passes.
-  int64_t kept_pages() const;
-  /// The most full pages of one sequence that stay exact between passes.
-  int64_t resting_pages() const;
   /// How many of a sequence's first `tokens` a fork can share: whole pages of every kind.
   int64_t shareable(int64_t tokens) const;
-  size_t bytes_of(int64_t exact_pages, int64_t packed_pages, int64_t index_pages) const;
 
   Device device_;
   PoolShape shape_;
-  int window_pages_;
-  int sink_pages_;
-  size_t packed_page_bytes_ = 0;
-  size_t index_page_bytes_ = 0;
+  PoolPlan plan_;
   std::vector<Buffer> exact_memory_;  ///< each with an equal share of the layers
   std::vector<PackedLayer> packed_memory_;
   Buffer index_codes_;

@@ -27,8 +27,9 @@ void list_index_pages(std::span<const Growth> growths, const RaggedPages& index)
 
 }  // namespace
 
-PageTables::PageTables(const PagePool& pool, int64_t tokens, int64_t sequences, IndexArena& arena) {
-  const int64_t pages = pool.shape().pages;
+PageTables::PageTables(const PagePool& pool, int64_t tokens, int64_t sequences, IndexArena& arena,
+                       int64_t pages) {
+  if (pages == 0) pages = pool.shape().pages;
   const bool packed = pool.compresses();
   const bool indexed = pool.indexes();
   const int64_t filled = packed ? std::min(tokens, tokens / kPageTokens + sequences) : 0;

@@ -33,8 +33,10 @@ struct Growth {
 };
 
 struct PageTables {
-  /// The counts may include padding. The tables come last in the arena.
-  PageTables(const PagePool& pool, int64_t tokens, int64_t sequences, IndexArena& arena);
+  /// The counts may include padding. The tables come last in the arena, and are `pages` wide, or if
+  /// that is 0 as wide as a sequence may be.
+  PageTables(const PagePool& pool, int64_t tokens, int64_t sequences, IndexArena& arena,
+             int64_t pages = 0);
 
   /// Fills them in, where they lie in host memory. Returns the end of what has to be uploaded: the
   /// rest lies beyond every length.

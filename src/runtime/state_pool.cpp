@@ -114,9 +114,9 @@ double StateList::worth_of(size_t index) const {
   return static_cast<double>(after - before) / static_cast<double>(tokens_ - tokens + step);
 }
 
-void StateList::plan_snapshot(int64_t end) {
+void StateList::plan_snapshot(int64_t end, bool to_fork) {
   const int64_t step = pool_->shape().step;
-  const int64_t for_prompt = (end - kRewrittenTokens) / step * step;
+  const int64_t for_prompt = (end - (to_fork ? 0 : kRewrittenTokens)) / step * step;
   const int64_t tokens = for_prompt > tokens_ ? for_prompt : end / step * step;
   if (tokens <= tokens_) return;
   snapshots_.reserve(snapshots_.size() + 1);
@@ -126,15 +126,15 @@ void StateList::plan_snapshot(int64_t end) {
   snapshots_.push_back({tokens, slots_.snapshot});
 }
 
-void StateList::grow(int64_t count) {
+void StateList::grow(int64_t count, bool to_fork) {
   try {
     if (slots_.target < 0) slots_.target = pool_->take();
   } catch (const OutOfMemory& error) {
     fail_like(error, "there is no room for a sequence's recurrent state of {} ({})",
               readable_size(pool_->shape().slot_bytes()), error.what());
   }
-  if (count > 1) prompt_end_ = tokens_ + count;
-  plan_snapshot(tokens_ + count);
+  if (count > 1) prompt_end_ = tokens_ + count + (to_fork ? kRewrittenTokens : 0);
+  plan_snapshot(tokens_ + count, to_fork);
   tokens_ += count;
 }
 

@@ -74,8 +74,9 @@ class StateList {
 
   const Slots& slots() const { return slots_; }
 
-  /// Sets the slots of a pass with `count` more tokens. If that fails, cut the sequence back.
-  void grow(int64_t count);
+  /// Sets the slots of a pass with `count` more tokens. If that fails, cut the sequence back. If
+  /// forks will go on from its end, that is where its snapshot lies.
+  void grow(int64_t count, bool to_fork = false);
   /// Follows the pass.
   void retire() noexcept { slots_ = {slots_.target, slots_.target}; }
   /// How many tokens a cut to `tokens` keeps.
@@ -92,7 +93,7 @@ class StateList {
 
   /// The work that it would cost to lose a snapshot, against how far back it lies.
   double worth_of(size_t index) const;
-  void plan_snapshot(int64_t end);
+  void plan_snapshot(int64_t end, bool to_fork);
 
   std::shared_ptr<StatePool> pool_;
   std::vector<Snapshot> snapshots_;  ///< in order

@@ -2,7 +2,13 @@ packdot_layer(text
   SOURCES
     added_tokens.cpp
     byte_level.cpp
+    answer_parser.cpp
     chat.cpp
+    chat_grammar.cpp
+    chat_variables.cpp
+    grammar/schema.cpp
+    grammar/source.cpp
+    grammar/structure.cpp
     jinja/budget.cpp
     jinja/evaluator.cpp
     jinja/filters.cpp
@@ -20,9 +26,18 @@ packdot_layer(text
     sampler.cpp
     sentence_piece.cpp
     tokenizer.cpp
+    tool_syntax.cpp
     unicode.cpp
     vocabulary.cpp
-  USES packdot_io)
+  USES packdot_io packdot_ops)
+
+if(PACKDOT_GRAMMAR)
+  target_sources(packdot_text PRIVATE grammar/compiler.cpp)
+  set_property(SOURCE grammar/compiler.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(packdot_text PRIVATE packdot_xgrammar)
+else()
+  target_sources(packdot_text PRIVATE grammar/absent.cpp)
+endif()
 
 if(EMSCRIPTEN)
   target_sources(packdot_text PRIVATE browser/pattern.cpp browser/unicode_tables.cpp)
@@ -33,6 +48,4 @@ else()
   pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
   target_sources(packdot_text PRIVATE pattern.cpp unicode_tables.cpp)
   target_link_libraries(packdot_text PUBLIC PkgConfig::pcre2 PkgConfig::utf8proc)
-  # Fused multiply-adds would make a seed give other tokens on other processors.
-  set_source_files_properties(sampler.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 endif()

@@ -7,7 +7,10 @@
 #include "core/check.h"
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
+#include "text/chat_grammar.h"
+#include "text/chat_variables.h"
 #include "text/jinja/evaluator.h"
+#include "text/tool_syntax.h"
 #include "text/unicode.h"
 
 namespace packdot {
@@ -25,54 +28,163 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kTokenVar
      {"unk_token", keys::kUnknown},
      {"pad_token", keys::kPadding}}};
 
-/// Some templates spell a control token around the role, as in <|user|>. Any other role is text.
-constexpr auto kUsualRoles =
-    std::to_array<std::string_view>({"system", "developer", "user", "assistant", "model", "tool",
-                                     "function", "ipython", "observation"});
+constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kReasoningMarks = {
+    {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}}};
+
+/// What a template is tried with, to see where it has a place.
+constexpr const char* kProbe = "Xq7probe";
+
+void check_tools(const ChatOptions& options) {
+  constexpr size_t kMostTools = 1024;
+  check(options.tools.size() <= kMostTools, "there are more than {} tools", kMostTools);
+  for (const Tool& tool : options.tools) {
+    // Every syntax writes names without escapes.
+    const auto breaks = [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; };
+    check(!tool.name.empty() && std::ranges::none_of(tool.name, breaks),
+          "a tool cannot have the name {:.100}", Json::quote(tool.name));
+    check(std::ranges::count(options.tools, tool.name, &Tool::name) == 1,
+          "two tools have the name {:.100}", tool.name);
+  }
+  check(options.required_tool.empty() ||
+            std::ranges::count(options.tools, options.required_tool, &Tool::name) > 0,
+        "the chosen tool {:.100} is not among the tools", options.required_tool);
+  check(options.tool_choice != ToolChoice::Required || !options.tools.empty(),
+        "a tool call is required, but there are no tools");
+}
+
+std::span<const Tool> offered_tools(const ChatOptions& options) {
+  return options.tool_choice == ToolChoice::None ? std::span<const Tool>() : options.tools;
+}
+
+/// Each system message after the first `kept` messages joins a neighbour, so roles still alternate.
+void fold_system_messages(std::vector<ChatMessage>& messages, size_t kept) {
+  std::vector<ChatMessage> folded;
+  bool open = false;  // the last of them was a system message
+  for (ChatMessage& message : messages) {
+    const bool system = message.role == "system" && folded.size() >= kept;
+    const bool joins = system ? !folded.empty() && folded.back().role != "assistant"
+                              : open && message.role == "user";
+    open = system && (open || !joins);
+    if (joins) {
+      folded.back().content += "\n\n" + message.content;
+    } else {
+      folded.push_back(std::move(message));
+      if (system) folded.back().role = "user";
+    }
+  }
+  messages = std::move(folded);
+}
 
 }  // namespace
 
 struct ChatTemplate::State {
   Tokenizer tokenizer;
   jinja::Node syntax;
-  bool knows_thinking;
+  std::string source;
   std::vector<std::pair<std::string_view, Token>> tokens;
 
-  jinja::Variables variables(std::span<const ChatMessage> messages,
-                             const ChatOptions& options) const {
-    jinja::List list;
-    for (const ChatMessage& message : messages) {
-      check_utf8(message.role, "a message's role");
-      check_utf8(message.content, "a message");
-      const bool usual = std::ranges::count(kUsualRoles, message.role) > 0;
-      list.emplace_back(
-          jinja::Dict{{U"role", from_utf8(message.role, usual ? 0 : jinja::kVerbatim)},
-                      {U"content", from_utf8(message.content, jinja::kVerbatim)}});
+  bool mentions(std::string_view word) const { return source.find(word) != std::string::npos; }
+
+  jinja::Text render(std::span<const ChatMessage> messages, const ChatOptions& options,
+                     const ToolSupport& support) const {
+    const auto given =
+        Json(options.variables.empty() ? "{}" : options.variables, "the template's variables")
+            .fields();
+    const auto variables = [&] {
+      const std::span<const Tool> tools = offered_tools(options);
+      jinja::Variables all = {{"messages", template_messages(messages, tools, support)},
+                              {"tools", template_tools(tools, support)},
+                              {"add_generation_prompt", options.add_generation_prompt}};
+      for (const auto& [name, token] : tokens)
+        all.emplace_back(name, from_utf8(tokenizer.bytes(token)));
+      const auto has = [&](std::string_view name) {
+        return std::ranges::count(all, name, &jinja::Variables::value_type::first) > 0;
+      };
+      check(given.size() <= 256, "it is given more than 256 variables");
+      for (const auto& [name, value] : given) {
+        check(!has(name), "its variable {:.100} is set already", name);
+        all.emplace_back(name, template_value(value));
+      }
+      const auto fall_back = [&](std::string_view name, jinja::Value value) {
+        if (!has(name)) all.emplace_back(name, std::move(value));
+      };
+      fall_back("documents", nullptr);
+      if (options.enable_thinking) fall_back("enable_thinking", *options.enable_thinking);
+      if (!options.reasoning_effort.empty())
+        fall_back("reasoning_effort", from_utf8(options.reasoning_effort, jinja::kVerbatim));
+      return all;
+    };
+    return about(kSubject, [&] { return jinja::render(syntax, variables); });
+  }
+
+  /// Whether the template takes a conversation that holds kProbe, and writes that.
+  bool shows_probe(const std::vector<ChatMessage>& messages,
+                   const ChatOptions& options = {}) const {
+    try {
+      return jinja::to_utf8(render(messages, options, {})).find(kProbe) != std::string::npos;
+    } catch (const Error&) {
+      return false;
     }
-    jinja::Variables variables = {{"messages", std::move(list)},
-                                  {"tools", nullptr},
-                                  {"documents", nullptr},
-                                  {"add_generation_prompt", options.add_generation_prompt}};
-    if (options.enable_thinking) {
-      variables.emplace_back("enable_thinking", *options.enable_thinking);
-    }
-    for (const auto& [name, token] : tokens) {
-      variables.emplace_back(name, from_utf8(tokenizer.bytes(token)));
-    }
-    return variables;
+  }
+
+  bool takes_system() const { return shows_probe({{"system", kProbe}, {"user", "a"}}); }
+
+  ToolSupport tool_support(std::span<const ChatMessage> messages,
+                           const ChatOptions& options) const {
+    if (options.tools.empty() &&
+        std::ranges::all_of(messages, &std::vector<ToolCall>::empty, &ChatMessage::tool_calls))
+      return {};
+    const auto shows = [&](const char* description, const char* value, const char* result) {
+      const ToolCall call = {"123456789", "f", fmt::format(R"({{"x": "{}"}})", value)};
+      const char* schema = R"({"type": "object", "properties": {"x": {"type": "string"}}})";
+      return shows_probe({{"user", "a"},
+                          {.role = "assistant", .tool_calls = {call}},
+                          {.role = "tool", .content = result, .tool_call_id = call.id}},
+                         {.tools = {{"f", description, schema}}});
+    };
+    const std::optional<ToolSyntax> own = tool_syntax_of(source);
+    if (!own || !shows(kProbe, "a", "a"))
+      return {ToolSyntax::Json, false, false, false, takes_system()};
+    return {*own, true, shows("a", kProbe, "a"), shows("a", "a", kProbe)};
   }
 
   jinja::Text render(std::span<const ChatMessage> messages, const ChatOptions& options) const {
-    return about(kSubject, [&] {
-      return jinja::render(syntax, [&] { return variables(messages, options); });
-    });
+    check_tools(options);
+    return render(messages, options, tool_support(messages, options));
+  }
+
+  std::vector<Token> encode(const jinja::Text& rendered) const {
+    std::vector<TextRange> verbatim;
+    const std::string text = jinja::to_utf8(rendered, &verbatim);
+    // Some templates write white space before the start token.
+    const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
+    const std::optional<Token> start = tokenizer.start_token();
+    const std::string_view spelling = start ? tokenizer.bytes(*start) : "";
+    const bool written = first > 0 && std::string_view(text).substr(first).starts_with(spelling) &&
+                         (verbatim.empty() || verbatim[0].begin >= first + spelling.size());
+    return tokenizer.encode(text, {.start = !written, .control = true, .verbatim = verbatim});
+  }
+
+  /// The last mark that the template has written says whether the answer is reasoning, or past it.
+  void find_reasoning(jinja::TextView prompt, AnswerFormat& format) const {
+    while (!prompt.empty() && jinja::is_space(jinja::code_of(prompt.back())))
+      prompt.remove_suffix(1);
+    const auto ends_with = [&](std::string_view mark) {
+      return prompt.ends_with(from_utf8(mark)) && (prompt.back() & jinja::kVerbatim) == 0;
+    };
+    for (const auto& [opener, closer] : kReasoningMarks) {
+      if (!(mentions(opener) || mentions(closer)) || ends_with(closer)) continue;
+      format.reasoning_opener = opener;
+      format.reasoning_closer = closer;
+      format.in_reasoning = ends_with(opener);
+    }
   }
 
   /// The same, with a warning of what the template ignores.
   jinja::Text render_checked(std::span<const ChatMessage> messages,
                              const ChatOptions& options) const {
     jinja::Text text = render(messages, options);
-    if (options.enable_thinking && !knows_thinking) {
+    if (options.enable_thinking && !mentions("enable_thinking")) {
       warn("--no-think (enable_thinking) does nothing: the chat template has no such switch");
     }
     if (messages.empty() || messages[0].role != "system") return text;
@@ -98,7 +210,7 @@ ChatTemplate::ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer,
   check(!source.empty(), "the model has no chat template");
   check_utf8(source, "the chat template");
   State state{tokenizer, about(kSubject, [&] { return jinja::parse(without_mark(source)); }),
-              source.find("enable_thinking") != std::string::npos};
+              std::string(source)};
   for (const auto& [name, key] : kTokenVariables) {
     if (const int64_t id = metadata.integer(key).value_or(-1); id >= 0 && id < tokenizer.size()) {
       state.tokens.emplace_back(name, static_cast<Token>(id));
@@ -114,16 +226,35 @@ std::string ChatTemplate::render(std::span<const ChatMessage> messages,
 
 std::vector<Token> ChatTemplate::encode(std::span<const ChatMessage> messages,
                                         const ChatOptions& options) const {
-  std::vector<TextRange> verbatim;
-  const std::string text = jinja::to_utf8(state_->render_checked(messages, options), &verbatim);
-  // Some templates write white space before the start token.
-  const Tokenizer& tokenizer = state_->tokenizer;
-  const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
-  const std::optional<Token> start = tokenizer.start_token();
-  const std::string_view spelling = start ? tokenizer.bytes(*start) : "";
-  const bool written = first > 0 && std::string_view(text).substr(first).starts_with(spelling) &&
-                       (verbatim.empty() || verbatim[0].begin >= first + spelling.size());
-  return tokenizer.encode(text, {.start = !written, .control = true, .verbatim = verbatim});
+  return state_->encode(state_->render_checked(messages, options));
+}
+
+ChatPrompt ChatTemplate::prepare(std::span<const ChatMessage> messages,
+                                 const ChatOptions& options) const {
+  check(!messages.empty(), "there are no messages");
+  std::vector<ChatMessage> adapted(messages.begin(), messages.end());
+  for (ChatMessage& message : adapted) {
+    if (message.role == "developer" && !state_->mentions("developer")) message.role = "system";
+  }
+  const auto is_system = [](const ChatMessage& message) { return message.role == "system"; };
+  if (std::ranges::any_of(adapted, is_system) && !state_->takes_system()) {
+    fold_system_messages(adapted, 0);
+  } else if (std::any_of(adapted.begin() + 1, adapted.end(), is_system) &&
+             !state_->shows_probe({{"system", "a"},
+                                   {"user", "a"},
+                                   {"assistant", "a"},
+                                   {"system", kProbe},
+                                   {"user", "a"}})) {
+    fold_system_messages(adapted, 1);
+  }
+
+  check_tools(options);
+  const ToolSupport support = state_->tool_support(adapted, options);
+  const jinja::Text text = state_->render(adapted, options, support);
+  const std::span<const Tool> tools = offered_tools(options);
+  AnswerFormat format = {.syntax = support.syntax, .tools = {tools.begin(), tools.end()}};
+  state_->find_reasoning(text, format);
+  return {state_->encode(text), format, answer_grammar(format, options)};
 }
 
 size_t ChatTemplate::drop_oldest_turns(std::vector<ChatMessage>& messages, int64_t context,

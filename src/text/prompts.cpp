@@ -5,7 +5,7 @@
 
 namespace packdot {
 
-Prompts::Prompts(const Metadata& metadata) : tokenizer_(metadata) {
+Prompts::Prompts(const Metadata& metadata) : tokenizer_(metadata), grammars_(tokenizer_) {
   for (const auto& [key, value] : metadata.entries()) {
     if (key.starts_with(sampling_keys::kPrefix) || key == sampling_keys::kSuppressed)
       sampling_.set(key, value);

@@ -166,15 +166,17 @@ std::string Tokenizer::decode(std::span<const Token> tokens) const {
   return text;
 }
 
+bool Tokenizer::is_hidden(Token token) const {
+  return bytes(token).empty() || state_->model->vocabulary().is_hidden(token);
+}
+
 TextStream::TextStream(Tokenizer tokenizer, bool continues)
     : tokenizer_(std::move(tokenizer)),
       skip_space_(!continues && tokenizer_.state_->model->adds_space()) {}
 
 std::string TextStream::push(Token token) {
+  if (tokenizer_.is_hidden(token)) return {};
   std::string_view bytes = tokenizer_.bytes(token);
-  if (tokenizer_.state_->model->vocabulary().is_hidden(token)) {
-    return {};
-  }
   if (std::exchange(skip_space_, false) && bytes.starts_with(' ')) {
     bytes.remove_prefix(1);
   }

@@ -48,6 +48,8 @@ size_t valid_prefix(std::string_view text) {
   return size;
 }
 
+bool is_utf8(std::string_view text) { return valid_prefix(text) == text.size(); }
+
 void check_utf8(std::string_view text, std::string_view subject, size_t offset) {
   const size_t valid = valid_prefix(text);
   if (valid == text.size()) return;

@@ -25,7 +25,9 @@ constexpr auto kOtherEndSpellings = std::to_array<std::string_view>(
      "<｜end▁of▁sentence｜>", "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
      "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"});
 
-constexpr std::array kReasoningWords = {"think", "thought", "reason"};
+/// In the marks around reasoning and tool calls.
+constexpr std::array kShownWords = {"think",     "thought", "reason",
+                                    "tool_call", "[args]",  "[call_id]"};
 
 constexpr std::array<std::string_view, 4> kOpeningSpellings = {
     "<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"};
@@ -139,7 +141,7 @@ bool Vocabulary::is_hidden(Token token) const {
   if (!is_control(token)) return false;
   const std::string spelling = lower_case(bytes_[token]);
   return std::ranges::none_of(
-      kReasoningWords, [&](const char* word) { return spelling.find(word) != std::string::npos; });
+      kShownWords, [&](const char* word) { return spelling.find(word) != std::string::npos; });
 }
 
 }  // namespace packdot

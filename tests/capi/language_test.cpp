@@ -62,6 +62,50 @@ TEST_F(CLanguage, ACheckpointIsQuantisedSavedAndReadByName) {
                     "no tensor nothing"));
 }
 
+TEST_F(CLanguage, AnEngineAnswersScoresAndEmbeds) {
+  const auto device = made(packdot_device_free, packdot_device_open, "cpu", nullptr);
+  const auto options = sized(packdot_engine_options{.context = 100, .sequences = 4});
+  const auto engine =
+      made(packdot_engine_free, packdot_engine_new, device.get(), checkpoint.get(), &options);
+  const auto submit = [&](const packdot_request& request) {
+    const packdot_request whole = sized(request);
+    return made(packdot_reply_free, packdot_submit, engine.get(), &whole);
+  };
+  const auto generate = sized(packdot_generate_options{.max_tokens = 5});
+  const packdot_logit_bias bias = {'x', 99};
+  const auto answer = submit({.json = R"({"messages": [{"role": "user", "content": "Hi"}]})",
+                              .generate = &generate,
+                              .biases = &bias,
+                              .bias_count = 1});
+  const auto score =
+      submit({.tokens = prompt.data(), .count = 9, .score_from = 8, .alternatives = 1});
+  const auto embedding =
+      submit({.tokens = prompt.data(), .count = 9, .pooling = PACKDOT_POOL_MEAN});
+
+  std::string text;
+  auto response = sized(packdot_response{});
+  while (!response.done) {
+    ASSERT_TRUE(succeeds(packdot_reply_take(answer.get(), -1, &response)));
+    text += response.text;
+  }
+  EXPECT_EQ(text, "xxxxx");
+  EXPECT_EQ(response.reason, PACKDOT_TOKEN_LIMIT);
+
+  LanguageModel alone = expected_model();
+  Sequence own = alone.new_sequence();
+  ASSERT_TRUE(succeeds(packdot_reply_take(score.get(), -1, &response)));
+  ASSERT_EQ(response.logprob_rows, 1);
+  EXPECT_EQ(response.logprobs[0].token, prompt[8]);
+  EXPECT_EQ(response.logprobs[1].token, alone.greedy({{{&own, std::span(prompt).first(8)}}})[0]);
+  ASSERT_TRUE(succeeds(packdot_reply_take(embedding.get(), -1, &response)));
+  EXPECT_EQ(response.embedding_size, 256);
+
+  const auto empty = sized(packdot_request{});
+  packdot_reply* none = nullptr;
+  EXPECT_TRUE(
+      fails(packdot_submit(engine.get(), &empty, &none), PACKDOT_ERROR, "the prompt is empty"));
+}
+
 TEST_F(CLanguage, TextTellsTheSizeThatItNeeds) {
   const packdot_message messages[] = {{"user", "Hi"}};
   size_t count = 0;

@@ -190,12 +190,63 @@ def tokenizer_seeds():
         yield json.dumps(files).encode()
 
 
+def request_seeds():
+    schema = {"type": "object", "properties": {"s": {"type": "string", "pattern": "a+"}}}
+    function = {"name": "f", "parameters": schema, "strict": True}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    user = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+    loop = [user, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "x"}]
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"s": 1}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "x"}
+    blocks = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    item = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    common = {"max_tokens": 2, "stream": True, "top_p": 0.5, "seed": 1, "logit_bias": {"5": 2}}
+    for path, body in [
+        ("chat/completions", {"messages": loop, "tools": [{"function": function}], "n": 2}),
+        (
+            "chat/completions",
+            {"messages": [user], "response_format": {"type": "json_schema", "schema": schema}},
+        ),
+        (
+            "completions",
+            {"prompt": [[1, 2]], "echo": True, "logprobs": 2, "stop": ["a"], "stream": False},
+        ),
+        (
+            "completions",
+            {"prompt": "a", "response_format": {"type": "grammar", "grammar": 'root ::= "a"+'}},
+        ),
+        ("responses", {"input": [item], "tools": [function], "reasoning": {"effort": "low"}}),
+        (
+            "messages",
+            {
+                "messages": blocks,
+                "system": "a",
+                "tools": [{"name": "f", "input_schema": schema}],
+                "tool_choice": {"type": "any"},
+            },
+        ),
+        ("messages/count_tokens", {"messages": [user], "thinking": {"type": "enabled"}}),
+        ("embeddings", {"input": ["a", "b"], "dimensions": 3, "encoding_format": "base64"}),
+    ]:
+        yield json.dumps({"path": f"/v1/{path}", "host": "[::1]:1", "body": common | body}).encode()
+
+
+ANSWERS = [
+    b'\0<think>a</think>\nb<tool_call>{"name": "f", "arguments": {"s": 1}}</tool_call>',
+    b"\1<tool_call><function=f><parameter=s>\n1\n</parameter></function></tool_call>",
+    b'\2<|tool_call|>[{"name": "f"}]',
+    b"\4[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]f[ARGS]{}",
+    b'\5{"name": "f", "parameters": {}}',
+]
+
 SEEDS = {
     "gguf": gguf_seeds(),
     "safetensors": safetensors_seeds(),
     "npy": npy_seeds(),
     "bundle": bundle_seeds(),
     "tokenizer": tokenizer_seeds(),
+    "answer": ANSWERS,
+    "request": request_seeds(),
     "template": map(str.encode, TEMPLATES),
 }
 

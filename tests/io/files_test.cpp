@@ -5,7 +5,7 @@
 
 #include "io/json_file.h"
 #include "io/scratch.h"
-#include "packdot/json_object.h"
+#include "packdot/json.h"
 #include "packdot/metadata.h"
 #include "packdot/npy.h"
 #include "support/refusal.h"
@@ -15,21 +15,29 @@ namespace {
 
 using Files = ScratchTest;
 
-TEST(JsonObject, ReadsFieldsOfEachKindAndRefusesOthersByKey) {
-  const JsonObject inner =
-      JsonObject(R"({"a": {"n": 3, "x": 0.5, "s": "t", "l": ["u", "v"], "z": null}})", "it")
-          .object("a");
-  EXPECT_EQ(inner.count("n"), 3);
-  EXPECT_EQ(inner.count("z", 7), 7);
-  EXPECT_EQ(inner.number("x"), 0.5);
-  EXPECT_TRUE(inner.has("s") && !inner.has("z") && inner.flag("z", true));
-  EXPECT_EQ(inner.texts("s"), std::vector{inner.text("s")});
-  EXPECT_EQ(inner.texts("l"), (std::vector<std::string>{"u", "v"}));
-  EXPECT_EQ(inner.list("l"), R"(["u","v"])");
-  EXPECT_TRUE(refuses([&] { inner.count("x"); }, "x must be a whole number from 1"));
-  EXPECT_TRUE(refuses([&] { inner.texts("n"); }, "n must be a string or a list of them"));
-  EXPECT_TRUE(refuses([&] { inner.text("z"); }, "z is missing"));
-  EXPECT_TRUE(refuses([] { JsonObject("[]", "the request"); }, "the request does not hold"));
+TEST(Json, ReadsValuesOfEachKindAndRefusesOthersByPath) {
+  const std::string text = R"({"n": 3, "x": 0.50, "s": "t\n", "l": ["u", {"b": true}], "z": null})";
+  const Json inner = Json(R"({"a": )" + text + "}", "it")["a"];
+  EXPECT_EQ(inner.dump(), text);
+  EXPECT_EQ(inner["n"].as<int>(), 3);
+  EXPECT_EQ(inner["x"].as<double>(), 0.5);
+  EXPECT_TRUE(inner["s"] && !inner["z"] && !inner["z"]["deeper"] && !inner["absent"].maybe<int>());
+  EXPECT_EQ(inner["s"].as<std::vector<std::string>>(), std::vector<std::string>{"t\n"});
+  EXPECT_TRUE(inner["l"].items()[1]["b"].as<bool>());
+  EXPECT_TRUE(refuses([&] { inner["x"].integer(1); }, "a.x must be a whole number from 1"));
+  EXPECT_TRUE(refuses([&] { inner["l"].items()[1]["b"].text(); }, "a.l[1].b must be a string"));
+  EXPECT_TRUE(refuses([&] { inner["y"]["w"].text(); }, "a.y.w is missing"));
+  EXPECT_TRUE(refuses([] { Json("[]", "the request")["a"]; }, "the request must be an object"));
+  EXPECT_TRUE(refuses([] { Json("[NaN]", "the request"); }, "the request is not valid JSON"));
+  EXPECT_FALSE(Json::parse(std::string("1\0x", 3)));
+}
+
+TEST(Json, KeepsWholeNumbersExact) {
+  EXPECT_EQ(Json("9007199254740993", "it").as<int64_t>(), 9007199254740993);
+  EXPECT_EQ(Json("18446744073709551615", "it").as<uint64_t>(), UINT64_MAX);
+  EXPECT_EQ(Json("-1", "it").as<uint64_t>(), UINT64_MAX);
+  EXPECT_EQ(Json("1e3", "it").as<int>(), 1000);
+  EXPECT_TRUE(refuses([] { Json("1e30", "it").as<int64_t>(); }, "must be a whole number"));
 }
 
 TEST(Metadata, NumbersMayBeStoredInAnyTypeThatHoldsThem) {

@@ -4,6 +4,8 @@
 #include <memory>
 #include <random>
 
+#include "families/family.h"
+#include "families/tensor_table.h"
 #include "io/input_file.h"
 #include "packdot/denoiser.h"
 
@@ -90,6 +92,44 @@ Checkpoint with_random_values(const std::vector<CheckpointTensor>& tensors) {
     set_tensor(result, tensor.name, tensor.shape, values);
   }
   return result;
+}
+
+Checkpoint windowed(const std::vector<bool>& layers) {
+  Checkpoint model = TinyModel{}.checkpoint();
+  model.metadata.set("llama.context_length", 1024U);
+  model.metadata.set("llama.attention.sliding_window", kSlidingWindow);
+  if (!layers.empty()) model.metadata.set("llama.attention.sliding_window_pattern", layers);
+  return model;
+}
+
+Checkpoint hybrid(uint32_t state_size) {
+  Metadata metadata;
+  metadata.set("general.architecture", std::string("qwen35"));
+  for (const auto& [key, value] : {std::pair("block_count", 3U),
+                                   {"context_length", 4096U},
+                                   {"embedding_length", 64U},
+                                   {"feed_forward_length", 64U},
+                                   {"attention.head_count", 2U},
+                                   {"attention.head_count_kv", 1U},
+                                   {"attention.key_length", 256U},
+                                   {"rope.dimension_count", 64U},
+                                   {"full_attention_interval", 2U},
+                                   {"ssm.state_size", state_size},
+                                   {"ssm.group_count", 1U},
+                                   {"ssm.time_step_rank", 2U}}) {
+    metadata.set(std::string("qwen35.") + key, value);
+  }
+  metadata.set("qwen35.attention.layer_norm_rms_epsilon", 1e-3F);
+  ModelSpec spec = spec_of(metadata);
+  spec.vocabulary = kVocabulary;
+  std::vector<CheckpointTensor> tensors;
+  for (const TensorSpec& tensor : tensor_table(spec))
+    tensors.push_back({weight_name(tensor.role, tensor.layer), tensor.shape});
+  Checkpoint model = with_random_values(tensors);
+  model.metadata = metadata;
+  for (const int layer : {0, 2})
+    set_tensor(model, weight_name(TensorRole::DecayRates, layer), {2}, {-0.001F, -0.1F});
+  return model;
 }
 
 std::vector<Token> random_tokens(int count, uint64_t seed) {

@@ -22,6 +22,12 @@ struct TinyModel {
 
 inline constexpr int kVocabulary = TinyModel::kVocabulary;
 
+inline constexpr uint32_t kSlidingWindow = 70;
+/// A TinyModel with that window in the `layers` that are true, or in both.
+Checkpoint windowed(const std::vector<bool>& layers = {});
+/// DeltaNet, attention with heads of 256, and DeltaNet again.
+Checkpoint hybrid(uint32_t state_size = 128);
+
 /// Adds a tensor of F32 values, or replaces the one of that name.
 void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,
                 const std::vector<float>& values);

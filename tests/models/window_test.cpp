@@ -10,17 +10,8 @@ namespace {
 
 PACKDOT_DEVICE_SUITE(WindowedModel);
 
-constexpr uint32_t kSlidingWindow = 70;
 /// Of one layer.
 constexpr size_t kExactPageBytes = size_t{64} * 2 * 2 * 64 * 2;
-
-Checkpoint windowed(const std::vector<bool>& layers = {}) {
-  Checkpoint model = TinyModel{}.checkpoint();
-  model.metadata.set("llama.context_length", 1024U);
-  model.metadata.set("llama.attention.sliding_window", kSlidingWindow);
-  if (!layers.empty()) model.metadata.set("llama.attention.sliding_window_pattern", layers);
-  return model;
-}
 
 TEST_P(WindowedModel, SeesOnlyWhatItsWindowsReach) {
   LanguageModel model(windowed(), device());

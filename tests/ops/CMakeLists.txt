@@ -4,7 +4,7 @@ packdot_test(ops
           image_cases.cpp image_test.cpp indexer_test.cpp
           linear_case.cpp linear_test.cpp non_finite_test.cpp prologue_test.cpp random_test.cpp
           packed_attention_test.cpp pages_test.cpp shortlist_test.cpp reference_test.cpp
-          rope_test.cpp sparse_attention_test.cpp window_test.cpp
+          rope_test.cpp sample_test.cpp sparse_attention_test.cpp window_test.cpp
   USES packdot_runtime
   LABELS ops)
 

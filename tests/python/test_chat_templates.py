@@ -161,6 +161,49 @@ def test_stock_templates(reference, render, name):
     assert render(source, "--no-think") == expected(reference, source, enable_thinking=False)
 
 
+CITY = {"type": "object", "properties": {"z": {"type": "number"}, "city": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "Né", "parameters": CITY}}]
+CALL = {"name": "f", "arguments": {"z": 1.5, "city": "Köln"}}
+TOOL_LOOP = [
+    *MESSAGES[:2],
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcdefghi", "type": "function", "function": CALL}],
+    },
+    {"role": "tool", "content": "sunny", "tool_call_id": "abcdefghi"},
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama3_1",
+        "llama3_2",
+        "mistral_v3",
+        "mistral_medium_3_5",
+        "qwen2_5",
+        "qwen3",
+        "qwen3_5_think",
+        "qwen3_6",
+        "qwen3_8",
+        "qwen3_coder",
+        "qwen3_coder_next",
+    ],
+)
+def test_stock_templates_with_tools(packdot, real_model, reference, name):
+    trl = find_spec("trl") or unavailable("trl, which has copies of them, is not installed")
+    path = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
+    request = json.dumps({"messages": TOOL_LOOP, "tools": TOOLS})
+    text = packdot(
+        "tokenize", real_model, "--render", "--chat-template", path, "-p", request
+    ).stdout
+    assert "Köln" in text
+    assert text == reference.apply_chat_template(
+        TOOL_LOOP, TOOLS, chat_template=path.read_text(), tokenize=False, add_generation_prompt=True
+    )
+
+
 def chat_ids(packdot, model, messages, *options):
     output = packdot("tokenize", model, "--chat", "-p", json.dumps(messages), *options).stdout
     return [int(word) for word in output.split()]

@@ -11,7 +11,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("target", ["packdot_command", "packdot_cli", "packdot_python"])
+@pytest.mark.parametrize(
+    "target", ["packdot_command", "packdot_cli", "packdot_api", "packdot_python"]
+)
 def test_a_private_header_is_not_found(packdot, target):
     entries = json.loads((packdot.path.parent / "compile_commands.json").read_text())
     entry = next(each for each in entries if f"/{target}.dir/" in each["command"])
@@ -29,7 +31,7 @@ def test_a_private_header_is_not_found(packdot, target):
     assert not includes("src/core/math.h")
 
 
-@pytest.mark.parametrize("folder", ["cli", "frontend", "python/bindings", "web/bindings"])
+@pytest.mark.parametrize("folder", ["cli", "frontend", "python/bindings", "server", "web/bindings"])
 def test_no_relative_path_gets_around_that(folder):
     sources = [*(ROOT / folder).glob("*.h"), *(ROOT / folder).glob("*.cpp")]
     assert sources

@@ -13,7 +13,7 @@
 namespace packdot {
 namespace {
 
-constexpr SamplingOptions kUnfiltered = {.temperature = 1, .top_k = 0, .top_p = 1, .min_p = 0};
+const SamplingOptions kUnfiltered = {.temperature = 1, .top_k = 0, .top_p = 1, .min_p = 0};
 
 /// The probability of each token, from the definitions and with a full sort.
 std::vector<double> expected(const std::vector<float>& logits, const SamplingOptions& options) {

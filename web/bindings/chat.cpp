@@ -8,25 +8,24 @@
 namespace packdot::web {
 namespace {
 
-AnswerChoices choices_of(const JsonObject& request) {
-  const auto real = [&](const char* key) {
-    return request.has(key) ? std::optional(static_cast<float>(request.number(key))) : std::nullopt;
-  };
+AnswerChoices choices_of(const Json& request) {
+  const auto real = [&](const char* key) { return request[key].maybe<float>(); };
   const auto whole = [&](const char* key, int least) {
-    return request.has(key) ? std::optional(request.count(key, {}, least)) : std::nullopt;
+    return request[key] ? std::optional(count_of(request[key], 0, least)) : std::nullopt;
   };
-  AnswerChoices choices = {.temperature = real("temperature"),
-                           .top_k = whole("topK", 0),
-                           .top_p = real("topP"),
-                           .min_p = real("minP"),
-                           .seed = whole("seed", 0),
-                           .repetition_penalty = real("repetitionPenalty"),
-                           .presence_penalty = real("presencePenalty"),
-                           .frequency_penalty = real("frequencyPenalty"),
-                           .penalty_window = whole("penaltyWindow", -1),
-                           .max_tokens = whole("maxTokens", 0),
-                           .ignore_model = request.flag("ignoreModelSampling", false)};
-  if (request.has("stop")) choices.stop = request.texts("stop");
+  AnswerChoices choices = {
+      .temperature = real("temperature"),
+      .top_k = whole("topK", 0),
+      .top_p = real("topP"),
+      .min_p = real("minP"),
+      .seed = whole("seed", 0),
+      .repetition_penalty = real("repetitionPenalty"),
+      .presence_penalty = real("presencePenalty"),
+      .frequency_penalty = real("frequencyPenalty"),
+      .penalty_window = whole("penaltyWindow", -1),
+      .max_tokens = whole("maxTokens", 0),
+      .ignore_model = request["ignoreModelSampling"].maybe<bool>().value_or(false)};
+  choices.stop = request["stop"].maybe<std::vector<std::string>>();
   return choices;
 }
 
@@ -44,7 +43,7 @@ class Chat final : public Model {
         model_(checkpoint, device, options),
         sequence_(model_.new_sequence()) {
     device.synchronize();
-    Json info = model_info(device, model_.weight_bytes());
+    Message info = model_info(device, model_.weight_bytes());
     info["name"] = checkpoint.metadata.text("general.name").value_or("");
     const ModelConfig& config = model_.config();
     info["architecture"] = config.architecture;
@@ -56,25 +55,25 @@ class Chat final : public Model {
     send("result", info);
   }
 
-  void call(std::string_view method, const JsonObject& request) override {
+  void call(std::string_view method, const Json& request) override {
     if (method == "tokenize") {
-      send("result", prompts_.tokenizer().encode(request.text("text")));
+      send("result", prompts_.tokenizer().encode(request["text"].text()));
     } else {
       answer(request);
     }
   }
 
  private:
-  void answer(const JsonObject& request) {
+  void answer(const Json& request) {
     auto [sampling, how] = answer_options(prompts_.sampling(), choices_of(request));
     how.on_text = [](std::string_view text) { send("text", text); };
     how.cancelled = cancelled;
-    std::vector<ChatMessage> messages = parse_messages(request.list("messages"), "the chat");
+    std::vector<ChatMessage> messages = parse_messages(request["messages"].dump(), "the chat");
     ChatOptions options;
-    if (request.has("thinking")) options.enable_thinking = request.flag("thinking", true);
+    options.enable_thinking = request["thinking"].maybe<bool>();
     const ChatTemplate& chat = prompts_.chat();
     const size_t dropped =
-        request.flag("dropTurns", false)
+        request["dropTurns"].maybe<bool>().value_or(false)
             ? chat.drop_oldest_turns(messages, model_.context(), how.max_tokens, options)
             : 0;
     Sampler sampler(sampling);
@@ -98,13 +97,14 @@ class Chat final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> load_chat(const JsonObject& request) {
-  const ModelOptions options = {.context = request.count("context", 0, 0)};
-  const JsonObject paths = request.object("paths");
-  Checkpoint checkpoint = Checkpoint::open(paths.text("model"), paths.text("tokenizer", ""));
+std::unique_ptr<Model> load_chat(const Json& request) {
+  const ModelOptions options = {.context = count_of(request["context"], 0, 0)};
+  const Json paths = request["paths"];
+  Checkpoint checkpoint =
+      Checkpoint::open(paths["model"].text(), paths["tokenizer"].maybe<std::string>().value_or(""));
   const Meter meter(checkpoint, "Loading the model");
-  return std::make_unique<Chat>(checkpoint, Device::open(request.text("device", "webgpu")),
-                                options);
+  return std::make_unique<Chat>(
+      checkpoint, Device::open(request["device"].maybe<std::string>().value_or("webgpu")), options);
 }
 
 }  // namespace packdot::web

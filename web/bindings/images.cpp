@@ -22,15 +22,15 @@ class Images final : public Model {
     send("result", model_info(device, pipeline_.denoiser().weight_bytes()));
   }
 
-  void call(std::string_view /*method*/, const JsonObject& request) override {
+  void call(std::string_view /*method*/, const Json& request) override {
     const InterruptScope scope(stop_if_cancelled);
-    const PictureSize size = {request.count("width", PictureSize().width),
-                              request.count("height", PictureSize().height)};
+    const PictureSize size = {count_of(request["width"], PictureSize().width),
+                              count_of(request["height"], PictureSize().height)};
     check_picture_size(size);
     DenoiseOptions options;
-    if (request.has("steps")) options.steps = request.count("steps");
-    options.seed = request.count("seed", {}, 0);
-    if (request.has("guidance")) options.guidance = static_cast<float>(request.number("guidance"));
+    if (request["steps"]) options.steps = count_of(request["steps"], 0);
+    options.seed = request["seed"].integer(0);
+    if (request["guidance"]) options.guidance = request["guidance"].as<float>();
     Stopwatch stopwatch;
     options.progress = [&](int done, int steps) {
       stop_if_cancelled();
@@ -38,7 +38,7 @@ class Images final : public Model {
       if (done > 0) send("step", {{"done", done}, {"total", steps}, {"seconds", seconds}});
     };
 
-    const Text text = pipeline_.text(request.text("prompt"));
+    const Text text = pipeline_.text(request["prompt"].text());
     encoder_meter_.restart("Loading the text encoder");
     const GeneratedImage image = pipeline_.generate(text, size, options);
     constexpr std::array kSources = {"memory", "cache", "file", "computed"};
@@ -61,26 +61,27 @@ class Images final : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> load_images(const JsonObject& request) {
-  const JsonObject paths = request.object("paths");
+std::unique_ptr<Model> load_images(const Json& request) {
+  const Json paths = request["paths"];
   const auto open = [&](const char* key, const char* name, ImagePart part) {
-    check(paths.has(key) || paths.has("pipeline"),
+    check(paths[key] || paths["pipeline"],
           "the {} is missing: give its files, or the folder of a pipeline", name);
-    return open_image_part(paths.text(paths.has(key) ? key : "pipeline"), part);
+    return open_image_part(paths[paths[key] ? key : "pipeline"].text(), part);
   };
   ImageModel model = {open("transformer", "transformer", ImagePart::Transformer),
                       open("vae", "VAE", ImagePart::Vae),
                       open("textEncoder", "text encoder", ImagePart::TextEncoder)};
   ImageOptions options = {
-      .denoiser = {.types = {request.text("type", "")},
-                   .quantize = {.force = request.flag("force", false)},
-                   .text_cache = request.text("cacheFolder", "")},
-      .text_type = request.text("textType", ""),
+      .denoiser = {.types = {request["type"].maybe<std::string>().value_or("")},
+                   .quantize = {.force = request["force"].maybe<bool>().value_or(false)},
+                   .text_cache = request["cacheFolder"].maybe<std::string>().value_or("")},
+      .text_type = request["textType"].maybe<std::string>().value_or(""),
       // The browser refuses to read a file that has changed since it was picked.
       .lazy_text_encoder = true};
-  options.text_tokens = request.count("textTokens", options.text_tokens);
-  return std::make_unique<Images>(std::move(model), Device::open(request.text("device", "webgpu")),
-                                  options);
+  options.text_tokens = count_of(request["textTokens"], options.text_tokens);
+  return std::make_unique<Images>(
+      std::move(model), Device::open(request["device"].maybe<std::string>().value_or("webgpu")),
+      options);
 }
 
 }  // namespace packdot::web

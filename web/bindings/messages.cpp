@@ -11,9 +11,9 @@ bool packdot_cancelled();
 
 namespace packdot::web {
 
-void send(std::string_view type, const Json& value, std::span<const uint8_t> bytes) {
-  const std::string text =
-      Json{{"type", type}, {"value", value}}.dump(-1, ' ', false, Json::error_handler_t::replace);
+void send(std::string_view type, const Message& value, std::span<const uint8_t> bytes) {
+  const std::string text = Message{{"type", type}, {"value", value}}.dump(
+      -1, ' ', false, Message::error_handler_t::replace);
   packdot_send(text.c_str(), bytes.data(), bytes.size());
 }
 
@@ -43,7 +43,7 @@ Meter::Meter(Checkpoint& checkpoint, std::string stage)
 
 void Meter::restart(std::string stage) { *state_ = {std::move(stage), state_->total}; }
 
-Json model_info(const Device& device, uint64_t weight_bytes) {
+Message model_info(const Device& device, uint64_t weight_bytes) {
   return {{"device", device.info().description},
           {"weightBytes", weight_bytes},
           {"heapBytes", emscripten_get_heap_size()}};

@@ -12,10 +12,10 @@
 
 namespace packdot::web {
 
-using Json = nlohmann::json;
+using Message = nlohmann::json;
 
 /// `bytes` arrive as the field of that name. Text that is not UTF-8 gets U+FFFD.
-void send(std::string_view type, const Json& value, std::span<const uint8_t> bytes = {});
+void send(std::string_view type, const Message& value, std::span<const uint8_t> bytes = {});
 
 /// Whether the page has asked to stop. That arrives only while the core waits for the GPU.
 bool cancelled();
@@ -34,6 +34,6 @@ class Meter {
 };
 
 /// What is known of any model once it is loaded.
-Json model_info(const Device& device, uint64_t weight_bytes);
+Message model_info(const Device& device, uint64_t weight_bytes);
 
 }  // namespace packdot::web

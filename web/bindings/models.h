@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "packdot/json_object.h"
+#include "packdot/json.h"
 
 namespace packdot::web {
 
@@ -12,10 +12,14 @@ namespace packdot::web {
 class Model {
  public:
   virtual ~Model() = default;
-  virtual void call(std::string_view method, const JsonObject& request) = 0;
+  virtual void call(std::string_view method, const Json& request) = 0;
 };
 
-std::unique_ptr<Model> load_chat(const JsonObject& request);
-std::unique_ptr<Model> load_images(const JsonObject& request);
+inline int count_of(const Json& value, int fallback, int least = 1) {
+  return value ? static_cast<int>(value.integer(least)) : fallback;
+}
+
+std::unique_ptr<Model> load_chat(const Json& request);
+std::unique_ptr<Model> load_images(const Json& request);
 
 }  // namespace packdot::web

@@ -8,9 +8,9 @@
 namespace packdot::web {
 namespace {
 
-void serve(const JsonObject& request) {
+void serve(const Json& request) {
   static std::unique_ptr<Model> model;
-  const std::string method = request.text("method");
+  const std::string method = request["method"].text();
   if (model) {
     model->call(method, request);
   } else {
@@ -23,7 +23,7 @@ void serve(const JsonObject& request) {
 extern "C" void packdot_serve(const char* request) {
   const WarningScope warnings([](std::string_view message) { send("warning", message); });
   try {
-    serve(JsonObject(request, "the request"));
+    serve(Json(request, "the request"));
   } catch (const std::bad_alloc&) {
     send("error", "out of memory: WebAssembly has at most 4 GiB");
   } catch (const std::exception& error) {

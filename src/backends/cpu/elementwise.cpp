@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "backends/cpu/kernels.h"
+#include "ops/sample.h"
 
 PACKDOT_SIMD_BEGIN
 
@@ -139,6 +140,17 @@ void run(const Argmax& op, Worker& worker) {
     const Row row = row_of(op.x, m);
     op.indices.row<int32_t>(0)[m] = op.finite && !is_finite(row) ? -1 : first_largest(row);
   }
+}
+
+void reserve(const Sample& op, Workspace& workspace) {
+  workspace.own<float>(op.x.cols);
+  workspace.own<uint64_t>(op.x.cols);
+}
+
+void run(const Sample& op, Worker& worker, Workspace& workspace) {
+  auto* const changed = workspace.own<float>(op.x.cols);
+  auto* const keys = workspace.own<uint64_t>(op.x.cols);
+  for (const int64_t m : worker.share(op.x.rows)) sample_row(op, m, changed, keys);
 }
 
 PACKDOT_SIMD_END

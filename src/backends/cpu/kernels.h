@@ -37,6 +37,7 @@ void run(const WideAttention& op, Worker& worker, Workspace& workspace);
 void run(const Route& op, Worker& worker, Workspace& workspace);
 void run(const Experts& op, Worker& worker, Workspace& workspace);
 void run(const DeltaNet& op, Worker& worker, Workspace& workspace);
+void run(const Sample& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
@@ -52,6 +53,7 @@ void reserve(const WideAttention& op, Workspace& workspace);
 void reserve(const Route& op, Workspace& workspace);
 void reserve(const Experts& op, Workspace& workspace);
 void reserve(const DeltaNet& op, Workspace& workspace);
+void reserve(const Sample& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Experts& op);

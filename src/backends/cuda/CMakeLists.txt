@@ -32,14 +32,14 @@ shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
   SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
-          select.cpp splits.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
+          select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
           hopper/attention.cpp hopper/by_block.cpp hopper/linear.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu
           kernels/delta_chunks.cu kernels/delta_scan.cu kernels/delta_step.cu
-          kernels/norm.cu kernels/pages.cu kernels/picture.cu kernels/rope.cu kernels/scores.cu
+          kernels/norm.cu kernels/pages.cu kernels/picture.cu kernels/rope.cu kernels/sample.cu kernels/scores.cu
           kernels/select.cu kernels/token_attention.cu kernels/wide_attention.cu ${portable_units}
   USES packdot_hopper_kernels)
-set_source_files_properties(kernels/compress.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+set_source_files_properties(kernels/compress.cu kernels/sample.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 
 foreach(target packdot_cuda packdot_hopper_kernels)
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)

@@ -9,6 +9,7 @@
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/reservations.h"
+#include "backends/cuda/staging.h"
 #include "backends/cuda/token_attention.h"
 #include "core/check.h"
 
@@ -117,11 +118,16 @@ class CudaBackend final : public Backend {
     for (const Tensor& view : views) reservations_.commit(view);
   }
   void upload(const Tensor& to, std::span<const std::byte> from, void* stream) override {
+    if (stream == nullptr && Staging::suits(from.size())) return staging_.upload(to.row(0), from);
     gpu_.upload(to.row(0), from, stream);
   }
   void download(const Tensor& from, std::span<std::byte> to) override {
     gpu_.download(from.row(0), to);
   }
+  QueuedDownload queue_download(const Tensor& from, size_t bytes) override {
+    return staging_.queue_download(from.row(0), bytes);
+  }
+  bool queues_downloads() const override { return true; }
   void copy(const Tensor& to, const Tensor& from, size_t bytes, void* stream) override {
     gpu_.copy(to.row(0), from.row(0), bytes, stream);
   }
@@ -173,6 +179,7 @@ class CudaBackend final : public Backend {
   DeviceInfo info_;
   Gpu gpu_;
   Reservations reservations_{gpu_};
+  Staging staging_{gpu_};
   int threads_;
 };
 

@@ -87,6 +87,7 @@ void encode(Launcher& launcher, const RmsNorm& op);
 void encode(Launcher& launcher, const SwiGlu& op);
 void encode(Launcher& launcher, const GatherRows& op);
 void encode(Launcher& launcher, const Argmax& op);
+void encode(Launcher& launcher, const Sample& op);
 void encode(Launcher& launcher, const TopBlocks& op);
 void encode(Launcher& launcher, const QkNormRope& op);
 void encode(Launcher& launcher, const KvAppend& op);

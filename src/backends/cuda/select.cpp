@@ -1,5 +1,6 @@
 #include "backends/cuda/kernels/select.h"
 
+#include "backends/cuda/kernels/sample.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/layout.h"
 #include "core/check.h"
@@ -36,6 +37,25 @@ void encode(Launcher& launcher, const Argmax& op) {
   launch_rounds(launcher, argmax_kernel(),
                 {.x = rows_of(op.x), .indices = op.indices.row<int32_t>(0), .finite = op.finite},
                 op.x.rows, op.x.cols, 1);
+}
+
+void encode(Launcher& launcher, const Sample& op) {
+  const int64_t stride = round_up(op.x.cols, 4);
+  launcher.launch(
+      sample_kernel(), {op.x.rows, SampleArgs::kThreads},
+      {.x = rows_of(op.x),
+       .cols = static_cast<int>(op.x.cols),
+       .settings = rows_of(op.settings),
+       .biases = rows_of(op.biases),
+       .bias_count = op.biases.rows,
+       .masks = rows_of(op.masks),
+       .mask_count = op.masks.rows,
+       .changed = launcher.take_workspace<float>(op.biases || op.masks ? op.x.rows * stride : 0),
+       .changed_stride = stride,
+       .tokens = op.tokens.row<int32_t>(0),
+       .logprobs = rows_of(op.logprobs),
+       .alternatives = rows_of(op.alternatives),
+       .most_alternatives = static_cast<int>(std::min(op.logprobs.cols - 1, op.x.cols))});
 }
 
 void encode(Launcher& launcher, const TopBlocks& op) {

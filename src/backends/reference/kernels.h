@@ -22,6 +22,7 @@ void run(const SwiGlu& op, int threads);
 void run(const Embed& op, int threads);
 void run(const GatherRows& op, int threads);
 void run(const Argmax& op, int threads);
+void run(const Sample& op, int threads);
 void run(const QkNormRope& op, int threads);
 void run(const KvAppend& op, int threads);
 void run(const Attention& op, int threads);

@@ -82,4 +82,24 @@ void encode(Recorder& recorder, const Argmax& op) {
   }
 }
 
+void encode(Recorder& recorder, const Sample& op) {
+  const int64_t changed_cols = op.biases || op.masks ? op.x.cols : 0;
+  for (const Run& run : recorder.runs(op.x.rows, {op.x}, 4 * changed_cols)) {
+    const Tensor changed = changed_cols > 0
+                               ? recorder.scratch(Scratch::kFirst, DType::F32, run.count, op.x.cols)
+                               : Tensor();
+    recorder.dispatch(Kernel("sample", kRowThreads)
+                          .reads("x", run.rows(op.x))
+                          .reads("settings", run.rows(op.settings))
+                          .reads("biases", op.biases)
+                          .reads("masks", op.masks)
+                          .writes("changed", changed)
+                          .writes("tokens", run.cols(op.tokens))
+                          .writes("logprobs", run.rows(op.logprobs))
+                          .writes("alternatives", run.rows(op.alternatives))
+                          .pass("zero", 0),
+                      run.count);
+  }
+}
+
 }  // namespace packdot::webgpu

@@ -82,6 +82,7 @@ void encode(Recorder& recorder, const SwiGlu& op);
 void encode(Recorder& recorder, const Embed& op);
 void encode(Recorder& recorder, const GatherRows& op);
 void encode(Recorder& recorder, const Argmax& op);
+void encode(Recorder& recorder, const Sample& op);
 void encode(Recorder& recorder, const QkNormRope& op);
 void encode(Recorder& recorder, const KvAppend& op);
 void encode(Recorder& recorder, const DecodeStep& op);

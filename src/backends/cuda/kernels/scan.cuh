@@ -4,6 +4,12 @@
 
 namespace packdot::cuda {
 
+/// Ordered as the values are, unless one is NaN. Adding zero makes -0 equal to +0.
+PACKDOT_DEVICE uint32_t rank_of(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return bits & 0x80000000 ? ~bits : bits | 0x80000000;
+}
+
 template <class T>
 struct Scanned {
   T before;  ///< the sum over the threads before this one

@@ -6,12 +6,6 @@ namespace {
 
 constexpr int kRun = SelectRound::kRun;
 
-/// Of a value that is not NaN. Adding zero makes -0 equal to +0.
-PACKDOT_DEVICE uint32_t rank_of(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);
-  return bits & 0x80000000 ? ~bits : bits | 0x80000000;
-}
-
 /// A thread's entries in one round.
 struct Run {
   /// `ranks_from(list, first, ranks)` reads the op's values.

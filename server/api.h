@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "access.h"
+#include "http.h"
+#include "packdot/engine.h"
+
+namespace packdot::server {
+
+struct ApiOptions {
+  std::string model;        ///< the name in responses
+  bool only_model = false;  ///< refuses requests that name another
+  Access access;
+  std::optional<bool> thinking;  ///< for requests that do not say
+  bool ignore_model_sampling = false;
+};
+
+/// OpenAI's and Anthropic's APIs, the metrics and the chat page. The engine must outlive it.
+std::unique_ptr<Handler> make_api(Engine& engine, ApiOptions options);
+
+}  // namespace packdot::server

@@ -1,0 +1,294 @@
+// Sampling without a sort. Top-k, top-p and the draw each ask at which token a running sum over the
+// ranking passes a target. A radix select finds it: a histogram of the drops says in which bin that
+// happens, and the next histogram divides that bin. Each is one pass over a row that lies in L2.
+#include "backends/cuda/kernels/sample.h"
+#include "backends/cuda/kernels/scan.cuh"
+#include "ops/sample_weights.h"
+
+namespace packdot::cuda {
+namespace {
+
+constexpr int kThreads = SampleArgs::kThreads;
+constexpr int kBinBits = 11;
+constexpr int kBins = 1 << kBinBits;
+static_assert(kBins == 2 * kThreads);
+
+/// The first histogram divides the drops from 1/4 to 64, and its outer bins take the rest.
+constexpr uint32_t kFirstDrop = 0x3E800000;
+constexpr int kFirstShift = 26 - kBinBits;
+
+struct Shared {
+  uint32_t low[kBins];  ///< of 64-bit sums: shared memory has no atomic addition that wide
+  uint32_t high[kBins];
+  int32_t witness[kBins];  ///< any token in the bin
+  uint64_t of_warp[kWarp];
+  int bin;
+  uint64_t before_bin;
+  int listed;
+  uint64_t list[Sample::kMostAlternatives];
+};
+
+/// Ordered as the tokens rank.
+PACKDOT_DEVICE uint64_t key_of(float drop, int token) {
+  return uint64_t{__float_as_uint(drop)} << 32 | static_cast<uint32_t>(token);
+}
+
+/// A row of logits. Every thread of the block makes the same calls.
+class Ranking {
+ public:
+  PACKDOT_DEVICE Ranking(const float* logits, int count, Shared& shared)
+      : logits_(logits), count_(count), shared_(shared) {
+    float own = -INFINITY;
+    int own_token = 0;
+    bool finite = true;
+    for_each([&](int token, float logit) {
+      finite &= isfinite(logit);
+      if (logit > own) own = logit, own_token = token;
+    });
+    finite_ = __syncthreads_and(finite);
+    const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
+    const uint64_t best =
+        reduce_block(uint64_t{rank_of(own)} << 32 | ~static_cast<uint32_t>(own_token), larger);
+    top_token_ = static_cast<int>(~best);
+    top_ = logits_[top_token_];
+  }
+
+  PACKDOT_DEVICE bool finite() const { return finite_; }
+  PACKDOT_DEVICE int top_token() const { return top_token_; }
+  PACKDOT_DEVICE float top() const { return top_; }
+  /// Adding zero keeps a drop from being -0.
+  PACKDOT_DEVICE float drop(float logit) const { return top_ + 0.0F - logit; }
+  PACKDOT_DEVICE float drop_of(int token) const { return drop(logits_[token]); }
+
+  /// A thread gets its tokens in ascending order.
+  template <class Body>
+  PACKDOT_DEVICE void for_each(Body body) const {
+    constexpr int kLoads = 8;  // in flight: one block has to hide the latency of L2
+    const int fours = reinterpret_cast<uintptr_t>(logits_) % 16 == 0 ? count_ / 4 : 0;
+    for (int first = threadIdx.x; first < fours; first += kLoads * kThreads) {
+      float4 loaded[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        loaded[i] = reinterpret_cast<const float4*>(logits_)[min(first + i * kThreads, fours - 1)];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int token = 4 * (first + i * kThreads);
+        if (token >= 4 * fours) break;
+        body(token, loaded[i].x);
+        body(token + 1, loaded[i].y);
+        body(token + 2, loaded[i].z);
+        body(token + 3, loaded[i].w);
+      }
+    }
+    for (int token = 4 * fours + threadIdx.x; token < count_; token += kThreads)
+      body(token, logits_[token]);
+  }
+
+  /// A thread's two bins of a histogram, with the running sums around them.
+  struct Bins {
+    uint64_t before, between, after, total;
+  };
+
+  /// The first histogram of `measure(drop, token)`, which serves any number of selects.
+  template <class Measure>
+  PACKDOT_DEVICE Bins survey(Measure measure) const {
+    return histogram([&](int token, float logit) {
+      const float below = drop(logit);
+      const int bin = static_cast<int>(__float_as_uint(below) - kFirstDrop) >> kFirstShift;
+      add(min(max(bin, 0), kBins - 1), measure(below, token));
+    });
+  }
+
+  struct Selected {
+    int token;
+    uint64_t sum;  ///< up to and with the token
+  };
+
+  /// Where the running sum of `measure` passes `target`, which is below the survey's total.
+  template <class Measure>
+  PACKDOT_DEVICE Selected select(const Bins& surveyed, uint64_t target, Measure measure) const {
+    const uint32_t first_measure = measure(0.0F, top_token_);
+    if (target < first_measure) return {top_token_, first_measure};
+    uint64_t before = 0;
+    int bin = find_bin(surveyed, target, before);
+    // The drops that are left and, once that is only one, the tokens.
+    uint32_t first = bin == 0 ? 0 : kFirstDrop + (bin << kFirstShift);
+    uint32_t span = (bin == kBins - 1 ? 1U << 31 : kFirstDrop + ((bin + 1) << kFirstShift)) - first;
+    uint32_t first_token = 0;
+    uint32_t tokens = count_;
+    for (;;) {
+      const bool tied = span == 1;
+      const int shift = max(32 - __clz((tied ? tokens : span) - 1) - kBinBits, 0);
+      const Bins bins = histogram([&](int token, float logit) {
+        const uint32_t further = __float_as_uint(drop(logit)) - first;
+        if (further >= span || token - first_token >= tokens) return;
+        const int own = (tied ? token - first_token : further) >> shift;
+        if (add(own, measure(drop(logit), token))) atomicExch(&shared_.witness[own], token);
+      });
+      bin = find_bin(bins, target - before, before);
+      const int witness = shared_.witness[bin];
+      if (const uint64_t sum = sum_in(bin); sum == measure(drop_of(witness), witness))
+        return {witness, before + sum};
+      const uint32_t skipped = static_cast<uint32_t>(bin) << shift;
+      if (tied) {
+        first_token += skipped;
+        tokens = min(tokens - skipped, 1U << shift);
+      } else {
+        first += skipped;
+        span = min(span - skipped, 1U << shift);
+      }
+    }
+  }
+
+  /// The key of the k-th token among those that `counts(drop)`, or above all keys if they are
+  /// fewer.
+  template <class Counts>
+  PACKDOT_DEVICE uint64_t kth_key(int k, Counts counts) const {
+    const auto one = [&](float below, int /*token*/) -> uint32_t { return counts(below); };
+    const Bins surveyed = survey(one);
+    if (surveyed.total <= static_cast<uint64_t>(k)) return UINT64_MAX;
+    const int token = select(surveyed, k - 1, one).token;
+    return key_of(drop_of(token), token);
+  }
+
+ private:
+  PACKDOT_DEVICE bool add(int bin, uint32_t amount) const {
+    if (amount == 0) return false;
+    if (atomicAdd(&shared_.low[bin], amount) > ~amount) atomicAdd(&shared_.high[bin], 1U);
+    return true;
+  }
+  PACKDOT_DEVICE uint64_t sum_in(int bin) const {
+    return uint64_t{shared_.high[bin]} << 32 | shared_.low[bin];
+  }
+
+  template <class Body>
+  PACKDOT_DEVICE Bins histogram(Body body) const {
+    __syncthreads();
+    for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
+      shared_.low[bin] = shared_.high[bin] = 0;
+    __syncthreads();
+    for_each(body);
+    __syncthreads();
+    const uint64_t first = sum_in(2 * threadIdx.x);
+    const uint64_t both = first + sum_in(2 * threadIdx.x + 1);
+    const auto [before, total] = scan_block(both, shared_.of_warp);
+    return {before, before + first, before + both, total};
+  }
+
+  /// Also adds the bins before it to `before`.
+  PACKDOT_DEVICE int find_bin(const Bins& bins, uint64_t target, uint64_t& before) const {
+    __syncthreads();
+    if (bins.before <= target && target < bins.after) {
+      const bool second = target >= bins.between;
+      shared_.bin = 2 * threadIdx.x + second;
+      shared_.before_bin = second ? bins.between : bins.before;
+    }
+    __syncthreads();
+    before += shared_.before_bin;
+    return shared_.bin;
+  }
+
+  const float* logits_;
+  int count_;
+  Shared& shared_;
+  bool finite_;
+  int top_token_;
+  float top_;
+};
+
+/// `plain` itself, unless the row has biases or a mask.
+PACKDOT_DEVICE Ranking with_changes(const SampleArgs& args, const SampleSettings& row,
+                                    const Ranking& plain, Shared& shared) {
+  const int64_t first = max(row.first_bias, 0);
+  const int64_t end = std::min(first + row.biases, args.bias_count);
+  const bool masked = row.mask >= 0 && row.mask < args.mask_count;
+  if (first >= end && !masked) return plain;
+  float* const changed = args.changed + blockIdx.x * args.changed_stride;
+  const auto* const mask = reinterpret_cast<const uint32_t*>(args.masks.row(masked ? row.mask : 0));
+#pragma unroll 4
+  for (int token = 4 * threadIdx.x; token < args.cols; token += 4 * kThreads) {
+    Floats<4> four = load_floats(args.x, blockIdx.x, token, args.cols - token);
+    const uint32_t allowed = masked ? mask[token / 32] >> token % 32 : ~0U;
+    for (int i = 0; i < 4; ++i) four.v[i] = allowed >> i & 1 ? four.v[i] : kBanned;
+    store_aligned(changed + token, DType::F32, four);
+  }
+  __syncthreads();
+  for (int64_t i = first + threadIdx.x; i < end; i += kThreads) {
+    const auto bias = *reinterpret_cast<const LogitBias*>(args.biases.row(i));
+    if (bias.token >= 0 && bias.token < args.cols)
+      changed[bias.token] = biased(changed[bias.token], bias, row);
+  }
+  __syncthreads();
+  return {changed, args.cols, shared};
+}
+
+PACKDOT_DEVICE int draw(const Ranking& ranking, const SampleSettings& row) {
+  if (ranking.top() <= kBanned) return Sample::kNoneAllowed;
+  if (is_greedy(row)) return ranking.top_token();
+  const float scale = scale_of(row);
+  const uint64_t last =
+      row.top_k > 0
+          ? ranking.kth_key(row.top_k, [&](float drop) { return has_weight(drop, scale); })
+          : UINT64_MAX;
+  const auto weight = [&](float drop, int token) {
+    return has_weight(drop, scale) && key_of(drop, token) <= last ? weight_of(drop, scale) : 0;
+  };
+  const uint32_t least = least_weight(row);
+  uint64_t kept = 0;
+  const Ranking::Bins surveyed = ranking.survey([&](float drop, int token) {
+    const uint32_t own = weight(drop, token);
+    if (own >= least) kept += own;
+    return own;
+  });
+  kept = reduce_block(kept, [](uint64_t a, uint64_t b) { return a + b; });
+  // Top-p can only lower what min-p keeps if its own target is below that.
+  if (row.top_p < 1 && top_p_target(row, surveyed.total) < kept)
+    kept = std::min(kept, ranking.select(surveyed, top_p_target(row, surveyed.total), weight).sum);
+  return ranking.select(surveyed, part_of(kept, row.uniform), weight).token;
+}
+
+PACKDOT_DEVICE void write_logprobs(const SampleArgs& args, const Ranking& ranking, int token,
+                                   int listed, Shared& shared) {
+  if (threadIdx.x == 0) shared.listed = 0;
+  const uint64_t last = listed > 0 ? ranking.kth_key(listed, [](float) { return true; }) : 0;
+  float sum = 0;
+  ranking.for_each([&](int each, float logit) {
+    const float drop = ranking.drop(logit);
+    sum += fast_exp2(-kLog2E * drop);
+    if (key_of(drop, each) <= last && listed > 0)
+      shared.list[atomicAdd(&shared.listed, 1)] = key_of(drop, each);
+  });
+  const float log_sum = logf(reduce_block(sum, Sum()));
+  auto* const out = reinterpret_cast<float*>(args.logprobs.row(blockIdx.x));
+  if (threadIdx.x == 0) out[0] = -ranking.drop_of(token) - log_sum;
+  if (threadIdx.x >= listed) return;
+  const uint64_t key = shared.list[threadIdx.x];
+  int place = 0;
+  for (int other = 0; other < listed; ++other) place += shared.list[other] < key;
+  reinterpret_cast<int32_t*>(args.alternatives.row(blockIdx.x))[place] = static_cast<int32_t>(key);
+  out[1 + place] = -__uint_as_float(key >> 32) - log_sum;
+}
+
+__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ SampleArgs args) {
+  __shared__ Shared shared;
+  start_next_kernel();
+  wait_for_previous_kernel();
+  const auto row = *reinterpret_cast<const SampleSettings*>(args.settings.row(blockIdx.x));
+  const auto* const logits = reinterpret_cast<const float*>(args.x.row(blockIdx.x));
+  const Ranking plain(logits, args.cols, shared);
+  int token = row.token;
+  if (!plain.finite()) {
+    token = Sample::kNotFinite;
+  } else if (token < 0 || token >= args.cols) {
+    token = draw(with_changes(args, row, plain, shared), row);
+  }
+  if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
+  if (token >= 0 && args.logprobs && row.alternatives >= 0)
+    write_logprobs(args, plain, token, min(row.alternatives, args.most_alternatives), shared);
+}
+
+}  // namespace
+
+Kernel<SampleArgs> sample_kernel() { return make_kernel<SampleArgs>(sample, "sample"); }
+
+}  // namespace packdot::cuda

@@ -1,0 +1,145 @@
+#include "packdot/engine.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "core/check.h"
+#include "core/fork.h"
+#include "engine/batcher.h"
+
+namespace packdot {
+namespace {
+
+Pooling pooling_of(const Metadata& metadata) {
+  constexpr int64_t kMean = 1;  // as GGUF numbers them
+  const std::string key = metadata.text("general.architecture").value_or("") + ".pooling_type";
+  return metadata.integer(key) == kMean ? Pooling::Mean : Pooling::Last;
+}
+
+}  // namespace
+
+class Engine::State {
+ public:
+  State(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options)
+      : prompts(checkpoint.metadata),
+        pooling(pooling_of(checkpoint.metadata)),
+        batcher(checkpoint, device, options, device.queues_downloads()),
+        status_(batcher.status()) {
+    check_vocabulary(prompts.tokenizer(), batcher.spec());
+    device.synchronize();
+    thread_ = std::thread([this] { run(); });
+  }
+
+  ~State() {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  /// A child of fork() has no thread, and its copy of the mutex may be held.
+  bool is_inherited() const { return forks_ != fork_count(); }
+
+  EngineStatus status() const {
+    const std::unique_lock lock = locked();
+    EngineStatus status = status_;
+    status.waiting += std::ssize(incoming_);
+    return status;
+  }
+
+  void add(std::span<const std::shared_ptr<Job>> jobs) {
+    const std::unique_lock lock = locked();
+    const EngineOptions& options = batcher.options();
+    const int64_t all =
+        status_.running + status_.waiting + std::ssize(incoming_) + std::ssize(jobs);
+    if (options.queue && all > int64_t{options.sequences} + *options.queue)
+      throw QueueFull(fmt::format("the queue of {} requests is full", *options.queue));
+    incoming_.insert(incoming_.end(), jobs.begin(), jobs.end());
+    wake_.notify_one();
+  }
+
+  const Prompts prompts;
+  const Pooling pooling;
+  Batcher batcher;  ///< other threads read only its spec and options
+
+ private:
+  std::unique_lock<std::mutex> locked() const {
+    check(!is_inherited(), "an engine does not survive fork(): make it in the child");
+    return std::unique_lock(mutex_);
+  }
+
+  void run() {
+    std::vector<std::shared_ptr<Job>> jobs;
+    for (bool busy = false, stopping = false; !stopping; jobs.clear()) {
+      const EngineStatus status = batcher.status();
+      {
+        std::unique_lock lock(mutex_);
+        status_ = status;
+        wake_.wait(lock, [&] { return busy || stopping_ || !incoming_.empty(); });
+        status_.waiting += std::ssize(incoming_);
+        jobs.swap(incoming_);
+        stopping = stopping_;
+      }
+      for (std::shared_ptr<Job>& job : jobs) batcher.add(std::move(job));
+      if (!stopping) busy = batcher.step();
+    }
+    batcher.cancel_all();
+  }
+
+  int forks_ = fork_count();
+  mutable std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::shared_ptr<Job>> incoming_;
+  EngineStatus status_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+Engine::Engine(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options)
+    : state_(std::make_unique<State>(checkpoint, device, options)) {}
+
+Engine::Engine(Engine&&) noexcept = default;
+
+Engine& Engine::operator=(Engine&& other) noexcept {
+  std::swap(state_, other.state_);
+  return *this;
+}
+
+Engine::~Engine() {
+  // It would wait for ever for its thread.
+  if (state_ && state_->is_inherited()) std::ignore = state_.release();
+}
+
+const ModelConfig& Engine::config() const { return state_->batcher.spec(); }
+
+const EngineOptions& Engine::options() const { return state_->batcher.options(); }
+
+const Prompts& Engine::prompts() const { return state_->prompts; }
+
+Pooling Engine::pooling() const { return state_->pooling; }
+
+EngineStatus Engine::status() const { return state_->status(); }
+
+Reply Engine::submit(Request request) {
+  std::vector<Request> one;
+  one.push_back(std::move(request));
+  return std::move(submit(std::move(one)).front());
+}
+
+std::vector<Reply> Engine::submit(std::vector<Request> requests) {
+  std::vector<std::shared_ptr<Job>> jobs;
+  std::vector<Reply> replies;
+  for (Request& request : requests) {
+    jobs.push_back(
+        std::make_shared<Job>(std::move(request), prompts().tokenizer(), options().context));
+    replies.emplace_back(jobs.back()->channel());
+  }
+  state_->add(jobs);
+  return replies;
+}
+
+}  // namespace packdot

@@ -1,0 +1,15 @@
+// In place of compiler.cpp, in a build without xgrammar.
+#include "core/check.h"
+#include "packdot/grammar.h"
+
+namespace packdot {
+
+GrammarCompiler::GrammarCompiler(const Tokenizer& /*tokenizer*/) {}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+std::shared_ptr<const Constraint> GrammarCompiler::compile(const Grammar& grammar) const {
+  check(!grammar, "this build of packdot has no grammars: it needs PACKDOT_GRAMMAR");
+  return nullptr;
+}
+
+}  // namespace packdot

@@ -1,0 +1,115 @@
+#include <xgrammar/xgrammar.h>
+
+#include <mutex>
+#include <optional>
+
+#include "core/check.h"
+#include "text/grammar/constraint.h"
+#include "text/grammar/structure.h"
+
+namespace {
+
+/// xgrammar warns where it leaves a part of a schema or a pattern out.
+thread_local std::string first_warning;
+
+}  // namespace
+
+// scripts/install-xgrammar leaves these two for its user to define.
+namespace xgrammar {
+
+// NOLINTNEXTLINE(readability-identifier-naming, misc-use-internal-linkage)
+[[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/,
+                               const std::string& message) {
+  throw std::runtime_error(message);
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming, misc-use-internal-linkage)
+void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
+                    const std::string& message) {
+  if (first_warning.empty()) first_warning = message;
+}
+
+}  // namespace xgrammar
+
+namespace packdot {
+namespace {
+
+constexpr int64_t kCacheBytes = 256 << 20;
+
+class XgrammarMatcher final : public Matcher {
+ public:
+  explicit XgrammarMatcher(const xgrammar::CompiledGrammar& grammar)
+      : matcher_(grammar, std::nullopt, grammar.GetTokenizerInfo().GetStopTokenIds().empty()) {}
+
+  void fill(std::span<uint32_t> mask) override {
+    int64_t words = std::ssize(mask);
+    DLTensor tensor = {mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
+    matcher_.FillNextTokenBitmask(&tensor);
+  }
+  void accept(Token token) override {
+    check(matcher_.AcceptToken(token), "the grammar does not allow token {}", token);
+  }
+  bool has_ended() const override { return matcher_.IsTerminated(); }
+
+ private:
+  xgrammar::GrammarMatcher matcher_;
+};
+
+class XgrammarConstraint final : public Constraint {
+ public:
+  explicit XgrammarConstraint(xgrammar::CompiledGrammar grammar) : grammar_(std::move(grammar)) {}
+
+  int vocabulary() const override { return grammar_.GetTokenizerInfo().GetVocabSize(); }
+  std::unique_ptr<Matcher> start() const override {
+    return std::make_unique<XgrammarMatcher>(grammar_);
+  }
+
+ private:
+  xgrammar::CompiledGrammar grammar_;
+};
+
+xgrammar::TokenizerInfo vocabulary_of(const Tokenizer& tokenizer) {
+  std::vector<std::string> spellings(tokenizer.size());
+  for (Token token = 0; token < tokenizer.size(); ++token) {
+    // It never allows a token without bytes.
+    if (!tokenizer.is_hidden(token)) spellings[token] = tokenizer.bytes(token);
+  }
+  const std::span<const Token> ends = tokenizer.end_tokens();
+  return {spellings, xgrammar::VocabType::RAW, tokenizer.size(),
+          std::vector(ends.begin(), ends.end())};
+}
+
+}  // namespace
+
+struct GrammarCompiler::State {
+  Tokenizer tokenizer;
+  std::once_flag once;  ///< sorting a vocabulary takes a while, and few callers need it
+  std::optional<xgrammar::GrammarCompiler> compiler;
+};
+
+GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer) : state_(new State{tokenizer}) {}
+
+std::shared_ptr<const Constraint> GrammarCompiler::compile(const Grammar& grammar) const {
+  if (!grammar) return nullptr;
+  const std::string tag = R"({"type": "structural_tag", "format": )" + structure::of(grammar) + "}";
+  std::call_once(state_->once, [&] {
+    state_->compiler.emplace(vocabulary_of(state_->tokenizer), 1, true, kCacheBytes);
+  });
+  try {
+    // Parsed apart from the compiler's cache, which would swallow the warnings of a second call.
+    first_warning.clear();
+    const auto parsed = xgrammar::Grammar::FromStructuralTag(tag);
+    if (const auto* error = std::get_if<xgrammar::StructuralTagError>(&parsed))
+      throw std::runtime_error(std::visit([](const auto& each) { return each.what(); }, *error));
+    if (!first_warning.empty()) throw std::runtime_error(first_warning);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+    return std::make_shared<XgrammarConstraint>(state_->compiler->CompileStructuralTag(tag));
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string_view message = error.what();
+    fail("the grammar cannot be enforced: {:.500}", message.substr(0, message.find('\n')));
+  }
+}
+
+}  // namespace packdot

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "packdot/json.h"
+
+namespace packdot {
+
+/// A JSON schema for which xgrammar allows only what `schema` does. Refuses the keywords that it
+/// would pass over.
+std::string enforceable_schema(const Json& schema);
+
+}  // namespace packdot

@@ -1,0 +1,24 @@
+// Builds the JSON of xgrammar's structural tags, in which grammars of several kinds combine.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "packdot/grammar.h"
+
+namespace packdot::structure {
+
+/// Refuses a grammar beyond the limits, and what xgrammar would leave out of a schema in silence.
+std::string of(const Grammar& grammar);
+/// The same for a schema of an object, whose fields are written as <parameter=name> elements.
+std::string xml_parameters(std::string_view schema);
+
+std::string literal(std::string_view text);
+std::string text_without(std::string_view mark);
+std::string sequence(const std::vector<std::string>& parts);
+std::string any_of(const std::vector<std::string>& parts);
+std::string optional(std::string_view part);
+std::string repeated(std::string_view part);  ///< any number of times
+
+}  // namespace packdot::structure

@@ -1,0 +1,104 @@
+#include "text/answer_parser.h"
+
+#include <gtest/gtest.h>
+
+namespace packdot {
+namespace {
+
+const std::vector<Tool> kOneTool = {{"f", "", R"({"type": "object", "properties": {
+    "s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "e": {"$ref": "#/$defs/E"},
+    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, "$defs": {"E": {"enum": ["1"]}}})"}};
+
+/// As "reasoning|text|name arguments|…", which must not depend on how the answer is cut.
+std::string parsed(const AnswerFormat& format, std::string_view answer) {
+  std::string first;
+  for (const size_t step : {answer.size(), size_t{1}, size_t{3}}) {
+    AnswerParser parser(format);
+    std::string reasoning, text, calls;
+    for (size_t at = 0; at < answer.size() + step; at += step) {
+      const auto parts =
+          parser.push(answer.substr(std::min(at, answer.size()), step), at >= answer.size());
+      reasoning += parts.reasoning;
+      text += parts.text;
+      for (const ToolCall& call : parts.calls)
+        calls.append("|").append(call.name).append(" ").append(call.arguments);
+    }
+    const std::string all = reasoning.append("|").append(text).append(calls);
+    if (first.empty()) first = all;
+    EXPECT_EQ(all, first) << "in steps of " << step;
+  }
+  return first;
+}
+
+std::string calls_in(ToolSyntax syntax, std::string_view answer) {
+  return parsed({.syntax = syntax, .tools = kOneTool}, answer);
+}
+
+TEST(AnswerParser, TakesReasoningOnlyFromTheStart) {
+  const AnswerFormat format = {"<think>", "</think>"};
+  EXPECT_EQ(parsed(format, "<think>\na\n\nb\n</think>\n\n c\n"), "a\n\nb| c\n");
+  EXPECT_EQ(parsed(format, "\n<thing> <think>x</think>"), "|\n<thing> <think>x</think>");
+  EXPECT_EQ(parsed(format, "<think>cut </thi"), "cut </thi|");
+  EXPECT_EQ(parsed(format, "<thi"), "|<thi");
+  EXPECT_EQ(parsed({"<think>", "</think>", true}, "a\n</think>\n\nb"), "a|b");
+  EXPECT_EQ(parsed({}, "<think>a</think><tool_call>"), "|<think>a</think><tool_call>");
+}
+
+TEST(AnswerParser, PassesTextOnAtOnce) {
+  AnswerParser parser({.tools = kOneTool});
+  EXPECT_EQ(parser.push("a <to", false).text, "a ");
+  EXPECT_EQ(parser.push("p", false).text, "<top");
+  EXPECT_EQ(parser.push(R"(<tool_call>{"name": "f"}</tool_call>)", false).calls.size(), 1);
+}
+
+TEST(AnswerParser, ReadsCallsInJson) {
+  const std::string call =
+      "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\":\"</tool_call>\"}}\n</tool_call>";
+  EXPECT_EQ(calls_in(ToolSyntax::Json, "Well.\n\n" + call + "\n" + call + "\n"),
+            R"(|Well.|f {"s": "</tool_call>"}|f {"s": "</tool_call>"})");
+  EXPECT_EQ(calls_in(ToolSyntax::Json, R"(<tool_call>{"name": "g", "arguments": "{\"n\": 1}"})"),
+            R"(||g {"n": 1})");
+  EXPECT_EQ(calls_in(ToolSyntax::Granite,
+                     R"(<|tool_call|>[{"name": "f", "arguments": {}}, {"name": "f"}])"),
+            "||f {}|f {}");
+  EXPECT_EQ(
+      calls_in(ToolSyntax::MistralList, R"([TOOL_CALLS] [{"name": "f", "arguments": {"n": 2}}])"),
+      R"(||f {"n": 2})");
+  EXPECT_EQ(calls_in(ToolSyntax::Mistral,
+                     R"(a[TOOL_CALLS]f[ARGS]{"s": "[TOOL_CALLS]"}[TOOL_CALLS]f[CALL_ID]x[ARGS]{})"),
+            R"(|a|f {"s": "[TOOL_CALLS]"}|f {})");
+  EXPECT_EQ(calls_in(ToolSyntax::Llama, R"( {"name": "f", "parameters": {"n": 2}})"),
+            R"(||f {"n": 2})");
+}
+
+TEST(AnswerParser, TypesTheArgumentsOfXmlByTheSchema) {
+  std::string call = "<tool_call>\n<function=f>\n";
+  for (const auto& [key, value] : {std::pair("s", " 12\n"),
+                                   {"n", "12"},
+                                   {"b", "True"},
+                                   {"e", "1"},
+                                   {"o", "None"},
+                                   {"x", "[1]"},
+                                   {"y", "a b"}})
+    call.append("<parameter=").append(key).append(">\n").append(value).append("\n</parameter>\n");
+  EXPECT_EQ(calls_in(ToolSyntax::Xml, call + "</function>\n</tool_call>"),
+            R"(||f {"s": " 12\n", "n": 12, "b": true, "e": "1", "o": null, "x": [1], "y": "a b"})");
+}
+
+TEST(AnswerParser, LeavesWhatIsMalformedAsText) {
+  for (const auto& [syntax, text] :
+       {std::pair(ToolSyntax::Json, "a\n<tool_call>{\"name\": \"f\", \"argu"),
+        {ToolSyntax::Json, R"(<tool_call>{"name": "f", "arguments": 3}</tool_call> b)"},
+        {ToolSyntax::Xml, "<tool_call><function=f><parameter=s>a</tool_call>"},
+        {ToolSyntax::Granite, "<|tool_call|>[]"},
+        {ToolSyntax::Mistral, "[TOOL_CALLS]"},
+        {ToolSyntax::Llama, R"({"name": "Ada"})"}}) {
+    EXPECT_EQ(calls_in(syntax, text), std::string("|").append(text));
+  }
+  EXPECT_EQ(
+      calls_in(ToolSyntax::Json, R"(<tool_call>?</tool_call><tool_call>{"name": "f"}</tool_call>)"),
+      "|<tool_call>?</tool_call>|f {}");
+}
+
+}  // namespace
+}  // namespace packdot
