@@ -118,7 +118,7 @@ class Engine:
             raise ValueError(f"cache_memory must be above 0, not {cache_memory}")
         own = own_device(device)
         checkpoint = open_core(
-            source, _core.ModelUse.TEXT, type=type, pure=pure, force=force, tokenizer=tokenizer
+            source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
         sizes = (context or 0, sequences or 0, batch_tokens or 0)
         cache_bytes = int((cache_memory or 0) * 2**20)

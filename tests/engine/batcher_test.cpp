@@ -147,7 +147,7 @@ INSTANTIATE_TEST_SUITE_P(
                            return windowed({true, false});
                          },
                          "f16", 500'000},
-                    Kind{"recurrent", [] { return hybrid(32); }, "f16", 600'000}),
+                    Kind{"recurrent", [] { return hybrid(32); }, "f16", 700'000}),
     [](const auto& each) { return each.param.name; });
 
 TEST_P(EveryCache, GoesOnFromTheLastTurnOfAConversation) {
@@ -182,7 +182,7 @@ TEST_P(EveryCache, ComputesOnceWhatArrivesTogether) {
 TEST_P(EveryCache, PreemptsAndCancelsWithinItsBudget) {
   Rig rig = rig_with({.batch_tokens = 64, .cache_bytes = GetParam().tight_bytes});
   std::mt19937 random(1);
-  constexpr int kRequests = 14;
+  constexpr int kRequests = 15;
   for (int i = 0; i < kRequests; ++i) {
     const auto own = random_tokens(static_cast<int>(1 + random() % 60), 10 + i);
     rig.add(request_for(joined(random_tokens(64 * (i % 3)), own), 90, i));
@@ -221,9 +221,13 @@ TEST(Batcher, FreesThePagesOfACancelledRequestInTheNextStep) {
 TEST_P(Batching, KeepsAFailureToItsOwnRequest) {
   Checkpoint model = speaking();
   std::vector<float> table = dequantize(model.find("token_embd.weight")->read());
-  table[0] = NAN;
+  std::vector<float> values = dequantize(model.find("blk.0.attn_v.weight")->read());
+  // Token 0 alone has a first channel, which makes a value that is beyond f16.
+  for (size_t token = 0; token < kVocabulary; ++token) table[256 * token] = token == 0 ? 100 : 0;
+  values[0] = 1e5F;
+  set_tensor(model, "blk.0.attn_v.weight", {128, 256}, values);
   set_tensor(model, "token_embd.weight", {kVocabulary, 256}, table);
-  if (device().uses_handles()) GTEST_SKIP() << "WGSL does not promise to keep a NaN";
+  if (device().uses_handles()) GTEST_SKIP() << "WGSL does not promise to keep an infinity";
   const auto safe = [](int count) {
     Request request = request_for(std::vector<Token>(count, 7), 6);
     request.sampling.suppressed = {0};

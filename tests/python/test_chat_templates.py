@@ -180,7 +180,7 @@ TOOL_LOOP = [
     [
         "llama3_1",
         "llama3_2",
-        "mistral_v3",
+        "mistral_large_4",
         "mistral_medium_3_5",
         "qwen2_5",
         "qwen3",

@@ -69,18 +69,26 @@ class Chat final : public Model {
     how.on_text = [](std::string_view text) { send("text", text); };
     how.cancelled = cancelled;
     std::vector<ChatMessage> messages = parse_messages(request["messages"].dump(), "the chat");
-    ChatOptions options;
+    ChatOptions options = {.tools = read_tools(request["tools"])};
     options.enable_thinking = request["thinking"].maybe<bool>();
     const ChatTemplate& chat = prompts_.chat();
     const size_t dropped =
         request["dropTurns"].maybe<bool>().value_or(false)
             ? chat.drop_oldest_turns(messages, model_.context(), how.max_tokens, options)
             : 0;
+    const ChatPrompt prompt = options.tools.empty() ? ChatPrompt{chat.encode(messages, options)} : chat.prepare(messages, options);
+    how.format = prompt.format;
+    how.constraint = prompts_.grammars().compile(prompt.grammar);
+    for (const Json& bias : request["logitBias"].items()) sampling.logit_bias[bias["token"].as<int>()] = bias["bias"].as<float>();
     Sampler sampler(sampling);
-    const Generation result = generate(model_, sequence_, prompts_.tokenizer(), sampler,
-                                       chat.encode(messages, options), how);
+    const Generation result = generate(model_, sequence_, prompts_.tokenizer(), sampler, prompt.tokens, how);
+    Message calls = Message::array();
+    for (const auto& [id, name, arguments] : result.tool_calls)
+      calls.push_back({{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
     send("result", {{"text", result.text},
                     {"tokens", result.tokens},
+{"reasoning", result.reasoning},
+{"toolCalls", calls},
                     {"reason", stop_reason_name(result.reason)},
                     {"droppedMessages", dropped},
                     {"reusedTokens", result.reused_tokens},

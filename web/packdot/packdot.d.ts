@@ -41,8 +41,17 @@ export interface LanguageModelInfo extends ModelInfo {
   recurrentLayers: number;
 }
 
+export interface ToolCall {
+  id: string;
+  type: "function";
+  /** Its arguments are a JSON object. */
+  function: { name: string; arguments: string };
+}
+
 export interface Message {
-  role: "system" | "user" | "assistant";
+  role: "system" | "user" | "assistant" | "tool";
+  tool_calls?: ToolCall[];
+  tool_call_id?: string;
   /** Newlines join the parts of a list. */
   content: string | { type: "text"; text: string }[];
 }
@@ -70,6 +79,9 @@ export interface ChatOptions {
   maxTokens?: number;
   /** For models that can reason before they answer. By default the template decides. */
   thinking?: boolean;
+  logitBias?: { token: number; bias: number }[];
+  /** Functions in OpenAI's form. With any, reasoning and calls are no part of the answer's text. */
+  tools?: object[];
   /** Gets the answer as it grows. */
   onText?: (text: string) => void;
   onWarning?: (message: string) => void;
@@ -80,6 +92,9 @@ export interface ChatOptions {
 export interface Answer {
   text: string;
   tokens: number[];
+  /** Both only with `tools`. */
+  reasoning: string;
+  toolCalls: ToolCall[];
   reason: "end token" | "token limit" | "context full" | "cancelled" | "stop string";
   /** With `dropTurns`, how many were left out, from the first user's message on. */
   droppedMessages: number;

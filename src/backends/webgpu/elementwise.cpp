@@ -96,8 +96,7 @@ void encode(Recorder& recorder, const Sample& op) {
                           .writes("changed", changed)
                           .writes("tokens", run.cols(op.tokens))
                           .writes("logprobs", run.rows(op.logprobs))
-                          .writes("alternatives", run.rows(op.alternatives))
-                          .pass("zero", 0),
+                          .writes("alternatives", run.rows(op.alternatives)),
                       run.count);
   }
 }
