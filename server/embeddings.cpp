@@ -53,10 +53,11 @@ Call embeddings(const Json& body, const Service& service) {
   const std::string format = body["encoding_format"].maybe<std::string>().value_or("float");
   check(format == "float" || format == "base64", R"(encoding_format must be "float" or "base64")");
   Request request;
-  request.pooling = service.engine.pooling();
   if (const auto pooling = body["pooling"].maybe<std::string>()) {
     check(pooling == "last" || pooling == "mean", R"(pooling must be "last" or "mean")");
     request.pooling = pooling == "last" ? Pooling::Last : Pooling::Mean;
+  } else {
+    request.pooling = service.engine.pooling();
   }
   const int width = service.engine.config().width;
   const size_t dimensions = body["dimensions"] ? body["dimensions"].integer(1, width) : width;

@@ -116,7 +116,7 @@ class PACKDOT_API Engine {
   /// With the defaults filled in.
   const EngineOptions& options() const;
   const Prompts& prompts() const;
-  /// How the model's makers pool its embeddings; Last if they do not say.
+  /// How the model's makers pool its embeddings; Last if they do not say. Refuses other kinds.
   Pooling pooling() const;
   EngineStatus status() const;
 

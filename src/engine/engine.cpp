@@ -8,23 +8,17 @@
 #include "core/check.h"
 #include "core/fork.h"
 #include "engine/batcher.h"
+#include "io/embedding_keys.h"
 
 namespace packdot {
-namespace {
-
-Pooling pooling_of(const Metadata& metadata) {
-  constexpr int64_t kMean = 1;  // as GGUF numbers them
-  const std::string key = metadata.text("general.architecture").value_or("") + ".pooling_type";
-  return metadata.integer(key) == kMean ? Pooling::Mean : Pooling::Last;
-}
-
-}  // namespace
 
 class Engine::State {
  public:
   State(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options)
       : prompts(checkpoint.metadata),
-        pooling(pooling_of(checkpoint.metadata)),
+        pooling(checkpoint.metadata.integer(embedding_keys::pooling_key(checkpoint.metadata))
+                    .value_or(0)),
+        has_head(embedding_keys::has_head(checkpoint.metadata)),
         batcher(checkpoint, device, options, device.queues_downloads()),
         status_(batcher.status()) {
     check_vocabulary(prompts.tokenizer(), batcher.spec());
@@ -63,7 +57,8 @@ class Engine::State {
   }
 
   const Prompts prompts;
-  const Pooling pooling;
+  const int64_t pooling;
+  const bool has_head;
   Batcher batcher;  ///< other threads read only its spec and options
 
  private:
@@ -120,7 +115,13 @@ const EngineOptions& Engine::options() const { return state_->batcher.options();
 
 const Prompts& Engine::prompts() const { return state_->prompts; }
 
-Pooling Engine::pooling() const { return state_->pooling; }
+Pooling Engine::pooling() const {
+  using namespace embedding_keys;
+  if (state_->pooling == kMean) return Pooling::Mean;
+  check(state_->pooling == kUnstated || state_->pooling == kLast,
+        "the model's own pooling is not supported, only the last token's and the mean");
+  return Pooling::Last;
+}
 
 EngineStatus Engine::status() const { return state_->status(); }
 
@@ -134,6 +135,7 @@ std::vector<Reply> Engine::submit(std::vector<Request> requests) {
   std::vector<std::shared_ptr<Job>> jobs;
   std::vector<Reply> replies;
   for (Request& request : requests) {
+    check(state_->has_head || request.pooling != Pooling::None, embedding_keys::kNoHeadRefusal);
     jobs.push_back(
         std::make_shared<Job>(std::move(request), prompts().tokenizer(), options().context));
     replies.emplace_back(jobs.back()->channel());

@@ -1,4 +1,5 @@
 #include "io/hf_folder.h"
+#include "io/embedding_keys.h"
 
 #include "core/check.h"
 #include "io/hf_extras.h"
@@ -37,6 +38,23 @@ Metadata metadata_of(const fs::path& folder, const fs::path& tokenizer_folder,
   }
 }
 
+/// From the file of sentence-transformers. Any other kind than these two counts as the first
+/// token's, which is refused when it is asked for.
+void import_pooling(const fs::path& folder, Metadata& metadata) {
+  using namespace embedding_keys;
+  const fs::path path = folder / "1_Pooling/config.json";
+  if (!is_present(path)) return;
+  const nlohmann::json json = read_json_file(path);
+  const auto is = [&](const char* flag, const char* mode) {
+    return json.value(flag, nlohmann::json()) == true ||
+           json.value("pooling_mode", nlohmann::json()) == mode;
+  };
+  const PoolingType type = is("pooling_mode_lasttoken", "lasttoken") ? kLast
+                           : is("pooling_mode_mean_tokens", "mean")  ? kMean
+                                                                     : kFirst;
+  metadata.set(pooling_key(metadata), uint32_t{type});
+}
+
 }  // namespace
 
 HfConfig read_hf_config(const fs::path& folder) {
@@ -67,8 +85,13 @@ Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_fold
   about(folder.string(), [&] {
     refuse_weight_changes([&](const char* file) { return is_present(folder / file); });
   });
-  const HfConfig config = read_hf_config(folder);
+  HfConfig config = read_hf_config(folder);
   const StoredTensors stored = read_safetensors_folder(folder, SafetensorsNames());
+  if (!config.tied && is_bare_decoder(stored)) {
+    config.tied = true;
+    config.metadata.set(embedding_keys::kNoHead, true);
+  }
+  import_pooling(folder, config.metadata);
   auto tensors = about(folder.string(), [&] { return import_hf_tensors(config, stored); });
   if (!config.rope_freqs.empty()) {
     tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));

@@ -35,8 +35,7 @@ CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t
 /// Under the names of a model that takes only text.
 StoredTensors text_tensors(const HfConfig& config, const StoredTensors& stored) {
   constexpr std::string_view kBesideVision = "model.language_model.";
-  // An embedding model is saved without the class that has the head.
-  const std::string missing = stored.contains("embed_tokens.weight") ? "model." : "";
+  const std::string missing = is_bare_decoder(stored) ? "model." : "";
   StoredTensors tensors;
   for (const auto& [name, tensor] : stored) {
     const std::string_view own = name;
@@ -182,6 +181,8 @@ class Importer {
 };
 
 }  // namespace
+
+bool is_bare_decoder(const StoredTensors& stored) { return stored.contains("embed_tokens.weight"); }
 
 std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
                                                 const StoredTensors& stored) {

@@ -11,4 +11,7 @@ namespace packdot {
 std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
                                                 const StoredTensors& stored);
 
+/// Whether they were saved without the class that adds the head, as embedding models are.
+bool is_bare_decoder(const StoredTensors& stored);
+
 }  // namespace packdot

@@ -5,13 +5,18 @@
 
 #include "core/check.h"
 #include "core/memory.h"
-#include "families/family.h"
+#include "io/embedding_keys.h"
 #include "models/batch_sampler.h"
 #include "models/decoder.h"
 #include "ops/sample_weights.h"
 
 namespace packdot {
 namespace {
+
+ModelSpec spec_with_head(const Checkpoint& checkpoint) {
+  check(embedding_keys::has_head(checkpoint.metadata), embedding_keys::kNoHeadRefusal);
+  return model_spec(checkpoint);
+}
 
 int64_t predictions_of(const ModelInput& input) {
   if (input.predict == Predict::All) return std::ssize(input.tokens);
@@ -195,7 +200,7 @@ struct LanguageModel::State {
 
 LanguageModel::LanguageModel(const Checkpoint& checkpoint, const Device& device,
                              const ModelOptions& options)
-    : state_(std::make_unique<State>(checkpoint, model_spec(checkpoint), device, options)) {}
+    : state_(std::make_unique<State>(checkpoint, spec_with_head(checkpoint), device, options)) {}
 
 LanguageModel::LanguageModel(LanguageModel&&) noexcept = default;
 LanguageModel& LanguageModel::operator=(LanguageModel&&) noexcept = default;

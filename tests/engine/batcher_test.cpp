@@ -96,7 +96,7 @@ TEST(Batcher, DrawsWhatOneSamplerWouldWhetherOrNotItRunsAhead) {
   const auto request = [](int i) {
     Request each = request_for(random_tokens(3 + i, i), 10, i);
     each.sampling.frequency_penalty = static_cast<float>(i);
-    each.sampling.logit_bias = {{'x', 4}};
+    each.sampling.logit_bias = {{'x', 5}};
     if (i == 1) each.generation.stop = {"x"};
     if (i == 2) each.generation.allowed = {'a', 'b', 'c'};
     return each;
@@ -147,7 +147,7 @@ INSTANTIATE_TEST_SUITE_P(
                            return windowed({true, false});
                          },
                          "f16", 500'000},
-                    Kind{"recurrent", [] { return hybrid(32); }, "f16", 700'000}),
+                    Kind{"recurrent", [] { return hybrid(32); }, "f16", 900'000}),
     [](const auto& each) { return each.param.name; });
 
 TEST_P(EveryCache, GoesOnFromTheLastTurnOfAConversation) {
@@ -220,13 +220,18 @@ TEST(Batcher, FreesThePagesOfACancelledRequestInTheNextStep) {
 
 TEST_P(Batching, KeepsAFailureToItsOwnRequest) {
   Checkpoint model = speaking();
-  std::vector<float> table = dequantize(model.find("token_embd.weight")->read());
-  std::vector<float> values = dequantize(model.find("blk.0.attn_v.weight")->read());
-  // Token 0 alone has a first channel, which makes a value that is beyond f16.
-  for (size_t token = 0; token < kVocabulary; ++token) table[256 * token] = token == 0 ? 100 : 0;
-  values[0] = 1e5F;
-  set_tensor(model, "blk.0.attn_v.weight", {128, 256}, values);
-  set_tensor(model, "token_embd.weight", {kVocabulary, 256}, table);
+  const auto edit = [&](const std::string& name, int64_t rows, auto change) {
+    std::vector<float> values = dequantize(model.find(name)->read());
+    change(values);
+    set_tensor(model, name, {rows, 256}, values);
+  };
+  // Token 0 alone has a first channel, on which the first MLP overflows.
+  edit("token_embd.weight", kVocabulary, [](auto& table) {
+    for (size_t token = 0; token < kVocabulary; ++token) table[256 * token] = token == 0 ? 100 : 0;
+  });
+  edit("blk.0.attn_output.weight", 256, [](auto& values) { std::fill_n(values.begin(), 256, 0); });
+  for (const char* name : {"blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"})
+    edit(name, 256, [](auto& values) { values[0] = 1e20F; });
   if (device().uses_handles()) GTEST_SKIP() << "WGSL does not promise to keep an infinity";
   const auto safe = [](int count) {
     Request request = request_for(std::vector<Token>(count, 7), 6);

@@ -76,19 +76,24 @@ class Chat final : public Model {
         request["dropTurns"].maybe<bool>().value_or(false)
             ? chat.drop_oldest_turns(messages, model_.context(), how.max_tokens, options)
             : 0;
-    const ChatPrompt prompt = options.tools.empty() ? ChatPrompt{chat.encode(messages, options)} : chat.prepare(messages, options);
+    const ChatPrompt prompt = options.tools.empty() ? ChatPrompt{chat.encode(messages, options)}
+                                                    : chat.prepare(messages, options);
     how.format = prompt.format;
     how.constraint = prompts_.grammars().compile(prompt.grammar);
-    for (const Json& bias : request["logitBias"].items()) sampling.logit_bias[bias["token"].as<int>()] = bias["bias"].as<float>();
+    for (const Json& bias : request["logitBias"].items())
+      sampling.logit_bias[bias["token"].as<int>()] = bias["bias"].as<float>();
     Sampler sampler(sampling);
-    const Generation result = generate(model_, sequence_, prompts_.tokenizer(), sampler, prompt.tokens, how);
+    const Generation result =
+        generate(model_, sequence_, prompts_.tokenizer(), sampler, prompt.tokens, how);
     Message calls = Message::array();
     for (const auto& [id, name, arguments] : result.tool_calls)
-      calls.push_back({{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
+      calls.push_back({{"id", id},
+                       {"type", "function"},
+                       {"function", {{"name", name}, {"arguments", arguments}}}});
     send("result", {{"text", result.text},
                     {"tokens", result.tokens},
-{"reasoning", result.reasoning},
-{"toolCalls", calls},
+                    {"reasoning", result.reasoning},
+                    {"toolCalls", calls},
                     {"reason", stop_reason_name(result.reason)},
                     {"droppedMessages", dropped},
                     {"reusedTokens", result.reused_tokens},

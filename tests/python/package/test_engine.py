@@ -161,6 +161,14 @@ def test_a_folder_saved_as_qwen3_embedding_is(need, tmp_path):
     for pooling, expected in [(None, states[-1]), ("mean", states.mean(0))]:
         (got,) = engine.embed(["Some text"], pooling=pooling)
         np.testing.assert_allclose(got, expected / np.linalg.norm(expected), atol=1e-3)
+    for answer in (lambda: engine.submit("Hi"), lambda: pd.LanguageModel(folder)):
+        with pytest.raises(pd.Error, match="only embeddings"):
+            answer()
+    (folder / "1_Pooling").mkdir()
+    edit_json(folder / "1_Pooling/config.json", pooling_mode_mean_tokens=True)
+    np.testing.assert_allclose(
+        pd.Engine(folder, device="cpu").embed(["Some text"])[0], got, atol=1e-3
+    )
 
 
 def test_mistakes_are_named(engine, folder):

@@ -187,6 +187,7 @@ fn select_by_sum(goal: vec2u) -> vec4u {
       drops = vec2u(drops.x + chosen.x, min(drops.y - chosen.x, 1u << shift));
     }
   }
+  return vec4u();  // never reached, but naga cannot tell
 }
 
 #if changed
