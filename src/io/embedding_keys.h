@@ -18,6 +18,8 @@ inline bool has_head(const Metadata& metadata) {
   return !metadata.boolean(kNoHead).value_or(false);
 }
 
+inline constexpr const char* kPoolingFile = "1_Pooling/config.json";
+
 /// As GGUF numbers them.
 enum PoolingType : uint8_t { kUnstated, kMean, kFirst, kLast };
 

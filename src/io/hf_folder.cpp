@@ -42,7 +42,7 @@ Metadata metadata_of(const fs::path& folder, const fs::path& tokenizer_folder,
 /// token's, which is refused when it is asked for.
 void import_pooling(const fs::path& folder, Metadata& metadata) {
   using namespace embedding_keys;
-  const fs::path path = folder / "1_Pooling/config.json";
+  const fs::path path = folder / kPoolingFile;
   if (!is_present(path)) return;
   const nlohmann::json json = read_json_file(path);
   const auto is = [&](const char* flag, const char* mode) {

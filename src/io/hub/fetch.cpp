@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/check.h"
+#include "io/embedding_keys.h"
 #include "io/flux/parts.h"
 #include "io/gguf_checkpoint.h"
 #include "io/gguf_split.h"
@@ -102,6 +103,7 @@ fs::path Fetcher::model() {
   }
   if (!folder) return fetch_gguf();
   fetch_settings();
+  fetch_if_listed(embedding_keys::kPoolingFile);
   try {
     if (request_.model_card) fetch_if_listed(kModelCard);
   } catch (const Error& error) {
