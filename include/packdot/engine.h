@@ -19,7 +19,7 @@ namespace packdot {
 struct EngineOptions {
   int context = 0;    ///< most tokens in a request; 0: as trained, or as many as the cache holds
   int sequences = 0;  ///< most requests in one pass; 0: 256 on CUDA, and otherwise 16
-  /// Most tokens in one pass. Fewer make answers flow more evenly while prompts arrive. 0: 2048 or
+  /// Most tokens in one pass. Fewer make answers flow more evenly while prompts arrive. 0: 1024 or
   /// more on CUDA, and otherwise 512.
   int batch_tokens = 0;
   KvOptions kv;

@@ -44,7 +44,9 @@ def _content(content: Any) -> str:
 
 
 def _message(message: Message) -> Message:
-    if not isinstance(message, Mapping) or "role" not in message:
+    if not isinstance(message, Mapping) or not (
+        "role" in message and ("content" in message or "tool_calls" in message)
+    ):
         raise ValueError(f"each of messages must have a role and a content, not {message!r}")
     checked = {**message, "role": checked_text("a role", message["role"])}
     if message.get("content") is not None or not message.get("tool_calls"):

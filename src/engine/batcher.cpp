@@ -24,7 +24,7 @@ Batcher::Batcher(const Checkpoint& checkpoint, const Device& device, const Engin
     : options_(options),
       decoder_(sized_decoder(checkpoint, device, options_)),
       sampler_(device, decoder_.capacity().predictions),
-      scheduler_(decoder_.cache(), decoder_.capacity(), options.prefix_cache),
+      scheduler_(decoder_, options.prefix_cache),
       runs_ahead_(runs_ahead) {}
 
 EngineStatus Batcher::status() const {

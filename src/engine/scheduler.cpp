@@ -25,10 +25,11 @@ PassSize within_states(PassSize capacity, const CacheGroups& groups) {
 
 }  // namespace
 
-Scheduler::Scheduler(const CacheGroups& groups, const PassSize& capacity, bool keeps_prefixes)
-    : groups_(groups),
-      capacity_(within_states(capacity, groups)),
-      prefixes_(groups, keeps_prefixes ? most_prefixes(groups) : 0) {}
+Scheduler::Scheduler(const Decoder& decoder, bool keeps_prefixes)
+    : decoder_(decoder),
+      groups_(decoder.cache()),
+      capacity_(within_states(decoder.capacity(), groups_)),
+      prefixes_(groups_, keeps_prefixes ? most_prefixes(groups_) : 0) {}
 
 std::vector<Work> Scheduler::plan() {
   std::erase_if(running_, [](const auto& job) { return !job->cache; });
@@ -43,6 +44,11 @@ std::vector<Work> Scheduler::plan() {
 }
 
 void Scheduler::continue_running() {
+  const auto has_prompt = [](const auto& job) { return job->reach() - job->cache->tokens() > 1; };
+  const int64_t singles = std::ranges::find_if(running_, has_prompt) - running_.begin();
+  // Their padding comes out of the prompts' share, unless a job would then get no token.
+  const int64_t padding = decoder_.rows_of_singles(singles) - singles;
+  if (room_.tokens - padding >= capacity_.sequences) room_.tokens -= padding;
   for (size_t i = 0; i < running_.size();) {
     if (try_to_add(running_[i], static_cast<int64_t>(running_.size() - i - 1))) {
       ++i;

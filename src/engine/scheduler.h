@@ -24,7 +24,7 @@ struct Work {
 /// the youngest job, which waits and is computed again (pre-emption). So the oldest always gains.
 class Scheduler {
  public:
-  Scheduler(const CacheGroups& groups, const PassSize& capacity, bool keeps_prefixes);
+  Scheduler(const Decoder& decoder, bool keeps_prefixes);
 
   void add(std::shared_ptr<Job> job) { waiting_.push_back(std::move(job)); }
   /// Forgets the jobs that have ended. Empty if none can go on.
@@ -51,6 +51,7 @@ class Scheduler {
   bool try_to_add(const std::shared_ptr<Job>& job, int64_t others);
   void preempt_youngest();
 
+  const Decoder& decoder_;
   const CacheGroups& groups_;
   PassSize capacity_;
   PrefixCache prefixes_;

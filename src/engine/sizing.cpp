@@ -36,7 +36,7 @@ Decoder sized_decoder(const Checkpoint& checkpoint, const Device& device, Engine
   if (model.sequences == 0) model.sequences = is_accelerator(device) ? 256 : 16;
   model = completed_options(model, spec, device);
   if (options.batch_tokens == 0 && is_accelerator(device))
-    model.batch_tokens = std::max(model.batch_tokens, 2048);
+    model.batch_tokens = std::max(model.batch_tokens, 1024);
   CachePlan plan(spec, model, device);
 
   const auto fitted_plan = [&] {

@@ -33,6 +33,12 @@ PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   return {tokens, sequences, std::clamp(affordable, sequences, tokens)};
 }
 
+/// Those at the start.
+int64_t count_singles(std::span<const Piece> pieces) {
+  return std::ranges::find_if(pieces, [](const Piece& piece) { return piece.tokens.size() > 1; }) -
+         pieces.begin();
+}
+
 template <class T>
 std::span<T> download_more(const Device& device, const Tensor& from, std::vector<T>& out) {
   const size_t count = from.rows * from.cols;
@@ -73,6 +79,10 @@ struct Decoder::Indices {
       : arena(memory), ids(arena.take(plan.rows.tokens)), picks(arena.take(plan.rows.predictions)) {
     const PassSize& rows = plan.rows;
     if (decoder.cache_.states()) states = arena.take(rows.sequences, kStateIndices);
+    if (plan.singles > 0) {
+      single_starts = arena.take(plan.singles + 1);
+      prompt_starts = arena.take(rows.sequences - plan.singles + 1);
+    }
     for (const CacheGroups::Group& group : decoder.cache_.groups()) {
       tables.emplace_back(*group.pool, rows.tokens, rows.sequences, arena, plan.pages);
     }
@@ -81,7 +91,8 @@ struct Decoder::Indices {
   IndexArena arena;
   Tensor ids;
   Tensor picks;
-  Tensor states;                   ///< a row for each field of StateList::Slots
+  Tensor states;  ///< a row for each field of StateList::Slots
+  Tensor single_starts, prompt_starts;
   std::vector<PageTables> tables;  ///< of each group
 };
 
@@ -97,20 +108,39 @@ class Decoder::CachedPass final : public ForwardPass {
   }
 
   void attend(ProgramBuilder& builder, AttentionCall call) override {
-    const auto [group, layer] = cache_.place_of(call.layer);
-    const auto& [pool, paged] = cache_.groups()[group];
-    const PageTables& tables = indices_.tables[group];
-    call.rope.positions = tables.positions;
-    const DecodeStep step = {call.rope, {call.rope.k, call.v, tables.slots, pool->exact(layer)}};
-    if (!plan_.step) {
-      builder.add(step.rope);
-      builder.add(step.append);
+    const CachePlan::Place place = cache_.place_of(call.layer);
+    const int layer = place.layer;
+    const PagePool* const pool = cache_.groups()[place.group].pool.get();
+    const PagedAttention& paged = cache_.groups()[place.group].attention;
+    const PageTables& tables = indices_.tables[place.group];
+    const auto step_of = [&](int64_t first, int64_t count) {
+      QkNormRope rope = call.rope;
+      rope.q = rope.q.slice_rows(first, count);
+      rope.k = rope.k.slice_rows(first, count);
+      rope.positions = tables.positions.slice_cols(first, count);
+      return DecodeStep{rope,
+                        {rope.k, call.v.slice_rows(first, count),
+                         tables.slots.slice_cols(first, count), pool->exact(layer)}};
+    };
+    const int64_t rows = plan_.rows.tokens;
+    const int64_t first_rows = plan_.singles > 0 ? plan_.singles : rows;
+    if (const int64_t fused = plan_.step ? first_rows : 0; fused < rows) {
+      const DecodeStep apart = step_of(fused, rows - fused);
+      builder.add(apart.rope);
+      builder.add(apart.append);
     }
     paged.add_upkeep(tables, layer, call.rope.k, plan_.fills && pool->compresses(), builder.ops());
     if (!call.y) return;
-    Attention& attention = paged.add_attention(tables, layer, call.rope.q, call.y, builder.ops());
-    attention.scale = call.spec.scale;
-    if (plan_.step) attention.step = step;
+    const auto add_attention = [&](const PageTables& own, int64_t first, int64_t count) {
+      Attention& attention = paged.add_attention(own, layer, call.rope.q.slice_rows(first, count),
+                                                 call.y.slice_rows(first, count), builder.ops());
+      attention.scale = call.spec.scale;
+      if (plan_.step && first == 0) attention.step = step_of(0, count);
+    };
+    if (plan_.singles == 0) return add_attention(tables, 0, rows);
+    add_attention(tables.section(first_rows, indices_.prompt_starts), first_rows,
+                  rows - first_rows);
+    add_attention(tables.section(0, indices_.single_starts), 0, first_rows);
   }
 
   void recur(ProgramBuilder& builder, int layer, DeltaNet op) override {
@@ -136,7 +166,10 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
       network_(Network::load(checkpoint, spec_, device, capacity_.tokens)),
       cache_(device, plan(), capacity_.tokens),
       builder_(device, capacity_.tokens),
-      host_indices_(Indices(*this, {.rows = capacity_}).arena.size()),
+      host_indices_(Indices(*this, {.rows = {capacity_.tokens, 2 * capacity_.sequences,
+                                             capacity_.predictions},
+                                    .singles = 1})
+                        .arena.size()),
       programs_(device, kMostPrograms) {
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
@@ -199,33 +232,58 @@ int64_t Decoder::table_width(int64_t longest) const {
   return std::min(width, cache_.groups().front().pool->shape().pages);
 }
 
-void Decoder::launch(std::span<const Piece> pieces, Outputs outputs, const Tensor& drawn) {
-  PassSize size = {.sequences = std::ssize(pieces)};
-  bool fills = false;
+int64_t Decoder::rows_of_singles(int64_t count) const {
+  return count == 0 ? 0 : std::min(device_.batch_bucket(count), capacity_.sequences);
+}
+
+Decoder::Plan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& size,
+                                Outputs outputs) const {
+  Plan plan = {.gather = size.predictions != size.tokens,
+               .outputs = size.predictions > 0 ? outputs : Outputs()};
   int64_t longest = 0;
   for (const Piece& piece : pieces) {
-    fills |= cache_.fills(piece.pages->tokens(), std::ssize(piece.tokens));
+    plan.fills |= cache_.fills(piece.pages->tokens(), std::ssize(piece.tokens));
     longest = std::max(longest, piece.pages->tokens());
+  }
+  const auto padded = [&](int64_t count, int64_t most) {
+    return std::min(device_.batch_bucket(count), most);
+  };
+  const int64_t singles = count_singles(pieces);
+  const int64_t gap = rows_of_singles(singles) - singles;
+  if (singles > 0 && singles < size.sequences && size.tokens + gap <= capacity_.tokens &&
+      !cache_.selects()) {
+    plan.singles = singles + gap;
+    plan.step = is_step({singles, singles, size.predictions}, plan.fills);
+    plan.rows = {padded(size.tokens + gap, capacity_.tokens),
+                 plan.singles + padded(size.sequences - singles, capacity_.sequences)};
+    plan.gather |= gap > 0;
+  } else {
+    plan.step = is_step(size, plan.fills);
+    plan.rows.sequences = padded(size.sequences, capacity_.sequences);
+    plan.rows.tokens = plan.step ? plan.rows.sequences : padded(size.tokens, capacity_.tokens);
+  }
+  plan.rows.predictions =
+      std::min(padded(size.predictions, capacity_.predictions), plan.rows.tokens);
+  // A lone prompt has one program however long it grows.
+  if ((plan.step || size.sequences > 1) && !cache_.selects()) plan.pages = table_width(longest);
+  return plan;
+}
+
+void Decoder::launch(std::span<const Piece> pieces, Outputs outputs, const Tensor& drawn) {
+  PassSize size = {.sequences = std::ssize(pieces)};
+  for (const Piece& piece : pieces) {
     size.tokens += std::ssize(piece.tokens);
     size.predictions += piece.predictions;
   }
-  const auto padded = [&](int64_t PassSize::*count) {
-    return std::min(device_.batch_bucket(size.*count), capacity_.*count);
-  };
-  const int64_t sequences = padded(&PassSize::sequences);
-  const bool step = is_step(size, fills);
-  const int64_t tokens = step ? sequences : padded(&PassSize::tokens);
-  // A lone prompt has one program however long it grows.
-  const bool narrow = (step || sequences > 1) && !cache_.selects();
-  const Plan plan = {.rows = {tokens, sequences, std::min(padded(&PassSize::predictions), tokens)},
-                     .gather = size.predictions != size.tokens,
-                     .outputs = size.predictions > 0 ? outputs : Outputs(),
-                     .step = step,
-                     .fills = fills,
-                     .pages = narrow ? table_width(longest) : 0};
+  const Plan plan = plan_for(pieces, size, outputs);
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
-  upload_indices(pieces, plan);
-  copy_carried(pieces, drawn);
+
+  static constexpr Token kPadding = -1;  // which embeds as zeros
+  const int64_t singles = plan.singles > 0 ? count_singles(pieces) : 0;
+  padded_pieces_.assign(pieces.begin(), pieces.end());
+  padded_pieces_.insert(padded_pieces_.begin() + singles, plan.singles - singles, {{&kPadding, 1}});
+  upload_indices(padded_pieces_, plan);
+  copy_carried(padded_pieces_, drawn);
   program.run();
   latest_ = size;
 }
@@ -242,8 +300,9 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const Plan& plan) {
     for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
   }
   for (int64_t s = 0; s < host.states.cols; ++s) {
+    const SequenceCache* const cache = s < std::ssize(pieces) ? pieces[s].pages : nullptr;
     const auto [source, target, snapshot, tokens] =
-        s < std::ssize(pieces) ? pieces[s].pages->state_slots() : StateList::Slots();
+        cache != nullptr ? cache->state_slots() : StateList::Slots();
     int64_t field = 0;
     for (const int32_t value : {source, target, snapshot, tokens})
       host.states.row<int32_t>(field++)[s] = value;
@@ -252,8 +311,18 @@ void Decoder::upload_indices(std::span<const Piece> pieces, const Plan& plan) {
   for (size_t group = 0; group < host.tables.size(); ++group) {
     growths_.clear();
     for (const Piece& piece : pieces)
-      growths_.push_back({&piece.pages->pages(group), std::ssize(piece.tokens)});
+      growths_.push_back({piece.pages != nullptr ? &piece.pages->pages(group) : nullptr,
+                          std::ssize(piece.tokens)});
     end = host.tables[group].fill(*cache_.groups()[group].pool, growths_);
+  }
+  const int64_t padding = std::ranges::count(pieces, nullptr, &Piece::pages);
+  for (int64_t s = 0; s < host.single_starts.cols; ++s)
+    host.single_starts.row<int32_t>(0)[s] =
+        static_cast<int32_t>(std::min(s, plan.singles - padding));
+  for (int64_t s = 0; s < host.prompt_starts.cols; ++s) {
+    host.prompt_starts.row<int32_t>(0)[s] =
+        host.tables.front().starts.row<int32_t>(0)[plan.singles + s] -
+        static_cast<int32_t>(plan.singles);
   }
   const std::span<const int32_t> used(ids, end);
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));

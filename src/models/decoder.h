@@ -67,6 +67,10 @@ class Decoder {
   /// What the pieces of one pass may add up to.
   const PassSize& capacity() const { return capacity_; }
 
+  /// The rows that so many single tokens take at the start of a pass with prompts. Without that
+  /// room, they share the prompts' attention, whose tiles and splits suit them badly.
+  int64_t rows_of_singles(int64_t count) const;
+
   std::vector<std::string> attention_kernels();
   double mean_chosen_experts() const {
     return network_.mean_chosen_experts(device_, latest_.tokens, latest_.predictions);
@@ -88,7 +92,10 @@ class Decoder {
     PassSize rows;        ///< padded to the device's buckets
     bool gather = false;  ///< the predicted rows are not simply the first ones
     Outputs outputs;
-    bool step = false;   ///< the attention takes a DecodeStep
+    /// In a pass that mixes answers and prompts: the first rows, which are sequences of one token
+    /// or padding, and have an attention of their own.
+    int64_t singles = 0;
+    bool step = false;   ///< the attention of single tokens takes a DecodeStep
     bool fills = false;  ///< a page fills, and is compressed
     int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
 
@@ -99,6 +106,7 @@ class Decoder {
 
   bool is_step(const PassSize& size, bool fills = false) const;
   int64_t table_width(int64_t longest) const;
+  Plan plan_for(std::span<const Piece> pieces, const PassSize& size, Outputs outputs) const;
   void upload_indices(std::span<const Piece> pieces, const Plan& plan);
   void copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const;
   std::vector<Op> ops_for(const Plan& plan);
@@ -111,7 +119,9 @@ class Decoder {
   ProgramBuilder builder_;
 
   PassSize latest_;
-  std::vector<Growth> growths_;  ///< kept between passes for its memory
+  // Kept between passes for their memory.
+  std::vector<Piece> padded_pieces_;
+  std::vector<Growth> growths_;
   std::vector<int32_t> host_indices_;
   Buffer indices_;
   Buffer logits_;

@@ -60,9 +60,13 @@ const int32_t* PageTables::fill(const PagePool& pool, std::span<const Growth> gr
   int64_t filled = 0;
   int32_t* end = data(table);
   for (int64_t s = 0; s < std::ssize(growths); ++s) {
+    data(starts)[s] = row;
+    if (growths[s].pages == nullptr) {
+      row += static_cast<int32_t>(growths[s].tokens);
+      continue;
+    }
     const PageList& pages = *growths[s].pages;
     auto position = static_cast<int32_t>(pages.tokens() - growths[s].tokens);
-    data(starts)[s] = row;
     for (; position < pages.tokens(); ++row) {
       const int32_t place = position / kPageTokens;
       data(positions)[row] = position;
@@ -81,6 +85,16 @@ const int32_t* PageTables::fill(const PagePool& pool, std::span<const Growth> gr
   std::fill(data(starts) + growths.size(), data(lengths), row);
   if (pool.indexes()) list_index_pages(growths, index);
   return end;
+}
+
+PageTables PageTables::section(int64_t first, const Tensor& own_starts) const {
+  const int64_t count = own_starts.cols - 1;
+  PageTables part = *this;
+  part.starts = own_starts;
+  part.lengths = lengths.slice_cols(first, count);
+  part.table = table.slice_rows(first, count);
+  if (packed_table) part.packed_table = packed_table.slice_rows(first, count);
+  return part;
 }
 
 }  // namespace packdot

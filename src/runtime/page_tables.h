@@ -28,7 +28,7 @@ class IndexArena {
 
 /// The last tokens of a sequence, which a pass writes.
 struct Growth {
-  const PageList* pages;
+  const PageList* pages;  ///< null for padding between sequences, which an index cannot have
   int64_t tokens;
 };
 
@@ -41,6 +41,8 @@ struct PageTables {
   /// Fills them in, where they lie in host memory. Returns the end of what has to be uploaded: the
   /// rest lies beyond every length.
   const int32_t* fill(const PagePool& pool, std::span<const Growth> growths) const;
+  /// For attention over some of the sequences, whose `starts` count from their own first row.
+  PageTables section(int64_t first, const Tensor& own_starts) const;
 
   Tensor positions, slots, starts, lengths, table, packed_table;
   Tensor sources, targets;  ///< of the pages that the pass fills

@@ -90,11 +90,17 @@ bool AnswerParser::read_first_text(bool last) {
 }
 
 bool AnswerParser::read_text(Parts& parts, bool last) {
-  const std::string_view mark = spelling_of(format_.syntax).first_mark;
+  const CallSpelling& spelling = spelling_of(format_.syntax);
+  std::string_view mark = spelling.first_mark;
   if (format_.tools.empty() || mark.empty()) {
     parts.text += std::exchange(held_, {});
     return false;
   }
+  const auto earliest = [&](std::string_view each) {
+    return std::min(held_.find(each), start_of_partial(held_, each));
+  };
+  if (!spelling.other_mark.empty() && earliest(spelling.other_mark) < earliest(mark))
+    mark = spelling.other_mark;
   const size_t found = pass_on_before(mark, parts.text, last);
   searched_ = body_ = found + mark.size();
   return found != kNowhere && enter(State::Call, 0);

@@ -9,6 +9,7 @@
 #include "io/tokenizer_keys.h"
 #include "text/chat_grammar.h"
 #include "text/chat_variables.h"
+#include "text/efforts.h"
 #include "text/jinja/evaluator.h"
 #include "text/tool_syntax.h"
 #include "text/unicode.h"
@@ -128,6 +129,20 @@ struct ChatTemplate::State {
   }
 
   bool takes_system() const { return shows_probe({{"system", kProbe}, {"user", "a"}}); }
+
+  /// Templates refuse all but their own few. This is the next above that it takes, or else below.
+  std::string nearest_effort(const std::string& asked) const {
+    std::vector<std::string_view> order(kEfforts.begin(), kEfforts.end());
+    const auto place = std::ranges::find(order, asked);
+    if (place == order.end() || !mentions("reasoning_effort")) return asked;
+    std::reverse(order.begin(), place);
+    std::ranges::rotate(order, place);
+    const auto taken = std::ranges::find_if(order, [&](std::string_view effort) {
+      return shows_probe({{"user", kProbe}},
+                         {.enable_thinking = true, .reasoning_effort = std::string(effort)});
+    });
+    return taken == order.end() ? asked : std::string(*taken);
+  }
 
   ToolSupport tool_support(std::span<const ChatMessage> messages,
                            const ChatOptions& options) const {
@@ -249,8 +264,10 @@ ChatPrompt ChatTemplate::prepare(std::span<const ChatMessage> messages,
   }
 
   check_tools(options);
-  const ToolSupport support = state_->tool_support(adapted, options);
-  const jinja::Text text = state_->render(adapted, options, support);
+  ChatOptions own = options;
+  own.reasoning_effort = state_->nearest_effort(options.reasoning_effort);
+  const ToolSupport support = state_->tool_support(adapted, own);
+  const jinja::Text text = state_->render(adapted, own, support);
   const std::span<const Tool> tools = offered_tools(options);
   AnswerFormat format = {.syntax = support.syntax, .tools = {tools.begin(), tools.end()}};
   state_->find_reasoning(text, format);

@@ -59,7 +59,8 @@ std::string visible_structure(const AnswerFormat& format, const ChatOptions& opt
   const std::string calls = calls_structure(format, options);
   const std::string_view mark = spelling_of(format.syntax).first_mark;
   return mark.empty() ? any_of({of({Grammar::Kind::Regex, R"([ \n]*[^{ \n][\s\S]*)"}), calls})
-                      : sequence({text_without(mark), optional(calls)});
+                      : sequence({text_without(mark, spelling_of(format.syntax).other_mark),
+                                  optional(calls)});
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "io/input_file.h"
 #include "packdot/chat.h"
+#include "text/efforts.h"
 
 namespace packdot {
 namespace {
@@ -115,10 +116,8 @@ Grammar read_response_format(const Json& format) {
 }
 
 void set_reasoning_effort(ChatOptions& options, std::string_view effort) {
-  constexpr auto kEfforts =
-      std::to_array<std::string_view>({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
-  check(std::ranges::count(kEfforts, effort) > 0, "the reasoning effort must be one of {}",
-        fmt::join(kEfforts, ", "));
+  check(effort == "none" || std::ranges::count(kEfforts, effort) > 0,
+        "the reasoning effort must be one of none, {}", fmt::join(kEfforts, ", "));
   options.enable_thinking = effort != "none";
   if (effort != "none") options.reasoning_effort = effort;
 }

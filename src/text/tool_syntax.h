@@ -23,6 +23,8 @@ struct CallSpelling {
   std::string_view first_mark;
   /// What ends one. Empty if they go on to the end of the answer.
   std::string_view last_mark;
+  /// Granite 3.1 writes this in place of the first mark that its template names.
+  std::string_view other_mark;
 };
 
 const CallSpelling& spelling_of(ToolSyntax syntax);

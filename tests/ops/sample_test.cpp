@@ -73,20 +73,21 @@ TEST_P(SampleOp, DrawsTheTokensOfTheReference) {
 }
 
 TEST_P(SampleOp, AppliesBiasesAndMasksAndListsLogprobs) {
-  constexpr int kRows = 56;
   constexpr int kListed = 20;
   Random random(2);
-  for (const int cols : {7, 4099}) {
+  for (const std::pair<int, int>& shape : {std::pair(56, 7), {56, 4099}, {14, 20003}}) {
+    const int rows = shape.first;
+    const int cols = shape.second;
     SCOPED_TRACE(cols);
-    Array x = varied_logits(random, kRows, cols);
+    Array x = varied_logits(random, rows, cols);
     x.at(9, cols - 1) = NAN;
     x.at(10, 0) = -INFINITY;
     const Array masks = Array::of(DType::I32, 3, mask_words(cols), [&](int64_t row, int64_t) {
       return static_cast<int32_t>(row == 0 ? random() : row == 1 ? random() & 4 : 0);
     });
-    std::vector<SampleSettings> settings = varied_settings(random, kRows);
+    std::vector<SampleSettings> settings = varied_settings(random, rows);
     std::vector<LogitBias> biases;
-    for (int m = 0; m < kRows; ++m) {
+    for (int m = 0; m < rows; ++m) {
       SampleSettings& row = settings[m];
       row.positive_factor = 1 / 1.3F;
       row.negative_factor = 1.3F;
@@ -97,8 +98,7 @@ TEST_P(SampleOp, AppliesBiasesAndMasksAndListsLogprobs) {
             static_cast<float>(random() % 9 == 0 ? -INFINITY : uniform(random, -2, 2));
         biases.push_back({token, offset, static_cast<int32_t>(random() % 2)});
       }
-      row.biases =
-          m == kRows - 1 ? INT32_MAX : static_cast<int32_t>(biases.size()) - row.first_bias;
+      row.biases = m == rows - 1 ? INT32_MAX : static_cast<int32_t>(biases.size()) - row.first_bias;
       row.mask = m % 5 - 1;
       row.token = m % 11 == 0 ? cols / 2 : m % 11 == 1 ? cols : -1;
       row.alternatives = std::array{-1, 0, 5, 99}[m % 4];
@@ -107,11 +107,11 @@ TEST_P(SampleOp, AppliesBiasesAndMasksAndListsLogprobs) {
     const auto tolerance = [](int64_t row, int64_t) { return row % 7 == 5 ? 1e-4 : 1e-5; };
     expect_matches_reference(device(), [&](Stage& stage) -> std::vector<Op> {
       return {Sample{stage.in(x), stage.in(words_of(settings)),
-                     stage.out(Array::indices(std::vector<int32_t>(kRows, -9))),
+                     stage.out(Array::indices(std::vector<int32_t>(rows, -9))),
                      stage.in(words_of(biases)), stage.in(masks, Placing::Strided),
-                     stage.out(Array::random(random = Random(3), DType::F32, kRows, 1 + kListed),
+                     stage.out(Array::random(random = Random(3), DType::F32, rows, 1 + kListed),
                                Placing::Strided, tolerance),
-                     stage.out(Array::poison(DType::I32, kRows, kListed))}};
+                     stage.out(Array::poison(DType::I32, rows, kListed))}};
     });
   }
 }

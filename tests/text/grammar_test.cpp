@@ -68,6 +68,7 @@ TEST(Grammar, RefusesWhatItCouldNotEnforce) {
   refused(Kind::JsonSchema, R"({"minimum": 3})", "needs a type");
   refused(Kind::JsonSchema, R"({"type": "number", "multipleOf": 0.3})", "multipleOf");
   refused(Kind::JsonSchema, R"({"$ref": "other.json"})", "cannot be enforced");
+  refused(Kind::JsonSchema, R"({"x": {"not": {}}, "$ref": "#/x"})", "part of the same schema");
   refused(Kind::JsonSchema, R"({"type": "thing"})", "cannot be enforced");
   refused(Kind::JsonSchema, R"({"type": "string", "pattern": ")" + std::string(9999, '(') + "\"}",
           "nests deeper");
@@ -76,6 +77,14 @@ TEST(Grammar, RefusesWhatItCouldNotEnforce) {
   refused(Kind::Regex, "a(", "cannot be enforced");
   refused(Kind::Regex, std::string(9999, '('), "nests deeper");
   refused(Kind::Ebnf, "root ::= other", "cannot be enforced");
+}
+
+TEST(Grammar, ThatTakesEverLongerIsGivenUp) {
+  EXPECT_TRUE(refuses(
+      [] {
+        allows({Kind::Ebnf, "root ::= root root root | \"a\" | \"\""}, std::string(100'000, 'a'));
+      },
+      "too ambiguous"));
 }
 
 TEST(Grammar, LeavesReasoningFree) {

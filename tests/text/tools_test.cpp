@@ -98,6 +98,15 @@ TEST(SystemMessages, JoinTheUsersWhereTheTemplateHasNoPlace) {
   EXPECT_EQ(with("true"), "[u]a\n\nb\n\nc\n\nd[a]e[u]f\n\ng");
 }
 
+TEST(Reasoning, GetsTheNearestEffortThatTheTemplateTakes) {
+  const Conversation picky(
+      "{{ raise_exception('no') if reasoning_effort not in ['low', 'xhigh'] }}{{ reasoning_effort "
+      "}}{{ messages[0].content }}");
+  for (const auto& [asked, given] :
+       {std::pair("minimal", "low"), {"low", "low"}, {"high", "xhigh"}, {"max", "xhigh"}})
+    EXPECT_EQ(picky.prompt({{"user", ""}}, {.reasoning_effort = asked}), given);
+}
+
 TEST(Reasoning, IsFoundFromTheEndOfThePrompt) {
   const auto format = [](const std::string& end, const char* said = "q") {
     return Conversation("{# </think> #}{{ messages[0].content }}" + end)

@@ -41,8 +41,15 @@ void encode(Launcher& launcher, const Argmax& op) {
 
 void encode(Launcher& launcher, const Sample& op) {
   const int64_t stride = round_up(op.x.cols, 4);
+  const Gpu& gpu = launcher.gpu();
+  int team = 1;
+  while (gpu.hopper() && 2 * team <= kMostClusterBlocks &&
+         op.x.cols > 4 * team * SampleArgs::kThreads &&
+         op.x.rows <= gpu.resident_clusters(2 * team, 1)) {
+    team *= 2;
+  }
   launcher.launch(
-      sample_kernel(), {op.x.rows, SampleArgs::kThreads},
+      sample_kernel(), {op.x.rows * team, SampleArgs::kThreads, 0, team},
       {.x = rows_of(op.x),
        .cols = static_cast<int>(op.x.cols),
        .settings = rows_of(op.settings),

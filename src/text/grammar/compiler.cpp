@@ -1,5 +1,6 @@
 #include <xgrammar/xgrammar.h>
 
+#include <ctime>
 #include <mutex>
 #include <optional>
 
@@ -36,6 +37,17 @@ namespace {
 
 constexpr int64_t kCacheBytes = 256 << 20;
 
+/// An ambiguous grammar can take exponential time, for which a whole batch would wait.
+constexpr double kSpareSeconds = 1;
+constexpr double kSecondsForAToken = 0.025;
+
+/// Of this thread's own work, which a busy machine does not lengthen.
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
 class XgrammarMatcher final : public Matcher {
  public:
   explicit XgrammarMatcher(const xgrammar::CompiledGrammar& grammar)
@@ -44,15 +56,26 @@ class XgrammarMatcher final : public Matcher {
   void fill(std::span<uint32_t> mask) override {
     int64_t words = std::ssize(mask);
     DLTensor tensor = {mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
-    matcher_.FillNextTokenBitmask(&tensor);
+    within_budget([&] { matcher_.FillNextTokenBitmask(&tensor); });
   }
   void accept(Token token) override {
-    check(matcher_.AcceptToken(token), "the grammar does not allow token {}", token);
+    spare_seconds_ += kSecondsForAToken;
+    within_budget(
+        [&] { check(matcher_.AcceptToken(token), "the grammar does not allow token {}", token); });
   }
   bool has_ended() const override { return matcher_.IsTerminated(); }
 
  private:
+  void within_budget(const auto& step) {
+    const double start = thread_seconds();
+    step();
+    spare_seconds_ -= thread_seconds() - start;
+    check(spare_seconds_ > 0, "the grammar is too ambiguous: following it takes over {} ms a token",
+          1000 * kSecondsForAToken);
+  }
+
   xgrammar::GrammarMatcher matcher_;
+  double spare_seconds_ = kSpareSeconds;
 };
 
 class XgrammarConstraint final : public Constraint {

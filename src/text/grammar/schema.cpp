@@ -38,6 +38,30 @@ constexpr auto kHoldMaps = keywords("properties", "patternProperties", "$defs", 
 
 bool among(const auto& names, std::string_view key) { return std::ranges::count(names, key) > 0; }
 
+/// xgrammar's time grows much faster than either number.
+void check_size(const Json& schema) {
+  constexpr size_t kMostDefinitions = 512;
+  constexpr size_t kMostCountedProperties = 64;
+  for (const char* key : {"$defs", "definitions"})
+    check(schema[key].fields().size() <= kMostDefinitions, "the schema has more than {} {}",
+          kMostDefinitions, key);
+  check(!(schema["minProperties"] || schema["maxProperties"]) ||
+            schema["properties"].fields().size() <= kMostCountedProperties,
+        "minProperties and maxProperties cannot be enforced on more than {} properties",
+        kMostCountedProperties);
+}
+
+/// What lies elsewhere has not been checked.
+void check_reference(const Json& reference) {
+  const std::string target = reference.text();
+  const std::string_view path = std::string_view(target).substr(target.starts_with("#/") ? 2 : 0);
+  const std::string_view first = path.substr(0, path.find('/'));
+  if (target == "#" || among(kHoldOne, first) || among(kHoldLists, first) ||
+      among(kHoldMaps, first))
+    return;
+  fail("{} cannot be enforced: it must lead to a part of the same schema", reference.path());
+}
+
 void check_keywords(const Json& schema) {
   const auto present = [&](std::string_view key) { return static_cast<bool>(schema[key]); };
   const auto* const exclusive = std::ranges::find_if(kExclusive, present);
@@ -83,7 +107,9 @@ std::string map_of(const Json& schemas, const std::vector<Json>& required = {}, 
 std::string enforceable_schema(const Json& schema) {
   if (schema.is(Json::Kind::Flag)) return schema.dump();
   if (!schema.is(Json::Kind::Object)) fail("{} must be a schema", schema.path());
+  check_size(schema);
   check_keywords(schema);
+  if (schema["$ref"]) check_reference(schema["$ref"]);
   std::vector<std::string> fields;
   for (const auto& [key, value] : schema.fields()) {
     if (key == "properties") continue;

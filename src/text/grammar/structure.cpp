@@ -51,8 +51,9 @@ std::string literal(std::string_view text) {
   return fmt::format(R"({{"type": "const_string", "value": {}}})", Json::quote(text));
 }
 
-std::string text_without(std::string_view mark) {
-  return fmt::format(R"({{"type": "any_text", "excludes": [{}]}})", Json::quote(mark));
+std::string text_without(std::string_view mark, std::string_view other) {
+  return fmt::format(R"({{"type": "any_text", "excludes": [{}{}]}})", Json::quote(mark),
+                     other.empty() ? "" : ", " + Json::quote(other));
 }
 
 std::string sequence(const std::vector<std::string>& parts) { return joined("sequence", parts); }

@@ -15,7 +15,7 @@ std::string of(const Grammar& grammar);
 std::string xml_parameters(std::string_view schema);
 
 std::string literal(std::string_view text);
-std::string text_without(std::string_view mark);
+std::string text_without(std::string_view mark, std::string_view other = {});
 std::string sequence(const std::vector<std::string>& parts);
 std::string any_of(const std::vector<std::string>& parts);
 std::string optional(std::string_view part);

@@ -39,8 +39,10 @@ Value number_arithmetic(std::string_view op, const Value& left, const Value& rig
 
 Value concatenate(const Value& left, const Value& right) {
   if (left.is_list()) {
-    List list = left.list();
-    list.insert(list.end(), right.list().begin(), right.list().end());
+    List list;
+    list.reserve(left.list().size() + right.list().size());
+    for (const List* part : {&left.list(), &right.list()})
+      list.insert(list.end(), part->begin(), part->end());
     return {std::move(list), left.kind()};
   }
   Text text;

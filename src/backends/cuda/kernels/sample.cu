@@ -1,6 +1,11 @@
 // Sampling without a sort. Top-k, top-p and the draw each ask at which token a running sum over the
 // ranking passes a target. A radix select finds it: a histogram of the drops says in which bin that
 // happens, and the next histogram divides that bin. Each is one pass over a row that lies in L2.
+//
+// The passes are latency that a step cannot hide, so on Hopper a cluster shares a row while there
+// are multiprocessors to spare. Each block sums all their histograms, and so decides as they do.
+#include <cooperative_groups.h>
+
 #include "backends/cuda/kernels/sample.h"
 #include "backends/cuda/kernels/scan.cuh"
 #include "ops/sample_weights.h"
@@ -17,15 +22,57 @@ static_assert(kBins == 2 * kThreads);
 constexpr uint32_t kFirstDrop = 0x3E800000;
 constexpr int kFirstShift = 26 - kBinBits;
 
+/// The bin of a histogram in which a running sum passes its target.
+struct Found {
+  int bin;
+  int witness;
+  uint64_t before;
+  uint64_t sum;
+};
+
 struct Shared {
   uint32_t low[kBins];  ///< of 64-bit sums: shared memory has no atomic addition that wide
   uint32_t high[kBins];
   int32_t witness[kBins];  ///< any token in the bin
   uint64_t of_warp[kWarp];
-  int bin;
-  uint64_t before_bin;
+  uint64_t partial;
+  Found found;
   int listed;
   uint64_t list[Sample::kMostAlternatives];
+};
+
+/// The blocks that share a row.
+struct Team {
+#if __CUDA_ARCH__ >= 900
+  using Cluster = cooperative_groups::cluster_group;
+  static PACKDOT_DEVICE int size() { return Cluster::num_blocks(); }
+  static PACKDOT_DEVICE int rank() { return Cluster::block_rank(); }
+  static PACKDOT_DEVICE void sync() { size() > 1 ? Cluster::sync() : __syncthreads(); }
+  static PACKDOT_DEVICE Shared& of(Shared& own, int rank) {
+    return *Cluster::map_shared_rank(&own, rank);
+  }
+#else
+  static PACKDOT_DEVICE int size() { return 1; }
+  static PACKDOT_DEVICE int rank() { return 0; }
+  static PACKDOT_DEVICE void sync() { __syncthreads(); }
+  static PACKDOT_DEVICE Shared& of(Shared& own, int /*rank*/) { return own; }
+#endif
+  static PACKDOT_DEVICE int row() { return blockIdx.x / size(); }
+  static PACKDOT_DEVICE int thread() { return rank() * kThreads + threadIdx.x; }
+  static PACKDOT_DEVICE int threads() { return size() * kThreads; }
+
+  /// Every thread gets the result. Zero must be neutral.
+  template <class T, class Combine>
+  static PACKDOT_DEVICE T reduce(Shared& own, T value, Combine combine) {
+    sync();
+    value = reduce_block(value, combine);
+    if (threadIdx.x == 0) memcpy(&own.partial, &value, sizeof(T));
+    sync();
+    T part = {};
+    if (threadIdx.x % kWarp < size())
+      memcpy(&part, &of(own, threadIdx.x % kWarp).partial, sizeof(T));
+    return reduce_lanes(part, combine);
+  }
 };
 
 /// Ordered as the tokens rank.
@@ -33,7 +80,7 @@ PACKDOT_DEVICE uint64_t key_of(float drop, int token) {
   return uint64_t{__float_as_uint(drop)} << 32 | static_cast<uint32_t>(token);
 }
 
-/// A row of logits. Every thread of the block makes the same calls.
+/// A row of logits. Every thread of the team makes the same calls.
 class Ranking {
  public:
   PACKDOT_DEVICE Ranking(const float* logits, int count, Shared& shared)
@@ -45,10 +92,10 @@ class Ranking {
       finite &= isfinite(logit);
       if (logit > own) own = logit, own_token = token;
     });
-    finite_ = __syncthreads_and(finite);
     const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
-    const uint64_t best =
-        reduce_block(uint64_t{rank_of(own)} << 32 | ~static_cast<uint32_t>(own_token), larger);
+    const uint64_t key = uint64_t{rank_of(own)} << 32 | ~static_cast<uint32_t>(own_token);
+    const uint64_t best = Team::reduce(shared, finite ? key : UINT64_MAX, larger);
+    finite_ = best != UINT64_MAX;
     top_token_ = static_cast<int>(~best);
     top_ = logits_[top_token_];
   }
@@ -63,16 +110,17 @@ class Ranking {
   /// A thread gets its tokens in ascending order.
   template <class Body>
   PACKDOT_DEVICE void for_each(Body body) const {
-    constexpr int kLoads = 8;  // in flight: one block has to hide the latency of L2
+    constexpr int kLoads = 5;  // in flight: few warps have to hide the latency of L2
+    const int threads = Team::threads();
     const int fours = reinterpret_cast<uintptr_t>(logits_) % 16 == 0 ? count_ / 4 : 0;
-    for (int first = threadIdx.x; first < fours; first += kLoads * kThreads) {
+    for (int first = Team::thread(); first < fours; first += kLoads * threads) {
       float4 loaded[kLoads];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
-        loaded[i] = reinterpret_cast<const float4*>(logits_)[min(first + i * kThreads, fours - 1)];
+        loaded[i] = reinterpret_cast<const float4*>(logits_)[min(first + i * threads, fours - 1)];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        const int token = 4 * (first + i * kThreads);
+        const int token = 4 * (first + i * threads);
         if (token >= 4 * fours) break;
         body(token, loaded[i].x);
         body(token + 1, loaded[i].y);
@@ -80,7 +128,7 @@ class Ranking {
         body(token + 3, loaded[i].w);
       }
     }
-    for (int token = 4 * fours + threadIdx.x; token < count_; token += kThreads)
+    for (int token = 4 * fours + Team::thread(); token < count_; token += threads)
       body(token, logits_[token]);
   }
 
@@ -109,8 +157,9 @@ class Ranking {
   PACKDOT_DEVICE Selected select(const Bins& surveyed, uint64_t target, Measure measure) const {
     const uint32_t first_measure = measure(0.0F, top_token_);
     if (target < first_measure) return {top_token_, first_measure};
-    uint64_t before = 0;
-    int bin = find_bin(surveyed, target, before);
+    const Found coarse = find_bin(surveyed, target);
+    const int bin = coarse.bin;
+    uint64_t before = coarse.before;
     // The drops that are left and, once that is only one, the tokens.
     uint32_t first = bin == 0 ? 0 : kFirstDrop + (bin << kFirstShift);
     uint32_t span = (bin == kBins - 1 ? 1U << 31 : kFirstDrop + ((bin + 1) << kFirstShift)) - first;
@@ -125,11 +174,11 @@ class Ranking {
         const int own = (tied ? token - first_token : further) >> shift;
         if (add(own, measure(drop(logit), token))) atomicExch(&shared_.witness[own], token);
       });
-      bin = find_bin(bins, target - before, before);
-      const int witness = shared_.witness[bin];
-      if (const uint64_t sum = sum_in(bin); sum == measure(drop_of(witness), witness))
-        return {witness, before + sum};
-      const uint32_t skipped = static_cast<uint32_t>(bin) << shift;
+      const Found fine = find_bin(bins, target - before);
+      before += fine.before;
+      if (fine.sum == measure(drop_of(fine.witness), fine.witness))
+        return {fine.witness, before + fine.sum};
+      const uint32_t skipped = static_cast<uint32_t>(fine.bin) << shift;
       if (tied) {
         first_token += skipped;
         tokens = min(tokens - skipped, 1U << shift);
@@ -157,35 +206,46 @@ class Ranking {
     if (atomicAdd(&shared_.low[bin], amount) > ~amount) atomicAdd(&shared_.high[bin], 1U);
     return true;
   }
-  PACKDOT_DEVICE uint64_t sum_in(int bin) const {
-    return uint64_t{shared_.high[bin]} << 32 | shared_.low[bin];
-  }
 
   template <class Body>
   PACKDOT_DEVICE Bins histogram(Body body) const {
-    __syncthreads();
-    for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
+    Team::sync();
+    for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
       shared_.low[bin] = shared_.high[bin] = 0;
+      shared_.witness[bin] = 0;
+    }
     __syncthreads();
     for_each(body);
-    __syncthreads();
-    const uint64_t first = sum_in(2 * threadIdx.x);
-    const uint64_t both = first + sum_in(2 * threadIdx.x + 1);
-    const auto [before, total] = scan_block(both, shared_.of_warp);
-    return {before, before + first, before + both, total};
+    Team::sync();
+    uint64_t first = 0;
+    uint64_t second = 0;
+#pragma unroll 4
+    for (int rank = 0; rank < Team::size(); ++rank) {
+      const Shared& other = Team::of(shared_, rank);
+      const uint2 low = reinterpret_cast<const uint2*>(other.low)[threadIdx.x];
+      const uint2 high = reinterpret_cast<const uint2*>(other.high)[threadIdx.x];
+      first += uint64_t{high.x} << 32 | low.x;
+      second += uint64_t{high.y} << 32 | low.y;
+    }
+    const auto [before, total] = scan_block(first + second, shared_.of_warp);
+    return {before, before + first, before + first + second, total};
   }
 
-  /// Also adds the bins before it to `before`.
-  PACKDOT_DEVICE int find_bin(const Bins& bins, uint64_t target, uint64_t& before) const {
+  /// The witness is that of the latest histogram.
+  PACKDOT_DEVICE Found find_bin(const Bins& bins, uint64_t target) const {
     __syncthreads();
     if (bins.before <= target && target < bins.after) {
       const bool second = target >= bins.between;
-      shared_.bin = 2 * threadIdx.x + second;
-      shared_.before_bin = second ? bins.between : bins.before;
+      Found found = {static_cast<int>(2 * threadIdx.x + second), 0,
+                     second ? bins.between : bins.before};
+      found.sum = (second ? bins.after : bins.between) - found.before;
+#pragma unroll 4
+      for (int rank = 0; rank < Team::size(); ++rank)
+        found.witness = max(found.witness, Team::of(shared_, rank).witness[found.bin]);
+      shared_.found = found;
     }
     __syncthreads();
-    before += shared_.before_bin;
-    return shared_.bin;
+    return shared_.found;
   }
 
   const float* logits_;
@@ -203,26 +263,26 @@ PACKDOT_DEVICE Ranking with_changes(const SampleArgs& args, const SampleSettings
   const int64_t end = std::min(first + row.biases, args.bias_count);
   const bool masked = row.mask >= 0 && row.mask < args.mask_count;
   if (first >= end && !masked) return plain;
-  float* const changed = args.changed + blockIdx.x * args.changed_stride;
+  float* const changed = args.changed + Team::row() * args.changed_stride;
   const auto* const mask = reinterpret_cast<const uint32_t*>(args.masks.row(masked ? row.mask : 0));
 #pragma unroll 4
-  for (int token = 4 * threadIdx.x; token < args.cols; token += 4 * kThreads) {
-    Floats<4> four = load_floats(args.x, blockIdx.x, token, args.cols - token);
+  for (int token = 4 * Team::thread(); token < args.cols; token += 4 * Team::threads()) {
+    Floats<4> four = load_floats(args.x, Team::row(), token, args.cols - token);
     const uint32_t allowed = masked ? mask[token / 32] >> token % 32 : ~0U;
     for (int i = 0; i < 4; ++i) four.v[i] = allowed >> i & 1 ? four.v[i] : kBanned;
     store_aligned(changed + token, DType::F32, four);
   }
-  __syncthreads();
-  for (int64_t i = first + threadIdx.x; i < end; i += kThreads) {
+  Team::sync();
+  for (int64_t i = first + Team::thread(); i < end; i += Team::threads()) {
     const auto bias = *reinterpret_cast<const LogitBias*>(args.biases.row(i));
     if (bias.token >= 0 && bias.token < args.cols)
       changed[bias.token] = biased(changed[bias.token], bias, row);
   }
-  __syncthreads();
+  Team::sync();
   return {changed, args.cols, shared};
 }
 
-PACKDOT_DEVICE int draw(const Ranking& ranking, const SampleSettings& row) {
+PACKDOT_DEVICE int draw(const Ranking& ranking, const SampleSettings& row, Shared& shared) {
   if (ranking.top() <= kBanned) return Sample::kNoneAllowed;
   if (is_greedy(row)) return ranking.top_token();
   const float scale = scale_of(row);
@@ -240,7 +300,7 @@ PACKDOT_DEVICE int draw(const Ranking& ranking, const SampleSettings& row) {
     if (own >= least) kept += own;
     return own;
   });
-  kept = reduce_block(kept, [](uint64_t a, uint64_t b) { return a + b; });
+  kept = Team::reduce(shared, kept, [](uint64_t a, uint64_t b) { return a + b; });
   // Top-p can only lower what min-p keeps if its own target is below that.
   if (row.top_p < 1 && top_p_target(row, surveyed.total) < kept)
     kept = std::min(kept, ranking.select(surveyed, top_p_target(row, surveyed.total), weight).sum);
@@ -251,21 +311,23 @@ PACKDOT_DEVICE void write_logprobs(const SampleArgs& args, const Ranking& rankin
                                    int listed, Shared& shared) {
   if (threadIdx.x == 0) shared.listed = 0;
   const uint64_t last = listed > 0 ? ranking.kth_key(listed, [](float) { return true; }) : 0;
+  Shared& first = Team::of(shared, 0);
   float sum = 0;
   ranking.for_each([&](int each, float logit) {
     const float drop = ranking.drop(logit);
     sum += fast_exp2(-kLog2E * drop);
     if (key_of(drop, each) <= last && listed > 0)
-      shared.list[atomicAdd(&shared.listed, 1)] = key_of(drop, each);
+      first.list[atomicAdd(&first.listed, 1)] = key_of(drop, each);
   });
-  const float log_sum = logf(reduce_block(sum, Sum()));
-  auto* const out = reinterpret_cast<float*>(args.logprobs.row(blockIdx.x));
+  const float log_sum = logf(Team::reduce(shared, sum, Sum()));
+  if (Team::rank() > 0) return;
+  auto* const out = reinterpret_cast<float*>(args.logprobs.row(Team::row()));
   if (threadIdx.x == 0) out[0] = -ranking.drop_of(token) - log_sum;
   if (threadIdx.x >= listed) return;
   const uint64_t key = shared.list[threadIdx.x];
   int place = 0;
   for (int other = 0; other < listed; ++other) place += shared.list[other] < key;
-  reinterpret_cast<int32_t*>(args.alternatives.row(blockIdx.x))[place] = static_cast<int32_t>(key);
+  reinterpret_cast<int32_t*>(args.alternatives.row(Team::row()))[place] = static_cast<int32_t>(key);
   out[1 + place] = -__uint_as_float(key >> 32) - log_sum;
 }
 
@@ -273,18 +335,19 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampl
   __shared__ Shared shared;
   start_next_kernel();
   wait_for_previous_kernel();
-  const auto row = *reinterpret_cast<const SampleSettings*>(args.settings.row(blockIdx.x));
-  const auto* const logits = reinterpret_cast<const float*>(args.x.row(blockIdx.x));
+  const auto row = *reinterpret_cast<const SampleSettings*>(args.settings.row(Team::row()));
+  const auto* const logits = reinterpret_cast<const float*>(args.x.row(Team::row()));
   const Ranking plain(logits, args.cols, shared);
   int token = row.token;
   if (!plain.finite()) {
     token = Sample::kNotFinite;
   } else if (token < 0 || token >= args.cols) {
-    token = draw(with_changes(args, row, plain, shared), row);
+    token = draw(with_changes(args, row, plain, shared), row, shared);
   }
-  if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
+  if (Team::thread() == 0) args.tokens[Team::row()] = token;
   if (token >= 0 && args.logprobs && row.alternatives >= 0)
     write_logprobs(args, plain, token, min(row.alternatives, args.most_alternatives), shared);
+  Team::sync();  // the others may still be reading this block's shared memory
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 namespace packdot::cuda {
 
-/// A block takes a row.
+/// A block, or a cluster, takes a row.
 struct SampleArgs {
   static constexpr int kThreads = 1024;
 
