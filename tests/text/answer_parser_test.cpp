@@ -71,6 +71,11 @@ TEST(AnswerParser, ReadsCallsInJson) {
             R"(||f {"n": 2})");
 }
 
+TEST(AnswerParser, TakesEitherOfGranitesMarks) {
+  EXPECT_EQ(calls_in(ToolSyntax::Granite, R"(a <<tool_call>[{"arguments": {}, "name": "f"}])"),
+            "|a <|f {}");
+}
+
 TEST(AnswerParser, TypesTheArgumentsOfXmlByTheSchema) {
   std::string call = "<tool_call>\n<function=f>\n";
   for (const auto& [key, value] : {std::pair("s", " 12\n"),

@@ -4,6 +4,7 @@
 //
 // The passes are latency that a step cannot hide, so on Hopper a cluster shares a row while there
 // are multiprocessors to spare. Each block sums all their histograms, and so decides as they do.
+// The code is kept short, with one copy of each pass, since a step leaves none of it in any cache.
 #include <cooperative_groups.h>
 
 #include "backends/cuda/kernels/sample.h"
@@ -41,6 +42,8 @@ struct Shared {
   uint64_t list[Sample::kMostAlternatives];
 };
 
+__shared__ Shared shared;
+
 /// The blocks that share a row.
 struct Team {
 #if __CUDA_ARCH__ >= 900
@@ -48,14 +51,12 @@ struct Team {
   static PACKDOT_DEVICE int size() { return Cluster::num_blocks(); }
   static PACKDOT_DEVICE int rank() { return Cluster::block_rank(); }
   static PACKDOT_DEVICE void sync() { size() > 1 ? Cluster::sync() : __syncthreads(); }
-  static PACKDOT_DEVICE Shared& of(Shared& own, int rank) {
-    return *Cluster::map_shared_rank(&own, rank);
-  }
+  static PACKDOT_DEVICE Shared& of(int rank) { return *Cluster::map_shared_rank(&shared, rank); }
 #else
   static PACKDOT_DEVICE int size() { return 1; }
   static PACKDOT_DEVICE int rank() { return 0; }
   static PACKDOT_DEVICE void sync() { __syncthreads(); }
-  static PACKDOT_DEVICE Shared& of(Shared& own, int /*rank*/) { return own; }
+  static PACKDOT_DEVICE Shared& of(int /*rank*/) { return shared; }
 #endif
   static PACKDOT_DEVICE int row() { return blockIdx.x / size(); }
   static PACKDOT_DEVICE int thread() { return rank() * kThreads + threadIdx.x; }
@@ -63,14 +64,13 @@ struct Team {
 
   /// Every thread gets the result. Zero must be neutral.
   template <class T, class Combine>
-  static PACKDOT_DEVICE T reduce(Shared& own, T value, Combine combine) {
+  static PACKDOT_DEVICE T reduce(T value, Combine combine) {
     sync();
     value = reduce_block(value, combine);
-    if (threadIdx.x == 0) memcpy(&own.partial, &value, sizeof(T));
+    if (threadIdx.x == 0) memcpy(&shared.partial, &value, sizeof(T));
     sync();
     T part = {};
-    if (threadIdx.x % kWarp < size())
-      memcpy(&part, &of(own, threadIdx.x % kWarp).partial, sizeof(T));
+    if (threadIdx.x % kWarp < size()) memcpy(&part, &of(threadIdx.x % kWarp).partial, sizeof(T));
     return reduce_lanes(part, combine);
   }
 };
@@ -80,11 +80,22 @@ PACKDOT_DEVICE uint64_t key_of(float drop, int token) {
   return uint64_t{__float_as_uint(drop)} << 32 | static_cast<uint32_t>(token);
 }
 
+/// What a token adds to a running sum.
+struct Measure {
+  float scale;
+  uint64_t last_key = UINT64_MAX;
+  bool counts = false;  ///< one for each token, in place of its weight
+
+  PACKDOT_DEVICE uint32_t operator()(float drop, int token) const {
+    if (scale > 0 && !has_weight(drop, scale)) return 0;
+    return counts ? 1 : key_of(drop, token) <= last_key ? weight_of(drop, scale) : 0;
+  }
+};
+
 /// A row of logits. Every thread of the team makes the same calls.
 class Ranking {
  public:
-  PACKDOT_DEVICE Ranking(const float* logits, int count, Shared& shared)
-      : logits_(logits), count_(count), shared_(shared) {
+  PACKDOT_DEVICE Ranking(const float* logits, int count) : logits_(logits), count_(count) {
     float own = -INFINITY;
     int own_token = 0;
     bool finite = true;
@@ -94,7 +105,7 @@ class Ranking {
     });
     const auto larger = [](uint64_t a, uint64_t b) { return a > b ? a : b; };
     const uint64_t key = uint64_t{rank_of(own)} << 32 | ~static_cast<uint32_t>(own_token);
-    const uint64_t best = Team::reduce(shared, finite ? key : UINT64_MAX, larger);
+    const uint64_t best = Team::reduce(finite ? key : UINT64_MAX, larger);
     finite_ = best != UINT64_MAX;
     top_token_ = static_cast<int>(~best);
     top_ = logits_[top_token_];
@@ -110,24 +121,24 @@ class Ranking {
   /// A thread gets its tokens in ascending order.
   template <class Body>
   PACKDOT_DEVICE void for_each(Body body) const {
-    constexpr int kLoads = 5;  // in flight: few warps have to hide the latency of L2
     const int threads = Team::threads();
     const int fours = reinterpret_cast<uintptr_t>(logits_) % 16 == 0 ? count_ / 4 : 0;
-    for (int first = Team::thread(); first < fours; first += kLoads * threads) {
-      float4 loaded[kLoads];
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i)
-        loaded[i] = reinterpret_cast<const float4*>(logits_)[min(first + i * threads, fours - 1)];
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const int token = 4 * (first + i * threads);
-        if (token >= 4 * fours) break;
-        body(token, loaded[i].x);
-        body(token + 1, loaded[i].y);
-        body(token + 2, loaded[i].z);
-        body(token + 3, loaded[i].w);
-      }
+    const auto load = [&](int index) {
+      return index < fours ? reinterpret_cast<const float4*>(logits_)[index] : float4{};
+    };
+    float4 next = load(Team::thread());
+    float4 later = load(Team::thread() + threads);
+#pragma unroll 1
+    for (int index = Team::thread(); index < fours; index += threads) {
+      const float4 four = next;
+      next = later;
+      later = load(index + 2 * threads);
+      body(4 * index, four.x);
+      body(4 * index + 1, four.y);
+      body(4 * index + 2, four.z);
+      body(4 * index + 3, four.w);
     }
+#pragma unroll 1
     for (int token = 4 * fours + Team::thread(); token < count_; token += threads)
       body(token, logits_[token]);
   }
@@ -137,14 +148,22 @@ class Ranking {
     uint64_t before, between, after, total;
   };
 
-  /// The first histogram of `measure(drop, token)`, which serves any number of selects.
-  template <class Measure>
-  PACKDOT_DEVICE Bins survey(Measure measure) const {
-    return histogram([&](int token, float logit) {
+  struct Survey {
+    Bins bins;
+    uint64_t own_above;  ///< the sum of this thread's measures that reach `least`
+  };
+
+  /// The first histogram, which serves any number of selects.
+  PACKDOT_DEVICE Survey survey(Measure measure, uint32_t least) const {
+    uint64_t above = 0;
+    const Bins bins = histogram([&](int token, float logit) {
       const float below = drop(logit);
       const int bin = static_cast<int>(__float_as_uint(below) - kFirstDrop) >> kFirstShift;
-      add(min(max(bin, 0), kBins - 1), measure(below, token));
+      const uint32_t amount = measure(below, token);
+      if (amount >= least) above += amount;
+      add(min(max(bin, 0), kBins - 1), amount);
     });
+    return {bins, above};
   }
 
   struct Selected {
@@ -153,8 +172,7 @@ class Ranking {
   };
 
   /// Where the running sum of `measure` passes `target`, which is below the survey's total.
-  template <class Measure>
-  PACKDOT_DEVICE Selected select(const Bins& surveyed, uint64_t target, Measure measure) const {
+  PACKDOT_DEVICE Selected select(Bins surveyed, uint64_t target, Measure measure) const {
     const uint32_t first_measure = measure(0.0F, top_token_);
     if (target < first_measure) return {top_token_, first_measure};
     const Found coarse = find_bin(surveyed, target);
@@ -172,7 +190,7 @@ class Ranking {
         const uint32_t further = __float_as_uint(drop(logit)) - first;
         if (further >= span || token - first_token >= tokens) return;
         const int own = (tied ? token - first_token : further) >> shift;
-        if (add(own, measure(drop(logit), token))) atomicExch(&shared_.witness[own], token);
+        if (add(own, measure(drop(logit), token))) atomicExch(&shared.witness[own], token);
       });
       const Found fine = find_bin(bins, target - before);
       before += fine.before;
@@ -189,21 +207,10 @@ class Ranking {
     }
   }
 
-  /// The key of the k-th token among those that `counts(drop)`, or above all keys if they are
-  /// fewer.
-  template <class Counts>
-  PACKDOT_DEVICE uint64_t kth_key(int k, Counts counts) const {
-    const auto one = [&](float below, int /*token*/) -> uint32_t { return counts(below); };
-    const Bins surveyed = survey(one);
-    if (surveyed.total <= static_cast<uint64_t>(k)) return UINT64_MAX;
-    const int token = select(surveyed, k - 1, one).token;
-    return key_of(drop_of(token), token);
-  }
-
  private:
   PACKDOT_DEVICE bool add(int bin, uint32_t amount) const {
     if (amount == 0) return false;
-    if (atomicAdd(&shared_.low[bin], amount) > ~amount) atomicAdd(&shared_.high[bin], 1U);
+    if (atomicAdd(&shared.low[bin], amount) > ~amount) atomicAdd(&shared.high[bin], 1U);
     return true;
   }
 
@@ -211,8 +218,8 @@ class Ranking {
   PACKDOT_DEVICE Bins histogram(Body body) const {
     Team::sync();
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
-      shared_.low[bin] = shared_.high[bin] = 0;
-      shared_.witness[bin] = 0;
+      shared.low[bin] = shared.high[bin] = 0;
+      shared.witness[bin] = 0;
     }
     __syncthreads();
     for_each(body);
@@ -221,13 +228,13 @@ class Ranking {
     uint64_t second = 0;
 #pragma unroll 4
     for (int rank = 0; rank < Team::size(); ++rank) {
-      const Shared& other = Team::of(shared_, rank);
+      const Shared& other = Team::of(rank);
       const uint2 low = reinterpret_cast<const uint2*>(other.low)[threadIdx.x];
       const uint2 high = reinterpret_cast<const uint2*>(other.high)[threadIdx.x];
       first += uint64_t{high.x} << 32 | low.x;
       second += uint64_t{high.y} << 32 | low.y;
     }
-    const auto [before, total] = scan_block(first + second, shared_.of_warp);
+    const auto [before, total] = scan_block(first + second, shared.of_warp);
     return {before, before + first, before + first + second, total};
   }
 
@@ -241,31 +248,50 @@ class Ranking {
       found.sum = (second ? bins.after : bins.between) - found.before;
 #pragma unroll 4
       for (int rank = 0; rank < Team::size(); ++rank)
-        found.witness = max(found.witness, Team::of(shared_, rank).witness[found.bin]);
-      shared_.found = found;
+        found.witness = max(found.witness, Team::of(rank).witness[found.bin]);
+      shared.found = found;
     }
     __syncthreads();
-    return shared_.found;
+    return shared.found;
   }
 
   const float* logits_;
   int count_;
-  Shared& shared_;
   bool finite_;
   int top_token_;
   float top_;
 };
 
+// These take copies, which stay in registers.
+__device__ __noinline__ Ranking::Survey survey(Ranking ranking, Measure measure,
+                                               uint32_t least = 0) {
+  return ranking.survey(measure, least);
+}
+
+__device__ __noinline__ Ranking::Selected select(Ranking ranking, Ranking::Bins surveyed,
+                                                 uint64_t target, Measure measure) {
+  return ranking.select(surveyed, target, measure);
+}
+
+/// The key of the k-th token, or above all keys if fewer have a weight. At a scale of 0, all do.
+PACKDOT_DEVICE uint64_t kth_key(const Ranking& ranking, int k, float scale) {
+  const Measure one = {.scale = scale, .counts = true};
+  const Ranking::Bins surveyed = survey(ranking, one).bins;
+  if (surveyed.total <= static_cast<uint64_t>(k)) return UINT64_MAX;
+  const int token = select(ranking, surveyed, k - 1, one).token;
+  return key_of(ranking.drop_of(token), token);
+}
+
 /// `plain` itself, unless the row has biases or a mask.
 PACKDOT_DEVICE Ranking with_changes(const SampleArgs& args, const SampleSettings& row,
-                                    const Ranking& plain, Shared& shared) {
+                                    const Ranking& plain) {
   const int64_t first = max(row.first_bias, 0);
   const int64_t end = std::min(first + row.biases, args.bias_count);
   const bool masked = row.mask >= 0 && row.mask < args.mask_count;
   if (first >= end && !masked) return plain;
   float* const changed = args.changed + Team::row() * args.changed_stride;
   const auto* const mask = reinterpret_cast<const uint32_t*>(args.masks.row(masked ? row.mask : 0));
-#pragma unroll 4
+#pragma unroll 2
   for (int token = 4 * Team::thread(); token < args.cols; token += 4 * Team::threads()) {
     Floats<4> four = load_floats(args.x, Team::row(), token, args.cols - token);
     const uint32_t allowed = masked ? mask[token / 32] >> token % 32 : ~0U;
@@ -279,39 +305,29 @@ PACKDOT_DEVICE Ranking with_changes(const SampleArgs& args, const SampleSettings
       changed[bias.token] = biased(changed[bias.token], bias, row);
   }
   Team::sync();
-  return {changed, args.cols, shared};
+  return {changed, args.cols};
 }
 
-PACKDOT_DEVICE int draw(const Ranking& ranking, const SampleSettings& row, Shared& shared) {
+PACKDOT_DEVICE int draw(const Ranking& ranking, const SampleSettings& row) {
   if (ranking.top() <= kBanned) return Sample::kNoneAllowed;
   if (is_greedy(row)) return ranking.top_token();
   const float scale = scale_of(row);
-  const uint64_t last =
-      row.top_k > 0
-          ? ranking.kth_key(row.top_k, [&](float drop) { return has_weight(drop, scale); })
-          : UINT64_MAX;
-  const auto weight = [&](float drop, int token) {
-    return has_weight(drop, scale) && key_of(drop, token) <= last ? weight_of(drop, scale) : 0;
-  };
-  const uint32_t least = least_weight(row);
-  uint64_t kept = 0;
-  const Ranking::Bins surveyed = ranking.survey([&](float drop, int token) {
-    const uint32_t own = weight(drop, token);
-    if (own >= least) kept += own;
-    return own;
-  });
-  kept = Team::reduce(shared, kept, [](uint64_t a, uint64_t b) { return a + b; });
+  const Measure weight = {scale, row.top_k > 0 ? kth_key(ranking, row.top_k, scale) : UINT64_MAX};
+  const auto [surveyed, own_above] = survey(ranking, weight, least_weight(row));
+  uint64_t kept = row.min_p > 0
+                      ? Team::reduce(own_above, [](uint64_t a, uint64_t b) { return a + b; })
+                      : surveyed.total;
   // Top-p can only lower what min-p keeps if its own target is below that.
   if (row.top_p < 1 && top_p_target(row, surveyed.total) < kept)
-    kept = std::min(kept, ranking.select(surveyed, top_p_target(row, surveyed.total), weight).sum);
-  return ranking.select(surveyed, part_of(kept, row.uniform), weight).token;
+    kept = std::min(kept, select(ranking, surveyed, top_p_target(row, surveyed.total), weight).sum);
+  return select(ranking, surveyed, part_of(kept, row.uniform), weight).token;
 }
 
 PACKDOT_DEVICE void write_logprobs(const SampleArgs& args, const Ranking& ranking, int token,
-                                   int listed, Shared& shared) {
+                                   int listed) {
   if (threadIdx.x == 0) shared.listed = 0;
-  const uint64_t last = listed > 0 ? ranking.kth_key(listed, [](float) { return true; }) : 0;
-  Shared& first = Team::of(shared, 0);
+  const uint64_t last = listed > 0 ? kth_key(ranking, listed, 0) : 0;
+  Shared& first = Team::of(0);
   float sum = 0;
   ranking.for_each([&](int each, float logit) {
     const float drop = ranking.drop(logit);
@@ -319,7 +335,7 @@ PACKDOT_DEVICE void write_logprobs(const SampleArgs& args, const Ranking& rankin
     if (key_of(drop, each) <= last && listed > 0)
       first.list[atomicAdd(&first.listed, 1)] = key_of(drop, each);
   });
-  const float log_sum = logf(Team::reduce(shared, sum, Sum()));
+  const float log_sum = logf(Team::reduce(sum, Sum()));
   if (Team::rank() > 0) return;
   auto* const out = reinterpret_cast<float*>(args.logprobs.row(Team::row()));
   if (threadIdx.x == 0) out[0] = -ranking.drop_of(token) - log_sum;
@@ -332,21 +348,20 @@ PACKDOT_DEVICE void write_logprobs(const SampleArgs& args, const Ranking& rankin
 }
 
 __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ SampleArgs args) {
-  __shared__ Shared shared;
   start_next_kernel();
   wait_for_previous_kernel();
   const auto row = *reinterpret_cast<const SampleSettings*>(args.settings.row(Team::row()));
   const auto* const logits = reinterpret_cast<const float*>(args.x.row(Team::row()));
-  const Ranking plain(logits, args.cols, shared);
+  const Ranking plain(logits, args.cols);
   int token = row.token;
   if (!plain.finite()) {
     token = Sample::kNotFinite;
   } else if (token < 0 || token >= args.cols) {
-    token = draw(with_changes(args, row, plain, shared), row, shared);
+    token = draw(with_changes(args, row, plain), row);
   }
   if (Team::thread() == 0) args.tokens[Team::row()] = token;
   if (token >= 0 && args.logprobs && row.alternatives >= 0)
-    write_logprobs(args, plain, token, min(row.alternatives, args.most_alternatives), shared);
+    write_logprobs(args, plain, token, min(row.alternatives, args.most_alternatives));
   Team::sync();  // the others may still be reading this block's shared memory
 }
 
