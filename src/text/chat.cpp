@@ -136,7 +136,7 @@ struct ChatTemplate::State {
     const auto place = std::ranges::find(order, asked);
     if (place == order.end() || !mentions("reasoning_effort")) return asked;
     std::reverse(order.begin(), place);
-    std::ranges::rotate(order, place);
+    std::rotate(order.begin(), place, order.end());
     const auto taken = std::ranges::find_if(order, [&](std::string_view effort) {
       return shows_probe({{"user", kProbe}},
                          {.enable_thinking = true, .reasoning_effort = std::string(effort)});

@@ -48,7 +48,7 @@ def git_url(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     run("git", "init", "--initial-branch", "main", folder)
     git = ["git", "--git-dir", folder / ".git", "--work-tree", SOURCE]
-    parts = ["cli", "cmake", "docs", "frontend", "include", "python", "scripts", "src"]
+    parts = ["cli", "cmake", "docs", "frontend", "include", "python", "scripts", "server", "src"]
     files = [
         "CHANGELOG.md",
         "CMakeLists.txt",
