@@ -43,7 +43,8 @@ async def ask(url: urllib.parse.SplitResult, body: bytes) -> Timing:
     head = (
         f"POST {url.path.rstrip('/')}/completions HTTP/1.1\r\nHost: {url.netloc}\r\n"
         f"Authorization: Bearer {os.environ.get('OPENAI_API_KEY', 'none')}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        "Connection: close\r\n\r\n"
     )
     writer.write(head.encode() + body)
     rest = b""

@@ -38,8 +38,10 @@ constexpr std::string_view kModels = "/v1/models";
 constexpr auto kPages = std::to_array<std::string_view>({"/", "/health", "/metrics", kModels});
 
 const Endpoint* endpoint_at(std::string_view path) {
-  const auto* const found = std::ranges::find(kEndpoints, path, &Endpoint::path);
-  return found == kEndpoints.end() ? nullptr : found;
+  for (const Endpoint& endpoint : kEndpoints) {
+    if (endpoint.path == path) return &endpoint;
+  }
+  return nullptr;
 }
 
 /// `status` is that of an Error with none of its own.

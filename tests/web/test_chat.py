@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 import pytest
+from serving import ANSWER, FUNCTION, write_scripted_folder
 from test_tokenizers import train
 
 PROMPT = "Why is the sky blue? Précisément, 夜."
@@ -178,3 +179,21 @@ def test_a_failing_gpu_is_reported(chat, server, write_model, mock, message):
     server.mock = mock
     error = chat.attempt(".load", folder=write_model()) or chat.attempt(".run", prompt="Hi")
     assert message in error
+
+
+def test_the_module_runs_a_tool_loop(quick_chat, tmp_path):
+    quick_chat.load(folder=write_scripted_folder(tmp_path / "scripted"))
+    first, second, biased = quick_chat.script(
+        """const model = await packdot.LanguageModel.load(files, { device: "reference" });
+        const tools = [arguments[0]], messages = [{ role: "user", content: "Weather?" }];
+        const first = await model.chat(messages, { tools });
+        const logitBias = [{ token: 66, bias: 999 }];
+        const biased = await model.chat(messages, { maxTokens: 2, logitBias });
+        messages.push({ role: "assistant", content: first.text, tool_calls: first.toolCalls });
+        messages.push({ role: "tool", content: "sun", tool_call_id: first.toolCalls[0].id });
+        return [first, await model.chat(messages, { tools }), biased];""",
+        FUNCTION,
+    )
+    assert (first["text"], first["reasoning"]) == ("", "I should look.")
+    assert json.loads(first["toolCalls"][0]["function"]["arguments"]) == {"city": "Köln"}
+    assert (second["text"], biased["text"]) == (ANSWER, "BB")

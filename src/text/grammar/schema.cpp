@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <span>
 #include <vector>
 
 #include "core/check.h"
@@ -64,7 +65,8 @@ void check_reference(const Json& reference) {
 
 void check_keywords(const Json& schema) {
   const auto present = [&](std::string_view key) { return static_cast<bool>(schema[key]); };
-  const auto* const exclusive = std::ranges::find_if(kExclusive, present);
+  const std::span<const std::string_view> exclusives = kExclusive;
+  const auto exclusive = std::ranges::find_if(exclusives, present);
   const bool typed = std::ranges::any_of(kOfAShape, present);
   if (schema["pattern"]) check_source(schema["pattern"].text(), "a pattern", false);
   for (const auto& [pattern, value] : schema["patternProperties"].fields())
@@ -73,7 +75,7 @@ void check_keywords(const Json& schema) {
     if (among(kUnenforced, key) && (key != "uniqueItems" || value.as<bool>()))
       fail("the schema's keyword {} cannot be enforced", value.path());
     const bool constrains = among(kOfAType, key) || among(kOfAShape, key) || among(kExclusive, key);
-    if (exclusive != kExclusive.end() && constrains && key != *exclusive)
+    if (exclusive != exclusives.end() && constrains && key != *exclusive)
       fail("the schema's keyword {} cannot be enforced beside {}", value.path(), *exclusive);
     if (among(kOfAType, key) && !typed) fail("the schema's keyword {} needs a type", value.path());
   }
