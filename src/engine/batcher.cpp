@@ -9,8 +9,8 @@
 namespace packdot {
 namespace {
 
-Decoder::Outputs outputs_for(std::span<const Work> pass) {
-  Decoder::Outputs outputs;
+PassOutputs outputs_for(std::span<const Work> pass) {
+  PassOutputs outputs;
   for (const Work& work : pass) {
     if (work.predictions > 0) (work.job->embeds() ? outputs.hidden : outputs.logits) = true;
   }
@@ -97,7 +97,7 @@ void Batcher::launch(const Pass& pass) {
 void Batcher::ask_for_results(Pass& pass) {
   if (pass.work.empty()) return;
   const Device& device = decoder_.device();
-  const Decoder::Outputs outputs = outputs_for(pass.work);
+  const PassOutputs outputs = outputs_for(pass.work);
   if (outputs.hidden) pass.hidden = device.queue_download(decoder_.hidden());
   if (!outputs.logits) {
     // Without it, a long prompt would be queued whole before a cancellation could stop it.

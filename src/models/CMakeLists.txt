@@ -9,6 +9,7 @@ packdot_layer(models
     blocks/mlp.cpp
     cache_groups.cpp
     cache_scale.cpp
+    cached_pass.cpp
     decoder.cpp
     evaluation.cpp
     flux/checks.cpp

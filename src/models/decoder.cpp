@@ -70,94 +70,6 @@ ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, cons
   return options;
 }
 
-/// The index operands of a pass.
-struct Decoder::Indices {
-  static constexpr int kStateIndices = 4;
-
-  /// With no memory, it only finds the size.
-  Indices(const Decoder& decoder, const Plan& plan, void* memory = nullptr)
-      : arena(memory), ids(arena.take(plan.rows.tokens)), picks(arena.take(plan.rows.predictions)) {
-    const PassSize& rows = plan.rows;
-    if (decoder.cache_.states()) states = arena.take(rows.sequences, kStateIndices);
-    if (plan.singles > 0) {
-      single_starts = arena.take(plan.singles + 1);
-      prompt_starts = arena.take(rows.sequences - plan.singles + 1);
-    }
-    for (const CacheGroups::Group& group : decoder.cache_.groups()) {
-      tables.emplace_back(*group.pool, rows.tokens, rows.sequences, arena, plan.pages);
-    }
-  }
-
-  IndexArena arena;
-  Tensor ids;
-  Tensor picks;
-  Tensor states;  ///< a row for each field of StateList::Slots
-  Tensor single_starts, prompt_starts;
-  std::vector<PageTables> tables;  ///< of each group
-};
-
-class Decoder::CachedPass final : public ForwardPass {
- public:
-  CachedPass(const Decoder& decoder, const Plan& plan)
-      : cache_(decoder.cache_),
-        plan_(plan),
-        indices_(decoder, plan, decoder.indices_.tensor().memory) {
-    ids = indices_.ids;
-    wants_results = plan.rows.predictions > 0;
-    if (plan.gather && wants_results) picks = indices_.picks;
-  }
-
-  void attend(ProgramBuilder& builder, AttentionCall call) override {
-    const CachePlan::Place place = cache_.place_of(call.layer);
-    const int layer = place.layer;
-    const PagePool* const pool = cache_.groups()[place.group].pool.get();
-    const PagedAttention& paged = cache_.groups()[place.group].attention;
-    const PageTables& tables = indices_.tables[place.group];
-    const auto step_of = [&](int64_t first, int64_t count) {
-      QkNormRope rope = call.rope;
-      rope.q = rope.q.slice_rows(first, count);
-      rope.k = rope.k.slice_rows(first, count);
-      rope.positions = tables.positions.slice_cols(first, count);
-      return DecodeStep{rope,
-                        {rope.k, call.v.slice_rows(first, count),
-                         tables.slots.slice_cols(first, count), pool->exact(layer)}};
-    };
-    const int64_t rows = plan_.rows.tokens;
-    const int64_t first_rows = plan_.singles > 0 ? plan_.singles : rows;
-    if (const int64_t fused = plan_.step ? first_rows : 0; fused < rows) {
-      const DecodeStep apart = step_of(fused, rows - fused);
-      builder.add(apart.rope);
-      builder.add(apart.append);
-    }
-    paged.add_upkeep(tables, layer, call.rope.k, plan_.fills && pool->compresses(), builder.ops());
-    if (!call.y) return;
-    const auto add_attention = [&](const PageTables& own, int64_t first, int64_t count) {
-      Attention& attention = paged.add_attention(own, layer, call.rope.q.slice_rows(first, count),
-                                                 call.y.slice_rows(first, count), builder.ops());
-      attention.scale = call.spec.scale;
-      if (plan_.step && first == 0) attention.step = step_of(0, count);
-    };
-    if (plan_.singles == 0) return add_attention(tables, 0, rows);
-    add_attention(tables.section(first_rows, indices_.prompt_starts), first_rows,
-                  rows - first_rows);
-    add_attention(tables.section(0, indices_.single_starts), 0, first_rows);
-  }
-
-  void recur(ProgramBuilder& builder, int layer, DeltaNet op) override {
-    op.query_starts = indices_.tables.front().starts;
-    op.states = cache_.states()->states(cache_.place_of(layer).layer);
-    int64_t row = 0;
-    for (Tensor* slots : {&op.sources, &op.targets, &op.snapshots, &op.snapshot_tokens})
-      *slots = indices_.states.slice_rows(row++, 1);
-    builder.add(op);
-  }
-
- private:
-  const CacheGroups& cache_;
-  const Plan& plan_;
-  Indices indices_;
-};
-
 Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
                  const ModelOptions& options, const std::function<CachePlan()>& plan)
     : device_(device),
@@ -166,9 +78,9 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
       network_(Network::load(checkpoint, spec_, device, capacity_.tokens)),
       cache_(device, plan(), capacity_.tokens),
       builder_(device, capacity_.tokens),
-      host_indices_(Indices(*this, {.rows = {capacity_.tokens, 2 * capacity_.sequences,
-                                             capacity_.predictions},
-                                    .singles = 1})
+      host_indices_(PassIndices(cache_, {.rows = {capacity_.tokens, 2 * capacity_.sequences,
+                                                  capacity_.predictions},
+                                         .singles = 1})
                         .arena.size()),
       programs_(device, kMostPrograms) {
   const auto floats = [&](int64_t rows, int64_t cols) {
@@ -181,7 +93,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   choices_ = device.allocate(DType::I32, 1, predictions);
   hidden_ = floats(predictions, spec_.width);
   // The largest prefill and decode passes nearly always settle the workspace's size.
-  const Outputs greedy = {.logits = true, .likeliest = true};
+  const PassOutputs greedy = {.logits = true, .likeliest = true};
   programs_.reserve(ops_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
   const PassSize decode = {sequences, sequences, sequences};
   programs_.reserve(ops_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
@@ -236,10 +148,10 @@ int64_t Decoder::rows_of_singles(int64_t count) const {
   return count == 0 ? 0 : std::min(device_.batch_bucket(count), capacity_.sequences);
 }
 
-Decoder::Plan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& size,
-                                Outputs outputs) const {
-  Plan plan = {.gather = size.predictions != size.tokens,
-               .outputs = size.predictions > 0 ? outputs : Outputs()};
+PassPlan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& size,
+                           PassOutputs outputs) const {
+  PassPlan plan = {.gather = size.predictions != size.tokens,
+                   .outputs = size.predictions > 0 ? outputs : PassOutputs()};
   int64_t longest = 0;
   for (const Piece& piece : pieces) {
     plan.fills |= cache_.fills(piece.pages->tokens(), std::ssize(piece.tokens));
@@ -269,63 +181,24 @@ Decoder::Plan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& s
   return plan;
 }
 
-void Decoder::launch(std::span<const Piece> pieces, Outputs outputs, const Tensor& drawn) {
+void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const Tensor& drawn) {
   PassSize size = {.sequences = std::ssize(pieces)};
   for (const Piece& piece : pieces) {
     size.tokens += std::ssize(piece.tokens);
     size.predictions += piece.predictions;
   }
-  const Plan plan = plan_for(pieces, size, outputs);
+  const PassPlan plan = plan_for(pieces, size, outputs);
   const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
 
   static constexpr Token kPadding = -1;  // which embeds as zeros
   const int64_t singles = plan.singles > 0 ? count_singles(pieces) : 0;
   padded_pieces_.assign(pieces.begin(), pieces.end());
   padded_pieces_.insert(padded_pieces_.begin() + singles, plan.singles - singles, {{&kPadding, 1}});
-  upload_indices(padded_pieces_, plan);
+  const auto used = PassIndices(cache_, plan, host_indices_.data()).fill(cache_, padded_pieces_);
+  device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
   copy_carried(padded_pieces_, drawn);
   program.run();
   latest_ = size;
-}
-
-void Decoder::upload_indices(std::span<const Piece> pieces, const Plan& plan) {
-  const Indices host(*this, plan, host_indices_.data());
-  int32_t* const ids = host.ids.row<int32_t>(0);
-  int32_t* pick = host.picks.row<int32_t>(0);
-  // -1 makes padding rows embed as zeros.
-  std::fill(ids, pick + plan.rows.predictions, -1);
-  int32_t row = 0;
-  for (const Piece& piece : pieces) {
-    for (const Token token : piece.tokens) ids[row++] = token;
-    for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
-  }
-  for (int64_t s = 0; s < host.states.cols; ++s) {
-    const SequenceCache* const cache = s < std::ssize(pieces) ? pieces[s].pages : nullptr;
-    const auto [source, target, snapshot, tokens] =
-        cache != nullptr ? cache->state_slots() : StateList::Slots();
-    int64_t field = 0;
-    for (const int32_t value : {source, target, snapshot, tokens})
-      host.states.row<int32_t>(field++)[s] = value;
-  }
-  const int32_t* end = nullptr;
-  for (size_t group = 0; group < host.tables.size(); ++group) {
-    growths_.clear();
-    for (const Piece& piece : pieces)
-      growths_.push_back({piece.pages != nullptr ? &piece.pages->pages(group) : nullptr,
-                          std::ssize(piece.tokens)});
-    end = host.tables[group].fill(*cache_.groups()[group].pool, growths_);
-  }
-  const int64_t padding = std::ranges::count(pieces, nullptr, &Piece::pages);
-  for (int64_t s = 0; s < host.single_starts.cols; ++s)
-    host.single_starts.row<int32_t>(0)[s] =
-        static_cast<int32_t>(std::min(s, plan.singles - padding));
-  for (int64_t s = 0; s < host.prompt_starts.cols; ++s) {
-    host.prompt_starts.row<int32_t>(0)[s] =
-        host.tables.front().starts.row<int32_t>(0)[plan.singles + s] -
-        static_cast<int32_t>(plan.singles);
-  }
-  const std::span<const int32_t> used(ids, end);
-  device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
 }
 
 void Decoder::copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const {
@@ -346,9 +219,9 @@ void Decoder::copy_carried(std::span<const Piece> pieces, const Tensor& drawn) c
   }
 }
 
-std::vector<Op> Decoder::ops_for(const Plan& plan) {
+std::vector<Op> Decoder::ops_for(const PassPlan& plan) {
   return builder_.build([&] {
-    CachedPass pass(*this, plan);
+    CachedPass pass(cache_, plan, indices_.tensor().memory);
     const Tensor x = network_.add_layers(builder_, pass);
     const int64_t predictions = plan.rows.predictions;
     if (predictions == 0) return;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/cache_groups.h"
+#include "models/cached_pass.h"
 #include "models/network.h"
 #include "packdot/error.h"
 #include "runtime/program_cache.h"
@@ -23,38 +23,10 @@ struct NotFinite : Error {
 /// Fills in the defaults, and refuses what is beyond the limits.
 ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, const Device& device);
 
-/// Consecutive tokens of one sequence.
-struct Piece {
-  std::span<const Token> tokens;
-  SequenceCache* pages = nullptr;  ///< grown to end with the tokens
-  int64_t predictions = 0;         ///< how many of the last tokens need one
-  /// The column of Decoder::launch's `drawn` that holds the piece's one token, if the host does not
-  /// know it yet.
-  int32_t carried = -1;
-};
-
-/// The sizes of one pass through a decoder.
-struct PassSize {
-  int64_t tokens = 0;
-  int64_t sequences = 0;
-  int64_t predictions = 0;
-
-  bool operator==(const PassSize&) const = default;
-};
-
 /// Runs a Network on its cache. It pads passes to the device's buckets, and replays a program for
 /// each.
 class Decoder {
  public:
-  /// What a pass makes of its predictions.
-  struct Outputs {
-    bool logits = false;
-    bool likeliest = false;  ///< needs the logits
-    bool hidden = false;
-
-    bool operator==(const Outputs&) const = default;
-  };
-
   /// Takes options whose defaults are filled in. It asks for the `plan` when the weights have taken
   /// their memory.
   Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
@@ -77,7 +49,7 @@ class Decoder {
   }
 
   /// Queues a pass that caches the pieces' tokens. Its results last until the next one.
-  void launch(std::span<const Piece> pieces, Outputs outputs, const Tensor& drawn = {});
+  void launch(std::span<const Piece> pieces, PassOutputs outputs, const Tensor& drawn = {});
   Tensor logits() const { return logits_.tensor().slice_rows(0, latest_.predictions); }
   /// As Network::add_final_norm.
   Tensor hidden() const { return hidden_.tensor().slice_rows(0, latest_.predictions); }
@@ -87,29 +59,11 @@ class Decoder {
   void run(std::span<const Piece> pieces, std::vector<Token>& out);
 
  private:
-  /// What tells one program from another.
-  struct Plan {
-    PassSize rows;        ///< padded to the device's buckets
-    bool gather = false;  ///< the predicted rows are not simply the first ones
-    Outputs outputs;
-    /// In a pass that mixes answers and prompts: the first rows, which are sequences of one token
-    /// or padding, and have an attention of their own.
-    int64_t singles = 0;
-    bool step = false;   ///< the attention of single tokens takes a DecodeStep
-    bool fills = false;  ///< a page fills, and is compressed
-    int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
-
-    bool operator==(const Plan&) const = default;
-  };
-  struct Indices;
-  class CachedPass;
-
   bool is_step(const PassSize& size, bool fills = false) const;
   int64_t table_width(int64_t longest) const;
-  Plan plan_for(std::span<const Piece> pieces, const PassSize& size, Outputs outputs) const;
-  void upload_indices(std::span<const Piece> pieces, const Plan& plan);
+  PassPlan plan_for(std::span<const Piece> pieces, const PassSize& size, PassOutputs outputs) const;
   void copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const;
-  std::vector<Op> ops_for(const Plan& plan);
+  std::vector<Op> ops_for(const PassPlan& plan);
 
   Device device_;
   ModelSpec spec_;
@@ -121,13 +75,12 @@ class Decoder {
   PassSize latest_;
   // Kept between passes for their memory.
   std::vector<Piece> padded_pieces_;
-  std::vector<Growth> growths_;
   std::vector<int32_t> host_indices_;
   Buffer indices_;
   Buffer logits_;
   Buffer choices_;
   Buffer hidden_;
-  ProgramCache<Plan> programs_;
+  ProgramCache<PassPlan> programs_;
 };
 
 }  // namespace packdot

@@ -90,6 +90,17 @@ TEST_P(Batching, MixesPromptsAnswersAndScores) {
   EXPECT_LT(rig.batcher.status().passes, 20);
 }
 
+TEST_P(Batching, PadsAnswersApartFromThePromptsThatArrive) {
+  for (const Checkpoint& model : {hybrid(32), windowed({true, false})}) {
+    Rig rig(speaking(model), device(), {.context = 128, .batch_tokens = 32});
+    for (int i = 0; i < 4; ++i) {
+      rig.add(request_for(random_tokens(i < 3 ? 2 : 70, i), 6, i));
+      if (i == 2) rig.batcher.step();
+    }
+    for (int i = 0; i < 4; ++i) EXPECT_EQ(rig.finish(i).tokens.size(), 6);
+  }
+}
+
 TEST(Batcher, DrawsWhatOneSamplerWouldWhetherOrNotItRunsAhead) {
   const Checkpoint model = speaking();
   const Device device = Device::open("reference");

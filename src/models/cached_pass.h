@@ -1,0 +1,85 @@
+// One pass of a decoder over its cache: what it is made of, its index operands, and its ops.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "models/cache_groups.h"
+#include "models/forward_pass.h"
+
+namespace packdot {
+
+/// Consecutive tokens of one sequence.
+struct Piece {
+  std::span<const Token> tokens;
+  SequenceCache* pages = nullptr;  ///< grown to end with the tokens; null for padding
+  int64_t predictions = 0;         ///< how many of the last tokens need one
+  /// The column of Decoder::launch's `drawn` that holds the piece's one token, if the host does not
+  /// know it yet.
+  int32_t carried = -1;
+};
+
+/// The sizes of one pass through a decoder.
+struct PassSize {
+  int64_t tokens = 0;
+  int64_t sequences = 0;
+  int64_t predictions = 0;
+
+  bool operator==(const PassSize&) const = default;
+};
+
+/// What a pass makes of its predictions.
+struct PassOutputs {
+  bool logits = false;
+  bool likeliest = false;  ///< needs the logits
+  bool hidden = false;
+
+  bool operator==(const PassOutputs&) const = default;
+};
+
+/// What tells one program from another.
+struct PassPlan {
+  PassSize rows;        ///< padded to the device's buckets
+  bool gather = false;  ///< the predicted rows are not simply the first ones
+  PassOutputs outputs;
+  /// In a pass that mixes answers and prompts: the first rows, which are sequences of one token
+  /// or padding, and have an attention of their own.
+  int64_t singles = 0;
+  bool step = false;   ///< the attention of single tokens takes a DecodeStep
+  bool fills = false;  ///< a page fills, and is compressed
+  int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
+
+  bool operator==(const PassPlan&) const = default;
+};
+
+struct PassIndices {
+  /// With no memory, it only finds the size.
+  PassIndices(const CacheGroups& cache, const PassPlan& plan, void* memory = nullptr);
+
+  /// Fills them in, where they lie in host memory. Returns the part that has to be uploaded.
+  std::span<const int32_t> fill(const CacheGroups& cache, std::span<const Piece> pieces) const;
+
+  IndexArena arena;
+  Tensor ids;
+  Tensor picks;
+  Tensor states;  ///< a row for each field of StateList::Slots
+  Tensor single_starts, prompt_starts;
+  std::vector<PageTables> tables;  ///< of each group
+};
+
+class CachedPass final : public ForwardPass {
+ public:
+  /// `indices` is the device's memory for them.
+  CachedPass(const CacheGroups& cache, const PassPlan& plan, void* indices);
+
+  void attend(ProgramBuilder& builder, AttentionCall call) override;
+  void recur(ProgramBuilder& builder, int layer, DeltaNet op) override;
+
+ private:
+  const CacheGroups& cache_;
+  const PassPlan& plan_;
+  PassIndices indices_;
+};
+
+}  // namespace packdot
