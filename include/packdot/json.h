@@ -41,7 +41,11 @@ class PACKDOT_API Json {
   /// For bool, int, int64_t, uint64_t, float, double, std::string, and std::vector<std::string>,
   /// which also takes one string alone.
   template <class T>
-  T as() const;
+  T as() const {
+    T value{};
+    read(value);
+    return value;
+  }
   template <class T>
   std::optional<T> maybe() const {
     return *this ? std::optional(as<T>()) : std::nullopt;
@@ -58,28 +62,19 @@ class PACKDOT_API Json {
   class Builder;
 
   Json(const Json& parent, const Node* node, std::string absent = {});
+  void read(bool& value) const;
+  void read(int& value) const;
+  void read(int64_t& value) const;
+  void read(uint64_t& value) const;  ///< a negative number wraps around
+  void read(float& value) const;
+  void read(double& value) const;
+  void read(std::string& value) const;
+  void read(std::vector<std::string>& value) const;
   const Node& expect(Kind wanted, std::string_view name) const;
 
   std::shared_ptr<const Node> root_;  ///< a list of the document, whose text is the source's name
   const Node* node_;
   std::string absent_;  ///< if this is no part of the document, its path below node_
 };
-
-template <>
-PACKDOT_API bool Json::as() const;
-template <>
-PACKDOT_API int Json::as() const;
-template <>
-PACKDOT_API int64_t Json::as() const;
-template <>
-PACKDOT_API uint64_t Json::as() const;
-template <>
-PACKDOT_API float Json::as() const;
-template <>
-PACKDOT_API double Json::as() const;
-template <>
-PACKDOT_API std::string Json::as() const;
-template <>
-PACKDOT_API std::vector<std::string> Json::as() const;
 
 }  // namespace packdot

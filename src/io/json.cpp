@@ -182,53 +182,31 @@ std::string Json::dump() const {
   return out;
 }
 
-template <>
-bool Json::as() const {
-  return expect(Kind::Flag, "true or false").text == "true";
-}
+void Json::read(bool& value) const { value = expect(Kind::Flag, "true or false").text == "true"; }
 
-template <>
-int Json::as() const {
-  return static_cast<int>(integer(INT32_MIN));
-}
+void Json::read(int& value) const { value = static_cast<int>(integer(INT32_MIN)); }
 
-template <>
-int64_t Json::as() const {
-  return integer(INT64_MIN, INT64_MAX);
-}
+void Json::read(int64_t& value) const { value = integer(INT64_MIN, INT64_MAX); }
 
-/// A negative number wraps around.
-template <>
-uint64_t Json::as() const {
+void Json::read(uint64_t& value) const {
   const std::string& text = expect(Kind::Number, "a whole number").text;
-  uint64_t value = 0;
   const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return stop == text.data() + text.size() && error == std::errc() ? value : as<int64_t>();
+  if (stop != text.data() + text.size() || error != std::errc()) value = as<int64_t>();
 }
 
-template <>
-double Json::as() const {
-  return expect(Kind::Number, "a number").number;
-}
+void Json::read(double& value) const { value = expect(Kind::Number, "a number").number; }
 
-template <>
-float Json::as() const {
+void Json::read(float& value) const {
   if (std::abs(as<double>()) > FLT_MAX) fail("{} is too large", path());
-  return static_cast<float>(as<double>());
+  value = static_cast<float>(as<double>());
 }
 
-template <>
-std::string Json::as() const {
-  return text();
-}
+void Json::read(std::string& value) const { value = text(); }
 
-template <>
-std::vector<std::string> Json::as() const {
-  if (is(Kind::Text)) return {text()};
+void Json::read(std::vector<std::string>& value) const {
+  if (is(Kind::Text)) return value.push_back(text());
   expect(Kind::List, "a string or a list of them");
-  std::vector<std::string> strings;
-  for (const Json& item : items()) strings.push_back(item.text());
-  return strings;
+  for (const Json& item : items()) value.push_back(item.text());
 }
 
 }  // namespace packdot
