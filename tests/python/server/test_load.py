@@ -117,10 +117,12 @@ def test_every_answer_is_right_or_refused_and_memory_stays_flat(packdot, letters
         server.wait_for("requests_waiting", 0)
 
         asyncio.run(crowd(server, expected, 5000, 1200))
-        settled = resident_bytes(server)
+        # Each thread's arena of malloc takes this long to reach its size.
         asyncio.run(crowd(server, expected, 15_000, 200))
+        settled = resident_bytes(server)
+        asyncio.run(crowd(server, expected, 20_000, 200))
         assert resident_bytes(server) < settled + (4 << 20)
-        assert statuses[200] > 12_000
+        assert statuses[200] > 28_000
         assert server.metric("preemptions_total") > 0
         assert server.metric("cached_tokens_total") > 0
         server.wait_for("requests_running", 0)
