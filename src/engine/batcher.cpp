@@ -66,7 +66,8 @@ bool Batcher::step() {
   try {
     pass.work = scheduler_.plan();
     launch(pass);
-    deliver(std::exchange(in_flight_, {}));
+    deliver(in_flight_);
+    in_flight_ = {};
     scheduler_.settle(pass.work);
     ask_for_results(pass);
     if (runs_ahead_) {
@@ -117,19 +118,14 @@ void Batcher::ask_for_results(Pass& pass) {
   pass.draws = sampler_.launch(decoder_.logits());
 }
 
-void Batcher::deliver(Pass pass) {
+void Batcher::deliver(Pass& pass) {
+  if (pass.fence) pass.fence();
+  pass.draws.wait();
   std::vector<float> hidden;
-  try {
-    if (pass.fence) pass.fence();
-    pass.draws.wait();
-    if (pass.hidden) {
-      const std::span<const std::byte> bytes = pass.hidden();
-      hidden.resize(bytes.size() / sizeof(float));
-      std::memcpy(hidden.data(), bytes.data(), bytes.size());
-    }
-  } catch (...) {
-    for (const Work& work : pass.work) work.job->fail(std::current_exception());
-    throw;
+  if (pass.hidden) {
+    const std::span<const std::byte> bytes = pass.hidden();
+    hidden.resize(bytes.size() / sizeof(float));
+    std::memcpy(hidden.data(), bytes.data(), bytes.size());
   }
   const int64_t width = spec().width;
   int64_t row = 0;

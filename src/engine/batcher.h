@@ -41,7 +41,7 @@ class Batcher {
 
   void launch(const Pass& pass);
   void ask_for_results(Pass& pass);
-  void deliver(Pass pass);
+  void deliver(Pass& pass);
   /// Runs `act`, whose failure is the job's alone, and releases the job if it has ended.
   void on_behalf_of(Job& job, const auto& act);
   void abandon(const Pass& pass, const std::exception_ptr& error);

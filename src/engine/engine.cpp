@@ -12,16 +12,26 @@
 
 namespace packdot {
 
+namespace {
+
+/// Refuses, before the weights are loaded, a tokenizer that is not the model's.
+Prompts prompts_of(const Checkpoint& checkpoint) {
+  Prompts prompts(checkpoint.metadata);
+  check_vocabulary(prompts.tokenizer(), model_spec(checkpoint));
+  return prompts;
+}
+
+}  // namespace
+
 class Engine::State {
  public:
   State(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options)
-      : prompts(checkpoint.metadata),
+      : prompts(prompts_of(checkpoint)),
         pooling(checkpoint.metadata.integer(embedding_keys::pooling_key(checkpoint.metadata))
                     .value_or(0)),
         has_head(embedding_keys::has_head(checkpoint.metadata)),
         batcher(checkpoint, device, options, device.queues_downloads()),
         status_(batcher.status()) {
-    check_vocabulary(prompts.tokenizer(), batcher.spec());
     device.synchronize();
     thread_ = std::thread([this] { run(); });
   }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "models/check_token.h"
 #include "models/decoder.h"
 
 namespace packdot {
@@ -24,12 +25,9 @@ Job::Job(Request request, const Tokenizer& tokenizer, int context)
       sampler_(request.sampling),
       alternatives_(request.logprobs.value_or(-1)),
       pooling_(request.pooling) {
-  const auto check_token = [&](Token token) {
-    check(token >= 0 && token < tokenizer.size(), "token {} is outside the vocabulary of {}", token,
-          tokenizer.size());
-  };
-  std::ranges::for_each(tokens, check_token);
-  for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token);
+  for (const Token token : tokens) check_token(token, tokenizer.size());
+  for (const auto& [token, bias] : request.sampling.logit_bias)
+    check_token(token, tokenizer.size());
   const int most = std::min(Sample::kMostAlternatives, tokenizer.size());
   check(!request.logprobs || (alternatives_ >= 0 && alternatives_ <= most),
         "log-probabilities can list 0 to {} alternatives, not {}", most, alternatives_);

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/parallel.h"
+#include "models/check_token.h"
 
 namespace packdot {
 namespace {
@@ -124,10 +125,7 @@ Evaluation evaluate(LanguageModel& model, std::span<const Token> text,
   const int vocabulary = model.config().vocabulary;
   check(text.size() >= 2, "the text must have at least 2 tokens to be scored, not {}", text.size());
   check(model.context() >= 2, "a context of {} leaves no token to score", model.context());
-  for (const Token token : text) {
-    check(token >= 0 && token < vocabulary, "token {} is outside the vocabulary of {}", token,
-          vocabulary);
-  }
+  for (const Token token : text) check_token(token, vocabulary);
   if (options.reference != nullptr) {
     check(options.reference->config().vocabulary == vocabulary,
           "the reference has a vocabulary of {}, but the model one of {}",

@@ -7,6 +7,7 @@
 #include "core/memory.h"
 #include "io/embedding_keys.h"
 #include "models/batch_sampler.h"
+#include "models/check_token.h"
 #include "models/decoder.h"
 #include "ops/sample_weights.h"
 
@@ -75,10 +76,7 @@ struct LanguageModel::State {
       const size_t length = state.tokens.size() + tokens.size();
       check(std::cmp_less_equal(length, options.context),
             "{} tokens do not fit in the context of {}", length, options.context);
-      for (const Token token : tokens) {
-        check(token >= 0 && token < vocabulary, "token {} is outside the vocabulary of {}", token,
-              vocabulary);
-      }
+      for (const Token token : tokens) check_token(token, vocabulary);
     }
   }
 

@@ -38,9 +38,8 @@ Json function_of(const Json& holder) {
 
 ChatMessage read_message(const Json& given) {
   for (const auto& [key, value] : given.fields()) {
-    const bool empty = !value || value.dump() == "{}";
-    check(empty || std::ranges::count(kMessageKeys, key) > 0, "its field {:.100} is not supported",
-          key);
+    if (std::ranges::count(kMessageKeys, key) > 0) continue;
+    check(!value || value.dump() == "{}", "its field {:.100} is not supported", key);
   }
   ChatMessage message = {
       .role = given["role"].text(),
