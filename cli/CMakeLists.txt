@@ -14,7 +14,7 @@ set_property(SOURCE command.cpp PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${
 # Optimising CLI11 is slow and gains nothing.
 set_property(SOURCE arguments.cpp PROPERTY COMPILE_OPTIONS -O0)
 target_include_directories(packdot_command INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-packdot_front_end(packdot_command packdot_engine packdot_png)
+packdot_front_end(packdot_command packdot_calibration packdot_engine packdot_png)
 target_link_libraries(packdot_command
   PRIVATE packdot_server CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::editline)
 

@@ -14,7 +14,7 @@ nanobind_add_module(packdot_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN pac
   bindings/module.cpp bindings/ops.cpp bindings/requests.cpp bindings/threads.cpp)
 set_property(SOURCE bindings/module.cpp
   PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
-packdot_front_end(packdot_python packdot_engine packdot_png)
+packdot_front_end(packdot_python packdot_calibration packdot_engine packdot_png)
 target_link_libraries(packdot_python PRIVATE packdot_command)
 # This also keeps its CUDA runtime apart from PyTorch's.
 target_link_options(packdot_python PRIVATE LINKER:--exclude-libs,ALL)

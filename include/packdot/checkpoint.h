@@ -15,6 +15,12 @@
 
 namespace packdot {
 
+/// Column c of `matrix` is column columns[c] of the true one. Experts each have a run of `columns`.
+struct SortedMatrix {
+  PackedMatrix matrix;
+  std::vector<int32_t> columns;
+};
+
 struct CheckpointTensor {
   std::string name;
   std::vector<int64_t> shape;  ///< slowest-varying first: a matrix is {rows, cols}
@@ -24,6 +30,9 @@ struct CheckpointTensor {
   /// Throws, naming the tensor and its type, if that type is unsupported. A tensor `X.scale` is
   /// already applied to `X.weight`, as its multiplier.
   std::function<PackedMatrix()> read;
+  /// Present if the columns that share a scale are not neighbours, as with GPTQ's `desc_act`. Then
+  /// only this gives the packed form, and `read` gives the same weights in F32.
+  std::function<SortedMatrix()> read_sorted;
 };
 
 /// A model's metadata and tensors, under their GGUF names and in GGUF's row order whatever they

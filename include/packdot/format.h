@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,12 @@ enum class Format : uint8_t {
   Q4_ZP,                  ///< ONNX Runtime's MatMulNBits
   Q4_ZP_T,                ///< the same values, transposed
   W8A8,                   ///< int8 rows, multiplied by activations quantised per row
+  IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
+  F8_E4M3,
+  W8A8_FP8,               ///< the same, whose activations a device may round to E4M3 too
+  F8_GROUPS,              ///< E4M3 with a scale for each group
+  Q8_ZP,                  ///< as Q4_ZP, with bytes for codes and zero points
+  Q1_AFFINE, Q2_AFFINE, Q4_AFFINE, Q8_AFFINE,  ///< MLX's: scale · code + bias
 };
 // clang-format on
 
@@ -32,7 +39,9 @@ struct FormatInfo {
   std::string_view name;  ///< lower case: "q4_k"
   int gguf_id;            ///< the id written to GGUF files; -1 if they cannot hold the format
   int block_elements;     ///< a row's length is a multiple of this
-  int block_bytes;        ///< 0 where scales lie in arrays of their own (Q4_ZP, Q4_ZP_T, W8A8)
+  int block_bytes;        ///< 0 where scales lie in arrays of their own
+  bool has_groups;        ///< whether PackedMatrix::group applies
+  bool read_only;         ///< whether `quantize` refuses it
 };
 
 PACKDOT_API std::span<const FormatInfo> all_formats();
@@ -47,10 +56,13 @@ struct PackedMatrix {
   int64_t cols = 0;
   std::span<const std::byte> data;  ///< any alignment
 
-  std::span<const std::byte> scales;  ///< Q4_ZP, Q4_ZP_T and W8A8 only
-  std::span<const std::byte> zeros;   ///< Q4_ZP and Q4_ZP_T only; empty means 8
-  int group = 0;                      ///< Q4_ZP and Q4_ZP_T only: inputs that share a scale
-  DType scale_type = DType::F16;      ///< Q4_ZP only: F16 or F32
+  /// Of each group, or for W8A8 of each row. Any other format that is not dense has an f32 for each
+  /// row here if `scale_type` is F32.
+  std::span<const std::byte> scales;
+  /// Zero points, where empty means the middle code; or the biases of an affine format.
+  std::span<const std::byte> zeros;
+  int group = 0;                      ///< inputs that share a scale, if the format has groups
+  DType scale_type = DType::F16;      ///< a float type, also that of biases
   DType zero_type = DType::U8;        ///< Q4_ZP only: U8 (two to a byte), F16 or F32
 
   bool transposed = false;  ///< dense formats only: `data` is [cols, rows]
@@ -68,10 +80,15 @@ struct QuantizeOptions {
   // For whole models:
   bool pure = false;   ///< gives every matrix the one type, the embedding and the head too
   bool force = false;  ///< also makes the conversions that ruin a model
+  /// Each is PATTERN=FORMAT. The first whose regular expression is found in a matrix's name gives it
+  /// that format.
+  std::vector<std::string> tensor_types;
+  /// The path of an importance matrix, as llama.cpp's `llama-imatrix` writes it.
+  std::string imatrix;
 };
 
 /// Packs row-major `values`, which must be finite. The result's multiplier is a power of two that
-/// brings them into the range of the format's scales: for NVFP4 always, and for others where they
+/// brings them into the range of the format's scales: for NVFP4 and FP8 always, and for others where they
 /// would underflow.
 PACKDOT_API PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols,
                                   Format format, const QuantizeOptions& options = {});
@@ -92,8 +109,8 @@ PACKDOT_API PackedMatrix gather_rows(const PackedMatrix& matrix, std::span<const
 /// The cuts lie at multiples of column_step(), or at the end of the rows.
 PACKDOT_API PackedMatrix slice_cols(const PackedMatrix& matrix, int64_t first, int64_t count,
                                     int threads = 0);
-/// The parts have one format, width and multiplier. NVFP4's multipliers may differ by a power of
-/// two up to 64, which moves into the scales; only a scale that becomes subnormal is rounded.
+/// The parts have one format and width. Multipliers that differ become a scale for each row, which
+/// dense formats and those with groups cannot have.
 PACKDOT_API PackedMatrix stack_rows(std::span<const PackedMatrix> parts);
 
 /// The columns that share a block or a scale.

@@ -141,6 +141,15 @@ struct GatherRows {
   Tensor y;        ///< [M, x.cols]
 };
 
+/// y[m · k + j, c] = x[m, columns[orders[m, j], c]], or zero where an index is out of range. It puts
+/// activations in the order of a matrix whose columns were sorted, or in that of each chosen expert.
+struct GatherCols {
+  Tensor x;
+  Tensor columns;  ///< I32, a row for each order
+  Tensor y;        ///< [M · k, columns.cols]
+  Tensor orders;   ///< I32 [M, k]; if absent, k is 1 and all take the first
+};
+
 /// The first column that holds each row's largest value. NaN never wins; a row of them gives 0.
 struct Argmax {
   Tensor x;        ///< [M, N]
@@ -506,6 +515,6 @@ using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNo
                         Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
                         IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
                         GroupNormFactors, Convolution, WideAttention, Route, Experts, SigmoidGate,
-                        DeltaNet, Sample>;
+                        DeltaNet, Sample, GatherCols>;
 
 }  // namespace packdot

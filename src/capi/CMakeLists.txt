@@ -1,13 +1,13 @@
 packdot_layer(capi
   SOURCES boundary.cpp cache.cpp device.cpp engine.cpp formats.cpp language.cpp ops.cpp
-  USES packdot_engine)
+  USES packdot_calibration packdot_engine)
 target_compile_definitions(packdot_capi PRIVATE PACKDOT_VERSION="${PROJECT_VERSION}")
 
 # The shared library: the C API, and the C++ API of every layer that was built.
 add_library(packdot_shared SHARED)
 add_library(packdot::packdot ALIAS packdot_shared)
 
-foreach(layer core formats ops runtime families io text models hub engine png capi)
+foreach(layer core formats ops runtime families io text models calibration hub engine png capi)
   if(TARGET packdot_${layer})
     # From an archive, the linker would take only the objects that something calls.
     target_sources(packdot_shared PRIVATE $<TARGET_OBJECTS:packdot_${layer}>)

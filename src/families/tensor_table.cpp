@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 namespace packdot {
 namespace {
@@ -161,6 +162,13 @@ const RoleInfo* role_named(std::string_view tensor) {
   const std::string_view stem = tensor.substr(tensor.rfind('.') + 1);
   const auto found = std::ranges::find(kRoles, stem, &RoleInfo::name);
   return found != kRoles.end() && found->in_layer() == (stem != tensor) ? &*found : nullptr;
+}
+
+int layer_named(std::string_view tensor) {
+  constexpr std::string_view kStart = "blk.";
+  int layer = -1;
+  if (tensor.starts_with(kStart)) std::from_chars(tensor.data() + kStart.size(), tensor.data() + tensor.size(), layer);
+  return layer;
 }
 
 std::string tensor_name(TensorRole role, int layer) {

@@ -36,6 +36,8 @@ struct RoleInfo {
 const RoleInfo& info_of(TensorRole role);
 /// For a name such as "blk.3.attn_q.weight". Null for any that the table lacks, or has bare.
 const RoleInfo* role_named(std::string_view tensor);
+/// -1 for a tensor outside the layers.
+int layer_named(std::string_view tensor);
 /// Without its ".weight".
 std::string tensor_name(TensorRole role, int layer = -1);
 /// With it.

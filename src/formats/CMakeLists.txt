@@ -1,5 +1,5 @@
 packdot_layer(formats
-  SOURCES catalog.cpp fp4.cpp planar.cpp quantize.cpp random.cpp rounding.cpp search.cpp
+  SOURCES catalog.cpp fp4.cpp group_rounder.cpp groups.cpp planar.cpp quantize.cpp random.cpp rounding.cpp search.cpp
           slices.cpp tensor_scale.cpp unpack.cpp
           kv/decode.cpp kv/encode.cpp kv/encode_low_rank.cpp kv/encode_lut.cpp kv/encode_scaled.cpp
           kv/layout.cpp kv/names.cpp kv/page.cpp kv/page_arrays.cpp kv/page_encode.cpp

@@ -25,10 +25,12 @@ struct Block {
   static constexpr Layout kLayout = {kScheme, kGroup};
   static constexpr int kElements = kElementCount;
   static constexpr int kBytes = kByteCount;
+  static constexpr int kPoint = scheme_of(kScheme).has_grid() ? scheme_of(kScheme).grid.width : kElements;
 
   /// A block's share of an UnpackedRow.
   struct Fields {
     Bytes<kElements> codes;
+    std::array<uint16_t, kElements / kPoint> indices;
     std::array<uint32_t, kElements / kGroup> scales;
     std::array<uint32_t, kElements / kGroup> offsets;
     Half super_scale;

@@ -10,6 +10,8 @@
 #include "core/check.h"
 #include "core/names.h"
 #include "formats/block_storage.h"
+#include "formats/grid_blocks.h"
+#include "formats/groups.h"
 #include "formats/planar.h"
 #include "formats/quantizers.h"
 
@@ -18,6 +20,7 @@ namespace {
 
 using enum Format;
 constexpr int kNotGguf = -1;
+constexpr Quantizer* kReadOnly = nullptr;
 
 // clang-format off
 constexpr auto kCodecs = std::to_array<Codec>({
@@ -51,6 +54,21 @@ constexpr auto kCodecs = std::to_array<Codec>({
     {Q4_ZP,       "q4_zp",       kNotGguf, kZeroPoints,                              round_zero_point},
     {Q4_ZP_T,     "q4_zp_t",     kNotGguf, kZeroPointsTransposed,                    round_zero_point},
     {W8A8,        "w8a8",        kNotGguf, kInt8Rows,                                round_rows},
+    {IQ1_S,       "iq1_s",       19,       kBlocks<blocks::IQ1_S>,                   kReadOnly},
+    {IQ1_M,       "iq1_m",       29,       kBlocks<blocks::IQ1_M>,                   kReadOnly},
+    {IQ2_XXS,     "iq2_xxs",     16,       kBlocks<blocks::IQ2_XXS>,                 kReadOnly},
+    {IQ2_XS,      "iq2_xs",      17,       kBlocks<blocks::IQ2_XS>,                  kReadOnly},
+    {IQ2_S,       "iq2_s",       22,       kBlocks<blocks::IQ2_S>,                   kReadOnly},
+    {IQ3_XXS,     "iq3_xxs",     18,       kBlocks<blocks::IQ3_XXS>,                 kReadOnly},
+    {IQ3_S,       "iq3_s",       21,       kBlocks<blocks::IQ3_S>,                   kReadOnly},
+    {F8_E4M3,     "f8_e4m3",     43,       kFp8,                                     round_e4m3},
+    {W8A8_FP8,    "w8a8_fp8",    kNotGguf, kFp8A8,                                   round_e4m3},
+    {F8_GROUPS,   "f8_groups",   kNotGguf, kFp8Groups,                               kReadOnly},
+    {Q8_ZP,       "q8_zp",       kNotGguf, kInt8ZeroPoints,                          kReadOnly},
+    {Q1_AFFINE,   "q1_affine",   kNotGguf, kAffine1,                                 kReadOnly},
+    {Q2_AFFINE,   "q2_affine",   kNotGguf, kAffine2,                                 kReadOnly},
+    {Q4_AFFINE,   "q4_affine",   kNotGguf, kAffine4,                                 kReadOnly},
+    {Q8_AFFINE,   "q8_affine",   kNotGguf, kAffine8,                                 kReadOnly},
 });
 // clang-format on
 
@@ -75,7 +93,7 @@ std::span<const FormatInfo> all_formats() {
     std::array<FormatInfo, kCodecs.size()> result{};
     std::ranges::transform(kCodecs, result.begin(), [](const Codec& codec) {
       return FormatInfo{codec.format, codec.name, codec.gguf_id, codec.storage.block_elements,
-                        codec.storage.block_bytes};
+                        codec.storage.block_bytes, codec.storage.has_groups, codec.quantize == kReadOnly};
     });
     return result;
   }();
@@ -113,7 +131,22 @@ PackedSizes packed_sizes(const PackedMatrix& matrix) {
   check(cols % codec.storage.block_elements == 0,
         "the length of a {} row must be a multiple of {}, not {}", codec.name,
         codec.storage.block_elements, cols);
-  return codec.storage.sizes(matrix);
+  PackedSizes sizes = codec.storage.sizes(matrix);
+  if (stores_row_scales(matrix)) sizes.scales = rows * sizeof(float);
+  return sizes;
+}
+
+bool takes_row_scales(Format format) { return format > BF16 && !format_info(format).has_groups; }
+
+bool stores_row_scales(const PackedMatrix& matrix) {
+  return matrix.format == W8A8 ||
+         (takes_row_scales(matrix.format) && matrix.scale_type == DType::F32);
+}
+
+bool narrows_scales(const PackedMatrix& matrix) {
+  const Storage& storage = codec_of(matrix.format).storage;
+  return storage.has_groups && matrix.scale_type != DType::F16 &&
+         scheme_of(storage.layout(matrix).scheme).scale == ScaleKind::F16;
 }
 
 PackedMatrix without_arrays(const PackedMatrix& matrix) {
@@ -121,7 +154,8 @@ PackedMatrix without_arrays(const PackedMatrix& matrix) {
                        .rows = matrix.rows,
                        .cols = matrix.cols,
                        .multiplier = matrix.multiplier};
-  if (!has_zero_points(matrix.format)) return like;
+  if (matrix.format != W8A8 && stores_row_scales(matrix)) like.scale_type = DType::F32;
+  if (!format_info(matrix.format).has_groups) return like;
   like.group = matrix.group;
   like.scale_type = matrix.scale_type;
   if (!matrix.zeros.empty()) like.zero_type = matrix.zero_type;
@@ -150,6 +184,8 @@ void validate(const PackedMatrix& matrix) {
   expect("data", sizes.data, matrix.data.size());
   expect("scales", sizes.scales, matrix.scales.size());
   if (!matrix.zeros.empty()) expect("zero points", sizes.zeros, matrix.zeros.size());
+  if (scheme_of(codec.storage.layout(matrix).scheme).offset == OffsetKind::F16)
+    expect("biases", sizes.zeros, matrix.zeros.size());
   check(!matrix.transposed || scheme_of(codec.storage.layout(matrix).scheme).dense(),
         "only a dense matrix can be transposed, not {}", codec.name);
   check(std::isfinite(matrix.multiplier), "a matrix's multiplier must be finite, not {}",

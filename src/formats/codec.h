@@ -24,6 +24,7 @@ struct PackedArrays {
 struct Storage {
   int block_elements;
   int block_bytes;
+  bool has_groups;
   Layout (*layout)(const PackedMatrix& matrix);
   PackedSizes (*sizes)(const PackedMatrix& matrix);
   void (*unpack)(const PackedMatrix& matrix, int64_t row, UnpackedRow& out);
@@ -33,7 +34,7 @@ struct Storage {
 
 template <class T>
 constexpr Storage storage_of() {
-  return {T::kElements, T::kBytes, T::layout, T::sizes, T::unpack, T::pack};
+  return {T::kElements, T::kBytes, requires { T::kLargestGroup; }, T::layout, T::sizes, T::unpack, T::pack};
 }
 
 /// Chooses the codes and scales of one row of finite values, padded with zeros to whole groups.
@@ -44,7 +45,7 @@ struct Codec {
   std::string_view name;
   int gguf_id;
   const Storage& storage;
-  Quantizer* quantize;
+  Quantizer* quantize;  ///< null if the format is read-only
 };
 
 const Codec& codec_of(Format format);

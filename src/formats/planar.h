@@ -1,5 +1,4 @@
-// The formats without blocks: their codes, scales and zero points are plain arrays, and a row may
-// have any length.
+// The formats with neither blocks nor groups. A row may have any length.
 #pragma once
 
 #include "formats/codec.h"
@@ -7,7 +6,7 @@
 namespace packdot {
 
 extern const Storage kDenseF32, kDenseF16, kDenseBf16;
-extern const Storage kZeroPoints, kZeroPointsTransposed;
+extern const Storage kFp8, kFp8A8;
 extern const Storage kInt8Rows;
 
 }  // namespace packdot

@@ -35,13 +35,20 @@ PackedMatrix build_matrix(const PackedMatrix& like, int threads,
     for (; row < end; ++row) {
       make(row, unpacked);
       storage.pack(unpacked, matrix, row, arrays);
+      if (stores_row_scales(like)) store_float(arrays.scales, DType::F32, row, unpacked.row_scale);
     }
   });
   return matrix;
 }
 
+void check_writable(Format format) {
+  check(!format_info(format).read_only, "packdot runs {}, but does not quantise to it",
+        format_info(format).name);
+}
+
 PackedMatrix quantize_scaled(const PackedMatrix& source, float multiplier, int rotation,
                              Format format, const QuantizeOptions& options) {
+  check_writable(format);
   const RowSource rows({source});
   Quantizer* const quantize_row = codec_of(format).quantize;
   PackedMatrix like = new_matrix(format, source.rows, source.cols, options.group);
@@ -70,7 +77,11 @@ PackedMatrix quantize_rotated(const PackedMatrix& source, int rotation, Format f
 }
 
 PackedMatrix quantize(const PackedMatrix& source, Format format, const QuantizeOptions& options) {
-  return quantize_rotated(source, 0, format, options);
+  if (!is_plain_fp8(source.format) || !is_plain_fp8(format))
+    return quantize_rotated(source, 0, format, options);
+  PackedMatrix same_bytes = owning_copy(source);
+  same_bytes.format = format;
+  return same_bytes;
 }
 
 PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols, Format format,

@@ -15,7 +15,7 @@ namespace packdot {
 
 // These round by a fixed rule, which gives ggml's bytes for the formats that it has.
 Quantizer round_dense, round_centered, round_min_max, round_zero_point, round_symmetric, round_q8_k,
-    round_sign, round_fp4, round_rows;
+    round_sign, round_fp4, round_e4m3, round_rows;
 
 // These search for the scales with the least weighted error.
 Quantizer search_linear, search_min_max, search_nonlinear;

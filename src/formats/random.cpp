@@ -6,6 +6,8 @@
 
 #include "core/math.h"
 #include "formats/codec.h"
+#include "formats/fp4.h"
+#include "formats/grids.h"
 #include "formats/quantizers.h"
 #include "formats/scales.h"
 
@@ -61,18 +63,33 @@ struct Moments {
   float square() const { return variance + mean * mean; }
 };
 
+/// Keeps E4M3 codes below 2 in magnitude, and so from NaN.
+constexpr uint8_t kSmallE4m3 = 0xBF;
+/// So many of the smallest magnitudes have the right deviation with no scale.
+constexpr int kUnscaledE4m3 = 20;
+
+Moments moments_of_levels(SchemeId id) {
+  const Scheme& scheme = scheme_of(id);
+  if (scheme.code == CodeKind::E4M3)
+    return {256, [](int code) { return e4m3_value(static_cast<std::byte>(code & kSmallE4m3)); }};
+  if (!scheme.has_grid()) return {1 << scheme.bits, [&](int code) { return level_of(scheme, code); }};
+  return {static_cast<int>(points_of(id).size()), [&](int index) {
+            return scheme.grid.unit * static_cast<float>(level_of(scheme, grid_code(id, index, 0)));
+          }};
+}
+
 /// Draws the rows of a layout that is not dense.
 class RandomRows {
  public:
   explicit RandomRows(Layout layout) : scheme_(scheme_of(layout.scheme)) {
-    const Moments level(1 << scheme_.bits, [&](int code) { return level_of(scheme_, code); });
+    const Moments level = moments_of_levels(layout.scheme);
     float square = scheme_.offset == OffsetKind::None ? level.square() : level.variance;
     if (is_zero_point(scheme_.offset)) square *= 2.0F;
     if (scheme_.has_supers()) {
       const int extreme = extreme_sub_scale(layout.scheme);
       lowest_sub_ = std::min(extreme, 0);
       sub_mask_ = extreme < 0 ? -2 * extreme - 1 : extreme;
-      const Moments sub(sub_mask_ + 1, [&](int i) { return lowest_sub_ + i; });
+      const Moments sub(sub_mask_ + 1, [&](int i) { return scheme_.has_grid() ? 2 * i + 1 : lowest_sub_ + i; });
       square *= sub.square();
       if (scheme_.offset != OffsetKind::None)
         square += 2.0F * sub.variance * level.mean * level.mean;
@@ -81,7 +98,13 @@ class RandomRows {
   }
 
   void draw(Random random, int64_t groups, UnpackedRow& out) const {
-    random.fill(out.codes, scheme_.bits);
+    random.fill(out.codes, scheme_.has_grid() ? 1 : scheme_.bits);
+    for (uint16_t& index : out.indices) index = random.next() >> (64 - scheme_.grid.index_bits);
+    if (scheme_.code == CodeKind::E4M3) {
+      const bool scaled = scheme_.scale != ScaleKind::None;
+      for (uint8_t& code : out.codes) code = scaled ? code & kSmallE4m3 : (code & 0x80) | code % kUnscaledE4m3;
+      if (!scaled) return;
+    }
     if (scheme_.scale == ScaleKind::None) {
       out.row_scale = std::abs(std::bit_cast<float>(pick(random.next()).scale));
       std::ranges::replace(out.codes, 0, 128);  // W8A8 has no level -128
@@ -100,7 +123,7 @@ class RandomRows {
       for (int64_t g = 0; g < groups; ++g) {
         const uint64_t word = random.next();
         out.scales[g] = pick(word).scale;
-        out.offsets[g] = is_zero_point(scheme_.offset) ? word >> 60 : pick(word).offset;
+        out.offsets[g] = is_zero_point(scheme_.offset) ? word >> (64 - scheme_.bits) : pick(word).offset;
       }
     }
   }

@@ -1,6 +1,7 @@
 // The quantisers that follow a fixed rule. The order of their operations decides the bytes.
 #include <cstring>
 
+#include "formats/fp4.h"
 #include "formats/quantizers.h"
 #include "formats/scales.h"
 
@@ -167,6 +168,12 @@ void round_fp4(Layout layout, std::span<const float> values, UnpackedRow& out) {
     const float most = largest_magnitude(group.values);
     group.scale = kind == ScaleKind::E8M0 ? e8m0_bits(most, 125) : ue4m3_bits(most / 12.0F);
     set_fp4_codes(group, scale_value(kind, group.scale, 0.0F));
+  });
+}
+
+void round_e4m3(Layout /*layout*/, std::span<const float> values, UnpackedRow& out) {
+  std::ranges::transform(values, out.codes.begin(), [](float x) {
+    return static_cast<uint8_t>(e4m3_code(std::abs(x)) | std::bit_cast<uint32_t>(x) >> 31 << 7);
   });
 }
 

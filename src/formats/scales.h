@@ -9,12 +9,13 @@
 
 namespace packdot {
 
-/// The integer that a code of a scheme that is not dense stands for.
+/// The integer that a code of a scheme with integer levels stands for.
 constexpr int level_of(const Scheme& scheme, uint8_t code) {
   switch (scheme.code) {
     case CodeKind::Sign: return 2 * code - 1;
     case CodeKind::TableNl: return kNlLevels[code];
     case CodeKind::TableFp4: return kFp4Levels[code];
+    case CodeKind::Grid: return scheme.grid.levels[code];
     default: return code - scheme.zero;
   }
 }
@@ -36,7 +37,8 @@ constexpr float ue4m3_scale(uint32_t byte) {
   return std::bit_cast<float>((magnitude << 20) + (119U << 23));
 }
 
-/// A group's scale. `super` is its super-group's scale, which only the Sub kinds use.
+/// A group's scale. `super` is its super-group's scale, which only the Sub kinds use, and
+/// Odd4, for which it includes Grid::unit.
 inline float scale_value(ScaleKind kind, uint32_t bits, float super) {
   switch (kind) {
     case ScaleKind::None: break;
@@ -46,6 +48,7 @@ inline float scale_value(ScaleKind kind, uint32_t bits, float super) {
     case ScaleKind::UE4M3: return ue4m3_scale(bits);
     case ScaleKind::Sub4:
     case ScaleKind::Sub8: return super * static_cast<float>(static_cast<int8_t>(bits));
+    case ScaleKind::Odd4: return super * static_cast<float>(2 * bits + 1);
   }
   return 1.0F;
 }

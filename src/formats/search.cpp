@@ -3,64 +3,15 @@
 // best fit. Then the scales are rounded as the format stores them, and the codes chosen afresh.
 #include <array>
 
-#include "formats/quantizers.h"
+#include "formats/levels.h"
 #include "formats/scales.h"
 
 namespace packdot {
 namespace {
 
-// Explicit lanes fix the order of each sum, so every processor makes the same file.
-constexpr int kLanes = 4;
-using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
-using IntLanes = int __attribute__((vector_size(kLanes * sizeof(int))));
+using namespace search;
 
-constexpr int kLargestGroup = 32;
 constexpr int kMostGroups = kSuperGroup / 16;
-
-float total(Lanes v) { return (v[0] + v[1]) + (v[2] + v[3]); }
-
-Lanes clamp(Lanes v, float low, float high) {
-  v = v > low ? v : low + Lanes{};
-  return v < high ? v : high + Lanes{};
-}
-
-/// Evenly spaced levels.
-struct LinearGrid {
-  float lowest;
-  float highest;
-
-  explicit LinearGrid(const Scheme& scheme)
-      : lowest(static_cast<float>(-scheme.zero)),
-        highest(static_cast<float>((1 << scheme.bits) - 1 - scheme.zero)) {}
-
-  Lanes levels(Lanes v) const { return round_even(clamp(v, lowest, highest)); }
-  IntLanes codes(Lanes v) const { return __builtin_convertvector(levels(v) - lowest, IntLanes); }
-};
-
-/// kNlLevels. The points between them are multiples of one half, so a table finds the nearest.
-struct NonlinearGrid {
-  static constexpr auto kCodes = [] {
-    std::array<uint8_t, 512> codes{};
-    for (int cell = 0, code = 0; cell < 512; ++cell) {
-      if (code < 15 && cell - 256 >= kNlLevels[code] + kNlLevels[code + 1]) ++code;
-      codes[cell] = code;
-    }
-    return codes;
-  }();
-  static constexpr auto kLevels = [] {
-    std::array<float, kCodes.size()> levels{};
-    std::ranges::transform(kCodes, levels.begin(), [](int code) { return kNlLevels[code]; });
-    return levels;
-  }();
-
-  template <class Result>
-  static Result look_up(const auto& table, Lanes v) {
-    const auto cell = __builtin_convertvector(clamp(2.0F * v + 256.0F, 0, 511), IntLanes);
-    return Result{table[cell[0]], table[cell[1]], table[cell[2]], table[cell[3]]};
-  }
-  static Lanes levels(Lanes v) { return look_up<Lanes>(kLevels, v); }
-  static IntLanes codes(Lanes v) { return look_up<IntLanes>(kCodes, v); }
-};
 
 /// A group, divided by `unit` so that no sum overflows or vanishes, with each value's importance.
 struct Sample {
@@ -112,7 +63,7 @@ Fit fit_scale(std::span<const float> values, const auto& grid, std::span<const f
 
 /// The scale and the drop, neither negative. Each of `targets` is a count of steps to try the range
 /// at.
-Fit fit_scale_and_drop(std::span<const float> values, const LinearGrid& grid,
+Fit fit_scale_and_drop(std::span<const float> values, const EvenLevels& grid,
                        std::span<const float> targets) {
   const float unit = largest_magnitude(values);
   if (unit == 0.0F) return {};
@@ -222,23 +173,26 @@ std::array<float, kCount> steps_from(float first, float step) {
 
 int extreme_sub_scale(SchemeId scheme) {
   switch (scheme) {
-    case SchemeId::Int2Super: return 15;
+    case SchemeId::Grid1S:
+    case SchemeId::Grid1M: return 7;
+    case SchemeId::Int3Super:
+    case SchemeId::NlSuper: return -32;
     case SchemeId::Int4Super:
     case SchemeId::Int5Super: return 63;
     case SchemeId::Int6Super: return -128;
-    default: return -32;
+    default: return 15;
   }
 }
 
 void search_linear(Layout layout, std::span<const float> values, UnpackedRow& out) {
-  const LinearGrid grid(scheme_of(layout.scheme));
+  const EvenLevels grid(scheme_of(layout.scheme));
   const auto targets = steps_from<8>(grid.lowest - 0.875F, 0.25F);
   search_supers(
       layout, values, grid, [&](auto group) { return fit_scale(group, grid, targets); }, out);
 }
 
 void search_min_max(Layout layout, std::span<const float> values, UnpackedRow& out) {
-  const LinearGrid grid(scheme_of(layout.scheme));
+  const EvenLevels grid(scheme_of(layout.scheme));
   const auto targets = steps_from<16>(grid.highest - 0.8F, 0.125F);
   search_supers(
       layout, values, grid, [&](auto group) { return fit_scale_and_drop(group, grid, targets); },
@@ -246,7 +200,7 @@ void search_min_max(Layout layout, std::span<const float> values, UnpackedRow& o
 }
 
 void search_nonlinear(Layout layout, std::span<const float> values, UnpackedRow& out) {
-  const NonlinearGrid grid;
+  const TableLevels grid;
   auto targets = steps_from<16>(-134.0F, 1.0F);
   targets.back() = 127.0F;
   const auto fit_group = [&](auto group) { return fit_scale(group, grid, targets); };

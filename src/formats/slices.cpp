@@ -1,26 +1,30 @@
 // Packed matrices made from the rows and columns of others.
 #include <algorithm>
-#include <cmath>
 #include <functional>
 
 #include "core/check.h"
 #include "core/math.h"
 #include "formats/quantizers.h"
-#include "formats/scales.h"
+#include "formats/slices.h"
 
 namespace packdot {
 namespace {
 
-/// The multiplier stays a field of the result, so it must stay out of the rows.
+bool have_one_multiplier(std::span<const PackedMatrix> parts) {
+  return std::ranges::count(parts, parts[0].multiplier, &PackedMatrix::multiplier) == std::ssize(parts);
+}
+
+/// A multiplier that all share stays a field of the result, so it must stay out of the rows.
 RowSource unscaled_rows(std::span<const PackedMatrix> parts) {
   check(!parts.empty(), "there are no matrices to stack");
+  const bool shared = have_one_multiplier(parts);
   std::vector<PackedMatrix> plain(parts.begin(), parts.end());
   for (PackedMatrix& part : plain) {
-    check(part.format == parts[0].format && part.multiplier == parts[0].multiplier &&
-              part.scale_type == parts[0].scale_type &&
-              without_arrays(part).zero_type == without_arrays(parts[0]).zero_type,
+    const bool alike = shared && part.scale_type == parts[0].scale_type &&
+                       without_arrays(part).zero_type == without_arrays(parts[0]).zero_type;
+    check(part.format == parts[0].format && (alike || takes_row_scales(part.format)),
           "matrices of different types or multipliers cannot be stacked");
-    part.multiplier = 1;
+    if (shared) part.multiplier = 1;
   }
   return RowSource(std::move(plain));
 }
@@ -30,21 +34,25 @@ PackedMatrix copy_rows(std::span<const PackedMatrix> parts, int64_t count, int t
   const RowSource source = unscaled_rows(parts);
   PackedMatrix like = without_arrays(parts.front());
   like.rows = count;
+  if (!have_one_multiplier(parts)) like.multiplier = 1;
+  if (takes_row_scales(like.format) && source.has_row_scales()) like.scale_type = DType::F32;
+  like = without_arrays(like);
   return build_matrix(like, threads, [&](Layout) -> RowMaker {
     return [&](int64_t row, UnpackedRow& out) { source.unpack(source_of(row), out); };
   });
 }
 
-void copy_cols(Layout layout, const UnpackedRow& from, int64_t first, int64_t count,
+void copy_cols(Layout layout, const UnpackedRow& from, const ColumnRun& run, int64_t at,
                UnpackedRow& to) {
   const Scheme& scheme = scheme_of(layout.scheme);
   const auto copy = [&](auto array, int64_t cols_in_item, int64_t item_size = 1) {
-    std::copy_n((from.*array).begin() + first / cols_in_item * item_size,
-                ceil_div(count, cols_in_item) * item_size, (to.*array).begin());
+    std::copy_n((from.*array).begin() + run.first / cols_in_item * item_size,
+                ceil_div(run.count, cols_in_item) * item_size, (to.*array).begin() + at / cols_in_item * item_size);
   };
   to.row_scale = from.row_scale;
   if (scheme.scale == ScaleKind::None) return copy(&UnpackedRow::codes, 1, scheme.bits / 8);
   copy(&UnpackedRow::codes, layout.group, layout.group);
+  if (scheme.has_grid()) copy(&UnpackedRow::indices, scheme.grid.width);
   copy(&UnpackedRow::scales, layout.group);
   copy(&UnpackedRow::offsets, layout.group);
   if (!scheme.has_supers()) return;
@@ -52,28 +60,10 @@ void copy_cols(Layout layout, const UnpackedRow& from, int64_t first, int64_t co
   copy(&UnpackedRow::super_offsets, kSuperGroup);
 }
 
-/// The same NVFP4 weights under a larger multiplier, if its scales can make up for that.
-PackedMatrix with_multiplier(const PackedMatrix& matrix, float multiplier) {
-  const float ratio = matrix.multiplier / multiplier;
-  int exponent = 0;
-  if (matrix.format != Format::NVFP4 || ratio == 1 || std::frexp(ratio, &exponent) != 0.5F ||
-      ratio < 0x1p-6F) {
-    return matrix;
-  }
-  const RowSource source({matrix});
-  PackedMatrix like = without_arrays(matrix);
-  like.multiplier = multiplier;
-  return build_matrix(like, 1, [&](Layout) -> RowMaker {
-    return [&](int64_t row, UnpackedRow& out) {
-      source.unpack(row, out);
-      for (uint32_t& scale : out.scales)
-        scale = scale_bits(ScaleKind::UE4M3, ratio * ue4m3_scale(scale));
-    };
-  });
-}
-
 bool keeps_rows_together(const PackedMatrix& matrix) {
-  return format_info(matrix.format).gguf_id >= 0 && !matrix.transposed;
+  const Format format = matrix.format;
+  const FormatInfo& info = format_info(format);
+  return (info.gguf_id >= 0 || info.has_groups) && format != Format::Q4_ZP_T && !matrix.transposed;
 }
 
 void check_run(std::string_view what, int64_t first, int64_t count, int64_t extent) {
@@ -90,10 +80,12 @@ PackedMatrix slice_rows(const PackedMatrix& matrix, int64_t first, int64_t count
   if (!keeps_rows_together(matrix)) {
     return copy_rows({&matrix, 1}, count, threads, [&](int64_t row) { return first + row; });
   }
-  const size_t row_bytes = packed_bytes(matrix.format, 1, matrix.cols);
   PackedMatrix slice = matrix;
   slice.rows = count;
-  slice.data = matrix.data.subspan(first * row_bytes, count * row_bytes);
+  for (std::span<const std::byte>* array : {&slice.data, &slice.scales, &slice.zeros}) {
+    const size_t row_bytes = array->size() / matrix.rows;
+    *array = array->subspan(first * row_bytes, count * row_bytes);
+  }
   return slice;
 }
 
@@ -103,38 +95,44 @@ PackedMatrix gather_rows(const PackedMatrix& matrix, std::span<const int64_t> ro
 
 PackedMatrix stack_rows(std::span<const PackedMatrix> parts) {
   int64_t rows = 0;
-  float multiplier = -INFINITY;
-  for (const PackedMatrix& part : parts) {
-    rows += part.rows;
-    multiplier = std::max(multiplier, part.multiplier);
-  }
-  std::vector<PackedMatrix> alike;
-  for (const PackedMatrix& part : parts) alike.push_back(with_multiplier(part, multiplier));
-  return copy_rows(alike, rows, 1, std::identity());
+  for (const PackedMatrix& part : parts) rows += part.rows;
+  return copy_rows(parts, rows, 0, std::identity());
 }
 
 int64_t column_step(const PackedMatrix& matrix) {
-  return has_zero_points(matrix.format) ? matrix.group : format_info(matrix.format).block_elements;
+  return format_info(matrix.format).has_groups ? matrix.group : format_info(matrix.format).block_elements;
 }
 
-PackedMatrix slice_cols(const PackedMatrix& matrix, int64_t first, int64_t count, int threads) {
+PackedMatrix gather_cols(const PackedMatrix& matrix, std::span<const ColumnRun> runs, int threads) {
   const RowSource source = unscaled_rows({&matrix, 1});
-  check_run("columns", first, count, matrix.cols);
   const int64_t step = column_step(matrix);
-  for (const int64_t cut : {first, first + count}) {
-    check(cut % step == 0 || cut == matrix.cols,
-          "a {} matrix can be cut only at multiples of {} columns, not at {}",
-          format_info(matrix.format).name, step, cut);
-  }
   PackedMatrix like = without_arrays(matrix);
-  like.cols = count;
+  like.cols = 0;
+  for (const auto& [first, count] : runs) {
+    check_run("columns", first, count, matrix.cols);
+    for (const int64_t cut : {like.cols, first, first + count}) {
+      check(cut % step == 0 || cut == matrix.cols,
+            "a {} matrix can be cut only at multiples of {} columns, not at {}",
+            format_info(matrix.format).name, step, cut);
+    }
+    like.cols += count;
+  }
   return build_matrix(like, threads, [&](Layout layout) -> RowMaker {
     return [&, layout, whole = UnpackedRow(layout, matrix.cols)](int64_t row,
                                                                  UnpackedRow& out) mutable {
       source.unpack(row, whole);
-      copy_cols(layout, whole, first, count, out);
+      int64_t at = 0;
+      for (const ColumnRun& run : runs) {
+        copy_cols(layout, whole, run, at, out);
+        at += run.count;
+      }
     };
   });
+}
+
+PackedMatrix slice_cols(const PackedMatrix& matrix, int64_t first, int64_t count, int threads) {
+  const ColumnRun run = {first, count};
+  return gather_cols(matrix, {&run, 1}, threads);
 }
 
 }  // namespace packdot

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/parallel.h"
+#include "formats/fp4.h"
 #include "formats/quantizers.h"
 
 namespace packdot {
@@ -56,6 +57,8 @@ float tensor_scale(const PackedMatrix& source, Format format, int threads) {
   if (format == Format::NVFP4) {
     return scale_for(largest_weight(source, source.rows, threads), kLargestNvfp4Weight);
   }
+  if (is_plain_fp8(format))
+    return scale_for(largest_weight(source, source.rows, threads), kLargestE4m3);
   const PackedMatrix like = new_matrix(format, source.rows, source.cols, QuantizeOptions().group);
   const float least = least_safe_weight(codec_of(format).storage.layout(like).scheme);
   // The first row nearly always settles it.

@@ -8,6 +8,8 @@
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "formats/codec.h"
+#include "formats/fp4.h"
+#include "formats/grids.h"
 #include "formats/scales.h"
 
 namespace packdot {
@@ -29,21 +31,36 @@ void decode_dense(const UnpackedRow& row, std::span<float> out) {
     out[i] = load_float(codes, kType, static_cast<int64_t>(i));
 }
 
+/// The whole codes of a grid's weights.
+std::vector<uint8_t> look_up(SchemeId id, const UnpackedRow& row) {
+  const Scheme& scheme = scheme_of(id);
+  std::vector<uint8_t> codes(row.codes.size());
+  for (size_t i = 0, at = 0; at < codes.size(); ++i) {
+    for (int j = 0; j < scheme.grid.width; ++j, ++at) {
+      const uint32_t sign = scheme.grid.signs ? row.codes[at] : 0;
+      codes[at] = grid_code(id, row.indices[i], j) | sign << (scheme.bits - 1);
+    }
+  }
+  return codes;
+}
+
 template <CodeKind kCode>
 void decode_groups(Layout layout, const UnpackedRow& row, std::span<float> out) {
   Scheme scheme = scheme_of(layout.scheme);
   scheme.code = kCode;  // a constant, so that the loops below have no branch
+  const auto found = scheme.has_grid() ? look_up(layout.scheme, row) : std::vector<uint8_t>();
+  const std::span<const uint8_t> all = scheme.has_grid() ? found : row.codes;
   for (size_t g = 0, at = 0; at < out.size(); ++g, at += layout.group) {
-    const auto codes =
-        std::span(row.codes).subspan(at, std::min<size_t>(layout.group, out.size() - at));
+    const auto codes = all.subspan(at, std::min<size_t>(layout.group, out.size() - at));
     const auto decode = [&](auto weight_of) {
       std::ranges::transform(codes, &out[at], [=](uint8_t code) {
+        if constexpr (kCode == CodeKind::E4M3) return weight_of(e4m3_value(std::byte{code}));
         return weight_of(static_cast<float>(level_of(scheme, code)));
       });
     };
     const size_t super = at / kSuperGroup;
     const float scale =
-        scale_value(scheme.scale, row.scales[g], f16_to_f32(row.super_scales[super]));
+        scale_value(scheme.scale, row.scales[g], f16_to_f32(row.super_scales[super]) * scheme.grid.unit);
     // Each form rounds as the formats' definitions do, and keeps their signs of zero.
     if (scheme.offset == OffsetKind::None || is_zero_point(scheme.offset)) {
       const float zero = zero_point(scheme.offset, row.offsets[g]);
@@ -69,9 +86,11 @@ bool any_special(const void* floats, int64_t count, T exponent) {
 
 bool is_finite(Layout layout, const UnpackedRow& row, int64_t cols) {
   constexpr uint32_t kF16 = 0x7C00, kBf16 = 0x7F80, kF32 = 0x7F800000, kE8m0 = 0xFF;
+  constexpr uint8_t kE4m3 = 0x7F;
   const Scheme& scheme = scheme_of(layout.scheme);
   if (!std::isfinite(row.row_scale)) return false;
   if (scheme.code == CodeKind::F32) return !any_special(row.codes.data(), cols, kF32);
+  if (scheme.code == CodeKind::E4M3 && any_special(row.codes.data(), cols, kE4m3)) return false;
   if (scheme.dense()) {
     return !any_special<uint16_t>(row.codes.data(), cols,
                                   scheme.code == CodeKind::F16 ? kF16 : kBf16);
@@ -92,6 +111,7 @@ bool is_finite(Layout layout, const UnpackedRow& row, int64_t cols) {
 UnpackedRow::UnpackedRow(Layout layout, int64_t cols) {
   const int64_t length = padded_length(layout, cols);
   codes.resize(code_bytes(layout, length));
+  if (const int width = scheme_of(layout.scheme).grid.width) indices.resize(length / width);
   scales.resize(length / layout.group);
   offsets.resize(length / layout.group);
   super_scales.resize(length / kSuperGroup);
@@ -126,11 +146,12 @@ void RowSource::unpack(int64_t row, UnpackedRow& out) const {
   for (; row >= part->rows; ++part) row -= part->rows;
   out.row_scale = 1.0F;
   codec_of(part->format).storage.unpack(*part, row, out);
+  if (stores_row_scales(*part)) out.row_scale = load_float(part->scales.data(), DType::F32, row);
   out.row_scale *= part->multiplier;
   if (values_ == Values::Any || is_finite(layout_, out, cols())) return;
   fail("row {}{} has a {} that is not finite", row,
        parts_.size() > 1 ? fmt::format(" of part {}", part - parts_.data() + 1) : "",
-       scheme_of(layout_.scheme).dense() ? "weight" : "scale");
+       !scheme_of(layout_.scheme).has_integer_levels() ? "weight" : "scale");
 }
 
 void check_finite(const PackedMatrix& matrix, int threads) {
@@ -139,6 +160,10 @@ void check_finite(const PackedMatrix& matrix, int threads) {
     UnpackedRow unpacked(source.layout(), matrix.cols);
     for (; row < end; ++row) source.unpack(row, unpacked);
   });
+}
+
+bool has_row_scales(const PackedMatrix& matrix) {
+  return matrix.multiplier != 1.0F || stores_row_scales(matrix) || narrows_scales(matrix);
 }
 
 Layout layout_of(const PackedMatrix& matrix) {
@@ -154,6 +179,8 @@ void decode_row(Layout layout, const UnpackedRow& row, std::span<float> out) {
     case CodeKind::Sign: decode_groups<CodeKind::Sign>(layout, row, out); break;
     case CodeKind::TableNl: decode_groups<CodeKind::TableNl>(layout, row, out); break;
     case CodeKind::TableFp4: decode_groups<CodeKind::TableFp4>(layout, row, out); break;
+    case CodeKind::Grid: decode_groups<CodeKind::Grid>(layout, row, out); break;
+    case CodeKind::E4M3: decode_groups<CodeKind::E4M3>(layout, row, out); break;
     case CodeKind::F32: decode_dense<DType::F32>(row, out); break;
     case CodeKind::F16: decode_dense<DType::F16>(row, out); break;
     case CodeKind::BF16: decode_dense<DType::BF16>(row, out); break;

@@ -17,12 +17,14 @@ namespace packdot {
 struct UnpackedRow {
   UnpackedRow(Layout layout, int64_t cols);
 
-  std::vector<uint8_t> codes;           ///< a byte for each weight; dense kinds: their own bytes
+  /// A byte for each weight. The dense kinds have their own bytes, and a grid has only the signs.
+  std::vector<uint8_t> codes;
+  std::vector<uint16_t> indices;        ///< of a grid's points
   std::vector<uint32_t> scales;         ///< the stored bits of each group's scale, zero-extended
   std::vector<uint32_t> offsets;        ///< likewise
   std::vector<uint16_t> super_scales;   ///< f16, for each super-group
   std::vector<uint16_t> super_offsets;  ///< likewise
-  float row_scale = 1.0F;               ///< W8A8's scale, times PackedMatrix::multiplier
+  float row_scale = 1.0F;               ///< the row's own, times PackedMatrix::multiplier
 };
 
 /// The rows of one or more matrices of the same layout and width, stacked.
@@ -59,9 +61,8 @@ Layout layout_of(const PackedMatrix& matrix);
 /// Refuses a weight or a scale that is not finite.
 void check_finite(const PackedMatrix& matrix, int threads);
 
-inline bool has_row_scales(const PackedMatrix& matrix) {
-  return matrix.format == Format::W8A8 || matrix.multiplier != 1.0F;
-}
+/// Whether any `row_scale` may differ from 1.
+bool has_row_scales(const PackedMatrix& matrix);
 
 /// The weights of an unpacked row, the first `out.size()` of them.
 void decode_row(Layout layout, const UnpackedRow& row, std::span<float> out);

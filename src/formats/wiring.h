@@ -43,6 +43,22 @@ void bits(Way<kPacks> /*way*/, uint8_t* stored, int from, Value* values, int cou
   }
 }
 
+/// As `bits`, for one value whose field starts at any bit of an array and may end in the next byte.
+template <int kWidth, int kTo = 0, bool kPacks, class Value>
+void bit_field(Way<kPacks> /*way*/, uint8_t* stored, int from, Value& value) {
+  constexpr unsigned kMask = (1U << kWidth) - 1;
+  uint8_t* const first = stored + from / 8;
+  const bool straddles = from % 8 + kWidth > 8;
+  if constexpr (kPacks) {
+    const unsigned field = (value >> kTo & kMask) << from % 8;
+    first[0] |= field;
+    if (straddles) first[1] |= field >> 8;
+  } else {
+    const unsigned both = first[0] | (straddles ? first[1] << 8 : 0);
+    value = (kTo == 0 ? 0 : value) | (both >> from % 8 & kMask) << kTo;
+  }
+}
+
 /// Each byte's fields, moved to a byte each. g++ would export a variable template.
 template <int kWidth>
 [[gnu::visibility("hidden")]] inline constexpr auto kSpread = [] {
@@ -71,6 +87,16 @@ void neighbours(Way<kPacks> /*way*/, uint8_t& stored, uint8_t* codes) {
     word |= kSpread<kWidth>[stored] << kTo;
     std::memcpy(codes, &word, kCount);
   }
+}
+
+/// Seven bits hold eight signs, since the last makes the count of ones even.
+template <bool kPacks>
+void even_signs(Way<kPacks> way, uint8_t* stored, int from, uint8_t* codes) {
+  uint8_t signs = 0;
+  if constexpr (kPacks) neighbours<1>(way, signs, codes);
+  bit_field<7>(way, stored, from, signs);
+  signs |= std::popcount(signs) << 7;
+  if constexpr (!kPacks) neighbours<1>(way, signs, codes);
 }
 
 /// Each run of `kRun` bytes holds `kRun` values in its lowest `kWidth` bits, the next `kRun` values

@@ -14,16 +14,19 @@ packdot_layer(io
     hf_templates.cpp
     hf_tensors.cpp
     hf_tokenizer.cpp
+    importance.cpp
     input_file.cpp
     inputs.cpp
     json.cpp
     json_file.cpp
     metadata.cpp
+    mixes.cpp
     npy.cpp
     output_file.cpp
     quantize.cpp
     recipe.cpp
     safetensors.cpp
+    tensor_scales.cpp
   USES packdot_families)
 
 if(PACKDOT_HUB OR PACKDOT_COMMAND)

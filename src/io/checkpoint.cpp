@@ -1,15 +1,13 @@
 #include "packdot/checkpoint.h"
 
 #include <algorithm>
-#include <cmath>
-#include <unordered_map>
 
 #include "core/check.h"
 #include "io/gguf_checkpoint.h"
-#include "io/gguf_types.h"
 #include "io/hf_folder.h"
 #include "io/hf_tokenizer.h"
 #include "io/inputs.h"
+#include "io/tensor_scales.h"
 #include "io/tokenizer_keys.h"
 
 namespace packdot {
@@ -36,27 +34,6 @@ void adopt_llm_keys(Checkpoint& checkpoint) {
     }
   }
   metadata = std::move(renamed);
-}
-
-void apply_scales(std::vector<CheckpointTensor>& tensors) {
-  std::unordered_map<std::string_view, const CheckpointTensor*> by_name;
-  for (const CheckpointTensor& tensor : tensors) by_name[tensor.name] = &tensor;
-  for (CheckpointTensor& tensor : tensors) {
-    const auto found = by_name.find(gguf::scale_name(tensor.name));
-    if (found == by_name.end()) continue;
-    const int64_t experts = tensor.shape.size() == 3 ? std::max<int64_t>(tensor.shape[0], 1) : 1;
-    tensor.read = [read = std::move(tensor.read), scale = *found->second, experts] {
-      const int64_t count = element_count(scale.shape);
-      check(count == 1 || count == experts, "tensor {} must have one element", scale.name);
-      PackedMatrix matrix = read();
-      const std::vector<float> values = dequantize(scale.read());
-      matrix.multiplier = values[0];
-      check(std::isfinite(matrix.multiplier), "tensor {} is not finite", scale.name);
-      check(std::ranges::count(values, values[0]) == count,
-            "tensor {} gives the experts different scales, which is not supported", scale.name);
-      return matrix;
-    };
-  }
 }
 
 bool is_folder(const fs::path& path) {
@@ -144,7 +121,7 @@ Checkpoint checkpoint_of(GgufFile file) {
           "Hadamard-rotated weights ({}) are not supported", key);
   }
   adopt_llm_keys(checkpoint);
-  apply_scales(checkpoint.tensors);
+  apply_tensor_scales(checkpoint.tensors);
   return checkpoint;
 }
 

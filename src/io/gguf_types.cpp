@@ -11,20 +11,13 @@
 namespace packdot::gguf {
 namespace {
 
-constexpr std::array<std::pair<uint32_t, TensorType>, 14> kUnsupportedTypes = {{
+constexpr std::array<std::pair<uint32_t, TensorType>, 7> kUnsupportedTypes = {{
     {9, {"q8_1", 32, 36}},
-    {16, {"iq2_xxs", 256, 66}},
-    {17, {"iq2_xs", 256, 74}},
-    {18, {"iq3_xxs", 256, 98}},
-    {19, {"iq1_s", 256, 50}},
-    {21, {"iq3_s", 256, 110}},
-    {22, {"iq2_s", 256, 82}},
     {24, {"i8", 1, 1}},
     {25, {"i16", 1, 2}},
     {26, {"i32", 1, 4}},
     {27, {"i64", 1, 8}},
     {28, {"f64", 1, 8}},
-    {29, {"iq1_m", 256, 56}},
     {36, {"i2_s", 1, 0}},
 }};
 

@@ -4,9 +4,11 @@
 
 #include "core/check.h"
 #include "core/math.h"
+#include "io/gguf_checkpoint.h"
 #include "io/gguf_types.h"
 #include "io/input_file.h"
 #include "io/output_file.h"
+#include "io/tensor_scales.h"
 #include "io/tokenizer_keys.h"
 #include "packdot/checkpoint.h"
 
@@ -100,7 +102,24 @@ HeaderWriter header_of(const Metadata& metadata, const std::vector<Placement>& p
   return header;
 }
 
+void check_multipliers(const Checkpoint& checkpoint, const CheckpointTensor& tensor, const PackedMatrix& matrix) {
+  const CheckpointTensor* scale = checkpoint.find(gguf::scale_name(tensor.name));
+  const std::vector<float> held = scale != nullptr ? dequantize(scale->read()) : std::vector{1.0F};
+  check(multipliers_of(matrix, std::ssize(held)) == held,
+        "cannot write tensor {}: as {} its weights need {}, which no .scale tensor holds; bf16 takes weights of any size",
+        tensor.name, tensor.type,
+        matrix.scales.empty() ? fmt::format("a multiplier of {}", matrix.multiplier) : "a scale for each row");
+}
+
 }  // namespace
+
+uint64_t gguf_bytes(const Checkpoint& checkpoint) {
+  const int64_t alignment = gguf::alignment(checkpoint.metadata);
+  const std::vector<Placement> placements = lay_out(checkpoint, alignment);
+  const int64_t data = placements.empty() ? 0 : placements.back().offset + placements.back().nbytes;
+  const HeaderWriter header = header_of(marked(checkpoint.metadata, placements), placements);
+  return round_up(std::ssize(header.bytes()), alignment) + round_up(data, alignment);
+}
 
 void Checkpoint::save(const std::filesystem::path& path, const Progress& progress) const {
   const int64_t alignment = gguf::alignment(metadata);
@@ -118,11 +137,7 @@ void Checkpoint::save(const std::filesystem::path& path, const Progress& progres
     const PackedMatrix matrix = tensor->read();
     check(matrix.format == format && std::ssize(matrix.data) == nbytes && !matrix.transposed,
           "cannot write tensor {}: its data does not match its type and shape", tensor->name);
-    const CheckpointTensor* scale = find(gguf::scale_name(tensor->name));
-    check(matrix.multiplier == (scale != nullptr ? dequantize(scale->read()).at(0) : 1.0F),
-          "cannot write tensor {}: as {} its weights need a multiplier of {}, which no .scale "
-          "tensor holds; bf16 and nvfp4 take weights of any size",
-          tensor->name, tensor->type, matrix.multiplier);
+    check_multipliers(*this, *tensor, matrix);
     write_padded(matrix.data);
     if (progress) progress(path.filename().string(), offset + nbytes, total);
   }

@@ -1,30 +1,41 @@
 #include "packdot/quantize.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "families/family.h"
 #include "families/tensor_table.h"
 #include "formats/catalog.h"
+#include "formats/group_rounder.h"
 #include "formats/tensor_scale.h"
 #include "formats/unpack.h"
 #include "io/convert.h"
 #include "io/gguf_types.h"
+#include "io/importance.h"
 #include "io/input_file.h"
+#include "io/inputs.h"
 #include "io/recipe.h"
+#include "io/tensor_scales.h"
 
 namespace packdot {
 namespace {
 
-void warn_of_requantising(const Checkpoint& source, const Checkpoint& result) {
-  const auto quantised = [](std::string_view type) {
-    return !is_float_type(type) && known_format(type);
-  };
+/// Whether its codes serve a tensor of that type as they are.
+bool keeps_codes(const CheckpointTensor& stored, Format format) {
+  const std::optional<Format> own = known_format(stored.type);
+  return own && !stored.read_sorted && (own == format || (is_plain_fp8(*own) && is_plain_fp8(format)));
+}
+
+void check_conversions(const Checkpoint& source, const Checkpoint& result) {
+  bool warned = false;
   for (size_t i = 0; i < source.tensors.size(); ++i) {
     const std::string& from = source.tensors[i].type;
     const std::string& to = result.tensors[i].type;
-    if (from == to || !quantised(from) || !quantised(to)) continue;
-    return warn("requantising {} to {} loses more than starting from floats", from, to);
+    if (keeps_codes(source.tensors[i], parse_format(to))) continue;
+    check_writable(parse_format(to));
+    if (is_float_type(from) || is_float_type(to) || !known_format(from) || std::exchange(warned, true)) continue;
+    warn("requantising {} to {} loses more than starting from floats", from, to);
   }
 }
 
@@ -48,23 +59,34 @@ void check_first_layer(const Checkpoint& source, const Checkpoint& result) {
   }
 }
 
-/// Gives each matrix that becomes NVFP4 the `.scale` tensor that holds its multiplier.
+/// Without the tensors that only scale others, which reading has applied. The scales of activations
+/// serve engines that round those to FP4 or FP8.
+Checkpoint without_tensor_scales(Checkpoint model) {
+  std::set<std::string> scales;
+  for (const CheckpointTensor& tensor : model.tensors) {
+    const std::string name = gguf::scale_name(tensor.name);
+    if (tensor.shape.size() >= 2 && !name.empty()) scales.insert({name, name.substr(0, name.rfind('.')) + ".input_scale"});
+  }
+  std::erase_if(model.tensors, [&](const CheckpointTensor& tensor) { return scales.contains(tensor.name); });
+  return model;
+}
+
+/// Gives a `.scale` tensor to each matrix that keeps its own, or that is NVFP4 or FP8.
 void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads) {
-  for (size_t i = 0; i < source.tensors.size(); ++i) {
-    const CheckpointTensor& stored = source.tensors[i];
+  for (size_t i = 0, count = result.tensors.size(); i < count; ++i) {
+    const CheckpointTensor& stored = *source.find(result.tensors[i].name);
+    const Format format = parse_format(result.tensors[i].type);
     const std::string name = gguf::scale_name(stored.name);
-    if (name.empty() || result.tensors[i].type != "nvfp4" || stored.type == "nvfp4") continue;
-    const int64_t count =
-        stored.shape.size() == 3 ? stored.shape[0] : 1;  // llama.cpp wants each expert's
-    CheckpointTensor scale = {
-        name, {count}, "f32", static_cast<uint64_t>(count) * sizeof(float), [=] {
-          PackedMatrix matrix = stored.read();
-          const float kept = std::exchange(matrix.multiplier, 1.0F);
-          const float multiplier = kept * tensor_scale(matrix, Format::NVFP4, threads);
-          return quantize(std::vector(count, multiplier), 1, count, Format::F32);
-        }};
-    const auto old = std::ranges::find(result.tensors, name, &CheckpointTensor::name);
-    (old != result.tensors.end() ? *old : result.tensors.emplace_back()) = std::move(scale);
+    const bool kept = keeps_codes(stored, format);
+    const bool needs_one = format == Format::NVFP4 || format == Format::F8_E4M3;
+    if (name.empty() || stored.shape.size() < 2 || !(needs_one || (kept && source.find(name) != nullptr))) continue;
+    const int64_t experts = multiplier_count(stored);  // llama.cpp wants each expert's
+    const auto read = [=] {
+      const PackedMatrix matrix = stored.read();
+      const std::vector<float> same(experts, kept ? 1 : tensor_scale(matrix, format, threads));
+      return quantize(kept ? multipliers_of(matrix, experts).value_or(same) : same, 1, experts, Format::F32);
+    };
+    result.tensors.push_back({name, {experts}, "f32", experts * sizeof(float), read});
   }
 }
 
@@ -92,8 +114,10 @@ void check_known_model(const Checkpoint& model) {
 }
 
 Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
-                           const QuantizeOptions& options) {
-  const auto convert = [options](const CheckpointTensor& tensor, Format format) {
+                           const QuantizeOptions& options, bool calibrated) {
+  const bool weighted = !options.imatrix.empty();
+  const auto importance = std::make_shared<const Importance>(weighted ? Importance(options.imatrix, source) : Importance());
+  const auto convert = [options, importance](const CheckpointTensor& tensor, Format format) {
     PackedMatrix matrix = tensor.read();
     return about("tensor " + tensor.name, [&] {
       if (matrix.format == format && !matrix.transposed) {
@@ -101,16 +125,16 @@ Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
         return matrix;
       }
       if (!options.force && !is_table(tensor.name)) check_trained_for(matrix, format);
-      // The `.scale` tensor stays in the checkpoint, so it must stay out of the codes.
-      const float multiplier = std::exchange(matrix.multiplier, 1.0F);
-      matrix = quantize(matrix, format, options);
-      matrix.multiplier *= multiplier;
-      return matrix;
+      const std::span<const float> columns = importance->of(tensor.name);
+      return columns.empty() || !can_weigh_errors(format) ? quantize(matrix, format, options)
+                             : quantize_weighted(matrix, format, columns, options.threads);
     });
   };
-  Checkpoint result = Recipe(type, options.pure).apply(source, convert, options.group);
-  if (!options.force) check_first_layer(source, result);
-  warn_of_requantising(source, result);
+  const Checkpoint plain = without_tensor_scales(source);
+  Checkpoint result = Recipe(type, options, weighted || calibrated).apply(plain, convert);
+  if (weighted) result.inputs = hold_inputs({options.imatrix}, {result.inputs});
+  check_conversions(plain, result);
+  if (!options.force) check_first_layer(plain, result);
   add_tensor_scales(source, result, options.threads);
   return result;
 }
@@ -125,9 +149,10 @@ Checkpoint quantize(const Checkpoint& source, std::string_view type,
   const bool is_model = source.inputs || source.metadata.text("general.architecture");
   if (is_model && !options.force) check_known_model(source);
   if (options.pure && !recipe.mixes()) warn("--pure does nothing with {}", type);
-  if (options.group != QuantizeOptions().group && !has_zero_points(recipe.format())) {
+  if (options.group != QuantizeOptions().group && !format_info(recipe.format()).has_groups) {
     warn("the group does nothing with {}", type);
   }
+  if (!options.imatrix.empty() && !can_weigh_errors(recipe.format())) warn("an importance matrix does nothing for {}", type);
   return convert_tensors(source, type, options);
 }
 

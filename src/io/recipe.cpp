@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 #include <cmath>
 #include <map>
 #include <optional>
+#include <regex>
 
 #include "core/check.h"
 #include "core/names.h"
@@ -17,52 +17,13 @@
 namespace packdot {
 namespace {
 
-/// Q4_K_M gives more bits to the matrices whose errors matter most.
-class Mix {
- public:
-  explicit Mix(const Checkpoint& model) : tied_(model.find("output.weight") == nullptr) {
-    const std::string architecture = model.metadata.text("general.architecture").value_or("");
-    const auto setting = [&](const char* key) {
-      return model.metadata.integer(architecture + key);
-    };
-    layers_ = static_cast<int32_t>(setting(".block_count").value_or(0));
-    const int64_t heads = setting(".attention.head_count").value_or(0);
-    llama_70b_ = architecture == "llama" && layers_ == 80 &&
-                 setting(".attention.head_count_kv").value_or(heads) != heads;
-  }
-
-  Format format_of(std::string_view name) const {
-    if (name == (tied_ ? "token_embd.weight" : "output.weight")) return Format::Q6_K;
-    const auto is = [info = role_named(name)](TensorRole role) {
-      return info != nullptr && info->role == role;
-    };
-    const bool values = is(TensorRole::Value);
-    if (!name.starts_with("blk.") || !(values || is(TensorRole::Down) ||
-                                       is(TensorRole::ExpertDowns) || is(TensorRole::SharedDown))) {
-      return Format::Q4_K;
-    }
-    int64_t layer = 0;
-    std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-    if (layer < layers_ / 8 || layer >= 7 * layers_ / 8 || (layer - layers_ / 8) % 3 == 2) {
-      return Format::Q6_K;
-    }
-    return values && llama_70b_ ? Format::Q5_K : Format::Q4_K;
-  }
-
- private:
-  bool tied_ = false;
-  bool llama_70b_ = false;
-  int64_t layers_ = 0;
-};
-
 Format with_blocks_of_32(Format format) {
   switch (format) {
     case Format::Q4_K: return Format::Q5_0;
     case Format::Q5_K: return Format::Q5_1;
     case Format::Q6_K:
     case Format::Q8_K: return Format::Q8_0;
-    case Format::IQ4_XS: return Format::IQ4_NL;
-    default: return Format::Q4_0;
+    default: return format == Format::IQ4_XS || format_info(format).read_only ? Format::IQ4_NL : Format::Q4_0;
   }
 }
 
@@ -104,33 +65,46 @@ class Fallbacks {
   double all_weights_ = 0;
 };
 
-/// llama.cpp's label for a file that is mostly of one format.
-std::optional<uint32_t> file_type(Format format, bool mixed) {
-  switch (format) {
-    case Format::F32: return 0;
-    case Format::F16: return 1;
-    case Format::Q4_0: return 2;
-    case Format::Q4_1: return 3;
-    case Format::Q8_0: return 7;
-    case Format::Q5_0: return 8;
-    case Format::Q5_1: return 9;
-    case Format::Q2_K: return 10;
-    case Format::Q3_K: return 11;
-    case Format::Q4_K: return mixed ? 15 : 14;
-    case Format::Q5_K: return 16;
-    case Format::Q6_K: return 18;
-    case Format::IQ4_NL: return 25;
-    case Format::IQ4_XS: return 30;
-    case Format::BF16: return 32;
-    case Format::TQ1_0: return 36;
-    case Format::TQ2_0: return 37;
-    case Format::MXFP4: return 38;
-    case Format::NVFP4: return 39;
-    case Format::Q1_0: return 40;
-    case Format::Q2_0: return 41;
-    default: return std::nullopt;
+/// The formats that QuantizeOptions::tensor_types asks for.
+class Overrides {
+ public:
+  explicit Overrides(const std::vector<std::string>& rules) {
+    for (const std::string& text : rules) {
+      const size_t equals = text.rfind('=');
+      check(equals != std::string::npos && equals > 0, "a tensor's type must be given as PATTERN=FORMAT, not '{}'", text);
+      try {
+        rules_.push_back({text, std::regex(text.substr(0, equals)), parse_format(text.substr(equals + 1))});
+      } catch (const std::regex_error&) {
+        fail("'{}' is not a regular expression", text.substr(0, equals));
+      }
+    }
   }
-}
+
+  std::optional<Format> format_of(const std::string& tensor) {
+    std::optional<Format> first;
+    for (Rule& rule : rules_) {
+      if (!std::regex_search(tensor, rule.pattern)) continue;
+      rule.matched = true;
+      if (!first) first = rule.format;
+    }
+    return first;
+  }
+
+  void check_all_matched() const {
+    for (const Rule& rule : rules_)
+      check(rule.matched, "'{}' matches no matrix that is quantised; `packdot inspect` lists their names", rule.text);
+  }
+
+ private:
+  struct Rule {
+    std::string text;
+    std::regex pattern;
+    Format format;
+    bool matched = false;
+  };
+
+  std::vector<Rule> rules_;
+};
 
 }  // namespace
 
@@ -167,58 +141,90 @@ void check_trained_for(const PackedMatrix& weights, Format format) {
         format_info(format).name, 100 * std::sqrt(lost / energy));
 }
 
-Recipe::Recipe(std::string_view type, bool pure)
-    : mixed_(lower_case(type) == "q4_k_m"), pure_(pure) {
+bool is_quantised(const CheckpointTensor& tensor) {
+  const RoleInfo* role = role_named(tensor.name);
+  return tensor.shape.size() >= 2 && (role == nullptr || !role->stays_exact());
+}
+
+std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model, const std::vector<std::string>& rules) {
+  Overrides overrides(rules);
+  std::vector<std::optional<Format>> formats;
+  formats.reserve(model.tensors.size());
+  for (const CheckpointTensor& tensor : model.tensors)
+    formats.push_back(is_quantised(tensor) ? overrides.format_of(tensor.name) : std::nullopt);
+  overrides.check_all_matched();
+  return formats;
+}
+
+Recipe::Recipe(std::string_view type, QuantizeOptions options, bool weighted)
+    : options_(std::move(options)), weighted_(weighted) {
+  std::string names;
+  for (const Mix& mix : all_mixes()) {
+    if (mix.name == lower_case(type)) mix_ = &mix;
+    names.append(names.empty() ? "" : ", ").append(mix.name);
+  }
   try {
-    if (!mixed_) format_ = parse_format(type);
+    format_ = mix_ != nullptr ? mix_->format : parse_format(type);
   } catch (const Error& error) {
-    fail("{}; or the mix q4_k_m", error.what());
+    fail("{}; the mixes are {}", error.what(), names);
   }
 }
 
-/// Models that are trained for few bits often keep these two in floats. And NVFP4 needs a `.scale`
-/// tensor, which llama.cpp does not take for an embedding.
-bool Recipe::widens_tables() const { return is_low_bit(format_) || format_ == Format::NVFP4; }
+/// Models that are trained for few bits often keep these two in floats. And NVFP4 and FP8 need a
+/// `.scale` tensor, which llama.cpp does not take for an embedding.
+bool Recipe::widens_tables() const {
+  return is_low_bit(format_) || format_ == Format::NVFP4 || is_plain_fp8(format_);
+}
 
-bool Recipe::mixes() const { return mixed_ || widens_tables(); }
+bool Recipe::mixes() const { return mix_ != nullptr || widens_tables(); }
 
-Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce, int group) const {
-  const bool mixed = mixed_ && !pure_;
+Format Recipe::wanted_for(const CheckpointTensor& tensor, const MixRules& rules) const {
+  if (options_.pure) return format_;
+  if (mix_ != nullptr) return rules.format_of(*mix_, tensor.name);
+  if (!widens_tables() || !is_table(tensor.name) || is_as_narrow(tensor.type, format_)) return format_;
+  return is_plain_fp8(format_) ? Format::Q8_0 : rules.is_head(tensor.name) ? Format::Q6_K : Format::Q4_K;
+}
+
+Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce) const {
   Checkpoint result{.metadata = source.metadata, .inputs = source.inputs};
   result.metadata.set(gguf::kVersionKey, uint32_t{2});
   result.metadata.erase("general.file_type");
   if (!std::has_single_bit<uint64_t>(gguf::alignment(source.metadata))) {
     result.metadata.erase("general.alignment");  // llama.cpp would refuse it
   }
-  if (const auto label = file_type(format_, mixed))
-    result.metadata.set("general.file_type", *label);
 
-  const Mix mix(source);
-  const auto wanted_for = [&](const CheckpointTensor& tensor) {
-    const bool widened =
-        !pure_ && widens_tables() && is_table(tensor.name) && !is_as_narrow(tensor.type, format_);
-    return mixed || widened ? mix.format_of(tensor.name) : format_;
-  };
+  const MixRules rules(source, weighted_);
+  const auto overridden = overridden_formats(source, options_.tensor_types);
+  bool is_the_mix = mix_ != nullptr && !options_.pure;
+  std::map<Format, int64_t> weights;
   Fallbacks fallbacks;
   for (const CheckpointTensor& tensor : source.tensors) {
     Format format = Format::F32;
-    const RoleInfo* role = role_named(tensor.name);
-    if (tensor.shape.size() >= 2 && (role == nullptr || !role->stays_exact())) {
-      const Format wanted = wanted_for(tensor);
+    if (is_quantised(tensor)) {
+      const Format usual = wanted_for(tensor, rules);
+      const Format wanted = overridden[result.tensors.size()].value_or(usual);
       format = fitted_format(wanted, tensor.shape.back());
       fallbacks.count(tensor, wanted, format);
+      // llama.cpp's labels, too, say nothing of the embedding and the head.
+      if (!is_table(tensor.name)) {
+        is_the_mix = is_the_mix && wanted == usual;
+        weights[format] += element_count(tensor.shape);
+      }
     }
     const uint64_t nbytes = about("tensor " + tensor.name, [&] {
       const PackedSizes sizes = packed_sizes({.format = format,
                                               .rows = row_count(tensor.shape),
                                               .cols = row_length(tensor.shape),
-                                              .group = group});
+                                              .group = options_.group});
       return sizes.data + sizes.scales + sizes.zeros;
     });
     result.tensors.push_back({tensor.name, tensor.shape, std::string(format_info(format).name),
                               nbytes, [=] { return produce(tensor, format); }});
   }
   fallbacks.report();
+  const auto most = std::ranges::max_element(weights, {}, [](const auto& each) { return each.second; });
+  const auto label = is_the_mix ? static_cast<uint32_t>(mix_->id) : file_type_of(weights.empty() ? format_ : most->first);
+  if (label) result.metadata.set("general.file_type", *label);
   return result;
 }
 

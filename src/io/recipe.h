@@ -4,6 +4,7 @@
 #include <functional>
 #include <string_view>
 
+#include "io/mixes.h"
 #include "packdot/checkpoint.h"
 #include "packdot/quantize.h"
 
@@ -14,11 +15,17 @@ inline bool is_table(std::string_view name) {
   return name == "token_embd.weight" || name == "output.weight";
 }
 
+/// Whether it is a matrix that takes a model's type. All other tensors become F32.
+bool is_quantised(const CheckpointTensor& tensor);
+
+/// What QuantizeOptions::tensor_types gives each tensor. Refuses a rule that matches none.
+std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model, const std::vector<std::string>& rules);
+
 /// What a type's name says about the format of each tensor in a model.
 class Recipe {
  public:
-  /// Takes a format's name or "q4_k_m", in any letter case. `pure` is that of QuantizeOptions.
-  explicit Recipe(std::string_view type, bool pure = false);
+  /// Takes the name of a format or of a mix, in any letter case. `weighted` is that of MixRules.
+  explicit Recipe(std::string_view type, QuantizeOptions options = {}, bool weighted = false);
 
   /// The format of most matrices.
   Format format() const { return format_; }
@@ -30,15 +37,16 @@ class Recipe {
   /// A copy of `source` with the new types and the metadata that goes with them, whose tensors call
   /// `produce` when they are read. The data of the source's tensors is not used. Warns of matrices
   /// that cannot have their type.
-  Checkpoint apply(const Checkpoint& source, const Producer& produce,
-                   int group = QuantizeOptions().group) const;
+  Checkpoint apply(const Checkpoint& source, const Producer& produce) const;
 
  private:
   bool widens_tables() const;
+  Format wanted_for(const CheckpointTensor& tensor, const MixRules& rules) const;
 
-  Format format_ = Format::Q4_K;
-  bool mixed_;
-  bool pure_;
+  Format format_;
+  const Mix* mix_ = nullptr;
+  QuantizeOptions options_;
+  bool weighted_;
 };
 
 }  // namespace packdot

@@ -5,6 +5,7 @@ packdot_layer(models
     batch_sampler.cpp
     blocks/attention.cpp
     blocks/delta_net.cpp
+    blocks/expert_stack.cpp
     blocks/experts.cpp
     blocks/mlp.cpp
     cache_groups.cpp

@@ -2,6 +2,7 @@
 
 #include "packdot/model_spec.h"
 #include "runtime/program_builder.h"
+#include "runtime/single_pass_cache.h"
 
 namespace packdot {
 
@@ -13,6 +14,14 @@ struct AttentionCall {
   Tensor v;
   Tensor y;  ///< absent if only the keys and values are wanted
 };
+
+/// For a caller whose sequence starts and ends in this pass.
+inline void attend_in_one_pass(ProgramBuilder& builder, const SinglePassCache& cache, const Tensor& positions, AttentionCall call) {
+  call.rope.positions = positions;
+  builder.add(call.rope);
+  cache.attend(call.rope.q, call.rope.k, call.v, call.y,
+               {.causal = true, .scale = call.spec.scale, .window = call.spec.window}, builder.ops());
+}
 
 /// What differs among the callers of a Network: the tokens, the cache, and which results they want.
 class ForwardPass {

@@ -53,7 +53,7 @@ Network::Network(WeightLoader& loader, int64_t most_tokens)
     : embedding_scale_(loader.spec().embedding_scale) {
   std::vector<LoadedRope> ropes;
   for (const RopeSpec& rope : loader.spec().ropes) ropes.emplace_back(loader, rope);
-  embedding_ = loader.upload(loader.read(-1, {TensorRole::Embedding}));
+  embedding_ = loader.upload(loader.read_plain(-1, {TensorRole::Embedding}));
   for (const LayerSpec& layer : loader.spec().layer_specs) {
     const BlockLoader load = {loader, static_cast<int>(layers_.size()), ropes, most_tokens};
     layers_.push_back({std::visit(load, layer.mixer), std::visit(load, layer.feed_forward)});
@@ -71,7 +71,7 @@ void Network::load_head(WeightLoader& loader) {
   };
   head_ = embedding_;
   if (!spec.tied) {
-    StoredProjection own = loader.read(-1, {TensorRole::Head});
+    StoredProjection own = loader.read_plain(-1, {TensorRole::Head});
     own.bias.clear();
     head_ = loader.upload(std::move(own));
   }

@@ -22,7 +22,7 @@ class Network {
   /// Returns the wanted rows of the residual stream.
   Tensor add_layers(ProgramBuilder& builder, ForwardPass& pass) const;
   void add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const {
-    builder.add(head_(x, logits));
+    head_.add(builder, x, logits);
   }
   /// What the head would multiply: the model's last hidden states, times its scale of the logits.
   void add_final_norm(ProgramBuilder& builder, const Tensor& x, const Tensor& y) const {

@@ -183,8 +183,8 @@ Checkpoint synthesize(std::string_view name, std::string_view type,
     const RoleInfo* role = role_named(tensor.name);
     return shape.experts > 0 && role != nullptr ? spreading_tokens(role->role, weights) : weights;
   };
-  // Speed is compared type by type, so only a mix has more than one.
-  return Recipe(type, lower_case(type) != "q4_k_m").apply(model, produce);
+  // Speed is compared type by type, so the name of a format means that format alone.
+  return Recipe(type, {.pure = known_format(lower_case(type)).has_value()}).apply(model, produce);
 }
 
 }  // namespace packdot

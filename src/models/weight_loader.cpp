@@ -5,8 +5,26 @@
 #include "core/check.h"
 #include "families/tensor_table.h"
 #include "io/input_file.h"
+#include "runtime/transfer.h"
 
 namespace packdot {
+
+void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending) const {
+  const ProgramBuilder::Scope scope(builder);
+  const Tensor own = rest.empty() ? y : y.slice_cols(0, weights.rows());
+  const Tensor input = columns.tensor() ? builder.temporary(x.rows, x.cols, x.type) : x;
+  if (columns.tensor()) builder.add(GatherCols{x, columns, input});
+  builder.add(Linear{.x = input,
+                     .weights = weights,
+                     .y = own,
+                     .norm = {norm, eps},
+                     .bias = bias,
+                     .swiglu = ending == Ending::SwiGlu,
+                     .residual = ending == Ending::Added ? own : Tensor(),
+                     .rotation = rotation,
+                     .signs = signs});
+  for (const Projection& later : rest) later.add(builder, x, y.slice_cols(own.cols, y.cols - own.cols), ending);
+}
 
 int64_t StoredProjection::rows() const {
   int64_t rows = 0;
@@ -24,6 +42,7 @@ void StoredProjection::append(const StoredProjection& more) {
     bias.insert(bias.end(), more.bias.begin(), more.bias.end());
   }
   parts.insert(parts.end(), more.parts.begin(), more.parts.end());
+  columns.insert(columns.end(), more.columns.begin(), more.columns.end());
   if (!bias.empty()) bias.resize(rows());
 }
 
@@ -33,17 +52,40 @@ void StoredProjection::reorder(const RowRuns& runs) {
   for (const RowRun& run : runs) taken += run.count;
   all.push_back({taken, rows() - taken});
   std::vector<PackedMatrix> slices;
+  decltype(columns) orders;
   for (const auto& [first, count] : all) {
     int64_t start = 0;
-    for (const PackedMatrix& part : parts) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const PackedMatrix& part = parts[i];
       const int64_t from = std::max(first, start);
       const int64_t to = std::min(first + count, start + part.rows);
-      if (from < to) slices.push_back(slice_rows(part, from - start, to - from));
+      if (from < to) {
+slices.push_back(slice_rows(part, from - start, to - from));
+orders.push_back(columns[i]);
+}
       start += part.rows;
     }
   }
   parts = std::move(slices);
+  columns = std::move(orders);
   if (!bias.empty()) bias = reordered(bias, all);
+}
+
+StoredProjection StoredProjection::split(int64_t count) {
+  StoredProjection later = {norm, {parts.begin() + count, parts.end()}, {columns.begin() + count, columns.end()}, {}, names, rotated};
+  parts.resize(count);
+  columns.resize(count);
+  if (!bias.empty()) {
+    later.bias.assign(bias.begin() + rows(), bias.end());
+    bias.resize(rows());
+  }
+  return later;
+}
+
+std::vector<float> StoredProjection::norm_of(size_t part) const {
+  std::vector<float> sorted = norm;
+  for (size_t c = 0; columns[part] && c < norm.size(); ++c) sorted[c] = norm[(*columns[part])[c]];
+  return sorted;
 }
 
 std::span<float> StoredProjection::bias_of(size_t part) {
@@ -66,17 +108,33 @@ std::vector<float> WeightLoader::bias(TensorRole role, int layer) const {
   return index_.has(name) ? finite_floats(index_.find(name)) : std::vector<float>();
 }
 
-StoredProjection WeightLoader::read(int layer, std::initializer_list<TensorRole> parts,
-                                    std::vector<float> norm) const {
+StoredProjection WeightLoader::read_one(int layer, TensorRole role, bool sorted) const {
+  const std::string name = weight_name(role, layer);
+  const CheckpointTensor& tensor = index_.find(name);
+  sorted = sorted && tensor.read_sorted;
+  SortedMatrix own = sorted ? tensor.read_sorted() : SortedMatrix{tensor.read()};
+  return {.parts = {own.matrix},
+          .columns = {sorted ? std::make_shared<std::vector<int32_t>>(std::move(own.columns)) : nullptr},
+          .bias = bias(role, layer),
+          .names = name,
+          .rotated = spec_.rotation.tensors.contains(name)};
+}
+
+StoredProjection WeightLoader::read(int layer, std::initializer_list<TensorRole> parts, std::vector<float> norm) const {
   StoredProjection stored = {std::move(norm)};
-  for (const TensorRole role : parts) {
-    const std::string name = weight_name(role, layer);
-    stored.append({.parts = {index_.find(name).read()},
-                   .bias = bias(role, layer),
-                   .names = name,
-                   .rotated = spec_.rotation.tensors.contains(name)});
-  }
+  for (const TensorRole role : parts) stored.append(read_one(layer, role, true));
   return stored;
+}
+
+StoredProjection WeightLoader::read_plain(int layer, std::initializer_list<TensorRole> parts, std::vector<float> norm) const {
+  StoredProjection stored = {std::move(norm)};
+  for (const TensorRole role : parts) stored.append(read_one(layer, role, false));
+  return stored;
+}
+
+Buffer WeightLoader::upload_columns(const std::vector<int32_t>& columns, int64_t rows) {
+  nbytes_ += columns.size() * sizeof(int32_t);
+  return to_device(device_, columns, rows);
 }
 
 Buffer WeightLoader::upload(const std::vector<float>& values, int64_t rows) {
@@ -88,12 +146,17 @@ Buffer WeightLoader::upload(const std::vector<float>& values, int64_t rows) {
 }
 
 Projection WeightLoader::upload(StoredProjection&& given, int experts) {
-  const StoredProjection stored = std::move(given);
+  StoredProjection stored = std::move(given);
+  const auto order = stored.columns.front();
+  const auto other = std::ranges::find_if(stored.columns, [&](const auto& each) { return !same_order(each, order); });
+  StoredProjection later = stored.split(other - stored.columns.begin());
   const Matrix weights = about("tensor " + stored.names, [&] {
     return device_.load(stored.parts, {.finite = true, .experts = experts});
   });
   nbytes_ += weights.nbytes();
-  Projection projection = {upload(stored.norm), spec_.norm_eps, weights, upload(stored.bias)};
+  Projection projection = {upload(stored.norm_of(0)), spec_.norm_eps, weights, upload(stored.bias)};
+  if (order) projection.columns = upload_columns(*order, 1);
+  if (!later.parts.empty()) projection.rest.push_back(upload(std::move(later)));
   if (!stored.rotated) return projection;
   projection.rotation = spec_.rotation.size;
   if (!spec_.rotation.signs.empty()) {

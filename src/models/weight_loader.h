@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "models/tensor_index.h"
 #include "packdot/device.h"
 #include "packdot/model_spec.h"
+#include "runtime/program_builder.h"
 
 namespace packdot {
 
@@ -21,24 +23,29 @@ struct Projection {
   Buffer bias;
   int rotation = 0;
   Buffer signs;
+  Buffer columns;  ///< present if the weights' columns are sorted, and the norm's with them
+  std::vector<Projection> rest;  ///< none, or the later rows, whose columns are in another order
 
-  Linear operator()(const Tensor& x, const Tensor& y) const {
-    return {.x = x,
-            .weights = weights,
-            .y = y,
-            .norm = {norm, eps},
-            .bias = bias,
-            .rotation = rotation,
-            .signs = signs};
-  }
+  enum class Ending : uint8_t { Plain, SwiGlu, Added };
+
+  /// Adds a Linear, and any gathering of its input. SwiGLU needs `uniform` weights.
+  void add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending = Ending::Plain) const;
+  int64_t rows() const { return weights.rows() + (rest.empty() ? 0 : rest.front().rows()); }
+  bool uniform() const { return weights.uniform() && rest.empty(); }
   /// An input that is rotated is rounded only after that.
   DType input_type() const { return rotation > 0 ? DType::F32 : weights.preferred_input(); }
 };
+
+/// As in SortedMatrix; null for the plain order.
+using ColumnOrder = std::shared_ptr<const std::vector<int32_t>>;
+
+inline bool same_order(const ColumnOrder& a, const ColumnOrder& b) { return a == b || (a && b && *a == *b); }
 
 /// The same on the host, where a block can still change them.
 struct StoredProjection {
   std::vector<float> norm;
   std::vector<PackedMatrix> parts;
+  std::vector<ColumnOrder> columns;  ///< of each part
   std::vector<float> bias;  ///< of all the parts; empty if none has one
   std::string names;
   bool rotated = false;
@@ -49,6 +56,10 @@ struct StoredProjection {
   /// Replaces the first outputs, as many as the runs have, by those runs. Each gives a part or
   /// more.
   void reorder(const RowRuns& runs);
+  /// Keeps the first `count` parts, and returns the others.
+  StoredProjection split(int64_t count);
+  /// In the order of that part's columns.
+  std::vector<float> norm_of(size_t part) const;
   std::span<float> bias_of(size_t part);
   /// Multiplies one part's outputs.
   void scale(size_t part, float factor);
@@ -71,13 +82,18 @@ class WeightLoader {
   std::vector<float> bias(TensorRole role, int layer = -1) const;
   StoredProjection read(int layer, std::initializer_list<TensorRole> parts,
                         std::vector<float> norm = {}) const;
+  /// The same, with all columns in the plain order.
+  StoredProjection read_plain(int layer, std::initializer_list<TensorRole> parts, std::vector<float> norm = {}) const;
 
   /// Absent for no values.
   Buffer upload(const std::vector<float>& values, int64_t rows = 1);
   /// The parts are released as soon as they are repacked, and mapped pages with them.
   Projection upload(StoredProjection&& given, int experts = 0);
+  Buffer upload_columns(const std::vector<int32_t>& columns, int64_t rows);
 
  private:
+  StoredProjection read_one(int layer, TensorRole role, bool sorted) const;
+
   TensorIndex index_;
   const ModelSpec& spec_;
   const Device& device_;

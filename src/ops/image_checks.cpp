@@ -31,7 +31,7 @@ void check_prologue(Operands& operands, const Linear& op) {
                    static_cast<int>(op.activations));
   for (const MatrixSegment& segment : op.weights.data().segments) {
     const Scheme& scheme = scheme_of(segment.layout.scheme);
-    operands.require(is_zero_point(scheme.offset),
+    operands.require(scheme.offers_activations(),
                      "only q4_zp and q4_zp_t weights offer a choice of activations, not {}",
                      scheme.name);
   }

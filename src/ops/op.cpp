@@ -23,7 +23,7 @@ constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
     "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
     "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
     "convolution",    "wide_attention", "route",        "experts",      "sigmoid_gate",
-    "delta_net",      "sample"};
+    "delta_net",      "sample", "gather_cols"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -92,6 +92,14 @@ class OpChecker : Operands {
     require(op.x.cols > 0, "x has 0 columns");
     indices("indices", op.indices, kAny);
     writes({"y", &op.y, op.indices.cols, op.x.cols});
+  }
+
+  void operator()(const GatherCols& op) {
+    reads({"x", &op.x});
+    reads({"columns", &op.columns, kAny, kAny, DType::I32});
+    require(op.x.cols > 0 && op.columns.rows > 0 && op.columns.cols > 0, "x or columns is empty");
+    if (op.orders) reads({"orders", &op.orders, op.x.rows, kAny, DType::I32});
+    writes({"y", &op.y, op.x.rows * (op.orders ? op.orders.cols : 1), op.columns.cols});
   }
 
   void operator()(const Argmax& op) {

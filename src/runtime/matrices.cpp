@@ -82,11 +82,12 @@ std::vector<PackedMatrix> unload_matrix(Backend& backend, const Matrix& matrix, 
     const RowReader read = backend.read(*segment.weights);
     for (int64_t first = 0; first < segment.rows; first += parts.back().rows) {
       PackedMatrix like = matrix.data().parts[parts.size()];
-      if (like.format == Format::W8A8) like.multiplier = 1;  // the rows' scales have taken it in
+      if (stores_row_scales(like)) like.multiplier = 1;  // the rows' scales have taken it in
       parts.push_back(build_matrix(like, threads, [&](Layout) -> RowMaker {
         return [&](int64_t row, UnpackedRow& out) {
           read(first + row, out);
           if (like.format == Format::F32) restore_f32(out, like);
+          if (narrows_scales(like) && like.multiplier != 0) out.row_scale /= like.multiplier;
         };
       }));
     }

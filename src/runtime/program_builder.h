@@ -51,10 +51,4 @@ class ProgramBuilder {
   std::vector<Op> ops_;
 };
 
-/// Makes `op` add to its output.
-inline Linear added(Linear op) {
-  op.residual = op.y;
-  return op;
-}
-
 }  // namespace packdot

@@ -135,6 +135,21 @@ void run(const GatherRows& op, Worker& worker) {
   }
 }
 
+void run(const GatherCols& op, Worker& worker) {
+  const int64_t each = op.orders ? op.orders.cols : 1;
+  for (const int64_t row : worker.share(op.y.rows)) {
+    const int32_t order = op.orders ? op.orders.row<int32_t>(row / each)[row % each] : 0;
+    const bool known = order >= 0 && order < op.columns.rows;
+    const int32_t* const columns = op.columns.row<int32_t>(known ? order : 0);
+    const std::byte* const from = op.x.row(row / each);
+    std::byte* const to = op.y.row(row);
+    for (int64_t c = 0; c < op.y.cols; ++c) {
+      const bool inside = known && columns[c] >= 0 && columns[c] < op.x.cols;
+      store_float(to, op.y.type, c, inside ? load_float(from, op.x.type, columns[c]) : 0);
+    }
+  }
+}
+
 void run(const Argmax& op, Worker& worker) {
   for (const int64_t m : worker.share(op.x.rows)) {
     const Row row = row_of(op.x, m);

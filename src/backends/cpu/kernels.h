@@ -14,6 +14,7 @@ void run(const RmsNorm& op, Worker& worker);
 void run(const SwiGlu& op, Worker& worker);
 void run(const SigmoidGate& op, Worker& worker);
 void run(const GatherRows& op, Worker& worker);
+void run(const GatherCols& op, Worker& worker);
 void run(const Argmax& op, Worker& worker);
 void run(const QkNormRope& op, Worker& worker);
 void run(const KvAppend& op, Worker& worker);

@@ -7,7 +7,7 @@
 //
 //   super scale, super offset, scale of each group, offset of each group, words of codes
 //
-// A dense panel has just one field for each column.
+// A dense panel has just one field for each column. GridFields has the words of a grid.
 //
 // Kernels work on tiles of two panels. The first panels of all tiles come before the second ones,
 // because a core reads two distant streams from memory faster than one.
@@ -28,6 +28,7 @@ namespace packdot::cpu {
 
 inline constexpr int kPanels = 2;  ///< in a tile
 
+/// Two Odd4 scales share their byte.
 constexpr int stored_bytes(ScaleKind kind) {
   if (kind == ScaleKind::None) return 0;
   return kind == ScaleKind::F32 ? 4 : kind == ScaleKind::F16 ? 2 : 1;
@@ -45,7 +46,7 @@ struct BlockFields {
       : groups(scheme.has_supers() ? kSuperGroup / scheme.granule : 1),
         super_offset(scheme.has_supers() ? 2 : 0),
         scales(scheme.offset == OffsetKind::None ? super_offset : 2 * super_offset),
-        offsets(scales + groups * stored_bytes(scheme.scale)),
+        offsets(scales + (scheme.scale == ScaleKind::Odd4 ? groups / 2 : groups * stored_bytes(scheme.scale))),
         codes(offsets + groups * stored_bytes(scheme.offset)) {}
 
   int groups;  ///< in a block
@@ -77,6 +78,37 @@ struct Plane {
   constexpr int word(int quad) const { return first_bit + quad * width / 8; }
   constexpr int shift(int quad) const { return quad * width % 8; }
 };
+
+/// The words of a block of a grid: the indices' low bytes, their high bits, and the signs. The halves
+/// of a lane look up a *pair* of points at once, which gives a word of the codes' low plane. Each
+/// quad then has two weights of either point, so activations come in the order of grid_column.
+struct GridFields {
+  constexpr explicit GridFields(const Grid& grid)
+      : width(grid.width),
+        pairs(kSuperGroup / width / 2),
+        high_bits(grid.index_bits - 8),
+        highs(pairs / 2),
+        signs(highs + pairs * high_bits / 16),
+        words(signs + (grid.signs ? kSuperGroup / kChunk : 0)) {}
+
+  constexpr int point(int pair, int half) const {
+    return width == 8 ? 2 * pair + half : pair / 2 * 4 + pair % 2 + 2 * half;
+  }
+  /// Of a byte of a chunk's quad, in its word of signs. Each goes to its code with one shift.
+  constexpr int sign_bit(int quad) const { return width == 8 ? quad : quad % 2 * 4 + quad / 2; }
+
+  int width;
+  int pairs;
+  int high_bits;
+  int highs;
+  int signs;
+  int words;
+};
+
+/// The column at a place of a block: 0 1 8 9, 2 3 10 11, …
+constexpr int grid_column(int place) {
+  return place / 16 * 16 + place % 16 / 4 * 2 + place % 2 + place / 2 % 2 * 8;
+}
 
 /// `PerScheme<id>::kValue` for each scheme, indexed by id.
 template <template <SchemeId> class PerScheme>

@@ -42,9 +42,9 @@ struct LinearKernel {
   int largest_batch = batch;
 };
 
-const LinearKernel& dense_kernel(SchemeId scheme);
+const LinearKernel& float_kernel(SchemeId scheme);
 const LinearKernel& integer_kernel(SchemeId scheme);
-/// These two take only the schemes with zero points: for Activations::Floats, and for Int8Rows.
+/// These two take the schemes that offer activations: for Activations::Floats, and for Int8Rows.
 const LinearKernel& widening_kernel(SchemeId scheme);
 const LinearKernel& row_scaled_kernel(SchemeId scheme);
 

@@ -46,14 +46,17 @@ void multiply(const TileJob& job) {
 /// Stores a span of one panel as a vector for each column.
 template <SchemeId kId>
 HWY_INLINE void widen(const PackedSpan<kId>& span, int panel, float* to) {
-  const Floats scale = span.scale(panel);
-  const Floats offset = span.offset(panel, 0);
-  PACKDOT_UNROLL
-  for (int col = 0; col < Integer<kId>::kSpan; ++col) {
-    const Words quad = span.codes(panel, 0, col / kQuad);
-    const Words level = hn::ShiftRightSame(quad, col % kQuad * 8) & hn::Set(kU32, 0xFF);
-    store(hn::MulSub(hn::ConvertTo(kF32, hn::BitCast(kI32, level)), scale, offset),
-          to + col * kLanes);
+  constexpr bool kIsFloat = scheme_of(kId).code == CodeKind::E4M3;
+  const Floats scale = span.scale(panel) * splat(kIsFloat ? 2 : 1);
+  const Floats offset = span.stored_offset(panel, 0);
+  for (int quad = 0; quad < Integer<kId>::kSpan / kQuad; ++quad) {
+    const Ints four = hn::BitCast(kI32, span.quad_of(panel, 0, quad));
+    PACKDOT_UNROLL
+    for (int i = 0; i < kQuad; ++i, to += kLanes) {
+      const Ints code = hn::ShiftRightSame(four, 8 * i);
+      const Floats level = kIsFloat ? half_e4m3(code) : hn::ConvertTo(kF32, code & hn::Set(kI32, 0xFF));
+      store(hn::MulSub(level, scale, offset), to);
+    }
   }
 }
 
@@ -74,7 +77,7 @@ void multiply_widened(const TileJob& job) {
 
 template <SchemeId kId>
 constexpr LinearKernel widening_kernel_of() {
-  if constexpr (is_zero_point(scheme_of(kId).offset)) {
+  if constexpr (scheme_of(kId).offers_activations() || scheme_of(kId).code == CodeKind::E4M3) {
     return {&kFloatInput, multiply_widened<kId, 1>, multiply_widened<kId, kProductRows>,
             kProductRows, 2};
   } else {
@@ -93,7 +96,8 @@ constexpr LinearKernel kKernel = {&kFloatInput, multiply<kType, 1>, multiply<kTy
 
 }  // namespace
 
-const LinearKernel& dense_kernel(SchemeId scheme) {
+const LinearKernel& float_kernel(SchemeId scheme) {
+  if (!scheme_of(scheme).dense()) return widening_kernel(scheme);
   if (scheme == SchemeId::F32) return kKernel<DType::F32>;
   return scheme == SchemeId::F16 ? kKernel<DType::F16> : kKernel<DType::BF16>;
 }

@@ -14,7 +14,8 @@ namespace {
 constexpr size_t kCachedBytes = 22 << 10;
 /// Nothing is multiplied while a tile is unpacked. With a fused dot, fewer tokens than this do
 /// better to decode it again for each batch.
-constexpr int64_t kWorthUnpacking = 48;
+template <SchemeId kId>
+constexpr int64_t kWorthUnpacking = scheme_of(kId).has_grid() ? 12 : 48;
 
 /// The sums of one tile for kTokens tokens, in registers as far as they fit.
 template <SchemeId kId, int kTokens>
@@ -236,7 +237,7 @@ void multiply_batches(const TileJob& job) {
     const int64_t whole = job.tokens - job.tokens % kBatch<kId>;
     int64_t token = 0;
     if constexpr (scheme_of(kId).bits < 8) {
-      if (whole >= kWorthUnpacking) {
+      if (whole >= kWorthUnpacking<kId>) {
         multiply_unpacked<kId>(job, whole);
         token = whole;
       }
@@ -250,7 +251,7 @@ void multiply_batches(const TileJob& job) {
 
 template <SchemeId kId>
 constexpr LinearKernel kernel_of() {
-  if constexpr (scheme_of(kId).dense()) {
+  if constexpr (!scheme_of(kId).has_integer_levels()) {
     return {};
   } else {
     return {.input = &kQuantizedInput<Integer<kId>::kInput>,
@@ -276,7 +277,7 @@ constexpr Quantization kRowScaled = [] {
 
 template <SchemeId kId>
 constexpr LinearKernel row_scaled_kernel_of() {
-  if (!is_zero_point(scheme_of(kId).offset)) return {};
+  if (!scheme_of(kId).offers_activations()) return {};
   LinearKernel kernel = kernel_of<kId>();
   kernel.input = &kQuantizedInput<kRowScaled>;
   return kernel;

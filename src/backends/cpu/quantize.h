@@ -25,6 +25,7 @@ struct Quantization {
   bool wide;
   Term term;
   bool per_row;  ///< one scale for the whole row, and W8A8's rounding
+  bool for_grid;  ///< in the order of grid_column
 };
 
 template <Quantization kHow>
@@ -77,6 +78,13 @@ void quantize_row(const float* row, int64_t count, std::byte* records) {
     }
   }
   for (auto& span : spans) {
+    if constexpr (kHow.for_grid) {
+      for (int8_t* run = span.codes; run != std::end(span.codes); run += 16) {
+        const auto pairs = load_unaligned<std::array<uint16_t, 8>>(run);
+        PACKDOT_UNROLL
+        for (int place = 0; place < 16; place += 2) store_unaligned(run + place, pairs[grid_column(place) / 2]);
+      }
+    }
     for (int part = 0; part < span.kParts; ++part) {
       const auto* codes = span.codes + part * kHow.part;
       if constexpr (kHow.term == Term::Sum) {

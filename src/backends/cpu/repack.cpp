@@ -50,6 +50,16 @@ struct IntoPanel : Lane {
     }
     value<4>(field, word);
   }
+
+  /// `walk` ties values to bits of the words.
+  template <int kCount>
+  void words(int64_t field, auto walk) const {
+    std::array<uint32_t, kCount> all{};
+    walk([&](uint32_t value, int first_bit, int width, int word, int bit) {
+      all[word] |= (value >> first_bit & ((1U << width) - 1)) << bit;
+    });
+    for (int64_t i = 0; i < kCount; ++i) value<4>(field + 4 * i, all[i]);
+  }
 };
 
 struct OutOfPanel : Lane {
@@ -79,6 +89,14 @@ struct OutOfPanel : Lane {
       store_unaligned(codes, lower | bits);
     }
   }
+
+  template <int kCount>
+  void words(int64_t field, auto walk) const {
+    walk([&](auto& value, int first_bit, int width, int64_t word, int bit) {
+      const uint32_t bits = load_unaligned<uint32_t>(at(field + 4 * word, 4)) >> bit;
+      value = (first_bit == 0 ? 0 : value) | (bits & ((1U << width) - 1)) << first_bit;
+    });
+  }
 };
 
 constexpr int block_cols(const Scheme& scheme, int group) {
@@ -87,6 +105,7 @@ constexpr int block_cols(const Scheme& scheme, int group) {
 
 /// The bytes of one row in a block.
 constexpr int64_t block_bytes(const Scheme& scheme, int group) {
+  if (scheme.has_grid()) return BlockFields(scheme).codes + 4 * GridFields(scheme.grid).words;
   return BlockFields(scheme).codes + int64_t{block_cols(scheme, group)} * scheme.bits / 8;
 }
 
@@ -104,6 +123,13 @@ class Transfer {
       constexpr int kBytes = kScheme.bits / 8;
       for (int64_t byte = 0; byte < cols * kBytes; byte += kBytes) {
         lane.template element<kBytes>(byte, codes + byte);
+      }
+    } else if constexpr (kScheme.has_grid()) {
+      for (int64_t block = 0; block * kSuperGroup < cols; ++block) {
+        const int64_t start = block * block_bytes(kScheme, group);
+        header(lane, start, block, row);
+        points(lane, start + kFields.codes, &row.indices[block * kSuperGroup / kScheme.grid.width],
+               codes + block * kSuperGroup);
       }
     } else {
       const int count = block_cols(kScheme, group);
@@ -132,7 +158,9 @@ class Transfer {
     uint32_t* const scales = row.scales.data() + block * kFields.groups;
     uint32_t* const offsets = row.offsets.data() + block * kFields.groups;
     for (int i = 0; i < kFields.groups; ++i) {
-      if constexpr (kScheme.offset == OffsetKind::Sub4) {
+      if constexpr (kScheme.scale == ScaleKind::Odd4) {
+        if (i % 2 == 0) lane.nibbles(start + kFields.scales + i / 2, scales[i], scales[i + 1]);
+      } else if constexpr (kScheme.offset == OffsetKind::Sub4) {
         lane.nibbles(start + kFields.scales + i, scales[i], offsets[i]);
       } else if constexpr (kScaleBytes > 0) {
         lane.template value<kScaleBytes>(start + kFields.scales + i * kScaleBytes, scales[i]);
@@ -141,6 +169,23 @@ class Transfer {
         lane.template value<kOffsetBytes>(start + kFields.offsets + i * kOffsetBytes, offsets[i]);
       }
     }
+  }
+
+  static void points(const Direction lane, int64_t field, uint16_t* indices, uint8_t* signs) {
+    static constexpr GridFields kGrid(kScheme.grid);
+    lane.template words<kGrid.words>(field, [&](auto tie) {
+      for (int i = 0; i < 2 * kGrid.pairs; ++i) {
+        const int pair = i / 2, half = i % 2 * 16, high = pair * kGrid.high_bits;
+        uint16_t& index = indices[kGrid.point(pair, i % 2)];
+        tie(index, 0, 8, pair / 2, half + pair % 2 * 8);
+        if (kGrid.high_bits > 0) tie(index, 8, kGrid.high_bits, kGrid.highs + high / 16, half + high % 16);
+      }
+      for (int chunk = 0; chunk < kGrid.words - kGrid.signs; ++chunk, signs += kChunk) {
+#pragma GCC unroll 32
+        for (int i = 0; i < kChunk; ++i)
+          tie(signs[grid_column(i)], 0, 1, kGrid.signs + chunk, i % kQuad * 8 + kGrid.sign_bit(i / kQuad));
+      }
+    });
   }
 
   template <Plane kPlane>

@@ -15,6 +15,7 @@
 
 #include "backends/cpu/dot.h"
 #include "backends/cpu/fp4.h"
+#include "backends/cpu/grid.h"
 #include "backends/cpu/layout.h"
 #include "backends/cpu/quantize.h"
 
@@ -29,7 +30,8 @@ struct Integer {
   /// Levels plus kZero are unsigned, as dot instructions want them.
   static constexpr int kZero = kScheme.code == CodeKind::Sign       ? 1
                                : kScheme.code == CodeKind::TableFp4 ? 12
-                               : kScheme.code == CodeKind::TableNl  ? 128
+                               : kScheme.code == CodeKind::TableNl || kScheme.code == CodeKind::E4M3 ? 128
+                               : kScheme.has_grid() ? kScheme.grid.peak()
                                                                     : kScheme.zero;
   /// The largest magnitude of a level.
   static constexpr int kPeak =
@@ -60,7 +62,8 @@ struct Integer {
                                           .term = kIntegerOffsets ? Term::SumOfCodes
                                                   : kOffsets      ? Term::Sum
                                                                   : Term::Bias,
-                                          .per_row = kExact};
+                                          .per_row = kExact,
+ .for_grid = kScheme.has_grid()};
 };
 
 constexpr std::array<uint8_t, 16> raised(const std::array<int8_t, 16>& levels, int zero) {
@@ -74,7 +77,11 @@ class PackedSpan {
   using Traits = Integer<kId>;
   static constexpr Scheme kScheme = Traits::kScheme;
   static constexpr BlockFields kFields{kScheme};
-  static constexpr int kCodeBytes = Traits::kSpan * kScheme.bits / 8 * kLanes;
+  static constexpr int kCodeBytes = [] {
+    return kLanes * (kScheme.has_grid() ? 4 * GridFields(kScheme.grid).words
+                                        : Traits::kSpan * kScheme.bits / 8);
+  }();
+  static constexpr int kFoundWords = kScheme.has_grid() ? Traits::kSpan / kChunk * kScheme.bits * kLanes : 0;
   static constexpr int kHeaderBytes = kFields.codes * kLanes;
 
  public:
@@ -91,6 +98,12 @@ class PackedSpan {
     const int64_t block_bytes = kHeaderBytes + (int64_t{kCodeBytes} << shift);
     header_ = weights.tile(tile) + (span >> shift) * block_bytes;
     codes_ = header_ + kHeaderBytes + (span & ((1 << shift) - 1)) * kCodeBytes;
+    if constexpr (kScheme.has_grid()) {
+      for (int panel = 0; panel < kPanels; ++panel) {
+        GridBlock<kId>::look_up(reinterpret_cast<const uint32_t*>(codes_ + panel * panel_stride_),
+                                found_[panel].data());
+      }
+    }
   }
 
   /// Spreads the requests for later weights evenly over the steps.
@@ -103,15 +116,25 @@ class PackedSpan {
     }
   }
 
-  /// `raise` multiplies the levels by that power of two.
+  /// A byte for each level. `raise` multiplies them by that power of two.
+  HWY_INLINE Words quad_of(int panel, int step, int quad, int raise = 0) const {
+    const int chunk = step * (Traits::kStep / kChunk) + quad / kChunkQuads;
+    const std::byte* words = kScheme.has_grid() ? reinterpret_cast<const std::byte*>(&found_[panel])
+                                                : codes_ + panel * panel_stride_;
+    return levels(words + chunk * kScheme.bits * kLanes * 4, quad % kChunkQuads, raise);
+  }
+
   HWY_INLINE typename Traits::Dots::Codes codes(int panel, int step, int quad,
                                                 int raise = 0) const {
-    const int chunk = step * (Traits::kStep / kChunk) + quad / kChunkQuads;
-    const std::byte* words = codes_ + panel * panel_stride_ + chunk * kScheme.bits * kLanes * 4;
-    return Traits::Dots::prepare(levels(words, quad % kChunkQuads, raise));
+    return Traits::Dots::prepare(quad_of(panel, step, quad, raise));
   }
 
   HWY_INLINE Ints factor(int panel, int group) const {
+    if constexpr (kScheme.scale == ScaleKind::Odd4) {
+      const Ints twice = hn::ShiftLeft<1>(bytes(kFields.scales + group / 2, panel));
+      const Ints own = hn::ShiftRightSame(twice, group % 2 * 4) & hn::Set(kI32, 30);
+      return Traits::Dots::factor(own | hn::Set(kI32, 1));
+    }
     const std::byte* from = field(kFields.scales + group, panel);
     return Traits::Dots::factor(kScheme.scale == ScaleKind::Sub8
                                     ? load_ints<int8_t>(from)
@@ -125,11 +148,17 @@ class PackedSpan {
       case ScaleKind::F32: return floats(kFields.scales, panel);
       case ScaleKind::E8M0: return half_e8m0(bytes(kFields.scales, panel));
       case ScaleKind::UE4M3: return from_ue4m3(bytes(kFields.scales, panel));
+      case ScaleKind::Odd4: return halves(kFields.super_scale, panel) * splat(kScheme.grid.unit);
       default: return halves(kFields.super_scale, panel);
     }
   }
 
   HWY_INLINE Floats offset(int panel, int group) const {
+    const Floats stored = stored_offset(panel, group);
+    return Traits::Dots::kLowered ? hn::NegMulAdd(splat(128), scale(panel), stored) : stored;
+  }
+
+  HWY_INLINE Floats stored_offset(int panel, int group) const {
     switch (kScheme.offset) {
       case OffsetKind::F16: return hn::Neg(halves(kFields.offsets, panel));
       case OffsetKind::Sub4:
@@ -184,20 +213,19 @@ class PackedSpan {
   static HWY_INLINE Words levels(const std::byte* words, int quad, int raise) {
     constexpr Plane kLow = Plane::low(kScheme.bits);
     constexpr Plane kHigh = Plane::high(kScheme.bits);
-    const Words low =
-        plane_bits(words, kLow, quad, raise + (kScheme.code == CodeKind::Sign ? 1 : 0));
-    if constexpr (kHigh.width > 0) return low | plane_bits(words, kHigh, quad);
-    if constexpr (kScheme.code == CodeKind::TableNl || kScheme.code == CodeKind::TableFp4) {
-      alignas(16) static constexpr std::array<uint8_t, 16> kTable =
-          raised(kScheme.code == CodeKind::TableNl ? kNlLevels : kFp4Levels, Traits::kZero);
-      return look_up(kTable.data(), low);
+    Words codes = plane_bits(words, kLow, quad, raise + (kScheme.code == CodeKind::Sign ? 1 : 0));
+    if constexpr (kHigh.width > 0) codes = codes | plane_bits(words, kHigh, quad);
+    if constexpr (kScheme.has_table()) {
+      alignas(16) static constexpr std::array<uint8_t, 16> kTable = raised(kScheme.table(), Traits::kZero);
+      return look_up(kTable.data(), codes);
     }
-    return low;
+    return codes;
   }
 
   int64_t panel_stride_;
   const std::byte* header_;
   const std::byte* codes_;
+  alignas(kScheme.has_grid() ? kCacheLine : 4) std::array<uint32_t, kFoundWords> found_[kPanels];
 };
 
 template <SchemeId kId>

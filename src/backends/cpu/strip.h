@@ -16,7 +16,7 @@ inline constexpr int64_t kLargestBatch = 8;
 static_assert(kStripWidth % kTileRows == 0);
 
 inline const LinearKernel& default_kernel(SchemeId scheme) {
-  return scheme_of(scheme).dense() ? dense_kernel(scheme) : integer_kernel(scheme);
+  return scheme_of(scheme).has_integer_levels() ? integer_kernel(scheme) : float_kernel(scheme);
 }
 
 /// Bytes from one token's records to the next. An odd number of lines spreads the tokens over the

@@ -1,4 +1,4 @@
-set(shards 12)
+set(shards 13)
 
 # shard_units(OUT FAMILY HEADER): the translation units that instantiate a family of kernels.
 function(shard_units out family header)

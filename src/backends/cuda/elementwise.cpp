@@ -35,6 +35,16 @@ void encode(Launcher& launcher, const GatherRows& op) {
                    .x_rows = op.x.rows});
 }
 
+void encode(Launcher& launcher, const GatherCols& op) {
+  launcher.launch(gather_cols_kernel(), quad_grid(op.y),
+                  {.map = {rows_of(op.x), rows_of(op.y), op.y.rows, op.y.cols},
+                   .x_cols = op.x.cols,
+                   .columns = rows_of(op.columns),
+                   .order_count = op.columns.rows,
+                   .orders = rows_of(op.orders),
+                   .each = op.orders ? op.orders.cols : 1});
+}
+
 void encode(Launcher& launcher, const WeightedSum& op) {
   launcher.launch(weighted_sum_kernel(), quad_grid(op.y),
                   {.x = rows_of(op.x),

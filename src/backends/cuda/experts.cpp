@@ -203,7 +203,7 @@ class SortedExperts {
   Prepared scatter(const Prepared& x) const {
     const auto tokens = static_cast<int>(op_.x.rows);
     const Choices choices = choices_of(op_, op_.down.experts());
-    const int64_t row_bytes = round_up(op_.x.cols * (x.operand == Operand::Bytes ? 1 : 2), 16);
+    const int64_t row_bytes = round_up(op_.x.cols * (is_in_bytes(x.operand) ? 1 : 2), 16);
     const auto block_tokens =
         static_cast<int>(std::min<int64_t>(ceil_div(tokens, launcher_.gpu().multiprocessors()),
                                            ScatterArgs::kThreads / choices.per_token));
@@ -244,7 +244,7 @@ class SortedExperts {
 }  // namespace
 
 bool is_fusable_route(const Experts& op) {
-  return op.route && op.gate_up.uniform() && op.gate_up.preferred_input() == DType::BF16 &&
+  return op.route && op.gate_up.uniform() && gemm_operand_of(scheme_id(op.gate_up.data().segments.front())) == Operand::Bf16 &&
          router_args_of(*op.route).plain();
 }
 

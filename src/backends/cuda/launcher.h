@@ -86,6 +86,7 @@ void encode(Launcher& launcher, const Embed& op);
 void encode(Launcher& launcher, const RmsNorm& op);
 void encode(Launcher& launcher, const SwiGlu& op);
 void encode(Launcher& launcher, const GatherRows& op);
+void encode(Launcher& launcher, const GatherCols& op);
 void encode(Launcher& launcher, const Argmax& op);
 void encode(Launcher& launcher, const Sample& op);
 void encode(Launcher& launcher, const TopBlocks& op);

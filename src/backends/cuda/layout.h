@@ -7,7 +7,7 @@
 // A *tile* is 16 rows: rows 8j to 8j + 7 of the matrix's first half, then the same rows of its
 // second half. A lane thus holds a gate row and its up row, and any matrix can end in SwiGLU.
 // A tile is three runs of bytes, each in the order of K:
-//   codes    for each *slab* of 64 columns, `bits` words a lane
+//   codes    for each *slab* of 64 columns, `bits` words a lane, or its GridSlab
 //   groups   for each group, the 16 rows' scale fields, then their offset fields
 //   supers   for each super-group, the 16 rows' f16 scales, each with its f16 offset if it has one
 // The fields of rows g and g + 8 are neighbours, since one lane reads both.
@@ -35,7 +35,10 @@ enum class Operand : uint8_t {
   Int8,       ///< quantised per row, and held in bf16, where the integers are exact
   /// Int8 in bytes. Each 16 are in the order in which lanes hold weights: 0 1 8 9, 2 3 10 11, …
   Bytes,
+  E4m3,  ///< each row divided by a scale first, and in the same order
 };
+
+constexpr bool is_in_bytes(Operand operand) { return operand >= Operand::Bytes; }
 
 constexpr Operand operand_of(SchemeId id) {
   if (id == SchemeId::W8A8) return Operand::Int8;
@@ -68,6 +71,29 @@ struct Plane {
   }
 };
 
+/// A lane's share of a slab of a grid: a word of signs if there are any, then its indices end to end.
+/// The four lanes of a row look up different points, and then trade pairs (kernels/grid.cuh).
+struct GridSlab {
+  Grid grid;
+
+  constexpr int points() const { return 2 * kSlabPairs / grid.width; }
+  constexpr int index_bit(int i) const { return (grid.signs ? 32 : 0) + i * grid.index_bits; }
+  /// Its first two words are one plane, a third is another, and the *tail* follows them.
+  constexpr int words() const { return index_bit(points()) / 32; }
+  constexpr int tail_bytes() const { return (index_bit(points()) % 32 + 7) / 8; }
+
+  /// Index `i` of lane 4g + t is of row g + 8 · upper(i), and of this point in the slab.
+  constexpr int upper(int i) const { return i * grid.width / 8 % 2; }
+  constexpr int point(int t, int i) const {
+    return grid.width == 8 ? i / 2 * 4 + t : i / 4 * 8 + t % 2 * 4 + i % 2 * 2 + t / 2;
+  }
+  constexpr int sign_bit(int pair, int element) const {
+    return grid.width == 8 ? pair / 2 % 4 * 8 + 4 * element + pair / 8 * 2 + pair % 2 : pair + 16 * element;
+  }
+  /// Of the kernels' table, which has 4 bits for each code.
+  constexpr int table_bytes() const { return grid.width / 2 << grid.index_bits; }
+};
+
 /// The sizes that a scheme implies.
 struct Geometry {
   Plane low;
@@ -75,13 +101,21 @@ struct Geometry {
   int scale_bytes;   ///< a row's scale field. Sub4 and Sub8 offsets lie in its upper half
   int offset_bytes;  ///< a row's offset field
   int super_bytes;   ///< a row's part of a super-group
+  int tail_bytes = 0;    ///< a lane's bytes after the planes
+  bool nibbles = false;  ///< in place of a scale field, a row has half a byte
 
-  constexpr int slab_bytes() const { return (low.width + high.width) * kWarp * 4; }
-  constexpr int group_bytes() const { return (scale_bytes + offset_bytes) * kTileRows; }
+  constexpr int tails_at() const { return (low.width + high.width) * kWarp * 4; }
+  constexpr int slab_bytes() const { return tails_at() + tail_bytes * kWarp; }
+  constexpr int group_bytes() const { return nibbles ? kTileRows / 2 : (scale_bytes + offset_bytes) * kTileRows; }
   constexpr int super_group_bytes() const { return super_bytes * kTileRows; }
 };
 
 constexpr Geometry geometry_of(const Scheme& scheme) {
+  if (scheme.has_grid()) {
+    const GridSlab slab = {scheme.grid};
+    const int low = std::min(slab.words(), 2);
+    return {{low, 0}, {slab.words() - low, low}, 0, 0, 2, slab.tail_bytes(), true};
+  }
   const int low = scheme.bits == 3 ? 2 : scheme.bits == 5 || scheme.bits == 6 ? 4 : scheme.bits;
   Geometry geometry{{low, 0}, {scheme.bits - low, low}, 1, 0, scheme.has_supers() ? 2 : 0};
   switch (scheme.scale) {

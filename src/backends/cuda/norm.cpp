@@ -26,7 +26,7 @@ Prepared prepare_tokens(Launcher& launcher, NormArgs args, bool there) {
     return {operand, args.x, nullptr};
   }
   args.padded_length = round_up(args.length, NormArgs::kRun);
-  const int64_t pitch = args.padded_length * (operand == Operand::Bytes ? 1 : 2);
+  const int64_t pitch = args.padded_length * (is_in_bytes(operand) ? 1 : 2);
   args.y = {launcher.take_workspace<std::byte>(args.rows * pitch), pitch,
             operand == Operand::ScaledF16 ? DType::F16 : DType::BF16};
   args.scales = scaled ? launcher.take_workspace<float>(args.rows) : nullptr;

@@ -71,8 +71,69 @@ struct Slabs {
   }
 };
 
-void with_slabs(int bits, auto use) {
-  switch (bits) {
+/// The indices and signs of a row of a grid.
+template <SchemeId kId>
+struct GridSlabs {
+  static void pack(const UnpackedRow& row, int cols, int position, std::byte* tile) {
+    for_each_lane(row, cols, position, tile, [](Bits& bits, int at, int /*width*/, uint32_t value) {
+      store_unaligned<uint32_t>(&bits[at / 8], load_unaligned<uint32_t>(&bits[at / 8]) | value << at % 8);
+    });
+  }
+
+  static void unpack(const std::byte* tile, int cols, int position, UnpackedRow& row) {
+    for_each_lane(row, cols, position, tile, [](const Bits& bits, int at, int width, auto& value) {
+      value = load_unaligned<uint32_t>(&bits[at / 8]) >> at % 8 & ((1U << width) - 1);
+    });
+  }
+
+ private:
+  static constexpr GridSlab kSlabOf = {scheme_of(kId).grid};
+  static constexpr Geometry kGeometry = geometry_of(scheme_of(kId));
+  using Bits = std::array<std::byte, 20>;
+
+  /// Calls `move(bytes in the slab, place among the lane's bits, size)` for each piece of a lane.
+  static void for_each_piece(auto* slab, ptrdiff_t lane, auto move) {
+    for (const Plane plane : {kGeometry.low, kGeometry.high})
+      move(slab + 4 * (plane.first_bit * kWarp + lane * plane.width), 4 * plane.first_bit, 4 * plane.width);
+    move(slab + kGeometry.tails_at() + lane * kGeometry.tail_bytes, 4 * kSlabOf.words(), kGeometry.tail_bytes);
+  }
+
+  template <class Byte>
+  [[gnu::flatten]] static void for_each_lane(auto& row, int cols, int position, Byte* slab, auto tie) {
+    const int upper = position % 2;
+    for (int first = 0; first < cols; first += kSlab, slab += kGeometry.slab_bytes()) {
+      for (int t = 0; t < 4; ++t) {
+        const int lane = position / 2 * 4 + t;
+        Bits bits{};
+        for_each_piece(slab, lane, [&](Byte* piece, int at, int size) { std::memcpy(&bits[at], piece, size); });
+        for (int i = 0; i < kSlabOf.points(); ++i) {
+          if (kSlabOf.upper(i) != upper) continue;
+          tie(bits, kSlabOf.index_bit(i), kSlabOf.grid.index_bits,
+              row.indices[first / kSlabOf.grid.width + kSlabOf.point(t, i)]);
+        }
+        for (int i = 0; kSlabOf.grid.signs && i < kSlabPairs; ++i) {
+          tie(bits, kSlabOf.sign_bit(i / 2 * 2 + upper, i % 2), 1, row.codes[first + i / 2 * 8 + 2 * t + i % 2]);
+        }
+        if constexpr (!std::is_const_v<Byte>) {
+          for_each_piece(slab, lane, [&](Byte* piece, int at, int size) { std::memcpy(piece, &bits[at], size); });
+        }
+      }
+    }
+  }
+};
+
+void with_slabs(SchemeId id, auto use) {
+  switch (id) {
+    case SchemeId::Grid1S:
+    case SchemeId::Grid1M: return use(GridSlabs<SchemeId::Grid1S>());
+    case SchemeId::Grid2Xxs: return use(GridSlabs<SchemeId::Grid2Xxs>());
+    case SchemeId::Grid2Xs: return use(GridSlabs<SchemeId::Grid2Xs>());
+    case SchemeId::Grid2S: return use(GridSlabs<SchemeId::Grid2S>());
+    case SchemeId::Grid3Xxs: return use(GridSlabs<SchemeId::Grid3Xxs>());
+    case SchemeId::Grid3S: return use(GridSlabs<SchemeId::Grid3S>());
+    default: break;
+  }
+  switch (const int bits = scheme_of(id).bits) {
     case 1: return use(Slabs<1, 0>());
     case 2: return use(Slabs<2, 0>());
     case 3: return use(Slabs<2, 1>());
@@ -108,6 +169,7 @@ void pack_scales(const Scheme& scheme, const TiledMatrix& matrix, const Unpacked
   const Geometry geometry = geometry_of(scheme);
   const int offsets_at = geometry.scale_bytes * kTileRows;
   for (int at = matrix.groups_at, i = 0; at < matrix.supers_at; at += geometry.group_bytes(), ++i) {
+    if (geometry.nibbles) tile[at + position / 2] |= std::byte(row.scales[i] << (position % 2 * 4));
     store_field(tile + at, position, geometry.scale_bytes, scale_field(scheme, row, i));
     if (geometry.offset_bytes == 0) continue;
     store_field(tile + at + offsets_at, position, geometry.offset_bytes, row.offsets[i]);
@@ -132,6 +194,7 @@ void unpack_scales(const Scheme& scheme, const TiledMatrix& matrix, const std::b
   const int shared_from = shared_offset_bit(scheme);
   for (int at = matrix.groups_at, i = 0; at < matrix.supers_at; at += geometry.group_bytes(), ++i) {
     uint32_t field = load_field(tile + at, position, geometry.scale_bytes);
+    if (geometry.nibbles) field = load_field(tile + at, position / 2, 1) >> (position % 2 * 4) & 15;
     row.offsets[i] = load_field(tile + at + offsets_at, position, geometry.offset_bytes);
     if (shared_from > 0) {
       row.offsets[i] = field >> shared_from;
@@ -174,14 +237,14 @@ void pack_row(SchemeId id, const TiledMatrix& matrix, UnpackedRow& row, int posi
   const Scheme& scheme = scheme_of(id);
   if (id == SchemeId::F32) normalize(row, matrix.cols);
   if (id == SchemeId::W8A8) flip_signs(row);
-  with_slabs(scheme.bits, [&](auto slabs) { slabs.pack(row, matrix.cols, position, tile); });
+  with_slabs(id, [&](auto slabs) { slabs.pack(row, matrix.cols, position, tile); });
   pack_scales(scheme, matrix, row, position, tile);
 }
 
 void unpack_row(SchemeId id, const TiledMatrix& matrix, const std::byte* tile, int position,
                 UnpackedRow& row) {
   const Scheme& scheme = scheme_of(id);
-  with_slabs(scheme.bits, [&](auto slabs) { slabs.unpack(tile, matrix.cols, position, row); });
+  with_slabs(id, [&](auto slabs) { slabs.unpack(tile, matrix.cols, position, row); });
   unpack_scales(scheme, matrix, tile, position, row);
   if (id == SchemeId::W8A8) flip_signs(row);
 }

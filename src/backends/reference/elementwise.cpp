@@ -57,6 +57,19 @@ void run(const GatherRows& op, int /*threads*/) {
   }
 }
 
+void run(const GatherCols& op, int /*threads*/) {
+  const int64_t each = op.orders ? op.orders.cols : 1;
+  for (int64_t row = 0; row < op.y.rows; ++row) {
+    const int64_t order = op.orders ? op.orders.row<int32_t>(row / each)[row % each] : 0;
+    std::vector<double> values(op.y.cols);
+    for (int64_t c = 0; order >= 0 && order < op.columns.rows && c < op.y.cols; ++c) {
+      const int64_t col = op.columns.row<int32_t>(order)[c];
+      if (col >= 0 && col < op.x.cols) values[c] = get(op.x, row / each, col);
+    }
+    set_row(op.y, row, values);
+  }
+}
+
 void run(const Argmax& op, int /*threads*/) {
   for (int64_t m = 0; m < op.x.rows; ++m) {
     int32_t best = 0;

@@ -21,6 +21,7 @@ void run(const RmsNorm& op, int threads);
 void run(const SwiGlu& op, int threads);
 void run(const Embed& op, int threads);
 void run(const GatherRows& op, int threads);
+void run(const GatherCols& op, int threads);
 void run(const Argmax& op, int threads);
 void run(const Sample& op, int threads);
 void run(const QkNormRope& op, int threads);

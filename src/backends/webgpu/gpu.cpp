@@ -70,6 +70,16 @@ std::shared_ptr<Memory> Gpu::allocate(int64_t bytes) {
   return memory;
 }
 
+std::shared_ptr<Memory> Gpu::constants(const std::string& name, const std::function<std::vector<std::byte>()>& make) {
+  const std::lock_guard lock(mutex_);
+  if (std::shared_ptr<Memory> held = constants_[name].lock()) return held;
+  const std::vector<std::byte> bytes = make();
+  std::shared_ptr<Memory> memory = allocate(std::ssize(bytes));
+  write(memory->buffer.get(), 0, bytes);
+  constants_[name] = memory;
+  return memory;
+}
+
 RawBuffer Gpu::allocate_arguments(int64_t bytes) {
   return create(bytes, WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst);
 }

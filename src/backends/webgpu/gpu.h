@@ -56,6 +56,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   bool alive() const;
 
   std::shared_ptr<Memory> allocate(int64_t bytes);
+  /// A table that all who give its name share. `make` is called only if none of them holds it.
+  std::shared_ptr<Memory> constants(const std::string& name, const std::function<std::vector<std::byte>()>& make);
   RawBuffer allocate_arguments(int64_t bytes);
   /// Throws unless the first `bytes` of the tensor lie in memory from `allocate`.
   std::shared_ptr<Memory> memory_of(const Tensor& tensor, int64_t bytes) const;
@@ -82,6 +84,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   /// Also held around calls that report through the device, whose error scopes all threads share.
   mutable std::recursive_mutex mutex_;
   std::map<const void*, std::weak_ptr<Memory>> allocated_;
+  std::map<std::string, std::weak_ptr<Memory>> constants_;
   std::unordered_map<std::string, Pipeline> pipelines_;
   RawBuffer readback_;
   int64_t readback_bytes_ = 0;

@@ -20,7 +20,7 @@ constexpr int64_t kMostIntegerCols = INT32_MAX / (127 * 128);
 enum class Rounding : int8_t { None = 0, By16 = kActivationGroup, By32 = kChunk, ByRow = -1 };
 
 Rounding rounding_for(const Linear& op, const Layout& layout) {
-  if (scheme_of(layout.scheme).dense() || op.activations == Activations::Floats) {
+  if (!scheme_of(layout.scheme).has_integer_levels() || op.activations == Activations::Floats) {
     return Rounding::None;
   }
   if (layout.scheme == SchemeId::W8A8 || op.activations == Activations::Int8Rows) {

@@ -81,6 +81,7 @@ void encode(Recorder& recorder, const RmsNorm& op);
 void encode(Recorder& recorder, const SwiGlu& op);
 void encode(Recorder& recorder, const Embed& op);
 void encode(Recorder& recorder, const GatherRows& op);
+void encode(Recorder& recorder, const GatherCols& op);
 void encode(Recorder& recorder, const Argmax& op);
 void encode(Recorder& recorder, const Sample& op);
 void encode(Recorder& recorder, const QkNormRope& op);

@@ -8,6 +8,7 @@
 #include "core/floats.h"
 #include "core/parallel.h"
 #include "formats/codec.h"
+#include "formats/grids.h"
 
 namespace packdot::webgpu {
 namespace {
@@ -16,10 +17,8 @@ namespace {
 constexpr int64_t kRepackBytes = int64_t{16} << 20;
 
 // As shaders/weights.wgsl names the values of CodeKind, ScaleKind and OffsetKind.
-constexpr std::array<std::string_view, 7> kCodeNames = {"linear", "sign", "table", "table",
-                                                        "f32",    "f16",  "bf16"};
-constexpr std::array<std::string_view, 7> kScaleNames = {"none",  "f16",  "f32", "e8m0",
-                                                         "ue4m3", "sub4", "sub8"};
+constexpr std::array<std::string_view, 9> kCodeNames = {"linear", "sign", "table", "table", "grid", "e4m3", "f32", "f16", "bf16"};
+constexpr std::array<std::string_view, 8> kScaleNames = {"none", "f16", "f32", "e8m0", "ue4m3", "sub4", "sub8", "odd4"};
 constexpr std::array<std::string_view, 6> kOffsetNames = {"none", "f16",     "sub4",
                                                           "sub8", "zero_u8", "zero_f32"};
 
@@ -33,17 +32,7 @@ class RowMover {
   void move(UnpackedRow& row) const {
     const Fields& fields = shape_.fields;
     if (!kPacking) std::ranges::fill(row.codes, 0);
-    for (int64_t chunk = 0; chunk < shape_.chunks; ++chunk) codes(row.codes.data(), chunk);
-
-    const bool shared_byte = shape_.scheme().offset == OffsetKind::Sub4;
-    for (int64_t g = 0; g < shape_.groups; ++g) {
-      const int64_t at = shape_.groups_at + g * (fields.scale_bytes + fields.offset_bytes);
-      uint32_t scale = shared_byte ? row.scales[g] | row.offsets[g] << 4 : row.scales[g];
-      field(scale, at, fields.scale_bytes);
-      field(row.offsets[g], at + fields.scale_bytes, fields.offset_bytes);
-      row.scales[g] = shared_byte ? scale & 15 : scale;
-      if (shared_byte) row.offsets[g] = scale >> 4;
-    }
+    shape_.scheme().has_grid() ? points(row) : codes_and_groups(row);
     for (int64_t s = 0; s < shape_.supers && fields.super_bytes > 0; ++s) {
       const int64_t at = shape_.supers_at + s * fields.super_bytes;
       field(row.super_scales[s], at, 2);
@@ -53,6 +42,39 @@ class RowMover {
   }
 
  private:
+  void codes_and_groups(UnpackedRow& row) const {
+    const Fields& fields = shape_.fields;
+    for (int64_t chunk = 0; chunk < shape_.chunks; ++chunk) codes(row.codes.data(), chunk);
+    const bool shared_byte = shape_.scheme().offset == OffsetKind::Sub4;
+    for (int64_t g = 0; g < shape_.groups; ++g) {
+      const int64_t at = shape_.groups_at + g * (fields.scale_bytes + fields.offset_bytes);
+      uint32_t scale = shared_byte ? row.scales[g] | row.offsets[g] << 4 : row.scales[g];
+      field(scale, at, fields.scale_bytes);
+      field(row.offsets[g], at + fields.scale_bytes, fields.offset_bytes);
+      row.scales[g] = shared_byte ? scale & 15 : scale;
+      if (shared_byte) row.offsets[g] = scale >> 4;
+    }
+  }
+
+  void points(UnpackedRow& row) const {
+    const Grid& grid = shape_.scheme().grid;
+    narrow_fields(row.indices, 0, 8);
+    narrow_fields(row.indices, shape_.highs_at(), grid.index_bits - 8, 8);
+    for (int64_t chunk = 0; grid.signs && chunk < shape_.chunks; ++chunk)
+      part(&row.codes[chunk * kChunk], shape_.signs_at() / kQuadRows + chunk, 0, 1);
+    narrow_fields(row.scales, shape_.groups_at, 4);
+  }
+
+  /// The `width` bits of each value from `first_bit` on.
+  void narrow_fields(auto& values, int64_t at, int width, int first_bit = 0) const {
+    const uint32_t mask = (1U << width) - 1;
+    for (int64_t i = 0, bit = 0; width > 0 && i < std::ssize(values); ++i, bit += width) {
+      uint32_t& stored = quad_[at + bit / 32 * kQuadRows + position_];
+      if (kPacking) stored |= (values[i] >> first_bit & mask) << bit % 32;
+      if (!kPacking) values[i] = (first_bit == 0 ? 0 : values[i]) | (stored >> bit % 32 & mask) << first_bit;
+    }
+  }
+
   template <class T>
   void field(T& value, int64_t word, int bytes) const {
     std::byte* const stored = reinterpret_cast<std::byte*>(quad_ + word) + position_ * bytes;
@@ -72,7 +94,7 @@ class RowMover {
     const int bits = shape_.scheme().bits;
     if (bits >= 8) {
       // Int8 is stored signed, as the products take it.
-      const uint32_t flip = bits == 8 ? 0x80808080 : 0;
+      const uint32_t flip = shape_.scheme().has_integer_levels() ? 0x80808080 : 0;
       for (int plane = 0; plane < bits; ++plane) {
         uint8_t* const bytes = row + 4 * (chunk * bits + plane);
         if (kPacking) word(plane, chunk) = load_unaligned<uint32_t>(bytes) ^ flip;
@@ -99,6 +121,21 @@ class RowMover {
   int64_t position_;
 };
 
+/// What a shader's raised_levels adds to each level.
+int raise_of(const Scheme& scheme) {
+  if (scheme.has_grid()) return 64;
+  return scheme.code == CodeKind::Sign ? 1 : scheme.zero % 128;
+}
+
+std::vector<std::byte> raised_points(SchemeId id) {
+  const Scheme& scheme = scheme_of(id);
+  const int width = scheme.grid.width;
+  std::vector<std::byte> levels(width << scheme.grid.index_bits);
+  for (int i = 0; i < std::ssize(levels); ++i)
+    levels[i] = std::byte(raise_of(scheme) + scheme.grid.levels[grid_code(id, i / width, i % width)]);
+  return levels;
+}
+
 void pack_quad(const RowSource& source, const QuadLayout& shape, int64_t index, UnpackedRow& row,
                uint32_t* quad) {
   std::fill_n(quad, shape.words, 0);
@@ -124,7 +161,8 @@ void QuadWeights::bind(Kernel& kernel, const Piece& piece, const Tensor& runs) c
       .define("DENSE", scheme.dense())
       .define("LOW_BITS", fields.low_bits)
       .define("HIGH_BITS", fields.high_bits)
-      .define("ZERO", scheme.code == CodeKind::Sign ? 1 : scheme.zero % 128)
+      .define("ZERO", raise_of(scheme))
+      .define("LOWERED", scheme.bits == 8 && scheme.offset != OffsetKind::None ? 128 : 0)
       .define("GROUP", shape.layout.group)
       .define("SCALE_WORDS", fields.scale_bytes)
       .define("OFFSET_WORDS", fields.offset_bytes)
@@ -135,9 +173,19 @@ void QuadWeights::bind(Kernel& kernel, const Piece& piece, const Tensor& runs) c
       .pass("first_quad", piece.first_quad)
       .pass("matrix_rows", shape.rows)
       .pass("half_rows", shape.half_rows());
-  if (scheme.code != CodeKind::TableNl && scheme.code != CodeKind::TableFp4) return;
-  const auto table = std::bit_cast<std::array<uint32_t, 4>>(
-      scheme.code == CodeKind::TableNl ? kNlLevels : kFp4Levels);
+  if (scheme.has_grid()) {
+    const Grid& own = scheme.grid;
+    kernel.reads("grid", {grid.get(), DType::I32, 1, own.width / 4 << own.index_bits})
+        .define("POINT_WORDS", own.width / 4)
+        .define("INDEX_HIGH_BITS", own.index_bits - 8)
+        .define("SIGNS", own.signs)
+        .pass("unit", own.unit)
+        .pass("highs_at", shape.highs_at())
+        .pass("signs_at", shape.signs_at());
+    return;
+  }
+  if (!scheme.has_table()) return;
+  const auto table = std::bit_cast<std::array<uint32_t, 4>>(scheme.table());
   for (int i = 0; i < 4; ++i) kernel.define(fmt::format("TABLE_{}", i), table[i]);
 }
 
@@ -146,6 +194,8 @@ std::unique_ptr<const Weights> load(Gpu& gpu, const RowSource& source, int threa
       QuadLayout(source.layout(), source.rows() / source.experts(), source.cols()),
       source.experts());
   const QuadLayout& shape = weights->shape;
+  if (const SchemeId id = shape.layout.scheme; shape.scheme().has_grid())
+    weights->grid = gpu.constants(shape.scheme().name, [id] { return raised_points(id); });
   const int64_t quad_bytes = 4 * shape.words;
   const int64_t most = gpu.limits().binding_bytes / quad_bytes;
   check(most > 0 && source.rows() <= INT32_MAX / 2 && shape.cols <= INT32_MAX / 2,

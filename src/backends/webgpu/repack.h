@@ -28,6 +28,7 @@ struct QuadWeights final : Weights {
   QuadLayout shape;  ///< of one expert
   int experts;
   std::vector<Piece> pieces;
+  std::shared_ptr<Memory> grid;  ///< the levels of each point, which all matrices of a scheme share
 };
 
 inline const QuadWeights& weights_of(const MatrixSegment& segment) {

@@ -11,14 +11,13 @@ namespace {
 /// Reading all rows would slow every load. An outlier among the others is an error in a run.
 std::vector<float> sampled_sizes(StoredProjection& projection, size_t part) {
   constexpr int kSamples = 16;
-  std::vector<float> sizes = output_sizes(projection.parts[part], kSamples, projection.norm, 1);
+  std::vector<float> sizes = output_sizes(projection.parts[part], kSamples, projection.norm_of(part), 1);
   sizes.push_back(largest_magnitude(projection.bias_of(part)));
   return sizes;
 }
 
-/// Without norms on q and k, q must have no gates.
-void fit_to_cache(StoredProjection& qkv, std::vector<float>& q_norm, std::vector<float>& k_norm,
-                  StoredProjection& output) {
+/// Without norms on q and k, q must have no gates. Returns the factor of the values.
+float fit_to_cache(StoredProjection& qkv, std::vector<float>& q_norm, std::vector<float>& k_norm) {
   enum : uint8_t { kQ, kK, kV };
   const float keys = cache_scale(k_norm.empty() ? sampled_sizes(qkv, kK) : k_norm);
   for (float& weight : k_norm) weight *= keys;
@@ -29,7 +28,7 @@ void fit_to_cache(StoredProjection& qkv, std::vector<float>& q_norm, std::vector
   }
   const float values = cache_scale(sampled_sizes(qkv, kV));
   qkv.scale(kV, values);
-  output.parts[0].multiplier /= values;
+  return values;
 }
 
 StoredProjection read_qkv(const WeightLoader& loader, int layer, const AttentionSpec& spec) {
@@ -84,7 +83,9 @@ AttentionBlock::AttentionBlock(WeightLoader& loader, int layer, const AttentionS
   std::vector<float> q_norm = head_norm(QueryNorm);
   std::vector<float> k_norm = head_norm(KeyNorm);
   StoredProjection output = loader.read(layer, {AttentionOutput});
-  fit_to_cache(qkv, q_norm, k_norm, output);
+  const float values = fit_to_cache(qkv, q_norm, k_norm);
+  output.parts[0].multiplier /= values;
+  output_gain_ = loader.spec().residual_scale / values;
   output.scale(0, loader.spec().residual_scale);
   if (spec.gated) put_gates_after_keys(qkv, spec);
   if (rope_.rotated < spec.head_size) {
@@ -112,7 +113,7 @@ Tensor AttentionBlock::mix(ProgramBuilder& builder, ForwardPass& pass, const Ten
   const ProgramBuilder::Scope scope(builder);
   const Tensor qkv = builder.temporary(x.rows, spec_.q_rows() + 2 * keys);
   const Tensor ungated = wanted && spec_.gated ? builder.temporary(x.rows, queries) : y;
-  builder.add(qkv_(x, qkv));
+  qkv_.add(builder, x, qkv);
   pass.attend(builder, {.layer = layer_,
                         .spec = spec_,
                         .rope = {.q = qkv.slice_cols(0, queries),

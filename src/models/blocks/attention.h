@@ -23,10 +23,13 @@ class AttentionBlock {
   Tensor mix(ProgramBuilder& builder, ForwardPass& pass, const Tensor& x, bool wanted) const;
   /// Adds their projection to x.
   void add_output(ProgramBuilder& builder, const Tensor& mixed, const Tensor& x) const {
-    builder.add(added(output_(mixed, x)));
+    output_.add(builder, mixed, x, Projection::Ending::Added);
   }
+  /// What that multiplies them by, besides the stored weights.
+  float output_gain() const { return output_gain_; }
 
  private:
+  float output_gain_;
   int layer_;
   AttentionSpec spec_;
   LoadedRope rope_;

@@ -39,7 +39,7 @@ std::vector<float> by_tap(const std::vector<float>& taps) {
 }  // namespace
 
 DeltaNetBlock::DeltaNetBlock(WeightLoader& loader, int layer, const DeltaNetSpec& spec)
-    : layer_(layer), spec_(spec) {
+    : output_gain_(loader.spec().residual_scale), layer_(layer), spec_(spec) {
   using enum TensorRole;
   StoredProjection inputs = read_inputs(loader, layer, spec);
   StoredProjection gates = read_gates(loader, layer, spec);
@@ -86,8 +86,8 @@ Tensor DeltaNetBlock::mix(ProgramBuilder& builder, ForwardPass& pass, const Tens
   const Tensor all = builder.temporary(x.rows, gates_at + int64_t{2} * spec_.heads);
   int64_t first = 0;
   for (const Projection& input : inputs_) {
-    builder.add(input(x, all.slice_cols(first, input.weights.rows())));
-    first += input.weights.rows();
+    input.add(builder, x, all.slice_cols(first, input.rows()));
+    first += input.rows();
   }
   pass.recur(builder, layer_,
              {.qkv = all.slice_cols(0, spec_.qkv_width()),

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "models/weight_loader.h"
-#include "runtime/program_builder.h"
+#include <optional>
+
+#include "models/blocks/expert_stack.h"
 
 namespace packdot {
 
@@ -11,6 +12,8 @@ class ExpertsBlock {
   ExpertsBlock(WeightLoader& loader, int layer, const ExpertsSpec& spec, int64_t most_tokens);
 
   void add(ProgramBuilder& builder, const Tensor& x) const;
+  /// The choice that `add` makes, as an op that is yet to be added.
+  Route route(ProgramBuilder& builder, const Tensor& x) const;
   /// How many distinct experts the first `tokens` of the latest pass chose.
   int count_chosen(const Device& device, int64_t tokens) const;
 
@@ -20,11 +23,11 @@ class ExpertsBlock {
   ExpertsSpec spec_;
   float scale_;
   Buffer router_;
-  Projection gate_up_;
-  Projection down_;
+  float eps_;
+  Buffer norm_;
+  std::optional<ExpertStack> routed_;
   /// A shared expert is the last of those, unless its width or its formats differ.
-  Projection shared_gate_up_;
-  Projection shared_down_;
+  std::optional<ExpertStack> shared_;
   Buffer zeros_;
   Buffer chosen_;
 };

@@ -3,10 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 #include <numeric>
 
 #include "families/family.h"
+#include "families/tensor_table.h"
 #include "io/convert.h"
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
@@ -42,11 +42,7 @@ Checkpoint first_layers(Checkpoint checkpoint, const std::vector<int>& taps) {
     checkpoint.metadata.set(pattern, first);
   }
   std::erase_if(checkpoint.tensors, [&](const CheckpointTensor& tensor) {
-    const std::string_view name = tensor.name;
-    int layer = 0;
-    if (name.starts_with("blk."))
-      std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-    return layer >= layers || name.starts_with("output.");
+    return layer_named(tensor.name) >= layers || tensor.name.starts_with("output.");
   });
   return checkpoint;
 }
@@ -82,11 +78,7 @@ class TappedPass final : public ForwardPass {
       : cache_(cache), positions_(positions), taps_(taps), context_(context) {}
 
   void attend(ProgramBuilder& builder, AttentionCall call) override {
-    call.rope.positions = positions_;
-    builder.add(call.rope);
-    cache_.attend(call.rope.q, call.rope.k, call.v, call.y,
-                  {.causal = true, .scale = call.spec.scale, .window = call.spec.window},
-                  builder.ops());
+    attend_in_one_pass(builder, cache_, positions_, call);
   }
 
   void recur(ProgramBuilder& /*builder*/, int /*layer*/, DeltaNet /*op*/) override {

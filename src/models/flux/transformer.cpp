@@ -52,7 +52,8 @@ Linear with_swiglu(Linear op) {
 
 Linear gated(Linear op, const Tensor& gate) {
   op.gate = gate;
-  return added(std::move(op));
+  op.residual = op.y;
+  return op;
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ struct GemmRates {
 
 // On an H100: Q4_K stands for all that are decoded.
 constexpr GemmRates kDecodedRates = {{3.0, 3.0, 4.1, 5.5, 11.8, 11.2}, {5.2, 5.25, 6.9}};
-constexpr GemmRates kInt8Rates = {{1.8, 1.8, 2.5, 3.3, 6.1, 5.4, 6.9}, {3.1, 3.15, 4.1}};
+constexpr GemmRates kByteRates = {{1.8, 1.8, 2.5, 3.3, 6.1, 5.4, 6.9}, {3.1, 3.15, 4.1}};
 
 /// In microseconds.
 double estimate(const Gpu& gpu, const GemmRates& rates, size_t index, int splits,
@@ -99,7 +99,7 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
       !has_gemm(id, kGemmShapes[preferred.index - PreferredShape::kMatvec - 1])) {
     preferred = {};
   }
-  const GemmRates& rates = gemm_operand_of(id) == Operand::Bytes ? kInt8Rates : kDecodedRates;
+  const GemmRates& rates = is_in_bytes(gemm_operand_of(id)) ? kByteRates : kDecodedRates;
   GemmChoice best;
   double least = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < kGemmShapes.size(); ++index) {

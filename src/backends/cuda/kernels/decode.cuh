@@ -9,6 +9,7 @@
 #include <bit>
 
 #include "backends/cuda/kernels/fp4.cuh"
+#include "backends/cuda/kernels/grid.cuh"
 #include "backends/cuda/kernels/ptx.cuh"
 #include "backends/cuda/layout.h"
 
@@ -16,10 +17,6 @@ namespace packdot::cuda {
 
 inline constexpr uint32_t kOnes = 0x3F803F80;
 inline constexpr uint32_t kSignBits = 0x80008000;  // also -0, which leaves any product as it is
-
-PACKDOT_DEVICE uint32_t move_bit(uint32_t word, int from, int to) {
-  return from >= to ? word >> (from - to) : word << (to - from);
-}
 
 /// The signed bytes at bits 0 and 16: 128 plus the low seven bits, less 128 or 256 by the sign.
 PACKDOT_DEVICE uint32_t int8_levels(uint32_t bytes) {
@@ -47,6 +44,12 @@ PACKDOT_DEVICE uint32_t look_up_nl(uint32_t word, int half) {
 /// Bytes 0 and 2, or 1 and 3, as the halves of a word.
 PACKDOT_DEVICE uint32_t spread_bytes(uint32_t word, bool odd) {
   return odd ? __byte_perm(word, 0, 0x4341) : word & 0x00FF00FF;
+}
+
+/// The same for E4M3 codes, as bf16 that are 2^120 times too small. Each byte is widened with its sign,
+/// which the shift then leaves in bit 15.
+PACKDOT_DEVICE uint32_t spread_e4m3(uint32_t word, bool odd) {
+  return permute(word, 0, odd ? 0xB391 : 0xA280) << 4 & 0x87F087F0;
 }
 
 /// Reads `Words` words with one instruction.
@@ -110,20 +113,22 @@ class Decoder {
   static constexpr int kBits = scheme_of(Id).bits;
   static constexpr int kZero = scheme_of(Id).zero;
   static constexpr int kLowBits = geometry_of(scheme_of(Id)).low.width;
+  static constexpr int kHighBits = geometry_of(scheme_of(Id)).high.width;
   static constexpr int kScaleBytes = geometry_of(scheme_of(Id)).scale_bytes;
   static constexpr int kOffsetBytes = geometry_of(scheme_of(Id)).offset_bytes;
   static constexpr int kSuperBytes = geometry_of(scheme_of(Id)).super_bytes;
   /// The code that an offset is computed for. Being the middle one, it keeps the effect of rounding
   /// the scale small.
-  static constexpr int kCentre = kOffset != OffsetKind::None  ? 1 << (kBits - 1)
-                                 : kCode == CodeKind::TableNl ? 128
-                                                              : kZero;
+  static constexpr int kCentre = [] {
+    if constexpr (kCode == CodeKind::Grid) return GridDecoder<Id>::kCentre;
+    return kOffset != OffsetKind::None ? 1 << (kBits - 1) : kCode == CodeKind::TableNl ? 128 : kZero;
+  }();
   /// The bit at which the upper row's codes stay, which saves their shift.
   static constexpr int kUpperPlace = kCode != CodeKind::Linear || kBits > 4 ? 0 : kLowBits;
   static constexpr float kShrink = 1.0F / weight_divisor(scheme_of(Id));
   /// What an extracted code of the lower row is multiplied by, besides its scale.
   static constexpr float kLift =
-      kCode == CodeKind::Sign ? 1.0 : kShrink * (kCode == CodeKind::TableFp4 ? 0x1p127 : 0x1p133);
+      kCode == CodeKind::Sign ? 1.0 : kShrink * (kCode == CodeKind::E4M3 ? 0x1p120 : kCode == CodeKind::TableFp4 ? 0x1p127 : 0x1p133);
 
  public:
   static constexpr int kGranule = scheme_of(Id).granule;
@@ -134,7 +139,7 @@ class Decoder {
 
   /// A lane's share of a slab.
   struct Codes {
-    uint32_t words[kBits];
+    uint32_t words[kCode == CodeKind::Grid ? 5 : kBits];
   };
 
   static PACKDOT_DEVICE int group_shift(const TiledMatrix& matrix) {
@@ -143,10 +148,19 @@ class Decoder {
     return kVariable ? matrix.group_shift : kFixed;
   }
 
-  static PACKDOT_DEVICE Codes load_codes(const std::byte* slab, int lane) {
-    Codes codes;
+  /// For a grid, the four lanes of a row call it together.
+  static PACKDOT_DEVICE Codes load_codes(const std::byte* slab, int lane, const std::byte* grid) {
+    Codes codes = {};
     load_plane<kLowBits, 0>(codes, slab, lane);
-    if constexpr (kBits > kLowBits) load_plane<kBits - kLowBits, kLowBits>(codes, slab, lane);
+    if constexpr (kHighBits > 0) load_plane<kHighBits, kLowBits>(codes, slab, lane);
+    if constexpr (kCode == CodeKind::Grid) {
+      constexpr Geometry kGeometry = geometry_of(scheme_of(Id));
+      using Tail = std::conditional_t<kGeometry.tail_bytes == 1, uint8_t, uint16_t>;
+      if constexpr (kGeometry.tail_bytes > 0) {
+        codes.words[kLowBits + kHighBits] = reinterpret_cast<const Tail*>(slab + kGeometry.tails_at())[lane];
+      }
+      GridDecoder<Id>::look_up(codes.words, grid, lane);
+    }
     return codes;
   }
 
@@ -155,13 +169,15 @@ class Decoder {
     const Fields<kSuperBytes> fields(from, lane);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if constexpr (kSuperBytes >= 2) super.scale[row] = fields.f16(row, 0);
+      constexpr float kUnit = scheme_of(Id).grid.unit;
+      if constexpr (kSuperBytes >= 2) super.scale[row] = fields.f16(row, 0) * kUnit;
       if constexpr (kSuperBytes == 4) super.offset[row] = fields.f16(row, 1);
     }
     return super;
   }
 
   static PACKDOT_DEVICE Affine load_group(const std::byte* from, int lane, const Affine& super) {
+    if constexpr (kScale == ScaleKind::Odd4) return odd_scales(from, lane, super);
     Affine group;
     const Fields<kScaleBytes> scales(from, lane);
     const Fields<kOffsetBytes> offsets(from + kScaleBytes * kTileRows, lane);
@@ -206,7 +222,7 @@ class Decoder {
       return codes.words[pair];
     } else if constexpr (kCode == CodeKind::Sign) {
       return mask_xor(codes.words[0] << (15 - pair), kSignBits, scale ^ kSignBits);
-    } else if constexpr (kScale == ScaleKind::None) {
+    } else if constexpr (Id == SchemeId::W8A8) {
       return int8_levels(codes.words[pair / 2] >> (pair % 2 * 8));
     } else {
       const uint32_t offset = kCentre == 0 ? kSignBits : broadcast_half(group.offsets, pair % 2);
@@ -244,6 +260,18 @@ class Decoder {
     return fmaf(value, factor, factor * static_cast<float>(-32768 - bias));
   }
 
+  static PACKDOT_DEVICE Affine odd_scales(const std::byte* from, int lane, const Affine& super) {
+    constexpr uint32_t kOneOverTwoTo15 = 0x47000100;
+    const auto both = static_cast<uint32_t>(from[lane / 4]);
+    Affine group;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const uint32_t biased = mask_xor(move_bit(both, 4 * row, 9), 0x1E00, kOneOverTwoTo15);
+      group.scale[row] = unbias(__uint_as_float(biased), 0, super.scale[row]);
+    }
+    return group;
+  }
+
   static PACKDOT_DEVICE float scale_of(const Fields<kScaleBytes>& fields, int row, float super) {
     if constexpr (kScale == ScaleKind::F16) return fields.f16(row);
     if constexpr (kScale == ScaleKind::F32) return fields.f32(row);
@@ -269,8 +297,12 @@ class Decoder {
   static PACKDOT_DEVICE float level(const Codes& codes, int pair, int element) {
     if constexpr (kCode == CodeKind::Sign) {
       return codes.words[0] >> (pair + 16 * element) & 1 ? 1.0F : -1.0F;
-    } else if constexpr (kScale == ScaleKind::None) {
+    } else if constexpr (Id == SchemeId::W8A8) {
       return widen_bf16(operand(codes, pair, {}), element);
+    } else if constexpr (kCode == CodeKind::E4M3) {
+      return widen_bf16(extract(codes, pair), element) * 0x1p120F;
+    } else if constexpr (kCode == CodeKind::Grid) {
+      return widen_bf16(extract(codes, pair), element) * 0x1p120F * 0x1p13F - kCentre;
     } else if constexpr (kCode == CodeKind::TableFp4) {
       return widen_bf16(extract(codes, pair), element) * 0x1p127F;
     } else {
@@ -285,7 +317,11 @@ class Decoder {
     constexpr uint32_t kLowMask = ((1 << kLowBits) - 1) * 0x10001;
     const uint32_t word = codes.words[kLow.word(pair, 0)];
     const int bit = kLow.bit(pair, 0);
-    if constexpr (kCode == CodeKind::TableNl) {
+    if constexpr (kCode == CodeKind::Grid) {
+      return GridDecoder<Id>::extract(codes.words, pair);
+    } else if constexpr (kCode == CodeKind::E4M3) {
+      return spread_e4m3(word, pair % 2);
+    } else if constexpr (kCode == CodeKind::TableNl) {
       return spread_bytes(look_up_nl(word, bit / 8), pair % 2);
     } else if constexpr (kCode == CodeKind::TableFp4) {
       return spread_e2m1(word, bit);

@@ -44,6 +44,24 @@ __global__ void gather(const __grid_constant__ RowMapArgs args) {
   });
 }
 
+__global__ void gather_cols(const __grid_constant__ GatherColsArgs args) {
+  const auto index_at = [](const Rows& indices, int64_t row, int64_t col) {
+    return reinterpret_cast<const int32_t*>(indices.row(row))[col];
+  };
+  map_quads(args.map, [&](int64_t row, int64_t col, int64_t count) {
+    const Rows& x = args.map.x;
+    const int order = args.orders ? index_at(args.orders, row / args.each, row % args.each) : 0;
+    Quad y = {};
+    if (order < 0 || order >= args.order_count) return y;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int from = i < count ? index_at(args.columns, order, col + i) : -1;
+      if (from >= 0 && from < args.x_cols) y.v[i] = load_element(x.row(row / args.each), x.type, from);
+    }
+    return y;
+  });
+}
+
 __global__ void weighted_sum(const __grid_constant__ RowMapArgs args) {
   map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
     Quad y = load_floats(args.x, row, col, count);
@@ -63,6 +81,7 @@ Kernel<RowMapArgs> sigmoid_gate_kernel() {
   return make_kernel<RowMapArgs>(sigmoid_gate, "sigmoid_gate");
 }
 Kernel<RowMapArgs> gather_kernel() { return make_kernel<RowMapArgs>(gather, "gather"); }
+Kernel<GatherColsArgs> gather_cols_kernel() { return make_kernel<GatherColsArgs>(gather_cols, "gather_cols"); }
 Kernel<RowMapArgs> weighted_sum_kernel() {
   return make_kernel<RowMapArgs>(weighted_sum, "weighted_sum");
 }

@@ -19,6 +19,16 @@ struct RowMapArgs {
   float b;
 };
 
+struct GatherColsArgs {
+  RowMapArgs map;
+  int64_t x_cols;
+  Rows columns;
+  int64_t order_count;
+  Rows orders;
+  int64_t each;  ///< orders for a row of x
+};
+
+Kernel<GatherColsArgs> gather_cols_kernel();
 Kernel<RowMapArgs> swiglu_kernel();
 Kernel<RowMapArgs> sigmoid_gate_kernel();
 Kernel<RowMapArgs> gather_kernel();

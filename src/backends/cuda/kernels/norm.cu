@@ -64,6 +64,12 @@ PACKDOT_DEVICE void store_bytes(std::byte* to, const Run& codes) {
   *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
 }
 
+/// Likewise for Operand::E4m3.
+PACKDOT_DEVICE void store_e4m3(std::byte* to, const Run& run) {
+  const auto word = [&](int i) { return pack_e4m3x4(run.v[2 * i], run.v[2 * i + 1], run.v[2 * i + 8], run.v[2 * i + 9]); };
+  *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
+}
+
 /// The fast Hadamard transform of every `size` elements. Takes the whole block.
 PACKDOT_DEVICE void rotate(Run& run, int size) {
 #pragma unroll
@@ -218,6 +224,7 @@ class NormBlock {
         if (i >= args_.padded_length) return;
         for (float& v : run.v) v = convert(v);
         if (args_.operand == Operand::Bytes) return store_bytes(args_.y.row(row) + i, run);
+        if (args_.operand == Operand::E4m3) return store_e4m3(args_.y.row(row) + i, run);
         store_floats(args_.y, row, start_ + i, args_.padded_length - i, run);
       });
     };
@@ -226,8 +233,10 @@ class NormBlock {
     float largest = 0.0F;
     for_each_run([&](int64_t i) { largest = MaxOrNan()(largest, largest_of(y(i))); });
     largest = reduce_block(largest, MaxOrNan());
-    if (args_.operand == Operand::ScaledF16) {
-      const float divisor = f16_range_divisor(largest), inverse = 1.0F / divisor;
+    if (args_.operand == Operand::ScaledF16 || args_.operand == Operand::E4m3) {
+      // The largest comes to at most 2^15, or 2^8.
+      const float divisor = f16_range_divisor(largest) * (args_.operand == Operand::E4m3 ? 0x1p7F : 1.0F);
+      const float inverse = 1.0F / divisor;
       if (threadIdx.x == 0) args_.scales[row] = isfinite(largest) ? divisor : NAN;
       return store_each([&](float v) { return v * inverse; });
     }

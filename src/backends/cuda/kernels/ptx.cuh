@@ -113,6 +113,10 @@ PACKDOT_DEVICE void mma_tf32(float (&c)[4], const uint32_t (&a)[4], const uint32
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+PACKDOT_DEVICE uint32_t move_bit(uint32_t word, int from, int to) {
+  return from >= to ? word >> (from - to) : word << (to - from);
+}
+
 /// (value & mask) ^ other in one instruction; given two constants the compiler would use two.
 PACKDOT_DEVICE uint32_t mask_xor(uint32_t value, uint32_t mask, uint32_t other) {
   uint32_t out;
@@ -156,7 +160,20 @@ PACKDOT_DEVICE uint32_t pack_f16x2(float low, float high) {
   return out;
 }
 
-/// The same, but what would round to infinity becomes ±65504, and NaN stays NaN. For decoded pages,
+/// The first in the lowest byte. From sm_89 on.
+PACKDOT_DEVICE uint32_t pack_e4m3x4(float a, float b, float c, float d) {
+  uint32_t out = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(out)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+#endif
+  return out;
+}
+
+/// As pack_f16x2, but what would round to infinity becomes ±65504, and NaN stays NaN. For decoded pages,
 /// whose rounding error can carry a value just out of range.
 PACKDOT_DEVICE uint32_t pack_finite_f16x2(float low, float high) {
   uint32_t out;

@@ -51,8 +51,8 @@ class TileReader {
 
   /// The part starts `col` columns into the three staged runs.
   PACKDOT_DEVICE TileReader(const std::byte* codes, const std::byte* groups,
-                            const std::byte* supers, const TiledMatrix& matrix, unsigned col = 0)
-      : shift_(Decode::group_shift(matrix)),
+                            const std::byte* supers, const TiledMatrix& matrix, unsigned col = 0, const std::byte* grid = global_grid<Id>())
+      : shift_(Decode::group_shift(matrix)), grid_(grid),
         slabs_(codes + col / kSlab * Decode::kSlabBytes),
         groups_(groups + (col >> shift_) * Decode::kGroupBytes),
         supers_(supers + col / kSuperGroup * Decode::kSuperGroupBytes) {}
@@ -89,10 +89,11 @@ class TileReader {
     // running wgmma still reads, and the compiler does not guard against that.
     constexpr bool kEachStep = scheme_of(Id).bits == 16;
     if (k % kSlab != 0 && !kEachStep) return;
-    codes_ = Decode::load_codes(slabs_ + k / kSlab * Decode::kSlabBytes, lane());
+    codes_ = Decode::load_codes(slabs_ + k / kSlab * Decode::kSlabBytes, lane(), grid_);
   }
 
   int shift_;
+  const std::byte* grid_;
   const std::byte* slabs_;
   const std::byte* groups_;
   const std::byte* supers_;

@@ -15,6 +15,26 @@ fn fetch_plane(quad: u32, chunk: u32, plane: u32) -> vec4u {
   return weights_vector(piece_quad(quad), plane * args.chunks + chunk);
 }
 
+#if CODE == grid
+fn fetch_narrow(quad: u32, at: u32, index: u32, width: u32) -> vec4u {
+  let words = weights_vector(piece_quad(quad), at / 4u + index * width / 32u);
+  return (words >> vec4u(index * width % 32u)) & vec4u((1u << width) - 1u);
+}
+
+// The index of the point, and the signs.
+fn fetch_codes(quad: u32, chunk: u32, j: u32) -> Codes {
+  let point = 8u / POINT_WORDS * chunk + j / POINT_WORDS;
+  var codes: Codes;
+  codes[0] = fetch_narrow(quad, 0u, point, 8u);
+#if INDEX_HIGH_BITS
+  codes[0] |= fetch_narrow(quad, args.highs_at, point, INDEX_HIGH_BITS) << vec4u(8u);
+#endif
+#if SIGNS
+  codes[1] = weights_vector(piece_quad(quad), args.signs_at / 4u + chunk);
+#endif
+  return codes;
+}
+#else
 fn fetch_codes(quad: u32, chunk: u32, j: u32) -> Codes {
   let first = j * LOW_BITS / 8u;
   var codes: Codes;
@@ -28,6 +48,7 @@ fn fetch_codes(quad: u32, chunk: u32, j: u32) -> Codes {
 #endif
   return codes;
 }
+#endif
 
 // The stored scales and offsets of a group and of its super-group.
 struct Fields {
@@ -38,9 +59,13 @@ struct Fields {
 
 fn fetch_fields(quad: u32, col: u32) -> Fields {
   var fields: Fields;
+#if SCALE == odd4
+  fields.scale = fetch_narrow(quad, args.groups_at, col / GROUP, 4u);
+#else
   let first = args.groups_at + col / GROUP * (SCALE_WORDS + OFFSET_WORDS);
   unroll i < SCALE_WORDS { fields.scale[i] = weights_word(piece_quad(quad), first + i); }
   unroll i < OFFSET_WORDS { fields.offset[i] = weights_word(piece_quad(quad), first + SCALE_WORDS + i); }
+#endif
   let supers = args.supers_at + col / 256u * SUPER_WORDS;
   if SUPER_WORDS == 4u {
     fields.supers = weights_vector(piece_quad(quad), supers / 4u);
@@ -70,10 +95,12 @@ fn scales_of(fields: Fields) -> vec4f {
   return f16_pairs(fields.supers.xy) * vec4f(bytes & vec4u(15u));
 #elif SCALE == sub8
   return f16_pairs(fields.supers.xy) * vec4f(unpack4xI8(fields.scale.x));
+#elif SCALE == odd4
+  return f16_pairs(fields.supers.xy) * args.unit * vec4f(2u * fields.scale + 1u);
 #endif
 }
 
-fn offsets_of(fields: Fields) -> vec4f {
+fn stored_offsets(fields: Fields) -> vec4f {
   let bytes = vec4f(unpack4xU8(fields.offset.x));
 #if OFFSET == none
   return vec4f();
@@ -87,6 +114,15 @@ fn offsets_of(fields: Fields) -> vec4f {
   return -scales_of(fields) * bytes;
 #elif OFFSET == zero_f32
   return -scales_of(fields) * bitcast<vec4f>(fields.offset);
+#endif
+}
+
+// Codes of 8 bits are stored LOWERED, to fit int8.
+fn offsets_of(fields: Fields) -> vec4f {
+#if LOWERED
+  return stored_offsets(fields) + f32(LOWERED) * scales_of(fields);
+#else
+  return stored_offsets(fields);
 #endif
 }
 
@@ -112,6 +148,12 @@ fn decode(codes: Codes, j: u32, fields: Fields) -> mat4x4f {
   return transpose(rows);
 #endif
 }
+#elif CODE == e4m3
+fn decode(codes: Codes, j: u32, fields: Fields) -> mat4x4f {
+  var columns: mat4x4f;
+  unroll i < 4 { columns[i] = scales_of(fields) * e4m3_values((codes[0] >> vec4u(8u * i)) & vec4u(255u)); }
+  return columns;
+}
 #else
 const EACH_BYTE = 0x01010101u;
 
@@ -121,9 +163,19 @@ fn part_of(words: vec4u, j: u32, width: u32) -> vec4u {
 
 // For each row, four int8 that are the levels plus ZERO.
 fn raised_levels(codes: Codes, j: u32) -> vec4u {
+#if CODE == grid
+  var bytes: vec4u;
+  unroll row < 4 { bytes[row] = grid_word(0u, POINT_WORDS * codes[0][row] + j % POINT_WORDS); }
+#if SIGNS
+  // ZERO is 64, so a byte's opposite is 128 less it.
+  let negative = part_of(codes[1], j, 1u);
+  bytes = (bytes ^ (127u * negative)) + negative;
+#endif
+#else
   var bytes = part_of(codes[0], j, LOW_BITS);
 #if HIGH_BITS
   bytes |= part_of(codes[1], j, HIGH_BITS) << vec4u(LOW_BITS);
+#endif
 #endif
 #if CODE == sign
   bytes *= 2u;

@@ -28,6 +28,7 @@ class GemmBlock {
   static constexpr GemmPlan plan() { return {Id, kGemmShapes[ShapeIndex]}; }
 
   static constexpr Product kProduct = gemm_operand_of(Id) == Operand::Bytes ? Product::Int8
+ : gemm_operand_of(Id) == Operand::E4m3 ? Product::E4m3
                                       : Decode::kUsesF16                    ? Product::F16
                                                                             : Product::Bf16;
   static constexpr int kTokens = plan().shape.tokens;
@@ -251,7 +252,7 @@ class GemmBlock {
 #pragma unroll
         for (int i = 0; i < kBatch * kWarpTiles; ++i) {
           const int step = i / kWarpTiles, t = i % kWarpTiles;
-          if constexpr (kProduct == Product::Int8) {
+          if constexpr (kProduct == Product::Int8 || kProduct == Product::E4m3) {
             tiles[t].read_bytes(a[step][t], (first + step) * kStepCols);
           } else {
             tiles[t].read(a[step][t], (first + step) * kStepCols);

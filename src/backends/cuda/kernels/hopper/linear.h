@@ -20,7 +20,7 @@ enum class Turn : uint8_t {
 
 inline constexpr std::array kMatvecTokens = {4, 8, 16};
 
-/// A matvec block's shared memory: its barriers, the warps' partial sums, a ring of stages with
+/// A matvec block's shared memory: its barriers, the warps' partial sums, any grid, a ring of stages with
 /// `cols` columns of one tile each, and all of the activations.
 struct MatvecPlan {
   /// Up to this many tokens, every block can afford to normalise and round them for itself.
@@ -33,16 +33,19 @@ struct MatvecPlan {
   int warps;  ///< that multiply, each its own columns of a stage
   int warp_cols;
   StagedTile stage;
+  int grid_bytes;
 
-  /// At 1 and 2 bits decoding is the limit, not memory, and more warps hide its latencies.
+  /// At 1 and 2 bits and for grids, decoding is the limit, not memory, and more warps hide its latencies.
   constexpr MatvecPlan(const Scheme& scheme, int most_tokens)
       : tokens(most_tokens),
-        warps(scheme.bits <= 2 ? 16 : 8),
+        warps(scheme.bits <= 2 || scheme.has_grid() ? 16 : 8),
         warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
-        stage(scheme, warps * warp_cols) {}
+        stage(scheme, warps * warp_cols),
+ grid_bytes(GridSlab{scheme.grid}.table_bytes()) {}
 
   constexpr int threads() const { return (warps + kWriters + 1) * kWarp; }
-  constexpr int ring_at() const { return kSumsAt + kWriters * warps * tokens * kTileRows * 4; }
+  constexpr int grid_at() const { return kSumsAt + kWriters * warps * tokens * kTileRows * 4; }
+  constexpr int ring_at() const { return grid_at() + grid_bytes; }
   /// The padding puts the tokens in different banks.
   static constexpr int token_pitch(int cols) { return 2 * cols + 16; }
   constexpr int stages(int shared_bytes, int staged_tokens, int cols) const {
@@ -98,7 +101,7 @@ struct GemmShape {
   int tokens;
   int warp_tiles;
   int resident;            ///< blocks that fit a multiprocessor
-  bool int8_only = false;  ///< its sums leave too few registers to decode weights
+  bool bytes_only = false;  ///< its sums leave too few registers to decode weights
 
   constexpr int tiles() const { return kWarps * warp_tiles; }
   constexpr int rows() const { return tiles() * kTileRows; }
@@ -122,11 +125,12 @@ inline constexpr std::array<GemmShape, 7> kGemmShapes = {{
     {.tokens = 128, .warp_tiles = 1, .resident = 1},
     {.tokens = 128, .warp_tiles = 2, .resident = 1},
     {.tokens = 256, .warp_tiles = 1, .resident = 1},
-    {.tokens = 144, .warp_tiles = 2, .resident = 1, .int8_only = true},
+    {.tokens = 144, .warp_tiles = 2, .resident = 1, .bytes_only = true},
 }};
 
-/// W8A8 runs on the integer tensor cores.
+/// Two schemes run on the tensor cores for bytes.
 constexpr Operand gemm_operand_of(SchemeId id) {
+  if (id == SchemeId::Fp8A8) return Operand::E4m3;
   return operand_of(id) == Operand::Int8 ? Operand::Bytes : operand_of(id);
 }
 
@@ -135,7 +139,7 @@ inline constexpr int kMostBoxBytes = 2048;
 
 constexpr bool has_gemm(SchemeId id, const GemmShape& shape = kGemmShapes[0]) {
   return geometry_of(scheme_of(id)).slab_bytes() <= kMostBoxBytes &&
-         (!shape.int8_only || gemm_operand_of(id) == Operand::Bytes);
+         (!shape.bytes_only || is_in_bytes(gemm_operand_of(id)));
 }
 
 /// Runs of experts up to this long are stored from registers. Longer ones are stored in bulk, and
@@ -166,7 +170,7 @@ struct GemmPlan {
 
   constexpr GemmPlan(SchemeId id, const GemmShape& block)
       : shape(block),
-        panel_cols(kPanelBytes / (gemm_operand_of(id) == Operand::Bytes ? 1 : 2)),
+        panel_cols(kPanelBytes / (is_in_bytes(gemm_operand_of(id)) ? 1 : 2)),
         tile(scheme_of(id), 2 * panel_cols / block.warp_tiles) {
     // Long stages cost fewer barriers, and room for more boxes fewer waits; but four stages, to
     // cover the latency of memory, come first.

@@ -30,6 +30,8 @@ class MatvecBlock {
   /// The four lanes that hold a pair of rows divide the tokens.
   static constexpr int kOwn = Tokens / 4;
   static constexpr int kWarps = plan().warps;
+  static constexpr int kGridAt = plan().grid_at();
+  static constexpr int kGridBytes = plan().grid_bytes;
   static constexpr int kRingAt = plan().ring_at();
   static constexpr int kWarpCols = plan().warp_cols;
   static constexpr int kCols = plan().stage.cols;
@@ -44,6 +46,7 @@ class MatvecBlock {
     StageBarriers ring[Plan::kMostStages];
     Barrier taken[Plan::kWriters];  ///< the sums that were handed to each
     Barrier staged;
+    Barrier grid;
     float squares[Plan::kRawTokens][kWarps];
   };
   static_assert(sizeof(Header) <= Plan::kSumsAt && Plan::kWriters == 2);
@@ -60,6 +63,7 @@ class MatvecBlock {
       for (int stage = 0; stage < args_.stages; ++stage) header_.ring[stage].init(1, kWarps);
       for (Barrier& taken : header_.taken) taken.init(kWarp);
       header_.staged.init(1);
+      if constexpr (kGridBytes > 0) header_.grid.init(1);
     }
     publish_barriers();
     if (warp_ < kWarps) {
@@ -94,6 +98,10 @@ class MatvecBlock {
   PACKDOT_DEVICE void copy_tiles() const {
     const TiledMatrix& w = args_.weights;
     const int shift = Decode::group_shift(w);
+    if constexpr (kGridBytes > 0) {
+      header_.grid.arrive_expecting(kGridBytes);
+      copy_bytes(shared_ + kGridAt, global_grid<Id>(), kGridBytes, header_.grid);
+    }
     RingCursor at;
 #pragma unroll 1
     for (int tile = blockIdx.x; tile < w.tile_count(); tile += gridDim.x) {
@@ -198,7 +206,7 @@ class MatvecBlock {
   PACKDOT_DEVICE void multiply(float (&chains)[2][4], const std::byte* stage, int col,
                                const std::byte* const (&x)[2], int first) const {
     constexpr auto mma = Decode::kUsesF16 ? mma_f16 : mma_bf16;
-    TileReader<Id, Cols> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights, col);
+    TileReader<Id, Cols> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights, col, shared_ + kGridAt);
     uint32_t b[2][4];
 #pragma unroll
     for (int k = 0; k < Cols; k += 16) {
@@ -231,6 +239,7 @@ class MatvecBlock {
         Tokens == 4 ? row_of(lane() % 4) + lane() / 4 % 2 * kSlab : row_of(lane() % 8),
         row_of(8 + lane() % 8)};
     stage_tokens();
+    if constexpr (kGridBytes > 0) header_.grid.wait(0);
     RingCursor at, out;
     for (int tile = blockIdx.x; tile < args_.weights.tile_count(); tile += gridDim.x) {
       float chains[2][4] = {};

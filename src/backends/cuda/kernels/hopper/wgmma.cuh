@@ -14,6 +14,7 @@ enum class Product : uint8_t {
   Bf16Transposed,  ///< in these two, a row of b in memory runs along N, not K
   F16Transposed,
   Int8,
+  E4m3,
 };
 
 template <Product Kind>
@@ -107,6 +108,7 @@ PACKDOT_DEVICE void wait_for_products() {
                   add)                                                                           \
     PACKDOT_WGMMA(F16Transposed, "k16.f32.f16.f16", ", 1, 1, 1", "+f", n, count, operands, add)  \
     PACKDOT_WGMMA(Int8, "k32.s32.s8.s8", "", "+r", n, count, operands, add)                      \
+    PACKDOT_WGMMA(E4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f", n, count, operands, add)            \
   }
 
 // wgmma<Kind>(sums, a, b, adds): N is twice the number of sums. Unless it `adds`, it replaces them.

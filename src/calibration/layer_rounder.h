@@ -1,0 +1,46 @@
+// Rounds a model from its first layer to its last. Two streams go through it: that of the stored
+// weights, and that of those rounded so far. Each matrix gets the inputs of the second and aims at the
+// outputs of the first, so it also makes up for the errors before it.
+#pragma once
+
+#include "calibration/half_layer.h"
+
+namespace packdot::calibration {
+
+class LayerRounder {
+ public:
+  /// `plain` is the model with the wanted types, and gives what the text cannot improve.
+  LayerRounder(const Subject& subject, const Checkpoint& plain, std::span<const Token> tokens);
+
+  /// Runs as far as that matrix, and hands it over. It keeps those that it passes until they are asked for.
+  PackedMatrix take(const std::string& name);
+
+ private:
+  /// Tokens, and how much each counts.
+  struct Sample {
+    std::vector<int64_t> tokens;
+    Eigen::VectorXf shares;
+  };
+
+  Format format_of(const std::string& name) const;
+  /// Rounds matrices whose input is `x`, and should be `x + shift`.
+  std::vector<PackedMatrix> round_inputs(const std::vector<std::pair<PackedMatrix, Format>>& matrices, const Floats& x, const Floats& shift) const;
+  /// Rounds one whose results, times `gain`, should grow by `shortfall`.
+  PackedMatrix round_output(const PackedMatrix& weights, Format format, const Floats& x, const Floats& shortfall, float gain = 1) const;
+  /// How much an error in each token's stream counts, as a factor of its row.
+  Eigen::VectorXf token_weights() const;
+
+  void round_dense(HalfLayer& half);
+  void round_experts(HalfLayer& half);
+  void round_head();
+  void keep(HalfLayer& half, const Weights& rounded);
+
+  const Subject& subject_;
+  const Checkpoint& plain_;
+  Floats exact_;
+  Floats rounded_;
+  int next_half_ = 0;
+  Weights ready_;
+};
+
+}  // namespace packdot::calibration

@@ -1,0 +1,190 @@
+#include "calibration/sensitivity.h"
+
+#include "families/tensor_table.h"
+#include "formats/group_rounder.h"
+#include "io/recipe.h"
+#include "packdot/host.h"
+
+namespace packdot::calibration {
+namespace {
+
+using enum Format;
+
+std::vector<std::vector<std::string>> units_of(const HalfLayer& half) {
+  using enum TensorRole;
+  std::vector<std::vector<std::string>> units;
+  for (const auto* names : {&half.inputs(), &half.outputs()}) {
+    for (const std::string& name : *names) {
+      const TensorRole role = role_named(name)->role;
+      if (role != Up && role != ExpertUps && role != SharedUp) units.emplace_back();
+      units.back().push_back(name);
+    }
+  }
+  return units;
+}
+
+/// Turns each row of logits into log-probabilities.
+void normalize_logits(Floats& logits, int threads) {
+  parallel_for(logits.rows(), 8, threads, [&](int64_t first, int64_t end) {
+    for (auto row : logits.middleRows(first, end - first).rowwise()) {
+      row.array() -= row.maxCoeff();
+      row.array() -= std::log(row.array().exp().sum());
+    }
+  });
+}
+
+class Survey {
+ public:
+  Survey(const Subject& subject, std::span<const Token> tokens, Importance importance, bool learn)
+      : subject_(subject), tokens_(tokens), importance_(std::move(importance)), learn_(learn) {}
+
+  std::vector<Unit> run(const Progress& progress) && {
+    const std::string embedding = weight_name(TensorRole::Embedding);
+    const std::string head = subject_.spec.tied ? embedding : weight_name(TensorRole::Head);
+    exact_ = subject_.embed(subject_.read(embedding), tokens_);
+    // The rounding of activations makes any two streams drift apart. This one shows how far.
+    jostled_ = exact_ * 1.001F;
+    Probe& first = add_probe({embedding}, 0);
+    const PackedMatrix coarse_table = coarse(embedding, first.unit.formats[0]);
+    first.stream = subject_.embed(coarse_table, tokens_);
+
+    uint64_t total = 0;
+    for (const CheckpointTensor& tensor : subject_.checkpoint.tensors) total += tensor.nbytes;
+    const int halves = 2 * subject_.spec.layers;
+    for (int index = 0; index < halves; ++index) {
+      // The streams grow in number, and the work with them.
+      if (progress) progress("the model", static_cast<uint64_t>(static_cast<double>(total) * std::pow(index / (halves + 4.0), 2)), total);
+      advance(index);
+    }
+
+    const PackedMatrix quick_head = subject_.products.quick(subject_.read(head));
+    const Floats expected = predict(exact_, quick_head);
+    const Floats likelihood = expected.array().exp();
+    const auto divergence = [&](const Floats& stream, const PackedMatrix& weights) {
+      return (likelihood.array() * (expected - predict(stream, weights)).array()).rowwise().sum().cast<double>().mean();
+    };
+    if (!subject_.spec.tied) add_probe({head}, halves).stream = exact_;
+    const double noise = divergence(jostled_, quick_head);
+    std::vector<Unit> units;
+    for (Probe& probe : probes_) {
+      const bool is_head = probe.unit.names[0] == head;
+      const double measured = divergence(probe.stream, !is_head ? quick_head : subject_.spec.tied ? coarse_table : coarse(head, probe.unit.formats[0]));
+      const double own = std::max(measured - noise * (halves - probe.start) / halves, measured / 4);
+      if (knob("SHOW", 0)) fmt::print("{} {:.5f} {:.5f}\n", probe.unit.names[0], measured, noise);
+      for (double& loss : probe.unit.losses) loss *= own;
+      units.push_back(std::move(probe.unit));
+    }
+    if (progress) progress("the model", total, total);
+    return units;
+  }
+
+ private:
+  struct Probe {
+    Unit unit;  ///< with losses as shares of the probe's
+    int start;  ///< the half layer
+    Floats stream;
+  };
+
+  /// Errors of 4 bits would drown in the noise, so a probe's are made as large as those of 2.
+  static float boost(Format narrowest) { return narrowest == IQ4_NL ? 4 : 1; }
+
+  PackedMatrix round(const PackedMatrix& weights, std::span<const float> columns, Format format) const {
+    const int threads = subject_.products.threads();
+    return columns.empty() ? quantize(weights, format, {.threads = threads}) : quantize_weighted(weights, format, columns, threads);
+  }
+
+  PackedMatrix coarse(const std::string& name, Format format) const {
+    const PackedMatrix weights = subject_.read(name);
+    PackedMatrix rounded = round(weights, importance_.of(name), format);
+    if (boost(format) == 1) return subject_.products.quick(rounded);
+    const Floats boosted = boost(format) * floats_of(rounded) - (boost(format) - 1) * floats_of(weights);
+    return subject_.products.quick(as_matrix(boosted));
+  }
+
+  /// Adds the weighted squared error of some of its rows in each format.
+  void add_errors(const std::string& name, Unit& unit) const {
+    constexpr int64_t kSampleRows = 128;
+    const PackedMatrix weights = subject_.read(name);
+    const std::span<const float> all = importance_.of(name);
+    std::vector<int64_t> rows(std::min(weights.rows, kSampleRows));
+    Floats columns = Floats::Ones(std::ssize(rows), weights.cols);
+    for (int64_t i = 0; i < std::ssize(rows); ++i) {
+      rows[i] = i * weights.rows / std::ssize(rows);
+      if (all.empty()) continue;
+      const int64_t expert = rows[i] * (std::ssize(all) / weights.cols) / weights.rows;
+      std::copy_n(&all[expert * weights.cols], weights.cols, columns.row(i).data());
+    }
+    const PackedMatrix sample = gather_rows(weights, rows);
+    for (size_t f = 0; f < unit.formats.size(); ++f) {
+      const PackedMatrix rounded = round(sample, std::span(columns.data(), all.empty() ? 0 : columns.size()), unit.formats[f]);
+      unit.losses[f] += ((floats_of(rounded) - floats_of(sample)).array().square() * columns.array()).sum();
+    }
+  }
+
+  Probe& add_probe(const std::vector<std::string>& names, int start) {
+    Unit unit = {names, formats_for(subject_.checkpoint.find(names[0])->shape.back())};
+    unit.losses.resize(unit.formats.size());
+    for (const std::string& name : names) add_errors(name, unit);
+    const double probed = unit.losses[0] * std::pow(boost(unit.formats[0]), 2);
+    for (double& loss : unit.losses) loss = probed > 0 ? loss / probed : 0;
+    return probes_.emplace_back(Probe{std::move(unit), start});
+  }
+
+  void learn(const std::vector<std::string>& names, const Floats& x) {
+    const Eigen::RowVectorXf squares = x.colwise().squaredNorm();
+    for (const std::string& name : names) importance_.set(name, {squares.begin(), squares.end()}, squares.size());
+  }
+
+  void advance(int index) {
+    HalfLayer half(subject_, index);
+    const Floats before = exact_;
+    Floats hidden;
+    half.run(exact_, &hidden);
+    if (learn_) learn(half.inputs(), half.normalize(before));
+    if (learn_ && hidden.size() > 0) learn(half.outputs(), exact_.rowwise().norm().cwiseInverse().asDiagonal() * hidden);
+    half.run(jostled_);
+    for (Probe& probe : probes_) half.run(probe.stream);
+    const Weights stored = half.weights();
+    for (const std::vector<std::string>& names : units_of(half)) {
+      Probe& probe = add_probe(names, index);
+      half.replace(stored);
+      for (const std::string& name : names) half.replace({{name, coarse(name, probe.unit.formats[0])}});
+      probe.stream = before;
+      half.run(probe.stream);
+    }
+  }
+
+  /// But for the first tokens of each chunk, which have no context to speak of.
+  Floats predict(const Floats& stream, const PackedMatrix& head) const {
+    std::vector<int64_t> scored;
+    for (int64_t token = 0; token < stream.rows(); ++token) {
+      if (token % subject_.chunk_length >= subject_.chunk_length / 8) scored.push_back(token);
+    }
+    const Floats x = subject_.normalize(stream(scored, Eigen::all), weight_name(TensorRole::OutputNorm));
+    Floats logits = subject_.products.multiply(x * subject_.spec.logit_scale, {&head, 1});
+    normalize_logits(logits, subject_.products.threads());
+    return logits;
+  }
+
+  const Subject& subject_;
+  std::span<const Token> tokens_;
+  Importance importance_;
+  bool learn_;
+  Floats exact_;
+  Floats jostled_;
+  std::vector<Probe> probes_;
+};
+
+}  // namespace
+
+std::vector<Format> formats_for(int64_t cols) {
+  if (cols % kSuperGroup == 0) return {Q2_K, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K, Q8_0};
+  if (cols % 32 == 0) return {IQ4_NL, Q4_1, Q5_0, Q5_1, Q8_0};
+  return {F16};
+}
+
+std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens, Importance importance, bool learn, const Progress& progress) {
+  return Survey(subject, tokens, std::move(importance), learn).run(progress);
+}
+
+}  // namespace packdot::calibration
