@@ -21,7 +21,7 @@ struct CalibrateOptions {
   QuantizeOptions quantize;
   /// If given, the model is run on it, and each matrix is rounded so that its outputs change least.
   std::optional<std::string> text;
-  int64_t tokens = 65536;  ///< the most of the text that is used, in chunks from all over it
+  int64_t tokens = 32768;  ///< the most of the text that is used, in chunks from all over it
   std::string device = "auto";
   Progress measuring;  ///< for `size`, in bytes of the source
   Progress writing;    ///< which a text's calibration keeps pace with

@@ -61,14 +61,16 @@ typedef struct packdot_arrays {
   int64_t cols;
   const void* data;
   size_t data_bytes;
-  const void* scales; /* q4_zp, q4_zp_t and w8a8 */
+  const void* scales; /* of groups or of rows */
   size_t scale_bytes;
-  const void* zeros; /* q4_zp and q4_zp_t, where they are optional */
+  const void* zeros; /* zero points, which are optional, or biases */
   size_t zero_bytes;
-  int32_t group;      /* q4_zp and q4_zp_t */
-  int32_t scale_bits; /* q4_zp: 16, or 32 for f32; 0 stands for 16 */
+  int32_t group;      /* of the formats that have groups */
+  int32_t scale_bits; /* 16, or 32 for f32; 0 stands for 16 */
   int32_t zero_bits;  /* q4_zp: 4, or 16 or 32 for floats; 0 stands for 4 */
   float multiplier;   /* of every weight; 0 stands for 1 */
+  bool bf16_scales;   /* whether scales and biases of 16 bits are bf16, not f16 */
+  uint8_t reserved[7];
 } packdot_arrays;
 
 typedef struct packdot_quantize_options {
@@ -77,7 +79,7 @@ typedef struct packdot_quantize_options {
   int32_t threads; /* 0: every core */
 } packdot_quantize_options;
 
-/* The names of the formats, from index 0, and then null. */
+/* The names of the formats that packdot_quantize takes, from index 0, and then null. */
 PACKDOT_API const char* packdot_format_name(size_t index);
 PACKDOT_API packdot_status packdot_quantize(const float* values, int64_t rows, int64_t cols,
                                             const char* format,
@@ -113,7 +115,26 @@ typedef struct packdot_checkpoint_options {
   bool pure;             /* gives every matrix the one type, the embedding and the head too */
   bool force;            /* also makes the conversions that ruin a model */
   uint8_t reserved[6];
+  const char* const* tensor_types; /* each is PATTERN=FORMAT */
+  size_t tensor_type_count;
+  const char* imatrix; /* the path of an importance matrix from llama-imatrix */
 } packdot_checkpoint_options;
+
+/* Either `type` or `bytes` is needed. docs/quantizing.md explains the fields. */
+typedef struct packdot_calibrate_options {
+  size_t size;
+  const char* type;
+  uint64_t bytes;     /* the most that the file may have */
+  const char* text;   /* to run the model on; optional */
+  int64_t tokens;     /* the most of it to use; 0 stands for 32,768 */
+  const char* device; /* null stands for "auto" */
+  const char* const* tensor_types;
+  size_t tensor_type_count;
+  const char* imatrix;
+  int32_t threads; /* 0: every core */
+  bool pure;
+  uint8_t reserved[3];
+} packdot_calibrate_options;
 
 PACKDOT_API packdot_status packdot_checkpoint_open_with(const char* path,
                                                         const packdot_checkpoint_options* options,
@@ -125,6 +146,8 @@ PACKDOT_API packdot_status packdot_checkpoint_read(const packdot_checkpoint* che
 /* Writes a GGUF file, whole or not at all. It refuses to replace a file of an open checkpoint. */
 PACKDOT_API packdot_status packdot_checkpoint_save(const packdot_checkpoint* checkpoint,
                                                    const char* path);
+/* The same for a language model, whose matrices it rounds so that its predictions change least. */
+PACKDOT_API packdot_status packdot_write_calibrated(const packdot_checkpoint* checkpoint, const char* path, const packdot_calibrate_options* options);
 PACKDOT_API void packdot_checkpoint_free(packdot_checkpoint* checkpoint);
 
 /* Devices and their memory */

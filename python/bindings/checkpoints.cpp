@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "packdot/calibrate.h"
 #include "packdot/hub.h"
 #include "packdot/interrupt.h"
 #include "packdot/model_spec.h"
@@ -110,10 +111,10 @@ void bind_checkpoints(nb::module_& module) {
   nb::class_<QuantizeOptions>(module, "QuantizeOptions")
       .def(
           "__init__",
-          [](QuantizeOptions* self, int group, bool pure, bool force) {
-            new (self) QuantizeOptions{.group = group, .pure = pure, .force = force};
+          [](QuantizeOptions* self, int group, int threads, bool pure, bool force, std::vector<std::string> tensor_types, const OptionalPath& imatrix) {
+            new (self) QuantizeOptions{group, threads, pure, force, std::move(tensor_types), imatrix.value_or("")};
           },
-          "group"_a, "pure"_a, "force"_a);
+          "group"_a, "threads"_a, "pure"_a, "force"_a, "tensor_types"_a, "imatrix"_a.none());
   nb::class_<ImageModel>(module, "ImageModel")
       .def_static("open", open_images, "name"_a, "vae"_a.none(), "text_encoder"_a.none(),
                   "with_text_encoder"_a, WithoutGil());
@@ -147,8 +148,16 @@ void bind_checkpoints(nb::module_& module) {
           WithoutGil())
       .def("quantize", quantize_model, WithoutGil())
       .def(
+          "write_calibrated",
+          [](const Checkpoint& self, const fs::path& path, const std::string& type, uint64_t size, const QuantizeOptions& quantize,
+             const std::optional<std::string>& text, int64_t tokens, const std::string& device) {
+            write_calibrated(self, path, {type, size, quantize, text, tokens, device, poll, poll});
+          },
+          "path"_a, "type"_a, "size"_a, "quantize"_a, "text"_a.none(), "tokens"_a, "device"_a, WithoutGil())
+      .def(
           "save", [](const Checkpoint& self, const fs::path& path) { self.save(path, poll); },
           WithoutGil());
+  module.def("parse_size", parse_size);
   module.def("check_recipe", [](std::string_view type) { main_format(type); });
 }
 

@@ -15,10 +15,10 @@ using MatrixType =
 constexpr Types kBytes = {DType::U8};
 
 DType parse_type(std::string_view name) {
-  for (const DType type : {DType::F16, DType::F32, DType::U8}) {
+  for (const DType type : {DType::F16, DType::BF16, DType::F32, DType::U8}) {
     if (name == name_of(type)) return type;
   }
-  throw nb::value_error("the type of scales or zero points must be f16, f32 or u8");
+  throw nb::value_error("the type of scales or zero points must be f16, bf16, f32 or u8");
 }
 
 PackedMatrix matrix_like(const MatrixType& type) {
@@ -162,7 +162,9 @@ void bind_matrices(nb::module_& module) {
   });
   module.def("formats", [] {
     std::vector<std::string_view> names;
-    for (const FormatInfo& info : all_formats()) names.push_back(info.name);
+    for (const FormatInfo& info : all_formats()) {
+if (!info.read_only) names.push_back(info.name);
+}
     return names;
   });
 }

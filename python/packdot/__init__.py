@@ -13,6 +13,7 @@ from packdot._attention import (
     sparse_attention,
 )
 from packdot._cache import KvCache, KvOptions
+from packdot._calibrate import write_calibrated
 from packdot._checkpoint import Checkpoint, TensorInfo
 from packdot._core import Error, OutOfMemoryError, QueueFullError
 from packdot._core import version as __version__
@@ -81,5 +82,6 @@ __all__ = [
     "sparse_attention",
     "stack",
     "top_blocks",
+    "write_calibrated",
     "write_png",
 ]

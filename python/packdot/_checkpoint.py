@@ -20,6 +20,10 @@ class TensorInfo(NamedTuple):
     nbytes: int
 
 
+def rules_of(tensor_types: Mapping[str, str] | None) -> list[str]:
+    return [f"{pattern}={format}" for pattern, format in (tensor_types or {}).items()]
+
+
 def open_core(
     source: "Source",
     use: _core.ModelUse,
@@ -29,14 +33,18 @@ def open_core(
     pure: bool,
     force: bool,
     tokenizer: Path | None,
+    tensor_types: Mapping[str, str] | None = None,
+    imatrix: Path | None = None,
 ) -> _core.Checkpoint:
     if not isinstance(source, Checkpoint | str | os.PathLike):
         raise TypeError(f"source must be a path, a name or a Checkpoint, not {source!r}")
     if type is not None:
         _core.check_recipe(type)
+    elif tensor_types or imatrix is not None:
+        raise ValueError("tensor_types and imatrix need a type")
     elif pure or force or group != 32:
         warnings.warn("pure, force and group do nothing without a type", stacklevel=3)
-    options = _core.QuantizeOptions(group, pure, force)
+    options = _core.QuantizeOptions(group, 0, pure, force, rules_of(tensor_types), imatrix)
     if not isinstance(source, Checkpoint):
         return _core.Checkpoint.open(source, use, type or "", options, tokenizer)
     if tokenizer is not None:
@@ -51,12 +59,14 @@ class Checkpoint(Mapping[str, PackedMatrix]):
 
     Args:
         source: A GGUF file, a Hugging Face folder, or OWNER/NAME[:TYPE] on the hub.
-        type: Quantises the matrices as they are read: a format, or "q4_k_m".
+        type: Quantises the matrices as they are read: a format, or a mix such as "q4_k_m".
         group: For q4_zp and q4_zp_t, the inputs that share a scale.
-        pure: Gives `type` to the embedding and the output head too.
+        pure: Gives one format to every matrix, the embedding and the output head too.
         force: Also makes the conversions that ruin a model: of an unknown architecture, or to a
             1-bit or ternary type that the weights were not trained for.
         tokenizer: A tokenizer.json, or a model that has one, in place of the source's.
+        tensor_types: Formats for the matrices whose names match, by regular expression.
+        imatrix: An importance matrix from llama.cpp, which makes rounding lose less.
     """
 
     def __init__(
@@ -68,6 +78,8 @@ class Checkpoint(Mapping[str, PackedMatrix]):
         pure: bool = False,
         force: bool = False,
         tokenizer: Path | None = None,
+        tensor_types: Mapping[str, str] | None = None,
+        imatrix: Path | None = None,
     ) -> None:
         self._core: _core.Checkpoint = open_core(
             source,
@@ -77,6 +89,8 @@ class Checkpoint(Mapping[str, PackedMatrix]):
             pure=pure,
             force=force,
             tokenizer=tokenizer,
+            tensor_types=tensor_types,
+            imatrix=imatrix,
         )
         listed = self._core.tensors()
         self._places = {tensor[0]: place for place, tensor in enumerate(listed)}

@@ -21,9 +21,9 @@ class MatrixType(NamedTuple):
     rows: int
     cols: int
     group: int = 0
-    """For q4_zp and q4_zp_t: the inputs that share a scale."""
+    """For a format with groups, such as q4_zp: the inputs that share a scale."""
     scale_type: str = "f16"
-    """For q4_zp: "f16" or "f32"."""
+    """Of such groups: "f16", "bf16" or "f32". For others, "f32" gives each row a scale."""
     zero_type: str = "u8"
     """For q4_zp: "u8" for two zero points to a byte, "f16" or "f32"."""
     multiplier: float = 1.0
@@ -59,7 +59,7 @@ class PackedMatrix:
 
     @property
     def nbytes(self) -> int:
-        """Its size in a file. A device needs up to a tenth more, or 2 bits for base-3 formats."""
+        """Its size in a file. A device needs up to 15% more, or 2 bits for base-3 formats."""
         return _core.packed_bytes(self.type)
 
     @property

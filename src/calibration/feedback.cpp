@@ -2,6 +2,7 @@
 
 #include <Eigen/Cholesky>
 #include <algorithm>
+#include <cfloat>
 #include <numeric>
 
 #include "core/check.h"
@@ -116,29 +117,35 @@ void ErrorFeedback::solve(Floats& rows) const {
   }
 }
 
-PackedMatrix ErrorFeedback::round(const PackedMatrix& weights, const ConstFloatsRef& pull, Format format) const {
+Floats ErrorFeedback::trusted_pull(const Estimate& pull, int64_t first, int64_t count) const {
+  if (pull.sum.rows() == 0) return Floats::Zero(count, factor_.cols());
+  Floats sum = pull.sum.middleRows(first, count)(Eigen::all, order_);
+  Floats chance = pull.difference.middleRows(first, count)(Eigen::all, order_);
+  solve(sum);
+  solve(chance);
+  // Most of a stream's error has nothing to do with these inputs, and fitting it would add to it.
+  const Eigen::ArrayXf share = chance.colwise().squaredNorm().array() / (sum.colwise().squaredNorm().array() + FLT_MIN);
+  return sum * (knob("A", 1) * (1 - knob("JS", 1) * share).max(0)).matrix().asDiagonal();
+}
+
+PackedMatrix ErrorFeedback::round(const PackedMatrix& weights, const Estimate& pull, Format format) const {
   PackedMatrix plain = quantize(weights, format, {.threads = products_.threads()});
   if (!can_weigh_errors(format) || plain.multiplier != 1) return plain;
   std::vector<PackedMatrix> parts;
   for (int64_t first = 0; first < weights.rows; first += kRowsAtOnce) {
     const int64_t count = std::min(kRowsAtOnce, weights.rows - first);
-    parts.push_back(round_rows(slice_rows(weights, first, count), pull.rows() == 0 ? pull.topRows(0) : pull.middleRows(first, count),
+    parts.push_back(round_rows(slice_rows(weights, first, count), trusted_pull(pull, first, count),
                                slice_rows(plain, first, count)));
   }
   return stack_rows(parts);
 }
 
-PackedMatrix ErrorFeedback::round_rows(const PackedMatrix& weights, const ConstFloatsRef& pull, const PackedMatrix& plain) const {
+PackedMatrix ErrorFeedback::round_rows(const PackedMatrix& weights, Floats carried, const PackedMatrix& plain) const {
   const RowSource start({plain});
   const Layout layout = start.layout();
   const int64_t size = weights.cols;
   std::vector<UnpackedRow> rows(weights.rows, UnpackedRow(layout, size));
   Floats errors = floats_of(weights)(Eigen::all, order_);
-  Floats carried = Floats::Zero(weights.rows, size);
-  if (pull.rows() > 0) {
-    carried = pull(Eigen::all, order_);
-    solve(carried);
-  }
   for (int64_t row = 0; row < weights.rows; ++row) start.unpack(row, rows[row]);
 
   for (int64_t first = (size - 1) / kBlock * kBlock; first >= 0; first -= kBlock) {

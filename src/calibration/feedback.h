@@ -19,13 +19,15 @@ class ErrorFeedback {
   ErrorFeedback(const Products& products, const ConstFloatsRef& covariance, float damping);
 
   /// `pull` is ΔYᵀX, or has no rows.
-  PackedMatrix round(const PackedMatrix& weights, const ConstFloatsRef& pull, Format format) const;
+  PackedMatrix round(const PackedMatrix& weights, const Estimate& pull, Format format) const;
 
  private:
   bool factorize(const ConstFloatsRef& covariance, float damping);
   /// Multiplies by L⁻ᵀ.
   void solve(Floats& rows) const;
-  PackedMatrix round_rows(const PackedMatrix& weights, const ConstFloatsRef& pull, const PackedMatrix& plain) const;
+  /// ΔYᵀ X L⁻ᵀ for some rows, with each column shrunk by the share of it that is chance.
+  Floats trusted_pull(const Estimate& pull, int64_t first, int64_t count) const;
+  PackedMatrix round_rows(const PackedMatrix& weights, Floats carried, const PackedMatrix& plain) const;
 
   const Products& products_;
   /// The column at each place. Those with the largest inputs come last, and so are rounded first.

@@ -1,5 +1,7 @@
 #include "calibration/layer_rounder.h"
 
+#include <cfloat>
+
 #include "calibration/feedback.h"
 #include "families/tensor_table.h"
 #include "formats/group_rounder.h"
@@ -12,7 +14,10 @@ const std::string kEmbedding = weight_name(TensorRole::Embedding);
 
 /// The fewer tokens there are for each input, the more of their correlations are chance.
 float damping_for(const Floats& x) {
-  return knob("D0", 0.01F) + knob("D1", 0.3F) * static_cast<float>(x.cols()) / static_cast<float>(x.rows() + 1);
+  // Tokens of unequal size count as fewer.
+  const Eigen::ArrayXd energy = x.rowwise().squaredNorm().cast<double>();
+  const double tokens = knob("EFF", 1) ? std::pow(energy.sqrt().sum(), 2) / (energy.sum() + DBL_MIN) : x.rows();
+  return knob("D0", 0.01F) + knob("D1", 1.0F) * static_cast<float>(static_cast<double>(x.cols()) / (tokens + 1));
 }
 
 /// One expert's rows of a tensor. A shared expert has tensors of its own.
@@ -57,23 +62,26 @@ void LayerRounder::keep(HalfLayer& half, const Weights& rounded) {
 
 std::vector<PackedMatrix> LayerRounder::round_inputs(const std::vector<std::pair<PackedMatrix, Format>>& matrices, const Floats& x, const Floats& shift) const {
   const Products& products = subject_.products;
-  const Floats moments = products.moments(x, shift);
-  const ErrorFeedback feedback(products, moments.topRows(x.cols()), damping_for(x) * knob("DIN", 1));
-  const Floats drift = moments.bottomRows(shift.cols()).transpose();
+  Moments moments = products.moments(x, shift);
+  const ErrorFeedback feedback(products, moments.covariance, damping_for(x) * knob("DIN", 1));
+  moments.cross.sum.transposeInPlace();
+  moments.cross.difference.transposeInPlace();
   std::vector<PackedMatrix> rounded;
   for (const auto& [weights, format] : matrices) {
-    Floats pull = Floats::Zero(weights.rows, weights.cols);
-    products.add_exact(pull, floats_of(weights), drift, knob("A1", 1));
+    const Floats values = floats_of(weights);
+    Estimate pull = {Floats::Zero(weights.rows, weights.cols), Floats::Zero(weights.rows, weights.cols)};
+    products.add_exact(pull.sum, values, moments.cross.sum, knob("A1", 1));
+    products.add_exact(pull.difference, values, moments.cross.difference, knob("A1", 1));
     rounded.push_back(feedback.round(weights, pull, format));
   }
   return rounded;
 }
 
 PackedMatrix LayerRounder::round_output(const PackedMatrix& weights, Format format, const Floats& x, const Floats& shortfall, float gain) const {
-  Floats moments = subject_.products.moments(x, shortfall);
-  auto pull = moments.bottomRows(shortfall.cols());
-  pull *= knob("A2", 1) / gain;
-  return ErrorFeedback(subject_.products, moments.topRows(x.cols()), damping_for(x)).round(weights, pull, format);
+  Moments moments = subject_.products.moments(x, shortfall);
+  moments.cross.sum *= knob("A2", 1) / gain;
+  moments.cross.difference *= knob("A2", 1) / gain;
+  return ErrorFeedback(subject_.products, moments.covariance, damping_for(x)).round(weights, moments.cross, format);
 }
 
 /// The next norm divides by the stream's size, which for a few tokens is a thousand times the usual.
@@ -165,8 +173,8 @@ void LayerRounder::round_head() {
   }
   // As the embedding, its errors count alike in every direction.
   const float kTiedDamping = knob("DT", 0.3F);
-  const ErrorFeedback feedback(subject_.products, subject_.products.moments(x, {}), damping_for(x) + kTiedDamping);
-  ready_[kEmbedding] = feedback.round(subject_.read(kEmbedding), Floats(), format_of(kEmbedding));
+  const ErrorFeedback feedback(subject_.products, subject_.products.moments(x, {}).covariance, damping_for(x) + kTiedDamping);
+  ready_[kEmbedding] = feedback.round(subject_.read(kEmbedding), {}, format_of(kEmbedding));
 }
 
 }  // namespace packdot::calibration

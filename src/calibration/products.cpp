@@ -83,7 +83,16 @@ Floats Products::multiply(const Floats& x, std::span<const PackedMatrix> parts, 
   return y;
 }
 
-Floats Products::moments(const Floats& x, const Floats& a) const {
+Moments Products::moments(const Floats& x, const Floats& a) const {
+  const int64_t half = x.rows() / 2;
+  const auto part = [&](int64_t first, int64_t count) {
+    return stacked_moments(x.middleRows(first, count), a.cols() > 0 ? a.middleRows(first, count) : a.topRows(0));
+  };
+  const Floats first = part(0, half), second = part(half, x.rows() - half);
+  return {(first + second).topRows(x.cols()), {(first + second).bottomRows(a.cols()), (first - second).bottomRows(a.cols())}};
+}
+
+Floats Products::stacked_moments(const ConstFloatsRef& x, const ConstFloatsRef& a) const {
   constexpr int64_t kBand = 1024;
   const int64_t cols = x.cols();
   Floats sums = Floats::Zero(cols + a.cols(), cols);

@@ -23,6 +23,17 @@ void download(const Device& device, const Tensor& from, FloatsRef to);
 
 inline float knob(const char* n, float v) { const char* e = getenv(n); return e ? atof(e) : v; }
 
+/// A sum over tokens, and the difference of its two halves, which shows how much of it is chance.
+struct Estimate {
+  Floats sum;
+  Floats difference;
+};
+
+struct Moments {
+  Floats covariance;  ///< the lower triangle of xᵀx
+  Estimate cross;     ///< aᵀx
+};
+
 class Products {
  public:
   Products(Device device, int threads);
@@ -38,12 +49,15 @@ class Products {
 
   /// x · weightsᵀ, with the parts stacked, and then perhaps SwiGLU.
   Floats multiply(const Floats& x, std::span<const PackedMatrix> parts, bool swiglu = false) const;
-  /// xᵀx above aᵀx, where a may have no columns. Of xᵀx, only the lower triangle is made.
-  Floats moments(const Floats& x, const Floats& a) const;
+  /// `a` may have no columns.
+  Moments moments(const Floats& x, const Floats& a) const;
   /// Q8_0 for what is wider.
   PackedMatrix quick(const PackedMatrix& weights) const;
 
  private:
+  /// xᵀx above aᵀx.
+  Floats stacked_moments(const ConstFloatsRef& x, const ConstFloatsRef& a) const;
+
   Device device_;
   Device cpu_;
   int threads_;

@@ -1,5 +1,6 @@
 #include "capi/handles.h"
 #include "formats/catalog.h"
+#include "packdot/calibrate.h"
 #include "packdot/quantize.h"
 
 using namespace packdot;
@@ -22,10 +23,20 @@ std::span<const std::byte> bytes_of(const void* first, size_t count, std::string
   return span_of(static_cast<const std::byte*>(first), count, name);
 }
 
+QuantizeOptions quantize_options(const auto& given, int threads, bool force) {
+  QuantizeOptions options = {.threads = threads, .pure = given.pure, .force = force, .imatrix = or_default(given.imatrix, "")};
+  for (const char* rule : span_of(given.tensor_types, given.tensor_type_count, "options.tensor_types"))
+    options.tensor_types.emplace_back(text_of(rule, "each of options.tensor_types"));
+  return options;
+}
+
 }  // namespace
 
 const char* packdot_format_name(size_t index) {
-  return index < all_formats().size() ? all_formats()[index].name.data() : nullptr;
+  for (const FormatInfo& info : all_formats()) {
+    if (!info.read_only && index-- == 0) return info.name.data();
+  }
+  return nullptr;
 }
 
 packdot_status packdot_quantize(const float* values, int64_t rows, int64_t cols, const char* format,
@@ -56,7 +67,7 @@ packdot_status packdot_packed_view(const packdot_arrays* arrays, packdot_packed*
         .scales = bytes_of(given.scales, given.scale_bytes, "arrays.scales"),
         .zeros = bytes_of(given.zeros, given.zero_bytes, "arrays.zeros"),
         .group = given.group,
-        .scale_type = float_of(or_default(given.scale_bits, 16), "arrays.scale_bits"),
+        .scale_type = given.bf16_scales ? DType::BF16 : float_of(or_default(given.scale_bits, 16), "arrays.scale_bits"),
         .zero_type =
             zero_bits == kPackedZeroBits ? DType::U8 : float_of(zero_bits, "arrays.zero_bits"),
         .multiplier = or_default(given.multiplier, 1.0F)};
@@ -71,7 +82,7 @@ packdot_status packdot_packed_arrays(const packdot_packed* packed, packdot_array
     write<packdot_arrays>(
         {0, format_info(m.format).name.data(), m.rows, m.cols, m.data.data(), m.data.size(),
          m.scales.data(), m.scales.size(), m.zeros.data(), m.zeros.size(), m.group,
-         bits_of(m.scale_type), bits_of(m.zero_type), m.multiplier},
+         bits_of(m.scale_type), bits_of(m.zero_type), m.multiplier, m.scale_type == DType::BF16},
         arrays, "arrays");
   });
 }
@@ -103,7 +114,7 @@ packdot_status packdot_checkpoint_open_with(const char* path,
         Checkpoint::open(text_of(path, "path"), or_default(given.tokenizer, ""));
     return given.type == nullptr
                ? source
-               : quantize(source, given.type, {.pure = given.pure, .force = given.force});
+               : quantize(source, given.type, quantize_options(given, 0, given.force));
   });
 }
 
@@ -123,6 +134,19 @@ packdot_status packdot_checkpoint_read(const packdot_checkpoint* checkpoint, con
 
 packdot_status packdot_checkpoint_save(const packdot_checkpoint* checkpoint, const char* path) {
   return guarded([&] { deref(checkpoint, "checkpoint").value.save(text_of(path, "path")); });
+}
+
+packdot_status packdot_write_calibrated(const packdot_checkpoint* checkpoint, const char* path, const packdot_calibrate_options* options) {
+  return guarded([&] {
+    const packdot_calibrate_options given = read(options, "options");
+    write_calibrated(deref(checkpoint, "checkpoint").value, text_of(path, "path"),
+                     {.type = or_default(given.type, ""),
+                      .size = given.bytes,
+                      .quantize = quantize_options(given, given.threads, false),
+                      .text = given.text == nullptr ? std::nullopt : std::optional<std::string>(given.text),
+                      .tokens = or_default(given.tokens, CalibrateOptions().tokens),
+                      .device = or_default(given.device, "auto")});
+  });
 }
 
 void packdot_checkpoint_free(packdot_checkpoint* checkpoint) { delete checkpoint; }

@@ -16,12 +16,6 @@ namespace {
 using Json = nlohmann::json;
 
 void refuse_unsupported(const Fields& fields) {
-  if (const Json* quantization = fields.find("quantization_config")) {
-    fail(
-        "weights with a quantization_config ({}) are not supported: use the float model or a GGUF "
-        "file",
-        Fields(*quantization).text("quant_method", "no quant_method"));
-  }
   const std::string activation = fields.text("hidden_act", "silu");
   check(activation == "silu" || activation == "swish", "hidden_act {} is not supported, only silu",
         activation);
@@ -97,6 +91,10 @@ HfConfig::HfConfig(Json json)
   architecture_ = family.architecture;
   metadata.set("general.architecture", architecture_);
   refuse_unsupported(fields);
+  // MLX writes the first, and mostly the second too.
+  for (const char* key : {"quantization", "quantization_config"}) {
+    if (const Json* found = fields.find(key); found != nullptr && quantization == nullptr) quantization = found;
+  }
   family.import(*this);
   refuse_unread(fields);
   source_name = fields.text("_name_or_path", "");

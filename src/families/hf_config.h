@@ -53,6 +53,7 @@ class HfConfig {
 
   std::unique_ptr<const nlohmann::json> source;
   Fields fields;  ///< of the source
+  const nlohmann::json* quantization = nullptr;  ///< in the source; not yet checked
   Metadata metadata;
   std::string source_name;        ///< `_name_or_path`
   std::vector<float> rope_freqs;  ///< that tensor, if the model needs it

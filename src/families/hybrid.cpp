@@ -69,7 +69,7 @@ void import_hybrid(HfConfig& config) {
   check(gate == "silu" || gate == "swish", "output_gate_type {:.100} is not supported, only silu",
         gate);
   config.centred_norms = true;
-  config.skipped = {"model.visual.", "visual.", "mtp."};
+  config.skipped = {"model.visual.", "visual.", "vision_tower.", "mtp."};
 }
 
 void import_hybrid_experts(HfConfig& config) {

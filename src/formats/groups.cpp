@@ -5,10 +5,17 @@
 
 #include "core/check.h"
 #include "core/floats.h"
+#include "formats/quantizers.h"
 #include "formats/wiring.h"
 
 namespace packdot {
 namespace {
+
+/// The power of two that brings a row's largest scale or bias near the top of f16's range. There any
+/// bf16 within 2^31 of it is exact, so one scheme serves both types.
+float f16_divisor(float largest) {
+  return std::isnormal(largest) ? std::ldexp(1.0F, std::max(std::ilogb(largest) - 14, -126)) : 1;
+}
 
 /// kScheme is that of a matrix with f16 scales and integer zero points.
 template <SchemeId kScheme, bool kTransposed = false>
@@ -50,7 +57,7 @@ class Groups {
       auto word = load_unaligned<Word>(&matrix.data[4 * place(matrix, row, i, words)]);
       wiring::plane<kBits, kBits == 8 ? 4 : 1>(wiring::kUnpack, word, &out.codes[kWordCodes * i]);
     }
-    if (narrows_scales(matrix)) out.row_scale = f16_divisor(matrix, row);
+    if (narrows_scales(matrix)) out.row_scale = f16_divisor(largest_factor(matrix, row));
     const bool halves = has_halves(matrix);
     const auto field = [&](std::span<const std::byte> array, DType type, int64_t at) -> uint32_t {
       if (halves && type == DType::F16) return load_unaligned<uint16_t>(&array[2 * at]);
@@ -132,16 +139,14 @@ class Groups {
     return kHasBiases ? matrix.scale_type : matrix.zero_type;
   }
 
-  /// The power of two that brings a row's largest scale or bias near the top of f16's range. There
-  /// any bf16 within 2^31 of it is exact, so one scheme serves both types.
-  static float f16_divisor(const PackedMatrix& matrix, int64_t row) {
+  static float largest_factor(const PackedMatrix& matrix, int64_t row) {
     const int64_t groups = group_count(matrix);
     float largest = 0;
     for (const auto& array : {matrix.scales, kHasBiases ? matrix.zeros : matrix.scales}) {
       for (int64_t at = row * groups; at < (row + 1) * groups; ++at)
         largest = std::max(largest, std::abs(load_float(array.data(), matrix.scale_type, at)));
     }
-    return std::isnormal(largest) ? std::ldexp(1.0F, std::max(std::ilogb(largest) - 14, -126)) : 1;
+    return largest;
   }
 
   /// The index of a row's item `i` in an array with `count` items for each row.
@@ -156,6 +161,14 @@ class Groups {
 };
 
 }  // namespace
+
+void set_group_scales(const PackedMatrix& like, std::span<const float> scales, UnpackedRow& row) {
+  const bool halves = like.scale_type == DType::F16 || narrows_scales(like);
+  row.row_scale = narrows_scales(like) ? f16_divisor(largest_magnitude(scales)) : 1;
+  std::ranges::transform(scales, row.scales.begin(), [&](float scale) {
+    return halves ? f32_to_f16(scale / row.row_scale) : std::bit_cast<uint32_t>(scale);
+  });
+}
 
 constexpr Storage kZeroPoints = storage_of<Groups<SchemeId::Int4ZeroF16>>();
 constexpr Storage kZeroPointsTransposed = storage_of<Groups<SchemeId::Int4ZeroF16, true>>();

@@ -24,8 +24,14 @@ packdot_layer(io
     npy.cpp
     output_file.cpp
     quantize.cpp
+    quantized/floats.cpp
+    quantized/import.cpp
+    quantized/integers.cpp
+    quantized/module.cpp
+    quantized/settings.cpp
     recipe.cpp
     safetensors.cpp
+    sorted_columns.cpp
     tensor_scales.cpp
   USES packdot_families)
 

@@ -4,12 +4,47 @@
 #include <cmath>
 
 #include "core/memory.h"
+#include "formats/slices.h"
 #include "io/input_file.h"
+#include "io/sorted_columns.h"
 
 namespace packdot {
 namespace {
 
+std::vector<int64_t> spelled_out(const RowRuns& runs) {
+  std::vector<int64_t> all;
+  for (const auto& [first, count] : runs) {
+    for (int64_t i = 0; i < count; ++i) all.push_back(first + i);
+  }
+  return all;
+}
+
+/// Runs of columns take each once.
+CheckpointTensor packed_along(CheckpointTensor tensor, size_t axis, const RowRuns& runs) {
+  const std::vector<int64_t> taken = spelled_out(runs);
+  tensor.nbytes = tensor.nbytes / tensor.shape[axis] * taken.size();
+  tensor.shape[axis] = std::ssize(taken);
+  if (tensor.read_sorted) {
+    return with_sorted_columns(tensor, [=, read = tensor.read_sorted] {
+      SortedMatrix sorted = read();
+      if (axis == 0) return SortedMatrix{gather_rows(sorted.matrix, taken), sorted.columns};
+      std::vector<int32_t> places(taken.size());
+      for (int32_t c = 0; c < std::ssize(taken); ++c) places[taken[c]] = c;
+      for (int32_t& col : sorted.columns) col = places[col];
+      return sorted;
+    });
+  }
+  tensor.read = [=, read = std::move(tensor.read)] {
+    if (axis == 0) return gather_rows(read(), taken);
+    std::vector<ColumnRun> columns;
+    for (const auto& [first, count] : runs) columns.push_back({first, count});
+    return gather_cols(read(), columns);
+  };
+  return tensor;
+}
+
 CheckpointTensor taken_along(CheckpointTensor tensor, size_t axis, const RowRuns& runs) {
+  if (known_format(tensor.type) && !is_float_type(tensor.type)) return packed_along(std::move(tensor), axis, runs);
   const int64_t extent = tensor.shape[axis];
   const int64_t repeats = axis == 0 ? 1 : tensor.shape[0];
   const auto unit = static_cast<int64_t>(tensor.nbytes) / repeats / extent;
@@ -36,6 +71,7 @@ CheckpointTensor taken_along(CheckpointTensor tensor, size_t axis, const RowRuns
 /// For a small tensor, which becomes f32.
 CheckpointTensor mapped(CheckpointTensor tensor, float (*change)(float)) {
   tensor.type = "f32";
+  tensor.read_sorted = {};
   tensor.nbytes = element_count(tensor.shape) * sizeof(float);
   tensor.read = [=, read = std::move(tensor.read), shape = tensor.shape] {
     std::vector<float> values = dequantize(read());

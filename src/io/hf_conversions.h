@@ -6,7 +6,7 @@
 
 namespace packdot {
 
-/// Takes runs along the first axis of a tensor of floats.
+/// Takes runs along the first axis.
 CheckpointTensor with_rows(CheckpointTensor tensor, const RowRuns& runs);
 
 /// `tensor` is the weight or the bias of `entry`. With `centred_norms`, most norms multiply by one

@@ -11,6 +11,8 @@
 namespace packdot {
 
 inline constexpr const char* kModelCard = "README.md";
+/// Older releases of ModelOpt state their quantisation only here.
+inline constexpr const char* kModelOptFile = "hf_quant_config.json";
 inline constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 /// The makers' sampling settings, from generation_config.json.

@@ -8,6 +8,9 @@
 #include "families/family.h"
 #include "families/tensor_table.h"
 #include "io/hf_conversions.h"
+#include "io/quantized/import.h"
+#include "io/quantized/module.h"
+#include "io/sorted_columns.h"
 
 namespace packdot {
 namespace {
@@ -32,19 +35,14 @@ CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t
   return like;
 }
 
-/// Under the names of a model that takes only text.
-StoredTensors text_tensors(const HfConfig& config, const StoredTensors& stored) {
-  constexpr std::string_view kBesideVision = "model.language_model.";
-  const std::string missing = is_bare_decoder(stored) ? "model." : "";
-  StoredTensors tensors;
+/// Under the names of a model that takes only text. MLX nests that one level deeper.
+template <class Tensors>
+Tensors with_text_names(const Tensors& stored, bool bare) {
+  Tensors tensors;
   for (const auto& [name, tensor] : stored) {
-    const std::string_view own = name;
-    if (std::ranges::any_of(config.skipped,
-                            [&](const std::string& start) { return own.starts_with(start); }))
-      continue;
-    const std::string plain = own.starts_with(kBesideVision)
-                                  ? "model." + name.substr(kBesideVision.size())
-                                  : missing + name;
+    std::string plain = bare ? "model." + name : name;
+    if (name.starts_with("model.language_model.")) plain = "model" + name.substr(name.find('.', name.find('.') + 1));
+    if (name.starts_with("language_model.")) plain = name.substr(name.find('.') + 1);
     check(tensors.emplace(plain, tensor).second, "tensor {} is there under two names", plain);
   }
   return tensors;
@@ -52,8 +50,18 @@ StoredTensors text_tensors(const HfConfig& config, const StoredTensors& stored) 
 
 class Importer {
  public:
-  Importer(const HfConfig& config, StoredTensors stored)
-      : config_(config), stored_(std::move(stored)) {}
+  Importer(const HfConfig& config, const quantized::Settings& quantization, StoredTensors stored) : config_(config) {
+    std::erase_if(stored, [&](const auto& entry) {
+      return std::ranges::any_of(config.skipped, [&](const std::string& start) { return entry.first.starts_with(start); });
+    });
+    const bool bare = is_bare_decoder(stored);
+    packed_ = with_text_names(quantized::take_matrices(quantization, stored), bare);
+    stored_ = with_text_names(stored, bare);
+    for (const auto& [name, tensor] : stored_) {
+      // MLX puts a convolution's taps before its one channel, and adds 1 to the norms as it does so.
+      if (name.ends_with(".conv1d.weight") && row_length(tensor.shape) == 1) converted_by_mlx_ = true;
+    }
+  }
 
   std::vector<CheckpointTensor> import() && {
     ModelSpec spec = spec_of(config_.metadata);
@@ -62,25 +70,34 @@ class Importer {
     for (const TensorSpec& entry : tensor_table(spec)) {
       const auto add = [&](std::string name, CheckpointTensor tensor) {
         tensor.name = std::move(name);
-        tensors_.push_back(in_gguf_form(std::move(tensor), entry, spec, config_.centred_norms));
+        tensors_.push_back(in_gguf_form(std::move(tensor), entry, spec, config_.centred_norms && !converted_by_mlx_));
       };
       add(weight_name(entry.role, entry.layer), take_weight(entry, spec));
       if (config_.biased.contains(entry.role))
         add(entry.name + ".bias", take(entry.hf_name + ".bias", {entry.shape[0]}));
     }
     for (const auto& [name, tensor] : stored_) {
-      check(name.ends_with(".rotary_emb.inv_freq"),
-            "tensor {} has no place in the model that config.json describes", name);
+      // AutoGPTQ saves a bias even where the model has none.
+      const bool idle = config_.quantization != nullptr && name.ends_with(".bias") && quantized::is_all_zero(tensor);
+      if (!idle && !name.ends_with(".rotary_emb.inv_freq")) refuse_extra(name);
     }
+    if (!packed_.empty()) refuse_extra(packed_.begin()->first);
     return std::move(tensors_);
   }
 
  private:
+  static void refuse_extra(const std::string& name) {
+    fail("tensor {} has no place in the model that config.json describes", name);
+  }
+
+  bool has(const std::string& name) const { return stored_.contains(name) || packed_.contains(name); }
+
   /// Tied tables may be saved under either name, or under both. Two that differ stay apart whatever
   /// the config says, as they do in transformers.
   bool merge_tables() {
     const auto head = stored_.find(name_of(TensorRole::Head, -1));
-    if (head == stored_.end()) return true;
+    if (head == stored_.end()) return !has(name_of(TensorRole::Head, -1));
+    if (packed_.contains(name_of(TensorRole::Embedding, -1))) return false;
     const auto [embedding, added] =
         stored_.emplace(name_of(TensorRole::Embedding, -1), head->second);
     if (!added && !same_bytes(embedding->second, head->second)) return false;
@@ -93,7 +110,7 @@ class Importer {
   std::string name_of(TensorRole role, int layer) const {
     const std::string prefix = layer < 0 ? "" : fmt::format("model.layers.{}.", layer);
     for (const auto& [aliased, alias] : config_.aliases) {
-      if (aliased == role && stored_.contains(prefix + alias)) return prefix + alias;
+      if (aliased == role && has(prefix + alias)) return prefix + alias;
     }
     const RoleInfo& info = info_of(role);
     return fmt::format("{}{}{}", prefix, info.hf_name,
@@ -101,17 +118,20 @@ class Importer {
   }
 
   CheckpointTensor find(const std::string& name, const std::vector<int64_t>& shape) const {
-    const auto found = stored_.find(name);
-    check(found != stored_.end(), "tensor {} is missing", name);
-    check(found->second.shape == shape,
+    check(has(name), "tensor {} is missing", name);
+    CheckpointTensor found = packed_.contains(name) ? packed_.at(name) : stored_.at(name).lazy();
+    check(found.shape == shape,
           "tensor {} has the shape [{}], but config.json implies [{}]", name,
-          fmt::join(found->second.shape, ", "), fmt::join(shape, ", "));
-    return found->second.lazy();
+          fmt::join(found.shape, ", "), fmt::join(shape, ", "));
+    // Otherwise it would pass for a matrix that needs no scales.
+    check(found.type != "f8_e4m3" || packed_.contains(name), "tensor {} is F8_E4M3, but config.json has no quantization_config", name);
+    return found;
   }
 
   CheckpointTensor take(const std::string& name, const std::vector<int64_t>& shape) {
     CheckpointTensor tensor = find(name, shape);
     stored_.erase(name);
+    packed_.erase(name);
     return tensor;
   }
 
@@ -119,11 +139,12 @@ class Importer {
     using enum TensorRole;
     if (entry.shape.size() == 3) return take_experts(entry);
     if ((entry.role == QueryKeyValue || entry.role == OutputGate) &&
-        stored_.contains(name_of(GroupedDeltaInputs, entry.layer)))
+        has(name_of(GroupedDeltaInputs, entry.layer)))
       return take_grouped_inputs(entry,
                                  std::get<DeltaNetSpec>(spec.layer_specs[entry.layer].mixer));
     std::vector<int64_t> shape = entry.shape;
-    if (entry.role == Convolution || entry.role == SharedRouter) shape.insert(shape.end() - 1, 1);
+    if (entry.role == Convolution || entry.role == SharedRouter)
+      shape.insert(shape.end() - (entry.role == Convolution && converted_by_mlx_ ? 0 : 1), 1);
     return take(name_of(entry.role, entry.layer), shape);
   }
 
@@ -142,7 +163,11 @@ class Importer {
   CheckpointTensor take_experts(const TensorSpec& spec) {
     const bool down = spec.role == TensorRole::ExpertDowns;
     const std::string name = name_of(down ? spec.role : TensorRole::ExpertGatesAndUps, spec.layer);
-    if (!stored_.contains(name)) return take_each_expert(spec);
+    for (const char* block : {"mlp", "block_sparse_moe"}) {
+      const std::string in_mlx = fmt::format("model.layers.{}.{}.switch_mlp{}.weight", spec.layer, block, spec.hf_name.substr(spec.hf_name.rfind('.')));
+      if (has(in_mlx)) return take(in_mlx, spec.shape);
+    }
+    if (!has(name)) return take_each_expert(spec);
     if (down) return take(name, spec.shape);
     const int64_t rows = spec.shape[1];
     const int64_t half = spec.role == TensorRole::ExpertUps ? 1 : 0;
@@ -168,25 +193,43 @@ class Importer {
             "tensor {} is {}, but the first expert's is {}", name, each->back().type,
             each->front().type);
     }
-    return stacked(each->front(), spec, each->front().nbytes * each->size(), [each] {
+    const CheckpointTensor all = stacked(each->front(), spec, each->front().nbytes * each->size(), [each] {
       std::vector<PackedMatrix> parts;
       for (const CheckpointTensor& expert : *each) parts.push_back(expert.read());
       return parts;
+    });
+    if (std::ranges::none_of(*each, [](const auto& expert) { return expert.read_sorted != nullptr; })) return all;
+    return with_sorted_columns(all, [each] {
+      std::vector<PackedMatrix> parts;
+      std::vector<int32_t> columns;
+      for (const CheckpointTensor& expert : *each) {
+        const SortedMatrix own = read_with_columns(expert);
+        parts.push_back(own.matrix);
+        columns.insert(columns.end(), own.columns.begin(), own.columns.end());
+      }
+      return SortedMatrix{stack_rows(parts), columns};
     });
   }
 
   const HfConfig& config_;
   StoredTensors stored_;
+  quantized::Matrices packed_;
+  bool converted_by_mlx_ = false;
   std::vector<CheckpointTensor> tensors_;
 };
 
 }  // namespace
 
+quantized::Settings quantization_of(const HfConfig& config) {
+  if (config.quantization == nullptr) return {};
+  return about("quantization_config", [&] { return quantized::Settings(*config.quantization); });
+}
+
 bool is_bare_decoder(const StoredTensors& stored) { return stored.contains("embed_tokens.weight"); }
 
 std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
                                                 const StoredTensors& stored) {
-  return Importer(config, text_tensors(config, stored)).import();
+  return Importer(config, quantization_of(config), stored).import();
 }
 
 }  // namespace packdot

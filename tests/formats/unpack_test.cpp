@@ -17,7 +17,7 @@ TEST(Catalog, FindsFormatsByNameAndId) {
   }
   EXPECT_EQ(parse_format("Iq4_XS"), Format::IQ4_XS);
   EXPECT_TRUE(refuses([] { parse_format("q9"); }, "'q9'; the types are f32, f16"));
-  EXPECT_EQ(format_from_gguf_id(16), std::nullopt);
+  EXPECT_EQ(format_from_gguf_id(9), std::nullopt);
   EXPECT_EQ(format_from_gguf_id(UINT32_MAX), std::nullopt);
 }
 

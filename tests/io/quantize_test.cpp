@@ -60,6 +60,31 @@ TEST(Quantize, TheMixFavoursTheOutputAndSomeLayers) {
   EXPECT_EQ(bits_of(large, "ffn_down").substr(9, 4), "6446");
 }
 
+TEST(Quantize, TheFirstPatternThatMatchesGivesTheFormat) {
+  const Checkpoint source = llama(4);
+  const Checkpoint result = quantize(source, "q3_k_s", {.tensor_types = {R"(blk\.[12]\.attn_v=Q6_K)", "attn_v=q5_k"}});
+  EXPECT_EQ(bits_of(result, "attn_v"), "5665");
+  EXPECT_EQ(bits_of(result, "attn_q"), "3333");
+  for (const auto& [rule, cause] : std::vector<std::pair<std::string, const char*>>{
+           {"attn_v", "PATTERN=FORMAT"}, {"(=q8_0", "regular expression"}, {"attn_v=q9", "'q9'"}, {"norm=q8_0", "matches no matrix"}}) {
+    EXPECT_TRUE(refuses([&, rule = rule] { quantize(source, "q4_k", {.tensor_types = {rule}}); }, cause));
+  }
+}
+
+TEST(Quantize, TheLabelSaysWhatIsInTheFile) {
+  const auto label = [](const char* type, const QuantizeOptions& options = {}) {
+    return quantize(llama(4), type, options).metadata.integer("general.file_type");
+  };
+  EXPECT_EQ(label("q2_k"), 10);
+  EXPECT_EQ(label("q3_k_l"), 13);
+  EXPECT_EQ(label("q3_k_l", {.tensor_types = {"token_embd=q8_0"}}), 13);
+  // Without its wider matrices a mix is nearest to the small one, and past half it is another.
+  EXPECT_EQ(label("q2_k", {.pure = true}), 21);
+  EXPECT_EQ(label("q5_k_m", {.pure = true}), 16);
+  EXPECT_EQ(label("q4_k_m", {.tensor_types = {"attn=q8_0"}}), 7);
+  EXPECT_EQ(bits_of(quantize(llama(4), "q2_k", {.pure = true}), "ffn_down"), "2222");
+}
+
 TEST(Quantize, RowsThatAreNotWholeBlocksFallBack) {
   const Checkpoint source{{}, {dense("a", {2, 96}), dense("b", {2, 100})}};
   for (const auto& [type, fallback] :
@@ -82,6 +107,10 @@ TEST(Quantize, EachTensorIsWhatItsEntrySays) {
   const Checkpoint source{{}, {dense("w", {3, 256})}};
   const QuantizeOptions options{.group = 64, .force = true};
   for (const FormatInfo& info : all_formats()) {
+    if (info.read_only) {
+      EXPECT_TRUE(refuses([&] { quantize(source, info.name, options); }, "does not quantise"));
+      continue;
+    }
     const CheckpointTensor tensor = quantize(source, info.name, options).tensors[0];
     const PackedMatrix matrix = tensor.read();
     EXPECT_EQ(tensor.type, info.name);
@@ -91,18 +120,18 @@ TEST(Quantize, EachTensorIsWhatItsEntrySays) {
   }
 }
 
-TEST(Quantize, AMultiplierStaysOutOfTheCodes) {
+TEST(Quantize, AMultiplierGoesIntoTheNewCodes) {
   const std::vector<float> values = {1, 2};
   PackedMatrix matrix = quantize(values, 1, 2, Format::F32);
   matrix.multiplier = 4;
   const Checkpoint source{{}, {{"x.weight", {1, 2}, "f32", 8, [=] { return matrix; }}}};
   const PackedMatrix result = quantize(source, "f16").tensors[0].read();
-  EXPECT_EQ(result.multiplier, 4);
+  EXPECT_EQ(result.multiplier, 1);
   EXPECT_EQ(dequantize(result), (std::vector<float>{4, 8}));
 }
 
 TEST(Quantize, RefusalsNameTheTypeOrTheTensor) {
-  EXPECT_TRUE(refuses([] { quantize(Checkpoint(), "q5_k_m"); }, "q5_k_m"));
+  EXPECT_TRUE(refuses([] { quantize(Checkpoint(), "q6_k_m"); }, "q6_k_m"));
   const std::vector<float> values(32, NAN);
   PackedMatrix matrix{.rows = 1, .cols = 32, .data = std::as_bytes(std::span(values))};
   const Checkpoint source{{}, {{"w", {1, 32}, "f32", 128, [&] { return matrix; }}}};

@@ -85,7 +85,7 @@ Precision Precision::of(const Device& device) {
   const std::string name = device.info().name;
   if (name.starts_with("cpu"))
     return {.int8_activations = true, .int16_page_factors = name.starts_with("cpu:avx")};
-  if (name.starts_with("cuda")) return {.half_operands = true};
+  if (name.starts_with("cuda")) return {.half_operands = true, .fp8_activations = true};
   if (name.starts_with("webgpu")) return {.int8_activations = true};
   check(name == "reference", "the precision of {} is not stated", name);
   return {};

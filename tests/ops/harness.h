@@ -31,6 +31,8 @@ struct Precision {
   /// F16 and F32 weights. Attention rounds q and the probabilities to f16, or to bf16 for a cache
   /// of that type.
   bool half_operands = false;
+  /// W8A8_FP8 weights may meet activations that are rounded to E4M3.
+  bool fp8_activations = false;
   /// Attention on affine pages of up to 4 bits rounds q or the probabilities, times the page's
   /// scales, to 16-bit integers.
   bool int16_page_factors = false;

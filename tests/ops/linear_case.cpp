@@ -89,13 +89,16 @@ ActivationRun sensitivity(std::span<const float> weights, double offset, const P
 
   const bool f16 = part.format == Format::F32 || part.format == Format::F16;
   const bool dense = f16 || part.format == Format::BF16;
+  const bool integers = scheme_of(layout_of(part).scheme).has_integer_levels();
   const bool w8a8 = part.format == Format::W8A8;
   if (w8a8 || test.activations == Activations::Int8Groups ||
       test.activations == Activations::Int8Rows) {
     result.near_ties = mean;  // the reference rounds the activations too
-  } else if (precision.int8_activations && !dense && test.activations != Activations::Floats) {
+  } else if (precision.int8_activations && integers && test.activations != Activations::Floats) {
     result.int8 = mean;
   }
+  if (precision.fp8_activations && part.format == Format::W8A8_FP8)
+    result.energy += square(16 * rounding_noise(DType::BF16)) * mean;  // four bits fewer
   if (precision.half_operands && !w8a8) {
     // An offset, and the scaled code that cancels it, can be as large as the largest weight.
     result.energy += square(rounding_noise(f16 ? DType::F16 : DType::BF16)) *
@@ -266,6 +269,10 @@ std::vector<WeightKind> weight_kinds() {
        .group = 128,
        .scale_type = DType::F32,
        .zero_type = DType::F32},
+      {.name = "q4_zp_bf16", .format = Format::Q4_ZP, .scale_type = DType::BF16},
+      {.name = "q8_zp_g128_bf16", .format = Format::Q8_ZP, .group = 128, .scale_type = DType::BF16},
+      {.name = "q1_affine_g128", .format = Format::Q1_AFFINE, .group = 128},
+      {.name = "f8_groups_g128", .format = Format::F8_GROUPS, .group = 128, .scale_type = DType::F32},
       {.name = "q4_zp_t_g128", .format = Format::Q4_ZP_T, .group = 128},
   };
   kinds.insert(kinds.end(), variants.begin(), variants.end());

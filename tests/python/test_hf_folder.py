@@ -111,7 +111,7 @@ def test_a_window_that_is_not_in_use_is_accepted(describe, config):
     [
         ({"model_type": "gemma2"}, "architecture gemma2"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
         ({"sliding_window": 16}, "sliding_window is not supported in a llama"),
         (
             {"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2},

@@ -32,12 +32,33 @@ TEST_P(Matrices, UnloadGivesTheSameWeightsInTheSameFormats) {
 TEST_P(Matrices, WhatAQuantiserWroteComesBackByteForByte) {
   const PackedMatrix floats = random_matrix(Format::F32, 21, 512, 1);
   for (const FormatInfo& info : all_formats()) {
-    const PackedMatrix matrix = quantize(floats, info.format);
+    const PackedMatrix matrix = info.read_only ? random_matrix(info.format, 21, 512, 1) : quantize(floats, info.format);
     const PackedMatrix back = device().unload(device().load(matrix)).at(0);
     for (const auto array : {&PackedMatrix::data, &PackedMatrix::scales, &PackedMatrix::zeros}) {
       EXPECT_TRUE(std::ranges::equal(back.*array, matrix.*array)) << info.name;
     }
   }
+}
+
+TEST_P(Matrices, WeightsTakeLittleMoreRoomThanInTheFile) {
+  for (const FormatInfo& info : all_formats()) {
+    if (info.format <= Format::W8A8) continue;
+    const PackedMatrix weights = random_matrix(info.format, 64, 4096, 1);
+    EXPECT_LE(device().load(weights).nbytes(), 1.15 * weights.nbytes()) << info.name;
+  }
+}
+
+TEST_P(Matrices, EveryFiniteFp8CodeIsExact) {
+  std::vector<uint8_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
+  codes[0x7F] = codes[0xFF] = 0;
+  const PackedMatrix matrix = {Format::F8_E4M3, 256, 1, std::as_bytes(std::span(codes))};
+  const Buffer y = device().allocate(DType::F32, 1, 256);
+  const Buffer x = to_device(device(), std::vector{1.0F});
+  device().run(Linear{x, device().load(matrix), y});
+  EXPECT_EQ(to_host(device(), y), dequantize(matrix));
+  codes[5] = 0xFF;
+  EXPECT_TRUE(refuses([&] { device().load({&matrix, 1}, {.finite = true}); }, "not finite"));
 }
 
 TEST_P(Matrices, AStackComesBackAsItsParts) {

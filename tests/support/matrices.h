@@ -42,13 +42,16 @@ inline std::vector<PackedMatrix> matrices_of_every_kind(int64_t rows) {
   for (const FormatInfo& info : all_formats()) {
     all.push_back(random_matrix(info.format, rows, info.block_elements == 1 ? 775 : 768, 1));
   }
-  for (const DType scale : {DType::F16, DType::F32}) {
+  for (const DType scale : {DType::F16, DType::BF16, DType::F32}) {
     for (const DType zero : {DType::U8, DType::F16, DType::F32}) {
       all.push_back(onnx_matrix(rows, 775, scale, zero));
     }
   }
   all.push_back(all.back());
   all.back().zeros = {};
+  std::vector<PackedMatrix> experts = {random_matrix(Format::NVFP4, 1, 768, 1), random_matrix(Format::NVFP4, rows - 1, 768, 2)};
+  experts[0].multiplier = 0.375F;
+  if (rows > 1) all.push_back(stack_rows(experts));
   all.push_back(all.front());
   all.back().transposed = true;
   return all;

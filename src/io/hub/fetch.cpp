@@ -102,6 +102,7 @@ fs::path Fetcher::model() {
     refuse_weight_changes([&](const char* file) { return repository_.has(file); });
   }
   if (!folder) return fetch_gguf();
+  fetch_if_listed(kModelOptFile);
   fetch_settings();
   fetch_if_listed(embedding_keys::kPoolingFile);
   try {

@@ -65,7 +65,7 @@ TEST_P(GemmShapes, EveryFormat) {
   const GemmShape& shape = kGemmShapes[GetParam()];
   const Device forced = open_with_splits(1);
   for (const WeightKind& kind : weight_kinds()) {
-    if (shape.int8_only && kind.format != Format::W8A8) continue;
+    if (!has_gemm(layout_of(kind.random(1, 1)).scheme, shape) && shape.bytes_only) continue;
     // Two blocks each way, the second ragged, and enough columns to go round the ring.
     const GemmPlan plan(layout_of(kind.random(1, 1)).scheme, shape);
     const int64_t cols = kind.fit((plan.stages + 1) * plan.tile.cols + 75);
@@ -87,7 +87,7 @@ TEST_P(GemmShapes, EveryWayToTheOutputs) {
     const Device forced = open_with_splits(splits);
     int tokens = shape.tokens - 9;
     for (LinearCase test : ends) {
-      const bool int8 = shape.int8_only || tokens % 2 == 0;
+      const bool int8 = shape.bytes_only || tokens % 2 == 0;
       const WeightKind kind = {.format = int8 ? Format::W8A8 : Format::Q4_K};
       test.x = activations(DType::F32, tokens += 7, splits == 8 ? 2304 : 768);
       test.parts = {kind.random(shape.rows() + 16, test.x.cols)};
@@ -98,7 +98,7 @@ TEST_P(GemmShapes, EveryWayToTheOutputs) {
 
 TEST_P(GemmShapes, MoreJobsThanMultiprocessors) {
   const GemmShape& shape = kGemmShapes[GetParam()];
-  const WeightKind kind = {.format = shape.int8_only ? Format::W8A8 : Format::Q4_0};
+  const WeightKind kind = {.format = shape.bytes_only ? Format::W8A8 : Format::Q4_0};
   // With an even number of blocks of rows they go in pairs, whose second has few tokens or none.
   for (const auto& [blocks, tokens] : {std::pair(30, 1030), {29, 1030}, {30, 1144}}) {
     expect_linear(open_with_splits(1), {.x = activations(DType::BF16, tokens, 160),
