@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the speed tables of the README and the manual from results.toml.
+"""Writes the tables of the README and the manual, and the plot of quality, from results.toml.
 
 A page asks for a table with the line `<!-- table: NAME -->`. A case is stored once, so a table that
 repeats one takes it from the table that has it.
@@ -10,6 +10,9 @@ import tomllib
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
+
+import quality_plot
+import svg
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,6 +45,14 @@ class Table:
             else:
                 ours = cell
         return cells
+
+    def curves(self) -> quality_plot.Lines:
+        """Each further column against the first."""
+        rows = self.rows.values()
+        return {
+            name.replace("`", ""): [(float(row[0]), float(row[i])) for row in rows if row[i] != ""]
+            for i, name in enumerate(self.headings[2:], 1)
+        }
 
     def markdown(self) -> str:
         top = [x for name in self.headings for x in [name, "Ratio"][: 1 + (name in self.peers)]]
@@ -94,6 +105,9 @@ def main() -> None:
     tables = load_tables()
     for page in PAGES:
         page.write_text(rewritten(page.read_text("utf-8"), tables), "utf-8")
+    models = [tables["quality_smollm2"], tables["quality_granite"]]
+    parts = quality_plot.plot({table.headings[0]: table.curves() for table in models})
+    svg.write(ROOT / "docs/quantizing.svg", parts)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ void bench_linear_command(Arguments& arguments) {
       .add("--input", &input_name,
            "f32, f16 or bf16, for the output too (default: f32 on a CPU, else the fastest)")
       .choices({"f32", "f16", "bf16"});
-  arguments.add("--group", &options.group, "Inputs that share a scale in q4_zp and q4_zp_t");
+  arguments.add("--group", &options.group,
+                "Inputs that share a scale, in a format with groups such as q4_zp");
   arguments.add("-r,--repetitions", &repetitions, "Samples to take the median of").range(1, 1e6);
   const DeviceArguments device_arguments(arguments);
   Results results(arguments);
@@ -58,10 +59,8 @@ void bench_linear_command(Arguments& arguments) {
     const Format format = formats.emplace_back(parse_format(type));
     packed_sizes({.format = format, .rows = n, .cols = k, .group = options.group});
   }
-  if (std::ranges::count(formats, Format::Q4_ZP) + std::ranges::count(formats, Format::Q4_ZP_T) ==
-      0) {
-    arguments.warn_of({&options.group}, "without q4_zp or q4_zp_t");
-  }
+  if (std::ranges::none_of(formats, [](Format format) { return format_info(format).has_groups; }))
+    arguments.warn_of({&options.group}, "without a format that has groups, such as q4_zp");
   const Device device = device_arguments.open();
   options.threads = device_arguments.threads;
 

@@ -25,7 +25,8 @@ void add_tokenizer(Arguments& arguments, std::string& name) {
 }
 
 void add_quantize_flags(Arguments& arguments, QuantizeOptions& options) {
-  arguments.add("--pure", &options.pure, "Give one format to every matrix, the embedding and the output head too");
+  arguments.add("--pure", &options.pure,
+                "Give one format to every matrix, the embedding and the output head too");
   arguments.add("--force", &options.force, "Quantise even where that is likely to ruin the model");
 }
 

@@ -27,15 +27,28 @@ void quantize_command(Arguments& arguments) {
   const std::string& type = options.type;
   add_model(arguments, model);
   arguments.add("OUT", &output, "The GGUF file to write");
-  const Option& type_option = arguments.add("--type", &options.type, "A mix such as q4_k_m or q2_k, or one format for all matrices: q8_0, q4_k, ...");
-  arguments.add("--size", &size, "In place of a type: the mix that loses least within this size, such as 4.5GB").excludes(type_option);
-  const Option& calibrate = arguments.add("--calibrate", &text_file, "A text to run the model on, so that rounding changes its outputs least; - is standard input");
-  arguments.add("--calibrate-tokens", &options.tokens, "The most tokens of that text to use").range(32).needs(calibrate);
-  arguments.add("--imatrix", &options.quantize.imatrix, "An importance matrix from llama-imatrix").excludes(calibrate);
-  arguments.add_repeatable("--tensor-type", &options.quantize.tensor_types, "PATTERN=FORMAT, for the matrices whose names a regular expression matches");
+  const Option& type_option = arguments.add(
+      "--type", &options.type,
+      "A mix such as q4_k_m or q2_k, or one format for all matrices: q8_0, q4_k, ...");
+  arguments
+      .add("--size", &size,
+           "In place of a type: the mix that loses least within this size, such as 4.5GB")
+      .excludes(type_option);
+  const Option& calibrate = arguments.add("--calibrate", &text_file,
+                                          "A text to run the model on, so that rounding changes "
+                                          "its outputs least; - is standard input");
+  arguments.add("--calibrate-tokens", &options.tokens, "The most tokens of that text to use")
+      .range(32)
+      .needs(calibrate);
+  arguments.add("--imatrix", &options.quantize.imatrix, "An importance matrix from llama-imatrix")
+      .excludes(calibrate);
+  arguments.add_repeatable(
+      "--tensor-type", &options.quantize.tensor_types,
+      "PATTERN=FORMAT, for the matrices whose names a regular expression matches");
   add_quantize_flags(arguments, options.quantize);
   add_tokenizer(arguments, opening.tokenizer);
-  arguments.add("--device", &options.device, "Where --calibrate and --size run the model; `packdot devices` lists them");
+  arguments.add("--device", &options.device,
+                "Where --calibrate and --size run the model; `packdot devices` lists them");
   add_threads(arguments, options.quantize.threads);
   arguments.parse();
 

@@ -15,7 +15,8 @@ void synthesize_command(Arguments& arguments) {
   SynthesizeOptions options;
   arguments.add("SHAPE", &name, fmt::format("One of {}", fmt::join(synthetic_shapes(), ", ")));
   arguments.add("OUT", &output, "The GGUF file to write");
-  arguments.add("--type", &type, "A mix such as q4_k_m, or one format for all matrices: q8_0, q2_k, ...")
+  arguments
+      .add("--type", &type, "A mix such as q4_k_m, or one format for all matrices: q8_0, q2_k, ...")
       .required();
   arguments.add("--layers", &options.layers, "Layers (default: as in the real model)")
       .range(1, 1024);

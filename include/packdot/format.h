@@ -61,9 +61,9 @@ struct PackedMatrix {
   std::span<const std::byte> scales;
   /// Zero points, where empty means the middle code; or the biases of an affine format.
   std::span<const std::byte> zeros;
-  int group = 0;                      ///< inputs that share a scale, if the format has groups
-  DType scale_type = DType::F16;      ///< a float type, also that of biases
-  DType zero_type = DType::U8;        ///< Q4_ZP only: U8 (two to a byte), F16 or F32
+  int group = 0;                  ///< inputs that share a scale, if the format has groups
+  DType scale_type = DType::F16;  ///< a float type, also that of biases
+  DType zero_type = DType::U8;    ///< Q4_ZP only: U8 (two to a byte), F16 or F32
 
   bool transposed = false;  ///< dense formats only: `data` is [cols, rows]
   float multiplier = 1.0F;  ///< scales every element; the `.scale` tensor of NVFP4 files
@@ -80,16 +80,16 @@ struct QuantizeOptions {
   // For whole models:
   bool pure = false;   ///< gives every matrix the one type, the embedding and the head too
   bool force = false;  ///< also makes the conversions that ruin a model
-  /// Each is PATTERN=FORMAT. The first whose regular expression is found in a matrix's name gives it
-  /// that format.
+  /// Each is PATTERN=FORMAT. The first whose regular expression is found in a matrix's name gives
+  /// it that format.
   std::vector<std::string> tensor_types;
   /// The path of an importance matrix, as llama.cpp's `llama-imatrix` writes it.
   std::string imatrix;
 };
 
 /// Packs row-major `values`, which must be finite. The result's multiplier is a power of two that
-/// brings them into the range of the format's scales: for NVFP4 and FP8 always, and for others where they
-/// would underflow.
+/// brings them into the range of the format's scales: for NVFP4 and FP8 always, and for others
+/// where they would underflow.
 PACKDOT_API PackedMatrix quantize(std::span<const float> values, int64_t rows, int64_t cols,
                                   Format format, const QuantizeOptions& options = {});
 /// Converts a packed or dense matrix, a few rows at a time.

@@ -141,8 +141,9 @@ struct GatherRows {
   Tensor y;        ///< [M, x.cols]
 };
 
-/// y[m · k + j, c] = x[m, columns[orders[m, j], c]], or zero where an index is out of range. It puts
-/// activations in the order of a matrix whose columns were sorted, or in that of each chosen expert.
+/// y[m · k + j, c] = x[m, columns[orders[m, j], c]], or zero where an index is out of range. It
+/// puts activations in the order of a matrix whose columns were sorted, or in that of each chosen
+/// expert.
 struct GatherCols {
   Tensor x;
   Tensor columns;  ///< I32, a row for each order

@@ -147,7 +147,9 @@ PACKDOT_API packdot_status packdot_checkpoint_read(const packdot_checkpoint* che
 PACKDOT_API packdot_status packdot_checkpoint_save(const packdot_checkpoint* checkpoint,
                                                    const char* path);
 /* The same for a language model, whose matrices it rounds so that its predictions change least. */
-PACKDOT_API packdot_status packdot_write_calibrated(const packdot_checkpoint* checkpoint, const char* path, const packdot_calibrate_options* options);
+PACKDOT_API packdot_status packdot_write_calibrated(const packdot_checkpoint* checkpoint,
+                                                    const char* path,
+                                                    const packdot_calibrate_options* options);
 PACKDOT_API void packdot_checkpoint_free(packdot_checkpoint* checkpoint);
 
 /* Devices and their memory */

@@ -12,9 +12,10 @@ namespace packdot {
 /// A view of `source` whose matrices are converted as they are read, and whose vectors and routers
 /// are F32.
 ///
-/// `type` is the name of a format or of one of llama.cpp's mixes, such as "q4_k_m", in any letter case. A
-/// matrix whose rows are not whole blocks of its format gets a similar one with smaller blocks,
-/// with a warning. The 1-bit and ternary types, NVFP4 and FP8 keep the embedding and the head wider.
+/// `type` is the name of a format or of one of llama.cpp's mixes, such as "q4_k_m", in any letter
+/// case. A matrix whose rows are not whole blocks of its format gets a similar one with smaller
+/// blocks, with a warning. The 1-bit and ternary types, NVFP4 and FP8 keep the embedding and the
+/// head wider.
 ///
 /// Unless `options.force` is set, it refuses an architecture that it does not know, and a 1-bit or
 /// ternary type for weights that were not trained for it.

@@ -111,8 +111,10 @@ void bind_checkpoints(nb::module_& module) {
   nb::class_<QuantizeOptions>(module, "QuantizeOptions")
       .def(
           "__init__",
-          [](QuantizeOptions* self, int group, int threads, bool pure, bool force, std::vector<std::string> tensor_types, const OptionalPath& imatrix) {
-            new (self) QuantizeOptions{group, threads, pure, force, std::move(tensor_types), imatrix.value_or("")};
+          [](QuantizeOptions* self, int group, int threads, bool pure, bool force,
+             std::vector<std::string> tensor_types, const OptionalPath& imatrix) {
+            new (self) QuantizeOptions{
+                group, threads, pure, force, std::move(tensor_types), imatrix.value_or("")};
           },
           "group"_a, "threads"_a, "pure"_a, "force"_a, "tensor_types"_a, "imatrix"_a.none());
   nb::class_<ImageModel>(module, "ImageModel")
@@ -149,11 +151,13 @@ void bind_checkpoints(nb::module_& module) {
       .def("quantize", quantize_model, WithoutGil())
       .def(
           "write_calibrated",
-          [](const Checkpoint& self, const fs::path& path, const std::string& type, uint64_t size, const QuantizeOptions& quantize,
-             const std::optional<std::string>& text, int64_t tokens, const std::string& device) {
+          [](const Checkpoint& self, const fs::path& path, const std::string& type, uint64_t size,
+             const QuantizeOptions& quantize, const std::optional<std::string>& text,
+             int64_t tokens, const std::string& device) {
             write_calibrated(self, path, {type, size, quantize, text, tokens, device, poll, poll});
           },
-          "path"_a, "type"_a, "size"_a, "quantize"_a, "text"_a.none(), "tokens"_a, "device"_a, WithoutGil())
+          "path"_a, "type"_a, "size"_a, "quantize"_a, "text"_a.none(), "tokens"_a, "device"_a,
+          WithoutGil())
       .def(
           "save", [](const Checkpoint& self, const fs::path& path) { self.save(path, poll); },
           WithoutGil());

@@ -163,8 +163,8 @@ void bind_matrices(nb::module_& module) {
   module.def("formats", [] {
     std::vector<std::string_view> names;
     for (const FormatInfo& info : all_formats()) {
-if (!info.read_only) names.push_back(info.name);
-}
+      if (!info.read_only) names.push_back(info.name);
+    }
     return names;
   });
 }

@@ -41,5 +41,7 @@ def write_calibrated(
     most = 0 if size is None else _core.parse_size(str(size))
     on = own_device(device)
     options = _core.QuantizeOptions(32, on._threads, pure, False, rules_of(tensor_types), imatrix)
-    model = open_core(source, _core.ModelUse.LOGITS, type=None, pure=False, force=False, tokenizer=None)
+    model = open_core(
+        source, _core.ModelUse.LOGITS, type=None, pure=False, force=False, tokenizer=None
+    )
     model.write_calibrated(path, type or "", most, options, text, tokens, on.name)

@@ -60,7 +60,15 @@ class ModelUse(enum.Enum):
     LOGITS = 1
 
 class QuantizeOptions:
-    def __init__(self, group: int, threads: int, pure: bool, force: bool, tensor_types: list[str], imatrix: _Path | None) -> None: ...
+    def __init__(
+        self,
+        group: int,
+        threads: int,
+        pure: bool,
+        force: bool,
+        tensor_types: list[str],
+        imatrix: _Path | None,
+    ) -> None: ...
 
 class ImageModel:
     @staticmethod
@@ -82,7 +90,16 @@ class Checkpoint:
     def read(self, index: int, /) -> Packed: ...
     def quantize(self, type: str, options: QuantizeOptions, /) -> Checkpoint: ...
     def save(self, path: _Path, /) -> None: ...
-    def write_calibrated(self, path: _Path, type: str, size: int, quantize: QuantizeOptions, text: str | None, tokens: int, device: str) -> None: ...
+    def write_calibrated(
+        self,
+        path: _Path,
+        type: str,
+        size: int,
+        quantize: QuantizeOptions,
+        text: str | None,
+        tokens: int,
+        device: str,
+    ) -> None: ...
 
 def parse_size(text: str, /) -> int: ...
 def check_recipe(type: str, /) -> None: ...

@@ -2,4 +2,4 @@ packdot_layer(calibration
   SOURCES calibrate.cpp feedback.cpp half_layer.cpp layer_rounder.cpp products.cpp sensitivity.cpp size_search.cpp
   USES packdot_models)
 target_link_libraries(packdot_calibration PRIVATE Eigen3::Eigen)
-target_compile_definitions(packdot_calibration PRIVATE EIGEN_DONT_PARALLELIZE EIGEN_MPL2_ONLY)
+target_compile_definitions(packdot_calibration PUBLIC EIGEN_DONT_PARALLELIZE EIGEN_MPL2_ONLY)

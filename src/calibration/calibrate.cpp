@@ -34,7 +34,8 @@ struct Chunks {
 };
 
 /// At most `most` of the tokens, in chunks that are spread evenly over them.
-Chunks cut_up(const std::vector<Token>& text, std::optional<Token> start, int64_t length, int64_t most) {
+Chunks cut_up(const std::vector<Token>& text, std::optional<Token> start, int64_t length,
+              int64_t most) {
   Chunks chunks = {.length = std::min({length, most, std::ssize(text)})};
   const int64_t all = std::ssize(text) / chunks.length;
   const int64_t count = std::min(all, most / chunks.length);
@@ -51,8 +52,10 @@ class Writer {
   Writer(const Checkpoint& source, const CalibrateOptions& options)
       : source_(source),
         options_(options),
-        subject_{source, model_spec(source),
-                 {Device::open(options.device, {options.quantize.threads}), options.quantize.threads}} {
+        subject_{
+            source,
+            model_spec(source),
+            {Device::open(options.device, {options.quantize.threads}), options.quantize.threads}} {
     check(subject_.spec.rotation.size == 0, "a model with rotated weights cannot be calibrated");
     tokenizer_keys::check_has_tokenizer(source.metadata);
     const Tokenizer tokenizer(source.metadata);
@@ -60,13 +63,15 @@ class Writer {
     text_ = tokenizer.encode(options.text ? *options.text : kSampleText, {.start = true});
     constexpr int64_t kLeastTokens = 32;
     check(std::ssize(text_) >= kLeastTokens && options.tokens >= kLeastTokens,
-          "calibration needs at least {} tokens, and does best with over 30,000; it has {}", kLeastTokens, std::min(std::ssize(text_), options.tokens));
+          "calibration needs at least {} tokens, and does best with over 30,000; it has {}",
+          kLeastTokens, std::min(std::ssize(text_), options.tokens));
   }
 
   void write(const std::filesystem::path& path) {
     QuantizeOptions quantize = options_.quantize;
     if (options_.size > 0) quantize.tensor_types = rules_for_size();
-    const Checkpoint plain = convert_tensors(source_, options_.size > 0 ? "q8_0" : options_.type, quantize, options_.text.has_value());
+    const Checkpoint plain = convert_tensors(source_, options_.size > 0 ? "q8_0" : options_.type,
+                                             quantize, options_.text.has_value());
     if (!options_.text) return plain.save(path, options_.writing);
 
     LayerRounder rounder(subject_, plain, chunks(kChunkTokens, options_.tokens));
@@ -77,18 +82,22 @@ class Writer {
     }
     // In the order in which they are rounded, so that few wait in memory.
     std::ranges::stable_sort(result.tensors, {}, [&](const CheckpointTensor& tensor) {
-      const bool is_head = tensor.name == weight_name(subject_.spec.tied ? TensorRole::Embedding : TensorRole::Head);
+      const bool is_head =
+          tensor.name == weight_name(subject_.spec.tied ? TensorRole::Embedding : TensorRole::Head);
       return is_head ? INT32_MAX : layer_named(tensor.name);
     });
     result.save(path, options_.writing);
   }
 
  private:
-  bool is_run(const CheckpointTensor& tensor) const { return !is_of_draft_layer(subject_.spec, tensor.name); }
+  bool is_run(const CheckpointTensor& tensor) const {
+    return !is_of_draft_layer(subject_.spec, tensor.name);
+  }
 
   std::vector<Token> chunks(int64_t length, int64_t most) {
     const ModelSpec& spec = subject_.spec;
-    for (const int limit : {spec.trained_context, spec.unplaced_window}) length = limit > 0 ? std::min<int64_t>(length, limit) : length;
+    for (const int limit : {spec.trained_context, spec.unplaced_window})
+      length = limit > 0 ? std::min<int64_t>(length, limit) : length;
     Chunks cut = cut_up(text_, start_, length, most);
     subject_.chunk_length = cut.length;
     return std::move(cut.tokens);
@@ -104,19 +113,25 @@ class Writer {
     std::map<std::string, Format> free;
     for (size_t i = 0; i < fixed.size(); ++i) {
       const CheckpointTensor& tensor = source_.tensors[i];
-      if (is_quantised(tensor) && !fixed[i]) free[tensor.name] = is_run(tensor) ? formats_for(tensor.shape.back()).front() : fitted_format(Format::Q4_K, tensor.shape.back());
+      if (is_quantised(tensor) && !fixed[i])
+        free[tensor.name] = is_run(tensor) ? formats_for(tensor.shape.back()).front()
+                                           : fitted_format(Format::Q4_K, tensor.shape.back());
     }
     const auto rules = [&] {
       std::vector<std::string> all = options_.quantize.tensor_types;
       for (const auto& [name, format] : free) all.push_back(rule(name, format));
       return all;
     };
-    const uint64_t least = gguf_bytes(convert_tensors(source_, "q8_0", {.force = true, .tensor_types = rules()}));
-    check(least <= options_.size, "the model does not fit in {}: it needs at least {} ({} bytes)", readable_size(options_.size), readable_size(least), least);
+    const uint64_t least =
+        gguf_bytes(convert_tensors(source_, "q8_0", {.force = true, .tensor_types = rules()}));
+    check(least <= options_.size, "the model does not fit in {}: it needs at least {} ({} bytes)",
+          readable_size(options_.size), readable_size(least), least);
 
     const std::string& imatrix = options_.quantize.imatrix;
-    const std::vector<Unit> units = measure_units(subject_, chunks(kSurveyChunkTokens, kSurveyTokens),
-        imatrix.empty() ? Importance() : Importance(imatrix, source_), options_.text.has_value(), options_.measuring);
+    const std::vector<Unit> units =
+        measure_units(subject_, chunks(kSurveyChunkTokens, kSurveyTokens),
+                      imatrix.empty() ? Importance() : Importance(imatrix, source_),
+                      options_.text.has_value(), options_.measuring);
     std::vector<std::vector<Option>> lists;
     for (const Unit& unit : units) {
       std::vector<Option>& list = lists.emplace_back();
@@ -124,7 +139,8 @@ class Writer {
         check(std::isfinite(unit.losses[f]), "the model's predictions are not finite");
         list.push_back({0, unit.losses[f]});
         for (const std::string& name : unit.names) {
-          if (free.contains(name)) list[f].bytes += bytes_of(name, unit.formats[f]) - bytes_of(name, unit.formats[0]);
+          if (free.contains(name))
+            list[f].bytes += bytes_of(name, unit.formats[f]) - bytes_of(name, unit.formats[0]);
         }
       }
     }
@@ -138,7 +154,8 @@ class Writer {
   }
 
   uint64_t bytes_of(const std::string& name, Format format) const {
-    const auto bytes = static_cast<int64_t>(gguf::tensor_type(format).nbytes(source_.find(name)->shape));
+    const auto bytes =
+        static_cast<int64_t>(gguf::tensor_type(format).nbytes(source_.find(name)->shape));
     return round_up(bytes, gguf::alignment(source_.metadata));
   }
 
@@ -152,11 +169,14 @@ class Writer {
 }  // namespace
 }  // namespace calibration
 
-void write_calibrated(const Checkpoint& source, const std::filesystem::path& path, const CalibrateOptions& options) {
+void write_calibrated(const Checkpoint& source, const std::filesystem::path& path,
+                      const CalibrateOptions& options) {
   check(options.type.empty() != (options.size == 0), "give either a type or a size");
   check(options.size == 0 || !options.quantize.pure, "a size mixes formats, so it cannot be pure");
-  if (options.size == 0 && !options.text) return quantize(source, options.type, options.quantize).save(path, options.writing);
-  check(!options.text || options.quantize.imatrix.empty(), "give either a calibration text or an importance matrix, which the text makes needless");
+  if (options.size == 0 && !options.text)
+    return quantize(source, options.type, options.quantize).save(path, options.writing);
+  check(!options.text || options.quantize.imatrix.empty(),
+        "give either a calibration text or an importance matrix, which the text makes needless");
   check(options.size > 0 || can_weigh_errors(main_format(options.type)),
         "calibration takes the K and IQ4 types, and q4_0 to q8_0, not {}", options.type);
   check_outputs({path});
@@ -166,10 +186,14 @@ void write_calibrated(const Checkpoint& source, const std::filesystem::path& pat
 uint64_t parse_size(std::string_view text) {
   const std::string lower = lower_case(text);
   std::smatch parts;
-  check(lower.size() < 32 && std::regex_match(lower, parts, std::regex(R"( *(\d+)(?:\.(\d+))? *(?:([kmgt])(i?))?b? *)")),
+  check(lower.size() < 32 &&
+            std::regex_match(lower, parts,
+                             std::regex(R"( *(\d+)(?:\.(\d+))? *(?:([kmgt])(i?))?b? *)")),
         "a size must be a number of bytes, or like 4.5GB or 700MiB, not '{}'", text);
   const size_t power = parts[3].matched ? std::string_view(" kmgt").find(parts.str(3)) : 0;
-  const double bytes = std::stod(parts.str(1) + parts.str(2)) * std::pow(parts.length(4) > 0 ? 1024 : 1000, power) / std::pow(10, parts.length(2));
+  const double bytes = std::stod(parts.str(1) + parts.str(2)) *
+                       std::pow(parts.length(4) > 0 ? 1024 : 1000, power) /
+                       std::pow(10, parts.length(2));
   check(bytes >= 1 && bytes < 0x1p62, "a size must be from 1 byte to 4 EiB, not '{}'", text);
   return static_cast<uint64_t>(bytes);
 }

@@ -1,9 +1,10 @@
 // Rounding with error feedback, as in GPTQ: each column's error is made up for by those that are
 // still to be rounded.
 //
-// For weights W that become Q, inputs X, and outputs that lie ΔY from where they should, the loss is
-// ‖X (W - Q)ᵀ + ΔY‖². With XᵀX = L Lᵀ (Cholesky), that is ‖(W - Q) L + ΔYᵀ X L⁻ᵀ‖² and a constant.
-// Column j of it depends only on the columns of Q from j on, so they are rounded from the last.
+// For weights W that become Q, inputs X, and outputs that lie ΔY from where they should, the loss
+// is ‖X (W - Q)ᵀ + ΔY‖². With XᵀX = L Lᵀ (Cholesky), that is ‖(W - Q) L + ΔYᵀ X L⁻ᵀ‖² and a
+// constant. Column j of it depends only on the columns of Q from j on, so they are rounded from the
+// last.
 #pragma once
 
 #include <vector>
@@ -27,12 +28,13 @@ class ErrorFeedback {
   void solve(Floats& rows) const;
   /// ΔYᵀ X L⁻ᵀ for some rows, with each column shrunk by the share of it that is chance.
   Floats trusted_pull(const Estimate& pull, int64_t first, int64_t count) const;
-  PackedMatrix round_rows(const PackedMatrix& weights, Floats carried, const PackedMatrix& plain) const;
+  PackedMatrix round_rows(const PackedMatrix& weights, Floats carried,
+                          const PackedMatrix& plain) const;
 
   const Products& products_;
   /// The column at each place. Those with the largest inputs come last, and so are rounded first.
   std::vector<int> order_;
-  Floats factor_;                ///< L, in that order
+  Floats factor_;                 ///< L, in that order
   std::vector<Floats> inverses_;  ///< of its diagonal blocks
 };
 

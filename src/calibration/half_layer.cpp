@@ -48,7 +48,8 @@ class ChunkPass final : public ForwardPass {
 
 bool adds_to_stream(TensorRole role) {
   using enum TensorRole;
-  return role == AttentionOutput || role == DeltaOutput || role == Down || role == ExpertDowns || role == SharedDown;
+  return role == AttentionOutput || role == DeltaOutput || role == Down || role == ExpertDowns ||
+         role == SharedDown;
 }
 
 }  // namespace
@@ -74,7 +75,8 @@ HalfLayer::HalfLayer(const Subject& subject, int index)
     : subject_(subject),
       layer_(index / 2),
       is_mixer_(index % 2 == 0),
-      norm_(weight_name(is_mixer_ ? TensorRole::AttentionNorm : subject.spec.feed_forward_norm, layer_)) {
+      norm_(weight_name(is_mixer_ ? TensorRole::AttentionNorm : subject.spec.feed_forward_norm,
+                        layer_)) {
   for (const TensorSpec& tensor : tensor_table(subject.spec)) {
     const std::string name = weight_name(tensor.role, tensor.layer);
     if (tensor.layer != layer_ || is_mixer_ != (tensor.role < TensorRole::FeedForwardNorm) ||
@@ -87,7 +89,8 @@ HalfLayer::HalfLayer(const Subject& subject, int index)
 }
 
 const ExpertsSpec* HalfLayer::experts() const {
-  return is_mixer_ ? nullptr : std::get_if<ExpertsSpec>(&subject_.spec.layer_specs[layer_].feed_forward);
+  return is_mixer_ ? nullptr
+                   : std::get_if<ExpertsSpec>(&subject_.spec.layer_specs[layer_].feed_forward);
 }
 
 void HalfLayer::replace(const Weights& some) {
@@ -111,14 +114,16 @@ const HalfLayer::Block& HalfLayer::loaded() {
   } else if (!is_mixer_) {
     block_ = MlpBlock(loader, layer_);
   } else if (const auto* attention = std::get_if<AttentionSpec>(&mixer)) {
-    block_ = AttentionBlock(loader, layer_, *attention, LoadedRope(loader, subject_.spec.ropes[attention->rope]));
+    block_ = AttentionBlock(loader, layer_, *attention,
+                            LoadedRope(loader, subject_.spec.ropes[attention->rope]));
   } else {
     block_ = DeltaNetBlock(loader, layer_, std::get<DeltaNetSpec>(mixer));
   }
   return block_;
 }
 
-void HalfLayer::for_each_chunk(const ConstFloatsRef& from, const Tensor& in, std::vector<Op> ops, const std::function<void(int64_t)>& after) const {
+void HalfLayer::for_each_chunk(const ConstFloatsRef& from, const Tensor& in, std::vector<Op> ops,
+                               const std::function<void(int64_t)>& after) const {
   const Device& device = subject_.products.device();
   const Program program = device.record(std::move(ops));
   for (int64_t first = 0; first < from.rows(); first += in.rows) {
@@ -173,7 +178,8 @@ void HalfLayer::add_output(FloatsRef stream, const Floats& hidden) {
   upload(device, y, stream.topRows(y.rows));
   for_each_chunk(hidden, mixed, builder.ops(), [&](int64_t first) {
     download(device, y, stream.middleRows(first, y.rows));
-    if (first + y.rows < stream.rows()) upload(device, y, stream.middleRows(first + y.rows, y.rows));
+    if (first + y.rows < stream.rows())
+      upload(device, y, stream.middleRows(first + y.rows, y.rows));
   });
 }
 
@@ -189,12 +195,15 @@ float HalfLayer::output_gain() {
 HalfLayer::Choices HalfLayer::choose(const Floats& stream) {
   const Device& device = subject_.products.device();
   ProgramBuilder builder(device, subject_.chunk_length);
-  const Route route = std::get<ExpertsBlock>(loaded()).route(builder, builder.temporary(subject_.chunk_length, stream.cols()));
+  const Route route = std::get<ExpertsBlock>(loaded()).route(
+      builder, builder.temporary(subject_.chunk_length, stream.cols()));
   Choices choices;
   choices.experts.resize(stream.rows(), route.experts.cols);
   choices.shares.resize(stream.rows(), route.experts.cols);
   for_each_chunk(stream, route.x, {route}, [&](int64_t first) {
-    device.download(route.experts, std::as_writable_bytes(std::span(choices.experts.row(first).data(), route.x.rows * route.experts.cols)));
+    device.download(route.experts,
+                    std::as_writable_bytes(std::span(choices.experts.row(first).data(),
+                                                     route.x.rows * route.experts.cols)));
     download(device, route.shares, choices.shares.middleRows(first, route.x.rows));
   });
   return choices;

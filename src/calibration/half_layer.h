@@ -37,11 +37,12 @@ class HalfLayer {
     Floats shares;
   };
 
-  /// `index` counts both halves of every layer. It starts with Products::quick of the stored weights.
+  /// `index` counts both halves of every layer. It starts with Products::quick of the stored
+  /// weights.
   HalfLayer(const Subject& subject, int index);
 
-  /// The names of the matrices that take the normalised stream, and of those that add to it. A shared
-  /// expert's come last.
+  /// The names of the matrices that take the normalised stream, and of those that add to it. A
+  /// shared expert's come last.
   const std::vector<std::string>& inputs() const { return inputs_; }
   const std::vector<std::string>& outputs() const { return outputs_; }
   /// Null unless it has experts.
@@ -51,7 +52,8 @@ class HalfLayer {
   void replace(const Weights& some);
 
   Floats normalize(const ConstFloatsRef& stream) const { return subject_.normalize(stream, norm_); }
-  /// Adds its result to the stream. Without experts, `hidden` can get the input of the last product.
+  /// Adds its result to the stream. Without experts, `hidden` can get the input of the last
+  /// product.
   void run(FloatsRef stream, Floats* hidden = nullptr);
   /// Only that product, and what it multiplies its result by.
   void add_output(FloatsRef stream, const Floats& hidden);
@@ -62,8 +64,10 @@ class HalfLayer {
   using Block = std::variant<std::monostate, AttentionBlock, DeltaNetBlock, MlpBlock, ExpertsBlock>;
 
   const Block& loaded();
-  /// Gives each chunk of `from` to `in` and runs the ops; then `after(first token)` takes the results.
-  void for_each_chunk(const ConstFloatsRef& from, const Tensor& in, std::vector<Op> ops, const std::function<void(int64_t)>& after) const;
+  /// Gives each chunk of `from` to `in` and runs the ops; then `after(first token)` takes the
+  /// results.
+  void for_each_chunk(const ConstFloatsRef& from, const Tensor& in, std::vector<Op> ops,
+                      const std::function<void(int64_t)>& after) const;
 
   const Subject& subject_;
   int layer_;

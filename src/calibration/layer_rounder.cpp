@@ -16,8 +16,8 @@ const std::string kEmbedding = weight_name(TensorRole::Embedding);
 float damping_for(const Floats& x) {
   // Tokens of unequal size count as fewer.
   const Eigen::ArrayXd energy = x.rowwise().squaredNorm().cast<double>();
-  const double tokens = knob("EFF", 1) ? std::pow(energy.sqrt().sum(), 2) / (energy.sum() + DBL_MIN) : x.rows();
-  return knob("D0", 0.01F) + knob("D1", 1.0F) * static_cast<float>(static_cast<double>(x.cols()) / (tokens + 1));
+  const double tokens = std::pow(energy.sqrt().sum(), 2) / (energy.sum() + DBL_MIN);
+  return 0.01F + static_cast<float>(static_cast<double>(x.cols()) / (tokens + 1));
 }
 
 /// One expert's rows of a tensor. A shared expert has tensors of its own.
@@ -35,10 +35,13 @@ Weights stacked(const std::map<std::string, std::vector<PackedMatrix>>& parts) {
 
 }  // namespace
 
-LayerRounder::LayerRounder(const Subject& subject, const Checkpoint& plain, std::span<const Token> tokens)
+LayerRounder::LayerRounder(const Subject& subject, const Checkpoint& plain,
+                           std::span<const Token> tokens)
     : subject_(subject), plain_(plain), exact_(subject.embed(subject.read(kEmbedding), tokens)) {
   // A tied embedding is rounded last, as the head.
-  rounded_ = subject.spec.tied && !knob("TIEDFIRST",0) ? exact_ : subject.embed(ready_[kEmbedding] = plain.find(kEmbedding)->read(), tokens);
+  rounded_ = subject.spec.tied
+                 ? exact_
+                 : subject.embed(ready_[kEmbedding] = plain.find(kEmbedding)->read(), tokens);
 }
 
 PackedMatrix LayerRounder::take(const std::string& name) {
@@ -53,47 +56,56 @@ PackedMatrix LayerRounder::take(const std::string& name) {
   return ready_.extract(name).mapped();
 }
 
-Format LayerRounder::format_of(const std::string& name) const { return parse_format(plain_.find(name)->type); }
+Format LayerRounder::format_of(const std::string& name) const {
+  return parse_format(plain_.find(name)->type);
+}
 
 void LayerRounder::keep(HalfLayer& half, const Weights& rounded) {
   half.replace(rounded);
   ready_.insert(rounded.begin(), rounded.end());
 }
 
-std::vector<PackedMatrix> LayerRounder::round_inputs(const std::vector<std::pair<PackedMatrix, Format>>& matrices, const Floats& x, const Floats& shift) const {
+std::vector<PackedMatrix> LayerRounder::round_inputs(
+    const std::vector<std::pair<PackedMatrix, Format>>& matrices, const Floats& x,
+    const Floats& shift) const {
   const Products& products = subject_.products;
   Moments moments = products.moments(x, shift);
-  const ErrorFeedback feedback(products, moments.covariance, damping_for(x) * knob("DIN", 1));
+  const ErrorFeedback feedback(products, moments.covariance, damping_for(x));
   moments.cross.sum.transposeInPlace();
   moments.cross.difference.transposeInPlace();
   std::vector<PackedMatrix> rounded;
   for (const auto& [weights, format] : matrices) {
     const Floats values = floats_of(weights);
-    Estimate pull = {Floats::Zero(weights.rows, weights.cols), Floats::Zero(weights.rows, weights.cols)};
-    products.add_exact(pull.sum, values, moments.cross.sum, knob("A1", 1));
-    products.add_exact(pull.difference, values, moments.cross.difference, knob("A1", 1));
+    Estimate pull = {Floats::Zero(weights.rows, weights.cols),
+                     Floats::Zero(weights.rows, weights.cols)};
+    products.add_exact(pull.sum, values, moments.cross.sum);
+    products.add_exact(pull.difference, values, moments.cross.difference);
     rounded.push_back(feedback.round(weights, pull, format));
   }
   return rounded;
 }
 
-PackedMatrix LayerRounder::round_output(const PackedMatrix& weights, Format format, const Floats& x, const Floats& shortfall, float gain) const {
+PackedMatrix LayerRounder::round_output(const PackedMatrix& weights, Format format, const Floats& x,
+                                        const Floats& shortfall, float gain) const {
   Moments moments = subject_.products.moments(x, shortfall);
-  moments.cross.sum *= knob("A2", 1) / gain;
-  moments.cross.difference *= knob("A2", 1) / gain;
-  return ErrorFeedback(subject_.products, moments.covariance, damping_for(x)).round(weights, moments.cross, format);
+  moments.cross.sum /= gain;
+  moments.cross.difference /= gain;
+  return ErrorFeedback(subject_.products, moments.covariance, damping_for(x))
+      .round(weights, moments.cross, format);
 }
 
-/// The next norm divides by the stream's size, which for a few tokens is a thousand times the usual.
+/// The next norm divides by the stream's size, which for a few tokens is a thousand times the
+/// usual.
 Eigen::VectorXf LayerRounder::token_weights() const {
   const Eigen::ArrayXf sizes = exact_.rowwise().norm();
-  return (sizes / sizes.mean() + 1e-3F).pow(-knob("TW", 1));
+  return (sizes / sizes.mean() + 1e-3F).inverse();
 }
 
 void LayerRounder::round_dense(HalfLayer& half) {
   {
     std::vector<std::pair<PackedMatrix, Format>> matrices;
-    for (const std::string& name : half.inputs()) matrices.emplace_back(subject_.read(name), format_of(name));
+    for (const std::string& name : half.inputs())
+      matrices.emplace_back(subject_.read(name), format_of(name));
     const Floats x = half.normalize(rounded_);
     Floats shift = half.normalize(exact_);
     shift -= x;
@@ -107,7 +119,8 @@ void LayerRounder::round_dense(HalfLayer& half) {
   shortfall = weights.asDiagonal() * (exact_ - shortfall);
   hidden = weights.asDiagonal() * hidden;
   const std::string& name = half.outputs().front();
-  keep(half, {{name, round_output(subject_.read(name), format_of(name), hidden, shortfall, half.output_gain())}});
+  keep(half, {{name, round_output(subject_.read(name), format_of(name), hidden, shortfall,
+                                  half.output_gain())}});
   hidden = weights.cwiseInverse().asDiagonal() * hidden;
   half.add_output(rounded_, hidden);
 }
@@ -122,11 +135,13 @@ void LayerRounder::round_experts(HalfLayer& half) {
   half.run(exact_);
   const Eigen::VectorXf weights = token_weights();
   for (int e = 0; e < std::ssize(samples); ++e) {
-    const Eigen::VectorXf shares = (choices.experts.array() == e).select(choices.shares, 0).rowwise().sum();
+    const Eigen::VectorXf shares =
+        (choices.experts.array() == e).select(choices.shares, 0).rowwise().sum();
     for (int64_t token = 0; token < shares.size(); ++token) {
       if (shares[token] != 0) samples[e].tokens.push_back(token);
     }
-    samples[e].shares = shares.cwiseProduct(weights)(samples[e].tokens) * (e == count ? subject_.spec.residual_scale : 1);
+    samples[e].shares = shares.cwiseProduct(weights)(samples[e].tokens) *
+                        (e == count ? subject_.spec.residual_scale : 1);
   }
   const auto names_of = [&](std::vector<std::string> names, int e) {
     std::erase_if(names, [&](const std::string& name) { return is_shared(name) != (e == count); });
@@ -140,8 +155,11 @@ void LayerRounder::round_experts(HalfLayer& half) {
   for (int e = 0; e < std::ssize(samples); ++e) {
     const std::vector<std::string> names = names_of(half.inputs(), e);
     std::vector<std::pair<PackedMatrix, Format>> matrices;
-    for (const std::string& name : names) matrices.emplace_back(part_of(stored[name], e, count), format_of(name));
-    const auto of_expert = [&](const Floats& all) -> Floats { return samples[e].shares.asDiagonal() * all(samples[e].tokens, Eigen::all); };
+    for (const std::string& name : names)
+      matrices.emplace_back(part_of(stored[name], e, count), format_of(name));
+    const auto of_expert = [&](const Floats& all) -> Floats {
+      return samples[e].shares.asDiagonal() * all(samples[e].tokens, Eigen::all);
+    };
     gates_and_ups.push_back(round_inputs(matrices, of_expert(x), of_expert(shift)));
     for (size_t i = 0; i < names.size(); ++i) parts[names[i]].push_back(gates_and_ups[e][i]);
   }
@@ -154,10 +172,14 @@ void LayerRounder::round_experts(HalfLayer& half) {
   for (int e = 0; e < std::ssize(samples); ++e) {
     const auto& [tokens, shares] = samples[e];
     const std::string name = names_of(half.outputs(), e).front();
-    const Floats hidden = shares.asDiagonal() * products.multiply(x(tokens, Eigen::all), gates_and_ups[e], true);
-    parts[name].push_back(round_output(part_of(stored[name], e, count), format_of(name), hidden, shortfall(tokens, Eigen::all)));
-    const Floats change = floats_of(parts[name].back()) - floats_of(part_of(half.weights().at(name), e, count));
-    shortfall(tokens, Eigen::all) -= products.multiply(hidden, {{products.quick(as_matrix(change))}});
+    const Floats hidden =
+        shares.asDiagonal() * products.multiply(x(tokens, Eigen::all), gates_and_ups[e], true);
+    parts[name].push_back(round_output(part_of(stored[name], e, count), format_of(name), hidden,
+                                       shortfall(tokens, Eigen::all)));
+    const Floats change =
+        floats_of(parts[name].back()) - floats_of(part_of(half.weights().at(name), e, count));
+    shortfall(tokens, Eigen::all) -=
+        products.multiply(hidden, {{products.quick(as_matrix(change))}});
   }
   keep(half, stacked(parts));
   half.run(rounded_);
@@ -168,12 +190,15 @@ void LayerRounder::round_head() {
   const Floats x = subject_.normalize(rounded_, norm);
   if (!subject_.spec.tied) {
     const std::string name = weight_name(TensorRole::Head);
-    ready_[name] = round_inputs({{subject_.read(name), format_of(name)}}, x, subject_.normalize(exact_, norm) - x).front();
+    ready_[name] = round_inputs({{subject_.read(name), format_of(name)}}, x,
+                                subject_.normalize(exact_, norm) - x)
+                       .front();
     return;
   }
   // As the embedding, its errors count alike in every direction.
-  const float kTiedDamping = knob("DT", 0.3F);
-  const ErrorFeedback feedback(subject_.products, subject_.products.moments(x, {}).covariance, damping_for(x) + kTiedDamping);
+  constexpr float kTiedDamping = 0.3F;
+  const ErrorFeedback feedback(subject_.products, subject_.products.moments(x, {}).covariance,
+                               damping_for(x) + kTiedDamping);
   ready_[kEmbedding] = feedback.round(subject_.read(kEmbedding), {}, format_of(kEmbedding));
 }
 

@@ -1,6 +1,6 @@
 // Rounds a model from its first layer to its last. Two streams go through it: that of the stored
-// weights, and that of those rounded so far. Each matrix gets the inputs of the second and aims at the
-// outputs of the first, so it also makes up for the errors before it.
+// weights, and that of those rounded so far. Each matrix gets the inputs of the second and aims at
+// the outputs of the first, so it also makes up for the errors before it.
 #pragma once
 
 #include "calibration/half_layer.h"
@@ -12,7 +12,8 @@ class LayerRounder {
   /// `plain` is the model with the wanted types, and gives what the text cannot improve.
   LayerRounder(const Subject& subject, const Checkpoint& plain, std::span<const Token> tokens);
 
-  /// Runs as far as that matrix, and hands it over. It keeps those that it passes until they are asked for.
+  /// Runs as far as that matrix, and hands it over. It keeps those that it passes until they are
+  /// asked for.
   PackedMatrix take(const std::string& name);
 
  private:
@@ -24,9 +25,12 @@ class LayerRounder {
 
   Format format_of(const std::string& name) const;
   /// Rounds matrices whose input is `x`, and should be `x + shift`.
-  std::vector<PackedMatrix> round_inputs(const std::vector<std::pair<PackedMatrix, Format>>& matrices, const Floats& x, const Floats& shift) const;
+  std::vector<PackedMatrix> round_inputs(
+      const std::vector<std::pair<PackedMatrix, Format>>& matrices, const Floats& x,
+      const Floats& shift) const;
   /// Rounds one whose results, times `gain`, should grow by `shortfall`.
-  PackedMatrix round_output(const PackedMatrix& weights, Format format, const Floats& x, const Floats& shortfall, float gain = 1) const;
+  PackedMatrix round_output(const PackedMatrix& weights, Format format, const Floats& x,
+                            const Floats& shortfall, float gain = 1) const;
   /// How much an error in each token's stream counts, as a factor of its row.
   Eigen::VectorXf token_weights() const;
 

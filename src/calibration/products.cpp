@@ -10,7 +10,8 @@ namespace {
 constexpr int64_t kTokensAtOnce = 2048;
 
 Tensor host_tensor(const auto& values) {
-  return {const_cast<float*>(values.data()), DType::F32, values.rows(), values.cols(), values.outerStride()};
+  return {const_cast<float*>(values.data()), DType::F32, values.rows(), values.cols(),
+          values.outerStride()};
 }
 
 /// Pads the rows of `to` with zeros.
@@ -37,7 +38,9 @@ Floats floats_of(const PackedMatrix& matrix) {
 }
 
 PackedMatrix as_matrix(const Floats& values) {
-  return {.rows = values.rows(), .cols = values.cols(), .data = std::as_bytes(std::span(values.data(), values.size()))};
+  return {.rows = values.rows(),
+          .cols = values.cols(),
+          .data = std::as_bytes(std::span(values.data(), values.size()))};
 }
 
 void upload(const Device& device, const Tensor& to, const ConstFloatsRef& from) {
@@ -51,7 +54,8 @@ void download(const Device& device, const Tensor& from, FloatsRef to) {
 Products::Products(Device device, int threads)
     : device_(std::move(device)), cpu_(Device::open("cpu", {threads})), threads_(threads) {}
 
-void Products::add_exact(FloatsRef y, const ConstFloatsRef& x, const Floats& weights, float factor) const {
+void Products::add_exact(FloatsRef y, const ConstFloatsRef& x, const Floats& weights,
+                         float factor) const {
   if (x.size() == 0 || y.size() == 0) return;
   PackedMatrix scaled = as_matrix(weights);
   scaled.multiplier = factor;
@@ -61,7 +65,8 @@ void Products::add_exact(FloatsRef y, const ConstFloatsRef& x, const Floats& wei
 }
 
 PackedMatrix Products::quick(const PackedMatrix& weights) const {
-  if (weights.format > Format::BF16 || fitted_format(Format::Q8_0, weights.cols) != Format::Q8_0) return weights;
+  if (weights.format > Format::BF16 || fitted_format(Format::Q8_0, weights.cols) != Format::Q8_0)
+    return weights;
   return quantize(weights, Format::Q8_0, {.threads = threads_});
 }
 
@@ -86,10 +91,12 @@ Floats Products::multiply(const Floats& x, std::span<const PackedMatrix> parts, 
 Moments Products::moments(const Floats& x, const Floats& a) const {
   const int64_t half = x.rows() / 2;
   const auto part = [&](int64_t first, int64_t count) {
-    return stacked_moments(x.middleRows(first, count), a.cols() > 0 ? a.middleRows(first, count) : a.topRows(0));
+    return stacked_moments(x.middleRows(first, count),
+                           a.cols() > 0 ? a.middleRows(first, count) : a.topRows(0));
   };
   const Floats first = part(0, half), second = part(half, x.rows() - half);
-  return {(first + second).topRows(x.cols()), {(first + second).bottomRows(a.cols()), (first - second).bottomRows(a.cols())}};
+  return {(first + second).topRows(x.cols()),
+          {(first + second).bottomRows(a.cols()), (first - second).bottomRows(a.cols())}};
 }
 
 Floats Products::stacked_moments(const ConstFloatsRef& x, const ConstFloatsRef& a) const {
@@ -105,12 +112,16 @@ Floats Products::stacked_moments(const ConstFloatsRef& x, const ConstFloatsRef& 
   for (int64_t first = 0; first < x.rows(); first += channels.cols()) {
     const int64_t count = std::min(channels.cols(), x.rows() - first);
     transpose(x.middleRows(first, count), channels.topRows(cols), threads_);
-    if (a.cols() > 0) transpose(a.middleRows(first, count), channels.bottomRows(a.cols()), threads_);
+    if (a.cols() > 0)
+      transpose(a.middleRows(first, count), channels.bottomRows(a.cols()), threads_);
     upload(device_, left, channels);
     for (int64_t col = 0; col < cols; col += kBand) {
       const int64_t width = std::min(kBand, cols - col);
-      const auto below = [&](const Buffer& all) { return all.tensor().slice_rows(col, sums.rows() - col); };
-      Linear op = {below(left), device_.load(quick(slice_rows(as_matrix(channels), col, width))), below(total).slice_cols(col, width)};
+      const auto below = [&](const Buffer& all) {
+        return all.tensor().slice_rows(col, sums.rows() - col);
+      };
+      Linear op = {below(left), device_.load(quick(slice_rows(as_matrix(channels), col, width))),
+                   below(total).slice_cols(col, width)};
       op.residual = op.y;
       device_.run(op);
       device_.synchronize();

@@ -21,8 +21,6 @@ PackedMatrix as_matrix(const Floats& values);
 void upload(const Device& device, const Tensor& to, const ConstFloatsRef& from);
 void download(const Device& device, const Tensor& from, FloatsRef to);
 
-inline float knob(const char* n, float v) { const char* e = getenv(n); return e ? atof(e) : v; }
-
 /// A sum over tokens, and the difference of its two halves, which shows how much of it is chance.
 struct Estimate {
   Floats sum;
@@ -42,7 +40,8 @@ class Products {
   int threads() const { return threads_; }
 
   /// y += factor · x · weightsᵀ in f32, on the CPU.
-  void add_exact(FloatsRef y, const ConstFloatsRef& x, const Floats& weights, float factor = 1) const;
+  void add_exact(FloatsRef y, const ConstFloatsRef& x, const Floats& weights,
+                 float factor = 1) const;
 
   // The others round their operands to 8 bits or more. That is some times faster on a CPU, and
   // over thousands of tokens it adds much less noise than the choice of the text does.

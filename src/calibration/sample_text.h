@@ -5,7 +5,8 @@
 namespace packdot::calibration {
 
 /// Shows which matrices matter where the user gives no text. It has a little of several kinds.
-inline constexpr std::string_view kSampleText = R"text(The ferry left at half past six, before the fog had lifted. Marta stood at the rail with her
+inline constexpr std::string_view kSampleText =
+    R"text(The ferry left at half past six, before the fog had lifted. Marta stood at the rail with her
 father's letters in her coat and counted the buoys as they passed. "You won't find the house," the deckhand told her. "The road
 washed out two winters ago, and nobody has paid to mend it." She said that she would walk.
 

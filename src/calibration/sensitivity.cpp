@@ -53,7 +53,11 @@ class Survey {
     const int halves = 2 * subject_.spec.layers;
     for (int index = 0; index < halves; ++index) {
       // The streams grow in number, and the work with them.
-      if (progress) progress("the model", static_cast<uint64_t>(static_cast<double>(total) * std::pow(index / (halves + 4.0), 2)), total);
+      if (progress)
+        progress(
+            "the model",
+            static_cast<uint64_t>(static_cast<double>(total) * std::pow(index / (halves + 4.0), 2)),
+            total);
       advance(index);
     }
 
@@ -61,16 +65,22 @@ class Survey {
     const Floats expected = predict(exact_, quick_head);
     const Floats likelihood = expected.array().exp();
     const auto divergence = [&](const Floats& stream, const PackedMatrix& weights) {
-      return (likelihood.array() * (expected - predict(stream, weights)).array()).rowwise().sum().cast<double>().mean();
+      return (likelihood.array() * (expected - predict(stream, weights)).array())
+          .rowwise()
+          .sum()
+          .cast<double>()
+          .mean();
     };
     if (!subject_.spec.tied) add_probe({head}, halves).stream = exact_;
     const double noise = divergence(jostled_, quick_head);
     std::vector<Unit> units;
     for (Probe& probe : probes_) {
       const bool is_head = probe.unit.names[0] == head;
-      const double measured = divergence(probe.stream, !is_head ? quick_head : subject_.spec.tied ? coarse_table : coarse(head, probe.unit.formats[0]));
+      const double measured =
+          divergence(probe.stream, !is_head             ? quick_head
+                                   : subject_.spec.tied ? coarse_table
+                                                        : coarse(head, probe.unit.formats[0]));
       const double own = std::max(measured - noise * (halves - probe.start) / halves, measured / 4);
-      if (knob("SHOW", 0)) fmt::print("{} {:.5f} {:.5f}\n", probe.unit.names[0], measured, noise);
       for (double& loss : probe.unit.losses) loss *= own;
       units.push_back(std::move(probe.unit));
     }
@@ -88,16 +98,19 @@ class Survey {
   /// Errors of 4 bits would drown in the noise, so a probe's are made as large as those of 2.
   static float boost(Format narrowest) { return narrowest == IQ4_NL ? 4 : 1; }
 
-  PackedMatrix round(const PackedMatrix& weights, std::span<const float> columns, Format format) const {
+  PackedMatrix round(const PackedMatrix& weights, std::span<const float> columns,
+                     Format format) const {
     const int threads = subject_.products.threads();
-    return columns.empty() ? quantize(weights, format, {.threads = threads}) : quantize_weighted(weights, format, columns, threads);
+    return columns.empty() ? quantize(weights, format, {.threads = threads})
+                           : quantize_weighted(weights, format, columns, threads);
   }
 
   PackedMatrix coarse(const std::string& name, Format format) const {
     const PackedMatrix weights = subject_.read(name);
     PackedMatrix rounded = round(weights, importance_.of(name), format);
     if (boost(format) == 1) return subject_.products.quick(rounded);
-    const Floats boosted = boost(format) * floats_of(rounded) - (boost(format) - 1) * floats_of(weights);
+    const Floats boosted =
+        boost(format) * floats_of(rounded) - (boost(format) - 1) * floats_of(weights);
     return subject_.products.quick(as_matrix(boosted));
   }
 
@@ -116,8 +129,10 @@ class Survey {
     }
     const PackedMatrix sample = gather_rows(weights, rows);
     for (size_t f = 0; f < unit.formats.size(); ++f) {
-      const PackedMatrix rounded = round(sample, std::span(columns.data(), all.empty() ? 0 : columns.size()), unit.formats[f]);
-      unit.losses[f] += ((floats_of(rounded) - floats_of(sample)).array().square() * columns.array()).sum();
+      const PackedMatrix rounded = round(
+          sample, std::span(columns.data(), all.empty() ? 0 : columns.size()), unit.formats[f]);
+      unit.losses[f] +=
+          ((floats_of(rounded) - floats_of(sample)).array().square() * columns.array()).sum();
     }
   }
 
@@ -132,7 +147,8 @@ class Survey {
 
   void learn(const std::vector<std::string>& names, const Floats& x) {
     const Eigen::RowVectorXf squares = x.colwise().squaredNorm();
-    for (const std::string& name : names) importance_.set(name, {squares.begin(), squares.end()}, squares.size());
+    for (const std::string& name : names)
+      importance_.set(name, {squares.begin(), squares.end()}, squares.size());
   }
 
   void advance(int index) {
@@ -141,14 +157,16 @@ class Survey {
     Floats hidden;
     half.run(exact_, &hidden);
     if (learn_) learn(half.inputs(), half.normalize(before));
-    if (learn_ && hidden.size() > 0) learn(half.outputs(), exact_.rowwise().norm().cwiseInverse().asDiagonal() * hidden);
+    if (learn_ && hidden.size() > 0)
+      learn(half.outputs(), exact_.rowwise().norm().cwiseInverse().asDiagonal() * hidden);
     half.run(jostled_);
     for (Probe& probe : probes_) half.run(probe.stream);
     const Weights stored = half.weights();
     for (const std::vector<std::string>& names : units_of(half)) {
       Probe& probe = add_probe(names, index);
       half.replace(stored);
-      for (const std::string& name : names) half.replace({{name, coarse(name, probe.unit.formats[0])}});
+      for (const std::string& name : names)
+        half.replace({{name, coarse(name, probe.unit.formats[0])}});
       probe.stream = before;
       half.run(probe.stream);
     }
@@ -160,7 +178,8 @@ class Survey {
     for (int64_t token = 0; token < stream.rows(); ++token) {
       if (token % subject_.chunk_length >= subject_.chunk_length / 8) scored.push_back(token);
     }
-    const Floats x = subject_.normalize(stream(scored, Eigen::all), weight_name(TensorRole::OutputNorm));
+    const Floats x =
+        subject_.normalize(stream(scored, Eigen::all), weight_name(TensorRole::OutputNorm));
     Floats logits = subject_.products.multiply(x * subject_.spec.logit_scale, {&head, 1});
     normalize_logits(logits, subject_.products.threads());
     return logits;
@@ -183,7 +202,8 @@ std::vector<Format> formats_for(int64_t cols) {
   return {F16};
 }
 
-std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens, Importance importance, bool learn, const Progress& progress) {
+std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens,
+                                Importance importance, bool learn, const Progress& progress) {
   return Survey(subject, tokens, std::move(importance), learn).run(progress);
 }
 

@@ -10,7 +10,7 @@ namespace packdot::calibration {
 struct Unit {
   std::vector<std::string> names;
   std::vector<Format> formats;
-  std::vector<double> losses;   ///< the KL divergence to expect of each
+  std::vector<double> losses;  ///< the KL divergence to expect of each
 };
 
 /// Those that a matrix with rows of this length may have, from the narrowest.
@@ -20,6 +20,7 @@ std::vector<Format> formats_for(int64_t cols);
 /// Other formats lose in proportion to their squared errors.
 ///
 /// Errors are weighed by `importance`, or with `learn` by the inputs that the tokens give.
-std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens, Importance importance, bool learn, const Progress& progress);
+std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens,
+                                Importance importance, bool learn, const Progress& progress);
 
 }  // namespace packdot::calibration

@@ -5,9 +5,11 @@
 
 namespace packdot::calibration {
 
-std::vector<size_t> cheapest_options(const std::vector<std::vector<Option>>& lists, uint64_t budget) {
+std::vector<size_t> cheapest_options(const std::vector<std::vector<Option>>& lists,
+                                     uint64_t budget) {
   uint64_t most = 0;
-  for (const std::vector<Option>& list : lists) most += std::ranges::max(list, {}, &Option::bytes).bytes;
+  for (const std::vector<Option>& list : lists)
+    most += std::ranges::max(list, {}, &Option::bytes).bytes;
   // Beyond twice the most, rounding up cannot keep any option out.
   budget = std::min(budget, 2 * most);
   const uint64_t unit = budget / 65536 + 1;

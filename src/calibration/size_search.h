@@ -11,8 +11,10 @@ struct Option {
   double loss;
 };
 
-/// One option of each list, with the least loss in all that fits `budget`. This is the multiple-choice
-/// knapsack problem, solved exactly for sizes that are rounded up to a 65,536th of the budget.
-std::vector<size_t> cheapest_options(const std::vector<std::vector<Option>>& lists, uint64_t budget);
+/// One option of each list, with the least loss in all that fits `budget`. This is the
+/// multiple-choice knapsack problem, solved exactly for sizes that are rounded up to a 65,536th of
+/// the budget.
+std::vector<size_t> cheapest_options(const std::vector<std::vector<Option>>& lists,
+                                     uint64_t budget);
 
 }  // namespace packdot::calibration

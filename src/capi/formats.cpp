@@ -24,8 +24,12 @@ std::span<const std::byte> bytes_of(const void* first, size_t count, std::string
 }
 
 QuantizeOptions quantize_options(const auto& given, int threads, bool force) {
-  QuantizeOptions options = {.threads = threads, .pure = given.pure, .force = force, .imatrix = or_default(given.imatrix, "")};
-  for (const char* rule : span_of(given.tensor_types, given.tensor_type_count, "options.tensor_types"))
+  QuantizeOptions options = {.threads = threads,
+                             .pure = given.pure,
+                             .force = force,
+                             .imatrix = or_default(given.imatrix, "")};
+  for (const char* rule :
+       span_of(given.tensor_types, given.tensor_type_count, "options.tensor_types"))
     options.tensor_types.emplace_back(text_of(rule, "each of options.tensor_types"));
   return options;
 }
@@ -67,7 +71,9 @@ packdot_status packdot_packed_view(const packdot_arrays* arrays, packdot_packed*
         .scales = bytes_of(given.scales, given.scale_bytes, "arrays.scales"),
         .zeros = bytes_of(given.zeros, given.zero_bytes, "arrays.zeros"),
         .group = given.group,
-        .scale_type = given.bf16_scales ? DType::BF16 : float_of(or_default(given.scale_bits, 16), "arrays.scale_bits"),
+        .scale_type = given.bf16_scales
+                          ? DType::BF16
+                          : float_of(or_default(given.scale_bits, 16), "arrays.scale_bits"),
         .zero_type =
             zero_bits == kPackedZeroBits ? DType::U8 : float_of(zero_bits, "arrays.zero_bits"),
         .multiplier = or_default(given.multiplier, 1.0F)};
@@ -136,16 +142,18 @@ packdot_status packdot_checkpoint_save(const packdot_checkpoint* checkpoint, con
   return guarded([&] { deref(checkpoint, "checkpoint").value.save(text_of(path, "path")); });
 }
 
-packdot_status packdot_write_calibrated(const packdot_checkpoint* checkpoint, const char* path, const packdot_calibrate_options* options) {
+packdot_status packdot_write_calibrated(const packdot_checkpoint* checkpoint, const char* path,
+                                        const packdot_calibrate_options* options) {
   return guarded([&] {
     const packdot_calibrate_options given = read(options, "options");
-    write_calibrated(deref(checkpoint, "checkpoint").value, text_of(path, "path"),
-                     {.type = or_default(given.type, ""),
-                      .size = given.bytes,
-                      .quantize = quantize_options(given, given.threads, false),
-                      .text = given.text == nullptr ? std::nullopt : std::optional<std::string>(given.text),
-                      .tokens = or_default(given.tokens, CalibrateOptions().tokens),
-                      .device = or_default(given.device, "auto")});
+    write_calibrated(
+        deref(checkpoint, "checkpoint").value, text_of(path, "path"),
+        {.type = or_default(given.type, ""),
+         .size = given.bytes,
+         .quantize = quantize_options(given, given.threads, false),
+         .text = given.text == nullptr ? std::nullopt : std::optional<std::string>(given.text),
+         .tokens = or_default(given.tokens, CalibrateOptions().tokens),
+         .device = or_default(given.device, "auto")});
   });
 }
 

@@ -93,7 +93,8 @@ HfConfig::HfConfig(Json json)
   refuse_unsupported(fields);
   // MLX writes the first, and mostly the second too.
   for (const char* key : {"quantization", "quantization_config"}) {
-    if (const Json* found = fields.find(key); found != nullptr && quantization == nullptr) quantization = found;
+    if (const Json* found = fields.find(key); found != nullptr && quantization == nullptr)
+      quantization = found;
   }
   family.import(*this);
   refuse_unread(fields);

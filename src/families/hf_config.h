@@ -52,7 +52,7 @@ class HfConfig {
   }
 
   std::unique_ptr<const nlohmann::json> source;
-  Fields fields;  ///< of the source
+  Fields fields;                                 ///< of the source
   const nlohmann::json* quantization = nullptr;  ///< in the source; not yet checked
   Metadata metadata;
   std::string source_name;        ///< `_name_or_path`

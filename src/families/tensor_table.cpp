@@ -167,7 +167,8 @@ const RoleInfo* role_named(std::string_view tensor) {
 int layer_named(std::string_view tensor) {
   constexpr std::string_view kStart = "blk.";
   int layer = -1;
-  if (tensor.starts_with(kStart)) std::from_chars(tensor.data() + kStart.size(), tensor.data() + tensor.size(), layer);
+  if (tensor.starts_with(kStart))
+    std::from_chars(tensor.data() + kStart.size(), tensor.data() + tensor.size(), layer);
   return layer;
 }
 

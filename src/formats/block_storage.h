@@ -82,7 +82,8 @@ class BlockStorage {
   static void pair_up(typename Block::Fields& fields, auto& row, int64_t index, auto copy) {
     constexpr Scheme kScheme = scheme_of(Block::kLayout.scheme);
     constexpr bool kOffsets = kScheme.offset != OffsetKind::None;
-    if constexpr (kScheme.has_grid()) copy(fields.indices, &row.indices[index * fields.indices.size()]);
+    if constexpr (kScheme.has_grid())
+      copy(fields.indices, &row.indices[index * fields.indices.size()]);
     if constexpr (!kScheme.has_grid() || kScheme.grid.signs)
       copy(fields.codes, &row.codes[index * fields.codes.size()]);
     copy(fields.scales, &row.scales[index * fields.scales.size()]);

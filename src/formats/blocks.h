@@ -25,7 +25,8 @@ struct Block {
   static constexpr Layout kLayout = {kScheme, kGroup};
   static constexpr int kElements = kElementCount;
   static constexpr int kBytes = kByteCount;
-  static constexpr int kPoint = scheme_of(kScheme).has_grid() ? scheme_of(kScheme).grid.width : kElements;
+  static constexpr int kPoint =
+      scheme_of(kScheme).has_grid() ? scheme_of(kScheme).grid.width : kElements;
 
   /// A block's share of an UnpackedRow.
   struct Fields {

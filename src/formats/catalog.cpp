@@ -92,8 +92,13 @@ std::span<const FormatInfo> all_formats() {
   static const auto infos = [] {
     std::array<FormatInfo, kCodecs.size()> result{};
     std::ranges::transform(kCodecs, result.begin(), [](const Codec& codec) {
-      return FormatInfo{codec.format, codec.name, codec.gguf_id, codec.storage.block_elements,
-                        codec.storage.block_bytes, codec.storage.has_groups, codec.quantize == kReadOnly};
+      return FormatInfo{codec.format,
+                        codec.name,
+                        codec.gguf_id,
+                        codec.storage.block_elements,
+                        codec.storage.block_bytes,
+                        codec.storage.has_groups,
+                        codec.quantize == kReadOnly};
     });
     return result;
   }();

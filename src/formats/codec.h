@@ -34,7 +34,10 @@ struct Storage {
 
 template <class T>
 constexpr Storage storage_of() {
-  return {T::kElements, T::kBytes, requires { T::kLargestGroup; }, T::layout, T::sizes, T::unpack, T::pack};
+  return {T::kElements, T::kBytes, requires {T::kLargestGroup;
+}
+, T::layout, T::sizes, T::unpack, T::pack
+};  // namespace packdot
 }
 
 /// Chooses the codes and scales of one row of finite values, padded with zeros to whole groups.

@@ -1,5 +1,6 @@
 // Tries sixteen scales and offsets side by side, each with its own error feedback, and then again
-// around the best. Only what the format can store is tried, so the loss that decides is the true one.
+// around the best. Only what the format can store is tried, so the loss that decides is the true
+// one.
 #include "formats/group_rounder.h"
 
 #include <numeric>
@@ -25,7 +26,8 @@ struct Trials {
 /// The scales or the offsets that one group can store: multiples of a step, or else any f16.
 class Storable {
  public:
-  Storable(SchemeId id, float step) : step_(step), inverse_(reciprocal(step)), multiples_(scheme_of(id).has_supers()) {
+  Storable(SchemeId id, float step)
+      : step_(step), inverse_(reciprocal(step)), multiples_(scheme_of(id).has_supers()) {
     const auto extreme = static_cast<float>(extreme_sub_scale(id));
     lowest_ = std::min(extreme, 0.0F);
     highest_ = extreme < 0 ? -extreme - 1 : extreme;
@@ -65,7 +67,8 @@ class GroupSearch {
         lowest_(static_cast<float>(level_of(scheme_, 0))),
         highest_(static_cast<float>(level_of(scheme_, (1 << scheme_.bits) - 1))),
         // Where there are many levels, it pays to clip or to waste more than one.
-        stride_((static_cast<float>(level_of(scheme_, 1)) - lowest_) * (scheme_.bits > 4 ? 2.0F : 1.0F)) {}
+        stride_((static_cast<float>(level_of(scheme_, 1)) - lowest_) *
+                (scheme_.bits > 4 ? 2.0F : 1.0F)) {}
 
   void run(int64_t group, UnpackedRow& row) {
     scheme_.offset == OffsetKind::None ? search_scale() : search_ends();
@@ -84,7 +87,8 @@ class GroupSearch {
     const float peak = peak_of(values_);
     const Lanes few = {0, 1, 2, 3};
     std::array<Lanes, kTrialVectors> targets;
-    for (int v = 0; v < 3; ++v) targets[v] = lowest_ + stride_ * (0.6F - 0.14F * (few + static_cast<float>(kLanes * v)));
+    for (int v = 0; v < 3; ++v)
+      targets[v] = lowest_ + stride_ * (0.6F - 0.14F * (few + static_cast<float>(kLanes * v)));
     targets[3] = highest_ + stride_ * (0.3F * few - 0.3F);
     float spacing = 0.04F * stride_;
     for (int round = 0; round < kRounds - 1; ++round) {
@@ -92,7 +96,8 @@ class GroupSearch {
       for (int v = 0; v < kTrialVectors; ++v) trials.scale[v] = scales_.nearest(peak / targets[v]);
       const int best = attempt(trials);
       const float centre = targets[best / kLanes][best % kLanes];
-      for (int v = 0; v < kTrialVectors; ++v) targets[v] = centre + spacing * (few + static_cast<float>(kLanes * v) - 7.5F);
+      for (int v = 0; v < kTrialVectors; ++v)
+        targets[v] = centre + spacing * (few + static_cast<float>(kLanes * v) - 7.5F);
     }
   }
 
@@ -122,12 +127,14 @@ class GroupSearch {
     using Each = std::array<Lanes, kTrialVectors>;
     std::array<Each, kLargestGroup> errors, levels;
     Each inverse, losses{};
-    for (int v = 0; v < kTrialVectors; ++v) inverse[v] = trials.scale[v] == 0.0F ? Lanes{} : 1.0F / trials.scale[v];
+    for (int v = 0; v < kTrialVectors; ++v)
+      inverse[v] = trials.scale[v] == 0.0F ? Lanes{} : 1.0F / trials.scale[v];
     for (size_t j = 0; j < count; ++j) {
       Each carried{};
       for (size_t i = 0; i < j && !loss_.feedback.empty(); ++i) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kTrialVectors; ++v) carried[v] += loss_.feedback[j * count + i] * errors[i][v];
+        for (int v = 0; v < kTrialVectors; ++v)
+          carried[v] += loss_.feedback[j * count + i] * errors[i][v];
       }
 #pragma GCC unroll 4
       for (int v = 0; v < kTrialVectors; ++v) {
@@ -172,14 +179,16 @@ bool can_weigh_errors(Format format) {
   const FormatInfo& info = format_info(format);
   if (info.gguf_id < 0 || info.read_only) return false;
   const Scheme& scheme = scheme_of(codec_of(format).storage.layout({format}).scheme);
-  return (scheme.code == CodeKind::Linear || scheme.code == CodeKind::TableNl) && scheme.granule <= kLargestGroup;
+  return (scheme.code == CodeKind::Linear || scheme.code == CodeKind::TableNl) &&
+         scheme.granule <= kLargestGroup;
 }
 
 void round_group(Layout layout, const GroupLoss& loss, int64_t group, std::span<float> values,
                  UnpackedRow& row) {
   const int64_t super = group * layout.group / kSuperGroup;
   const auto search_with = [&](const auto& levels) {
-    GroupSearch(layout, levels, loss, values, f16_to_f32(row.super_scales[super]), f16_to_f32(row.super_offsets[super]))
+    GroupSearch(layout, levels, loss, values, f16_to_f32(row.super_scales[super]),
+                f16_to_f32(row.super_offsets[super]))
         .run(group, row);
   };
   const Scheme& scheme = scheme_of(layout.scheme);
@@ -195,17 +204,22 @@ PackedMatrix quantize_weighted(const PackedMatrix& source, Format format,
   std::array<int, kLargestGroup> columns;
   std::iota(columns.begin(), columns.end(), 0);
   return build_matrix(without_arrays(plain), threads, [&](Layout layout) -> RowMaker {
-    return [&, layout, values = std::vector<float>(source.cols)](int64_t row, UnpackedRow& out) mutable {
+    return [&, layout, values = std::vector<float>(source.cols)](int64_t row,
+                                                                 UnpackedRow& out) mutable {
       start.unpack(row, out);
       dequantize_row(source, row, values);
       const auto own = importance.subspan(row / run * source.cols, source.cols);
-      const float mean_square = std::inner_product(values.begin(), values.end(), values.begin(), 0.0F) / static_cast<float>(source.cols);
+      const float mean_square =
+          std::inner_product(values.begin(), values.end(), values.begin(), 0.0F) /
+          static_cast<float>(source.cols);
       std::array<float, kLargestGroup> weights;
       for (int64_t first = 0; first < source.cols; first += layout.group) {
         // Least squares alone would shrink large weights, which nothing here makes up for.
         for (int j = 0; j < layout.group; ++j)
-          weights[j] = own[first + j] * std::sqrt(mean_square + values[first + j] * values[first + j]);
-        round_group(layout, {columns, weights}, first / layout.group, std::span(values).subspan(first, layout.group), out);
+          weights[j] =
+              own[first + j] * std::sqrt(mean_square + values[first + j] * values[first + j]);
+        round_group(layout, {columns, weights}, first / layout.group,
+                    std::span(values).subspan(first, layout.group), out);
       }
     };
   });

@@ -8,8 +8,8 @@
 
 namespace packdot {
 
-/// With e = values - what is stored, a group loses Σ importance[j] · (e[j] + Σ feedback[j][i] · e[i])²,
-/// over i < j. All are in the order in which they are rounded.
+/// With e = values - what is stored, a group loses Σ importance[j] · (e[j] + Σ feedback[j][i] ·
+/// e[i])², over i < j. All are in the order in which they are rounded.
 struct GroupLoss {
   std::span<const int> columns;  ///< counted from the start of the group
   std::span<const float> importance;

@@ -11,8 +11,8 @@
 namespace packdot {
 namespace {
 
-/// The power of two that brings a row's largest scale or bias near the top of f16's range. There any
-/// bf16 within 2^31 of it is exact, so one scheme serves both types.
+/// The power of two that brings a row's largest scale or bias near the top of f16's range. There
+/// any bf16 within 2^31 of it is exact, so one scheme serves both types.
 float f16_divisor(float largest) {
   return std::isnormal(largest) ? std::ldexp(1.0F, std::max(std::ilogb(largest) - 14, -126)) : 1;
 }
@@ -73,7 +73,8 @@ class Groups {
         out.offsets[g] = 1 << (kBits - 1);
       } else if (kHasZeros) {
         const int64_t bit = zero_bit(matrix, row, g, groups);
-        out.offsets[g] = static_cast<uint32_t>(matrix.zeros[bit / 8]) >> bit % 8 & ((1 << kBits) - 1);
+        out.offsets[g] =
+            static_cast<uint32_t>(matrix.zeros[bit / 8]) >> bit % 8 & ((1 << kBits) - 1);
       }
     }
   }
@@ -128,7 +129,8 @@ class Groups {
 
   /// A matrix without any arrays stands for one that has them all.
   static bool float_zeros(const PackedMatrix& matrix) {
-    return kIsOnnx && matrix.zero_type != DType::U8 && (!matrix.zeros.empty() || matrix.data.empty());
+    return kIsOnnx && matrix.zero_type != DType::U8 &&
+           (!matrix.zeros.empty() || matrix.data.empty());
   }
 
   static bool has_halves(const PackedMatrix& matrix) {

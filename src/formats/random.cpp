@@ -72,7 +72,8 @@ Moments moments_of_levels(SchemeId id) {
   const Scheme& scheme = scheme_of(id);
   if (scheme.code == CodeKind::E4M3)
     return {256, [](int code) { return e4m3_value(static_cast<std::byte>(code & kSmallE4m3)); }};
-  if (!scheme.has_grid()) return {1 << scheme.bits, [&](int code) { return level_of(scheme, code); }};
+  if (!scheme.has_grid())
+    return {1 << scheme.bits, [&](int code) { return level_of(scheme, code); }};
   return {static_cast<int>(points_of(id).size()), [&](int index) {
             return scheme.grid.unit * static_cast<float>(level_of(scheme, grid_code(id, index, 0)));
           }};
@@ -89,7 +90,8 @@ class RandomRows {
       const int extreme = extreme_sub_scale(layout.scheme);
       lowest_sub_ = std::min(extreme, 0);
       sub_mask_ = extreme < 0 ? -2 * extreme - 1 : extreme;
-      const Moments sub(sub_mask_ + 1, [&](int i) { return scheme_.has_grid() ? 2 * i + 1 : lowest_sub_ + i; });
+      const Moments sub(sub_mask_ + 1,
+                        [&](int i) { return scheme_.has_grid() ? 2 * i + 1 : lowest_sub_ + i; });
       square *= sub.square();
       if (scheme_.offset != OffsetKind::None)
         square += 2.0F * sub.variance * level.mean * level.mean;
@@ -102,7 +104,8 @@ class RandomRows {
     for (uint16_t& index : out.indices) index = random.next() >> (64 - scheme_.grid.index_bits);
     if (scheme_.code == CodeKind::E4M3) {
       const bool scaled = scheme_.scale != ScaleKind::None;
-      for (uint8_t& code : out.codes) code = scaled ? code & kSmallE4m3 : (code & 0x80) | code % kUnscaledE4m3;
+      for (uint8_t& code : out.codes)
+        code = scaled ? code & kSmallE4m3 : (code & 0x80) | code % kUnscaledE4m3;
       if (!scaled) return;
     }
     if (scheme_.scale == ScaleKind::None) {
@@ -123,7 +126,8 @@ class RandomRows {
       for (int64_t g = 0; g < groups; ++g) {
         const uint64_t word = random.next();
         out.scales[g] = pick(word).scale;
-        out.offsets[g] = is_zero_point(scheme_.offset) ? word >> (64 - scheme_.bits) : pick(word).offset;
+        out.offsets[g] =
+            is_zero_point(scheme_.offset) ? word >> (64 - scheme_.bits) : pick(word).offset;
       }
     }
   }

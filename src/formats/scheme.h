@@ -58,7 +58,8 @@ inline constexpr std::array<int8_t, 16> kNlLevels = {-127, -104, -83, -65, -49, 
 inline constexpr std::array<int8_t, 16> kFp4Levels = {0, 1,  2,  3,  4,  6,  8,  12,
                                                       0, -1, -2, -3, -4, -6, -8, -12};
 
-/// Vector quantisation. A run of weights is one point of a codebook (grids.h), and stores its index.
+/// Vector quantisation. A run of weights is one point of a codebook (grids.h), and stores its
+/// index.
 struct Grid {
   int width = 0;  ///< weights in a point
   int index_bits = 0;

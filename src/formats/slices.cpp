@@ -11,7 +11,8 @@ namespace packdot {
 namespace {
 
 bool have_one_multiplier(std::span<const PackedMatrix> parts) {
-  return std::ranges::count(parts, parts[0].multiplier, &PackedMatrix::multiplier) == std::ssize(parts);
+  return std::ranges::count(parts, parts[0].multiplier, &PackedMatrix::multiplier) ==
+         std::ssize(parts);
 }
 
 /// A multiplier that all share stays a field of the result, so it must stay out of the rows.
@@ -47,7 +48,8 @@ void copy_cols(Layout layout, const UnpackedRow& from, const ColumnRun& run, int
   const Scheme& scheme = scheme_of(layout.scheme);
   const auto copy = [&](auto array, int64_t cols_in_item, int64_t item_size = 1) {
     std::copy_n((from.*array).begin() + run.first / cols_in_item * item_size,
-                ceil_div(run.count, cols_in_item) * item_size, (to.*array).begin() + at / cols_in_item * item_size);
+                ceil_div(run.count, cols_in_item) * item_size,
+                (to.*array).begin() + at / cols_in_item * item_size);
   };
   to.row_scale = from.row_scale;
   if (scheme.scale == ScaleKind::None) return copy(&UnpackedRow::codes, 1, scheme.bits / 8);
@@ -100,7 +102,8 @@ PackedMatrix stack_rows(std::span<const PackedMatrix> parts) {
 }
 
 int64_t column_step(const PackedMatrix& matrix) {
-  return format_info(matrix.format).has_groups ? matrix.group : format_info(matrix.format).block_elements;
+  return format_info(matrix.format).has_groups ? matrix.group
+                                               : format_info(matrix.format).block_elements;
 }
 
 PackedMatrix gather_cols(const PackedMatrix& matrix, std::span<const ColumnRun> runs, int threads) {

@@ -59,8 +59,8 @@ void decode_groups(Layout layout, const UnpackedRow& row, std::span<float> out) 
       });
     };
     const size_t super = at / kSuperGroup;
-    const float scale =
-        scale_value(scheme.scale, row.scales[g], f16_to_f32(row.super_scales[super]) * scheme.grid.unit);
+    const float scale = scale_value(scheme.scale, row.scales[g],
+                                    f16_to_f32(row.super_scales[super]) * scheme.grid.unit);
     // Each form rounds as the formats' definitions do, and keeps their signs of zero.
     if (scheme.offset == OffsetKind::None || is_zero_point(scheme.offset)) {
       const float zero = zero_point(scheme.offset, row.offsets[g]);

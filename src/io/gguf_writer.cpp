@@ -102,13 +102,16 @@ HeaderWriter header_of(const Metadata& metadata, const std::vector<Placement>& p
   return header;
 }
 
-void check_multipliers(const Checkpoint& checkpoint, const CheckpointTensor& tensor, const PackedMatrix& matrix) {
+void check_multipliers(const Checkpoint& checkpoint, const CheckpointTensor& tensor,
+                       const PackedMatrix& matrix) {
   const CheckpointTensor* scale = checkpoint.find(gguf::scale_name(tensor.name));
   const std::vector<float> held = scale != nullptr ? dequantize(scale->read()) : std::vector{1.0F};
   check(multipliers_of(matrix, std::ssize(held)) == held,
-        "cannot write tensor {}: as {} its weights need {}, which no .scale tensor holds; bf16 takes weights of any size",
+        "cannot write tensor {}: as {} its weights need {}, which no .scale tensor holds; bf16 "
+        "takes weights of any size",
         tensor.name, tensor.type,
-        matrix.scales.empty() ? fmt::format("a multiplier of {}", matrix.multiplier) : "a scale for each row");
+        matrix.scales.empty() ? fmt::format("a multiplier of {}", matrix.multiplier)
+                              : "a scale for each row");
 }
 
 }  // namespace

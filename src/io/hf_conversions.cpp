@@ -44,7 +44,8 @@ CheckpointTensor packed_along(CheckpointTensor tensor, size_t axis, const RowRun
 }
 
 CheckpointTensor taken_along(CheckpointTensor tensor, size_t axis, const RowRuns& runs) {
-  if (known_format(tensor.type) && !is_float_type(tensor.type)) return packed_along(std::move(tensor), axis, runs);
+  if (known_format(tensor.type) && !is_float_type(tensor.type))
+    return packed_along(std::move(tensor), axis, runs);
   const int64_t extent = tensor.shape[axis];
   const int64_t repeats = axis == 0 ? 1 : tensor.shape[0];
   const auto unit = static_cast<int64_t>(tensor.nbytes) / repeats / extent;

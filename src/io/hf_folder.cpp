@@ -63,8 +63,10 @@ HfConfig read_hf_config(const fs::path& folder) {
         "{} has no config.json: give a Hugging Face model's folder, or a GGUF file itself",
         folder.string());
   nlohmann::json json = read_json_file(path);
-  if (json.is_object() && json.value("quantization_config", nlohmann::json()).is_null() && is_present(folder / kModelOptFile))
-    json["quantization_config"] = read_json_file(folder / kModelOptFile).value("quantization", nlohmann::json());
+  if (json.is_object() && json.value("quantization_config", nlohmann::json()).is_null() &&
+      is_present(folder / kModelOptFile))
+    json["quantization_config"] =
+        read_json_file(folder / kModelOptFile).value("quantization", nlohmann::json());
   return about(path.string(), [&] {
     HfConfig config(std::move(json));
     quantization_of(config);

@@ -41,7 +41,8 @@ Tensors with_text_names(const Tensors& stored, bool bare) {
   Tensors tensors;
   for (const auto& [name, tensor] : stored) {
     std::string plain = bare ? "model." + name : name;
-    if (name.starts_with("model.language_model.")) plain = "model" + name.substr(name.find('.', name.find('.') + 1));
+    if (name.starts_with("model.language_model."))
+      plain = "model" + name.substr(name.find('.', name.find('.') + 1));
     if (name.starts_with("language_model.")) plain = name.substr(name.find('.') + 1);
     check(tensors.emplace(plain, tensor).second, "tensor {} is there under two names", plain);
   }
@@ -50,16 +51,20 @@ Tensors with_text_names(const Tensors& stored, bool bare) {
 
 class Importer {
  public:
-  Importer(const HfConfig& config, const quantized::Settings& quantization, StoredTensors stored) : config_(config) {
+  Importer(const HfConfig& config, const quantized::Settings& quantization, StoredTensors stored)
+      : config_(config) {
     std::erase_if(stored, [&](const auto& entry) {
-      return std::ranges::any_of(config.skipped, [&](const std::string& start) { return entry.first.starts_with(start); });
+      return std::ranges::any_of(
+          config.skipped, [&](const std::string& start) { return entry.first.starts_with(start); });
     });
     const bool bare = is_bare_decoder(stored);
     packed_ = with_text_names(quantized::take_matrices(quantization, stored), bare);
     stored_ = with_text_names(stored, bare);
     for (const auto& [name, tensor] : stored_) {
-      // MLX puts a convolution's taps before its one channel, and adds 1 to the norms as it does so.
-      if (name.ends_with(".conv1d.weight") && row_length(tensor.shape) == 1) converted_by_mlx_ = true;
+      // MLX puts a convolution's taps before its one channel, and adds 1 to the norms as it does
+      // so.
+      if (name.ends_with(".conv1d.weight") && row_length(tensor.shape) == 1)
+        converted_by_mlx_ = true;
     }
   }
 
@@ -70,7 +75,8 @@ class Importer {
     for (const TensorSpec& entry : tensor_table(spec)) {
       const auto add = [&](std::string name, CheckpointTensor tensor) {
         tensor.name = std::move(name);
-        tensors_.push_back(in_gguf_form(std::move(tensor), entry, spec, config_.centred_norms && !converted_by_mlx_));
+        tensors_.push_back(in_gguf_form(std::move(tensor), entry, spec,
+                                        config_.centred_norms && !converted_by_mlx_));
       };
       add(weight_name(entry.role, entry.layer), take_weight(entry, spec));
       if (config_.biased.contains(entry.role))
@@ -78,7 +84,8 @@ class Importer {
     }
     for (const auto& [name, tensor] : stored_) {
       // AutoGPTQ saves a bias even where the model has none.
-      const bool idle = config_.quantization != nullptr && name.ends_with(".bias") && quantized::is_all_zero(tensor);
+      const bool idle = config_.quantization != nullptr && name.ends_with(".bias") &&
+                        quantized::is_all_zero(tensor);
       if (!idle && !name.ends_with(".rotary_emb.inv_freq")) refuse_extra(name);
     }
     if (!packed_.empty()) refuse_extra(packed_.begin()->first);
@@ -90,7 +97,9 @@ class Importer {
     fail("tensor {} has no place in the model that config.json describes", name);
   }
 
-  bool has(const std::string& name) const { return stored_.contains(name) || packed_.contains(name); }
+  bool has(const std::string& name) const {
+    return stored_.contains(name) || packed_.contains(name);
+  }
 
   /// Tied tables may be saved under either name, or under both. Two that differ stay apart whatever
   /// the config says, as they do in transformers.
@@ -120,11 +129,11 @@ class Importer {
   CheckpointTensor find(const std::string& name, const std::vector<int64_t>& shape) const {
     check(has(name), "tensor {} is missing", name);
     CheckpointTensor found = packed_.contains(name) ? packed_.at(name) : stored_.at(name).lazy();
-    check(found.shape == shape,
-          "tensor {} has the shape [{}], but config.json implies [{}]", name,
+    check(found.shape == shape, "tensor {} has the shape [{}], but config.json implies [{}]", name,
           fmt::join(found.shape, ", "), fmt::join(shape, ", "));
     // Otherwise it would pass for a matrix that needs no scales.
-    check(found.type != "f8_e4m3" || packed_.contains(name), "tensor {} is F8_E4M3, but config.json has no quantization_config", name);
+    check(found.type != "f8_e4m3" || packed_.contains(name),
+          "tensor {} is F8_E4M3, but config.json has no quantization_config", name);
     return found;
   }
 
@@ -164,7 +173,8 @@ class Importer {
     const bool down = spec.role == TensorRole::ExpertDowns;
     const std::string name = name_of(down ? spec.role : TensorRole::ExpertGatesAndUps, spec.layer);
     for (const char* block : {"mlp", "block_sparse_moe"}) {
-      const std::string in_mlx = fmt::format("model.layers.{}.{}.switch_mlp{}.weight", spec.layer, block, spec.hf_name.substr(spec.hf_name.rfind('.')));
+      const std::string in_mlx = fmt::format("model.layers.{}.{}.switch_mlp{}.weight", spec.layer,
+                                             block, spec.hf_name.substr(spec.hf_name.rfind('.')));
       if (has(in_mlx)) return take(in_mlx, spec.shape);
     }
     if (!has(name)) return take_each_expert(spec);
@@ -193,12 +203,15 @@ class Importer {
             "tensor {} is {}, but the first expert's is {}", name, each->back().type,
             each->front().type);
     }
-    const CheckpointTensor all = stacked(each->front(), spec, each->front().nbytes * each->size(), [each] {
-      std::vector<PackedMatrix> parts;
-      for (const CheckpointTensor& expert : *each) parts.push_back(expert.read());
-      return parts;
-    });
-    if (std::ranges::none_of(*each, [](const auto& expert) { return expert.read_sorted != nullptr; })) return all;
+    const CheckpointTensor all =
+        stacked(each->front(), spec, each->front().nbytes * each->size(), [each] {
+          std::vector<PackedMatrix> parts;
+          for (const CheckpointTensor& expert : *each) parts.push_back(expert.read());
+          return parts;
+        });
+    if (std::ranges::none_of(*each,
+                             [](const auto& expert) { return expert.read_sorted != nullptr; }))
+      return all;
     return with_sorted_columns(all, [each] {
       std::vector<PackedMatrix> parts;
       std::vector<int32_t> columns;

@@ -19,7 +19,8 @@ SumsOfSquares read_gguf_form(const GgufFile& file) {
   SumsOfSquares sums;
   for (const StoredTensor& tensor : file.tensors) {
     if (tensor.name.ends_with(kEnding))
-      sums[tensor.name.substr(0, tensor.name.size() - kEnding.size())] = dequantize(tensor.matrix());
+      sums[tensor.name.substr(0, tensor.name.size() - kEnding.size())] =
+          dequantize(tensor.matrix());
   }
   return sums;
 }
@@ -58,15 +59,19 @@ Importance::Importance(const std::filesystem::path& path, const Checkpoint& mode
       continue;
     }
     const int64_t inputs = tensor.shape.back() * (tensor.shape.size() == 3 ? tensor.shape[0] : 1);
-    check(std::ssize(found->second) == inputs, "{} was made for another model: it gives {} {} inputs, not {}",
-          path.string(), tensor.name, found->second.size(), inputs);
-    check(std::ranges::all_of(found->second, [](float sum) { return sum >= 0 && std::isfinite(sum); }),
+    check(std::ssize(found->second) == inputs,
+          "{} was made for another model: it gives {} {} inputs, not {}", path.string(),
+          tensor.name, found->second.size(), inputs);
+    check(std::ranges::all_of(found->second,
+                              [](float sum) { return sum >= 0 && std::isfinite(sum); }),
           "{} holds a value for {} that is negative or not finite", path.string(), tensor.name);
     set(tensor.name, std::move(found->second), tensor.shape.back());
   }
-  check(!columns_.empty(), "{} is no importance matrix of this model: it names none of its tensors", path.string());
+  check(!columns_.empty(), "{} is no importance matrix of this model: it names none of its tensors",
+        path.string());
   if (!missing.empty()) {
-    warn("{} lacks {} of the matrices, such as {}; they are rounded without it", path.string(), missing.size(), missing.front());
+    warn("{} lacks {} of the matrices, such as {}; they are rounded without it", path.string(),
+         missing.size(), missing.front());
   }
 }
 
@@ -75,7 +80,8 @@ void Importance::set(const std::string& tensor, std::vector<float> squares, int6
   constexpr double kFloor = 1e-6;
   for (auto run = squares.begin(); run != squares.end(); run += cols) {
     const double mean = std::accumulate(run, run + cols, 0.0) / static_cast<double>(cols);
-    std::transform(run, run + cols, run, [=](float square) { return mean > 0 ? square / mean + kFloor : 1; });
+    std::transform(run, run + cols, run,
+                   [=](float square) { return mean > 0 ? square / mean + kFloor : 1; });
   }
   columns_[tensor] = std::move(squares);
 }

@@ -14,7 +14,8 @@ namespace packdot {
 class Importance {
  public:
   Importance() = default;
-  /// Reads either form that `llama-imatrix` writes, and refuses one that was made for another model.
+  /// Reads either form that `llama-imatrix` writes, and refuses one that was made for another
+  /// model.
   Importance(const std::filesystem::path& path, const Checkpoint& model);
 
   /// `squares` has a run of `cols` for each expert, in any unit.

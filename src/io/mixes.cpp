@@ -30,7 +30,8 @@ MixRules::MixRules(const Checkpoint& model, bool weighted)
   const int64_t heads = setting(".attention.head_count").value_or(0);
   const int64_t kv_heads = setting(".attention.head_count_kv").value_or(heads);
   few_values_ = kv_heads > 0 && heads / kv_heads >= 4;
-  is_70b_ = layers_ == 80 && (architecture == "qwen2" || (architecture == "llama" && kv_heads != heads));
+  is_70b_ =
+      layers_ == 80 && (architecture == "qwen2" || (architecture == "llama" && kv_heads != heads));
   eight_experts_ = setting(".expert_count") == 8;
 }
 
@@ -76,7 +77,8 @@ Format MixRules::for_values(const Mix& mix, int64_t layer) const {
 }
 
 Format MixRules::for_output(const Mix& mix) const {
-  if (eight_experts_) return mix.id == MixId::Q2_K_S || mix.id == MixId::Q3_K_L ? mix.format : Format::Q5_K;
+  if (eight_experts_)
+    return mix.id == MixId::Q2_K_S || mix.id == MixId::Q3_K_L ? mix.format : Format::Q5_K;
   switch (mix.id) {
     case MixId::Q2_K: return Format::Q3_K;
     case MixId::Q3_K_M: return Format::Q4_K;

@@ -24,7 +24,8 @@ namespace {
 /// Whether its codes serve a tensor of that type as they are.
 bool keeps_codes(const CheckpointTensor& stored, Format format) {
   const std::optional<Format> own = known_format(stored.type);
-  return own && !stored.read_sorted && (own == format || (is_plain_fp8(*own) && is_plain_fp8(format)));
+  return own && !stored.read_sorted &&
+         (own == format || (is_plain_fp8(*own) && is_plain_fp8(format)));
 }
 
 void check_conversions(const Checkpoint& source, const Checkpoint& result) {
@@ -34,7 +35,9 @@ void check_conversions(const Checkpoint& source, const Checkpoint& result) {
     const std::string& to = result.tensors[i].type;
     if (keeps_codes(source.tensors[i], parse_format(to))) continue;
     check_writable(parse_format(to));
-    if (is_float_type(from) || is_float_type(to) || !known_format(from) || std::exchange(warned, true)) continue;
+    if (is_float_type(from) || is_float_type(to) || !known_format(from) ||
+        std::exchange(warned, true))
+      continue;
     warn("requantising {} to {} loses more than starting from floats", from, to);
   }
 }
@@ -65,9 +68,11 @@ Checkpoint without_tensor_scales(Checkpoint model) {
   std::set<std::string> scales;
   for (const CheckpointTensor& tensor : model.tensors) {
     const std::string name = gguf::scale_name(tensor.name);
-    if (tensor.shape.size() >= 2 && !name.empty()) scales.insert({name, name.substr(0, name.rfind('.')) + ".input_scale"});
+    if (tensor.shape.size() >= 2 && !name.empty())
+      scales.insert({name, name.substr(0, name.rfind('.')) + ".input_scale"});
   }
-  std::erase_if(model.tensors, [&](const CheckpointTensor& tensor) { return scales.contains(tensor.name); });
+  std::erase_if(model.tensors,
+                [&](const CheckpointTensor& tensor) { return scales.contains(tensor.name); });
   return model;
 }
 
@@ -79,12 +84,15 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
     const std::string name = gguf::scale_name(stored.name);
     const bool kept = keeps_codes(stored, format);
     const bool needs_one = format == Format::NVFP4 || format == Format::F8_E4M3;
-    if (name.empty() || stored.shape.size() < 2 || !(needs_one || (kept && source.find(name) != nullptr))) continue;
+    if (name.empty() || stored.shape.size() < 2 ||
+        !(needs_one || (kept && source.find(name) != nullptr)))
+      continue;
     const int64_t experts = multiplier_count(stored);  // llama.cpp wants each expert's
     const auto read = [=] {
       const PackedMatrix matrix = stored.read();
       const std::vector<float> same(experts, kept ? 1 : tensor_scale(matrix, format, threads));
-      return quantize(kept ? multipliers_of(matrix, experts).value_or(same) : same, 1, experts, Format::F32);
+      return quantize(kept ? multipliers_of(matrix, experts).value_or(same) : same, 1, experts,
+                      Format::F32);
     };
     result.tensors.push_back({name, {experts}, "f32", experts * sizeof(float), read});
   }
@@ -116,7 +124,8 @@ void check_known_model(const Checkpoint& model) {
 Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
                            const QuantizeOptions& options, bool calibrated) {
   const bool weighted = !options.imatrix.empty();
-  const auto importance = std::make_shared<const Importance>(weighted ? Importance(options.imatrix, source) : Importance());
+  const auto importance = std::make_shared<const Importance>(
+      weighted ? Importance(options.imatrix, source) : Importance());
   const auto convert = [options, importance](const CheckpointTensor& tensor, Format format) {
     PackedMatrix matrix = tensor.read();
     return about("tensor " + tensor.name, [&] {
@@ -126,8 +135,9 @@ Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
       }
       if (!options.force && !is_table(tensor.name)) check_trained_for(matrix, format);
       const std::span<const float> columns = importance->of(tensor.name);
-      return columns.empty() || !can_weigh_errors(format) ? quantize(matrix, format, options)
-                             : quantize_weighted(matrix, format, columns, options.threads);
+      return columns.empty() || !can_weigh_errors(format)
+                 ? quantize(matrix, format, options)
+                 : quantize_weighted(matrix, format, columns, options.threads);
     });
   };
   const Checkpoint plain = without_tensor_scales(source);
@@ -152,7 +162,8 @@ Checkpoint quantize(const Checkpoint& source, std::string_view type,
   if (options.group != QuantizeOptions().group && !format_info(recipe.format()).has_groups) {
     warn("the group does nothing with {}", type);
   }
-  if (!options.imatrix.empty() && !can_weigh_errors(recipe.format())) warn("an importance matrix does nothing for {}", type);
+  if (!options.imatrix.empty() && !can_weigh_errors(recipe.format()))
+    warn("an importance matrix does nothing for {}", type);
   return convert_tensors(source, type, options);
 }
 

@@ -23,7 +23,9 @@ Format with_blocks_of_32(Format format) {
     case Format::Q5_K: return Format::Q5_1;
     case Format::Q6_K:
     case Format::Q8_K: return Format::Q8_0;
-    default: return format == Format::IQ4_XS || format_info(format).read_only ? Format::IQ4_NL : Format::Q4_0;
+    default:
+      return format == Format::IQ4_XS || format_info(format).read_only ? Format::IQ4_NL
+                                                                       : Format::Q4_0;
   }
 }
 
@@ -71,9 +73,11 @@ class Overrides {
   explicit Overrides(const std::vector<std::string>& rules) {
     for (const std::string& text : rules) {
       const size_t equals = text.rfind('=');
-      check(equals != std::string::npos && equals > 0, "a tensor's type must be given as PATTERN=FORMAT, not '{}'", text);
+      check(equals != std::string::npos && equals > 0,
+            "a tensor's type must be given as PATTERN=FORMAT, not '{}'", text);
       try {
-        rules_.push_back({text, std::regex(text.substr(0, equals)), parse_format(text.substr(equals + 1))});
+        rules_.push_back(
+            {text, std::regex(text.substr(0, equals)), parse_format(text.substr(equals + 1))});
       } catch (const std::regex_error&) {
         fail("'{}' is not a regular expression", text.substr(0, equals));
       }
@@ -92,7 +96,9 @@ class Overrides {
 
   void check_all_matched() const {
     for (const Rule& rule : rules_)
-      check(rule.matched, "'{}' matches no matrix that is quantised; `packdot inspect` lists their names", rule.text);
+      check(rule.matched,
+            "'{}' matches no matrix that is quantised; `packdot inspect` lists their names",
+            rule.text);
   }
 
  private:
@@ -146,7 +152,8 @@ bool is_quantised(const CheckpointTensor& tensor) {
   return tensor.shape.size() >= 2 && (role == nullptr || !role->stays_exact());
 }
 
-std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model, const std::vector<std::string>& rules) {
+std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model,
+                                                      const std::vector<std::string>& rules) {
   Overrides overrides(rules);
   std::vector<std::optional<Format>> formats;
   formats.reserve(model.tensors.size());
@@ -181,8 +188,11 @@ bool Recipe::mixes() const { return mix_ != nullptr || widens_tables(); }
 Format Recipe::wanted_for(const CheckpointTensor& tensor, const MixRules& rules) const {
   if (options_.pure) return format_;
   if (mix_ != nullptr) return rules.format_of(*mix_, tensor.name);
-  if (!widens_tables() || !is_table(tensor.name) || is_as_narrow(tensor.type, format_)) return format_;
-  return is_plain_fp8(format_) ? Format::Q8_0 : rules.is_head(tensor.name) ? Format::Q6_K : Format::Q4_K;
+  if (!widens_tables() || !is_table(tensor.name) || is_as_narrow(tensor.type, format_))
+    return format_;
+  return is_plain_fp8(format_)        ? Format::Q8_0
+         : rules.is_head(tensor.name) ? Format::Q6_K
+                                      : Format::Q4_K;
 }
 
 Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce) const {
@@ -222,8 +232,10 @@ Checkpoint Recipe::apply(const Checkpoint& source, const Producer& produce) cons
                               nbytes, [=] { return produce(tensor, format); }});
   }
   fallbacks.report();
-  const auto most = std::ranges::max_element(weights, {}, [](const auto& each) { return each.second; });
-  const auto label = is_the_mix ? static_cast<uint32_t>(mix_->id) : file_type_of(weights.empty() ? format_ : most->first);
+  const auto most =
+      std::ranges::max_element(weights, {}, [](const auto& each) { return each.second; });
+  const auto label = is_the_mix ? static_cast<uint32_t>(mix_->id)
+                                : file_type_of(weights.empty() ? format_ : most->first);
   if (label) result.metadata.set("general.file_type", *label);
   return result;
 }

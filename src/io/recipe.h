@@ -19,7 +19,8 @@ inline bool is_table(std::string_view name) {
 bool is_quantised(const CheckpointTensor& tensor);
 
 /// What QuantizeOptions::tensor_types gives each tensor. Refuses a rule that matches none.
-std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model, const std::vector<std::string>& rules);
+std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model,
+                                                      const std::vector<std::string>& rules);
 
 /// What a type's name says about the format of each tensor in a model.
 class Recipe {

@@ -15,7 +15,8 @@ PackedMatrix in_plain_order(const SortedMatrix& sorted) {
     return [&, values = std::vector<float>(cols)](int64_t row, UnpackedRow& out) mutable {
       dequantize_row(sorted.matrix, row, values);
       const int32_t* const columns = &sorted.columns[row / expert_rows * cols];
-      for (int64_t c = 0; c < cols; ++c) store_unaligned(&out.codes[columns[c] * sizeof(float)], values[c]);
+      for (int64_t c = 0; c < cols; ++c)
+        store_unaligned(&out.codes[columns[c] * sizeof(float)], values[c]);
     };
   });
 }

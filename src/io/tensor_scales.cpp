@@ -27,13 +27,17 @@ std::optional<std::vector<float>> multipliers_of(const PackedMatrix& matrix, int
 }
 
 PackedMatrix with_multipliers(PackedMatrix matrix, const std::vector<float>& multipliers) {
-  check(std::ranges::all_of(multipliers, [](float each) { return std::isfinite(each); }), "a scale is not finite");
+  check(std::ranges::all_of(multipliers, [](float each) { return std::isfinite(each); }),
+        "a scale is not finite");
   const bool equal = std::ranges::count(multipliers, multipliers[0]) == std::ssize(multipliers);
   matrix.multiplier = equal ? multipliers[0] : 1;
   if (equal && matrix.format != Format::W8A8) return matrix;
-  check(takes_row_scales(matrix.format), "{} weights cannot have a scale for each expert", format_info(matrix.format).name);
-  const auto held = std::make_shared<std::pair<std::vector<float>, std::shared_ptr<const void>>>(matrix.rows, matrix.owner);
-  for (int64_t row = 0; row < matrix.rows; ++row) held->first[row] = multipliers[row * std::ssize(multipliers) / matrix.rows];
+  check(takes_row_scales(matrix.format), "{} weights cannot have a scale for each expert",
+        format_info(matrix.format).name);
+  const auto held = std::make_shared<std::pair<std::vector<float>, std::shared_ptr<const void>>>(
+      matrix.rows, matrix.owner);
+  for (int64_t row = 0; row < matrix.rows; ++row)
+    held->first[row] = multipliers[row * std::ssize(multipliers) / matrix.rows];
   matrix.multiplier = 1;
   matrix.scales = std::as_bytes(std::span(held->first));
   matrix.scale_type = DType::F32;
@@ -47,11 +51,13 @@ void apply_tensor_scales(std::vector<CheckpointTensor>& tensors) {
   for (CheckpointTensor& tensor : tensors) {
     const auto found = by_name.find(gguf::scale_name(tensor.name));
     if (found == by_name.end()) continue;
-    tensor.read = [read = std::move(tensor.read), scale = *found->second, experts = multiplier_count(tensor)] {
+    tensor.read = [read = std::move(tensor.read), scale = *found->second,
+                   experts = multiplier_count(tensor)] {
       const int64_t count = element_count(scale.shape);
       check(count == 1 || count == experts, "tensor {} must have one element", scale.name);
       const PackedMatrix matrix = read();
-      return about("tensor " + scale.name, [&] { return with_multipliers(matrix, dequantize(scale.read())); });
+      return about("tensor " + scale.name,
+                   [&] { return with_multipliers(matrix, dequantize(scale.read())); });
     };
   }
 }

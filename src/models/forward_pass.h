@@ -16,11 +16,13 @@ struct AttentionCall {
 };
 
 /// For a caller whose sequence starts and ends in this pass.
-inline void attend_in_one_pass(ProgramBuilder& builder, const SinglePassCache& cache, const Tensor& positions, AttentionCall call) {
+inline void attend_in_one_pass(ProgramBuilder& builder, const SinglePassCache& cache,
+                               const Tensor& positions, AttentionCall call) {
   call.rope.positions = positions;
   builder.add(call.rope);
   cache.attend(call.rope.q, call.rope.k, call.v, call.y,
-               {.causal = true, .scale = call.spec.scale, .window = call.spec.window}, builder.ops());
+               {.causal = true, .scale = call.spec.scale, .window = call.spec.window},
+               builder.ops());
 }
 
 /// What differs among the callers of a Network: the tokens, the cache, and which results they want.

@@ -9,7 +9,8 @@
 
 namespace packdot {
 
-void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending) const {
+void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y,
+                     Ending ending) const {
   const ProgramBuilder::Scope scope(builder);
   const Tensor own = rest.empty() ? y : y.slice_cols(0, weights.rows());
   const Tensor input = columns.tensor() ? builder.temporary(x.rows, x.cols, x.type) : x;
@@ -23,7 +24,8 @@ void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, 
                      .residual = ending == Ending::Added ? own : Tensor(),
                      .rotation = rotation,
                      .signs = signs});
-  for (const Projection& later : rest) later.add(builder, x, y.slice_cols(own.cols, y.cols - own.cols), ending);
+  for (const Projection& later : rest)
+    later.add(builder, x, y.slice_cols(own.cols, y.cols - own.cols), ending);
 }
 
 int64_t StoredProjection::rows() const {
@@ -60,9 +62,9 @@ void StoredProjection::reorder(const RowRuns& runs) {
       const int64_t from = std::max(first, start);
       const int64_t to = std::min(first + count, start + part.rows);
       if (from < to) {
-slices.push_back(slice_rows(part, from - start, to - from));
-orders.push_back(columns[i]);
-}
+        slices.push_back(slice_rows(part, from - start, to - from));
+        orders.push_back(columns[i]);
+      }
       start += part.rows;
     }
   }
@@ -72,7 +74,12 @@ orders.push_back(columns[i]);
 }
 
 StoredProjection StoredProjection::split(int64_t count) {
-  StoredProjection later = {norm, {parts.begin() + count, parts.end()}, {columns.begin() + count, columns.end()}, {}, names, rotated};
+  StoredProjection later = {norm,
+                            {parts.begin() + count, parts.end()},
+                            {columns.begin() + count, columns.end()},
+                            {},
+                            names,
+                            rotated};
   parts.resize(count);
   columns.resize(count);
   if (!bias.empty()) {
@@ -114,19 +121,22 @@ StoredProjection WeightLoader::read_one(int layer, TensorRole role, bool sorted)
   sorted = sorted && tensor.read_sorted;
   SortedMatrix own = sorted ? tensor.read_sorted() : SortedMatrix{tensor.read()};
   return {.parts = {own.matrix},
-          .columns = {sorted ? std::make_shared<std::vector<int32_t>>(std::move(own.columns)) : nullptr},
+          .columns = {sorted ? std::make_shared<std::vector<int32_t>>(std::move(own.columns))
+                             : nullptr},
           .bias = bias(role, layer),
           .names = name,
           .rotated = spec_.rotation.tensors.contains(name)};
 }
 
-StoredProjection WeightLoader::read(int layer, std::initializer_list<TensorRole> parts, std::vector<float> norm) const {
+StoredProjection WeightLoader::read(int layer, std::initializer_list<TensorRole> parts,
+                                    std::vector<float> norm) const {
   StoredProjection stored = {std::move(norm)};
   for (const TensorRole role : parts) stored.append(read_one(layer, role, true));
   return stored;
 }
 
-StoredProjection WeightLoader::read_plain(int layer, std::initializer_list<TensorRole> parts, std::vector<float> norm) const {
+StoredProjection WeightLoader::read_plain(int layer, std::initializer_list<TensorRole> parts,
+                                          std::vector<float> norm) const {
   StoredProjection stored = {std::move(norm)};
   for (const TensorRole role : parts) stored.append(read_one(layer, role, false));
   return stored;
@@ -148,7 +158,8 @@ Buffer WeightLoader::upload(const std::vector<float>& values, int64_t rows) {
 Projection WeightLoader::upload(StoredProjection&& given, int experts) {
   StoredProjection stored = std::move(given);
   const auto order = stored.columns.front();
-  const auto other = std::ranges::find_if(stored.columns, [&](const auto& each) { return !same_order(each, order); });
+  const auto other = std::ranges::find_if(
+      stored.columns, [&](const auto& each) { return !same_order(each, order); });
   StoredProjection later = stored.split(other - stored.columns.begin());
   const Matrix weights = about("tensor " + stored.names, [&] {
     return device_.load(stored.parts, {.finite = true, .experts = experts});

@@ -29,7 +29,8 @@ struct Projection {
   enum class Ending : uint8_t { Plain, SwiGlu, Added };
 
   /// Adds a Linear, and any gathering of its input. SwiGLU needs `uniform` weights.
-  void add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending = Ending::Plain) const;
+  void add(ProgramBuilder& builder, const Tensor& x, const Tensor& y,
+           Ending ending = Ending::Plain) const;
   int64_t rows() const { return weights.rows() + (rest.empty() ? 0 : rest.front().rows()); }
   bool uniform() const { return weights.uniform() && rest.empty(); }
   /// An input that is rotated is rounded only after that.
@@ -39,14 +40,16 @@ struct Projection {
 /// As in SortedMatrix; null for the plain order.
 using ColumnOrder = std::shared_ptr<const std::vector<int32_t>>;
 
-inline bool same_order(const ColumnOrder& a, const ColumnOrder& b) { return a == b || (a && b && *a == *b); }
+inline bool same_order(const ColumnOrder& a, const ColumnOrder& b) {
+  return a == b || (a && b && *a == *b);
+}
 
 /// The same on the host, where a block can still change them.
 struct StoredProjection {
   std::vector<float> norm;
   std::vector<PackedMatrix> parts;
   std::vector<ColumnOrder> columns;  ///< of each part
-  std::vector<float> bias;  ///< of all the parts; empty if none has one
+  std::vector<float> bias;           ///< of all the parts; empty if none has one
   std::string names;
   bool rotated = false;
 
@@ -83,7 +86,8 @@ class WeightLoader {
   StoredProjection read(int layer, std::initializer_list<TensorRole> parts,
                         std::vector<float> norm = {}) const;
   /// The same, with all columns in the plain order.
-  StoredProjection read_plain(int layer, std::initializer_list<TensorRole> parts, std::vector<float> norm = {}) const;
+  StoredProjection read_plain(int layer, std::initializer_list<TensorRole> parts,
+                              std::vector<float> norm = {}) const;
 
   /// Absent for no values.
   Buffer upload(const std::vector<float>& values, int64_t rows = 1);

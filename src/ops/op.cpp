@@ -23,7 +23,7 @@ constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
     "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
     "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
     "convolution",    "wide_attention", "route",        "experts",      "sigmoid_gate",
-    "delta_net",      "sample", "gather_cols"};
+    "delta_net",      "sample",         "gather_cols"};
 
 constexpr int kMostBlockPages = 1 << 16;
 

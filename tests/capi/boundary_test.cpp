@@ -38,7 +38,27 @@ TEST(CApi, EveryFormatQuantisesAsInCppAndSurvivesItsArrays) {
     EXPECT_EQ(values_of(part.get(), 512),
               dequantize(slice_cols(slice_rows(expected, 1, 2), 256, 256)));
   }
-  EXPECT_EQ(index, all_formats().size());
+  EXPECT_EQ(index, std::ranges::count(all_formats(), false, &FormatInfo::read_only));
+}
+
+TEST(CApi, ScalesAndBiasesMayBeBf16) {
+  const std::vector<uint8_t> codes(16, 0x31);
+  const uint16_t two = 0x4000, one = 0x3F80;
+  const auto arrays = sized(packdot_arrays{.format = "q4_affine",
+                                           .rows = 1,
+                                           .cols = 32,
+                                           .data = codes.data(),
+                                           .data_bytes = codes.size(),
+                                           .scales = &two,
+                                           .scale_bytes = 2,
+                                           .zeros = &one,
+                                           .zero_bytes = 2,
+                                           .group = 32,
+                                           .bf16_scales = true});
+  const auto view = made(packdot_packed_free, packdot_packed_view, &arrays);
+  const std::vector<float> values = values_of(view.get(), 32);
+  EXPECT_EQ(values[0], 3);
+  EXPECT_EQ(values[31], 7);
 }
 
 TEST(CApi, AFailureGivesAStatusAMessageAndNoHandle) {

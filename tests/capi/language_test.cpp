@@ -4,6 +4,7 @@
 #include "capi/calls.h"
 #include "io/scratch.h"
 #include "models/tiny_model.h"
+#include "packdot/calibrate.h"
 #include "packdot/generate.h"
 #include "text/vocabularies.h"
 
@@ -60,6 +61,33 @@ TEST_F(CLanguage, ACheckpointIsQuantisedSavedAndReadByName) {
   packdot_packed* none = nullptr;
   EXPECT_TRUE(fails(packdot_checkpoint_read(saved.get(), "nothing", &none), PACKDOT_ERROR,
                     "no tensor nothing"));
+}
+
+TEST_F(CLanguage, ACheckpointIsCalibratedWithTypesForSingleTensors) {
+  const std::string text(400, 'a'), ours = folder_ / "c.gguf", expected = folder_ / "cpp.gguf";
+  const char* rule = "ffn_down=q8_0";
+  auto options = sized(packdot_calibrate_options{.type = "q4_0",
+                                                 .text = text.c_str(),
+                                                 .tokens = 256,
+                                                 .device = "cpu",
+                                                 .tensor_types = &rule,
+                                                 .tensor_type_count = 1});
+  ASSERT_TRUE(succeeds(packdot_write_calibrated(checkpoint.get(), ours.c_str(), &options)));
+  write_calibrated(Checkpoint::open(path), expected,
+                   {.type = "q4_0",
+                    .quantize = {.tensor_types = {rule}},
+                    .text = text,
+                    .tokens = 256,
+                    .device = "cpu"});
+  const Checkpoint written = Checkpoint::open(ours);
+  EXPECT_EQ(written.find("blk.0.ffn_down.weight")->type, "Q8_0");
+  for (const CheckpointTensor& tensor : Checkpoint::open(expected).tensors)
+    EXPECT_EQ(dequantize(written.find(tensor.name)->read()), dequantize(tensor.read()));
+
+  options.type = nullptr;
+  options.bytes = 1000;
+  EXPECT_TRUE(fails(packdot_write_calibrated(checkpoint.get(), (ours + "2").c_str(), &options),
+                    PACKDOT_ERROR, "does not fit"));
 }
 
 TEST_F(CLanguage, AnEngineAnswersScoresAndEmbeds) {

@@ -33,8 +33,8 @@ class EveryFormat : public testing::TestWithParam<Format> {
 std::vector<Format> formats() {
   std::vector<Format> result;
   for (const FormatInfo& info : all_formats()) {
-if (!info.read_only) result.push_back(info.format);
-}
+    if (!info.read_only) result.push_back(info.format);
+  }
   return result;
 }
 
@@ -45,7 +45,10 @@ INSTANTIATE_TEST_SUITE_P(, EveryFormat, testing::ValuesIn(formats()), [](const a
 TEST_P(EveryFormat, ErrorSuitsItsBits) {
   // Uniform levels over ±3 deviations would give 1.7 · 2^-bits.
   // E4M3 spends half of its bits on the exponent.
-  const double bound = scheme.dense() ? 0x1p-8 : scheme.code == CodeKind::E4M3 ? 0x1p-5 : scheme.bits <= 2 ? 0.9 : 2.2 / (1 << scheme.bits);
+  const double bound = scheme.dense()                  ? 0x1p-8
+                       : scheme.code == CodeKind::E4M3 ? 0x1p-5
+                       : scheme.bits <= 2              ? 0.9
+                                                       : 2.2 / (1 << scheme.bits);
   const std::vector<float> values = normal_values(8 * kCols, 0.1F);
   EXPECT_LT(rms_error(round_trip(values, format), values), bound * rms(values));
 }

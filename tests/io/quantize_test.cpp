@@ -62,12 +62,17 @@ TEST(Quantize, TheMixFavoursTheOutputAndSomeLayers) {
 
 TEST(Quantize, TheFirstPatternThatMatchesGivesTheFormat) {
   const Checkpoint source = llama(4);
-  const Checkpoint result = quantize(source, "q3_k_s", {.tensor_types = {R"(blk\.[12]\.attn_v=Q6_K)", "attn_v=q5_k"}});
+  const Checkpoint result =
+      quantize(source, "q3_k_s", {.tensor_types = {R"(blk\.[12]\.attn_v=Q6_K)", "attn_v=q5_k"}});
   EXPECT_EQ(bits_of(result, "attn_v"), "5665");
   EXPECT_EQ(bits_of(result, "attn_q"), "3333");
-  for (const auto& [rule, cause] : std::vector<std::pair<std::string, const char*>>{
-           {"attn_v", "PATTERN=FORMAT"}, {"(=q8_0", "regular expression"}, {"attn_v=q9", "'q9'"}, {"norm=q8_0", "matches no matrix"}}) {
-    EXPECT_TRUE(refuses([&, rule = rule] { quantize(source, "q4_k", {.tensor_types = {rule}}); }, cause));
+  for (const auto& [rule, cause] :
+       std::vector<std::pair<std::string, const char*>>{{"attn_v", "PATTERN=FORMAT"},
+                                                        {"(=q8_0", "regular expression"},
+                                                        {"attn_v=q9", "'q9'"},
+                                                        {"norm=q8_0", "matches no matrix"}}) {
+    EXPECT_TRUE(
+        refuses([&, rule = rule] { quantize(source, "q4_k", {.tensor_types = {rule}}); }, cause));
   }
 }
 

@@ -116,14 +116,18 @@ TEST_P(ElementwiseOp, GatherCols) {
     const Array x = Array::random(random, shape.in, shape.rows, shape.cols, -1e4, 1e4);
     // Each of these reaches one past both ends.
     const auto indices = [&](int64_t rows, int64_t cols, int64_t count) {
-      return Array::of(DType::I32, rows, cols, [&](int64_t, int64_t) { return std::floor(uniform(random, -1, static_cast<double>(count) + 1)); });
+      return Array::of(DType::I32, rows, cols, [&](int64_t, int64_t) {
+        return std::floor(uniform(random, -1, static_cast<double>(count) + 1));
+      });
     };
     const Array columns = indices(3, 21, shape.cols);
     for (const int64_t each : {0, 2}) {
       const Array orders = each > 0 ? indices(shape.rows, each, 3) : Array();
-      const Array y = Array::poison(shape.out, shape.rows * std::max<int64_t>(each, 1), columns.cols);
+      const Array y =
+          Array::poison(shape.out, shape.rows * std::max<int64_t>(each, 1), columns.cols);
       expect_matches_reference(device(), [&](Stage& stage) -> Ops {
-        return {GatherCols{stage.in(x, shape.placing), stage.in(columns, shape.placing), stage.out(y, shape.placing), stage.in(orders, shape.placing)}};
+        return {GatherCols{stage.in(x, shape.placing), stage.in(columns, shape.placing),
+                           stage.out(y, shape.placing), stage.in(orders, shape.placing)}};
       });
     }
   }

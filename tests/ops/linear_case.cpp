@@ -272,7 +272,10 @@ std::vector<WeightKind> weight_kinds() {
       {.name = "q4_zp_bf16", .format = Format::Q4_ZP, .scale_type = DType::BF16},
       {.name = "q8_zp_g128_bf16", .format = Format::Q8_ZP, .group = 128, .scale_type = DType::BF16},
       {.name = "q1_affine_g128", .format = Format::Q1_AFFINE, .group = 128},
-      {.name = "f8_groups_g128", .format = Format::F8_GROUPS, .group = 128, .scale_type = DType::F32},
+      {.name = "f8_groups_g128",
+       .format = Format::F8_GROUPS,
+       .group = 128,
+       .scale_type = DType::F32},
       {.name = "q4_zp_t_g128", .format = Format::Q4_ZP_T, .group = 128},
   };
   kinds.insert(kinds.end(), variants.begin(), variants.end());

@@ -66,7 +66,9 @@ def spanning(groups, bits):
 def gptq(source, folder, bits=4, group=32, order=None):
     """With an `order`, columns are shuffled: alike for one "input", or for each "module" apart."""
     torch = require("torch")
-    layer = without_init("auto_gptq", "auto_gptq.nn_modules", "auto_gptq.nn_modules.qlinear.qlinear_cuda")
+    layer = without_init(
+        "auto_gptq", "auto_gptq.nn_modules", "auto_gptq.nn_modules.qlinear.qlinear_cuda"
+    )
 
     def pack(stem, weight):
         rows, cols = weight.shape
@@ -90,17 +92,27 @@ def awq(source, folder, group=64):
 
     def pack(stem, weight):
         scales, zeros = spanning(weight.view(len(weight), -1, group), 4)
-        module = gemm.WQLinear_GEMM.from_linear(linear_of(weight), 4, group, scales=scales.T.contiguous(), zeros=zeros.T.contiguous())
-        decoded = gemm.dequantize_gemm(module.qweight, module.qzeros, module.scales.float(), 4, group)
+        module = gemm.WQLinear_GEMM.from_linear(
+            linear_of(weight), 4, group, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
+        )
+        decoded = gemm.dequantize_gemm(
+            module.qweight, module.qzeros, module.scales.float(), 4, group
+        )
         return module.state_dict(), decoded.T
 
-    config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM", "zero_point": True}
+    config = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": group,
+        "version": "GEMM",
+        "zero_point": True,
+    }
     return pack_each(source, folder, pack, quantization_config=config)
 
 
 def compressed(source, folder, preset, dtype="bfloat16", **changes):
     torch, tensors = require("torch"), require("compressed_tensors")
-    quantization = tensors.quantization
+    quantization, helpers = tensors.quantization, require("compressed_tensors.quantization.utils")
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = arguments = scheme.weights.model_copy(update=changes)
     config = {"quant_method": "compressed-tensors"}
@@ -113,10 +125,14 @@ def compressed(source, folder, preset, dtype="bfloat16", **changes):
         tiles = weight.view(down, len(weight) // down, across, -1)
         overall = None
         if hasattr(module, "weight_global_scale"):
-            overall = quantization.generate_gparam(weight.min(), weight.max())
+            overall = helpers.generate_gparam(weight.min(), weight.max())
             module.weight_global_scale.data = overall
-        scale, zero = quantization.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments, overall)
-        module.weight_scale.data = scale.view(module.weight_scale.shape).to(module.weight_scale.dtype)
+        scale, zero = helpers.calculate_qparams(
+            tiles.amin((1, 3)), tiles.amax((1, 3)), arguments, overall
+        )
+        module.weight_scale.data = scale.view(module.weight_scale.shape).to(
+            module.weight_scale.dtype
+        )
         if hasattr(module, "weight_zero_point"):
             module.weight_zero_point.data = zero.view(module.weight_zero_point.shape)
         compressor = tensors.ModelCompressor.from_pretrained_model(model)
@@ -146,7 +162,9 @@ def fp8_blocks(source, folder):
 
 
 def modelopt(source, folder, algorithm="NVFP4", own_file=False):
-    torch, packers = require("torch"), require("modelopt.torch.quantization.qtensor")
+    torch = require("torch")
+    vars(torch.jit).setdefault("script", lambda function: function)  # which PyTorch has dropped
+    packers = require("modelopt.torch.quantization.qtensor")
 
     def pack(stem, weight):
         if algorithm == "FP8":
@@ -156,10 +174,19 @@ def modelopt(source, folder, algorithm="NVFP4", own_file=False):
             codes, scale, overall = packers.NVFP4QTensor.quantize(weight, 16)
             scales = {"weight_scale": scale, "weight_scale_2": overall}
             decoded = codes.dequantize(scale=scale, double_scale=overall, block_sizes={-1: 16})
-        return {"weight": codes._quantized_data, "input_scale": torch.tensor(0.1), **scales}, decoded
+        return {
+            "weight": codes._quantized_data,
+            "input_scale": torch.tensor(0.1),
+            **scales,
+        }, decoded
 
     config = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "group_size": 16}
-    decoded = pack_each(source, folder, pack, quantization_config=None if own_file else {**config, "quant_method": "modelopt"})
+    decoded = pack_each(
+        source,
+        folder,
+        pack,
+        quantization_config=None if own_file else {**config, "quant_method": "modelopt"},
+    )
     if own_file:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": config}))
     return decoded
@@ -173,7 +200,13 @@ def mlx(source, folder, bits=4, group=64, dtype="bfloat16"):
         utils.save_model(to, model)
         utils.save_config(config, to / "config.json")
 
-    model, config = utils.load_model(source)
+    stated = json.loads((source / "config.json").read_text())
+    older_names = {"rope_theta": stated.get("rope_parameters", {}).get("rope_theta")}
+    if stated["model_type"] == "qwen3_moe":
+        older_names["num_experts"] = stated["num_local_experts"]
+    model, config = utils.load_model(source, model_config=older_names)
+    if "num_experts" in older_names:
+        del config["num_local_experts"]
     model.set_dtype(getattr(core, dtype))
     model, config = utils.quantize_model(model, config, group, bits)
     write(folder, model, dict(config))

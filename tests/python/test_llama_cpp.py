@@ -7,9 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from imatrix import older_imatrix
 from test_logits import MODELS, save_model
 
 TEXT = Path("/usr/share/common-licenses/GPL-3")
+CALIBRATION = TEXT.with_name("GFDL-1.3")
 # Rounding activations to int8 costs a KL divergence of 0.004. That puts 0.2% of noise on the
 # perplexity of 8 chunks, which differs from one processor to the next, and more on that of fewer.
 SCORING = ["-f", TEXT, "-c", 512, "--chunks", 8]
@@ -49,10 +51,151 @@ def test_the_mix_is_that_of_llama_quantize(packdot, files):
     assert types_in(packdot, files["packdot"]) == types_in(packdot, files["llama.cpp"])
 
 
+MIXES = [
+    "q2_k_s",
+    "q2_k",
+    "q3_k_s",
+    "q3_k_m",
+    "q3_k_l",
+    "iq4_xs",
+    "q4_k_s",
+    "q4_k_m",
+    "q5_k_s",
+    "q5_k_m",
+]
+DEEP = {
+    "num_hidden_layers": 16,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+}
+MIXED = {
+    "dense": ("llama", DEEP),
+    "eight_experts": (
+        "qwen3_moe",
+        {
+            **DEEP,
+            "num_hidden_layers": 2,
+            "num_key_value_heads": 1,
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 256,
+        },
+    ),
+    "hybrid": (
+        "qwen3_5_text",
+        {
+            **MODELS["qwen35"][3],
+            **DEEP,
+            "num_hidden_layers": 4,
+            "num_key_value_heads": 1,
+            "linear_num_value_heads": 8,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_every_mix_has_the_types_and_the_label_of_llama_quantize(
+    packdot, peer, need, tmp_path, name
+):
+    gguf = need("gguf")
+    floats, ours, theirs, imatrix = (
+        tmp_path / f"{each}.gguf" for each in ["floats", "ours", "theirs", "imatrix"]
+    )
+    save_model(need, tmp_path / "model", MIXED[name][0], "bfloat16", False, MIXED[name][1])
+    packdot("quantize", tmp_path / "model", floats, "--type", "bf16")
+    matrices = [each for each in gguf.GGUFReader(floats).tensors if len(each.shape) > 1]
+    imatrix.write_bytes(
+        older_imatrix({each.name: [1] * int(each.n_elements // each.shape[1]) for each in matrices})
+    )
+    for mix in MIXES:
+        options = ["--imatrix", imatrix] if mix == "q2_k_s" else []  # llama.cpp insists
+        packdot("quantize", floats, ours, "--type", mix, *options)
+        peer("llama-quantize", *options, floats, theirs, mix)
+        assert types_in(packdot, ours) == types_in(packdot, theirs), mix
+        assert (
+            len(
+                {
+                    gguf.GGUFReader(each).fields["general.file_type"].contents()
+                    for each in (ours, theirs)
+                }
+            )
+            == 1
+        )
+
+
+@pytest.fixture(scope="module")
+def importance(packdot, peer, real_model, tmp_path_factory):
+    """The real model in floats, and its importance matrix from CALIBRATION."""
+    folder = tmp_path_factory.mktemp("importance")
+    packdot("quantize", real_model, folder / "floats.gguf", "--type", "f32")
+    peer(
+        "llama-imatrix",
+        "-m",
+        folder / "floats.gguf",
+        "-f",
+        CALIBRATION,
+        "--no-ppl",
+        "-o",
+        folder / "imatrix.gguf",
+    )
+    return folder / "floats.gguf", folder / "imatrix.gguf"
+
+
+def perplexity_in(peer, path):
+    log = peer("llama-perplexity", "-m", path, "-b", 512, *SCORING)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
+
+
+def test_calibration_loses_less_than_an_importance_matrix(packdot, peer, importance, tmp_path):
+    floats, imatrix = importance
+    path, table = tmp_path / "model.gguf", "q8_0"
+
+    def divergence():
+        return json.loads(
+            packdot("eval", path, *SCORING[:-1], 4, "--reference", floats, "--json").stdout
+        )["kl_divergence"]
+
+    peer(
+        "llama-quantize",
+        "--imatrix",
+        imatrix,
+        "--pure",
+        "--token-embedding-type",
+        table,
+        floats,
+        path,
+        "Q4_0",
+    )
+    theirs = divergence()
+    ours = ["quantize", floats, path, "--type", "q4_0", "--tensor-type", f"token_embd={table}"]
+    packdot(*ours, "--imatrix", imatrix)
+    assert divergence() < 1.05 * theirs
+    packdot(*ours, "--calibrate", CALIBRATION)
+    assert divergence() < 0.8 * theirs
+    ours = json.loads(packdot("eval", path, *SCORING, "--json").stdout)["perplexity"]
+    assert perplexity_in(peer, path) == pytest.approx(ours, rel=0.01)
+
+
+def test_codebook_files_score_alike(packdot, peer, importance, tmp_path):
+    floats, imatrix = importance
+    codebooks = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+    rules = [
+        word
+        for i, name in enumerate(codebooks)
+        for word in ("--tensor-type", rf"blk\.{14 + i}\.ffn_down={name}")
+    ]
+    peer("llama-quantize", "--imatrix", imatrix, *rules, floats, tmp_path / "m.gguf", "Q8_0")
+    assert set(codebooks) <= set(types_in(packdot, tmp_path / "m.gguf").values())
+    ours = json.loads(packdot("eval", tmp_path / "m.gguf", *SCORING, "--json").stdout)["perplexity"]
+    assert ours == pytest.approx(perplexity_in(peer, tmp_path / "m.gguf"), rel=0.01)
+
+
 @pytest.mark.parametrize("writer", ["packdot", "llama.cpp"])
 def test_perplexities_agree(packdot, peer, files, writer):
-    log = peer("llama-perplexity", "-m", files[writer], "-b", 512, *SCORING)
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
+    theirs = perplexity_in(peer, files[writer])
     ours = json.loads(packdot("eval", files[writer], *SCORING, "--json").stdout)["perplexity"]
     print(f"written by {writer}: {ours:.4f} in packdot, {theirs:.4f} in llama.cpp")
     assert theirs < 20

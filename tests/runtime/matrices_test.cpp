@@ -32,7 +32,8 @@ TEST_P(Matrices, UnloadGivesTheSameWeightsInTheSameFormats) {
 TEST_P(Matrices, WhatAQuantiserWroteComesBackByteForByte) {
   const PackedMatrix floats = random_matrix(Format::F32, 21, 512, 1);
   for (const FormatInfo& info : all_formats()) {
-    const PackedMatrix matrix = info.read_only ? random_matrix(info.format, 21, 512, 1) : quantize(floats, info.format);
+    const PackedMatrix matrix =
+        info.read_only ? random_matrix(info.format, 21, 512, 1) : quantize(floats, info.format);
     const PackedMatrix back = device().unload(device().load(matrix)).at(0);
     for (const auto array : {&PackedMatrix::data, &PackedMatrix::scales, &PackedMatrix::zeros}) {
       EXPECT_TRUE(std::ranges::equal(back.*array, matrix.*array)) << info.name;

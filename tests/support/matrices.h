@@ -49,7 +49,8 @@ inline std::vector<PackedMatrix> matrices_of_every_kind(int64_t rows) {
   }
   all.push_back(all.back());
   all.back().zeros = {};
-  std::vector<PackedMatrix> experts = {random_matrix(Format::NVFP4, 1, 768, 1), random_matrix(Format::NVFP4, rows - 1, 768, 2)};
+  std::vector<PackedMatrix> experts = {random_matrix(Format::NVFP4, 1, 768, 1),
+                                       random_matrix(Format::NVFP4, rows - 1, 768, 2)};
   experts[0].multiplier = 0.375F;
   if (rows > 1) all.push_back(stack_rows(experts));
   all.push_back(all.front());

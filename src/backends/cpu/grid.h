@@ -44,19 +44,22 @@ class GridBlock {
     const Words low = (own % 2 == 0 ? both : hn::ShiftRight<8>(both)) & halves(0xFF);
     if constexpr (kFields.high_bits == 0) return low;
     const int bit = chunk * kChunkPairs * kFields.high_bits;
-    const Words high = hn::ShiftRightSame(hn::LoadU(kU32, stored + (kFields.highs + bit / 16) * kLanes), bit % 16);
+    const Words high =
+        hn::ShiftRightSame(hn::LoadU(kU32, stored + (kFields.highs + bit / 16) * kLanes), bit % 16);
     return low | (hn::ShiftLeftSame(high, 8 - own * kFields.high_bits) &
                   halves(((1 << kFields.high_bits) - 1) << 8));
   }
 
   static HWY_INLINE void look_up_chunk(const uint32_t* stored, int chunk, uint32_t* codes) {
     Words signs = hn::Zero(kU32);
-    if constexpr (kScheme.grid.signs) signs = hn::LoadU(kU32, stored + (kFields.signs + chunk) * kLanes);
+    if constexpr (kScheme.grid.signs)
+      signs = hn::LoadU(kU32, stored + (kFields.signs + chunk) * kLanes);
     PACKDOT_UNROLL
     for (int pair = 0; pair < kChunkPairs; ++pair) {
       const Words index = indices(stored, chunk, pair);
       Words word = look_up_halves<kPoints>(kTable.data(), index);
-      if constexpr (kScheme.bits == 4) word = word | (hn::ShiftLeftSame(signs, 3 - pair) & halves(0x8888));
+      if constexpr (kScheme.bits == 4)
+        word = word | (hn::ShiftLeftSame(signs, 3 - pair) & halves(0x8888));
       if constexpr (!kScheme.grid.signs) {
         const Words top = hn::ShiftRight<kScheme.grid.index_bits - 1>(index) & halves(1);
         signs = signs | top * hn::Set(kU32, 0x0F0F << (4 * pair));

@@ -46,7 +46,8 @@ struct BlockFields {
       : groups(scheme.has_supers() ? kSuperGroup / scheme.granule : 1),
         super_offset(scheme.has_supers() ? 2 : 0),
         scales(scheme.offset == OffsetKind::None ? super_offset : 2 * super_offset),
-        offsets(scales + (scheme.scale == ScaleKind::Odd4 ? groups / 2 : groups * stored_bytes(scheme.scale))),
+        offsets(scales + (scheme.scale == ScaleKind::Odd4 ? groups / 2
+                                                          : groups * stored_bytes(scheme.scale))),
         codes(offsets + groups * stored_bytes(scheme.offset)) {}
 
   int groups;  ///< in a block
@@ -79,9 +80,9 @@ struct Plane {
   constexpr int shift(int quad) const { return quad * width % 8; }
 };
 
-/// The words of a block of a grid: the indices' low bytes, their high bits, and the signs. The halves
-/// of a lane look up a *pair* of points at once, which gives a word of the codes' low plane. Each
-/// quad then has two weights of either point, so activations come in the order of grid_column.
+/// The words of a block of a grid: the indices' low bytes, their high bits, and the signs. The
+/// halves of a lane look up a *pair* of points at once, which gives a word of the codes' low plane.
+/// Each quad then has two weights of either point, so activations come in the order of grid_column.
 struct GridFields {
   constexpr explicit GridFields(const Grid& grid)
       : width(grid.width),

@@ -54,7 +54,8 @@ HWY_INLINE void widen(const PackedSpan<kId>& span, int panel, float* to) {
     PACKDOT_UNROLL
     for (int i = 0; i < kQuad; ++i, to += kLanes) {
       const Ints code = hn::ShiftRightSame(four, 8 * i);
-      const Floats level = kIsFloat ? half_e4m3(code) : hn::ConvertTo(kF32, code & hn::Set(kI32, 0xFF));
+      const Floats level =
+          kIsFloat ? half_e4m3(code) : hn::ConvertTo(kF32, code & hn::Set(kI32, 0xFF));
       store(hn::MulSub(level, scale, offset), to);
     }
   }

@@ -24,7 +24,7 @@ struct Quantization {
   int zero;  ///< what the biases subtract from each code
   bool wide;
   Term term;
-  bool per_row;  ///< one scale for the whole row, and W8A8's rounding
+  bool per_row;   ///< one scale for the whole row, and W8A8's rounding
   bool for_grid;  ///< in the order of grid_column
 };
 
@@ -82,7 +82,8 @@ void quantize_row(const float* row, int64_t count, std::byte* records) {
       for (int8_t* run = span.codes; run != std::end(span.codes); run += 16) {
         const auto pairs = load_unaligned<std::array<uint16_t, 8>>(run);
         PACKDOT_UNROLL
-        for (int place = 0; place < 16; place += 2) store_unaligned(run + place, pairs[grid_column(place) / 2]);
+        for (int place = 0; place < 16; place += 2)
+          store_unaligned(run + place, pairs[grid_column(place) / 2]);
       }
     }
     for (int part = 0; part < span.kParts; ++part) {

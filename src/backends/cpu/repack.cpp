@@ -178,12 +178,14 @@ class Transfer {
         const int pair = i / 2, half = i % 2 * 16, high = pair * kGrid.high_bits;
         uint16_t& index = indices[kGrid.point(pair, i % 2)];
         tie(index, 0, 8, pair / 2, half + pair % 2 * 8);
-        if (kGrid.high_bits > 0) tie(index, 8, kGrid.high_bits, kGrid.highs + high / 16, half + high % 16);
+        if (kGrid.high_bits > 0)
+          tie(index, 8, kGrid.high_bits, kGrid.highs + high / 16, half + high % 16);
       }
       for (int chunk = 0; chunk < kGrid.words - kGrid.signs; ++chunk, signs += kChunk) {
 #pragma GCC unroll 32
         for (int i = 0; i < kChunk; ++i)
-          tie(signs[grid_column(i)], 0, 1, kGrid.signs + chunk, i % kQuad * 8 + kGrid.sign_bit(i / kQuad));
+          tie(signs[grid_column(i)], 0, 1, kGrid.signs + chunk,
+              i % kQuad * 8 + kGrid.sign_bit(i / kQuad));
       }
     });
   }

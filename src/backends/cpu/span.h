@@ -30,9 +30,10 @@ struct Integer {
   /// Levels plus kZero are unsigned, as dot instructions want them.
   static constexpr int kZero = kScheme.code == CodeKind::Sign       ? 1
                                : kScheme.code == CodeKind::TableFp4 ? 12
-                               : kScheme.code == CodeKind::TableNl || kScheme.code == CodeKind::E4M3 ? 128
+                               : kScheme.code == CodeKind::TableNl || kScheme.code == CodeKind::E4M3
+                                   ? 128
                                : kScheme.has_grid() ? kScheme.grid.peak()
-                                                                    : kScheme.zero;
+                                                    : kScheme.zero;
   /// The largest magnitude of a level.
   static constexpr int kPeak =
       kScheme.code == CodeKind::Linear ? std::max(kZero, (1 << kScheme.bits) - 1 - kZero) : kZero;
@@ -63,7 +64,7 @@ struct Integer {
                                                   : kOffsets      ? Term::Sum
                                                                   : Term::Bias,
                                           .per_row = kExact,
- .for_grid = kScheme.has_grid()};
+                                          .for_grid = kScheme.has_grid()};
 };
 
 constexpr std::array<uint8_t, 16> raised(const std::array<int8_t, 16>& levels, int zero) {
@@ -81,7 +82,8 @@ class PackedSpan {
     return kLanes * (kScheme.has_grid() ? 4 * GridFields(kScheme.grid).words
                                         : Traits::kSpan * kScheme.bits / 8);
   }();
-  static constexpr int kFoundWords = kScheme.has_grid() ? Traits::kSpan / kChunk * kScheme.bits * kLanes : 0;
+  static constexpr int kFoundWords =
+      kScheme.has_grid() ? Traits::kSpan / kChunk * kScheme.bits * kLanes : 0;
   static constexpr int kHeaderBytes = kFields.codes * kLanes;
 
  public:
@@ -216,7 +218,8 @@ class PackedSpan {
     Words codes = plane_bits(words, kLow, quad, raise + (kScheme.code == CodeKind::Sign ? 1 : 0));
     if constexpr (kHigh.width > 0) codes = codes | plane_bits(words, kHigh, quad);
     if constexpr (kScheme.has_table()) {
-      alignas(16) static constexpr std::array<uint8_t, 16> kTable = raised(kScheme.table(), Traits::kZero);
+      alignas(16) static constexpr std::array<uint8_t, 16> kTable =
+          raised(kScheme.table(), Traits::kZero);
       return look_up(kTable.data(), codes);
     }
     return codes;

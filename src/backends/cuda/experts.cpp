@@ -244,7 +244,8 @@ class SortedExperts {
 }  // namespace
 
 bool is_fusable_route(const Experts& op) {
-  return op.route && op.gate_up.uniform() && gemm_operand_of(scheme_id(op.gate_up.data().segments.front())) == Operand::Bf16 &&
+  return op.route && op.gate_up.uniform() &&
+         gemm_operand_of(scheme_id(op.gate_up.data().segments.front())) == Operand::Bf16 &&
          router_args_of(*op.route).plain();
 }
 

@@ -71,8 +71,8 @@ struct Plane {
   }
 };
 
-/// A lane's share of a slab of a grid: a word of signs if there are any, then its indices end to end.
-/// The four lanes of a row look up different points, and then trade pairs (kernels/grid.cuh).
+/// A lane's share of a slab of a grid: a word of signs if there are any, then its indices end to
+/// end. The four lanes of a row have different points (kernels/grid.cuh).
 struct GridSlab {
   Grid grid;
 
@@ -87,8 +87,9 @@ struct GridSlab {
   constexpr int point(int t, int i) const {
     return grid.width == 8 ? i / 2 * 4 + t : i / 4 * 8 + t % 2 * 4 + i % 2 * 2 + t / 2;
   }
-  constexpr int sign_bit(int pair, int element) const {
-    return grid.width == 8 ? pair / 2 % 4 * 8 + 4 * element + pair / 8 * 2 + pair % 2 : pair + 16 * element;
+  /// Of weight `j` of that point.
+  constexpr int sign_bit(int i, int j) const {
+    return grid.width == 8 ? 4 * j + i : j % 2 * 16 + 2 * i + j / 2;
   }
   /// Of the kernels' table, which has 4 bits for each code.
   constexpr int table_bytes() const { return grid.width / 2 << grid.index_bits; }
@@ -97,16 +98,18 @@ struct GridSlab {
 /// The sizes that a scheme implies.
 struct Geometry {
   Plane low;
-  Plane high;        ///< of width 0 if one plane is enough
-  int scale_bytes;   ///< a row's scale field. Sub4 and Sub8 offsets lie in its upper half
-  int offset_bytes;  ///< a row's offset field
-  int super_bytes;   ///< a row's part of a super-group
+  Plane high;            ///< of width 0 if one plane is enough
+  int scale_bytes;       ///< a row's scale field. Sub4 and Sub8 offsets lie in its upper half
+  int offset_bytes;      ///< a row's offset field
+  int super_bytes;       ///< a row's part of a super-group
   int tail_bytes = 0;    ///< a lane's bytes after the planes
   bool nibbles = false;  ///< in place of a scale field, a row has half a byte
 
   constexpr int tails_at() const { return (low.width + high.width) * kWarp * 4; }
   constexpr int slab_bytes() const { return tails_at() + tail_bytes * kWarp; }
-  constexpr int group_bytes() const { return nibbles ? kTileRows / 2 : (scale_bytes + offset_bytes) * kTileRows; }
+  constexpr int group_bytes() const {
+    return nibbles ? kTileRows / 2 : (scale_bytes + offset_bytes) * kTileRows;
+  }
   constexpr int super_group_bytes() const { return super_bytes * kTileRows; }
 };
 

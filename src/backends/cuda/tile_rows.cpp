@@ -76,7 +76,8 @@ template <SchemeId kId>
 struct GridSlabs {
   static void pack(const UnpackedRow& row, int cols, int position, std::byte* tile) {
     for_each_lane(row, cols, position, tile, [](Bits& bits, int at, int /*width*/, uint32_t value) {
-      store_unaligned<uint32_t>(&bits[at / 8], load_unaligned<uint32_t>(&bits[at / 8]) | value << at % 8);
+      store_unaligned<uint32_t>(&bits[at / 8],
+                                load_unaligned<uint32_t>(&bits[at / 8]) | value << at % 8);
     });
   }
 
@@ -94,28 +95,34 @@ struct GridSlabs {
   /// Calls `move(bytes in the slab, place among the lane's bits, size)` for each piece of a lane.
   static void for_each_piece(auto* slab, ptrdiff_t lane, auto move) {
     for (const Plane plane : {kGeometry.low, kGeometry.high})
-      move(slab + 4 * (plane.first_bit * kWarp + lane * plane.width), 4 * plane.first_bit, 4 * plane.width);
-    move(slab + kGeometry.tails_at() + lane * kGeometry.tail_bytes, 4 * kSlabOf.words(), kGeometry.tail_bytes);
+      move(slab + 4 * (plane.first_bit * kWarp + lane * plane.width), 4 * plane.first_bit,
+           4 * plane.width);
+    move(slab + kGeometry.tails_at() + lane * kGeometry.tail_bytes, 4 * kSlabOf.words(),
+         kGeometry.tail_bytes);
   }
 
   template <class Byte>
-  [[gnu::flatten]] static void for_each_lane(auto& row, int cols, int position, Byte* slab, auto tie) {
+  [[gnu::flatten]] static void for_each_lane(auto& row, int cols, int position, Byte* slab,
+                                             auto tie) {
     const int upper = position % 2;
     for (int first = 0; first < cols; first += kSlab, slab += kGeometry.slab_bytes()) {
       for (int t = 0; t < 4; ++t) {
         const int lane = position / 2 * 4 + t;
         Bits bits{};
-        for_each_piece(slab, lane, [&](Byte* piece, int at, int size) { std::memcpy(&bits[at], piece, size); });
+        for_each_piece(slab, lane,
+                       [&](Byte* piece, int at, int size) { std::memcpy(&bits[at], piece, size); });
         for (int i = 0; i < kSlabOf.points(); ++i) {
           if (kSlabOf.upper(i) != upper) continue;
+          const int col = first + kSlabOf.point(t, i) * kSlabOf.grid.width;
           tie(bits, kSlabOf.index_bit(i), kSlabOf.grid.index_bits,
-              row.indices[first / kSlabOf.grid.width + kSlabOf.point(t, i)]);
-        }
-        for (int i = 0; kSlabOf.grid.signs && i < kSlabPairs; ++i) {
-          tie(bits, kSlabOf.sign_bit(i / 2 * 2 + upper, i % 2), 1, row.codes[first + i / 2 * 8 + 2 * t + i % 2]);
+              row.indices[col / kSlabOf.grid.width]);
+          for (int j = 0; kSlabOf.grid.signs && j < kSlabOf.grid.width; ++j)
+            tie(bits, kSlabOf.sign_bit(i, j), 1, row.codes[col + j]);
         }
         if constexpr (!std::is_const_v<Byte>) {
-          for_each_piece(slab, lane, [&](Byte* piece, int at, int size) { std::memcpy(piece, &bits[at], size); });
+          for_each_piece(slab, lane, [&](Byte* piece, int at, int size) {
+            std::memcpy(piece, &bits[at], size);
+          });
         }
       }
     }

@@ -74,7 +74,8 @@ void encode(Recorder& recorder, const GatherRows& op) {
 
 void encode(Recorder& recorder, const GatherCols& op) {
   const int64_t each = op.orders ? op.orders.cols : 1;
-  const Tensor by_token = {op.y.memory, op.y.type, op.x.rows, each * op.y.stride, each * op.y.stride, op.y.offset};
+  const Tensor by_token = {op.y.memory,        op.y.type,          op.x.rows,
+                           each * op.y.stride, each * op.y.stride, op.y.offset};
   for (const Run& tokens : recorder.runs(op.x.rows, {op.x, by_token, op.orders})) {
     const Run rows = {tokens.first * each, tokens.count * each};
     recorder.dispatch_threads(Kernel("gather_cols", kRowThreads)

@@ -70,7 +70,8 @@ std::shared_ptr<Memory> Gpu::allocate(int64_t bytes) {
   return memory;
 }
 
-std::shared_ptr<Memory> Gpu::constants(const std::string& name, const std::function<std::vector<std::byte>()>& make) {
+std::shared_ptr<Memory> Gpu::constants(const std::string& name,
+                                       const std::function<std::vector<std::byte>()>& make) {
   const std::lock_guard lock(mutex_);
   if (std::shared_ptr<Memory> held = constants_[name].lock()) return held;
   const std::vector<std::byte> bytes = make();

@@ -57,7 +57,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   std::shared_ptr<Memory> allocate(int64_t bytes);
   /// A table that all who give its name share. `make` is called only if none of them holds it.
-  std::shared_ptr<Memory> constants(const std::string& name, const std::function<std::vector<std::byte>()>& make);
+  std::shared_ptr<Memory> constants(const std::string& name,
+                                    const std::function<std::vector<std::byte>()>& make);
   RawBuffer allocate_arguments(int64_t bytes);
   /// Throws unless the first `bytes` of the tensor lie in memory from `allocate`.
   std::shared_ptr<Memory> memory_of(const Tensor& tensor, int64_t bytes) const;

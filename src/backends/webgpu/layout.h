@@ -8,8 +8,8 @@
 //   groups   for each group, the four rows' scale fields, then their offset fields
 //   supers   for each super-group, their f16 scales, then their f16 offsets if they have any
 //   the four rows' f32 scales
-// A grid's codes are instead three runs of *narrow fields*, which fill words from their lowest bits:
-// the low bytes of its indices, their high bits, and any signs. So are its groups' scales.
+// A grid's codes are instead three runs of *narrow fields*, which fill words from their lowest
+// bits: the low bytes of its indices, their high bits, and any signs. So are its groups' scales.
 #pragma once
 
 #include <bit>
@@ -60,15 +60,23 @@ struct QuadLayout {
         chunks(ceil_div(cols, kChunk)),
         groups(ceil_div(chunks * kChunk, layout.group)),
         supers(ceil_div(cols, kSuperGroup)),
-        groups_at(scheme().has_grid() ? signs_at() + (scheme().grid.signs ? chunks * kQuadRows : 0) : chunks * scheme().bits * kQuadRows),
-        supers_at(scheme().has_grid() ? groups_at + narrow_words(groups, 4) : round_up(groups_at + groups * (fields.scale_bytes + fields.offset_bytes), 4)),
+        groups_at(scheme().has_grid() ? signs_at() + (scheme().grid.signs ? chunks * kQuadRows : 0)
+                                      : chunks * scheme().bits * kQuadRows),
+        supers_at(
+            scheme().has_grid()
+                ? groups_at + narrow_words(groups, 4)
+                : round_up(groups_at + groups * (fields.scale_bytes + fields.offset_bytes), 4)),
         words(round_up(supers_at + supers * fields.super_bytes, 4) + kQuadRows) {}
 
   const Scheme& scheme() const { return scheme_of(layout.scheme); }
-  static int64_t narrow_words(int64_t count, int bits) { return ceil_div(count * bits, 32) * kQuadRows; }
+  static int64_t narrow_words(int64_t count, int bits) {
+    return ceil_div(count * bits, 32) * kQuadRows;
+  }
   int64_t points() const { return cols / scheme().grid.width; }
   int64_t highs_at() const { return narrow_words(points(), 8); }
-  int64_t signs_at() const { return highs_at() + narrow_words(points(), scheme().grid.index_bits - 8); }
+  int64_t signs_at() const {
+    return highs_at() + narrow_words(points(), scheme().grid.index_bits - 8);
+  }
   int64_t half_rows() const { return rows - rows / 2; }
   int64_t quads() const { return ceil_div(half_rows(), 2); }
 

@@ -17,8 +17,10 @@ namespace {
 constexpr int64_t kRepackBytes = int64_t{16} << 20;
 
 // As shaders/weights.wgsl names the values of CodeKind, ScaleKind and OffsetKind.
-constexpr std::array<std::string_view, 9> kCodeNames = {"linear", "sign", "table", "table", "grid", "e4m3", "f32", "f16", "bf16"};
-constexpr std::array<std::string_view, 8> kScaleNames = {"none", "f16", "f32", "e8m0", "ue4m3", "sub4", "sub8", "odd4"};
+constexpr std::array<std::string_view, 9> kCodeNames = {"linear", "sign", "table", "table", "grid",
+                                                        "e4m3",   "f32",  "f16",   "bf16"};
+constexpr std::array<std::string_view, 8> kScaleNames = {"none",  "f16",  "f32",  "e8m0",
+                                                         "ue4m3", "sub4", "sub8", "odd4"};
 constexpr std::array<std::string_view, 6> kOffsetNames = {"none", "f16",     "sub4",
                                                           "sub8", "zero_u8", "zero_f32"};
 
@@ -71,7 +73,8 @@ class RowMover {
     for (int64_t i = 0, bit = 0; width > 0 && i < std::ssize(values); ++i, bit += width) {
       uint32_t& stored = quad_[at + bit / 32 * kQuadRows + position_];
       if (kPacking) stored |= (values[i] >> first_bit & mask) << bit % 32;
-      if (!kPacking) values[i] = (first_bit == 0 ? 0 : values[i]) | (stored >> bit % 32 & mask) << first_bit;
+      if (!kPacking)
+        values[i] = (first_bit == 0 ? 0 : values[i]) | (stored >> bit % 32 & mask) << first_bit;
     }
   }
 
@@ -132,7 +135,8 @@ std::vector<std::byte> raised_points(SchemeId id) {
   const int width = scheme.grid.width;
   std::vector<std::byte> levels(width << scheme.grid.index_bits);
   for (int i = 0; i < std::ssize(levels); ++i)
-    levels[i] = std::byte(raise_of(scheme) + scheme.grid.levels[grid_code(id, i / width, i % width)]);
+    levels[i] =
+        std::byte(raise_of(scheme) + scheme.grid.levels[grid_code(id, i / width, i % width)]);
   return levels;
 }
 

@@ -205,7 +205,8 @@ Checkpoint quantize_transformer(const Checkpoint& source, std::string_view type,
         .tensors.push_back(tensor);
   }
   Checkpoint result = convert_tensors(blocks, type, options);
-  for (const Checkpoint& others : {floats, convert_tensors(packed, "f16", {.threads = options.threads})}) {
+  for (const Checkpoint& others :
+       {floats, convert_tensors(packed, "f16", {.threads = options.threads})}) {
     result.tensors.insert(result.tensors.end(), others.tensors.begin(), others.tensors.end());
   }
   return result;

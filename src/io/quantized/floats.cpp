@@ -9,7 +9,8 @@ namespace packdot::quantized {
 CheckpointTensor read_fp8(Module& module, const Settings& settings) {
   StoredTensor bytes = module.take_matrix("", "f8_e4m3", 3);
   // Despite its name, the first multiplies too.
-  const StoredTensor scales = module.take(module.has("_scale_inv") ? "_scale_inv" : "_scale", {"f16", "bf16", "f32", "f8_e8m0"});
+  const StoredTensor scales = module.take(module.has("_scale_inv") ? "_scale_inv" : "_scale",
+                                          {"f16", "bf16", "f32", "f8_e8m0"});
   const Tiling tiling(bytes.shape, scales, settings.tiles);
   PackedMatrix like = {Format::F8_E4M3, row_count(bytes.shape), tiling.cols};
   if (tiling.spans_rows()) {
@@ -24,7 +25,9 @@ CheckpointTensor read_fp8(Module& module, const Settings& settings) {
   like.format = Format::F8_GROUPS;
   like.group = tiling.group();
   like.scale_type = DType::F32;
-  return module.tensor(bytes.shape, like, [=] { return grouped_matrix(like, codes_in_rows(bytes, 8), tiling, floats_in(scales)); });
+  return module.tensor(bytes.shape, like, [=] {
+    return grouped_matrix(like, codes_in_rows(bytes, 8), tiling, floats_in(scales));
+  });
 }
 
 CheckpointTensor read_nvfp4(Module& module, const Settings& settings) {
@@ -32,16 +35,19 @@ CheckpointTensor read_nvfp4(Module& module, const Settings& settings) {
   const bool divides = settings.method == Method::CompressedTensors;
   const StoredTensor pairs = module.take_matrix(divides ? "_packed" : "", "u8");
   const PackedMatrix like = {Format::NVFP4, pairs.shape[0], 2 * pairs.shape[1]};
-  const StoredTensor scales = module.take("_scale", {"f8_e4m3"}, Shape{like.rows, like.cols / kGroup});
+  const StoredTensor scales =
+      module.take("_scale", {"f8_e4m3"}, Shape{like.rows, like.cols / kGroup});
   const StoredTensor global = module.take_floats(divides ? "_global_scale" : "_scale_2");
   check(element_count(global.shape) == 1, "tensor {} must have one element", global.name);
   return module.tensor({like.rows, like.cols}, like, [=] {
     const CodeReader read_codes = codes_in_rows(pairs, 4), read_scales = codes_in_rows(scales, 8);
     const PackedMatrix matrix = build_matrix(like, 0, [&](Layout) -> RowMaker {
-      return [&, own = std::vector<uint8_t>(like.cols / kGroup)](int64_t row, UnpackedRow& out) mutable {
+      return [&, own = std::vector<uint8_t>(like.cols / kGroup)](int64_t row,
+                                                                 UnpackedRow& out) mutable {
         read_codes(row, std::span(out.codes).first(like.cols));
         read_scales(row, own);
-        check(std::ranges::max(own) < 0x7F, "row {} has a scale that is negative or not finite", row);
+        check(std::ranges::max(own) < 0x7F, "row {} has a scale that is negative or not finite",
+              row);
         std::ranges::copy(own, out.scales.begin());
       };
     });

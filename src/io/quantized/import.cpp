@@ -12,7 +12,8 @@ using Reader = CheckpointTensor (*)(Module&, const Settings&);
 /// Null unless the tensor holds the codes of a matrix.
 Reader reader_of(Method method, const StoredTensor& tensor) {
   const std::string_view name = tensor.name;
-  if (name.ends_with(".qweight")) return method == Method::Gptq ? read_gptq : method == Method::Awq ? read_awq : nullptr;
+  if (name.ends_with(".qweight"))
+    return method == Method::Gptq ? read_gptq : method == Method::Awq ? read_awq : nullptr;
   if (method == Method::Mlx) return tensor.type == "u32" ? read_mlx : nullptr;
   if (name.ends_with(".weight_packed") && method == Method::CompressedTensors)
     return tensor.type == "u8" ? read_nvfp4 : read_packed_integers;
@@ -28,8 +29,12 @@ std::string weight_name_of(std::string name) {
 }
 
 bool is_needless(const StoredTensor& tensor) {
-  constexpr std::array kEndings = {".input_scale", ".input_global_scale", ".input_zero_point", ".input_scale_ub", "activation_scale",
-                                   ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"};
+  constexpr std::array kEndings = {".input_scale",      ".input_global_scale",
+                                   ".input_zero_point", ".input_scale_ub",
+                                   "activation_scale",  ".q_scale",
+                                   ".k_scale",          ".v_scale",
+                                   ".kv_scale",         ".k_zero_point",
+                                   ".v_zero_point"};
   const auto ends = [&](const char* ending) { return tensor.name.ends_with(ending); };
   return std::ranges::any_of(kEndings, ends) || (ends(".weight_zero_point") && is_all_zero(tensor));
 }
@@ -40,7 +45,8 @@ Matrices take_matrices(const Settings& settings, StoredTensors& stored) {
   if (settings.method == Method::None) return {};
   std::vector<std::pair<std::string, Reader>> found;
   for (const auto& [name, tensor] : stored) {
-    if (const Reader reader = reader_of(settings.method, tensor)) found.emplace_back(weight_name_of(name), reader);
+    if (const Reader reader = reader_of(settings.method, tensor))
+      found.emplace_back(weight_name_of(name), reader);
   }
   Matrices matrices;
   bool rounds = false;

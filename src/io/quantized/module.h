@@ -1,4 +1,5 @@
-// The several tensors in which a folder stores one quantised matrix, and what all methods make of them.
+// The several tensors in which a folder stores one quantised matrix, and what all methods make of
+// them.
 #pragma once
 
 #include <functional>
@@ -23,7 +24,8 @@ class Module {
   /// An ending that starts with a dot follows the stem, and any other the weight's whole name.
   bool has(std::string_view ending) const { return stored_.contains(name_of(ending)); }
   /// Refuses another type, or another shape if one is given.
-  StoredTensor take(std::string_view ending, std::initializer_list<std::string_view> types, const std::optional<Shape>& shape = {});
+  StoredTensor take(std::string_view ending, std::initializer_list<std::string_view> types,
+                    const std::optional<Shape>& shape = {});
   const Shape& shape_of(std::string_view ending) const { return stored_.at(name_of(ending)).shape; }
   /// With a `most_rank` of 3, it may stack experts.
   StoredTensor take_matrix(std::string_view ending, std::string_view type, size_t most_rank = 2);
@@ -32,7 +34,8 @@ class Module {
   }
 
   /// The matrix, with the size of all that was taken. `like` is checked now.
-  CheckpointTensor tensor(Shape shape, const PackedMatrix& like, std::function<PackedMatrix()> read);
+  CheckpointTensor tensor(Shape shape, const PackedMatrix& like,
+                          std::function<PackedMatrix()> read);
   /// Whether that matrix keeps only f16's precision of scales that are stored in f32.
   bool rounds_scales() const { return rounds_scales_; }
 
@@ -75,11 +78,13 @@ struct Tiling {
 /// A function that fills in the codes of a row. Each thread has its own.
 using CodeReader = std::function<void(int64_t row, std::span<uint8_t> codes)>;
 
-/// Codes of `bits` that lie in the order of the rows, from the lowest bits of each byte, and have the bits of `flip` inverted.
+/// Codes of `bits` that lie in the order of the rows, from the lowest bits of each byte, and have
+/// the bits of `flip` inverted.
 CodeReader codes_in_rows(const StoredTensor& tensor, int bits, uint8_t flip = 0);
 
 /// Builds a matrix with groups. `zeros` may be empty, and otherwise lies as the scales do.
 PackedMatrix grouped_matrix(const PackedMatrix& like, const CodeReader& codes, const Tiling& tiling,
-                            const std::vector<float>& scales, const std::vector<uint8_t>& zeros = {});
+                            const std::vector<float>& scales,
+                            const std::vector<uint8_t>& zeros = {});
 
 }  // namespace packdot::quantized

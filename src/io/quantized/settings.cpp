@@ -14,15 +14,19 @@ namespace {
 using Json = nlohmann::json;
 
 /// In lower case.
-std::string one_of(const Fields& fields, const char* key, const std::vector<std::string_view>& supported, const std::optional<std::string>& fallback = {}) {
+std::string one_of(const Fields& fields, const char* key,
+                   const std::vector<std::string_view>& supported,
+                   const std::optional<std::string>& fallback = {}) {
   const std::string stated = fields.text(key, fallback);
-  check(std::ranges::count(supported, lower_case(stated)) > 0, "{} {:.100} is not supported, only {}", key, stated, fmt::join(supported, ", "));
+  check(std::ranges::count(supported, lower_case(stated)) > 0,
+        "{} {:.100} is not supported, only {}", key, stated, fmt::join(supported, ", "));
   return lower_case(stated);
 }
 
 int bits_of(const Fields& fields, const char* key, const std::vector<int>& supported) {
   const int64_t bits = fields.count(key);
-  check(std::ranges::count(supported, bits) > 0, "{} {} is not supported, only {}", key, bits, fmt::join(supported, ", "));
+  check(std::ranges::count(supported, bits) > 0, "{} {} is not supported, only {}", key, bits,
+        fmt::join(supported, ", "));
   return static_cast<int>(bits);
 }
 
@@ -33,13 +37,18 @@ void refuse_any(const Fields& fields, std::initializer_list<const char*> keys) {
   }
 }
 
-int64_t group_of(const Fields& fields) { return std::max<int64_t>(fields.count("group_size", -1, -1), 0); }
+int64_t group_of(const Fields& fields) {
+  return std::max<int64_t>(fields.count("group_size", -1, -1), 0);
+}
 
 void add_tile(const Fields& fields, const char* key, Settings& settings) {
   const Json* sizes = fields.find(key);
   if (sizes == nullptr) return;
-  const auto is_size = [](const Json& size) { return size.is_number_unsigned() && size > 0 && size <= INT32_MAX; };
-  check(sizes->is_array() && sizes->size() == 2 && is_size((*sizes)[0]) && is_size((*sizes)[1]), "{} must be two sizes", key);
+  const auto is_size = [](const Json& size) {
+    return size.is_number_unsigned() && size > 0 && size <= INT32_MAX;
+  };
+  check(sizes->is_array() && sizes->size() == 2 && is_size((*sizes)[0]) && is_size((*sizes)[1]),
+        "{} must be two sizes", key);
   settings.tiles.insert(settings.tiles.begin(), {(*sizes)[0], (*sizes)[1]});
 }
 
@@ -58,14 +67,18 @@ void read_awq_settings(const Fields& fields, Settings& settings) {
 }
 
 void read_compressed_format(const Fields& fields) {
-  one_of(fields, "format", {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision", "dense"}, "dense");
+  one_of(fields, "format",
+         {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+          "nvfp4-pack-quantized", "mixed-precision", "dense"},
+         "dense");
 }
 
 void read_compressed_tensors(const Fields& fields, Settings& settings) {
   read_compressed_format(fields);
   refuse_any(fields, {"transform_config"});
   if (fields.find("sparsity_config") != nullptr)
-    about("sparsity_config", [&] { one_of(fields.object("sparsity_config"), "format", {"dense"}, "dense"); });
+    about("sparsity_config",
+          [&] { one_of(fields.object("sparsity_config"), "format", {"dense"}, "dense"); });
   const Json* groups = fields.find("config_groups");
   for (const Json& entry : groups != nullptr ? *groups : Json::object()) {
     const Fields group(entry);
@@ -74,7 +87,8 @@ void read_compressed_tensors(const Fields& fields, Settings& settings) {
     const Fields weights = group.object("weights");
     const bool integer = one_of(weights, "type", {"int", "float"}, "int") == "int";
     const int bits = bits_of(weights, "num_bits", {4, 8});
-    check(integer || bits == 8 || group_of(weights) == 16, "FP4 in groups other than NVFP4's 16 is not supported");
+    check(integer || bits == 8 || group_of(weights) == 16,
+          "FP4 in groups other than NVFP4's 16 is not supported");
     add_tile(weights, "block_structure", settings);
     if (group_of(weights) > 0) settings.tiles.push_back({1, group_of(weights)});
     settings.int8_activations |= integer && bits == 8 && group.find("input_activations") != nullptr;
@@ -91,9 +105,13 @@ Settings::Codes mlx_codes(const Fields& fields) {
 Settings::Settings(const Json& config) {
   const Fields fields(config);
   // MLX names no method, and ModelOpt's own file has only this key.
-  const std::string name = fields.find("quant_algo") != nullptr ? "modelopt"
-      : one_of(fields, "quant_method", {"gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mlx"},
-               config.contains("group_size") ? std::optional<std::string>("mlx") : std::nullopt);
+  const std::string name =
+      fields.find("quant_algo") != nullptr
+          ? "modelopt"
+          : one_of(
+                fields, "quant_method",
+                {"gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mlx"},
+                config.contains("group_size") ? std::optional<std::string>("mlx") : std::nullopt);
   about(name, [&] {
     if (name == "gptq") {
       method = Method::Gptq;
@@ -106,7 +124,9 @@ Settings::Settings(const Json& config) {
       read_compressed_tensors(fields, *this);
     } else if (name == "modelopt") {
       method = Method::ModelOpt;
-      one_of(fields, "quant_algo", {"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mixed_precision"});
+      one_of(fields, "quant_algo",
+             {"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo",
+              "mixed_precision"});
     } else if (name == "mlx") {
       method = Method::Mlx;
       codes = mlx_codes(fields);

@@ -11,7 +11,8 @@ namespace {
 /// Reading all rows would slow every load. An outlier among the others is an error in a run.
 std::vector<float> sampled_sizes(StoredProjection& projection, size_t part) {
   constexpr int kSamples = 16;
-  std::vector<float> sizes = output_sizes(projection.parts[part], kSamples, projection.norm_of(part), 1);
+  std::vector<float> sizes =
+      output_sizes(projection.parts[part], kSamples, projection.norm_of(part), 1);
   sizes.push_back(largest_magnitude(projection.bias_of(part)));
   return sizes;
 }

@@ -9,8 +9,10 @@ namespace packdot {
 namespace {
 
 /// From tensors that each stack all experts, to the parts of one expert after another. Where the
-/// downs' columns are sorted, the rows that feed them are put in the same order, which costs nothing.
-std::vector<PackedMatrix> by_expert(const std::vector<PackedMatrix>& stacked, int experts, const ColumnOrder& hidden) {
+/// downs' columns are sorted, the rows that feed them are put in the same order, which costs
+/// nothing.
+std::vector<PackedMatrix> by_expert(const std::vector<PackedMatrix>& stacked, int experts,
+                                    const ColumnOrder& hidden) {
   if (stacked.size() == 1 && !hidden) return stacked;
   std::vector<PackedMatrix> parts;
   for (int64_t e = 0; e < experts; ++e) {
@@ -20,7 +22,8 @@ std::vector<PackedMatrix> by_expert(const std::vector<PackedMatrix>& stacked, in
       if (!hidden) continue;
       const int64_t width = std::ssize(*hidden) / experts;
       std::vector<int64_t> order(rows);
-      for (int64_t i = 0; i < rows; ++i) order[i] = i / width * width + (*hidden)[e * width + i % width];
+      for (int64_t i = 0; i < rows; ++i)
+        order[i] = i / width * width + (*hidden)[e * width + i % width];
       parts.back() = gather_rows(parts.back(), order);
     }
   }
@@ -29,7 +32,9 @@ std::vector<PackedMatrix> by_expert(const std::vector<PackedMatrix>& stacked, in
 
 /// Gates and ups alternate, unless one part has both.
 bool have_the_same_layouts(const StoredProjection& a, const StoredProjection& b) {
-  const auto layout = [](const StoredProjection& of, size_t i) { return layout_of(of.parts[i % of.parts.size()]); };
+  const auto layout = [](const StoredProjection& of, size_t i) {
+    return layout_of(of.parts[i % of.parts.size()]);
+  };
   return layout(a, 0) == layout(b, 0) && layout(a, 1) == layout(b, 1);
 }
 
@@ -41,7 +46,9 @@ Tensor reshaped(const Tensor& tensor, int64_t rows) {
 
 }  // namespace
 
-StoredExperts::StoredExperts(const WeightLoader& loader, int layer, std::initializer_list<TensorRole> inputs, TensorRole downs, int experts)
+StoredExperts::StoredExperts(const WeightLoader& loader, int layer,
+                             std::initializer_list<TensorRole> inputs, TensorRole downs,
+                             int experts)
     : count(experts), gate_up(loader.read(layer, inputs)), down(loader.read(layer, {downs})) {
   if (!same_order(gate_up.columns.front(), gate_up.columns.back())) {
     warn("{} sort their columns differently, so they are held unpacked", gate_up.names);
@@ -75,7 +82,8 @@ void ExpertStack::add(ProgramBuilder& builder, Experts op) const {
   columns_.tensor() ? add_sorted(builder, op) : builder.add(std::move(op));
 }
 
-/// Each expert needs the token in an order of its own, so each pair becomes a token with one expert.
+/// Each expert needs the token in an order of its own, so each pair becomes a token with one
+/// expert.
 void ExpertStack::add_sorted(ProgramBuilder& builder, const Experts& op) const {
   const ProgramBuilder::Scope scope(builder);
   const int64_t tokens = op.x.rows, width = op.x.cols, chosen = op.experts.cols;
@@ -85,9 +93,11 @@ void ExpertStack::add_sorted(ProgramBuilder& builder, const Experts& op) const {
   if (op.route) builder.add(*op.route);
   builder.add(RmsNorm{op.x, normed, op.norm});
   builder.add(GatherCols{normed, columns_, pairs, op.experts});
-  builder.add(Experts{pairs, op.gate_up, op.down, reshaped(op.experts, pairs.rows), reshaped(op.shares, pairs.rows), pairs});
+  builder.add(Experts{pairs, op.gate_up, op.down, reshaped(op.experts, pairs.rows),
+                      reshaped(op.shares, pairs.rows), pairs});
   for (int64_t j = 0; j < chosen; ++j) {
-    builder.add(WeightedSum{.x = j == 0 ? op.residual : op.y, .y = op.y, .z = by_token.slice_cols(j * width, width)});
+    builder.add(WeightedSum{
+        .x = j == 0 ? op.residual : op.y, .y = op.y, .z = by_token.slice_cols(j * width, width)});
   }
 }
 

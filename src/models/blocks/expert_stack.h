@@ -8,7 +8,8 @@ namespace packdot {
 /// The weights of equal experts on the host: each one's gate and up, and each one's down.
 struct StoredExperts {
   /// `inputs` are the gates and the ups, or one tensor of both.
-  StoredExperts(const WeightLoader& loader, int layer, std::initializer_list<TensorRole> inputs, TensorRole downs, int experts);
+  StoredExperts(const WeightLoader& loader, int layer, std::initializer_list<TensorRole> inputs,
+                TensorRole downs, int experts);
 
   /// Whether the other's can be stacked below these.
   bool is_like(const StoredExperts& other) const;

@@ -11,12 +11,15 @@ namespace packdot {
 
 ExpertsBlock::ExpertsBlock(WeightLoader& loader, int layer, const ExpertsSpec& spec,
                            int64_t most_tokens)
-    : spec_(spec), scale_(loader.spec().residual_scale), eps_(loader.spec().norm_eps),
+    : spec_(spec),
+      scale_(loader.spec().residual_scale),
+      eps_(loader.spec().norm_eps),
       norm_(loader.upload(loader.floats(loader.spec().feed_forward_norm, layer))) {
   using enum TensorRole;
   std::vector<float> router = loader.floats(Router, layer);
-  StoredExperts routed = spec.fused ? StoredExperts(loader, layer, {ExpertGatesAndUps}, ExpertDowns, spec.count)
-                                    : StoredExperts(loader, layer, {ExpertGates, ExpertUps}, ExpertDowns, spec.count);
+  StoredExperts routed =
+      spec.fused ? StoredExperts(loader, layer, {ExpertGatesAndUps}, ExpertDowns, spec.count)
+                 : StoredExperts(loader, layer, {ExpertGates, ExpertUps}, ExpertDowns, spec.count);
   if (spec.shared_width > 0) {
     std::ranges::copy(loader.floats(SharedRouter, layer), std::back_inserter(router));
     StoredExperts shared(loader, layer, {SharedGate, SharedUp}, SharedDown, 1);
@@ -50,19 +53,19 @@ void ExpertsBlock::add(ProgramBuilder& builder, const Tensor& x) const {
   const Route choice = route(builder, x);
   const Tensor sum = shared_ ? builder.temporary(x.rows, x.cols) : x;
   routed_->add(builder, {.x = x,
-                      .experts = choice.experts,
-                      .shares = choice.shares,
-                      .y = sum,
-                      .norm = choice.norm,
-                      .residual = x,
-                      .route = choice});
+                         .experts = choice.experts,
+                         .shares = choice.shares,
+                         .y = sum,
+                         .norm = choice.norm,
+                         .residual = x,
+                         .route = choice});
   if (!shared_) return;
   shared_->add(builder, {.x = x,
-                      .experts = zeros_.tensor().slice_rows(0, x.rows),
-                      .shares = choice.shares.slice_cols(spec_.chosen, 1),
-                      .y = x,
-                      .norm = choice.norm,
-                      .residual = sum});
+                         .experts = zeros_.tensor().slice_rows(0, x.rows),
+                         .shares = choice.shares.slice_cols(spec_.chosen, 1),
+                         .y = x,
+                         .norm = choice.norm,
+                         .residual = sum});
 }
 
 int ExpertsBlock::count_chosen(const Device& device, int64_t tokens) const {

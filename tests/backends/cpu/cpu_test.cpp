@@ -107,7 +107,9 @@ TEST_P(CpuTarget, ExtremeCodesDoNotOverflow) {
   std::vector<float> x(kUndivided * kCols, 1.0F);
   std::fill_n(x.begin(), 4 * kCols, -1.0F);
   for (const FormatInfo& format : all_formats()) {
-    if (!scheme_of(layout_of(random_matrix(format.format, 1, kCols, 1)).scheme).has_integer_levels()) continue;
+    if (!scheme_of(layout_of(random_matrix(format.format, 1, kCols, 1)).scheme)
+             .has_integer_levels())
+      continue;
     for (const int byte : {0x00, 0x77, 0x7F, 0x80, 0xFF}) {
       PackedMatrix packed = random_matrix(format.format, 1, kCols, 1);
       std::vector<std::byte> bytes(packed.data.begin(), packed.data.end());

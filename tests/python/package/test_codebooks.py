@@ -13,7 +13,9 @@ CODEBOOKS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
 def random_blocks(gguf, name):
     """Enough to name every point of the codebook many times."""
     kind = gguf.GGMLQuantizationType[name.upper()]
-    data = np.random.default_rng(1).integers(0, 256, (512, 4, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    data = np.random.default_rng(1).integers(
+        0, 256, (512, 4, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8
+    )
     data[..., -1 if name == "iq1_m" else 1] &= 0xBF  # which keeps the scale finite
     return kind, data.reshape(512, -1)
 

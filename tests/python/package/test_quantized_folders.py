@@ -26,7 +26,10 @@ SOURCES = {
     "llama": ("llama", WIDE),
     "tied": ("qwen3", {**WIDE, "tie_word_embeddings": True}),
     "experts": ("qwen3_moe", EXPERTS),
-    "granite": ("granitemoe", {**GRANITE, "hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4}),
+    "granite": (
+        "granitemoe",
+        {**GRANITE, "hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4},
+    ),
     "hybrid": ("qwen3_5_moe_text", HYBRID),
 }
 EXACT, IN_F16, IN_BF16 = 1e-6, 2**-10, 2**-8
@@ -43,7 +46,13 @@ CASES = {
     "awq": ("llama", makers.awq, {}, "q4_zp", EXACT),
     "awq_hybrid": ("hybrid", makers.awq, {}, "q4_zp", EXACT),
     "w4a16": ("llama", makers.compressed, {"preset": "W4A16", "group_size": 32}, "q4_zp", IN_BF16),
-    "w4a16_asymmetric": ("experts", makers.compressed, {"preset": "W4A16_ASYM", "dtype": "float16"}, "q4_zp", IN_F16),
+    "w4a16_asymmetric": (
+        "experts",
+        makers.compressed,
+        {"preset": "W4A16_ASYM", "dtype": "float16"},
+        "q4_zp",
+        IN_F16,
+    ),
     "w8a16": ("llama", makers.compressed, {"preset": "W8A16"}, "q8_zp", IN_BF16),
     "w8a8": ("experts", makers.compressed, {"preset": "W8A8"}, "w8a8", IN_BF16),
     "fp8_tensor": ("experts", makers.compressed, {"preset": "FP8"}, "f8_e4m3", IN_BF16),
@@ -80,13 +89,27 @@ def pack(source, tmp_path, name):
     model, maker, options, *_ = CASES[name]
     decoded = maker(source(model), tmp_path / "packed", **options)
     if isinstance(decoded, dict):
-        makers.save(source(model), tmp_path / "decoded", {key: each.float() for key, each in decoded.items()})
+        makers.save(
+            source(model),
+            tmp_path / "decoded",
+            {key: each.float() for key, each in decoded.items()},
+        )
     return tmp_path / "packed", tmp_path / "decoded"
 
 
 def logits_of(packdot, model, device, *options):
     output = model.parent / "logits.npy"
-    packdot("logits", model, "--tokens", ",".join(map(str, TOKENS[:40])), "-o", output, "--device", device, *options)
+    packdot(
+        "logits",
+        model,
+        "--tokens",
+        ",".join(map(str, TOKENS[:40])),
+        "-o",
+        output,
+        "--device",
+        device,
+        *options,
+    )
     return np.load(output)
 
 
@@ -96,7 +119,9 @@ def distance(logits, expected):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_folder_gives_its_makers_weights_and_runs_packed(packdot, devices, source, tmp_path, name):
+def test_a_folder_gives_its_makers_weights_and_runs_packed(
+    packdot, devices, source, tmp_path, name
+):
     *_, format, precision = CASES[name]
     folder, decoded = pack(source, tmp_path, name)
     ours, theirs = pd.Checkpoint(folder), pd.Checkpoint(decoded)
@@ -104,15 +129,19 @@ def test_a_folder_gives_its_makers_weights_and_runs_packed(packdot, devices, sou
     assert ours.tensors["blk.1.attn_q.weight"].type == format
     for tensor in ours:
         expected = theirs[tensor].dequantize()
-        np.testing.assert_allclose(ours[tensor].dequantize(), expected, rtol=precision, atol=EXACT, err_msg=tensor)
+        np.testing.assert_allclose(
+            ours[tensor].dequantize(), expected, rtol=precision, atol=EXACT, err_msg=tensor
+        )
 
     packdot("quantize", folder, tmp_path / "floats.gguf", "--type", "f32")
     expected = logits_of(packdot, tmp_path / "floats.gguf", "cpu")
     # Only w8a8 rounds activations by definition. The devices round them to 8 bits.
-    assert distance(logits_of(packdot, folder, "reference"), expected) < (0.06 if format == "w8a8" else 2e-3)
+    assert distance(logits_of(packdot, folder, "reference"), expected) < (
+        0.06 if format == "w8a8" else 2e-3
+    )
     for device in {"cpu", *(each for each in devices if each.startswith(("cuda", "webgpu:0")))}:
         assert distance(logits_of(packdot, folder, device), expected) < 0.06, device
-    held = pd.LanguageModel(folder, device="cpu").weights_bytes
+    held = pd.LanguageModel(folder, device="cpu").weight_bytes
     assert held <= 1.15 * (folder / "model.safetensors").stat().st_size
 
 
@@ -123,13 +152,26 @@ def test_mlx_changes_the_norms_and_convolutions_of_hybrids(packdot, source, tmp_
     torch = makers.require("torch")
     for layer in range(2):
         experts = f"model.layers.{layer}.mlp.experts"
-        parts = {part: torch.stack([tensors.pop(f"{experts}.{e}.{part}_proj.weight") for e in range(3)]) for part in ("gate", "up", "down")}
+        parts = {
+            part: torch.stack([tensors.pop(f"{experts}.{e}.{part}_proj.weight") for e in range(3)])
+            for part in ("gate", "up", "down")
+        }
         tensors[f"{experts}.gate_up_proj"] = torch.cat([parts["gate"], parts["up"]], 1)
         tensors[f"{experts}.down_proj"] = parts["down"]
     makers.save(source("hybrid"), tmp_path / "whole", tensors)
-    (tmp_path / "whole/config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text}))
+    (tmp_path / "whole/config.json").write_text(
+        json.dumps(
+            {"model_type": "qwen3_5_moe", "text_config": {**text, "full_attention_interval": 2}}
+        )
+    )
     makers.mlx(tmp_path / "whole", tmp_path / "packed", bits=8, dtype="float16")
-    assert distance(logits_of(packdot, tmp_path / "packed", "reference"), logits_of(packdot, tmp_path / "whole", "cpu")) < 0.06
+    assert (
+        distance(
+            logits_of(packdot, tmp_path / "packed", "reference"),
+            logits_of(packdot, tmp_path / "whole", "cpu"),
+        )
+        < 0.06
+    )
 
 
 def test_groups_that_older_compressed_tensors_reordered(source, tmp_path):
@@ -142,7 +184,9 @@ def test_groups_that_older_compressed_tensors_reordered(source, tmp_path):
     makers.save(folder, tmp_path / "reordered", tensors)
     scales = tensors["model.layers.0.mlp.down_proj.weight_scale"].float().numpy()
     expected = before / scales.repeat(32, 1) * scales[:, groups]
-    np.testing.assert_allclose(pd.Checkpoint(tmp_path / "reordered")[name].dequantize(), expected, rtol=EXACT)
+    np.testing.assert_allclose(
+        pd.Checkpoint(tmp_path / "reordered")[name].dequantize(), expected, rtol=EXACT
+    )
 
 
 @pytest.mark.parametrize(("name", "type"), [("nvfp4", "nvfp4"), ("fp8_tensor", "f8_e4m3")])
@@ -155,7 +199,13 @@ def test_scales_of_each_expert_pass_through_gguf(packdot, source, tmp_path, name
         np.testing.assert_array_equal(written[tensor].dequantize(), ours[tensor].dequantize())
     packdot("quantize", tmp_path / "same.gguf", tmp_path / "q8.gguf", "--type", "q8_0")
     assert not any(tensor.endswith(".scale") for tensor in pd.Checkpoint(tmp_path / "q8.gguf"))
-    assert distance(logits_of(packdot, tmp_path / "q8.gguf", "reference"), logits_of(packdot, tmp_path / "same.gguf", "reference")) < 0.06
+    assert (
+        distance(
+            logits_of(packdot, tmp_path / "q8.gguf", "reference"),
+            logits_of(packdot, tmp_path / "same.gguf", "reference"),
+        )
+        < 0.06
+    )
 
 
 def test_scales_for_each_row_are_not_dropped_in_silence(packdot, source, tmp_path):
@@ -171,11 +221,16 @@ def test_f32_scales_that_lose_bits_are_reported(source, tmp_path):
         ours = pd.Checkpoint(tmp_path / "packed")
     with warnings.catch_warnings(action="error"):
         expected = pd.Checkpoint(decoded)["blk.0.ffn_up.weight"].dequantize()
-    np.testing.assert_allclose(ours["blk.0.ffn_up.weight"].dequantize(), expected, atol=2 * IN_F16 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        ours["blk.0.ffn_up.weight"].dequantize(), expected, atol=2 * IN_F16 * np.abs(expected).max()
+    )
 
 
 def groups_of(**weights):
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+    return {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"group_0": {"weights": weights}},
+    }
 
 
 @pytest.mark.parametrize(
@@ -216,11 +271,15 @@ def test_other_variants_are_refused_by_name(packdot, source, tmp_path, config, c
         ("mlx1", "biases", lambda each: each[:1], "biases has the shape"),
     ],
 )
-def test_tensors_that_do_not_fit_are_refused(packdot, source, tmp_path, name, ending, change, cause):
+def test_tensors_that_do_not_fit_are_refused(
+    packdot, source, tmp_path, name, ending, change, cause
+):
     folder, _ = pack(source, tmp_path, name)
     tensors, broken = makers.load(folder), f"model.layers.1.self_attn.q_proj.{ending}"
     stored = tensors.pop(broken)
-    makers.save(folder, tmp_path / "broken", {**tensors, **({broken: change(stored)} if change else {})})
+    makers.save(
+        folder, tmp_path / "broken", {**tensors, **({broken: change(stored)} if change else {})}
+    )
     assert cause in packdot.refusal("inspect", tmp_path / "broken")
 
 

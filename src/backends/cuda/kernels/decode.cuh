@@ -46,24 +46,10 @@ PACKDOT_DEVICE uint32_t spread_bytes(uint32_t word, bool odd) {
   return odd ? __byte_perm(word, 0, 0x4341) : word & 0x00FF00FF;
 }
 
-/// The same for E4M3 codes, as bf16 that are 2^120 times too small. Each byte is widened with its sign,
-/// which the shift then leaves in bit 15.
+/// The same for E4M3 codes, as bf16 that are 2^120 times too small. Each byte is widened with its
+/// sign, which the shift then leaves in bit 15.
 PACKDOT_DEVICE uint32_t spread_e4m3(uint32_t word, bool odd) {
   return permute(word, 0, odd ? 0xB391 : 0xA280) << 4 & 0x87F087F0;
-}
-
-/// Reads `Words` words with one instruction.
-template <int Words>
-PACKDOT_DEVICE void load_words(uint32_t* out, const std::byte* from) {
-  if constexpr (Words == 4) {
-    const uint4 v = *reinterpret_cast<const uint4*>(from);
-    out[0] = v.x, out[1] = v.y, out[2] = v.z, out[3] = v.w;
-  } else if constexpr (Words == 2) {
-    const uint2 v = *reinterpret_cast<const uint2*>(from);
-    out[0] = v.x, out[1] = v.y;
-  } else {
-    out[0] = *reinterpret_cast<const uint32_t*>(from);
-  }
 }
 
 /// The fields of a lane's two rows.
@@ -105,7 +91,7 @@ struct RoundedAffine {
 };
 
 /// Pair numbers must be constants once loops are unrolled; every shift and mask then is too.
-template <SchemeId Id>
+template <SchemeId Id, LaneOrder Order = LaneOrder::Mma>
 class Decoder {
   static constexpr CodeKind kCode = scheme_of(Id).code;
   static constexpr ScaleKind kScale = scheme_of(Id).scale;
@@ -120,15 +106,20 @@ class Decoder {
   /// The code that an offset is computed for. Being the middle one, it keeps the effect of rounding
   /// the scale small.
   static constexpr int kCentre = [] {
-    if constexpr (kCode == CodeKind::Grid) return GridDecoder<Id>::kCentre;
-    return kOffset != OffsetKind::None ? 1 << (kBits - 1) : kCode == CodeKind::TableNl ? 128 : kZero;
+    if constexpr (kCode == CodeKind::Grid) return GridDecoder<Id, Order>::kCentre;
+    return kOffset != OffsetKind::None  ? 1 << (kBits - 1)
+           : kCode == CodeKind::TableNl ? 128
+                                        : kZero;
   }();
   /// The bit at which the upper row's codes stay, which saves their shift.
   static constexpr int kUpperPlace = kCode != CodeKind::Linear || kBits > 4 ? 0 : kLowBits;
   static constexpr float kShrink = 1.0F / weight_divisor(scheme_of(Id));
   /// What an extracted code of the lower row is multiplied by, besides its scale.
-  static constexpr float kLift =
-      kCode == CodeKind::Sign ? 1.0 : kShrink * (kCode == CodeKind::E4M3 ? 0x1p120 : kCode == CodeKind::TableFp4 ? 0x1p127 : 0x1p133);
+  static constexpr float kLift = kCode == CodeKind::Sign
+                                     ? 1.0
+                                     : kShrink * (kCode == CodeKind::E4M3       ? 0x1p120
+                                                  : kCode == CodeKind::TableFp4 ? 0x1p127
+                                                                                : 0x1p133);
 
  public:
   static constexpr int kGranule = scheme_of(Id).granule;
@@ -157,9 +148,10 @@ class Decoder {
       constexpr Geometry kGeometry = geometry_of(scheme_of(Id));
       using Tail = std::conditional_t<kGeometry.tail_bytes == 1, uint8_t, uint16_t>;
       if constexpr (kGeometry.tail_bytes > 0) {
-        codes.words[kLowBits + kHighBits] = reinterpret_cast<const Tail*>(slab + kGeometry.tails_at())[lane];
+        codes.words[kLowBits + kHighBits] =
+            reinterpret_cast<const Tail*>(slab + kGeometry.tails_at())[lane];
       }
-      GridDecoder<Id>::look_up(codes.words, grid, lane);
+      GridDecoder<Id, Order>::look_up(codes.words, grid, lane);
     }
     return codes;
   }
@@ -318,7 +310,7 @@ class Decoder {
     const uint32_t word = codes.words[kLow.word(pair, 0)];
     const int bit = kLow.bit(pair, 0);
     if constexpr (kCode == CodeKind::Grid) {
-      return GridDecoder<Id>::extract(codes.words, pair);
+      return GridDecoder<Id, Order>::extract(codes.words, pair);
     } else if constexpr (kCode == CodeKind::E4M3) {
       return spread_e4m3(word, pair % 2);
     } else if constexpr (kCode == CodeKind::TableNl) {

@@ -56,7 +56,8 @@ __global__ void gather_cols(const __grid_constant__ GatherColsArgs args) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int from = i < count ? index_at(args.columns, order, col + i) : -1;
-      if (from >= 0 && from < args.x_cols) y.v[i] = load_element(x.row(row / args.each), x.type, from);
+      if (from >= 0 && from < args.x_cols)
+        y.v[i] = load_element(x.row(row / args.each), x.type, from);
     }
     return y;
   });
@@ -81,7 +82,9 @@ Kernel<RowMapArgs> sigmoid_gate_kernel() {
   return make_kernel<RowMapArgs>(sigmoid_gate, "sigmoid_gate");
 }
 Kernel<RowMapArgs> gather_kernel() { return make_kernel<RowMapArgs>(gather, "gather"); }
-Kernel<GatherColsArgs> gather_cols_kernel() { return make_kernel<GatherColsArgs>(gather_cols, "gather_cols"); }
+Kernel<GatherColsArgs> gather_cols_kernel() {
+  return make_kernel<GatherColsArgs>(gather_cols, "gather_cols");
+}
 Kernel<RowMapArgs> weighted_sum_kernel() {
   return make_kernel<RowMapArgs>(weighted_sum, "weighted_sum");
 }

@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kEmbedThreads) embed(const __grid_constant__ E
   const std::byte* tile = table.tile(in_half / 8);
   const float row_scale = table.row_scales ? table.row_scales[id] : 1.0F;
 
-  const auto codes = Decode::load_codes(tile + first / kSlab * Decode::kSlabBytes, lane, global_grid<Id>());
+  const auto codes =
+      Decode::load_codes(tile + first / kSlab * Decode::kSlabBytes, lane, global_grid<Id>());
   const Affine super = Decode::load_super_group(
       tile + table.supers_at + first / kSuperGroup * Decode::kSuperGroupBytes, lane);
 #pragma unroll

@@ -1,10 +1,11 @@
-// Looks up the points of a grid. A point's weights belong to several lanes of the MMA, so each lane
-// looks up other points, and the four of a row then transpose what they found, a pair to a byte.
+// Looks up the points of a grid. The MMA deals a point's weights out to several lanes, but a lookup
+// gives them to one. So the four lanes of a row look up different points, and then either trade
+// what they found, a pair to a byte, or keep it, and take the activations in that order instead.
 #pragma once
 
 #include <type_traits>
 
-#include "backends/cuda/kernels/ptx.cuh"
+#include "backends/cuda/kernels/load_words.cuh"
 #include "formats/grids.h"
 
 namespace packdot::cuda {
@@ -29,11 +30,31 @@ __device__ const GridTable<Id> kGridTable{};
 /// Null for a scheme that has no grid.
 template <SchemeId Id>
 PACKDOT_DEVICE const std::byte* global_grid() {
-  if constexpr (scheme_of(Id).has_grid()) return reinterpret_cast<const std::byte*>(&kGridTable<Id>);
+  if constexpr (scheme_of(Id).has_grid())
+    return reinterpret_cast<const std::byte*>(&kGridTable<Id>);
   return nullptr;
 }
 
+/// Which columns of each 32 a lane multiplies.
+enum class LaneOrder : uint8_t {
+  Mma,     ///< as layout.h has it
+  Points,  ///< those of its own points
+};
+
+/// What load_matrices gives for LaneOrder::Mma. Lane 4g + t gives the 32 columns of token g.
 template <SchemeId Id>
+PACKDOT_DEVICE void load_for_points(uint32_t (&b)[4], const std::byte* token) {
+  constexpr int kWidth = scheme_of(Id).grid.width;
+  const std::byte* own = token + 2 * kWidth * GridSlab{{kWidth}}.point(threadIdx.x % 4, 0);
+  if constexpr (kWidth == 8) {
+    load_words<4>(b, own);
+  } else {
+    load_words<2>(b, own);
+    load_words<2>(b + 2, own + 16);
+  }
+}
+
+template <SchemeId Id, LaneOrder Order>
 class GridDecoder {
   static constexpr GridSlab slab() { return {scheme_of(Id).grid}; }
   static constexpr int kWidth = slab().grid.width;
@@ -43,34 +64,42 @@ class GridDecoder {
   using Entry = typename GridTable<Id>::Entry;
 
  public:
-  /// A permute chooses among eight bytes. Three magnitudes fit there with both signs, raised by this.
-  /// Eight fill it, and get their signs afterwards.
+  /// A permute chooses among eight bytes. Three magnitudes fit there with both signs, raised by
+  /// this. Eight fill it, and get their signs afterwards.
   static constexpr int kCentre = kWidth == 8 ? 64 : 0;
 
   /// Makes a word for each row and half of the slab, and leaves the signs in a fifth.
   static PACKDOT_DEVICE void look_up(uint32_t (&words)[5], const std::byte* table, int lane) {
     const uint32_t stored[5] = {words[0], words[1], words[2], words[3]};
-    words[4] = stored[0];
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
       if constexpr (kWidth == 8) {
-        words[w] = trade(entry(stored, w, table), 1, lane % 2 == 0 ? 0x6240 : 0x3715);
-        words[w] = trade(words[w], 2, lane % 4 < 2 ? 0x5410 : 0x3276);
+        words[w] = entry(stored, w, table);
         if (kSigns) words[w] = mask_xor(move_bit(stored[0], w, 2), 0x44444444, words[w]);
+        words[w] = trade(words[w], 1, lane % 2 == 0 ? 0x6240 : 0x3715);
+        words[w] = trade(words[w], 2, lane % 4 < 2 ? 0x5410 : 0x3276);
       } else {
         const uint32_t two = entry(stored, 2 * w, table) + (entry(stored, 2 * w + 1, table) << 16);
         words[w] = trade(two, 1, lane % 2 == 0 ? 0x6420 : 0x3175);
       }
+    }
+    words[4] = stored[0];
+    if constexpr (kWidth == 4 && Order == LaneOrder::Mma) {
+      const uint32_t other = __shfl_xor_sync(kAllLanes, stored[0], 1);
+      const uint32_t kept = 0x55555555U << lane % 2;
+      words[4] =
+          (stored[0] & kept) | (__funnelshift_l(other, other, lane % 2 == 0 ? 1 : 31) & ~kept);
     }
   }
 
   /// kCentre plus a pair's levels, in sign and magnitude at the bottom of bf16's range.
   static PACKDOT_DEVICE uint32_t extract(const uint32_t (&words)[5], int pair) {
     constexpr uint32_t kLow = levels(0), kHigh = levels(4);
-    const uint32_t word = words[pair / 8 * 2 + pair % 2];
-    const uint32_t four = permute(in_register(kLow), kHigh, pair % 8 < 4 ? word : word >> 16);
-    const uint32_t two = __byte_perm(four, 0, pair % 4 < 2 ? 0x4140 : 0x4342);
-    return kWidth == 8 ? two : mask_xor(words[4] << (15 - pair), 0x80008000, two);
+    const int w = pair / 8 * 2 + pair % 2, byte = pair / 2 % 4;
+    const uint32_t four = permute(in_register(kLow), kHigh, byte < 2 ? words[w] : words[w] >> 16);
+    const uint32_t two = __byte_perm(four, 0, byte % 2 == 0 ? 0x4140 : 0x4342);
+    const int sign = 4 * w + (Order == LaneOrder::Mma ? byte % 2 * 2 + byte / 2 : byte);
+    return kWidth == 8 ? two : mask_xor(words[4] << (15 - sign), 0x80008000, two);
   }
 
  private:
@@ -90,6 +119,7 @@ class GridDecoder {
   }
 
   static PACKDOT_DEVICE uint32_t trade(uint32_t word, int apart, uint32_t selectors) {
+    if constexpr (Order == LaneOrder::Points) return word;
     return permute(word, __shfl_xor_sync(kAllLanes, word, apart), selectors);
   }
 };

@@ -66,7 +66,9 @@ PACKDOT_DEVICE void store_bytes(std::byte* to, const Run& codes) {
 
 /// Likewise for Operand::E4m3.
 PACKDOT_DEVICE void store_e4m3(std::byte* to, const Run& run) {
-  const auto word = [&](int i) { return pack_e4m3x4(run.v[2 * i], run.v[2 * i + 1], run.v[2 * i + 8], run.v[2 * i + 9]); };
+  const auto word = [&](int i) {
+    return pack_e4m3x4(run.v[2 * i], run.v[2 * i + 1], run.v[2 * i + 8], run.v[2 * i + 9]);
+  };
   *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
 }
 
@@ -235,7 +237,8 @@ class NormBlock {
     largest = reduce_block(largest, MaxOrNan());
     if (args_.operand == Operand::ScaledF16 || args_.operand == Operand::E4m3) {
       // The largest comes to at most 2^15, or 2^8.
-      const float divisor = f16_range_divisor(largest) * (args_.operand == Operand::E4m3 ? 0x1p7F : 1.0F);
+      const float divisor =
+          f16_range_divisor(largest) * (args_.operand == Operand::E4m3 ? 0x1p7F : 1.0F);
       const float inverse = 1.0F / divisor;
       if (threadIdx.x == 0) args_.scales[row] = isfinite(largest) ? divisor : NAN;
       return store_each([&](float v) { return v * inverse; });

@@ -173,8 +173,8 @@ PACKDOT_DEVICE uint32_t pack_e4m3x4(float a, float b, float c, float d) {
   return out;
 }
 
-/// As pack_f16x2, but what would round to infinity becomes ±65504, and NaN stays NaN. For decoded pages,
-/// whose rounding error can carry a value just out of range.
+/// As pack_f16x2, but what would round to infinity becomes ±65504, and NaN stays NaN. For decoded
+/// pages, whose rounding error can carry a value just out of range.
 PACKDOT_DEVICE uint32_t pack_finite_f16x2(float low, float high) {
   uint32_t out;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));

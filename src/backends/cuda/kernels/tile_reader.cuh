@@ -36,9 +36,9 @@ PACKDOT_DEVICE void request_tile(std::byte* to, const TiledMatrix& w, const std:
 /// Walks along `Cols` columns of a tile in shared memory, and yields a warp's operands for the
 /// tensor cores. The part lies inside one super-group. Each `k` counts from its start, follows the
 /// one before, and must be a constant once loops are unrolled.
-template <SchemeId Id, int Cols>
+template <SchemeId Id, int Cols, LaneOrder Order = LaneOrder::Mma>
 class TileReader {
-  using Decode = Decoder<Id>;
+  using Decode = Decoder<Id, Order>;
   static constexpr int kGranule = Decode::kGranule;
   /// Four lanes hold the same rows, so they can each decode the scales of another granule. For just
   /// two plain scales, the shuffles would cost more than they save.
@@ -51,8 +51,10 @@ class TileReader {
 
   /// The part starts `col` columns into the three staged runs.
   PACKDOT_DEVICE TileReader(const std::byte* codes, const std::byte* groups,
-                            const std::byte* supers, const TiledMatrix& matrix, unsigned col = 0, const std::byte* grid = global_grid<Id>())
-      : shift_(Decode::group_shift(matrix)), grid_(grid),
+                            const std::byte* supers, const TiledMatrix& matrix, unsigned col = 0,
+                            const std::byte* grid = global_grid<Id>())
+      : shift_(Decode::group_shift(matrix)),
+        grid_(grid),
         slabs_(codes + col / kSlab * Decode::kSlabBytes),
         groups_(groups + (col >> shift_) * Decode::kGroupBytes),
         supers_(supers + col / kSuperGroup * Decode::kSuperGroupBytes) {}
@@ -65,8 +67,12 @@ class TileReader {
       const int own = (k + lane() % kShared * kGranule) >> shift_;
       own_ = Decode::round(Decode::load_group(groups_ + own * Decode::kGroupBytes, lane(), super_));
     }
-    if (k % kGranule == 0)
+    if constexpr (Order == LaneOrder::Points) {
+      // A lane's point lies in one group for both steps of 32 columns.
+      if (k % 32 == 0) group_ = Decode::share(own_, (k + lane() % 4 * 8) / kGranule % kShared);
+    } else if (k % kGranule == 0) {
       group_ = kShared == 1 ? own_ : Decode::share(own_, k / kGranule % kShared);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = Decode::operand(codes_, k % kSlab / 4 + i, group_);
   }

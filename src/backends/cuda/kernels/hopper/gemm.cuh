@@ -27,10 +27,10 @@ class GemmBlock {
   using Decode = Decoder<Id>;
   static constexpr GemmPlan plan() { return {Id, kGemmShapes[ShapeIndex]}; }
 
-  static constexpr Product kProduct = gemm_operand_of(Id) == Operand::Bytes ? Product::Int8
- : gemm_operand_of(Id) == Operand::E4m3 ? Product::E4m3
-                                      : Decode::kUsesF16                    ? Product::F16
-                                                                            : Product::Bf16;
+  static constexpr Product kProduct = gemm_operand_of(Id) == Operand::Bytes  ? Product::Int8
+                                      : gemm_operand_of(Id) == Operand::E4m3 ? Product::E4m3
+                                      : Decode::kUsesF16                     ? Product::F16
+                                                                             : Product::Bf16;
   static constexpr int kTokens = plan().shape.tokens;
   static constexpr int kTiles = plan().shape.tiles();
   static constexpr int kWarpTiles = plan().shape.warp_tiles;

@@ -20,8 +20,8 @@ enum class Turn : uint8_t {
 
 inline constexpr std::array kMatvecTokens = {4, 8, 16};
 
-/// A matvec block's shared memory: its barriers, the warps' partial sums, any grid, a ring of stages with
-/// `cols` columns of one tile each, and all of the activations.
+/// A matvec block's shared memory: its barriers, the warps' partial sums, any grid, a ring of
+/// stages with `cols` columns of one tile each, and all of the activations.
 struct MatvecPlan {
   /// Up to this many tokens, every block can afford to normalise and round them for itself.
   static constexpr int kRawTokens = kMatvecTokens[0];
@@ -35,13 +35,14 @@ struct MatvecPlan {
   StagedTile stage;
   int grid_bytes;
 
-  /// At 1 and 2 bits and for grids, decoding is the limit, not memory, and more warps hide its latencies.
+  /// At 1 and 2 bits and for grids, decoding is the limit, not memory, and more warps hide its
+  /// latencies.
   constexpr MatvecPlan(const Scheme& scheme, int most_tokens)
       : tokens(most_tokens),
         warps(scheme.bits <= 2 || scheme.has_grid() ? 16 : 8),
         warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
         stage(scheme, warps * warp_cols),
- grid_bytes(GridSlab{scheme.grid}.table_bytes()) {}
+        grid_bytes(GridSlab{scheme.grid}.table_bytes()) {}
 
   constexpr int threads() const { return (warps + kWriters + 1) * kWarp; }
   constexpr int grid_at() const { return kSumsAt + kWriters * warps * tokens * kTileRows * 4; }
@@ -100,7 +101,7 @@ struct GemmShape {
 
   int tokens;
   int warp_tiles;
-  int resident;            ///< blocks that fit a multiprocessor
+  int resident;             ///< blocks that fit a multiprocessor
   bool bytes_only = false;  ///< its sums leave too few registers to decode weights
 
   constexpr int tiles() const { return kWarps * warp_tiles; }

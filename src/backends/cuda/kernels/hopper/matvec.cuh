@@ -27,6 +27,9 @@ class MatvecBlock {
   static constexpr Plan plan() { return {scheme_of(Id), Tokens}; }
 
   static constexpr bool kTakesF32 = Tokens <= Plan::kRawTokens;
+  /// With more tokens, reading them in the order of the points would conflict in the banks.
+  static constexpr LaneOrder kOrder =
+      scheme_of(Id).has_grid() && Tokens == 4 ? LaneOrder::Points : LaneOrder::Mma;
   /// The four lanes that hold a pair of rows divide the tokens.
   static constexpr int kOwn = Tokens / 4;
   static constexpr int kWarps = plan().warps;
@@ -206,13 +209,18 @@ class MatvecBlock {
   PACKDOT_DEVICE void multiply(float (&chains)[2][4], const std::byte* stage, int col,
                                const std::byte* const (&x)[2], int first) const {
     constexpr auto mma = Decode::kUsesF16 ? mma_f16 : mma_bf16;
-    TileReader<Id, Cols> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights, col, shared_ + kGridAt);
+    TileReader<Id, Cols, kOrder> tile(stage, stage + kGroupsAt, stage + kSupersAt, args_.weights,
+                                      col, shared_ + kGridAt);
     uint32_t b[2][4];
 #pragma unroll
     for (int k = 0; k < Cols; k += 16) {
       const int half = k / 32 % 2, step = k / 16 % 2 * 2;
       const int at = 2 * (first + col + k);
-      if (k % (Tokens == 4 ? kSlab : 32) == 0) load_matrices(b[0], x[0] + at);
+      if constexpr (kOrder == LaneOrder::Points) {
+        if (k % kSlab == 0) load_for_points<Id>(b[0], x[0] + at);
+      } else if (k % (Tokens == 4 ? kSlab : 32) == 0) {
+        load_matrices(b[0], x[0] + at);
+      }
       if (k % 32 == 0 && Tokens == 16) load_matrices(b[1], x[1] + at);
       uint32_t a[4];
       tile.read(a, k);
@@ -234,10 +242,12 @@ class MatvecBlock {
     const int cols = args_.weights.cols;
     int own = warp_ * kWarpCols;
     // Columns with no token of their own repeat the last one, and their sums are dropped.
-    const auto row_of = [&](int m) { return token(min(m, args_.tokens - 1)) + lane() / 8 * 16; };
+    const int column = kOrder == LaneOrder::Points ? lane() / 4 : lane() % 8;
+    const auto row_of = [&](int m) {
+      return token(min(m, args_.tokens - 1)) + (kOrder == LaneOrder::Points ? 0 : lane() / 8 * 16);
+    };
     const std::byte* const x[2] = {
-        Tokens == 4 ? row_of(lane() % 4) + lane() / 4 % 2 * kSlab : row_of(lane() % 8),
-        row_of(8 + lane() % 8)};
+        Tokens == 4 ? row_of(column % 4) + column / 4 * kSlab : row_of(column), row_of(8 + column)};
     stage_tokens();
     if constexpr (kGridBytes > 0) header_.grid.wait(0);
     RingCursor at, out;

@@ -1,0 +1,1 @@
+packdot_test(calibration SOURCES feedback_test.cpp size_test.cpp USES packdot_calibration Eigen3::Eigen)
