@@ -13,7 +13,10 @@ from common import output_of, parse_options, print_headings, print_row, run
 
 
 def divergence(model: Path, options: argparse.Namespace) -> str:
-    command = [options.packdot, "eval", model, "--reference", options.model, "-f", options.text]
+    """In floats, since the CPU's rounding of activations for packed weights adds a loss."""
+    floats = model.with_name("floats.gguf")
+    output_of([options.packdot, "quantize", model, floats, "--type", "f16"])
+    command = [options.packdot, "eval", floats, "--reference", options.model, "-f", options.text]
     output = output_of([*command, "--chunks", options.chunks, "--device", options.device, "--json"])
     return f"{json.loads(output)['kl_divergence']:.4f}"
 

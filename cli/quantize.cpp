@@ -22,6 +22,7 @@ void quantize_command(Arguments& arguments) {
   std::string output;
   std::string size;
   std::string text_file;
+  std::string imatrix;
   OpenOptions opening = {.use = ModelUse::Tensors, .progress = show_progress("downloading")};
   CalibrateOptions options = {.measuring = show_progress("measuring")};
   const std::string& type = options.type;
@@ -40,7 +41,7 @@ void quantize_command(Arguments& arguments) {
   arguments.add("--calibrate-tokens", &options.tokens, "The most tokens of that text to use")
       .range(32)
       .needs(calibrate);
-  arguments.add("--imatrix", &options.quantize.imatrix, "An importance matrix from llama-imatrix")
+  arguments.add("--imatrix", &imatrix, "An importance matrix from llama-imatrix")
       .excludes(calibrate);
   arguments.add_repeatable(
       "--tensor-type", &options.quantize.tensor_types,
@@ -61,7 +62,8 @@ void quantize_command(Arguments& arguments) {
   check(format_info(format).gguf_id >= 0,
         "GGUF files cannot hold {0}; use --type {0} when you run the model instead", type);
   if (arguments.given(&text_file)) options.text = read_text_file(text_file, kMostCorpusBytes);
-  const InputHold held = hold_inputs({text_file, options.quantize.imatrix});
+  options.quantize.imatrix = imatrix;
+  const InputHold held = hold_inputs({text_file, imatrix});
   check_outputs({output});
   options.writing = show_progress(options.text ? "calibrating and writing" : "writing");
   const bool runs = options.text || options.size > 0;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
@@ -83,8 +84,8 @@ struct QuantizeOptions {
   /// Each is PATTERN=FORMAT. The first whose regular expression is found in a matrix's name gives
   /// it that format.
   std::vector<std::string> tensor_types;
-  /// The path of an importance matrix, as llama.cpp's `llama-imatrix` writes it.
-  std::string imatrix;
+  /// An importance matrix, as llama.cpp's `llama-imatrix` writes it.
+  std::filesystem::path imatrix;
 };
 
 /// Packs row-major `values`, which must be finite. The result's multiplier is a power of two that

@@ -127,7 +127,7 @@ class Writer {
     check(least <= options_.size, "the model does not fit in {}: it needs at least {} ({} bytes)",
           readable_size(options_.size), readable_size(least), least);
 
-    const std::string& imatrix = options_.quantize.imatrix;
+    const std::filesystem::path& imatrix = options_.quantize.imatrix;
     const std::vector<Unit> units =
         measure_units(subject_, chunks(kSurveyChunkTokens, kSurveyTokens),
                       imatrix.empty() ? Importance() : Importance(imatrix, source_),

@@ -88,10 +88,12 @@ ErrorFeedback::ErrorFeedback(const Products& products, const ConstFloatsRef& cov
 
 bool ErrorFeedback::factorize(const ConstFloatsRef& covariance, float damping) {
   const int64_t size = covariance.cols();
-  // An input that the text seldom raised is trusted less than the others.
+  // An input that the text seldom raised is trusted less than the others, and from a handful of
+  // tokens not even their sizes are known.
+  const float doubt = 0.3F + 16 * damping / static_cast<float>(size);
   const float mean = covariance.diagonal().mean();
   const float median = covariance(order_[size / 2], order_[size / 2]);
-  const float floor = mean > 0 ? 0.3F * damping * median + 1e-6F * mean : 1;
+  const float floor = mean > 0 ? doubt * damping * median + 1e-6F * mean : 1;
   factor_.setZero(size, size);
   parallel_for(size, 64, products_.threads(), [&](int64_t i, int64_t end) {
     for (; i < end; ++i) {

@@ -36,8 +36,8 @@ PackedMatrix copy_rows(std::span<const PackedMatrix> parts, int64_t count, int t
   PackedMatrix like = without_arrays(parts.front());
   like.rows = count;
   if (!have_one_multiplier(parts)) like.multiplier = 1;
-  if (takes_row_scales(like.format) && source.has_row_scales()) like.scale_type = DType::F32;
-  like = without_arrays(like);
+  if (!stores_row_scales(like) && takes_row_scales(like.format) && source.has_row_scales())
+    like.scale_type = DType::F32;
   return build_matrix(like, threads, [&](Layout) -> RowMaker {
     return [&](int64_t row, UnpackedRow& out) { source.unpack(source_of(row), out); };
   });

@@ -75,7 +75,8 @@ TEST_F(Feedback, ItMakesUpForWhatTheInputsExplainAndNotForNoise) {
   const Floats change = 0.01F * normal(kRows, kCols, 5);
   const Floats explained = times(x, change);
   const float unmended = loss(as_matrix(weights), weights + change);
-  EXPECT_LT(loss(round(explained), weights + change), 0.01 * unmended);
+  // The halves differ by a quarter or so, which holds back an eighth of the change or more.
+  EXPECT_LT(loss(round(explained), weights + change), 0.05 * unmended);
   // Least squares would take in a quarter of it: 256 inputs for 1,024 tokens.
   const Floats noise = normal(x.rows(), kRows, 6) *
                        std::sqrt(explained.squaredNorm() / static_cast<float>(explained.size()));
@@ -85,7 +86,8 @@ TEST_F(Feedback, ItMakesUpForWhatTheInputsExplainAndNotForNoise) {
 TEST_F(Feedback, FewTokensOrNoneDoNoHarm) {
   const float plain = (floats_of(quantize(as_matrix(weights), Format::Q4_K)) - weights).norm();
   for (const int64_t count : {0, 1, 5}) {
-    const ErrorFeedback feedback(products, products.moments(x.topRows(count), {}).covariance, 50);
+    const ErrorFeedback feedback(products, products.moments(x.topRows(count), {}).covariance,
+                                 kCols / (count + 1.0F));
     EXPECT_LT((floats_of(feedback.round(as_matrix(weights), {}, Format::Q4_K)) - weights).norm(),
               1.3 * plain)
         << count;

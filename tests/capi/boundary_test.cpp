@@ -1,4 +1,5 @@
 // Statuses, messages, structs that grow, and packed matrices.
+#include <algorithm>
 #include <cstddef>
 #include <thread>
 #include <vector>

@@ -100,14 +100,18 @@ TEST_P(EveryFormat, RandomWeightsAreCentredAndUseEveryCode) {
   source.unpack(0, row);
   // Some formats cannot hold one code: +2 or -128.
   const std::set<uint8_t> codes(row.codes.begin(), row.codes.end());
-  EXPECT_GE(codes.size(), std::max(2, (1 << std::min(scheme.bits, 8)) - 1));
+  // FP8 with no scale has only so many codes that are as small as weights.
+  EXPECT_GE(codes.size(),
+            is_plain_fp8(format) ? 40 : std::max(2, (1 << std::min(scheme.bits, 8)) - 1));
 }
 
 TEST_P(EveryFormat, ThreadsDoNotChangeTheBytes) {
   const PackedMatrix one = random_matrix(format, 300, kCols, 1, {.threads = 1});
   EXPECT_TRUE(same_bytes(random_matrix(format, 300, kCols, 1, {.threads = 2}).data, one.data));
   EXPECT_FALSE(same_bytes(random_matrix(format, 300, kCols, 2).data, one.data));
-  EXPECT_TRUE(same_bytes(quantize(one, format, {.threads = 2}).data,
+  const PackedMatrix source =
+      is_plain_fp8(format) ? quantize(one, Format::F32) : one;  // or it is kept
+  EXPECT_TRUE(same_bytes(quantize(source, format, {.threads = 2}).data,
                          quantize(dequantize(one), 300, kCols, format, {.threads = 1}).data));
 }
 

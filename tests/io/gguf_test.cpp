@@ -192,9 +192,9 @@ TEST_F(Gguf, AScaleTensorMultipliesItsWeight) {
 
 TEST_F(Gguf, ListsAnUnsupportedTypeAndNamesItOnReading) {
   const Checkpoint checkpoint =
-      open({{}, {record("a", {256}, 16), record("b", {3}, 24, 96)}, zeros(96) + "xyz"});
-  EXPECT_EQ(checkpoint.tensors[0].nbytes, 66);
-  EXPECT_TRUE(refuses(checkpoint.tensors[0].read, "tensor a has the unsupported type IQ2_XXS"));
+      open({{}, {record("a", {12}, 28), record("b", {3}, 24, 96)}, zeros(96) + "xyz"});
+  EXPECT_EQ(checkpoint.tensors[0].nbytes, 96);
+  EXPECT_TRUE(refuses(checkpoint.tensors[0].read, "tensor a has the unsupported type F64"));
   EXPECT_EQ(as_text(read_gguf(folder_ / "m.gguf").tensors[1].data.read().bytes), "xyz");
 }
 

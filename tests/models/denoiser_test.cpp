@@ -158,6 +158,7 @@ TEST_F(Denoising, RefusesWhatHasNoMeaning) {
       refuses([&] { denoiser.denoise(narrow, kGrid); }, "not 5 tokens of the model's width, 32"));
   EXPECT_TRUE(refuses([&] { denoiser.denoise({}, kGrid); }, "the text has no context"));
   EXPECT_TRUE(refuses([&] { load({.types = {.ends = "int3"}}); }, "w4a16"));
+  EXPECT_TRUE(refuses([&] { load({.quantize = {.imatrix = "a.gguf"}}); }, "no tensor_types or"));
 }
 
 TEST(LinearTypes, DefaultsDependOnWhatIsStored) {

@@ -180,6 +180,17 @@ TEST_P(LinearOp, SmallIntegersAreExact) {
   }
 }
 
+TEST_P(LinearOp, DecodesEveryE4m3Weight) {
+  // A row has one code throughout, so that no large weight hides the error of a small one.
+  std::vector<std::byte> bytes;
+  for (int code = 0; code < 256; ++code) {
+    if (code % 128 != 127) bytes.insert(bytes.end(), 256, static_cast<std::byte>(code));
+  }
+  const PackedMatrix weights = {Format::F8_E4M3, 254, 256, bytes};
+  for (const int64_t m : {1, 70})
+    expect_linear(device(), {.x = integer_activations(m, 256), .parts = {weights}});
+}
+
 TEST_P(LinearOp, W8a8RoundsEachRowWithTiesAwayFromZero) {
   for (const int64_t m : kRegimes) {
     Random random(m);

@@ -37,38 +37,6 @@ HWY_INLINE Words look_up(const uint8_t* table, Words indices) {
 #endif
 }
 
-/// Replaces each half of a lane by that entry of the table, modulo its size. One more is readable.
-template <int kEntries>
-HWY_INLINE Words look_up_halves(const uint16_t* table, Words indices) {
-#ifdef PACKDOT_AVX512
-  // A permute chooses among 64 entries, and a tree of them is quicker than two gathers.
-  constexpr int kHalf = kEntries / 2;
-  const __mmask32 upper = _mm512_test_epi16_mask(indices.raw, _mm512_set1_epi16(kHalf));
-  if constexpr (kHalf == 64) {
-    const auto part = [&](int first) { return _mm512_load_si512(table + first); };
-    const __mmask32 lower = _mm512_testn_epi16_mask(indices.raw, _mm512_set1_epi16(kHalf));
-    const __m512i some = _mm512_mask2_permutex2var_epi16(part(0), indices.raw, lower, part(32));
-    return {_mm512_mask2_permutex2var_epi16(part(64), some, upper, part(96))};
-  } else {
-    return {_mm512_mask_blend_epi16(upper, look_up_halves<kHalf>(table, indices).raw,
-                                    look_up_halves<kHalf>(table + kHalf, indices).raw)};
-  }
-#elif defined(PACKDOT_AVX2)
-  const auto gather = [&](Words halves) {
-    const Words index = halves & hn::Set(kU32, kEntries - 1);
-    return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), index.raw, 2);
-  };
-  const __m256i high = _mm256_slli_epi32(gather(hn::ShiftRight<16>(indices)), 16);
-  return {_mm256_blend_epi16(gather(indices), high, 0xAA)};
-#else
-  uint32_t lanes[kLanes];
-  hn::StoreU(indices, kU32, lanes);
-  for (uint32_t& lane : lanes)
-    lane = table[lane % kEntries] | uint32_t{table[(lane >> 16) % kEntries]} << 16;
-  return hn::LoadU(kU32, lanes);
-#endif
-}
-
 HWY_INLINE int32_t sum_of(const int16_t* x, int count) {
   int32_t sum = 0;
   for (int i = 0; i < count; ++i) sum += x[i];

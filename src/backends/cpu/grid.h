@@ -8,6 +8,61 @@
 
 PACKDOT_SIMD_BEGIN
 
+/// Two lookups share the loads of their table, which would otherwise set the pace.
+using TwoWords = std::array<Words, 2>;
+
+/// Replaces each half of a lane by that entry of the table, modulo its size. One more is readable.
+template <int kEntries>
+HWY_INLINE TwoWords look_up_halves(const uint16_t* table, TwoWords indices) {
+#ifdef PACKDOT_AVX512
+  // A permute chooses among 64 entries, and a tree of them is quicker than gathers.
+  constexpr int kHalf = kEntries / 2;
+  const __m512i bit = _mm512_set1_epi16(kHalf);
+  if constexpr (kHalf == 64) {
+    __m512i parts[4];
+    PACKDOT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      parts[i] = _mm512_load_si512(table + 32 * i);
+      // Or compilers load it for each lookup, from the table or from a copy on the stack.
+      asm volatile("" : "+v"(parts[i]));
+    }
+    PACKDOT_UNROLL
+    for (Words& each : indices) {
+      const __mmask32 upper = _mm512_test_epi16_mask(each.raw, bit);
+      const __mmask32 lower = _mm512_testn_epi16_mask(each.raw, bit);
+      each.raw = _mm512_mask2_permutex2var_epi16(parts[0], each.raw, lower, parts[1]);
+      each.raw = _mm512_mask2_permutex2var_epi16(parts[2], each.raw, upper, parts[3]);
+    }
+  } else {
+    const TwoWords lower = look_up_halves<kHalf>(table, indices);
+    const TwoWords upper = look_up_halves<kHalf>(table + kHalf, indices);
+    PACKDOT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      indices[i].raw = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices[i].raw, bit),
+                                               lower[i].raw, upper[i].raw);
+    }
+  }
+#elif defined(PACKDOT_AVX2)
+  const auto gather = [&](Words halves) {
+    const Words index = halves & hn::Set(kU32, kEntries - 1);
+    return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), index.raw, 2);
+  };
+  for (Words& each : indices) {
+    const __m256i high = _mm256_slli_epi32(gather(hn::ShiftRight<16>(each)), 16);
+    each.raw = _mm256_blend_epi16(gather(each), high, 0xAA);
+  }
+#else
+  for (Words& each : indices) {
+    uint32_t lanes[kLanes];
+    hn::StoreU(each, kU32, lanes);
+    for (uint32_t& lane : lanes)
+      lane = table[lane % kEntries] | uint32_t{table[(lane >> 16) % kEntries]} << 16;
+    each = hn::LoadU(kU32, lanes);
+  }
+#endif
+  return indices;
+}
+
 template <SchemeId kId>
 class GridBlock {
   static constexpr Scheme kScheme = scheme_of(kId);
@@ -54,10 +109,13 @@ class GridBlock {
     Words signs = hn::Zero(kU32);
     if constexpr (kScheme.grid.signs)
       signs = hn::LoadU(kU32, stored + (kFields.signs + chunk) * kLanes);
+    TwoWords found = {signs, signs};
     PACKDOT_UNROLL
     for (int pair = 0; pair < kChunkPairs; ++pair) {
       const Words index = indices(stored, chunk, pair);
-      Words word = look_up_halves<kPoints>(kTable.data(), index);
+      if (pair % 2 == 0)
+        found = look_up_halves<kPoints>(kTable.data(), {index, indices(stored, chunk, pair + 1)});
+      Words word = found[pair % 2];
       if constexpr (kScheme.bits == 4)
         word = word | (hn::ShiftLeftSame(signs, 3 - pair) & halves(0x8888));
       if constexpr (!kScheme.grid.signs) {

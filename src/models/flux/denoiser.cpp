@@ -85,7 +85,7 @@ struct Denoiser::State {
 
 Denoiser::Denoiser(const Checkpoint& checkpoint, const Device& device,
                    const DenoiserOptions& options) {
-  check_linear_types(options.types);
+  check_types(options);
   Stopwatch stopwatch;
   state_ = std::make_unique<State>(checkpoint, device, options);
   state_->load_milliseconds = stopwatch.lap();

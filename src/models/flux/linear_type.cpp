@@ -56,6 +56,12 @@ void check_type(const std::string& name) {
 
 }  // namespace
 
+void check_types(const DenoiserOptions& options) {
+  check_linear_types(options.types);
+  check(options.quantize.tensor_types.empty() && options.quantize.imatrix.empty(),
+        "an image model takes no tensor_types or imatrix as it loads: quantise its files first");
+}
+
 LinearType linear_type(const LinearTypes& types, LinearGroup group,
                        const CheckpointTensor& stored) {
   const std::string name = lower_case(name_for(types, group, stored));

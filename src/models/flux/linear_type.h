@@ -14,6 +14,8 @@ struct LinearType {
   Activations activations = Activations::Fastest;
 };
 
+void check_types(const DenoiserOptions& options);
+
 LinearType linear_type(const LinearTypes& types, LinearGroup group, const CheckpointTensor& stored);
 
 /// The type for `quantize` that ImageOptions::text_type stands for, or nothing to keep the stored.

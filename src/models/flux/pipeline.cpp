@@ -23,7 +23,7 @@ VaeConfig vae_config_of(const ImageModel& model) {
 /// The parts, once each has been checked by itself and against the others.
 struct CheckedParts {
   CheckedParts(const ImageModel& model, const Device& device, const ImageOptions& options) {
-    check_linear_types(options.denoiser.types);
+    check_types(options.denoiser);
     Vae::check_tile(options.vae_tile);
     const DenoiserConfig config = model.denoiser_config();
     vae = vae_config_of(model);
