@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "formats/catalog.h"
 #include "formats/unpack.h"
 #include "formats/weights.h"
 #include "support/refusal.h"
