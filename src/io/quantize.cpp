@@ -94,7 +94,7 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
       return quantize(kept ? multipliers_of(matrix, experts).value_or(same) : same, 1, experts,
                       Format::F32);
     };
-    result.tensors.push_back({name, {experts}, "f32", experts * sizeof(float), read});
+    result.tensors.push_back({name, {experts}, "f32", uint64_t{4} * experts, read});
   }
 }
 

@@ -80,7 +80,7 @@ TEST_F(CLanguage, ACheckpointIsCalibratedWithTypesForSingleTensors) {
                     .tokens = 256,
                     .device = "cpu"});
   const Checkpoint written = Checkpoint::open(ours);
-  EXPECT_EQ(written.find("blk.0.ffn_down.weight")->type, "Q8_0");
+  EXPECT_EQ(written.find("blk.0.ffn_down.weight")->type, "q8_0");
   for (const CheckpointTensor& tensor : Checkpoint::open(expected).tensors)
     EXPECT_EQ(dequantize(written.find(tensor.name)->read()), dequantize(tensor.read()));
 
