@@ -61,7 +61,7 @@ class ImagePipeline:
             self.device._core,
             type or "",
             rotate,
-            _core.QuantizeOptions(group, pure=False, force=force),
+            _core.QuantizeOptions(group, 0, False, force, [], None),
             text_type or "",
             layers,
             text_tokens,

@@ -14,7 +14,7 @@ from availability import require
 
 
 def without_init(*names):
-    """Imports the last name without running the packages above it, which need an old transformers."""
+    """Imports the last name but not the packages above it, which need an old transformers."""
     for name in names[:-1]:
         if name not in sys.modules:
             package = types.ModuleType(name)
@@ -36,7 +36,7 @@ def save(source, folder, tensors, **settings):
 
 
 def pack_each(source, folder, pack, **settings):
-    """`pack(stem, weight)` gives the tensors of a module by their endings, and its decoded weight."""
+    """`pack(stem, weight)` gives a module's tensors by their endings, and its decoded weight."""
     packed, decoded = {}, {}
     for name, weight in load(source).items():
         stem = name.removesuffix(".weight")
