@@ -197,7 +197,7 @@ void round_group(Layout layout, const GroupLoss& loss, int64_t group, std::span<
 
 PackedMatrix quantize_weighted(const PackedMatrix& source, Format format,
                                std::span<const float> importance, int threads) {
-  const PackedMatrix plain = quantize(source, format, {.threads = threads});
+  PackedMatrix plain = quantize(source, format, {.threads = threads});
   if (!can_weigh_errors(format) || plain.multiplier != 1) return plain;
   const RowSource start({plain});
   const int64_t run = source.rows / (std::ssize(importance) / source.cols);

@@ -203,7 +203,7 @@ class Importer {
             "tensor {} is {}, but the first expert's is {}", name, each->back().type,
             each->front().type);
     }
-    const CheckpointTensor all =
+    CheckpointTensor all =
         stacked(each->front(), spec, each->front().nbytes * each->size(), [each] {
           std::vector<PackedMatrix> parts;
           for (const CheckpointTensor& expert : *each) parts.push_back(expert.read());

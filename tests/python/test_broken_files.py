@@ -188,7 +188,7 @@ def overwrite(path, whole, at, value):
 @pytest.mark.parametrize("name", NOT_FINITE)
 def test_a_scale_that_is_not_finite(packdot, plain, refused, tmp_path, name):
     path = tmp_path / "m.gguf"
-    packdot("quantize", plain, path, "--type", name, "--force", "-t", 1)
+    packdot("quantize", plain, path, "--type", name, "--pure", "--force", "-t", 1)
     whole, start = path.read_bytes(), tensor_start(packdot, path, DOWN)
     for at, value in NOT_FINITE[name]:
         overwrite(path, whole, start + at, value)

@@ -44,7 +44,7 @@ def test_the_manual_has_every_command_and_only_real_options(packdot):
         ("inspect", "MODEL is required"),
         ("inspect a --colour", "--colour"),
         ("devices extra", "extra"),
-        ("quantize a b", "--type is required"),
+        ("quantize a b", "--type or --size is required"),
         ("quantize a b --type f16 -t two", "a whole number, not 'two'"),
         ("quantize a b --type f16 -t -1", "--threads: Value -1 not in range 0 to 1024"),
         ("quantize a b --type f16 -t 99999999999", "99999999999"),
@@ -150,7 +150,7 @@ def test_inspect_lists_everything_and_passes_no_escapes(packdot, need, tmp_path)
     writer.add_string(f"key{nasty}", nasty)
     writer.add_array("words", [nasty] * 9)
     writer.add_tensor(f"a{nasty}", np.zeros((2, 128), np.float16))
-    writer.add_tensor("b", np.zeros((1, 66), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ2_XXS)
+    writer.add_tensor("b", np.zeros((1, 256), np.float64))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -158,13 +158,13 @@ def test_inspect_lists_everything_and_passes_no_escapes(packdot, need, tmp_path)
 
     text, as_json = packdot("inspect", path).stdout, packdot("inspect", path, "--json").stdout
     assert "é\\x1b[2J" in text
-    assert "iq2_xxs" in text
+    assert "f64" in text
     assert all(line.isprintable() for line in (text + as_json).split("\n"))
     summary = json.loads(as_json)
     assert summary["metadata"]["words"] == [nasty] * 9
-    assert summary["tensors"][1] == {"name": "b", "type": "iq2_xxs", "shape": [1, 256], "bytes": 66}
-    assert summary["bits_per_weight"] == (16 + 66 / 32) / 2
-    assert "IQ2_XXS" in packdot.refusal("quantize", path, tmp_path / "out.gguf", "--type", "f16")
+    assert summary["tensors"][1] == {"name": "b", "type": "f64", "shape": [1, 256], "bytes": 2048}
+    assert summary["bits_per_weight"] == (16 + 64) / 2
+    assert "F64" in packdot.refusal("quantize", path, tmp_path / "out.gguf", "--type", "f16")
     assert packdot.refusal("inspect", tmp_path / nasty).isprintable()
 
 

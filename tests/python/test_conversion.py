@@ -81,7 +81,7 @@ def test_a_fallback_to_another_type_is_told(packdot, tmp_path):
     folder = write_chat_folder(tmp_path / "model")
     assert (
         "14 from q2_k to q4_0"
-        in packdot("quantize", folder, tmp_path / "m.gguf", "--type", "q2_k").stderr
+        in packdot("quantize", folder, tmp_path / "m.gguf", "--type", "q2_k", "--pure").stderr
     )
     assert (
         "warning" not in packdot("quantize", folder, tmp_path / "m.gguf", "--type", "q4_0").stderr

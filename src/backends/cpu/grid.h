@@ -74,9 +74,13 @@ class GridBlock {
   /// The even weights are in the low byte. The last entry lets a gather read whole words.
   alignas(kCacheLine) static constexpr auto kTable = [] {
     std::array<uint16_t, kPoints + 1> table{};
-    for (int index = 0; index < kPoints; ++index) {
+    // Without grid_code, whose calls would pass clang's limit on the steps of a constant.
+    constexpr int kBits = 16 / kFields.width;
+    for (int index = 0; const uint32_t point : points_of(kId)) {
+      uint32_t entry = 0;
       for (int j = 0; j < kFields.width; ++j)
-        table[index] |= grid_code(kId, index, j) << (j % 2 * 8 + j / 2 * (16 / kFields.width));
+        entry |= (point >> (kBits * j) & ((1U << kBits) - 1)) << (j % 2 * 8 + j / 2 * kBits);
+      table[index++] = entry;
     }
     return table;
   }();

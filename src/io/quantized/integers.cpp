@@ -46,7 +46,7 @@ CheckpointTensor finish(Module& module, const ZeroPointWeights& weights, std::st
                              .cols = cols,
                              .group = weights.tiling.group(),
                              .scale_type = weights.scale_type};
-  const CheckpointTensor tensor = module.tensor(weights.shape, like, [=] {
+  CheckpointTensor tensor = module.tensor(weights.shape, like, [=] {
     const CodeReader stored = weights.codes();
     const CodeReader sorted = [&, read = stored, plain = std::vector<uint8_t>(cols)](
                                   int64_t row, std::span<uint8_t> codes) mutable {
