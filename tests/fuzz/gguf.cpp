@@ -20,9 +20,14 @@ void run_model(const Checkpoint& checkpoint) {
 void save_again(const Checkpoint& checkpoint) {
   if (gguf::alignment(checkpoint.metadata) > 4096) return;  // only to stay quick
   const std::filesystem::path path = folder() / "saved.gguf";
-  quantize(checkpoint, "q4_k_m", {.threads = 1}).save(path);
+  const Checkpoint converted = quantize(checkpoint, "q4_k_m", {.threads = 1});
+  for (const CheckpointTensor& tensor : checkpoint.tensors) {
+    require(converted.find(tensor.name) != nullptr || tensor.name.ends_with("scale"),
+            "only the scales that go into the weights are left out");
+  }
+  converted.save(path);
   bool whole = false;
-  attempt([&] { whole = Checkpoint::open(path).tensors.size() == checkpoint.tensors.size(); });
+  attempt([&] { whole = Checkpoint::open(path).tensors.size() == converted.tensors.size(); });
   require(whole, "a saved file opens");
 }
 

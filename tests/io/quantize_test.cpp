@@ -108,6 +108,15 @@ TEST(Quantize, RowsThatAreNotWholeBlocksFallBack) {
   }
 }
 
+TEST(Quantize, RequantisingTakesATensorsScaleIntoItsWeights) {
+  const Checkpoint scaled = quantize({{}, {dense("a.weight", {2, 256})}}, "nvfp4");
+  ASSERT_NE(scaled.find("a.scale"), nullptr);
+  const Checkpoint floats = quantize(scaled, "f32");
+  ASSERT_EQ(floats.tensors.size(), 1);
+  EXPECT_EQ(floats.tensors[0].read().multiplier, 1);
+  EXPECT_EQ(dequantize(floats.tensors[0].read()), dequantize(scaled.tensors[0].read()));
+}
+
 TEST(Quantize, EachTensorIsWhatItsEntrySays) {
   const Checkpoint source{{}, {dense("w", {3, 256})}};
   const QuantizeOptions options{.group = 64, .force = true};
