@@ -45,6 +45,7 @@ class HalfLayer {
   /// shared expert's come last.
   const std::vector<std::string>& inputs() const { return inputs_; }
   const std::vector<std::string>& outputs() const { return outputs_; }
+  bool is_mixer() const { return is_mixer_; }
   /// Null unless it has experts.
   const ExpertsSpec* experts() const;
 

@@ -12,12 +12,35 @@ namespace {
 
 const std::string kEmbedding = weight_name(TensorRole::Embedding);
 
-/// The fewer tokens there are for each input, the more of their correlations are chance.
+/// Some correlations of the inputs belong to the text's subject, and the fewer tokens there are for
+/// each input, the more are chance.
 float damping_for(const Floats& x) {
   // Tokens of unequal size count as fewer.
   const Eigen::ArrayXd energy = x.rowwise().squaredNorm().cast<double>();
   const double tokens = std::pow(energy.sqrt().sum(), 2) / (energy.sum() + DBL_MIN);
-  return 0.01F + static_cast<float>(static_cast<double>(x.cols()) / (tokens + 1));
+  return 0.15F + static_cast<float>(2 * static_cast<double>(x.cols()) / (tokens + 1));
+}
+
+/// Of each token's stream, as a multiple of the median.
+Eigen::ArrayXf relative_sizes(const Floats& stream) {
+  const Eigen::ArrayXf sizes = stream.rowwise().norm();
+  std::vector<float> sorted(sizes.begin(), sizes.end());
+  const auto median = sorted.begin() + std::ssize(sorted) / 2;
+  std::ranges::nth_element(sorted, median);
+  return (sizes + FLT_MIN) / (*median + FLT_MIN);
+}
+
+/// How much an error in each token's normalised stream counts, as a factor of its row. The few
+/// streams that are many times the usual size are attention sinks, whose values every later token
+/// takes in.
+Eigen::VectorXf sink_weights(const Floats& stream) {
+  constexpr float kMost = 24;
+  return relative_sizes(stream).max(1).min(kMost);
+}
+
+/// The same before the norm, which divides by the stream's size.
+Eigen::VectorXf stream_weights(const Floats& stream) {
+  return sink_weights(stream).array() / (relative_sizes(stream) + 1e-3F);
 }
 
 /// One expert's rows of a tensor. A shared expert has tensors of its own.
@@ -94,28 +117,26 @@ PackedMatrix LayerRounder::round_output(const PackedMatrix& weights, Format form
       .round(weights, moments.cross, format);
 }
 
-/// The next norm divides by the stream's size, which for a few tokens is a thousand times the
-/// usual.
-Eigen::VectorXf LayerRounder::token_weights() const {
-  const Eigen::ArrayXf sizes = exact_.rowwise().norm();
-  return (sizes / sizes.mean() + 1e-3F).inverse();
-}
-
 void LayerRounder::round_dense(HalfLayer& half) {
   {
     std::vector<std::pair<PackedMatrix, Format>> matrices;
     for (const std::string& name : half.inputs())
       matrices.emplace_back(subject_.read(name), format_of(name));
-    const Floats x = half.normalize(rounded_);
+    Floats x = half.normalize(rounded_);
     Floats shift = half.normalize(exact_);
     shift -= x;
+    if (half.is_mixer()) {
+      const Eigen::VectorXf weights = sink_weights(exact_);
+      x = weights.asDiagonal() * x;
+      shift = weights.asDiagonal() * shift;
+    }
     half.run(exact_);
     const std::vector<PackedMatrix> rounded = round_inputs(matrices, x, shift);
     for (size_t i = 0; i < rounded.size(); ++i) keep(half, {{half.inputs()[i], rounded[i]}});
   }
   Floats hidden, shortfall = rounded_;
   half.run(shortfall, &hidden);
-  const Eigen::VectorXf weights = token_weights();
+  const Eigen::VectorXf weights = stream_weights(exact_);
   shortfall = weights.asDiagonal() * (exact_ - shortfall);
   hidden = weights.asDiagonal() * hidden;
   const std::string& name = half.outputs().front();
@@ -133,7 +154,7 @@ void LayerRounder::round_experts(HalfLayer& half) {
   const Floats x = half.normalize(rounded_);
   const Floats shift = half.normalize(exact_) - x;
   half.run(exact_);
-  const Eigen::VectorXf weights = token_weights();
+  const Eigen::VectorXf weights = stream_weights(exact_);
   for (int e = 0; e < std::ssize(samples); ++e) {
     const Eigen::VectorXf shares =
         (choices.experts.array() == e).select(choices.shares, 0).rowwise().sum();
@@ -196,7 +217,7 @@ void LayerRounder::round_head() {
     return;
   }
   // As the embedding, its errors count alike in every direction.
-  constexpr float kTiedDamping = 0.3F;
+  constexpr float kTiedDamping = 0.1F;
   const ErrorFeedback feedback(subject_.products, subject_.products.moments(x, {}).covariance,
                                damping_for(x) + kTiedDamping);
   ready_[kEmbedding] = feedback.round(subject_.read(kEmbedding), {}, format_of(kEmbedding));

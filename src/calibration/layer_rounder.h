@@ -31,8 +31,6 @@ class LayerRounder {
   /// Rounds one whose results, times `gain`, should grow by `shortfall`.
   PackedMatrix round_output(const PackedMatrix& weights, Format format, const Floats& x,
                             const Floats& shortfall, float gain = 1) const;
-  /// How much an error in each token's stream counts, as a factor of its row.
-  Eigen::VectorXf token_weights() const;
 
   void round_dense(HalfLayer& half);
   void round_experts(HalfLayer& half);
