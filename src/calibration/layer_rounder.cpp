@@ -18,7 +18,7 @@ float damping_for(const Floats& x) {
   // Tokens of unequal size count as fewer.
   const Eigen::ArrayXd energy = x.rowwise().squaredNorm().cast<double>();
   const double tokens = std::pow(energy.sqrt().sum(), 2) / (energy.sum() + DBL_MIN);
-  return 0.15F + static_cast<float>(2 * static_cast<double>(x.cols()) / (tokens + 1));
+  return 0.15F + static_cast<float>(3 * static_cast<double>(x.cols()) / (tokens + 1));
 }
 
 /// Of each token's stream, as a multiple of the median.

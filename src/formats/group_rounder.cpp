@@ -1,6 +1,7 @@
-// Tries sixteen scales and offsets side by side, each with its own error feedback, and then again
-// around the best. Only what the format can store is tried, so the loss that decides is the true
-// one.
+// Tries scales and offsets, sixteen side by side, each with its own error feedback. Only what the
+// format can store is tried, so the loss that decides is the true one. With few levels that loss
+// is smooth, and the search closes in on its minimum. With many it is mostly luck, and a wide
+// search does better.
 #include "formats/group_rounder.h"
 
 #include <numeric>
@@ -15,13 +16,14 @@ using namespace search;
 
 constexpr int kTrialVectors = 4;
 constexpr int kTrials = kTrialVectors * kLanes;
-constexpr int kRounds = 3;
 
 /// weight = scale · level + offset.
 struct Trials {
   std::array<Lanes, kTrialVectors> scale;
   std::array<Lanes, kTrialVectors> offset;
 };
+
+Lanes trial_numbers(int vector) { return Lanes{0, 1, 2, 3} + static_cast<float>(kLanes * vector); }
 
 /// The scales or the offsets that one group can store: multiples of a step, or else any f16.
 class Storable {
@@ -65,13 +67,14 @@ class GroupSearch {
         scales_(layout.scheme, super_scale),
         offsets_(layout.scheme, -super_offset),
         lowest_(static_cast<float>(level_of(scheme_, 0))),
-        highest_(static_cast<float>(level_of(scheme_, (1 << scheme_.bits) - 1))),
-        // Where there are many levels, it pays to clip or to waste more than one.
-        stride_((static_cast<float>(level_of(scheme_, 1)) - lowest_) *
-                (scheme_.bits > 4 ? 2.0F : 1.0F)) {}
+        highest_(static_cast<float>(level_of(scheme_, (1 << scheme_.bits) - 1))) {}
 
   void run(int64_t group, UnpackedRow& row) {
-    scheme_.offset == OffsetKind::None ? search_scale() : search_ends();
+    if (scheme_.offset != OffsetKind::None) {
+      search_ends();
+    } else {
+      scheme_.bits > 4 ? sweep_scale() : search_scale();
+    }
     row.scales[group] = scales_.bits(scale_);
     if (scheme_.offset != OffsetKind::None) row.offsets[group] = offsets_.bits(offset_);
     uint8_t* const codes = &row.codes[group * values_.size()];
@@ -82,43 +85,65 @@ class GroupSearch {
   }
 
  private:
+  /// Puts the peak at sixteen levels, `spacing` apart, which need not be whole.
+  void try_peak_at(float peak, float first, float spacing) {
+    Trials trials{};
+    for (int v = 0; v < kTrialVectors; ++v)
+      trials.scale[v] = scales_.nearest(peak / (first + spacing * trial_numbers(v)));
+    attempt(trials);
+  }
+
   /// The peak goes near the lowest level, or else near the highest.
   void search_scale() {
     const float peak = peak_of(values_);
-    const Lanes few = {0, 1, 2, 3};
+    const float step = static_cast<float>(level_of(scheme_, 1)) - lowest_;
     std::array<Lanes, kTrialVectors> targets;
-    for (int v = 0; v < 3; ++v)
-      targets[v] = lowest_ + stride_ * (0.6F - 0.14F * (few + static_cast<float>(kLanes * v)));
-    targets[3] = highest_ + stride_ * (0.3F * few - 0.3F);
-    float spacing = 0.04F * stride_;
-    for (int round = 0; round < kRounds - 1; ++round) {
-      Trials trials{};
-      for (int v = 0; v < kTrialVectors; ++v) trials.scale[v] = scales_.nearest(peak / targets[v]);
-      const int best = attempt(trials);
-      const float centre = targets[best / kLanes][best % kLanes];
-      for (int v = 0; v < kTrialVectors; ++v)
-        targets[v] = centre + spacing * (few + static_cast<float>(kLanes * v) - 7.5F);
-    }
+    for (int v = 0; v < 3; ++v) targets[v] = lowest_ + step * (0.6F - 0.14F * trial_numbers(v));
+    targets[3] = highest_ + step * (0.3F * trial_numbers(0) - 0.3F);
+    Trials trials{};
+    for (int v = 0; v < kTrialVectors; ++v) trials.scale[v] = scales_.nearest(peak / targets[v]);
+    const int best = attempt(trials);
+    try_peak_at(peak, targets[best / kLanes][best % kLanes] - 0.3F * step, 0.04F * step);
   }
 
-  /// Each end of the levels goes to four places near that end of the values.
+  void sweep_scale() {
+    const float peak = peak_of(values_);
+    try_peak_at(peak, 1.03F * lowest_, -0.01F * lowest_);
+    try_peak_at(peak, 0.87F * lowest_, -0.01F * lowest_);
+    try_peak_at(peak, 1.03F * highest_, -0.01F * highest_);
+  }
+
+  /// Puts each end of the levels at four places around that of `ends`.
+  void try_ends_at(Range ends, float spacing) {
+    const Lanes places = spacing * (trial_numbers(0) - 1.5F);
+    const Lanes low = ends.low + places;
+    const Lanes high = ends.high + places;
+    Trials trials;
+    for (int v = 0; v < kTrialVectors; ++v) {
+      trials.scale[v] = scales_.nearest((high[v] - low) / highest_);
+      trials.offset[v] = offsets_.nearest(0.5F * (low + high[v] - trials.scale[v] * highest_));
+    }
+    attempt(trials);
+  }
+
   void search_ends() {
     Range ends = range_of(values_);
     if (scheme_.has_supers()) ends.low = std::min(ends.low, 0.0F);
-    float spacing = 0.27F * stride_ * (ends.high - ends.low) / highest_;
-    ends = {ends.low + 0.7F * spacing, ends.high - 0.7F * spacing};
-    const Lanes places = {-1.5F, -0.5F, 0.5F, 1.5F};
-    for (int round = 0; round < kRounds; ++round, spacing *= 0.6F) {
-      const Lanes low = ends.low + spacing * places;
-      const Lanes high = ends.high + spacing * places;
-      Trials trials;
-      for (int v = 0; v < kTrialVectors; ++v) {
-        trials.scale[v] = scales_.nearest((high[v] - low) / highest_);
-        trials.offset[v] = offsets_.nearest(0.5F * (low + high[v] - trials.scale[v] * highest_));
-      }
-      const int best = attempt(trials);
-      ends = {low[best % kLanes], high[best / kLanes]};
+    const float spacing = (scheme_.bits > 4 ? 0.5F : 0.27F) * (ends.high - ends.low) / highest_;
+    const auto refine = [&](float share) {
+      try_ends_at({offset_, offset_ + scale_ * highest_}, share * spacing);
+    };
+    if (scheme_.bits < 4) {
+      try_ends_at({ends.low + 0.7F * spacing, ends.high - 0.7F * spacing}, spacing);
+      refine(0.6F);
+      refine(0.36F);
+      return;
     }
+    for (const float low : {ends.low - 2 * spacing, ends.low + 2 * spacing}) {
+      for (const float high : {ends.high - 2 * spacing, ends.high + 2 * spacing})
+        try_ends_at({low, high}, spacing);
+    }
+    refine(0.6F);
   }
 
   /// Returns the best of these, and keeps it if it beats all before.
@@ -165,7 +190,6 @@ class GroupSearch {
   Storable offsets_;
   float lowest_;
   float highest_;
-  float stride_;  ///< between the levels at an end
 
   float least_ = NAN;
   float scale_ = 0;
