@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("imatrix", type=Path, help="what llama-imatrix wrote for that text")
     add("text", type=Path, help="the text to score")
     add("--types", nargs="+", default=["q2_k", "q3_k_m", "q4_k_m"])
-    add("--chunks", type=int, default=8)
+    add("--chunks", type=int, default=0, help="the most chunks to score (default: all)")
     return parse_options(parser, "cpu")
 
 

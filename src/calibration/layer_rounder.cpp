@@ -1,8 +1,7 @@
 #include "calibration/layer_rounder.h"
 
-#include <cfloat>
-
 #include "calibration/feedback.h"
+#include "calibration/token_weights.h"
 #include "families/tensor_table.h"
 #include "formats/group_rounder.h"
 #include "io/input_file.h"
@@ -11,37 +10,6 @@ namespace packdot::calibration {
 namespace {
 
 const std::string kEmbedding = weight_name(TensorRole::Embedding);
-
-/// Some correlations of the inputs belong to the text's subject, and the fewer tokens there are for
-/// each input, the more are chance.
-float damping_for(const Floats& x) {
-  // Tokens of unequal size count as fewer.
-  const Eigen::ArrayXd energy = x.rowwise().squaredNorm().cast<double>();
-  const double tokens = std::pow(energy.sqrt().sum(), 2) / (energy.sum() + DBL_MIN);
-  return 0.15F + static_cast<float>(3 * static_cast<double>(x.cols()) / (tokens + 1));
-}
-
-/// Of each token's stream, as a multiple of the median.
-Eigen::ArrayXf relative_sizes(const Floats& stream) {
-  const Eigen::ArrayXf sizes = stream.rowwise().norm();
-  std::vector<float> sorted(sizes.begin(), sizes.end());
-  const auto median = sorted.begin() + std::ssize(sorted) / 2;
-  std::ranges::nth_element(sorted, median);
-  return (sizes + FLT_MIN) / (*median + FLT_MIN);
-}
-
-/// How much an error in each token's normalised stream counts, as a factor of its row. The few
-/// streams that are many times the usual size are attention sinks, whose values every later token
-/// takes in.
-Eigen::VectorXf sink_weights(const Floats& stream) {
-  constexpr float kMost = 24;
-  return relative_sizes(stream).max(1).min(kMost);
-}
-
-/// The same before the norm, which divides by the stream's size.
-Eigen::VectorXf stream_weights(const Floats& stream) {
-  return sink_weights(stream).array() / (relative_sizes(stream) + 1e-3F);
-}
 
 /// One expert's rows of a tensor. A shared expert has tensors of its own.
 PackedMatrix part_of(const PackedMatrix& all, int expert, int count) {
