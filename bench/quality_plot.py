@@ -6,7 +6,7 @@ import svg
 
 # Each line's points: megabytes, and the KL divergence.
 Lines = dict[str, list[tuple[float, float]]]
-COLOURS = ["#1f5fa8", "#c0392b", "#2e8b57"]
+COLOURS = ["#1f5fa8", "#c0392b"]
 TOP, BOTTOM, WIDTH = 50, 300, 250
 
 
@@ -39,6 +39,6 @@ def plot(models: dict[str, Lines]) -> list[str]:
     for i, (title, lines) in enumerate(models.items()):
         parts += panel(55 + 315 * i, title, lines, powers)
     for i, name in enumerate(next(iter(models.values()))):
-        parts.append(f'<circle cx="{120 + 140 * i}" cy="350" r="4" fill="{COLOURS[i]}"/>')
-        parts.append(svg.text(130 + 140 * i, 354, "start", name))
+        parts.append(f'<circle cx="{240 + 140 * i}" cy="350" r="4" fill="{COLOURS[i]}"/>')
+        parts.append(svg.text(250 + 140 * i, 354, "start", name))
     return parts

@@ -50,7 +50,7 @@ class Table:
         """Each further column against the first."""
         rows = self.rows.values()
         return {
-            name.replace("`", ""): [(float(row[0]), float(row[i])) for row in rows if row[i] != ""]
+            name: [(float(row[0]), float(row[i])) for row in rows]
             for i, name in enumerate(self.headings[2:], 1)
         }
 
