@@ -15,6 +15,7 @@
 #include "packdot/indexer.h"
 #include "packdot/kv_format.h"
 #include "packdot/matrix.h"
+#include "packdot/stream_ops.h"
 #include "packdot/tensor.h"
 
 namespace packdot {
@@ -41,8 +42,15 @@ enum class Activations : uint8_t {
   Int8Rows,    ///< W4A8: int8 with a scale for the row, as in W8A8
 };
 
-/// t = norm(x) · weightsᵀ + bias; then, with `swiglu`, t = silu(first half) · second half; then
-/// y = residual + gate · t.
+/// How a gated network joins its gate g and its up value u.
+enum class Activation : uint8_t {
+  Silu,      ///< SwiGLU: g · σ(g) · u, where σ is the logistic function
+  GeluTanh,  ///< GeGLU: g · σ(√(8/π) · (g + 0.044715 g³)) · u
+  Clamped,   ///< g · σ(1.702 g) · (u + 1), once g is cut to at most 7 and u to within ±7
+};
+
+/// t = norm(x) · weightsᵀ + bias; then, with `swiglu`, t = activation(first half, second half);
+/// then y = residual + gate · t.
 struct Linear {
   Tensor x;        ///< [M, K]
   Matrix weights;  ///< [N, K]
@@ -59,6 +67,7 @@ struct Linear {
   /// rounded. For the same product, the rows of the weights must have been rotated too.
   int rotation = 0;
   Tensor signs;  ///< [1, K], optional, and only with a rotation: multiplies the elements before it
+  Activation activation = Activation::Silu;
 };
 
 enum class Scoring : uint8_t {
@@ -84,11 +93,12 @@ struct Route {
   /// The last of the E is a shared expert. It is no choice, but last in every list, with the share
   /// 1 / (1 + exp(-l)).
   bool shared = false;
+  Tensor expert_scales;  ///< F32 [1, E], optional: multiplies the share of each chosen one
 };
 
 /// A mixture of gated feed-forward networks, as two grouped products. With e = experts[m, j],
-/// t = norm(x[m]) · gate_up[e]ᵀ and h = silu(first half of t) · second half,
-/// y[m] = residual[m] + Σ shares[m, j] · h · down[e]ᵀ, summed in a fixed order.
+/// t = norm(x[m]) · gate_up[e]ᵀ + gate_up_bias[e] and h = activation(first half of t, second half),
+/// y[m] = residual[m] + Σ shares[m, j] · (h · down[e]ᵀ + down_bias[e]), summed in a fixed order.
 /// Only the listed experts are read. One outside the matrices, such as -1, adds nothing.
 struct Experts {
   Tensor x;        ///< [M, K]
@@ -99,21 +109,55 @@ struct Experts {
   Tensor y;        ///< [M, N]; may be x itself
   Norm norm;
   Tensor residual;  ///< shaped like y, optional; may be y itself
-  /// Runs first, and a device may run both as one. It has this op's x, norm, experts and shares.
+  /// Runs first, and a device may run both as one. It has this op's x, experts and shares, and
+  /// its norm, though that may have other weights.
   std::optional<Route> route;
+  Activation activation = Activation::Silu;
+  Tensor gate_up_bias;  ///< F32 [E, 2F], optional
+  Tensor down_bias;     ///< F32 [E, N], optional
 };
 
-/// Normalises each run of norm.weight.cols elements: a whole row, or each head in it.
+/// A product for each of H heads: y[i] = x[i] · weights[i mod H]ᵀ.
+struct HeadLinear {
+  Tensor x;        ///< [M · H, K]
+  Matrix weights;  ///< H heads of [N, K], uniform, loaded with LoadOptions::experts
+  Tensor y;        ///< [M · H, N]
+};
+
+/// Normalises each run of norm.weight.cols elements: a whole row, or each head in it. The
+/// weight may have several rows, which the runs take in turn.
 struct RmsNorm {
   Tensor x;
   Tensor y;  ///< shaped like x; may be x itself
   Norm norm;
 };
 
-/// y[m, f] = silu(x[m, f]) · x[m, F + f].
+/// The end of a block whose output has a norm of its own: y = scale · (residual + norm(t)). Here t
+/// is x or, with z, x_norm(x) + z_norm(z).
+struct NormAdd {
+  Tensor x;
+  Norm norm;
+  Tensor residual;  ///< shaped like x
+  Tensor y;         ///< likewise; may be the residual itself
+  float scale = 1.0F;
+  Tensor z;  ///< shaped like x, optional
+  Norm x_norm;
+  Norm z_norm;
+};
+
+/// y[m, f] = activation(x[m, f], x[m, F + f]).
 struct SwiGlu {
-  Tensor x;  ///< [M, 2F]
+  Tensor x;  ///< [M, 2F], or with `up` just the gates
   Tensor y;  ///< [M, F]
+  Activation activation = Activation::Silu;
+  Tensor up;  ///< [M, F], optional
+};
+
+/// y = cap · tanh(x / cap). An infinity becomes NaN, so that no cap hides an overflow.
+struct SoftCap {
+  Tensor x;
+  Tensor y;  ///< shaped like x; may be x itself
+  float cap = 1.0F;
 };
 
 /// y = x / (1 + exp(-gate)).
@@ -211,9 +255,9 @@ enum class RopePairing : uint8_t {
 /// axes, each row of `positions` serves an equal run of the pairs.
 struct QkNormRope {
   Tensor q;            ///< [M, heads · D]
-  Tensor k;            ///< [M, kv_heads · D]
+  Tensor k;            ///< [M, kv_heads · D], optional
   Tensor positions;    ///< [axes, M]
-  Tensor frequencies;  ///< F32 [1, D/2], from rope_table() in packdot/rope.h; D is at most 256
+  Tensor frequencies;  ///< F32 [1, D/2], from rope_table() in packdot/rope.h; D is at most 576
   float magnitude = 1.0F;
   RopePairing pairing = RopePairing::Halves;
   Norm q_norm;
@@ -230,8 +274,8 @@ enum class KvCoding : uint8_t {
 /// One layer's pool of cache pages. Head h of token t in page p is row
 /// (p · kv_heads + h) · page_tokens + t. Rows that hold no token may hold anything, NaN included.
 struct KvPages {
-  Tensor keys;    ///< [pages · kv_heads · page_tokens, D], contiguous, with D at most 256
-  Tensor values;  ///< of the same shape and type
+  Tensor keys;    ///< [pages · kv_heads · page_tokens, D], contiguous, with D at most 576
+  Tensor values;  ///< of the same shape and type; the keys themselves for latent attention
   int kv_heads = 1;
   int page_tokens = 64;  ///< a power of two, at least 16
   KvCoding coding = KvCoding::Float;
@@ -249,7 +293,7 @@ struct KvPages {
 /// infinite key could score -inf and vanish.
 struct KvAppend {
   Tensor k;      ///< [M, kv_heads · D]
-  Tensor v;      ///< [M, kv_heads · D]
+  Tensor v;      ///< [M, kv_heads · D]; k itself if the values are the keys
   Tensor slots;  ///< [1, M]
   KvPages cache;
 };
@@ -284,10 +328,11 @@ struct RaggedPages {
 
 /// The two ops that lead up to the Attention of a decode step, where a device may run all three as
 /// one. They take the Attention's own q and cache, and the same k. Row s is the last token of
-/// sequence s, or padding, whose sequence has no keys. Afterwards q and k may hold anything.
+/// sequence s, or padding, whose sequence has no keys. Afterwards q, k and v may hold anything.
 struct DecodeStep {
   QkNormRope rope;
   KvAppend append;
+  Norm value_norm;  ///< of each head of v, before the append
 };
 
 /// Softmax attention for a ragged batch of S sequences, whose keys are already in the cache.
@@ -325,6 +370,11 @@ struct Attention {
   /// 0, or the most keys that a query sees: the last of its causal ones. The pages
   /// before a sequence's earliest window are never read, so their entries may be anything.
   int window = 0;
+  /// F32 [1, heads], optional, and not with `lse`: the score of one more key, whose value is zero.
+  Tensor sinks;
+  /// I32 [M, 2 · ⌈keys that page_table spans / 64⌉], optional, and not with a window or lists: a
+  /// token's queries see key t only if bit t % 32 of word t / 32 is set.
+  Tensor mask;
 };
 
 /// Which of G key heads value head h of H uses.
@@ -372,6 +422,25 @@ struct DeltaNet {
 constexpr int64_t delta_state_floats(int64_t heads, int64_t head_size) {
   return heads * (head_size + int64_t{3} * (DeltaNet::kTaps - 1)) * head_size;
 }
+
+/// A causal convolution of each channel, for a ragged batch with slots as in DeltaNet:
+/// y[t] = residual[t] + silu(Σ taps[j] · x[t - (T - 1 - j) · dilation]). Padding rows get just the
+/// residual.
+struct CausalConvolution {
+  Tensor x;     ///< [M, C]
+  Tensor taps;  ///< F32 [T, C], with T at least 2
+  int dilation = 1;
+  Tensor residual;  ///< shaped like x
+  Tensor y;         ///< likewise; may be the residual itself
+  Tensor query_starts;
+  Tensor states;  ///< F32 [slots, history() · C]: the last inputs, from the oldest on
+  Tensor sources;
+  Tensor targets;
+  Tensor snapshots;
+  Tensor snapshot_tokens;
+
+  int64_t history() const { return (taps.rows - 1) * dilation; }
+};
 
 /// Ranks the pages of a ragged batch, as in Attention, for TopBlocks: a page gets the largest q · k
 /// that its bounds allow, summed over the queries that share the KV head. A page outside the pool
@@ -429,6 +498,28 @@ struct BlockScores {
   Tensor query_offsets;  ///< [1, S], optional, and only when causal
   /// [1, M], optional, written: the number of blocks up to each query's last key, for TopBlocks.
   Tensor valid;
+};
+
+/// Ranks the blocks of a ragged, causal batch for TopBlocks, by an index of floats that has one key
+/// for all heads. A page outside the pool scores -inf. What a query does not see is left alone, and
+/// blocks from B on are left out.
+struct IndexScores {
+  Tensor q;     ///< [M, H · D], with D at most 256
+  Tensor keys;  ///< F16 [pages · 128, D], contiguous
+  Tensor query_starts;
+  RaggedPages ragged;
+  /// With 0, y is [H · B, M] as in BlockScores. With 1, 2, 4 or 8, a block is that many tokens and
+  /// has the key of its last one; y is then [B, M], and holds the sum over heads of max(q · k, 0).
+  int pooled = 0;
+  Tensor y;  ///< F32
+};
+
+/// Makes an Attention::mask that allows the listed blocks, and all from valid[m] on.
+struct BlockMask {
+  Tensor blocks;         ///< I32 [M, k]; those out of range, such as -1, are skipped
+  Tensor valid;          ///< [1, M]
+  int block_tokens = 1;  ///< a power of two up to 32
+  Tensor y;              ///< I32 [M, any]
 };
 
 /// For each head and query, lists k of the first valid[m] blocks in ascending order, then -1: the
@@ -516,6 +607,7 @@ using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNo
                         Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
                         IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
                         GroupNormFactors, Convolution, WideAttention, Route, Experts, SigmoidGate,
-                        DeltaNet, Sample, GatherCols>;
+                        DeltaNet, Sample, GatherCols, HeadLinear, NormAdd, SoftCap, IndexScores,
+                        BlockMask, CausalConvolution, MixStreams, AddToStreams, MatchStreams>;
 
 }  // namespace packdot

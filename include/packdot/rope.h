@@ -22,7 +22,8 @@ struct RopeSettings {
   int64_t original_context = 0;  ///< for YaRN: the context before it was extended
   /// Empty, or one for each pair: a GGUF file's `rope_freqs`, or llama3_divisors().
   std::vector<float> divisors;
-  double gain = 1;  ///< multiplies the magnitude
+  double gain = 1;       ///< multiplies the magnitude
+  bool truncate = true;  ///< for YaRN: the ends of its ramp are rounded to whole pairs
 };
 
 struct RopeTable {

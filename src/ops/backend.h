@@ -104,7 +104,7 @@ class Backend {
     return nullptr;
   }
 
-  /// Whether it takes this op with its `step`. If not, it is given three ops.
+  /// Whether it takes this op with its `step`. If not, it is given the ops apart.
   virtual bool fuses_step(const Attention& /*op*/) const { return false; }
   /// Likewise for a `route`.
   virtual bool fuses_route(const Experts& /*op*/) const { return false; }

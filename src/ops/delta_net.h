@@ -21,6 +21,7 @@ inline constexpr float kDeltaEps = 1e-6F;
 inline constexpr float kSlowDecay = -0.25F;
 
 void check_operands(Operands& operands, const DeltaNet& op);
+void check_operands(Operands& operands, const CausalConvolution& op);
 
 struct DeltaShape {
   /// The three parts of qkv.
@@ -58,23 +59,25 @@ struct DeltaShape {
   bool tiled;
 };
 
-/// One sequence of a DeltaNet, whatever its indices hold. They must lie in host memory.
+/// One sequence of a DeltaNet or a CausalConvolution, whatever its indices hold. They must lie in
+/// host memory.
 struct DeltaSequence {
-  DeltaSequence(const DeltaNet& op, int64_t s)
+  DeltaSequence(const auto& op, int64_t s)
       : first(start_of(op, s)),
         tokens(std::max<int64_t>(start_of(op, s + 1) - first, 0)),
         source(state_of(op, op.sources, s)),
         target(state_of(op, op.targets, s)),
         snapshot(state_of(op, op.snapshots, s)),
-        snapshot_tokens(snapshot == nullptr ? 0 : op.snapshot_tokens.row<int32_t>(0)[s]) {}
+        snapshot_tokens(snapshot == nullptr ? 0 : op.snapshot_tokens.template row<int32_t>(0)[s]) {}
 
-  static int64_t start_of(const DeltaNet& op, int64_t s) {
-    return s == 0 ? 0 : std::clamp<int64_t>(op.query_starts.row<int32_t>(0)[s], 0, op.y.rows);
+  static int64_t start_of(const auto& op, int64_t s) {
+    return s == 0 ? 0
+                  : std::clamp<int64_t>(op.query_starts.template row<int32_t>(0)[s], 0, op.y.rows);
   }
 
-  static float* state_of(const DeltaNet& op, const Tensor& slots, int64_t s) {
+  static float* state_of(const auto& op, const Tensor& slots, int64_t s) {
     const int32_t slot = slots ? slots.row<int32_t>(0)[s] : -1;
-    return slot >= 0 && slot < op.states.rows ? op.states.row<float>(slot) : nullptr;
+    return slot >= 0 && slot < op.states.rows ? op.states.template row<float>(slot) : nullptr;
   }
 
   int64_t first;

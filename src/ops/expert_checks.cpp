@@ -17,8 +17,7 @@ void check_route(const Operands& operands, const Experts& op, const Route& route
   check_operands(apart, route);
   operands.require(same_view(route.x, op.x) && same_view(route.experts, op.experts) &&
                        same_view(route.shares, op.shares) &&
-                       same_view(route.norm.weight, op.norm.weight) &&
-                       route.norm.eps == op.norm.eps,
+                       !route.norm.weight == !op.norm.weight && route.norm.eps == op.norm.eps,
                    "route must have the op's x, norm, experts and shares");
   operands.require(
       route.weights.rows == op.down.experts() || routed_experts(route) == op.down.experts(),
@@ -49,6 +48,7 @@ void check_operands(Operands& operands, const Route& op) {
     operands.reads({"choice_bias", &op.choice_bias, 1, count});
   }
   operands.require(std::isfinite(op.scale), "scale must be finite, not {}", op.scale);
+  if (op.expert_scales) operands.reads({"expert_scales", &op.expert_scales, 1, count, DType::F32});
   operands.writes({"experts", &op.experts, op.x.rows, kAny, DType::I32});
   check_chosen(operands, op.experts, std::min<int64_t>(count, kMaxChosenExperts));
   operands.require(chosen_experts(op) > 0, "a token must have an expert besides the shared one");
@@ -76,10 +76,24 @@ void check_operands(Operands& operands, const Experts& op) {
   operands.reads({"experts", &op.experts, tokens, kAny, DType::I32});
   check_chosen(operands, op.experts, kMaxChosenExperts);
   operands.reads({"shares", &op.shares, tokens, op.experts.cols, DType::F32});
+  operands.activation(op.activation);
+  if (op.gate_up_bias)
+    operands.reads({"gate_up_bias", &op.gate_up_bias, count, 2 * op.down.cols(), DType::F32});
+  if (op.down_bias) operands.reads({"down_bias", &op.down_bias, count, outputs, DType::F32});
   if (op.residual) operands.reads({"residual", &op.residual, tokens, outputs});
   operands.writes(
       {.name = "y", .tensor = &op.y, .rows = tokens, .cols = outputs, .in_place = &op.residual});
   if (op.route) check_route(operands, op, *op.route);
+}
+
+void check_operands(Operands& operands, const HeadLinear& op) {
+  const int heads = op.weights.experts();
+  operands.require(heads > 0 && op.weights.uniform(),
+                   "weights must be loaded as experts, and have one layout");
+  operands.reads({"x", &op.x, kAny, op.weights.cols()});
+  operands.require(op.x.rows % heads == 0, "x has {} rows, which is not a multiple of {} heads",
+                   op.x.rows, heads);
+  operands.writes({"y", &op.y, op.x.rows, op.weights.rows() / heads});
 }
 
 }  // namespace packdot

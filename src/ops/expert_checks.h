@@ -8,5 +8,6 @@ namespace packdot {
 
 void check_operands(Operands& operands, const Route& op);
 void check_operands(Operands& operands, const Experts& op);
+void check_operands(Operands& operands, const HeadLinear& op);
 
 }  // namespace packdot

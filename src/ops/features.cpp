@@ -8,12 +8,18 @@
 namespace packdot {
 
 std::string Features::names() const {
-  constexpr auto kFeatureNames = std::to_array<std::string_view>(
-      {"lse",          "no mask",          "window",      "bf16 cache",
-       "coded cache",  "compressed pages", "lists",       "a list for each head",
-       "ragged pages", "query offsets",    "step",        "norm",
-       "modulation",   "rotation",         "int8 groups", "int8 rows",
-       "bias",         "swiglu",           "gate",        "residual"});
+  constexpr auto kFeatureNames =
+      std::to_array<std::string_view>({"lse",          "no mask",
+                                       "window",       "bf16 cache",
+                                       "coded cache",  "compressed pages",
+                                       "lists",        "a list for each head",
+                                       "ragged pages", "query offsets",
+                                       "step",         "sinks",
+                                       "mask",         "norm",
+                                       "modulation",   "rotation",
+                                       "int8 groups",  "int8 rows",
+                                       "bias",         "swiglu",
+                                       "gate",         "residual"});
   static_assert(kFeatureNames.size() == static_cast<size_t>(Feature::Residual) + 1);
   std::string text;
   for (size_t i = 0; i < kFeatureNames.size(); ++i) {
@@ -27,7 +33,7 @@ std::string Features::names() const {
 Features features_of(const Attention& op) {
   const auto& [q, cache, page_table, query_starts, lengths, y, lse, scale, causal, packed,
                packed_table, exact_pages, selected, list_per_head, block_pages, ragged,
-               query_offsets, step, window] = op;
+               query_offsets, step, window, sinks, mask] = op;
   Features features;
   features.add(Feature::Lse, static_cast<bool>(lse));
   features.add(Feature::Unmasked, !causal);
@@ -40,12 +46,14 @@ Features features_of(const Attention& op) {
   features.add(Feature::RaggedPages, !page_table);
   features.add(Feature::QueryOffsets, static_cast<bool>(query_offsets));
   features.add(Feature::Step, step.has_value());
+  features.add(Feature::Sinks, static_cast<bool>(sinks));
+  features.add(Feature::Mask, static_cast<bool>(mask));
   return features;
 }
 
 Features features_of(const Linear& op) {
   const auto& [x, weights, y, norm, bias, swiglu, residual, gate, modulation, activations, rotation,
-               signs] = op;
+               signs, activation] = op;
   Features features;
   features.add(Feature::Norm, static_cast<bool>(norm.weight));
   features.add(Feature::Modulation, static_cast<bool>(modulation.scale));

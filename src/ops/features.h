@@ -23,6 +23,8 @@ enum class Feature : uint8_t {
   RaggedPages,
   QueryOffsets,
   Step,
+  Sinks,
+  Mask,
   // Of Linear:
   Norm,
   Modulation,

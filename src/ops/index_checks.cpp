@@ -1,5 +1,7 @@
 #include "ops/index_checks.h"
 
+#include "ops/op.h"
+
 #include <array>
 #include <cmath>
 
@@ -129,6 +131,30 @@ void check_operands(Operands& operands, const BlockScores& op) {
   operands.require(op.y.rows % heads == 0, "y has {} rows, which is not a multiple of {} heads",
                    op.y.rows, heads);
   if (op.valid) operands.writes({"valid", &op.valid, 1, queries, DType::I32});
+}
+
+void check_operands(Operands& operands, const IndexScores& op) {
+  operands.reads({"keys", &op.keys, kAny, kAny, DType::F16});
+  operands.contiguous("keys", op.keys);
+  operands.whole_rows("keys", op.keys, kBlockTokens);
+  operands.require(op.keys.cols <= kMaxIndexHeadSize, "the head size must be 1 to {}, not {}",
+                   kMaxIndexHeadSize, op.keys.cols);
+  operands.reads({"q", &op.q});
+  operands.whole_heads("q", op.q, op.keys.cols);
+  operands.require(op.pooled == 0 || (op.pooled > 0 && 8 % op.pooled == 0),
+                   "pooled must be 0, 1, 2, 4 or 8, not {}", op.pooled);
+  check_ragged(operands, op.ragged, op.query_starts);
+  operands.writes({"y", &op.y, kAny, op.q.rows, DType::F32});
+  operands.whole_rows("y", op.y, op.pooled > 0 ? 1 : op.q.cols / op.keys.cols);
+}
+
+void check_operands(Operands& operands, const BlockMask& op) {
+  operands.reads({"blocks", &op.blocks, kAny, kAny, DType::I32});
+  operands.indices("valid", op.valid, op.blocks.rows);
+  operands.require(op.block_tokens > 0 && 32 % op.block_tokens == 0,
+                   "block_tokens must be a power of two up to 32, not {}", op.block_tokens);
+  operands.writes({"y", &op.y, op.blocks.rows, kAny, DType::I32});
+  operands.require(op.y.cols > 0, "y has 0 columns");
 }
 
 int64_t check_ragged(Operands& operands, const RaggedPages& ragged, const Tensor& query_starts) {

@@ -10,6 +10,8 @@ void check_operands(Operands& operands, const IndexQuantize& op);
 void check_operands(Operands& operands, const IndexAppend& op);
 void check_operands(Operands& operands, const ReorderScales& op);
 void check_operands(Operands& operands, const BlockScores& op);
+void check_operands(Operands& operands, const IndexScores& op);
+void check_operands(Operands& operands, const BlockMask& op);
 
 /// Returns the number of sequences.
 int64_t check_ragged(Operands& operands, const RaggedPages& ragged, const Tensor& query_starts);

@@ -12,18 +12,32 @@
 #include "ops/image_checks.h"
 #include "ops/index_checks.h"
 #include "ops/operands.h"
+#include "ops/residual_checks.h"
 #include "ops/sample.h"
 
 namespace packdot {
 namespace {
 
 constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
-    "linear",         "rms_norm",       "swiglu",       "embed",        "gather_rows",
-    "argmax",         "qk_norm_rope",   "kv_append",    "attention",    "kv_compress",
-    "page_relevance", "top_blocks",     "score_pages",  "mix_pages",    "index_quantize",
-    "index_append",   "reorder_scales", "block_scores", "weighted_sum", "group_norm_factors",
-    "convolution",    "wide_attention", "route",        "experts",      "sigmoid_gate",
-    "delta_net",      "sample",         "gather_cols"};
+    "linear",         "rms_norm",
+    "swiglu",         "embed",
+    "gather_rows",    "argmax",
+    "qk_norm_rope",   "kv_append",
+    "attention",      "kv_compress",
+    "page_relevance", "top_blocks",
+    "score_pages",    "mix_pages",
+    "index_quantize", "index_append",
+    "reorder_scales", "block_scores",
+    "weighted_sum",   "group_norm_factors",
+    "convolution",    "wide_attention",
+    "route",          "experts",
+    "sigmoid_gate",   "delta_net",
+    "sample",         "gather_cols",
+    "head_linear",    "norm_add",
+    "soft_cap",       "index_scores",
+    "block_mask",     "causal_convolution",
+    "mix_streams",    "add_to_streams",
+    "match_streams"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -43,6 +57,7 @@ class OpChecker : Operands {
     reads({"x", &op.x, kAny, op.weights.cols()});
     norm("norm.weight", op.norm, op.x.cols);
     check_prologue(*this, op);
+    activation(op.activation);
     reads({.name = "bias", .tensor = &op.bias, .rows = 1, .cols = n, .optional = true});
     reads({.name = "gate", .tensor = &op.gate, .rows = 1, .cols = outputs, .optional = true});
     reads({.name = "residual",
@@ -60,15 +75,26 @@ class OpChecker : Operands {
   void operator()(const RmsNorm& op) {
     reads({"x", &op.x});
     require(static_cast<bool>(op.norm.weight), "norm.weight is missing");
-    norm("norm.weight", op.norm, kAny);
-    whole_heads("x", op.x, op.norm.weight.cols);
+    reads({"norm.weight", &op.norm.weight});
+    epsilon(op.norm.eps);
+    whole_heads("x", op.x, op.norm.weight.rows * op.norm.weight.cols);
     writes({.name = "y", .tensor = &op.y, .rows = op.x.rows, .cols = op.x.cols, .in_place = &op.x});
   }
 
   void operator()(const SwiGlu& op) {
     reads({"x", &op.x});
-    whole_heads("x", op.x, 2);
-    writes({"y", &op.y, op.x.rows, op.x.cols / 2});
+    const int halves = op.up ? 1 : 2;
+    whole_heads("x", op.x, halves);
+    if (op.up) reads({"up", &op.up, op.x.rows, op.x.cols});
+    activation(op.activation);
+    writes({"y", &op.y, op.x.rows, op.x.cols / halves});
+  }
+
+  void operator()(const SoftCap& op) {
+    reads({"x", &op.x});
+    require(op.x.cols > 0, "x has 0 columns");
+    require(std::isnormal(op.cap) && op.cap > 0, "cap must be positive, not {}", op.cap);
+    writes({.name = "y", .tensor = &op.y, .rows = op.x.rows, .cols = op.x.cols, .in_place = &op.x});
   }
 
   void operator()(const SigmoidGate& op) {
@@ -123,8 +149,9 @@ class OpChecker : Operands {
     require(op.positions.rows > 0 && op.frequencies.cols % op.positions.rows == 0,
             "{} pairs cannot be divided among {} axes", op.frequencies.cols, op.positions.rows);
     writes({"q", &op.q, op.positions.cols});
-    writes({"k", &op.k, op.positions.cols});
     whole_heads("q", op.q, size);
+    if (!op.k) return require(op.k.cols == 0, "k is missing");
+    writes({"k", &op.k, op.positions.cols});
     whole_heads("k", op.k, size);
   }
 
@@ -135,7 +162,8 @@ class OpChecker : Operands {
     reads({"v", &op.v, op.k.rows, width});
     indices("slots", op.slots, op.k.rows);
     writes(keys_of(op.cache));
-    writes(values_of(op.cache));
+    if (!same_view(op.cache.keys, op.cache.values)) return writes(values_of(op.cache));
+    require(same_view(op.k, op.v), "v must be k, since the cache's values are its keys");
   }
 
   void operator()(const Attention& op) {
@@ -159,6 +187,16 @@ class OpChecker : Operands {
     }
     require(op.window >= 0, "window must be at least 0, not {}", op.window);
     require(op.window == 0 || op.causal, "only causal attention takes a window");
+    if (op.sinks) {
+      require(!op.lse, "sinks and lse exclude each other");
+      reads({"sinks", &op.sinks, 1, heads, DType::F32});
+    }
+    if (op.mask) {
+      require(op.page_table && op.window == 0 && !op.selected,
+              "a mask needs page_table, and takes no window or lists");
+      reads({"mask", &op.mask, op.q.rows, key_mask_words(op.page_table.cols * op.cache.page_tokens),
+             DType::I32});
+    }
     if (op.step) decode_step(op, *op.step);
     writes({"y", &op.y, op.q.rows, op.q.cols});
     writes({.name = "lse",
@@ -230,7 +268,12 @@ class OpChecker : Operands {
     check_operands(*this, op);
   }
 
-  /// Route, DeltaNet, the indexer's ops, and those for pictures.
+  void operator()(const HeadLinear& op) {
+    resident("weights", op.weights);
+    check_operands(*this, op);
+  }
+
+  /// Those with a file of checks of their own.
   void operator()(const auto& op) { check_operands(*this, op); }
 
  private:
@@ -285,7 +328,7 @@ class OpChecker : Operands {
   }
 
   void decode_step(const Attention& op, const DecodeStep& step) {
-    const auto& [rope, append] = step;
+    const auto& [rope, append, value_norm] = step;
     OpChecker("attention: step.rope", backend_)(rope);
     OpChecker("attention: step.append", backend_)(append);
     const KvPages& cache = append.cache;
@@ -302,7 +345,9 @@ class OpChecker : Operands {
     // Run as one, the three ops write while they still read.
     Operands apart = afresh();
     apart.reads({"step.append.k", &append.k});
-    apart.reads({"step.append.v", &append.v});
+    apart.norm("step.value_norm", value_norm, cache.head_size());
+    const Operand values = {"step.append.v", &append.v};
+    value_norm.weight ? apart.writes(values) : apart.reads(values);
     apart.indices("step.append.slots", append.slots, kAny);
     apart.indices("step.rope.positions", rope.positions, kAny);
     apart.reads({"step.rope.frequencies", &rope.frequencies});
@@ -430,6 +475,12 @@ int64_t rows_of(const Op& op) {
         }
       },
       op);
+}
+
+std::vector<Op> ops_of(const DecodeStep& step) {
+  const auto& [rope, append, value_norm] = step;
+  if (!value_norm.weight) return {rope, append};
+  return {RmsNorm{append.v, append.v, value_norm}, rope, append};
 }
 
 void check_op(const Op& op, const Backend& backend) {

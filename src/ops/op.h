@@ -12,7 +12,8 @@ namespace packdot {
 
 class Backend;
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 576;
+inline constexpr int kMaxIndexHeadSize = 256;
 inline constexpr int kMaxWideHeadSize = 512;
 inline constexpr int kMaxRotation = 1024;
 inline constexpr int kMaxExperts = 1024;
@@ -33,6 +34,9 @@ int64_t rows_of(const Op& op);
 
 /// Throws unless `backend` may trust the op's shapes, types, alignment and aliasing.
 void check_op(const Op& op, const Backend& backend);
+
+/// What a step stands for.
+std::vector<Op> ops_of(const DecodeStep& step);
 
 /// The experts that a Route chooses among, and how many it chooses: all but a shared one.
 inline int64_t routed_experts(const Route& op) { return op.weights.rows - (op.shared ? 1 : 0); }
@@ -72,6 +76,19 @@ inline bool is_coded(const KvPages& cache) {
          cache.key_tensor_scale != 1 || cache.value_tensor_scale != 1;
 }
 
+/// As in latent attention.
+inline bool values_are_keys(const KvPages& cache) {
+  return cache.values.memory == cache.keys.memory && cache.values.offset == cache.keys.offset;
+}
+
+/// The columns of an Attention::mask for this many keys.
+constexpr int64_t key_mask_words(int64_t keys) { return (keys + 63) / 64 * 2; }
+
+inline Tensor gates_of(const SwiGlu& op) { return op.x.slice_cols(0, op.y.cols); }
+inline Tensor ups_of(const SwiGlu& op) {
+  return op.up ? op.up : op.x.slice_cols(op.y.cols, op.y.cols);
+}
+
 /// How many lists a token has in Attention::selected.
 inline int64_t lists_of(const Attention& op) {
   return op.list_per_head ? op.q.cols / op.cache.head_size() : op.cache.kv_heads;
@@ -104,6 +121,10 @@ inline KeyRun keys_of(const RaggedPages& ragged, int64_t s, int64_t page_tokens)
 }
 
 inline KeyRun keys_of(const BlockScores& op, int64_t s) {
+  return keys_of(op.ragged, s, kBlockTokens);
+}
+
+inline KeyRun keys_of(const IndexScores& op, int64_t s) {
   return keys_of(op.ragged, s, kBlockTokens);
 }
 

@@ -109,6 +109,10 @@ void Operands::epsilon(float eps) const {
   require(std::isfinite(eps) && eps >= 0, "eps must be finite and at least 0, not {}", eps);
 }
 
+void Operands::activation(Activation activation) const {
+  require(activation <= Activation::Clamped, "unknown activation {}", static_cast<int>(activation));
+}
+
 void Operands::whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const {
   require(size > 0 && tensor.cols > 0 && tensor.cols % size == 0,
           "{} has {} columns, which is not a positive multiple of {}", name, tensor.cols, size);

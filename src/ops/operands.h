@@ -53,6 +53,7 @@ class Operands {
   void norm(std::string_view name, const Norm& norm, int64_t size);
 
   void epsilon(float eps) const;
+  void activation(Activation activation) const;
   void whole_heads(std::string_view name, const Tensor& tensor, int64_t size) const;
   void whole_rows(std::string_view name, const Tensor& tensor, int64_t count) const;
   void contiguous(std::string_view name, const Tensor& tensor) const;

@@ -33,8 +33,10 @@ double scaled_share(const RopeSettings& settings, int j) {
   const auto pair_that_turns = [&](double turns) {
     return settings.head_size * std::log(context / (kTurn * turns)) / (2 * std::log(settings.base));
   };
-  const double first = std::max(0.0, std::floor(pair_that_turns(32)));
-  const double last = std::min(settings.head_size - 1.0, std::ceil(pair_that_turns(1)));
+  const double fast = pair_that_turns(32), slow = pair_that_turns(1);
+  const double first = std::max(0.0, settings.truncate ? std::floor(fast) : fast);
+  const double last =
+      std::min(settings.head_size - 1.0, settings.truncate ? std::ceil(slow) : slow);
   return std::clamp((j - first) / std::max(0.001, last - first), 0.0, 1.0);
 }
 

@@ -50,8 +50,9 @@ std::vector<Op> lowered(const Backend& backend, std::span<const Op> ops) {
     if (rows_of(op) == 0) continue;
     Op rest = op;
     if (auto* attention = std::get_if<Attention>(&rest);
-        attention != nullptr && attention->step && !backend.fuses_step(*attention)) {
-      result.insert(result.end(), {attention->step->rope, attention->step->append});
+        attention != nullptr && attention->step &&
+        (values_are_keys(attention->cache) || !backend.fuses_step(*attention))) {
+      std::ranges::copy(ops_of(*attention->step), std::back_inserter(result));
       attention->step.reset();
     } else if (auto* experts = std::get_if<Experts>(&rest);
                experts != nullptr && experts->route && !backend.fuses_route(*experts)) {

@@ -97,8 +97,8 @@ class AttentionTasks {
   }
 
   void merge(int64_t query) const {
-    write({query / heads_, query % heads_},
-          merged(std::span(buffers_.partials + query * splits_, splits_)));
+    Partial all = merged(std::span(buffers_.partials + query * splits_, splits_));
+    write({query / heads_, query % heads_}, all);
   }
 
  private:
@@ -142,6 +142,7 @@ class AttentionTasks {
       queries.rows[q] = row_of(op_.q, place.token).slice(place.head * size_, size_);
       queries.visible[q] = sequence.visible(place.token);
       queries.hidden[q] = std::max<int64_t>(queries.visible[q] - window_of(op_), 0);
+      if (op_.mask) queries.masks[q] = op_.mask.row<uint32_t>(place.token);
     }
     return queries;
   }
@@ -192,15 +193,16 @@ class AttentionTasks {
       const Source source = std::exchange(next, source_at(++entry));
       const int64_t first = source.place * cache_.page_tokens;
       const auto count = static_cast<int>(std::min<int64_t>(cache_.page_tokens, keys - first));
-      if (packed && source.packed >= 0) {
+      if (packed && source.packed >= 0 && queries.may_see(first, count)) {
         packed->add({bytes_of(op_.packed.keys, tile.kv_head, source.packed, next.packed),
                      bytes_of(op_.packed.values, tile.kv_head, source.packed, next.packed), first,
                      count});
       }
       for (int token = 0; source.exact >= 0 && token < count; token += kBlockKeys) {
         const int64_t row = cache_row(cache_, source.exact, tile.kv_head, token);
-        const KeyBlock block =
-            buffers_.exact.block(row, first + token, std::min(kBlockKeys, count - token));
+        const int rows = std::min(kBlockKeys, count - token);
+        if (!queries.may_see(first + token, rows)) continue;
+        const KeyBlock block = buffers_.exact.block(row, first + token, rows);
         if (buffers_.exact.type() == DType::F16) {
           softmax.template add<DType::F16>(block);
         } else {
@@ -223,7 +225,8 @@ class AttentionTasks {
 
   /// Always in the same order, whichever threads computed them.
   Partial merged(std::span<const Partial> partials) const {
-    float weighted[kMaxHeadSize] = {};
+    float weighted[kMaxHeadSize];
+    std::fill_n(weighted, size_, 0.0F);
     SoftmaxState state = {-FLT_MAX, 0, weighted, 1};
     for (const Partial& partial : partials) state.largest = std::max(state.largest, partial.lse);
     for (const Partial& partial : partials) {
@@ -244,7 +247,11 @@ class AttentionTasks {
     return partial;
   }
 
-  void write(const Place& place, Partial partial) const {
+  void write(const Place& place, Partial& partial) const {
+    if (op_.sinks && partial.lse != -HUGE_VALF) {
+      const float share = 1 / (1 + std::exp(op_.sinks.row<float>(0)[place.head] - partial.lse));
+      for (int d = 0; d < size_; ++d) partial.output[d] *= share;
+    }
     copy(row_of(partial.output, size_),
          row_of(op_.y, place.token).slice(place.head * size_, size_));
     if (op_.lse) op_.lse.row<float>(place.token)[place.head] = partial.lse;

@@ -87,20 +87,37 @@ void apply_signs(Row row, const Tensor& signs) {
 }
 
 void run(const RmsNorm& op, Worker& worker) {
-  const int64_t size = op.norm.weight.cols;
+  const Tensor& weight = op.norm.weight;
+  const int64_t size = weight.cols;
   for (const int64_t m : worker.share(op.x.rows)) {
     for (int64_t first = 0; first < op.x.cols; first += size) {
-      normalize(row_of(op.x, m).slice(first, size), op.norm, row_of(op.y, m).slice(first, size));
+      const Norm own = {weight.slice_rows(first / size % weight.rows, 1), op.norm.eps};
+      normalize(row_of(op.x, m).slice(first, size), own, row_of(op.y, m).slice(first, size));
     }
   }
 }
 
 void run(const SwiGlu& op, Worker& worker) {
+  const ActivationTerms terms(op.activation);
   for (const int64_t m : worker.share(op.x.rows)) {
     const Row y = row_of(op.y, m);
-    const Row gate = row_of(op.x, m).slice(0, y.size);
-    const Row up = row_of(op.x, m).slice(y.size, y.size);
-    for (int64_t i = 0; i < y.size; i += kLanes) y.set(i, swiglu(gate.get(i), up.get(i)));
+    const Row gate = row_of(gates_of(op), m);
+    const Row up = row_of(ups_of(op), m);
+    for (int64_t i = 0; i < y.size; i += kLanes) y.set(i, activate(terms, gate.get(i), up.get(i)));
+  }
+}
+
+void run(const SoftCap& op, Worker& worker) {
+  const Floats one = splat(1);
+  for (const int64_t m : worker.share(op.x.rows)) {
+    const Row x = row_of(op.x, m);
+    const Row y = row_of(op.y, m);
+    for (int64_t i = 0; i < y.size; i += kLanes) {
+      const Floats value = x.get(i);
+      const Floats small = exp_nonpositive(hn::Abs(value) * splat(-2 / op.cap));
+      const Floats capped = hn::CopySignToAbs(splat(op.cap) * (one - small) / (one + small), value);
+      y.set(i, hn::MulAdd(value, splat(0), capped));  // zero times an infinity is NaN
+    }
   }
 }
 

@@ -7,8 +7,8 @@
 #include <span>
 #include <utility>
 
+#include "backends/cpu/factor.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/strip.h"
 #include "core/math.h"
 
 PACKDOT_SIMD_BEGIN
@@ -23,35 +23,6 @@ struct Run {
   int64_t expert;
   int64_t first;
   int64_t count;
-};
-
-/// A product's weights, and its input in their kernel's form.
-struct Factor {
-  Factor(const MatrixSegment& segment, int64_t experts, int64_t slots, Workspace& workspace)
-      : weights(&tiles_of(segment)),
-        kernel(&default_kernel(segment.layout.scheme)),
-        expert_rows(segment.rows / experts),
-        stride(record_stride(*kernel->input, weights->cols())),
-        input(workspace.shared<std::byte>((slots + kLargestBatch) * stride)) {}
-
-  std::byte* record(int64_t slot) const { return input + slot * stride; }
-
-  /// `row` has room for whole records.
-  void convert(float* row, int64_t slot) const {
-    const InputFormat& format = *kernel->input;
-    const int64_t spans = ceil_div(weights->cols(), format.span);
-    std::fill(row + weights->cols(), row + spans * format.span, 0.0F);
-    format.convert(row, spans, record(slot));
-  }
-
-  /// For the batch that the last run may be padded to.
-  void clear_after(int64_t slots) const { std::memset(record(slots), 0, kLargestBatch * stride); }
-
-  const TiledWeights* weights;
-  const LinearKernel* kernel;
-  int64_t expert_rows;
-  int64_t stride;
-  std::byte* input;
 };
 
 class GroupedProduct {
@@ -89,7 +60,7 @@ class GroupedProduct {
       for (const int64_t slot : worker.share(slots)) down_.convert(hidden_.row<float>(slot), slot);
       for (const int64_t task : worker.share(runs * down_strips)) {
         const int64_t row = task % down_strips * kStripWidth;
-        multiply(down_, runs_[task / down_strips], row, op_.y.cols - row, 0)
+        multiply(down_, runs_[task / down_strips], row, op_.y.cols - row, 0, op_.down_bias)
             .write(outputs_, {}, row);
       }
       for (const int64_t m : worker.share(tokens)) combine(m);
@@ -162,20 +133,22 @@ class GroupedProduct {
   }
 
   /// The strip from a row of the run's expert on, in the first or the second `half` of the sums.
-  Strip multiply(const Factor& factor, const Run& run, int64_t row, int64_t rows_left,
-                 int half) const {
+  Strip multiply(const Factor& factor, const Run& run, int64_t row, int64_t rows_left, int half,
+                 const Tensor& biases) const {
     const Extent extent = {run.first, run.count, std::min(kStripWidth, rows_left)};
-    const StripProduct product = {*factor.weights, *factor.kernel, factor.input, factor.stride,
-                                  kSumsStride};
+    const StripProduct product = factor.product(kSumsStride);
     if (half == 0) product.clear(extent, sums_);
     return product.multiply(extent, run.expert * factor.expert_rows + row,
-                            sums_ + half * kSumsStride / 2);
+                            sums_ + half * kSumsStride / 2,
+                            biases ? biases.slice_rows(run.expert, 1) : biases,
+                            half == 0 ? row : biases.cols - rows_left);
   }
 
   void gate(const Run& run, int64_t row) const {
     const int64_t width = op_.down.cols();
-    const Strip gates = multiply(gate_, run, row, width - row, 0);
-    gates.apply_swiglu(multiply(up_, run, up_.expert_rows - width + row, width - row, 1));
+    const Strip gates = multiply(gate_, run, row, width - row, 0, op_.gate_up_bias);
+    gates.apply_activation(op_.activation, multiply(up_, run, up_.expert_rows - width + row,
+                                                    width - row, 1, op_.gate_up_bias));
     gates.write(hidden_, {}, row);
   }
 

@@ -23,6 +23,13 @@ void run(const IndexQuantize& op, Worker& worker);
 void run(const IndexAppend& op, Worker& worker);
 void run(const ReorderScales& op, Worker& worker);
 void run(const WeightedSum& op, Worker& worker);
+void run(const SoftCap& op, Worker& worker);
+void run(const IndexScores& op, Worker& worker);
+void run(const BlockMask& op, Worker& worker);
+void run(const MixStreams& op, Worker& worker);
+void run(const AddToStreams& op, Worker& worker);
+void run(const MatchStreams& op, Worker& worker);
+void run(const CausalConvolution& op, Worker& worker);
 
 void run(const Linear& op, Worker& worker, Workspace& workspace);
 void run(const Embed& op, Worker& worker, Workspace& workspace);
@@ -39,6 +46,8 @@ void run(const Route& op, Worker& worker, Workspace& workspace);
 void run(const Experts& op, Worker& worker, Workspace& workspace);
 void run(const DeltaNet& op, Worker& worker, Workspace& workspace);
 void run(const Sample& op, Worker& worker, Workspace& workspace);
+void run(const HeadLinear& op, Worker& worker, Workspace& workspace);
+void run(const NormAdd& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
@@ -55,6 +64,8 @@ void reserve(const Route& op, Workspace& workspace);
 void reserve(const Experts& op, Workspace& workspace);
 void reserve(const DeltaNet& op, Workspace& workspace);
 void reserve(const Sample& op, Workspace& workspace);
+void reserve(const HeadLinear& op, Workspace& workspace);
+void reserve(const NormAdd& op, Workspace& workspace);
 
 std::string details(const Linear& op);
 std::string details(const Experts& op);

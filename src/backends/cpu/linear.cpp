@@ -106,8 +106,10 @@ class SegmentProduct {
 
     product_.clear(extent, buffers_.sums);
     const Strip sums = multiply(extent, row, buffers_.sums);
-    if (op_.swiglu)
-      sums.apply_swiglu(multiply(extent, outputs_ + row, buffers_.sums + kStripWidth));
+    if (op_.swiglu) {
+      sums.apply_activation(op_.activation,
+                            multiply(extent, outputs_ + row, buffers_.sums + kStripWidth));
+    }
     if (op_.gate) sums.scale_and_shift(op_.gate, column, {}, 0);
     sums.write(op_.y, op_.residual, column);
   }

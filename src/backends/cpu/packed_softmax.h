@@ -31,8 +31,7 @@ class PackedSoftmax {
 
   void start(const Queries& queries) {
     count_ = queries.count;
-    std::copy_n(queries.visible, count_, visible_);
-    std::copy_n(queries.hidden, count_, hidden_);
+    given_ = &queries;
     for (int q = 0; q < count_; ++q) keys_.load_query(queries.rows[q], queries.scale, queries_[q]);
     clear(weighted_, count_);
     std::fill_n(largest_, count_, -FLT_MAX);
@@ -43,8 +42,9 @@ class PackedSoftmax {
     clear(scores_, count_);
     keys_.score(block.keys, block.count, queries_, scores_, count_);
     for (int q = 0; q < count_; ++q) {
-      const int64_t visible = std::clamp<int64_t>(visible_[q] - block.first, 0, block.count);
-      exponentiate({scores_[q], static_cast<size_t>(page_tokens_)}, hidden_[q] - block.first,
+      given_->apply_mask(q, block.first, block.count, scores_[q]);
+      const int64_t visible = std::clamp<int64_t>(given_->visible[q] - block.first, 0, block.count);
+      exponentiate({scores_[q], static_cast<size_t>(page_tokens_)}, given_->hidden[q] - block.first,
                    visible, largest_[q], totals_[q],
                    {weighted_[q], static_cast<size_t>(values_.channels())});
       // A per-channel page may have padded its tokens.
@@ -67,8 +67,7 @@ class PackedSoftmax {
   Vectors scores_;
   Vectors weighted_;
   int count_ = 0;
-  int64_t visible_[kTileRows] = {};
-  int64_t hidden_[kTileRows] = {};
+  const Queries* given_ = nullptr;
   float largest_[kTileRows] = {};
   float totals_[kTileRows] = {};
 };

@@ -56,7 +56,7 @@ void run(const QkNormRope& op, Worker& worker) {
   for (const int64_t m : worker.share(op.q.rows)) {
     const Turns turns(op, m);
     turns.apply(row_of(op.q, m), op.q_norm);
-    turns.apply(row_of(op.k, m), op.k_norm);
+    if (op.k) turns.apply(row_of(op.k, m), op.k_norm);
   }
 }
 

@@ -113,7 +113,10 @@ void choose(const Route& op, int64_t token, std::span<float> logits) {
   for (const float score : op.normalize ? shares : logits.first(softmax ? logits.size() : 0)) {
     total += std::exp(score - most);
   }
-  for (float& share : shares) share = finite ? op.scale * std::exp(share - most) / total : NAN;
+  for (size_t j = 0; j < best.size(); ++j) {
+    const float scale = op.scale * (op.expert_scales ? element(op.expert_scales, best[j]) : 1);
+    shares[j] = finite ? scale * std::exp(shares[j] - most) / total : NAN;
+  }
 }
 
 }  // namespace

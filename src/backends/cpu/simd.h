@@ -28,6 +28,7 @@
 #include "backends/cpu/layout.h"
 #include "backends/cpu/team.h"
 #include "core/floats.h"
+#include "ops/activation.h"
 #include "packdot/tensor.h"
 
 // The pragmas come last in these macros, since g++ 14 drops whatever follows them there.
@@ -206,5 +207,14 @@ HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
 }
 
 HWY_INLINE Floats swiglu(Floats gate, Floats up) { return times_sigmoid(gate, gate) * up; }
+
+/// Comparisons, unlike Min and Max, pass NaN on.
+HWY_INLINE Floats activate(const ActivationTerms& terms, Floats gate, Floats up) {
+  const Floats limit = splat(terms.limit);
+  gate = hn::IfThenElse(gate > limit, limit, gate);
+  up = hn::IfThenElse(hn::Abs(up) > limit, hn::CopySignToAbs(limit, up), up);
+  const Floats slope = hn::MulAdd(splat(terms.cubic) * gate, gate, splat(terms.linear));
+  return times_sigmoid(gate, gate * slope) * (up + splat(terms.shift));
+}
 
 PACKDOT_SIMD_END

@@ -21,8 +21,27 @@ struct Queries {
   int head_size;
   float scale;
   Row rows[kTileRows];
-  int64_t visible[kTileRows];      ///< each query sees the keys before this one
-  int64_t hidden[kTileRows] = {};  ///< but not those before this one
+  int64_t visible[kTileRows];             ///< each query sees the keys before this one
+  int64_t hidden[kTileRows] = {};         ///< but not those before this one
+  const uint32_t* masks[kTileRows] = {};  ///< as Attention::mask, for all or none
+
+  bool allows(int q, int64_t key) const { return (masks[q][key / 32] >> key % 32 & 1) != 0; }
+
+  /// False only if the masks hide all `keys` from `first` on.
+  bool may_see(int64_t first, int keys) const {
+    uint32_t any = masks[0] == nullptr ? 1 : 0;
+    for (int q = 0; q < count && any == 0; ++q) {
+      for (int64_t word = first / 32; 32 * word < first + keys; ++word) any |= masks[q][word];
+    }
+    return any != 0;
+  }
+
+  /// Hides what a query's mask does, among its scores of the `keys` from `first` on.
+  void apply_mask(int q, int64_t first, int keys, float* scores, int64_t stride = 1) const {
+    for (int key = 0; masks[q] != nullptr && key < keys; ++key) {
+      if (!allows(q, first + key)) scores[key * stride] = -HUGE_VALF;
+    }
+  }
 };
 
 /// Consecutive rows of a page, at most kBlockKeys, in the type that `add` is told.
@@ -128,6 +147,7 @@ class QueriesInLanes {
            key > 0;) {
         memory_.scores[--key * kTileRows + q] = -HUGE_VALF;
       }
+      queries_.apply_mask(q, block.first, block.count, memory_.scores + q, kTileRows);
     }
     for (int lane = 0; lane < kTileRows; lane += kLanes) exponentiate(lane, block.count);
     widen<kType>(block.values, block.count);
@@ -232,6 +252,7 @@ class HeadsInLanes {
       score<kType, kQueries>(first, block, key);
     for (int q = 0; q < kQueries; ++q) {
       const int64_t visible = queries_.visible[first + q] - block.first;
+      queries_.apply_mask(first + q, block.first, block.count, memory_.scores + q * kBlockKeys);
       exponentiate({memory_.scores + q * kBlockKeys, kBlockKeys},
                    queries_.hidden[first + q] - block.first,
                    std::clamp<int64_t>(visible, 0, block.count), memory_.largest[first + q],

@@ -56,10 +56,11 @@ struct Strip : Extent {
     }
   }
 
-  HWY_INLINE void apply_swiglu(const Strip& ups) const {
+  HWY_INLINE void apply_activation(Activation activation, const Strip& ups) const {
+    const ActivationTerms terms(activation);
     for (int64_t t = 0; t < tokens; ++t) {
       for (int64_t i = 0; i < width; i += kLanes)
-        store(swiglu(load(at(t, i)), load(ups.at(t, i))), at(t, i));
+        store(activate(terms, load(at(t, i)), load(ups.at(t, i))), at(t, i));
     }
   }
 

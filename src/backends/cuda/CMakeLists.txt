@@ -33,8 +33,10 @@ packdot_layer(cuda
   SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
+          causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp
           hopper/attention.cpp hopper/by_block.cpp hopper/linear.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu
+          kernels/causal_convolution.cu kernels/column_attention.cu kernels/float_index.cu kernels/residual.cu
           kernels/delta_chunks.cu kernels/delta_scan.cu kernels/delta_step.cu
           kernels/norm.cu kernels/pages.cu kernels/picture.cu kernels/rope.cu kernels/sample.cu kernels/scores.cu
           kernels/select.cu kernels/token_attention.cu kernels/wide_attention.cu ${portable_units}

@@ -1,5 +1,6 @@
 #include "backends/cuda/kernels/attention.h"
 
+#include "backends/cuda/column_attention.h"
 #include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/hopper/by_block.h"
 #include "backends/cuda/kernels/token_attention.h"
@@ -14,32 +15,21 @@
 namespace packdot::cuda {
 namespace {
 
-/// With at most this many queries of a KV head in a sequence, warps divide the keys.
-constexpr int64_t kFewQueries = 32;
-
-int64_t heads_per_kv_head(const Attention& op) {
-  return op.q.cols / op.cache.head_size() / op.cache.kv_heads;
-}
-
-int64_t queries_of(const Attention& op) { return op.q.rows * heads_per_kv_head(op); }
-
-bool has_few_queries(const Attention& op) {
-  return queries_of(op) / std::max<int64_t>(count_sequences(op), 1) <= kFewQueries;
-}
-
 bool suits_packed_tiles(const Gpu& gpu, const Attention& op) {
   const auto size = static_cast<int>(op.cache.head_size());
   return is_tile_head_size(size) && !has_few_queries(op) && decodes_for_many(op) &&
          kAttentionShapes[packed_attention_shape(size)].shared_bytes() <= gpu.most_shared_bytes();
 }
 
-constexpr Features kTilesAccept = kBatchFeatures.with({Feature::Window, Feature::PackedPages});
-constexpr Features kListedTilesAccept = kBatchFeatures.with({Feature::Lists});
+constexpr Features kTilesAccept =
+    kBatchFeatures.with({Feature::Window, Feature::PackedPages, Feature::Sinks, Feature::Mask});
+constexpr Features kListedTilesAccept = kBatchFeatures.with({Feature::Lists, Feature::Sinks});
 
 bool suits_tiles(const Gpu& gpu, const Attention& op) {
   const bool many_heads = heads_per_kv_head(op) > TokenPlan::kQueries;
   if (op.selected) return accepts(kListedTilesAccept, op) && many_heads;
   if (!accepts(kTilesAccept, op)) return false;
+  if (op.mask && has_few_queries(op)) return false;  // a lone token can skip the keys that it hides
   if (op.packed.keys) return suits_packed_tiles(gpu, op);
   return many_heads || op.q.rows > count_sequences(op);
 }
@@ -94,6 +84,7 @@ void encode(Launcher& launcher, const Attention& op) {
   const int64_t count = queries_of(op) + count_sequences(op);
   check(count <= kMostCount, "attention: {} queries exceed the limit of {} on cuda", count,
         kMostCount);
+  if (op.cache.head_size() > kWidestTileHead) return launch_column_attention(launcher, op);
   if (suits_step(launcher.gpu(), op)) return launch_step(launcher, op, *op.step);
   if (suits_by_block(launcher.gpu(), op)) return launch_by_block(launcher, op);
   if (suits_tiles(launcher.gpu(), op)) return launch_tiles(launcher, op);

@@ -1,19 +1,23 @@
-#include "backends/cuda/kernels/elementwise.h"
+#include "backends/cuda/elementwise.h"
 
-#include "backends/cuda/launcher.h"
+#include "ops/op.h"
 
 namespace packdot::cuda {
-namespace {
-
-Grid quad_grid(const Tensor& y) {
-  return {ceil_div(y.rows * ceil_div(y.cols, 4), kElementwiseThreads), kElementwiseThreads};
-}
-
-}  // namespace
 
 void encode(Launcher& launcher, const SwiGlu& op) {
   launcher.launch(swiglu_kernel(), quad_grid(op.y),
-                  {.x = rows_of(op.x), .y = rows_of(op.y), .rows = op.y.rows, .cols = op.y.cols});
+                  {.x = rows_of(op.x),
+                   .y = rows_of(op.y),
+                   .rows = op.y.rows,
+                   .cols = op.y.cols,
+                   .z = rows_of(ups_of(op)),
+                   .activation = op.activation});
+}
+
+void encode(Launcher& launcher, const SoftCap& op) {
+  launcher.launch(
+      soft_cap_kernel(), quad_grid(op.y),
+      {.x = rows_of(op.x), .y = rows_of(op.y), .rows = op.y.rows, .cols = op.y.cols, .a = op.cap});
 }
 
 void encode(Launcher& launcher, const SigmoidGate& op) {

@@ -54,7 +54,7 @@ Prepared prepare_input(Launcher& launcher, const Experts& op, Operand operand) {
   if (op.route) {
     const Rows x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
     auto* factors = launcher.take_workspace<float>(op.x.rows);
-    launch_choose(launcher, *op.route, launch_router(launcher, *op.route, x), factors);
+    launch_choose(launcher, *op.route, launch_router(launcher, *op.route, x, op.norm), factors);
     return {Operand::Bf16, x, factors};
   }
   return prepare_tokens(launcher, {.x = rows_of(op.x),
@@ -74,12 +74,18 @@ Prepared gated(Launcher& launcher, const Experts& op, int64_t rows, Operand oper
   const Tensor hidden = take_tensor(launcher, op.down.preferred_input(), rows, width);
   const std::vector<MatrixSegment>& segments = op.gate_up.data().segments;
   if (op.gate_up.uniform()) {
-    product(segments.front(), {.y = taken_rows(hidden), .swiglu = true});
+    product(segments.front(), {.bias = rows_of(op.gate_up_bias),
+                               .y = taken_rows(hidden),
+                               .swiglu = true,
+                               .activation = op.activation});
   } else {
     const Tensor both = take_tensor(launcher, DType::F32, rows, 2 * width);
-    product(segments[0], {.y = taken_rows(both)});
-    product(segments[1], {.y = taken_rows(both.slice_cols(width, width))});
-    encode(launcher, SwiGlu{both, hidden});
+    for (const int half : {0, 1}) {
+      const auto own = [&](const Tensor& all) { return all.slice_cols(half * width, width); };
+      product(segments[half], {.bias = op.gate_up_bias ? rows_of(own(op.gate_up_bias)) : Rows(),
+                               .y = taken_rows(own(both))});
+    }
+    encode(launcher, SwiGlu{both, hidden, op.activation});
   }
   return prepare_tokens(
       launcher, {.x = taken_rows(hidden), .rows = rows, .length = width, .operand = operand});
@@ -111,7 +117,7 @@ void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
   Prepared x = {};
   if (op.route) {
     x.x = taken_rows(take_tensor(launcher, DType::BF16, op.x.rows, op.x.cols));
-    router = launch_router(launcher, *op.route, x.x);
+    router = launch_router(launcher, *op.route, x.x, op.norm);
   }
   const MatrixSegment& down = down_of(op);
   const Prepared hidden =
@@ -121,8 +127,10 @@ void multiply_pair_by_pair(Launcher& launcher, const Experts& op) {
               launch_pair_matvec(launcher, scheme_id(segment), product_of(op, segment, x, epilogue),
                                  op.x.rows, router);
             });
-  launch_pair_matvec(launcher, scheme_id(down),
-                     product_of(op, down, hidden, adding({}, op.residual, op.y)), op.x.rows);
+  launch_pair_matvec(
+      launcher, scheme_id(down),
+      product_of(op, down, hidden, adding({.bias = rows_of(op.down_bias)}, op.residual, op.y)),
+      op.x.rows);
 }
 
 void multiply_expert_by_expert(Launcher& launcher, const Experts& op) {
@@ -135,7 +143,8 @@ void multiply_expert_by_expert(Launcher& launcher, const Experts& op) {
                              op.x.rows, product_of(op, down, {}, {}));
       });
   const Rows outputs = taken_rows(take_tensor(launcher, DType::F32, count_pairs(op), op.y.cols));
-  launch_expert_matvec(launcher, scheme_id(down), product_of(op, down, hidden, {.y = outputs}),
+  launch_expert_matvec(launcher, scheme_id(down),
+                       product_of(op, down, hidden, {.bias = rows_of(op.down_bias), .y = outputs}),
                        op.x.rows);
   launch_combine(launcher, op, outputs);
 }
@@ -172,7 +181,7 @@ class SortedExperts {
     // For a prompt, writing these and reading them back would take a third as long as the products.
     const DType type = slot_step_ > 1 ? op_.down.preferred_input() : DType::F32;
     const Rows outputs = taken_rows(take_tensor(launcher_, type, slots_, op_.y.cols));
-    multiply(down, hidden, {.y = outputs}, Turn::Alone);
+    multiply(down, hidden, {.bias = rows_of(op_.down_bias), .y = outputs}, Turn::Alone);
     launch_combine(launcher_, op_, outputs, slot_of_pair_);
   }
 
@@ -246,7 +255,7 @@ class SortedExperts {
 bool is_fusable_route(const Experts& op) {
   return op.route && op.gate_up.uniform() &&
          gemm_operand_of(scheme_id(op.gate_up.data().segments.front())) == Operand::Bf16 &&
-         router_args_of(*op.route).plain();
+         router_args_of(*op.route, op.norm).plain();
 }
 
 void encode(Launcher& launcher, const Experts& op) {

@@ -109,5 +109,14 @@ void encode(Launcher& launcher, const Route& op);
 void encode(Launcher& launcher, const Experts& op);
 void encode(Launcher& launcher, const SigmoidGate& op);
 void encode(Launcher& launcher, const DeltaNet& op);
+void encode(Launcher& launcher, const HeadLinear& op);
+void encode(Launcher& launcher, const NormAdd& op);
+void encode(Launcher& launcher, const SoftCap& op);
+void encode(Launcher& launcher, const IndexScores& op);
+void encode(Launcher& launcher, const BlockMask& op);
+void encode(Launcher& launcher, const CausalConvolution& op);
+void encode(Launcher& launcher, const MixStreams& op);
+void encode(Launcher& launcher, const AddToStreams& op);
+void encode(Launcher& launcher, const MatchStreams& op);
 
 }  // namespace packdot::cuda

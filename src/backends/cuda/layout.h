@@ -167,6 +167,7 @@ struct TiledMatrix {
   int supers_at;
   int tile_bytes;
   float weight_divisor;
+  int number = 0;  ///< of the expert
 
   constexpr int half_rows() const { return rows - rows / 2; }
   constexpr int tile_count() const { return (half_rows() + 7) / 8; }
@@ -175,6 +176,7 @@ struct TiledMatrix {
 
   constexpr TiledMatrix expert(int index) const {
     TiledMatrix own = *this;
+    own.number = index;
     own.tiles += index * bytes();
     if (row_scales != nullptr) own.row_scales += int64_t{index} * rows;
     return own;

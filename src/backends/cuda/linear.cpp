@@ -81,7 +81,8 @@ Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float
   return adding({.token_scales = token_scales,
                  .bias = rows_of(own(op.bias)),
                  .gate = rows_of(own(op.gate)),
-                 .swiglu = op.swiglu},
+                 .swiglu = op.swiglu,
+                 .activation = op.activation},
                 own(op.residual), own(op.y));
 }
 

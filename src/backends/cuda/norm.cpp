@@ -41,6 +41,7 @@ void encode(Launcher& launcher, const RmsNorm& op) {
                          .length = length,
                          .vectors_per_row = op.x.cols / length,
                          .weight = rows_of(op.norm.weight),
+                         .weight_rows = static_cast<int>(op.norm.weight.rows),
                          .eps = op.norm.eps,
                          .y = rows_of(op.y),
                          .padded_length = length});

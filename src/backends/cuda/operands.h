@@ -21,6 +21,19 @@ inline int most_keys_of(const Attention& op) {
 
 inline int64_t count_sequences(const auto& op) { return op.query_starts.cols - 1; }
 
+/// With at most this many queries of a KV head in a sequence, warps divide the keys.
+inline constexpr int64_t kFewQueries = 32;
+
+inline int64_t heads_per_kv_head(const Attention& op) {
+  return op.q.cols / op.cache.head_size() / op.cache.kv_heads;
+}
+
+inline int64_t queries_of(const Attention& op) { return op.q.rows * heads_per_kv_head(op); }
+
+inline bool has_few_queries(const Attention& op) {
+  return queries_of(op) / std::max<int64_t>(count_sequences(op), 1) <= kFewQueries;
+}
+
 /// What Attention and BlockScores have in common. Ragged pages fill in the rest.
 Sequences sequences_of(const auto& op, int64_t tokens, int page_tokens) {
   const RaggedPages& ragged = op.ragged;
@@ -89,14 +102,18 @@ inline PagePool pool_of(const KvPages& cache) {
           .aligned = keys.aligned() && values.aligned() && cache.head_size() % 8 == 0};
 }
 
+inline RotatedHeads heads_of(const Tensor& values, int64_t size, const Norm& norm) {
+  return {rows_of(values), static_cast<int>(values.cols / size), rows_of(norm.weight), norm.eps};
+}
+
+inline RotatedHeads value_heads_of(const DecodeStep& step) {
+  return heads_of(step.append.v, step.append.cache.head_size(), step.value_norm);
+}
+
 inline RopeArgs rope_args_of(const QkNormRope& op) {
   const int64_t pairs = op.frequencies.cols;
-  const auto heads_of = [&](const Tensor& values, const Norm& norm) {
-    return RotatedHeads{rows_of(values), static_cast<int>(values.cols / (2 * pairs)),
-                        rows_of(norm.weight), norm.eps};
-  };
-  return {.q = heads_of(op.q, op.q_norm),
-          .k = heads_of(op.k, op.k_norm),
+  return {.q = heads_of(op.q, 2 * pairs, op.q_norm),
+          .k = heads_of(op.k, 2 * pairs, op.k_norm),
           .tokens = op.q.rows,
           .pairs = static_cast<int>(pairs),
           .positions = op.positions.row<int32_t>(0),

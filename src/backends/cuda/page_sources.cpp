@@ -19,7 +19,8 @@ PageCodes codes_of(const kv::PageLayout& layout, bool keys) {
     return size % 8 == 0 ? Halves : Other;
   }
   // A lane's strip must lie in one group, and a page must fit where its f16 would.
-  if (layout.tokens != kCodedPageTokens || !is_tile_head_size(size) || format.group < 32 ||
+  if (layout.tokens != kCodedPageTokens ||
+      !(is_tile_head_size(size) || is_column_head_size(size)) || format.group < 32 ||
       !std::has_single_bit<unsigned>(format.group) || layout.bytes > 2 * kCodedPageTokens * size) {
     return Other;
   }

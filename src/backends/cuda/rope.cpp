@@ -8,12 +8,15 @@ namespace packdot::cuda {
 void encode(Launcher& launcher, const QkNormRope& op) {
   constexpr int64_t kResidentWarps = 32;
   const RopeArgs args = rope_args_of(op);
-  const auto head_lanes = static_cast<int>(
-      std::bit_ceil(static_cast<uint64_t>(ceil_div(args.pairs, RopeKernelArgs::kLanePairs))));
+  const int lane_pairs = args.pairs > kWarp * RopeKernelArgs::kLanePairs
+                             ? RopeKernelArgs::kWideLanePairs
+                             : RopeKernelArgs::kLanePairs;
+  const auto head_lanes =
+      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(args.pairs, lane_pairs))));
   const int64_t wanted = kResidentWarps * launcher.gpu().multiprocessors() / (2 * args.tokens);
   const int64_t most = ceil_div(std::max(args.q.heads, args.k.heads), kWarp / head_lanes);
   const int64_t warps = std::clamp<int64_t>(wanted, 1, most);
-  launcher.launch(rope_kernel(args.adjacent),
+  launcher.launch(rope_kernel(args.adjacent, lane_pairs),
                   {ceil_div(2 * args.tokens * warps, kRopeWarps), kRopeWarps * kWarp},
                   {.rope = args,
                    .axis_pairs = static_cast<int>(args.pairs / op.positions.rows),

@@ -5,18 +5,20 @@
 
 namespace packdot::cuda {
 
-RouterArgs router_args_of(const Route& op) {
+RouterArgs router_args_of(const Route& op, const Norm& rounded_norm) {
   check_tokens("route", std::max(op.x.rows, op.x.cols));
   return {.x = rows_of(op.x),
           .norm = rows_of(op.norm.weight),
           .weights = rows_of(op.weights),
           .tokens = static_cast<int>(op.x.rows),
-          .cols = static_cast<int>(op.x.cols)};
+          .cols = static_cast<int>(op.x.cols),
+          .rounded_norm = rows_of(rounded_norm.weight)};
 }
 
-Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded) {
+Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded,
+                     const Norm& rounded_norm) {
   constexpr int kMostNarrowTokens = 64;
-  RouterArgs args = router_args_of(op);
+  RouterArgs args = router_args_of(op, rounded_norm);
   const size_t index = args.plain() && args.tokens > kMostNarrowTokens ? 1 : 0;
   const RouterShape& shape = kRouterShapes[index];
   const int64_t jobs =
@@ -33,6 +35,7 @@ Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded) {
   return {.logits = args.logits,
           .bias = rows_of(op.bias),
           .choice_bias = rows_of(op.choice_bias),
+          .expert_scales = op.expert_scales.row<float>(0),
           .norm_cols = op.norm.weight ? args.cols : 0,
           .eps = op.norm.eps,
           .scoring = op.scoring,

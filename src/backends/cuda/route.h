@@ -11,10 +11,11 @@ Choices choices_of(const auto& op, int among) {
 }
 
 /// All but the outputs.
-RouterArgs router_args_of(const Route& op);
+RouterArgs router_args_of(const Route& op, const Norm& rounded_norm = {});
 
 /// Launches the router's product, whose logits are in the result. See RouterArgs for `rounded`.
-Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded = {});
+Router launch_router(Launcher& launcher, const Route& op, const Rows& rounded = {},
+                     const Norm& rounded_norm = {});
 
 void launch_choose(Launcher& launcher, const Route& op, const Router& router,
                    float* norm_factors = nullptr);

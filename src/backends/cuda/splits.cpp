@@ -21,7 +21,9 @@ AttentionArgs attention_args(Launcher& launcher, const Attention& op, int64_t ti
           .tiles = static_cast<int>(tiles),
           .splits = static_cast<int>(splits),
           .out = splits == 1 ? AttentionResults{rows_of(op.y), rows_of(op.lse)}
-                             : AttentionResults{floats(op.q.cols), floats(heads)}};
+                             : AttentionResults{floats(op.q.cols), floats(heads)},
+          .sinks = op.sinks.row<float>(0),
+          .mask = rows_of(op.mask)};
 }
 
 void merge_splits(Launcher& launcher, const Attention& op, const AttentionArgs& args) {

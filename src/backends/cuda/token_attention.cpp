@@ -57,17 +57,18 @@ int64_t splits_for(const Gpu& gpu, int64_t tiles, int64_t rounds) {
 StepPrologue prologue_of(const Attention& op) {
   if (!op.step) return {};
   const KvAppend& append = op.step->append;
-  return {rope_args_of(op.step->rope), rows_of(append.v), append.slots.row<int32_t>(0)};
+  return {rope_args_of(op.step->rope), value_heads_of(*op.step), append.slots.row<int32_t>(0)};
 }
 
 }  // namespace
 
 bool is_fusable_step(const Attention& op) {
-  constexpr Features kAccepted = {Feature::Step, Feature::Lse, Feature::Unmasked, Feature::Window,
-                                  Feature::PackedPages};
-  if (!op.step || !accepts(kAccepted, op)) return false;
-  const auto& [rope, append] = *op.step;
-  for (const Tensor& floats : {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight}) {
+  constexpr Features kAccepted = {Feature::Step,   Feature::Lse,         Feature::Unmasked,
+                                  Feature::Window, Feature::PackedPages, Feature::Sinks};
+  if (!op.step || !accepts(kAccepted, op) || op.cache.head_size() > kWidestTileHead) return false;
+  const auto& [rope, append, value_norm] = *op.step;
+  for (const Tensor& floats :
+       {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight, value_norm.weight}) {
     if (floats && floats.type != DType::F32) return false;
   }
   return op.q.cols / append.k.cols <= TokenPlan::kQueries;

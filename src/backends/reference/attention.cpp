@@ -32,7 +32,7 @@ float element(const KvPages& cache, const Tensor& rows, const Tensor& scales, in
          half_scale(Fp4Format::Nvfp4, scales.row(row)[index / group_size(Fp4Format::Nvfp4)]);
 }
 
-/// The start of a page's keys and values, each [tokens, D].
+/// Some of a page's keys and values, each [tokens, D].
 struct Seen {
   std::span<const float> keys;
   std::span<const float> values;
@@ -64,9 +64,15 @@ class DecodedPages {
       const bool recent = (visible - 1) / page_tokens - place <= op_.exact_pages;
       const Page& page =
           has_exact && (recent || !has_packed) ? exact_page(exact) : packed_page(packed);
-      const size_t from = std::max<int64_t>(first - place * page_tokens, 0) * cache.head_size();
-      const size_t to = std::min(page_tokens, visible - place * page_tokens) * cache.head_size();
-      seen.push_back({{&page.keys[from], to - from}, {&page.values[from], to - from}});
+      const int64_t start = place * page_tokens, end = std::min(start + page_tokens, visible);
+      const size_t size = cache.head_size();
+      // Without a mask, a page's keys are one run.
+      for (int64_t key = std::max(first, start), count = 0; key < end; key += count) {
+        count = op_.mask ? 1 : end - key;
+        if (op_.mask && (op_.mask.row<uint32_t>(m)[key / 32] >> key % 32 & 1) == 0) continue;
+        const size_t from = (key - start) * size;
+        seen.push_back({{&page.keys[from], count * size}, {&page.values[from], count * size}});
+      }
     }
     return seen;
   }
@@ -118,7 +124,7 @@ void attend(const Attention& op, int64_t m, int64_t head, const std::vector<Seen
       top = std::max(top, shares.back());
     }
   }
-  double total = 0;
+  double total = op.sinks ? std::exp(get(op.sinks, 0, head) - top) : 0;
   for (double& share : shares) total += share = std::exp(share - top);
 
   std::vector<double> result(size);

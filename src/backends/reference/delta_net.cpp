@@ -93,4 +93,33 @@ void run(const DeltaNet& op, int threads) {
   });
 }
 
+void run(const CausalConvolution& op, int /*threads*/) {
+  const int64_t channels = op.x.cols, history = op.history();
+  std::vector<double> sums(op.y.rows * channels);
+  for (int64_t s = 0; s < op.sources.cols; ++s) {
+    const DeltaSequence sequence(op, s);
+    if (sequence.tokens == 0) continue;
+    std::vector<double> inputs(history * channels);
+    if (sequence.source != nullptr) std::copy_n(sequence.source, inputs.size(), inputs.begin());
+    const auto store = [&](float* state) {
+      if (state != nullptr) std::copy(inputs.end() - history * channels, inputs.end(), state);
+    };
+    for (int64_t token = 0; token < sequence.tokens; ++token) {
+      const int64_t m = sequence.first + token;
+      std::ranges::copy(get_row(op.x, m), std::back_inserter(inputs));
+      for (int64_t j = 0; j < op.taps.rows; ++j) {
+        for (int64_t c = 0; c < channels; ++c)
+          sums[m * channels + c] +=
+              get(op.taps, j, c) * inputs[(token + j * op.dilation) * channels + c];
+      }
+      if (token + 1 == sequence.snapshot_tokens) store(sequence.snapshot);
+    }
+    store(sequence.target);
+  }
+  for (int64_t m = 0; m < op.y.rows; ++m) {
+    for (int64_t c = 0; c < channels; ++c)
+      set(op.y, m, c, get(op.residual, m, c) + swiglu(sums[m * channels + c], 1));
+  }
+}
+
 }  // namespace packdot::reference

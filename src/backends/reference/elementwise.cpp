@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "backends/reference/kernels.h"
 
 namespace packdot::reference {
@@ -7,9 +9,21 @@ void normalize(std::span<double> values, const Norm& norm) {
   const int64_t size = norm.weight.cols;
   for (size_t first = 0; first < values.size(); first += size) {
     const std::span<double> head = values.subspan(first, size);
+    const auto row = static_cast<int64_t>(first) / size % norm.weight.rows;
     const double factor = 1 / std::sqrt(dot(head, head) / static_cast<double>(size) + norm.eps);
-    for (int64_t j = 0; j < size; ++j) head[j] *= factor * get(norm.weight, 0, j);
+    for (int64_t j = 0; j < size; ++j) head[j] *= factor * get(norm.weight, row, j);
   }
+}
+
+double activate(Activation activation, double gate, double up) {
+  constexpr double kLimit = 7;
+  if (activation == Activation::Silu) return swiglu(gate, up);
+  if (activation == Activation::GeluTanh) {
+    const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate);
+    return gate * sigmoid(2 * inner) * up;
+  }
+  gate = std::min(gate, kLimit);
+  return gate * sigmoid(1.702 * gate) * (std::clamp(up, -kLimit, kLimit) + 1);
 }
 
 Moments::Moments(std::span<const double> values) {
@@ -29,8 +43,16 @@ void run(const RmsNorm& op, int /*threads*/) {
 void run(const SwiGlu& op, int /*threads*/) {
   for (int64_t m = 0; m < op.y.rows; ++m) {
     for (int64_t f = 0; f < op.y.cols; ++f) {
-      set(op.y, m, f, swiglu(get(op.x, m, f), get(op.x, m, op.y.cols + f)));
+      set(op.y, m, f, activate(op.activation, get(op.x, m, f), get(ups_of(op), m, f)));
     }
+  }
+}
+
+void run(const SoftCap& op, int /*threads*/) {
+  for (int64_t m = 0; m < op.y.rows; ++m) {
+    std::vector<double> row = get_row(op.x, m);
+    for (double& x : row) x = std::isinf(x) ? NAN : op.cap * std::tanh(x / op.cap);
+    set_row(op.y, m, row);
   }
 }
 

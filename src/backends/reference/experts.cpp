@@ -22,8 +22,15 @@ std::vector<double> feed_forward(const Experts& op, int64_t expert, const std::v
   const int64_t gate = expert * width * (uniform ? 2 : 1);
   const int64_t up = gate + (uniform ? width : op.gate_up.rows() / 2);
   std::vector<double> hidden = product(op.gate_up, gate, width, x);
-  std::ranges::transform(hidden, product(op.gate_up, up, width, x), hidden.begin(), swiglu);
-  return product(op.down, expert * op.y.cols, op.y.cols, hidden);
+  const std::vector<double> ups = product(op.gate_up, up, width, x);
+  const auto bias = [&](const Tensor& all, int64_t n) { return all ? get(all, expert, n) : 0; };
+  for (int64_t f = 0; f < width; ++f) {
+    hidden[f] = activate(op.activation, hidden[f] + bias(op.gate_up_bias, f),
+                         ups[f] + bias(op.gate_up_bias, width + f));
+  }
+  std::vector<double> y = product(op.down, expert * op.y.cols, op.y.cols, hidden);
+  for (int64_t n = 0; n < op.y.cols; ++n) y[n] += bias(op.down_bias, n);
+  return y;
 }
 
 /// The logarithm of each expert's s, which keeps the shares of very low logits apart.
@@ -67,7 +74,8 @@ void route_token(const Route& op, int64_t m) {
     const double own = scores[chosen[j]];
     double ratios = 0;
     for (const int other : chosen) ratios += std::exp(scores[other] - own);
-    list(j, chosen[j], op.scale * (op.normalize ? 1 / ratios : std::exp(own)));
+    const double scale = op.scale * (op.expert_scales ? get(op.expert_scales, 0, chosen[j]) : 1);
+    list(j, chosen[j], scale * (op.normalize ? 1 / ratios : std::exp(own)));
   }
   if (op.shared) list(chosen_experts(op), routed_experts(op), sigmoid(logits.back()));
 }
@@ -77,6 +85,15 @@ void route_token(const Route& op, int64_t m) {
 void run(const Route& op, int threads) {
   parallel_for(op.x.rows, 16, threads, [&](int64_t m, int64_t end) {
     for (; m < end; ++m) route_token(op, m);
+  });
+}
+
+void run(const HeadLinear& op, int threads) {
+  parallel_for(op.x.rows, 1, threads, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) {
+      const int64_t first = i % op.weights.experts() * op.y.cols;
+      set_row(op.y, i, product(op.weights, first, op.y.cols, get_row(op.x, i)));
+    }
   });
 }
 

@@ -44,6 +44,15 @@ void run(const Route& op, int threads);
 void run(const Experts& op, int threads);
 void run(const SigmoidGate& op, int threads);
 void run(const DeltaNet& op, int threads);
+void run(const HeadLinear& op, int threads);
+void run(const NormAdd& op, int threads);
+void run(const SoftCap& op, int threads);
+void run(const IndexScores& op, int threads);
+void run(const BlockMask& op, int threads);
+void run(const CausalConvolution& op, int threads);
+void run(const MixStreams& op, int threads);
+void run(const AddToStreams& op, int threads);
+void run(const MatchStreams& op, int threads);
 
 std::vector<float> weight_row(const Matrix& matrix, int64_t row);
 /// An input as that row of the matrix sees it: W8A8 rounds it to int8.
@@ -68,6 +77,7 @@ struct Moments {
 
 inline double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
 inline double swiglu(double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }
+double activate(Activation activation, double gate, double up);
 
 // Most of the tests' time is spent in these two loops. They see only this back end's own vectors,
 // so the sanitizers leave them alone.

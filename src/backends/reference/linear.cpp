@@ -150,7 +150,10 @@ void run(const Linear& op, int threads) {
   parallel_for(op.y.cols, 64, threads, [&](int64_t first, int64_t end) {
     for (int64_t n = first; n < end; ++n) {
       std::vector<double> t = column(n);
-      if (op.swiglu) std::ranges::transform(t, column(op.y.cols + n), t.begin(), swiglu);
+      if (op.swiglu) {
+        std::ranges::transform(t, column(op.y.cols + n), t.begin(),
+                               std::bind_front(activate, op.activation));
+      }
       const double gate = op.gate ? get(op.gate, 0, n) : 1;
       for (int64_t m = 0; m < op.y.rows; ++m) {
         set(op.y, m, n, (op.residual ? get(op.residual, m, n) : 0) + gate * t[m]);

@@ -27,7 +27,7 @@ void turn_heads(const QkNormRope& op, const Tensor& heads, const Norm& norm, int
 void run(const QkNormRope& op, int /*threads*/) {
   for (int64_t m = 0; m < op.q.rows; ++m) {
     turn_heads(op, op.q, op.q_norm, m);
-    turn_heads(op, op.k, op.k_norm, m);
+    if (op.k) turn_heads(op, op.k, op.k_norm, m);
   }
 }
 

@@ -90,17 +90,18 @@ class AttentionRecorder {
         1, std::clamp<int64_t>(recorder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
     // The two pools have a kernel each, which keeps one kind of page in it.
     const int64_t parts = splits * (op_.packed_table ? 2 : 1);
-    const int64_t scratch = parts > 1 ? 4 * parts * op_.q.cols : 0;
+    const bool merges = parts > 1 || op_.sinks;
+    const int64_t scratch = merges ? 4 * parts * op_.q.cols : 0;
 
     for (const Run& run : recorder_.runs(op_.q.rows, {op_.q, op_.y, op_.selected}, scratch)) {
       Outputs out = {run.rows(op_.y), run.rows(op_.lse), parts};
-      if (parts > 1) {
+      if (merges) {
         out.y = recorder_.scratch(Scratch::kFirst, DType::F32, run.count * parts, op_.q.cols);
         out.lse = recorder_.scratch(Scratch::kSecond, DType::F32, run.count * parts, heads_);
       }
       walk(run, out, splits, false);
       if (op_.packed_table) walk(run, out, splits, true);
-      if (parts > 1) merge(run, out);
+      if (merges) merge(run, out);
     }
   }
 
@@ -148,6 +149,7 @@ class AttentionRecorder {
     recorder_.dispatch_threads(Kernel("merge", kFlashThreads)
                                    .reads("parts", out.y)
                                    .reads("part_lse", out.lse)
+                                   .reads("sinks", op_.sinks)
                                    .writes("y", run.rows(op_.y))
                                    .writes("lse", run.rows(op_.lse))
                                    .define("TEAM", team)
@@ -168,6 +170,10 @@ class AttentionRecorder {
 }  // namespace
 
 void encode(Recorder& recorder, const Attention& op) {
+  check(!op.mask, "attention: WebGPU has no kernel that takes a mask");
+  check(op.cache.head_size() <= int64_t{4} * kFlashThreads,
+        "attention: WebGPU takes heads of up to {}, not {}", 4 * kFlashThreads,
+        op.cache.head_size());
   if (op.step) encode(recorder, *op.step);
   AttentionRecorder(recorder, op).encode();
 }

@@ -128,7 +128,17 @@ class WebGpuBackend final : public Backend {
  private:
   std::vector<Dispatch> dispatches_for(std::span<const Op> ops) const {
     Recorder recorder(*gpu_, scratch_);
-    for (const Op& op : ops) std::visit([&](const auto& each) { encode(recorder, each); }, op);
+    for (const Op& op : ops) {
+      std::visit(
+          [&](const auto& each) {
+            if constexpr (requires { encode(recorder, each); }) {
+              encode(recorder, each);
+            } else {
+              fail("{}: WebGPU has no kernel for it", name_of(op));
+            }
+          },
+          op);
+    }
     return std::move(recorder).finish();
   }
 

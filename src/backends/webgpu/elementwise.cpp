@@ -1,5 +1,8 @@
+#include <cmath>
+
 #include "backends/webgpu/recorder.h"
 #include "core/math.h"
+#include "ops/activation.h"
 
 namespace packdot::webgpu {
 namespace {
@@ -24,12 +27,52 @@ void encode(Recorder& recorder, const RmsNorm& op) {
   }
 }
 
+void encode(Recorder& recorder, const NormAdd& op) {
+  const int team = team_for(op.x.cols / 4, kRowThreads);
+  for (const Run& run : recorder.runs(op.x.rows, {op.x, op.z, op.residual, op.y})) {
+    recorder.dispatch_threads(Kernel("norm_add", kRowThreads)
+                                  .reads("x", run.rows(op.x))
+                                  .reads("z", run.rows(op.z))
+                                  .reads("norm", op.norm.weight)
+                                  .reads("x_norm", op.x_norm.weight)
+                                  .reads("z_norm", op.z_norm.weight)
+                                  .reads("residual", run.rows(op.residual))
+                                  .writes("y", run.rows(op.y))
+                                  .define("TEAM", team)
+                                  .pass("eps", op.norm.eps)
+                                  .pass("x_eps", op.x_norm.eps)
+                                  .pass("z_eps", op.z_norm.eps)
+                                  .pass("scale", op.scale),
+                              run.count * team);
+  }
+}
+
+void pass_activation(Kernel& kernel, Activation activation) {
+  const ActivationTerms terms(activation);
+  kernel.define("CLAMPED", std::isfinite(terms.limit))
+      .pass("linear", terms.linear)
+      .pass("cubic", terms.cubic)
+      .pass("limit", terms.limit)
+      .pass("shift", terms.shift);
+}
+
 void encode(Recorder& recorder, const SwiGlu& op) {
+  for (const Run& run : recorder.runs(op.y.rows, {op.x, op.up, op.y})) {
+    Kernel kernel("swiglu", kRowThreads);
+    kernel.reads("gate", run.rows(gates_of(op)))
+        .reads("up", run.rows(ups_of(op)))
+        .writes("y", run.rows(op.y));
+    pass_activation(kernel, op.activation);
+    recorder.dispatch_threads(std::move(kernel), fours_in(run, op.y));
+  }
+}
+
+void encode(Recorder& recorder, const SoftCap& op) {
   for (const Run& run : recorder.runs(op.y.rows, {op.x, op.y})) {
-    recorder.dispatch_threads(Kernel("swiglu", kRowThreads)
-                                  .reads("gate", run.rows(op.x).slice_cols(0, op.y.cols))
-                                  .reads("up", run.rows(op.x).slice_cols(op.y.cols, op.y.cols))
-                                  .writes("y", run.rows(op.y)),
+    recorder.dispatch_threads(Kernel("soft_cap", kRowThreads)
+                                  .reads("x", run.rows(op.x))
+                                  .writes("y", run.rows(op.y))
+                                  .pass("cap", op.cap),
                               fours_in(run, op.y));
   }
 }

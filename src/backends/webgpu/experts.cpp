@@ -33,14 +33,20 @@ void multiply_experts(Recorder& recorder, const Experts& op, const Run& run) {
   const Tensor hidden = for_pairs(Scratch::kHidden, op.down.cols());
   const bool fused = op.gate_up.uniform();
   const Tensor gated = fused ? hidden : for_pairs(Scratch::kOutputs, 2 * hidden.cols);
-  encode_grouped(
-      recorder,
-      {.x = run.rows(op.x), .weights = op.gate_up, .y = gated, .norm = op.norm, .swiglu = fused},
-      runs);
-  if (!fused) encode(recorder, SwiGlu{gated, hidden});
+  encode_grouped(recorder,
+                 {.x = run.rows(op.x),
+                  .weights = op.gate_up,
+                  .y = gated,
+                  .norm = op.norm,
+                  .bias = op.gate_up_bias,
+                  .swiglu = fused,
+                  .activation = op.activation},
+                 runs);
+  if (!fused) encode(recorder, SwiGlu{gated, hidden, op.activation});
 
   const Tensor outputs = for_pairs(Scratch::kOutputs, op.y.cols);
-  encode_grouped(recorder, {hidden, op.down, outputs}, runs);
+  encode_grouped(recorder, {.x = hidden, .weights = op.down, .y = outputs, .bias = op.down_bias},
+                 runs);
   recorder.dispatch_threads(Kernel("combine", 256)
                                 .reads("outputs", outputs)
                                 .reads("experts", experts)
@@ -70,6 +76,7 @@ void encode(Recorder& recorder, const Route& op) {
     recorder.dispatch(Kernel("choose", kChooseThreads)
                           .reads("logits", logits)
                           .reads("choice_bias", op.choice_bias)
+                          .reads("expert_scales", op.expert_scales)
                           .writes("experts", run.rows(op.experts))
                           .writes("shares", run.rows(op.shares))
                           .define("MOST_EXPERTS", kMaxExperts)

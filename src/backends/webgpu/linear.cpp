@@ -127,7 +127,7 @@ void multiply(Recorder& recorder, const Linear& op, const MatrixSegment& segment
     weights.bind(kernel, piece, runs);
     kernel.reads("x", x.values)
         .reads("steps", x.steps)
-        .reads("bias", Run{segment.first_row, segment.rows}.cols(op.bias))
+        .reads("bias", Run{outputs.first, shape.rows}.cols(op.bias))
         .reads("gate", outputs.cols(op.gate))
         .reads("residual", outputs.cols(op.residual))
         .writes("y", outputs.cols(op.y))
@@ -135,6 +135,7 @@ void multiply(Recorder& recorder, const Linear& op, const MatrixSegment& segment
         .define("WHOLE_ROWS", whole_rows)
         .define("SUMS", halves ? 2 : 1)
         .define("SUM_VECTORS", halves ? 1 : 2);
+    if (op.swiglu) pass_activation(kernel, op.activation);
     if (runs) {
       kernel.pass("expert_quads", shape.quads()).pass("token_pairs", op.y.rows / op.x.rows);
       const Tiling tiling = {run_length, runs.rows, shape.quads()};

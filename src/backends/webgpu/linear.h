@@ -13,7 +13,8 @@ void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const Pie
 /// The pairs in a run of a grouped product, where an expert has `mean` of them.
 int run_length_for(const Limits& limits, int64_t mean);
 /// For weights of experts, with a row of y for each pair. A row of x serves equally many pairs.
-/// shaders/runs.wgsl describes `runs`. Every operand fits a binding.
+/// The bias has a row for each expert. shaders/runs.wgsl describes `runs`. Every operand fits a
+/// binding.
 void encode_grouped(Recorder& recorder, const Linear& op, const Tensor& runs);
 
 }  // namespace packdot::webgpu

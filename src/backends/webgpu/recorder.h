@@ -105,6 +105,11 @@ void encode(Recorder& recorder, const Route& op);
 void encode(Recorder& recorder, const Experts& op);
 void encode(Recorder& recorder, const SigmoidGate& op);
 void encode(Recorder& recorder, const DeltaNet& op);
+void encode(Recorder& recorder, const NormAdd& op);
+void encode(Recorder& recorder, const SoftCap& op);
+
+/// Gives a kernel what shaders/activation.wgsl needs.
+void pass_activation(Kernel& kernel, Activation activation);
 
 /// The smallest power of two that is at least `count`, up to `most`.
 int team_for(int64_t count, int most);

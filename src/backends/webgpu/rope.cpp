@@ -31,6 +31,8 @@ void turn(Recorder& recorder, const QkNormRope& op, const KvAppend& append) {
         .reads("k_norm", op.k_norm.weight)
         .define("TEAM", team)
         .define("PAIRS", pairs)
+        .define("EACH", ceil_div(pairs, team))
+        .pass("heads", heads)
         .define("ADJACENT", op.pairing == RopePairing::Adjacent)
         .pass("magnitude", op.magnitude)
         .pass("q_eps", op.q_norm.eps)
@@ -43,7 +45,10 @@ void turn(Recorder& recorder, const QkNormRope& op, const KvAppend& append) {
 
 void encode(Recorder& recorder, const QkNormRope& op) { turn(recorder, op, {}); }
 
-void encode(Recorder& recorder, const DecodeStep& op) { turn(recorder, op.rope, op.append); }
+void encode(Recorder& recorder, const DecodeStep& op) {
+  if (op.value_norm.weight) encode(recorder, RmsNorm{op.append.v, op.append.v, op.value_norm});
+  turn(recorder, op.rope, op.append);
+}
 
 void encode(Recorder& recorder, const KvAppend& op) {
   for (const Run& run : recorder.runs(op.k.rows, {op.k, op.v})) {

@@ -47,8 +47,10 @@ void launch_flash_with(Launcher& launcher, int64_t blocks, const Args& attention
 }  // namespace
 
 bool suits_flash(const Gpu& gpu, const Attention& op) {
-  constexpr Features kAccepted = kBatchFeatures.with({Feature::Window, Feature::PackedPages});
-  return accepts(kAccepted, op) && suits_cache(gpu, op.cache) &&
+  Features accepted = kBatchFeatures.with({Feature::Window, Feature::PackedPages, Feature::Sinks});
+  // Narrower heads leave no registers for a mask.
+  accepted.add(Feature::Mask, FlashPlan{static_cast<int>(op.cache.head_size())}.wide());
+  return accepts(accepted, op) && suits_cache(gpu, op.cache) &&
          op.cache.page_tokens >= FlashPlan::kBoxKeys && rows_of(op.q).aligned() &&
          rows_of(op.y).aligned();
 }
@@ -60,7 +62,8 @@ void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
 }
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
-  constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window};
+  constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window,
+                                  Feature::Sinks};
   if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache)) return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
@@ -76,7 +79,7 @@ void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step
       step_kernel(pool.head_size),
       {op.q.rows * pool.kv_heads * splits, StepPlan::kWarps * kWarp, kHalfSharedBytes, splits},
       {.rope = rope_args_of(step.rope),
-       .v = rows_of(step.append.v),
+       .v = value_heads_of(step),
        .slots = step.append.slots.row<int32_t>(0),
        .pool = pool,
        .page_table = rows_of(op.page_table),
@@ -85,7 +88,8 @@ void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step
        .lengths = op.lengths.row<int32_t>(0),
        .scale = score_scale(op),
        .splits = splits,
-       .y = rows_of(op.y)});
+       .y = rows_of(op.y),
+       .sinks = op.sinks.row<float>(0)});
   launcher.detail("head size {}, {} splits", pool.head_size, splits);
 }
 

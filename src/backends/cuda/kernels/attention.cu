@@ -53,23 +53,27 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   const auto partial = [&](const Rows& rows, int split) {
     return reinterpret_cast<const float*>(rows.row(token * args.splits + split));
   };
-  const float lse = lane < args.splits ? partial(args.partial.lse, lane)[head] : -INFINITY;
   const int64_t at = head * args.head_size + min(col, args.head_size - 1);
-  float sums[kMostSplits];
+  float largest = -INFINITY, total = 0.0F, y = 0.0F;
+#pragma unroll 1
+  for (int first = 0; first < args.splits; first += kMostSplits) {
+    const int count = args.splits - first;
+    const float lse = lane < count ? partial(args.partial.lse, first + lane)[head] : -INFINITY;
+    float sums[kMostSplits];
 #pragma unroll
-  for (int split = 0; split < kMostSplits; ++split) {
-    sums[split] = split < args.splits ? partial(args.partial.y, split)[at] : 0.0F;
-  }
-  const float largest = reduce_lanes(lse, Max());
-  const float share = lse == -INFINITY ? 0.0F : __expf(lse - largest);
-  const float total = reduce_lanes(share, Sum());
-  const float weight = total == 0.0F ? 0.0F : share / total;
-  float y = 0.0F;
+    for (int i = 0; i < kMostSplits; ++i)
+      sums[i] = i < count ? partial(args.partial.y, first + i)[at] : 0.0F;
+
+    const float top = fmaxf(largest, reduce_lanes(lse, Max()));
+    const float share = lse == -INFINITY ? 0.0F : __expf(lse - top);
+    const float shrink = largest == -INFINITY ? 0.0F : __expf(largest - top);
+    largest = top;
+    total = fmaf(total, shrink, reduce_lanes(share, Sum()));
+    y *= shrink;
 #pragma unroll
-  for (int split = 0; split < kMostSplits; ++split) {
-    y = fmaf(__shfl_sync(kAllLanes, weight, split), sums[split], y);
+    for (int i = 0; i < kMostSplits; ++i) y = fmaf(__shfl_sync(kAllLanes, share, i), sums[i], y);
   }
-  if (col < args.head_size) store_element(args.out.y, token, at, y);
+  if (col < args.head_size) store_element(args.out.y, token, at, total == 0.0F ? 0.0F : y / total);
   if (col == 0 && args.out.lse) store_element(args.out.lse, token, head, largest + logf(total));
 }
 

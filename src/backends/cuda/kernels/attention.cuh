@@ -165,6 +165,14 @@ class AttentionBlock {
           if (key_of(i) < hidden) score(i) = -INFINITY;
         }
       }
+      if (args_.mask) {
+        const uint64_t allowed =
+            tile_.template allowed<kKeys>(first_query() + lane() / 4 + 8 * half, first_key);
+#pragma unroll
+        for (int i = 0; i < 4 * kWarpRuns; ++i) {
+          if ((allowed >> key_of(i) & 1) == 0) score(i) = -INFINITY;
+        }
+      }
       const float shrink = softmax_[half].template weigh<4 * kWarpRuns>(q_.to_log2[half], score);
 #pragma unroll
       for (auto& sums : sums_) sums[2 * half] *= shrink, sums[2 * half + 1] *= shrink;
@@ -212,11 +220,12 @@ class AttentionBlock {
     const int head_size = args_.pool.head_size;
     const int col = threadIdx.x % kQuads * 4;
     for (int query = threadIdx.x / kQuads; query < tile_.queries; query += kThreads / kQuads) {
-      const auto merged = SoftmaxState::merge<kKeyWarps, kHeadSize>(
-          state(0, query), kQueries * kStatePitch, parts, col);
+      auto merged = SoftmaxState::merge<kKeyWarps, kHeadSize>(state(0, query),
+                                                              kQueries * kStatePitch, parts, col);
+      const float shrink = add_sink(tile_.sink_of(query), merged.largest, merged.total);
       store_floats(args_.out.y, tile_.result_row(query),
                    int64_t{tile_.head_of(query)} * head_size + col, head_size - col,
-                   merged.result());
+                   merged.result(shrink));
       if (col == 0) tile_.store_lse(query, merged.largest, merged.total);
     }
   }

@@ -44,6 +44,10 @@ struct PagePool {
 /// The heads that the kernels take without padding.
 constexpr bool is_tile_head_size(int64_t size) { return size == 64 || size == 128 || size == 256; }
 
+inline constexpr int kWidestTileHead = 256;
+/// Likewise for wider heads, which column_attention takes.
+constexpr bool is_column_head_size(int64_t size) { return size == 512 || size == 576; }
+
 /// The bytes of a key or value in shared memory. The padding keeps ldmatrix free of bank conflicts.
 constexpr int run_pitch(int head_size) { return 2 * head_size + 16; }
 
@@ -108,7 +112,7 @@ constexpr int packed_attention_shape(int head_size) {
   return head_size == 256 ? kAttentionShapes.size() - 1 : attention_shape(head_size, false);
 }
 
-/// A lane of the merge holds one split's weight.
+/// The merge takes this many at a time, since a lane holds one split's weight.
 inline constexpr int kMostSplits = kWarp;
 
 /// Results for `splits` disjoint runs of keys: split s of token m is row m · splits + s.
@@ -128,6 +132,16 @@ struct AttentionArgs {
   int tiles;  ///< of queries: an upper bound, since the true counts are on the device
   int splits;
   AttentionResults out;
+  const float* sinks;  ///< optional; the first split counts them
+  Rows mask;           ///< optional
+
+  /// The bits of a token's mask from `key` on, which is a multiple of `Count`.
+  template <int Count>
+  constexpr uint64_t allowed(int token, int key) const {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(mask.row(token)) + key / 32;
+    if constexpr (Count == 64) return uint64_t{words[1]} << 32 | words[0];
+    return words[0] >> key % 32 & ~0U >> (32 - Count) % 32;
+  }
 };
 
 /// For many queries, heads of 64, 128 or 256, and aligned pages of kCodedPageTokens.

@@ -5,6 +5,7 @@
 #include "backends/cuda/kernels/ptx.cuh"
 #include "backends/cuda/layout.h"
 #include "core/floats.h"
+#include "ops/activation.h"
 
 namespace packdot::cuda {
 
@@ -149,6 +150,14 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 
 PACKDOT_DEVICE float sigmoid(float v) { return fast_reciprocal(1.0F + fast_exp2(-kLog2E * v)); }
 PACKDOT_DEVICE float silu(float v) { return v * sigmoid(v); }
+
+PACKDOT_DEVICE float activate(Activation activation, float gate, float up) {
+  if (activation == Activation::Silu) return silu(gate) * up;
+  const ActivationTerms terms(activation);
+  const float g = at_most(gate, terms.limit);
+  return g * sigmoid(g * fmaf(terms.cubic * g, g, terms.linear)) *
+         (at_least(at_most(up, terms.limit), -terms.limit) + terms.shift);
+}
 
 /// The power of two that, as a divisor, brings `largest` to [2^14, 2^15): the top of f16's range.
 PACKDOT_DEVICE float f16_range_divisor(float largest) {

@@ -1,29 +1,23 @@
-#include "backends/cuda/kernels/elements.cuh"
-#include "backends/cuda/kernels/elementwise.h"
+#include "backends/cuda/kernels/elementwise.cuh"
 
 namespace packdot::cuda {
 namespace {
 
-/// Stores `compute(row, col, count)` in this thread's quad of y.
-template <class Compute>
-PACKDOT_DEVICE void map_quads(const RowMapArgs& args, Compute compute) {
-  start_next_kernel();
-  wait_for_previous_kernel();
-  const int64_t quads = (args.cols + 3) / 4;
-  const int64_t index = int64_t{blockIdx.x} * kElementwiseThreads + threadIdx.x;
-  const int64_t row = index / quads;
-  const int64_t col = index % quads * 4;
-  if (row >= args.rows) return;
-  store_floats(args.y, row, col, args.cols - col, compute(row, col, args.cols - col));
-}
-
 __global__ void swiglu(const __grid_constant__ RowMapArgs args) {
   map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
     Quad gate = load_floats(args.x, row, col, count);
-    const Quad up = load_floats(args.x, row, args.cols + col, count);
+    const Quad up = load_floats(args.z, row, col, count);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) gate.v[i] = silu(gate.v[i]) * up.v[i];
+    for (int i = 0; i < 4; ++i) gate.v[i] = activate(args.activation, gate.v[i], up.v[i]);
     return gate;
+  });
+}
+
+__global__ void soft_cap(const __grid_constant__ RowMapArgs args) {
+  map_quads(args, [&](int64_t row, int64_t col, int64_t count) {
+    Quad y = load_floats(args.x, row, col, count);
+    for (float& v : y.v) v = isinf(v) ? NAN : args.a * tanhf(v / args.a);
+    return y;
   });
 }
 
@@ -78,6 +72,7 @@ __global__ void weighted_sum(const __grid_constant__ RowMapArgs args) {
 }  // namespace
 
 Kernel<RowMapArgs> swiglu_kernel() { return make_kernel<RowMapArgs>(swiglu, "swiglu"); }
+Kernel<RowMapArgs> soft_cap_kernel() { return make_kernel<RowMapArgs>(soft_cap, "soft_cap"); }
 Kernel<RowMapArgs> sigmoid_gate_kernel() {
   return make_kernel<RowMapArgs>(sigmoid_gate, "sigmoid_gate");
 }

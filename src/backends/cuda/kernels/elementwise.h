@@ -1,12 +1,13 @@
 #pragma once
 
 #include "backends/cuda/kernels/kernel.h"
+#include "packdot/ops.h"
 
 namespace packdot::cuda {
 
 inline constexpr int kElementwiseThreads = 256;
 
-/// SwiGlu, SigmoidGate, GatherRows and WeightedSum. A thread writes four elements of y.
+/// For the ops in which a thread writes four elements of y.
 struct RowMapArgs {
   Rows x;
   Rows y;
@@ -15,8 +16,9 @@ struct RowMapArgs {
   const int32_t* indices;
   int64_t x_rows;
   float a;
-  Rows z;  ///< also the gate
+  Rows z;  ///< also a gate, or the up values
   float b;
+  Activation activation;
 };
 
 struct GatherColsArgs {
@@ -30,6 +32,7 @@ struct GatherColsArgs {
 
 Kernel<GatherColsArgs> gather_cols_kernel();
 Kernel<RowMapArgs> swiglu_kernel();
+Kernel<RowMapArgs> soft_cap_kernel();
 Kernel<RowMapArgs> sigmoid_gate_kernel();
 Kernel<RowMapArgs> gather_kernel();
 Kernel<RowMapArgs> weighted_sum_kernel();

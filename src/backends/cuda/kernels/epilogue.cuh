@@ -19,15 +19,16 @@ class RowPair {
     outputs_ = {lower, e.swiglu ? lower : upper};
     scale_ = {w.weight_divisor, w.weight_divisor};
     if (w.row_scales) scale_ = {scale_.x * w.row_scales[lower], scale_.y * w.row_scales[upper]};
-    if (e.bias) bias_ = load(e.bias.data, e.bias.type, {lower, upper});
+    if (e.bias) bias_ = load(e.bias.row(w.number), e.bias.type, {lower, upper});
     if (e.gate) gate_ = load(e.gate.data, e.gate.type, outputs_);
   }
 
   /// All but the residual.
-  PACKDOT_DEVICE float2 finish(float2 sums, float token_scale, bool swiglu) const {
+  PACKDOT_DEVICE float2 finish(float2 sums, float token_scale, bool swiglu,
+                               Activation activation = {}) const {
     const float lower = fmaf(sums.x * token_scale, scale_.x, bias_.x);
     const float upper = fmaf(sums.y * token_scale, scale_.y, bias_.y);
-    return {gate_.x * (swiglu ? silu(lower) * upper : lower), gate_.y * upper};
+    return {gate_.x * (swiglu ? activate(activation, lower, upper) : lower), gate_.y * upper};
   }
 
   PACKDOT_DEVICE float2 residual(const Epilogue& e, int m, DType type) const {
@@ -36,7 +37,7 @@ class RowPair {
 
   PACKDOT_DEVICE void store(const Epilogue& e, int m, float2 sums, float token_scale,
                             float2 residual) const {
-    const float2 y = finish(sums, token_scale, e.swiglu);
+    const float2 y = finish(sums, token_scale, e.swiglu, e.activation);
     const auto put = [&](int col, float value) {
       if (e.adds) return add_to_global(reinterpret_cast<float*>(e.y.row(m)) + col, value);
       store_element(e.y, m, col, value);

@@ -91,7 +91,7 @@ class ExpertMatvecBlock {
     wait_for_copies<StreamPlan::kStages>();
     __syncthreads();
 
-    const Epilogue e = {.y = product_.epilogue.y, .swiglu = product_.epilogue.swiglu};
+    const Epilogue e = product_.epilogue.grouped();
     const RowPair rows(e, weights, lower);
     // Columns with no token of their own repeat the last one, and their sums are dropped.
     const int own = min(lane() % 8, count - 1);

@@ -97,4 +97,21 @@ struct ExpertMatvecArgs {
   int most_tokens;  ///< at a time
 };
 
+/// A block takes some tiles of one head for up to eight tokens, which lie before its rings in
+/// shared memory.
+struct HeadMatvecArgs {
+  static constexpr int kWarps = 8;
+  static constexpr int kTokens = 8;
+
+  TiledMatrix weights;
+  int heads;
+  int tokens;
+  Rows x;               ///< as in MatmulArgs
+  const float* scales;  ///< of its rows; optional
+  Rows y;
+  int token_pitch;
+
+  constexpr int head_blocks() const { return (weights.tile_count() + kWarps - 1) / kWarps; }
+};
+
 }  // namespace packdot::cuda

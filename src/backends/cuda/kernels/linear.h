@@ -5,6 +5,7 @@
 
 #include "backends/cuda/kernels/kernel.h"
 #include "backends/cuda/layout.h"
+#include "packdot/ops.h"
 
 namespace packdot::cuda {
 
@@ -73,14 +74,20 @@ struct Pipeline {
 /// What follows the product, as Linear describes it. Columns count from the segment's first row.
 struct Epilogue {
   const float* token_scales;  ///< null if all are 1
-  Rows bias;
+  Rows bias;                  ///< has a row for each expert
   Rows gate;
   Rows residual;
   Rows y;
   bool swiglu;
+  Activation activation;
   /// In place of a residual that is y itself, in F32: memory then adds, and nobody waits for a
   /// load. Each element gets one addition, so the result does not depend on any order.
   bool adds;
+
+  /// All that a grouped product has, so that a kernel needs no code for the rest.
+  constexpr Epilogue grouped() const {
+    return {.bias = bias, .y = y, .swiglu = swiglu, .activation = activation};
+  }
 };
 
 /// Neighbouring rows of a grouped product that have the same expert.
@@ -117,12 +124,14 @@ struct EmbedArgs {
 
 struct PairMatvecArgs;
 struct ExpertMatvecArgs;
+struct HeadMatvecArgs;
 
 struct SchemeKernels {
   std::array<Kernel<MatmulArgs>, kBlockShapes.size()> matmul;
   Kernel<EmbedArgs> embed;
   Kernel<PairMatvecArgs> pair_matvec;
   Kernel<ExpertMatvecArgs> expert_matvec;
+  Kernel<HeadMatvecArgs> head_matvec;
 };
 
 }  // namespace packdot::cuda

@@ -114,10 +114,10 @@ class NormBlock {
 
   PACKDOT_DEVICE void run() const {
     start_next_kernel();
-    if (Transforms && args_.weight) prefetch(args_.weight, 0, 0);
+    if (Transforms && args_.weight) prefetch(args_.weight, weight_row(), 0);
     if (Transforms && args_.signs) prefetch(args_.signs, 0, 0);
     wait_for_previous_kernel();
-    const auto weight = stage([&](int64_t i) { return load(args_.weight, 0, 0, i); });
+    const auto weight = stage([&](int64_t i) { return load(args_.weight, weight_row(), 0, i); });
     const auto shift = stage([&](int64_t i) { return load(args_.shift, 0, 0, i); });
     const int64_t step = gridDim.x / args_.vectors_per_row;
     for (int64_t row = blockIdx.x / args_.vectors_per_row; row < args_.rows; row += step) {
@@ -133,6 +133,10 @@ class NormBlock {
   }
 
  private:
+  PACKDOT_DEVICE int weight_row() const {
+    return args_.weight_rows == 1 ? 0 : blockIdx.x % args_.weight_rows;
+  }
+
   static PACKDOT_DEVICE int own() { return kRun * threadIdx.x; }
 
   template <class Stage>

@@ -21,8 +21,9 @@ struct NormArgs {
   int64_t rows;
   int64_t length;
   int64_t vectors_per_row = 1;
-  Rows weight;  ///< absent: no norm
-  Rows shift;   ///< makes the norm a Modulation, with `weight` as its scale
+  Rows weight;          ///< absent: no norm
+  int weight_rows = 1;  ///< which the vectors take in turn; it divides vectors_per_row
+  Rows shift;           ///< makes the norm a Modulation, with `weight` as its scale
   float eps;
   int rotation;
   Rows signs;          ///< before the rotation

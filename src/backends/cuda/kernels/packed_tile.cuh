@@ -41,6 +41,11 @@ class PackedTile : public QueryTile<Queries, Keys> {
     return all_.sequences.hidden(seen) - position_of(key);
   }
 
+  template <int Count>
+  PACKDOT_DEVICE uint64_t allowed(int query, int key) const {
+    return QueryTile<Queries, Keys>::template allowed<Count>(query, position_of(key));
+  }
+
   PACKDOT_DEVICE BoxSource box_at(int key) const {
     if (key >= this->end_key) return {};
     const int place = position_of(key) / kPage;

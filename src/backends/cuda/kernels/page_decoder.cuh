@@ -7,14 +7,15 @@
 namespace packdot::cuda {
 
 /// `Places::offset(token, channel)` says where an element goes; eight tokens on, it is
-/// 8 · `Places::kPitch` bytes further. One or two `Warps` share the work.
-template <int HeadSize, class Places, int Warps = 1>
+/// 8 · `Places::kPitch` bytes further. `Warps` share the work on `Tokens` of the page.
+template <int HeadSize, class Places, int Warps = 1, int Tokens = kCodedPageTokens>
 class PageDecoder {
-  static constexpr int kTokens = kCodedPageTokens;
+  static constexpr int kTokens = Tokens;
   static constexpr int kThreads = Warps * kWarp;
 
  public:
-  PACKDOT_DEVICE explicit PageDecoder(std::byte* to) : to_(to) {}
+  PACKDOT_DEVICE explicit PageDecoder(std::byte* to, int first_token = 0)
+      : to_(to), first_token_(first_token) {}
 
   PACKDOT_DEVICE void copy_halves(const std::byte* staged) const {
 #pragma unroll 4
@@ -33,20 +34,20 @@ class PageDecoder {
     } else if (reading.is_coded()) {
       with_coded_strip<4>(reading.codes, [&]<class Strip>() { decode<Strip>(reading, staged); });
     } else if (reading.codes == PageCodes::Halves) {
-      copy_halves(staged);
+      copy_halves(staged + first_token_ * 2 * HeadSize);
     } else {
       const PageValues values({side.layout, page});
 #pragma unroll 1
       for (int i = thread(); i < kTokens * HeadSize; i += kThreads) {
         const int token = i / HeadSize, channel = i % HeadSize;
-        *at<uint16_t>(token, channel) = pack_finite_f16x2(values.at(token, channel), 0.0F);
+        *at<uint16_t>(token, channel) =
+            pack_finite_f16x2(values.at(first_token_ + token, channel), 0.0F);
       }
     }
   }
 
  private:
   static PACKDOT_DEVICE unsigned thread() { return threadIdx.x % kThreads; }
-  static PACKDOT_DEVICE unsigned lane() { return threadIdx.x % kWarp; }
 
   template <class T>
   PACKDOT_DEVICE T* at(unsigned token, unsigned channel) const {
@@ -83,11 +84,12 @@ class PageDecoder {
   /// A lane takes 32 channels of a token at a time.
   template <class Strip>
   PACKDOT_DEVICE void decode(const PageReading& reading, const std::byte* page) const {
+    constexpr int kAbreast = std::min(kThreads, kTokens);
 #pragma unroll 1
-    for (int col = 0; col < HeadSize; col += 32) {
-      const Strip strip(reading, page, 0, col);
+    for (int col = thread() / kAbreast * 32; col < HeadSize; col += kThreads / kAbreast * 32) {
+      const Strip strip(reading, page, first_token_, col);
 #pragma unroll 1
-      for (int token = thread(); token < kTokens; token += kThreads) {
+      for (int token = thread() % kAbreast; token < kTokens; token += kAbreast) {
         const typename Strip::Row row = strip.load(token);
         uint32_t pairs[2][8];
 #pragma unroll
@@ -110,11 +112,12 @@ class PageDecoder {
   /// A lane takes 32 tokens of two channels at a time.
   template <class Strip>
   PACKDOT_DEVICE void transpose(const PageReading& reading, const std::byte* page) const {
+    constexpr int kParts = std::min(Warps, kTokens / 32), kAbreast = kThreads / kParts;
 #pragma unroll 1
-    for (int first = thread() / kWarp * 32; first < kTokens; first += 32 * Warps) {
-      const Strip strip(reading, page, 0, first);
+    for (int first = thread() / kAbreast * 32; first < kTokens; first += 32 * kParts) {
+      const Strip strip(reading, page, 0, first_token_ + first);
 #pragma unroll 1
-      for (int channel = 2 * lane(); channel < HeadSize; channel += 2 * kWarp) {
+      for (int channel = thread() % kAbreast * 2; channel < HeadSize; channel += 2 * kAbreast) {
         const typename Strip::Row a = strip.load(channel), b = strip.load(channel + 1);
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
@@ -130,6 +133,7 @@ class PageDecoder {
   }
 
   std::byte* to_;
+  int first_token_;
 };
 
 }  // namespace packdot::cuda

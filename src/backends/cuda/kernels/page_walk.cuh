@@ -108,6 +108,8 @@ class PageWalk {
     if (page < 0 || reads_exact != (source_ == TokenArgs::kExact)) return {};
     const int position = (place << shift) + first;
     if (position + Tokens <= tile_.hidden) return {};
+    const AttentionArgs& attention = args_.attention;
+    if (attention.mask && attention.allowed<Tokens>(tile_.token, position) == 0) return {};
     return {page, first, min(tile_.visible - position, Tokens), tile_.hidden - position};
   }
 

@@ -53,23 +53,27 @@ class PairMatvecBlock {
     Choice choice = header_.chosen[choice_];
     if (choice.expert >= product_.choices.among) choice.expert = -1;  // a shared one, kept apart
     const TiledMatrix weights = product_.weights.expert(max(choice.expert, 0));
+    const int split = warp_ - term_ * args_.splits;
     const Stream stream(product_.weights, choice.expert < 0 ? nullptr : weights.tile(tile_), ring(),
-                        warp_ - term_ * args_.splits, args_.splits);
-    const RowPair rows({}, weights, tile_ * 8 + lane() / 4);
+                        split, args_.splits);
+    const Rows& bias = product_.epilogue.bias;
+    const RowPair rows({.bias = {split == 0 ? bias.data : nullptr, bias.pitch}}, weights,
+                       tile_ * 8 + lane() / 4);
     if (product_.last) {
       wait_for_previous_kernel();
       request_token();
       wait_for_copies<0>();
       __syncthreads();
     }
-    float factor = product_.last ? choice.share : choice.norm_factor;
+    const float share = product_.last ? choice.share : 1.0F;
+    float factor = product_.last ? 1.0F : choice.norm_factor;
     if (product_.scales) factor *= product_.scales[x_row()];
     float sums[4];
     stream.multiply(sums, token());
-    const float2 own = rows.finish({sums[0], sums[2]}, 1.0F, false);
+    const float2 own = rows.finish({sums[0], sums[2]}, factor, false);
     if (lane() % 4 == 0) {
       header_.sums[warp_][lane() / 4] =
-          choice.expert < 0 ? float2{} : float2{own.x * factor, own.y * factor};
+          choice.expert < 0 ? float2{} : float2{own.x * share, own.y * share};
     }
     __syncthreads();
     if (warp_ == 0) write();
@@ -117,7 +121,11 @@ class PairMatvecBlock {
     if (lane() % 4 == 0) {
       const Epilogue& e = product_.epilogue;
       const TiledMatrix unscaled = {.rows = product_.weights.rows, .weight_divisor = 1.0F};
-      write_outputs<1>({.residual = e.residual, .y = e.y, .swiglu = e.swiglu, .adds = e.adds},
+      write_outputs<1>({.residual = e.residual,
+                        .y = e.y,
+                        .swiglu = e.swiglu,
+                        .activation = e.activation,
+                        .adds = e.adds},
                        unscaled, tile_ * 8 + lane() / 4, {row_, row_ + 1, 1},
                        [&](int) { return total; });
     }

@@ -210,6 +210,15 @@ PACKDOT_DEVICE float fast_reciprocal(float value) {
   return out;
 }
 
+/// These two pass NaN on, unlike fminf and fmaxf.
+PACKDOT_DEVICE float at_most(float value, float limit) {
+  float out;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(value), "f"(limit));
+  return out;
+}
+
+PACKDOT_DEVICE float at_least(float value, float limit) { return -at_most(-value, -limit); }
+
 PACKDOT_DEVICE float fast_exp2(float value) {
   float out;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(value));

@@ -74,6 +74,16 @@ struct QueryTile {
     return args.sequences.hidden(seen) - key;
   }
 
+  /// The bits of a query's mask for the `Count` keys from `key` on.
+  template <int Count>
+  PACKDOT_DEVICE uint64_t allowed(int query, int key) const {
+    return args.allowed<Count>(token_of(min(query, queries - 1)), key);
+  }
+
+  PACKDOT_DEVICE float sink_of(int query) const {
+    return args.sinks && split == 0 ? args.sinks[head_of(query)] : -INFINITY;
+  }
+
   PACKDOT_DEVICE int page_at(int place) const {
     return reinterpret_cast<const int32_t*>(args.page_table.row(sequence))[own.first_entry + place];
   }
@@ -122,9 +132,10 @@ struct QueryTile {
 /// Half 0 is row g of lane 4g + t, and half 1 is row g + 8.
 template <int HeadSize>
 struct WarpQueries {
-  /// With `InPairs`, the heads are whole and their rows aligned.
+  /// With `InPairs`, the heads are whole and their rows aligned. A head that is wider than
+  /// `HeadSize` is taken from `first_col` on.
   template <bool InPairs = false, class Tile>
-  PACKDOT_DEVICE void load(const Tile& tile, int first) {
+  PACKDOT_DEVICE void load(const Tile& tile, int first, int first_col = 0) {
     const AttentionArgs& args = tile.args;
     const int lane = threadIdx.x % kWarp;
     const int head_size = args.pool.head_size;
@@ -137,7 +148,7 @@ struct WarpQueries {
                                int64_t{tile.head_of(own(half))} * head_size * size_of(type);
 #pragma unroll
         for (int i = 0; i < HeadSize / 4; ++i) {
-          const int col = i / 2 * 8 + lane % 4 * 2 + i % 2;
+          const int col = first_col + i / 2 * 8 + lane % 4 * 2 + i % 2;
           q[half][i] = InPairs ? load_aligned<2>(row + (col - i % 2) * size_of(type), type).v[i % 2]
                        : col < head_size ? load_element(row, type, col)
                                          : 0.0F;

@@ -5,10 +5,8 @@
 namespace packdot::cuda {
 namespace {
 
-constexpr int kLanePairs = RopeKernelArgs::kLanePairs;
-
 /// A lane's pairs of one head, as the runs in which they lie in memory.
-template <bool Adjacent>
+template <bool Adjacent, int kLanePairs>
 struct LanePairs {
   static constexpr int kRuns = Adjacent ? 1 : 2;
   static constexpr int kRun = 2 * kLanePairs / kRuns;
@@ -21,10 +19,11 @@ struct LanePairs {
 };
 
 /// A warp works out its token's angles once, for all of its heads.
-template <bool Adjacent>
+template <bool Adjacent, int kLanePairs>
 __global__ void __launch_bounds__(kRopeWarps* kWarp)
     rope(const __grid_constant__ RopeKernelArgs all) {
-  constexpr int kBatch = 2, kRuns = LanePairs<Adjacent>::kRuns, kRun = LanePairs<Adjacent>::kRun;
+  using Own = LanePairs<Adjacent, kLanePairs>;
+  constexpr int kBatch = kLanePairs > 4 ? 1 : 2, kRuns = Own::kRuns, kRun = Own::kRun;
   const RopeArgs& args = all.rope;
   const int64_t warp = int64_t{blockIdx.x} * kRopeWarps + threadIdx.x / kWarp;
   const int64_t token = warp / 2 / all.warps;
@@ -32,7 +31,7 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
   start_next_kernel();
   prefetch_rope_constants(args, heads);
   wait_for_previous_kernel();
-  if (token >= args.tokens) return;
+  if (token >= args.tokens || heads.heads == 0) return;
 
   const int lane = threadIdx.x % kWarp, size = 2 * args.pairs;
   const int part = static_cast<int>(warp / 2 % all.warps);
@@ -46,14 +45,14 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
     const int position = args.positions[j / all.axis_pairs * all.axis_stride + token];
     turns[i] = RopePair::turn(static_cast<float>(position), args.frequencies[j]);
   }
-  LanePairs<Adjacent> weights;
+  Own weights;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     weights.runs[run] = heads.norm_weight ? load_floats<kRun>(heads.norm_weight, 0, col(run), count)
                                           : Floats<kRun>::all(1.0F);
   }
 
-  const auto turn = [&](int head, LanePairs<Adjacent>& x) {
+  const auto turn = [&](int head, Own& x) {
     float factor = args.magnitude;
     if (heads.norm_weight) {
       float squares = 0.0F;
@@ -82,7 +81,7 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
   with_reader<kRun>(heads.values, args.pairs == all.head_lanes * kLanePairs, [&](auto read) {
     for (int first = part * warp_heads; first < heads.heads; first += kBatch * step) {
       const auto head = [&](int i) { return first + i * step + lane / all.head_lanes; };
-      LanePairs<Adjacent> batch[kBatch];
+      Own batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kRuns * kBatch; ++i) {
         const int64_t start = int64_t{min(head(i / kRuns), heads.heads - 1)} * size;
@@ -102,8 +101,12 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
 
 }  // namespace
 
-Kernel<RopeKernelArgs> rope_kernel(bool adjacent) {
-  return make_kernel<RopeKernelArgs>(adjacent ? rope<true> : rope<false>, "rope");
+Kernel<RopeKernelArgs> rope_kernel(bool adjacent, int lane_pairs) {
+  constexpr int kFew = RopeKernelArgs::kLanePairs, kMany = RopeKernelArgs::kWideLanePairs;
+  return make_kernel<RopeKernelArgs>(lane_pairs == kFew
+                                         ? (adjacent ? rope<true, kFew> : rope<false, kFew>)
+                                         : (adjacent ? rope<true, kMany> : rope<false, kMany>),
+                                     "rope");
 }
 
 }  // namespace packdot::cuda

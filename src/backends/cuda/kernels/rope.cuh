@@ -46,11 +46,11 @@ struct RopePair {
   }
 };
 
-/// What a warp's head is multiplied by, given the squares of this lane's pairs.
-PACKDOT_DEVICE float head_factor(const RopeArgs& args, const RotatedHeads& heads, float squares) {
-  if (!heads.norm_weight) return args.magnitude;
+/// What the norm of a warp's head multiplies by, given the squares of this lane's elements.
+PACKDOT_DEVICE float norm_factor(const RopeArgs& args, const RotatedHeads& heads, float squares) {
+  if (!heads.norm_weight) return 1.0F;
   const float mean = __fdividef(reduce_lanes(squares, Sum()), static_cast<float>(2 * args.pairs));
-  return args.magnitude * rsqrtf(mean + heads.eps);
+  return rsqrtf(mean + heads.eps);
 }
 
 PACKDOT_DEVICE void prefetch_rope_constants(const RopeArgs& args, const RotatedHeads& heads) {

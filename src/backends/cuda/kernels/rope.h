@@ -26,6 +26,7 @@ struct RopeArgs {
 
 struct RopeKernelArgs {
   static constexpr int kLanePairs = 4;
+  static constexpr int kWideLanePairs = 16;  ///< for heads of over 256
 
   RopeArgs rope;
   int axis_pairs;
@@ -34,6 +35,6 @@ struct RopeKernelArgs {
   int warps;            ///< that share a token's queries; as many share its keys
 };
 
-Kernel<RopeKernelArgs> rope_kernel(bool adjacent);
+Kernel<RopeKernelArgs> rope_kernel(bool adjacent, int lane_pairs);
 
 }  // namespace packdot::cuda

@@ -66,6 +66,7 @@ class RouterBlock {
     Quad weights[kExperts / 8];
     Quad x[kTokens / 8];
     Quad norm;
+    Quad rounded_norm;
   };
 
   static PACKDOT_DEVICE int lane() { return threadIdx.x % kWarp; }
@@ -75,11 +76,14 @@ class RouterBlock {
   }
   PACKDOT_DEVICE int token(int octet) const { return first_token_ + 8 * octet + lane() / 4; }
 
+  PACKDOT_DEVICE bool rounds() const { return Plain && args_.rounded && first_expert_ == 0; }
+
   PACKDOT_DEVICE void prefetch(int col) const {
     if (col >= args_.cols) return;
 #pragma unroll
     for (int i = 0; i < kExperts / 8; ++i) prefetch_to_l2(args_.weights.row(expert(i)) + 4 * col);
     if (args_.norm) prefetch_to_l2(args_.norm.data + col * size_of(args_.norm.type));
+    if (rounds() && args_.rounded_norm) prefetch_to_l2(args_.rounded_norm.data + 4 * col);
   }
 
   PACKDOT_DEVICE Chunk load(int first) const {
@@ -95,20 +99,24 @@ class RouterBlock {
     for (int n = 0; n < kTokens / 8; ++n)
       chunk.x[n] = quad(args_.x, min(token(n), args_.tokens - 1));
     chunk.norm = args_.norm ? quad(args_.norm, 0) : Quad::all(1);
+    chunk.rounded_norm =
+        rounds() && args_.rounded_norm ? quad(args_.rounded_norm, 0) : Quad::all(1);
     return chunk;
   }
 
   PACKDOT_DEVICE void multiply(Chunk& chunk, int first) {
 #pragma unroll
     for (int n = 0; n < kTokens / 8; ++n) {
+      Quad rounded;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         squares_[n] = fmaf(chunk.x[n].v[i], chunk.x[n].v[i], squares_[n]);
+        rounded.v[i] = chunk.x[n].v[i] * chunk.rounded_norm.v[i];
         chunk.x[n].v[i] *= chunk.norm.v[i];
       }
-      if (Plain && args_.rounded && first_expert_ == 0 && token(n) < args_.tokens) {
+      if (rounds() && token(n) < args_.tokens) {
         store_aligned(args_.rounded.row(token(n)) + 2 * (first + lane() % 4 * 4), DType::BF16,
-                      chunk.x[n]);
+                      rounded);
       }
     }
 #pragma unroll

@@ -129,6 +129,8 @@ class Chooser {
   /// In logarithms, so that very low logits still have shares.
   PACKDOT_DEVICE float share_of(int expert) const {
     const bool softmax = router_.scoring == Scoring::Softmax;
+    const float* scales = router_.expert_scales;
+    const float scale = router_.scale * (scales && expert >= 0 ? scales[expert] : 1.0F);
     float score = expert < 0 ? -INFINITY : logits_[expert];
     if (!softmax) score = fminf(score, 0.0F) - __logf(1.0F + __expf(-fabsf(score)));
     const float most = softmax || router_.normalize ? reduce_lanes(score, Max()) : 0.0F;
@@ -142,7 +144,7 @@ class Chooser {
       for (int e = lane(); e < router_.routed; e += kWarp) total += __expf(logits_[e] - most);
       total = reduce_lanes(total, Sum());
     }
-    return __all_sync(kAllLanes, finite_) ? router_.scale * own * fast_reciprocal(total) : NAN;
+    return __all_sync(kAllLanes, finite_) ? scale * own * fast_reciprocal(total) : NAN;
   }
 
   const Router& router_;

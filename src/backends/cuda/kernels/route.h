@@ -48,12 +48,14 @@ struct RouterArgs {
   int tokens;
   int cols;
   LogitParts logits;
-  Rows rounded;  ///< optional, and only if plain: x times the norm's weight, in BF16
+  Rows rounded;  ///< optional, and only if plain: x times `rounded_norm`, in BF16
+  Rows rounded_norm;
 
   /// Whether whole chunks can be read as vectors of floats.
   bool plain() const {
     const auto floats = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
-    return floats(x) && floats(norm) && floats(weights) && cols % RouterShape::kChunk == 0;
+    return floats(x) && floats(norm) && floats(rounded_norm) && floats(weights) &&
+           cols % RouterShape::kChunk == 0;
   }
 };
 
@@ -62,7 +64,8 @@ struct Router {
   LogitParts logits;
   Rows bias;
   Rows choice_bias;
-  int norm_cols;  ///< 0: no norm
+  const float* expert_scales;  ///< optional
+  int norm_cols;               ///< 0: no norm
   float eps;
   Scoring scoring;
   bool normalize;

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/kernels/embed.cuh"
 #include "backends/cuda/kernels/expert_matvec.cuh"
+#include "backends/cuda/kernels/head_matvec.cuh"
 #include "backends/cuda/kernels/matmul.cuh"
 #include "backends/cuda/kernels/pair_matvec.cuh"
 #include "backends/cuda/kernels/shards.h"
@@ -16,7 +17,8 @@ struct Instances<SchemeKernels> {
     return {matmuls<Id>(std::make_index_sequence<kBlockShapes.size()>()),
             make_kernel<EmbedArgs>(embed<Id>, "embed"),
             make_kernel<PairMatvecArgs>(pair_matvec<Id>, "pair_matvec"),
-            make_kernel<ExpertMatvecArgs>(expert_matvec<Id>, "expert_matvec")};
+            make_kernel<ExpertMatvecArgs>(expert_matvec<Id>, "expert_matvec"),
+            make_kernel<HeadMatvecArgs>(head_matvec<Id>, "head_matvec")};
   }
 
   template <SchemeId Id, size_t... Shapes>

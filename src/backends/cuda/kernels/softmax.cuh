@@ -19,6 +19,16 @@ struct QueryScale {
   }
 };
 
+/// Counts a sink among the scores of a finished state. Returns the factor for its sums.
+PACKDOT_DEVICE float add_sink(float sink, float& largest, float& total) {
+  if (sink == -INFINITY) return 1.0F;
+  const float score = sink * kLog2E, top = fmaxf(largest, score);
+  const float shrink = fast_exp2(largest - top);
+  total = fmaf(total, shrink, fast_exp2(score - top));
+  largest = top;
+  return shrink;
+}
+
 /// One query's running state, spread over four neighbouring lanes.
 struct OnlineSoftmax {
   float largest = -INFINITY;

@@ -173,6 +173,15 @@ class TokenBlock {
         if (key < visit.hidden || key >= visit.count) score(i) = -INFINITY;
       }
     }
+    if (args_.attention.mask) {
+      const uint64_t allowed =
+          args_.attention.allowed<Tokens>(tile_.token, tile_.hidden - visit.hidden) >>
+          lane() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < Tokens / 4; ++i) {
+        if ((allowed >> (i / 2 * 8 + i % 2) & 1) == 0) score(i) = -INFINITY;
+      }
+    }
     const float shrink = softmax_.weigh<Tokens / 4>(to_log2, score);
     __syncwarp();
 #pragma unroll
@@ -227,10 +236,12 @@ class TokenBlock {
     for (int i = threadIdx.x; i < tile_.queries * kQuads; i += blockDim.x) {
       const int query = i / kQuads, col = i % kQuads * 4;
       const int64_t head = tile_.first_head + query;
-      const auto merged = SoftmaxState::merge<TokenPlan::most_warps(HeadSize), HeadSize>(
+      auto merged = SoftmaxState::merge<TokenPlan::most_warps(HeadSize), HeadSize>(
           reinterpret_cast<const float*>(buffers_) + query * kStatePitch,
           args_.plan.warp_bytes() / 4, blockDim.x / kWarp, col);
-      store_floats(args.out.y, row, head * size + col, size - col, merged.result(args.value_scale));
+      const float sink = args.sinks && tile_.split == 0 ? args.sinks[head] : -INFINITY;
+      const float scale = args.value_scale * add_sink(sink, merged.largest, merged.total);
+      store_floats(args.out.y, row, head * size + col, size - col, merged.result(scale));
       if (col == 0) store_lse(args.out.lse, row, head, merged.largest, merged.total);
     }
   }

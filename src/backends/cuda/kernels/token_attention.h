@@ -29,7 +29,7 @@ struct TokenPlan {
 /// The rotation and append of a DecodeStep, all in F32.
 struct StepPrologue {
   RopeArgs rope;
-  Rows v;
+  RotatedHeads v;        ///< normalised like them, but not turned
   const int32_t* slots;  ///< null if there is no step
 };
 

@@ -57,7 +57,7 @@ struct TokenQueries {
       }
     }
     for (const RopePair& pair : pairs) squares += pair.squares();
-    const float factor = head_factor(rope, heads, squares);
+    const float factor = rope.magnitude * norm_factor(rope, heads, squares);
     const auto stored = [&](float value) {
       return to.type == DType::F16 ? nan_beyond_f16(value) : value;
     };
@@ -82,9 +82,17 @@ struct TokenQueries {
                        {pool.keys.row(rows.first), 0, DType::F16});
     }
     const int col = threadIdx.x % kWarp * kOwn, count = pool.head_size - col;
-    store_floats(pool.values, rows.first, col, count,
-                 cacheable(load_floats<kOwn>(step.v, tile.token,
-                                             tile.kv_head * pool.head_size + col, count)));
+    auto v =
+        load_floats<kOwn>(step.v.values, tile.token, tile.kv_head * pool.head_size + col, count);
+    if (step.v.norm_weight) {
+      const auto weight = load_floats<kOwn>(step.v.norm_weight, 0, col, count);
+      float squares = 0.0F;
+      for (const float each : v.v) squares = fmaf(each, each, squares);
+      const float factor = norm_factor(step.rope, step.v, squares);
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) v.v[i] *= factor * weight.v[i];
+    }
+    store_floats(pool.values, rows.first, col, count, cacheable(v));
   }
 
   PACKDOT_DEVICE void place(const TokenArgs& args, int query, const Floats<kOwn>& values) {

@@ -65,6 +65,9 @@ fn run(token: u32) {
   // Any after the chosen ones is the shared expert.
   experts_set_bits(token, thread, select(count, expert, listed));
   let gate = sigmoid(vec4f(logits_at(token, count))).x;
+#if expert_scales
+  own *= expert_scales_at(0u, expert);
+#endif
   let share = bitcast<u32>(select(gate, args.scale * own / totals.x, listed));
   shares_set_bits(token, thread, select(share, NONE, totals.y > 0.0));
 }

@@ -1,5 +1,8 @@
 // What becomes of a quad's sums for one token.
 #include "weights.wgsl"
+#if SWIGLU
+#include "activation.wgsl"
+#endif
 
 fn store_two(token: u32, col: u32, end: u32, values: vec2f) {
   var result = values;
@@ -21,11 +24,12 @@ fn finish(tile_token: u32, quad: u32, sums: vec4f) {
   let second = args.half_rows + first;
   var t = sums * row_scales(quad);
 #if bias
-  t += vec4f(bias_at(0u, first), bias_at(0u, first + 1u), bias_at(0u, second),
-             bias_at(0u, second + 1u));
+  let row = own_expert();
+  t += vec4f(bias_at(row, first), bias_at(row, first + 1u), bias_at(row, second),
+             bias_at(row, second + 1u));
 #endif
 #if SWIGLU
-  store_two(token, first, args.half_rows, silu(t).xy * t.zw);
+  store_two(token, first, args.half_rows, activate(t, t.zwzw).xy);
 #else
   store_two(token, first, args.half_rows, t.xy);
   store_two(token, second, args.matrix_rows, t.zw);

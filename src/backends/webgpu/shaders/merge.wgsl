@@ -32,6 +32,9 @@ fn run(group: u32) {
   total = team_sum(vec4f(total), TEAM).x;
   sum = team_sum(sum, TEAM);
 
+#if sinks
+  total += exp2(clamp((sinks_at(0u, head) - max(top, -1e30)) * LOG2_E, -200.0, 100.0));
+#endif
   if token >= args.y.rows || thread % TEAM != 0u { return; }
   y_set_four(token, col, (head + 1u) * size, select(sum / total, vec4f(), total == 0.0));
 #if lse

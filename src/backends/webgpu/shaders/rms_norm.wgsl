@@ -15,6 +15,6 @@ fn run(group: u32) {
   }
   let factor = inverseSqrt(team_sum(vec4f(squares), TEAM).x / f32(size) + args.eps);
   for (var j = thread % TEAM; j < size && row < args.y.rows; j += TEAM) {
-    y_set(row, first + j, x_at(row, first + j) * factor * norm_at(0u, j));
+    y_set(row, first + j, x_at(row, first + j) * factor * norm_at(index % heads % args.norm.rows, j));
   }
 }

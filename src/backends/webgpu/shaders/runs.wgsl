@@ -23,10 +23,12 @@ fn y_token(token: u32) -> u32 {
 fn x_token(token: u32) -> u32 { return min(y_token(token) / args.token_pairs, args.x.rows - 1u); }
 fn piece_quad(quad: u32) -> u32 { return expert_start + quad; }
 fn matrix_quad(quad: u32) -> u32 { return quad; }
+fn own_expert() -> u32 { return (expert_start + args.first_quad) / args.expert_quads; }
 #else
 fn enter_tile(tile: u32) -> bool { return true; }
 fn y_token(token: u32) -> u32 { return token; }
 fn x_token(token: u32) -> u32 { return token; }
 fn piece_quad(quad: u32) -> u32 { return quad; }
 fn matrix_quad(quad: u32) -> u32 { return args.first_quad + quad; }
+fn own_expert() -> u32 { return 0u; }
 #endif

@@ -59,8 +59,8 @@ struct StepPlan {
 
 /// A cluster takes one KV head of one sequence, whose token is the row of the same number.
 struct StepArgs {
-  RopeArgs rope;  ///< all in F32, as is v
-  Rows v;
+  RopeArgs rope;   ///< all in F32, as is v
+  RotatedHeads v;  ///< normalised like q and k, but not turned
   const int32_t* slots;
   PagePool pool;
   Rows page_table;
@@ -70,6 +70,7 @@ struct StepArgs {
   float scale;
   int splits;  ///< the blocks of a cluster, which divide the keys
   Rows y;
+  const float* sinks;  ///< optional
 };
 
 /// For AttentionArgs and PackedAttentionArgs.

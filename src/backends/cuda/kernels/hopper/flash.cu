@@ -232,9 +232,23 @@ class FlashBlock {
     const bool masks = __any_sync(kAllLanes, gap[0] + gap[1] > 0 || hidden(0, 1) > 0 ||
                                                  (kPacked && hidden(kBoxes - 1, 1) > 0) ||
                                                  key + kKeys > tile_.all_seen_before(q_.seen[0]));
+    const bool has_mask = kWide && args_.attention.mask;
+    uint64_t allowed[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2 && has_mask; ++half) {
+      const uint64_t bits =
+          tile_.template allowed<kBoxKeys>(16 * warp_ + lane() / 4 + 8 * half, key);
+      allowed[half] = bits << gap[0] % kBoxKeys >> lane() % 4 * 2;
+    }
     wait_for_products<LaterProducts>();
     pin(scores_);
     header_.keys[stage].drained.arrive();
+    if (has_mask) {
+#pragma unroll
+      for (int i = 0; i < kBoxKeys / 2; ++i) {
+        if ((allowed[i / 2 % 2] >> (i / 4 * 8 + i % 2) & 1) == 0) scores_[i] = -INFINITY;
+      }
+    }
     if (masks) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
@@ -312,10 +326,11 @@ class FlashBlock {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = 16 * warp_ + lane() / 4 + 8 * half;
-      const float total = reduce_lanes<4>(softmax_[half].total, Sum());
-      const float inverse = total == 0.0F ? 0.0F : fast_reciprocal(total);
+      float largest = softmax_[half].largest, total = reduce_lanes<4>(softmax_[half].total, Sum());
       if (query >= tile_.queries) continue;
-      if (lane() % 4 == 0) tile_.store_lse(query, softmax_[half].largest, total);
+      const float shrink = add_sink(tile_.sink_of(query), largest, total);
+      const float inverse = total == 0.0F ? 0.0F : shrink * fast_reciprocal(total);
+      if (lane() % 4 == 0) tile_.store_lse(query, largest, total);
       with_constant_type(out.y.type, [&](DType type) {
         std::byte* to = out.y.row(tile_.result_row(query)) +
                         (int64_t{tile_.head_of(query)} * HeadSize + lane() % 4 * 2) * size_of(type);

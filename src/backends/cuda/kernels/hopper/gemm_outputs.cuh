@@ -77,7 +77,14 @@ class BulkOutputs {
         // Without it the compiler would turn the branches into a select for every register.
         asm volatile("");
       }
-      e.swiglu ? finish(chunk, scales + first, true) : finish(chunk, scales + first, false);
+      // The usual endings get code without a branch.
+      if (!e.swiglu) {
+        finish(chunk, scales + first, false);
+      } else if (e.activation == Activation::Silu) {
+        finish(chunk, scales + first, true);
+      } else {
+        finish(chunk, scales + first, true, e.activation);
+      }
       with_constant_type(e.y.type, [&](DType type) { stage(chunk, boxes + used, type, halves); });
       fence_proxy_async();
       sync_warpgroup(warp_);
@@ -103,10 +110,12 @@ class BulkOutputs {
     for (int i = 0; i < 2 * kOctets * WarpTiles; ++i) body(i / 2 / kOctets, i / 2 % kOctets, i % 2);
   }
 
-  PACKDOT_DEVICE void finish(Chunk& chunk, const float* scales, bool swiglu) const {
+  PACKDOT_DEVICE void finish(Chunk& chunk, const float* scales, bool swiglu,
+                             Activation activation = {}) const {
     for_each([&](int t, int octet, int i) {
       const float2 scale = reinterpret_cast<const float2*>(scales)[4 * octet + lane() % 4];
-      chunk[t][octet][i] = rows_[t].finish(chunk[t][octet][i], i == 0 ? scale.x : scale.y, swiglu);
+      chunk[t][octet][i] =
+          rows_[t].finish(chunk[t][octet][i], i == 0 ? scale.x : scale.y, swiglu, activation);
     });
   }
 
@@ -178,7 +187,7 @@ class DirectOutputs {
 
   template <class Sum>
   PACKDOT_DEVICE void write(const Sum (&sums)[1][Tokens / 2]) const {
-    const Epilogue e = {.y = args_.epilogue.y, .swiglu = args_.epilogue.swiglu};
+    const Epilogue e = args_.epilogue.grouped();
 #pragma unroll
     for (int i = 0; i < Tokens / 4; ++i) {
       if (i / 2 * 8 >= job_.tokens) break;

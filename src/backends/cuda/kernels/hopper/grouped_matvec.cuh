@@ -272,8 +272,9 @@ class GroupedMatvecBlock {
 #pragma unroll 1
       for (; i < jobs_ && job.run == run; ++i, job.advance(tiles()), at.advance(args_.stages)) {
         const int lower = job.tile * 8 + lane() / 4;
-        const bool swiglu = product_.epilogue.swiglu;
-        const RowPair rows({.swiglu = swiglu}, weights, lower);
+        Epilogue e = product_.epilogue.grouped();
+        e.bias.type = DType::F32;
+        const RowPair rows(e, weights, lower);
         float2 totals[2] = {};
         barriers(at.stage).summed.wait(at.parity);
         add_splits(at.stage, totals);
@@ -281,8 +282,8 @@ class GroupedMatvecBlock {
         if (i == max(jobs_ - args_.stages, 0)) prefetch_next();
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          if (y[j] && lower < weights.half_rows())
-            rows.store({.y = y[j], .swiglu = swiglu}, 0, totals[j], scales[j], {});
+          e.y = y[j];
+          if (e.y && lower < weights.half_rows()) rows.store(e, 0, totals[j], scales[j], {});
         }
       }
     }

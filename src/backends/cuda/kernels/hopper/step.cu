@@ -111,7 +111,8 @@ class StepBlock {
 
   /// The indices may still be changing, but a wrong guess costs only time.
   PACKDOT_DEVICE void prefetch() const {
-    prefetch_rope_constants(args_.rope, warp_ < group_ ? args_.rope.q : args_.rope.k);
+    prefetch_rope_constants(args_.rope, heads_of(warp_));
+    if (args_.sinks && warp_ == 0) prefetch_to_l2(args_.sinks + kv_head_ * group_);
     const int length = load_length(), key = first_key(length);
     const KeyRows rows =
         args_.pool.rows(first_page(length, page_of(own_run())), kv_head_, key, length - key);
@@ -123,10 +124,14 @@ class StepBlock {
   }
 
   /// `index` counts the queries, the key and the value.
+  PACKDOT_DEVICE const RotatedHeads& heads_of(int index) const {
+    return index < group_ ? args_.rope.q : index == group_ ? args_.rope.k : args_.v;
+  }
+
   PACKDOT_DEVICE Head load_head(int index) const {
     const RopeArgs& rope = args_.rope;
-    const RotatedHeads& rotated = index < group_ ? rope.q : rope.k;
-    const Rows& from = index <= group_ ? rotated.values : args_.v;
+    const RotatedHeads& rotated = heads_of(index);
+    const Rows& from = rotated.values;
     const int64_t number = index < group_ ? kv_head_ * group_ + index : kv_head_;
     Head head;
 #pragma unroll
@@ -143,12 +148,15 @@ class StepBlock {
     const bool is_query = index < group_;
     float squares = 0.0F;
     for (const RopePair& pair : head.pairs) squares += pair.squares();
-    const float factor = head_factor(rope, is_query ? rope.q : rope.k, squares);
+    const float factor = norm_factor(rope, heads_of(index), squares);
     float2 values[kLanePairs];
     float largest = 0.0F;
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
-      values[i] = index <= group_ ? head.pairs[i].turned(turns_[i], factor) : head.pairs[i].value;
+      const RopePair& pair = head.pairs[i];
+      values[i] = index <= group_ ? pair.turned(turns_[i], rope.magnitude * factor)
+                                  : float2{pair.value.x * factor * pair.weight.x,
+                                           pair.value.y * factor * pair.weight.y};
       largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
     }
     const QueryScale scale(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest))),
@@ -266,6 +274,7 @@ class StepBlock {
   PACKDOT_DEVICE void merge(int blocks) const {
     const int query = warp_, owner = query % blocks;
     if (query >= group_ || 4 * lane() >= HeadSize) return;
+    const float sink = args_.sinks ? args_.sinks[kv_head_ * group_ + query] : -INFINITY;
     if (blocks > 1 && threadIdx.x == 0) {
       const int own = (group_ - rank_ + blocks - 1) / blocks;
       shared_.delivered.arrive_expecting(own * blocks * kStatePitch * 4);
@@ -275,7 +284,7 @@ class StepBlock {
           reinterpret_cast<const float*>(shared_.runs) + query * kStatePitch,
           sizeof(shared_.runs[0]) / sizeof(float),
           (length_ - window_start(length_) - rank_ * kKeys + 15) / 16, col);
-      if (blocks == 1) return store(query, col, state);
+      if (blocks == 1) return store(query, col, state, sink);
       auto* to = reinterpret_cast<float4*>(shared_.inbox[query - owner + rank_]);
       const auto& v = state.sums.v;
       send(owner, to + col / 4, {v[0], v[1], v[2], v[3]}, shared_.delivered);
@@ -286,7 +295,8 @@ class StepBlock {
     for_each_quad([&](int col) {
       store(query, col,
             SoftmaxState::merge<kMostClusterBlocks, HeadSize>(shared_.inbox[query - owner],
-                                                              kStatePitch, blocks, col));
+                                                              kStatePitch, blocks, col),
+            sink);
     });
   }
 
@@ -297,9 +307,10 @@ class StepBlock {
     for (int first = 0; first < HeadSize; first += 4 * kWarp) body(first + 4 * lane());
   }
 
-  PACKDOT_DEVICE void store(int query, int col, const SoftmaxState& state) const {
+  PACKDOT_DEVICE void store(int query, int col, SoftmaxState state, float sink) const {
+    const float shrink = add_sink(sink, state.largest, state.total);
     store_floats(args_.y, sequence_, (int64_t{kv_head_} * group_ + query) * HeadSize + col, 4,
-                 state.result());
+                 state.result(shrink));
   }
 
   const StepArgs& args_;
