@@ -85,6 +85,7 @@ ModelArguments::ModelArguments(Arguments& arguments, ModelUse use)
            "that "
            "an FP4 index picks")
       .range(0);
+  arguments.add("--fp4-index", &fp4_index, "Keep a model's own index (MiniMax-M3) in FP4, not f16");
   arguments
       .add("--snapshot-memory", &snapshot_memory,
            "MiB for the states that recurrent layers can go back to")
@@ -116,6 +117,7 @@ KvOptions ModelArguments::kv_options() const {
   kv.shortlist = shortlist;
   if (use_shortlist && shortlist.pages == 0) kv.shortlist.pages = kShortlistPages;
   kv.sparse = sparse;
+  kv.fp4_index = fp4_index;
   return kv;
 }
 

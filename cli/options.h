@@ -75,6 +75,7 @@ struct ModelArguments {
   bool use_shortlist = false;
   Shortlist shortlist;
   int sparse = 0;
+  bool fp4_index = false;
   int snapshot_memory = ModelOptions().snapshot_memory;
 };
 

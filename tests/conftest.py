@@ -76,6 +76,15 @@ def real_model(packdot):
 
 
 @pytest.fixture(scope="session")
+def llama_cpp_source():
+    """The folder that has llama.cpp's converter."""
+    folder = os.environ.get("PACKDOT_LLAMA_CPP_SOURCE")
+    if not folder or not (Path(folder) / "convert_hf_to_gguf.py").is_file():
+        unavailable("PACKDOT_LLAMA_CPP_SOURCE does not name the folder of llama.cpp's source")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def llama_cpp():
     """The folder of llama.cpp's programs."""
     folder = os.environ.get("PACKDOT_LLAMA_CPP")

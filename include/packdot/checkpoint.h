@@ -33,6 +33,8 @@ struct CheckpointTensor {
   /// Present if the columns that share a scale are not neighbours, as with GPTQ's `desc_act`. Then
   /// only this gives the packed form, and `read` gives the same weights in F32.
   std::function<SortedMatrix()> read_sorted;
+  /// Present if runs of its rows lie in several tensors, which `read` has to copy into one.
+  std::function<std::vector<PackedMatrix>()> read_parts;
 };
 
 /// A model's metadata and tensors, under their GGUF names and in GGUF's row order whatever they

@@ -33,6 +33,8 @@ struct KvOptions {
   /// In place of a shortlist: keeps an FP4 index of the keys, by which each token picks this many
   /// blocks of 128 to attend to, besides the first and its own. 0: no index.
   int sparse = 0;
+  /// For a model with an index of its own, such as MiniMax-M3: keeps that in FP4 instead of f16.
+  bool fp4_index = false;
 };
 
 /// "compact", or the name of a page format for both keys and values, in any letter case.

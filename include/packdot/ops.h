@@ -417,6 +417,7 @@ struct DeltaNet {
   /// that is from 1 to their number.
   Tensor snapshots;
   Tensor snapshot_tokens;
+  bool sigmoid_gate = false;  ///< y takes 1 / (1 + exp(-z)) in place of silu(z)
 };
 
 constexpr int64_t delta_state_floats(int64_t heads, int64_t head_size) {

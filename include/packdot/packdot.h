@@ -521,6 +521,7 @@ typedef struct packdot_kv_options {
   const int32_t* sink;   /* another number of first tokens that stay f16 */
   int32_t shortlist;     /* pages that a shortlist chooses; 0: none */
   int32_t sparse;        /* blocks that an FP4 index chooses; 0: none */
+  int32_t fp4_index;     /* if not 0, a model's own index is kept in FP4 instead of f16 */
 } packdot_kv_options;
 
 typedef struct packdot_cache_options {

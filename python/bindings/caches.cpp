@@ -28,7 +28,7 @@ using Pages = std::vector<KvPage>;
 KvOptions kv_options(std::string_view preset, std::optional<std::string_view> keys,
                      std::optional<std::string_view> values, std::optional<int> window,
                      std::optional<int> sink, const std::vector<int>& exact_layers, int shortlist,
-                     int sparse) {
+                     int sparse, bool fp4_index) {
   KvOptions options = kv_preset(preset);
   if (keys) options.keys = parse_page_format(*keys);
   if (values) options.values = parse_page_format(*values);
@@ -37,6 +37,7 @@ KvOptions kv_options(std::string_view preset, std::optional<std::string_view> ke
   for (const int layer : exact_layers) options.layers.push_back({layer});
   options.shortlist.pages = shortlist;
   options.sparse = sparse;
+  options.fp4_index = fp4_index;
   return options;
 }
 
@@ -143,7 +144,7 @@ void bind_pages(nb::module_& module) {
 void bind_caches(nb::module_& module) {
   nb::class_<KvOptions>(module, "KvOptions")
       .def(nb::new_(&kv_options), "preset"_a, "keys"_a.none(), "values"_a.none(), "window"_a.none(),
-           "sink"_a.none(), "exact_layers"_a, "shortlist"_a, "sparse"_a);
+           "sink"_a.none(), "exact_layers"_a, "shortlist"_a, "sparse"_a, "fp4_index"_a);
 
   nb::class_<SharedCache>(module, "KvCache")
       .def(nb::new_(&new_cache))

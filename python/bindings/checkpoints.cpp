@@ -58,11 +58,14 @@ nb::dict decoder_of(const Checkpoint& checkpoint) {
   const auto is_fused = [](const LayerSpec& layer) {
     return std::get<AttentionSpec>(layer.mixer).fused;
   };
-  check(s.experts == 0 && s.recurrent_layers == 0 && s.rotation.size == 0 &&
+  check(s.experts == 0 && s.recurrent_layers == 0 && s.rotation.size == 0 && !s.post_norms &&
+            s.activation == Activation::Silu &&
+            !std::get<AttentionSpec>(s.layer_specs.front().mixer).latent &&
             !std::get<AttentionSpec>(s.layer_specs.front().mixer).gated &&
             (s.sliding_window == 0 || s.sliding_window >= s.trained_context) &&
             std::ranges::none_of(s.layer_specs, is_fused),
-        "load_model takes no experts and no sliding window, DeltaNet, rotated weights or fused q, "
+        "load_model takes no experts and no sliding window, DeltaNet, sandwich norms, rotated "
+        "weights or fused q, "
         "k and v: use packdot.LanguageModel");
   const auto& attention = std::get<AttentionSpec>(s.layer_specs.front().mixer);
   const RopeSettings& settings = s.ropes[attention.rope].settings;

@@ -21,6 +21,7 @@ class KvOptions:
         exact_layers: Layers that stay f16.
         shortlist: Attends only to this many pages, besides the first and the latest.
         sparse: Attends only to this many blocks that an FP4 index picks, the first and the last.
+        fp4_index: Keeps the index of a model that has its own, such as MiniMax-M3, in FP4.
     """
 
     preset: str = "f16"
@@ -31,6 +32,7 @@ class KvOptions:
     exact_layers: tuple[int, ...] = ()
     shortlist: int = 0
     sparse: int = 0
+    fp4_index: bool = False
 
 
 def kv_options(kv: KvOptions | str) -> KvOptions:

@@ -133,6 +133,7 @@ class KvOptions:
         exact_layers: tuple[int, ...],
         shortlist: int,
         sparse: int,
+        fp4_index: bool,
     ) -> None: ...
 
 class KvCache:

@@ -114,8 +114,7 @@ const HalfLayer::Block& HalfLayer::loaded() {
   } else if (!is_mixer_) {
     block_ = MlpBlock(loader, layer_);
   } else if (const auto* attention = std::get_if<AttentionSpec>(&mixer)) {
-    block_ = AttentionBlock(loader, layer_, *attention,
-                            LoadedRope(loader, subject_.spec.ropes[attention->rope]));
+    block_ = AttentionBlock(loader, layer_, *attention);
   } else {
     block_ = DeltaNetBlock(loader, layer_, std::get<DeltaNetSpec>(mixer));
   }
@@ -145,7 +144,7 @@ void HalfLayer::run(FloatsRef stream, Floats* hidden) {
       builder.add(WeightedSum{mixed, tapped});
       hidden->resize(stream.rows(), mixed.cols);
     }
-    block.add_output(builder, mixed, x);
+    block.add_output(builder, mixed, {x});
   };
   std::visit(
       [&](const auto& block) {
@@ -153,8 +152,8 @@ void HalfLayer::run(FloatsRef stream, Floats* hidden) {
           finish(block, block.mix(builder, pass, x, true));
         } else if constexpr (requires { block.hidden(builder, x); }) {
           finish(block, block.hidden(builder, x));
-        } else if constexpr (requires { block.add(builder, x); }) {
-          block.add(builder, x);
+        } else if constexpr (requires { block.add(builder, x, {x}); }) {
+          block.add(builder, x, {x});
         }
       },
       loaded());
@@ -171,7 +170,7 @@ void HalfLayer::add_output(FloatsRef stream, const Floats& hidden) {
   const Tensor y = builder.temporary(mixed.rows, stream.cols());
   std::visit(
       [&](const auto& block) {
-        if constexpr (requires { block.output_gain(); }) block.add_output(builder, mixed, y);
+        if constexpr (requires { block.output_gain(); }) block.add_output(builder, mixed, {y});
       },
       loaded());
   // The product adds to y, which therefore gets the stream of the next chunk.

@@ -17,6 +17,7 @@ KvOptions packdot::capi::kv_options_of(const packdot_kv_options* given) {
   if (kv.sink != nullptr) options.sink = *kv.sink;
   options.shortlist.pages = kv.shortlist;
   options.sparse = kv.sparse;
+  options.fp4_index = kv.fp4_index != 0;
   return options;
 }
 

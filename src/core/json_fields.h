@@ -72,6 +72,10 @@ class Fields {
   Fields object(const char* key) const {
     return Fields(required(key, &Json::is_object, "an object"));
   }
+  Fields object_or_empty(const char* key) const {
+    static const Json kEmpty = Json::object();
+    return find(key) != nullptr ? object(key) : Fields(kEmpty);
+  }
   const Json& list(const char* key) const { return required(key, &Json::is_array, "a list"); }
 
   /// Refuses any value but the one that packdot implements.

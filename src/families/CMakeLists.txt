@@ -18,6 +18,7 @@ std::vector<Family>& families() {
 ]])
 
 packdot_layer(families
-  SOURCES declarations.cpp family.cpp hf_config.cpp hybrid.cpp rotation.cpp spec_reader.cpp
-          tensor_table.cpp ${known} ${CMAKE_CURRENT_BINARY_DIR}/known_families.cpp
+  SOURCES declarations.cpp family.cpp gemma.cpp hf_config.cpp hybrid.cpp rotation.cpp
+          spec_reader.cpp streamed.cpp tensor_roles.cpp tensor_table.cpp
+          ${known} ${CMAKE_CURRENT_BINARY_DIR}/known_families.cpp
   USES packdot_ops nlohmann_json::nlohmann_json)

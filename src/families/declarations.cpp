@@ -28,11 +28,32 @@ T required(const std::string& key, std::optional<T> value, std::optional<U> fall
 
 }  // namespace
 
+bool is_list(const Metadata::Value* value) {
+  const auto has_elements = []<class T>(const T& stored) {
+    if constexpr (requires { stored.empty(); })
+      return !std::is_same_v<T, std::string> && !stored.empty();
+    return false;
+  };
+  return value != nullptr && std::visit(has_elements, *value);
+}
+
 int Declarations::count(std::string_view key, int most, std::optional<int> fallback) const {
   const std::string& name = ask(key);
   const int64_t value = required(name, metadata_.integer(name), fallback);
   check_count(name, value, most);
   return static_cast<int>(value);
+}
+
+std::vector<int> Declarations::counts(std::string_view key, int layers, int most) const {
+  const std::string& name = ask(key);
+  if (!is_list(metadata_.find(name))) {
+    std::vector<int> same(layers, count(key, most));
+    return same;
+  }
+  const std::vector<int64_t> all = integers(key);
+  check(std::ssize(all) == layers, "{} must have a number for each of the {} layers", name, layers);
+  for (const int64_t each : all) check_count(name, each, most);
+  return {all.begin(), all.end()};
 }
 
 double Declarations::real(std::string_view key, std::optional<double> fallback) const {

@@ -10,6 +10,9 @@
 
 namespace packdot {
 
+/// Whether a value is there, and an array with elements.
+bool is_list(const Metadata::Value* value);
+
 /// Reads the keys under one prefix and remembers which were asked for, so that none that could
 /// change the result is passed over.
 class Declarations {
@@ -22,6 +25,8 @@ class Declarations {
   /// These two require a key that has no fallback.
   int count(std::string_view key, int most, std::optional<int> fallback = {}) const;
   double real(std::string_view key, std::optional<double> fallback = {}) const;
+  /// One for each layer, from a list or from a number that holds for all.
+  std::vector<int> counts(std::string_view key, int layers, int most) const;
   /// A multiplier, for which nothing or 0 stands for 1.
   float factor(std::string_view key) const {
     const auto value = static_cast<float>(real(key, 0));

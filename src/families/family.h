@@ -19,6 +19,8 @@ struct Family {
   bool has_experts = false;
   /// If the family also takes pictures: the model_type in its `text_config`, or of its text alone.
   std::string_view text_model_type;
+  /// In JSON: what transformers assumes where config.json is silent, if `import` does not say.
+  std::string_view defaults = "{}";
 };
 
 std::vector<Family>& families();

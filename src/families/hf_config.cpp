@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/names.h"
 #include "families/family.h"
+#include "ops/activation.h"
 #include "ops/op.h"
 #include "packdot/rope.h"
 
@@ -15,11 +16,15 @@ namespace {
 
 using Json = nlohmann::json;
 
-void refuse_unsupported(const Fields& fields) {
+/// A family with another activation has read it.
+void refuse_activation(const Fields& fields) {
+  if (std::ranges::count(fields.unread(), "hidden_act") == 0) return;
   const std::string activation = fields.text("hidden_act", "silu");
   check(activation == "silu" || activation == "swish", "hidden_act {} is not supported, only silu",
         activation);
+}
 
+void refuse_unsupported(const Fields& fields) {
   check(fields.flag("is_causal", true),
         "attention that sees later tokens (is_causal) is not supported");
   const Json* code = fields.find("auto_map");
@@ -79,14 +84,21 @@ Json with_text_config(Json json) {
     if (!value.is_null()) json[key] = value;
   }
   json["model_type"] = type;
-  json["tie_word_embeddings"] = tied;
+  if (json.contains("tie_word_embeddings")) json["tie_word_embeddings"] = tied;
   return json;
+}
+
+Json with_defaults(Json json) {
+  Json all = Json::parse(family_of_model_type(Fields(json).text("model_type")).defaults);
+  all.update(json);
+  return all;
 }
 
 }  // namespace
 
 HfConfig::HfConfig(Json json)
-    : source(std::make_unique<Json>(with_text_config(std::move(json)))), fields(*source) {
+    : source(std::make_unique<Json>(with_defaults(with_text_config(std::move(json))))),
+      fields(*source) {
   const Family& family = family_of_model_type(fields.text("model_type"));
   architecture_ = family.architecture;
   metadata.set("general.architecture", architecture_);
@@ -97,6 +109,7 @@ HfConfig::HfConfig(Json json)
       quantization = found;
   }
   family.import(*this);
+  refuse_activation(fields);
   refuse_unread(fields);
   source_name = fields.text("_name_or_path", "");
 }
@@ -125,7 +138,7 @@ void HfConfig::read_decoder(const HfDefaults& defaults) {
   set_count("attention.key_length", head_size);
   set_count("attention.value_length", head_size);
   set_real("attention.layer_norm_rms_epsilon", fields.positive("rms_norm_eps", 1e-6));
-  read_rope(head_size, defaults.rotated);
+  if (!defaults.own_rope) read_rope(head_size, defaults.rotated);
 }
 
 void HfConfig::read_experts() {
@@ -133,6 +146,31 @@ void HfConfig::read_experts() {
   const bool local = fields.find("num_experts") == nullptr;
   set_count("expert_count", fields.count(local ? "num_local_experts" : "num_experts"));
   set_count("expert_used_count", fields.count("num_experts_per_tok"));
+}
+
+void HfConfig::read_sigmoid_experts(int64_t dense, double usual_scale) {
+  if (fields.find("mlp_layer_types") != nullptr) {
+    const Json& types = fields.list("mlp_layer_types");
+    dense = std::count(types.begin(), types.end(), "dense");
+    check(std::ssize(types) == layers_ &&
+              std::count(types.begin() + dense, types.end(), "sparse") == layers_ - dense,
+          "mlp_layer_types must list each layer, and the dense ones first");
+  }
+  const std::string scoring = fields.text("scoring_func", "sigmoid");
+  check(scoring == "sigmoid", "scoring_func {:.100} is not supported, only sigmoid", scoring);
+  fields.expect("n_group", 1);
+  fields.expect("topk_group", 1);
+  set_count("leading_dense_block_count", dense);
+  set_count("expert_gating_func", 2);
+  set_real("expert_weights_scale", fields.positive("routed_scaling_factor", usual_scale));
+  set("expert_weights_norm", fields.flag("norm_topk_prob", true));
+}
+
+void HfConfig::read_clamped_activation() const {
+  const ActivationTerms terms(Activation::Clamped);
+  fields.expect("swiglu_alpha", terms.linear);
+  fields.expect("swiglu_limit", terms.limit);
+  fields.ignore({"hidden_act"});  // as transformers does
 }
 
 void HfConfig::refuse_dense_layers() const {
@@ -173,7 +211,23 @@ std::vector<bool> HfConfig::windowed_layers(int64_t first) const {
 }
 
 void HfConfig::read_window(int64_t first, int64_t fallback) {
-  const std::vector<bool> windowed = windowed_layers(first);
+  set_window(windowed_layers(first), fallback);
+}
+
+std::vector<bool> HfConfig::read_periodic_window(int64_t period) {
+  std::vector<bool> windowed = windowed_layers(0);
+  for (int64_t i = period - 1; fields.find("layer_types") == nullptr && i < layers_; i += period)
+    windowed[i] = false;
+  check(std::ssize(windowed) == layers_, "layer_types has {} entries for {} layers",
+        windowed.size(), layers_);
+  check(!fields.is_null("sliding_window") || std::ranges::count(windowed, true) == 0,
+        "some layers have sliding_attention, but sliding_window is null");
+  fields.ignore({"sliding_window"});
+  set_window(windowed, {});
+  return windowed;
+}
+
+void HfConfig::set_window(const std::vector<bool>& windowed, std::optional<int64_t> fallback) {
   if (fields.is_null("sliding_window") || std::ranges::count(windowed, true) == 0) return;
   check(std::ssize(windowed) == layers_, "layer_types has {} entries for {} layers",
         windowed.size(), layers_);
@@ -218,7 +272,7 @@ void HfConfig::read_yarn(const Fields& rope, int64_t original_context) {
   rope.expect("beta_fast", 32);
   rope.expect("beta_slow", 1);
   rope.expect("mscale", 1);
-  check(rope.flag("truncate", true), "YaRN without truncate is not supported");
+  if (!rope.flag("truncate", true)) set("rope.scaling.yarn_truncate", false);
   set("rope.scaling.type", std::string("yarn"));
   set_real("rope.scaling.factor", factor);
   set_count("rope.scaling.original_context_length", original_context);

@@ -16,7 +16,8 @@ namespace packdot {
 struct HfDefaults {
   int64_t context;
   int64_t head_size = 0;
-  double rotated = 0;  ///< partial_rotary_factor; with 0, the family turns whole heads
+  double rotated = 0;     ///< partial_rotary_factor; with 0, the family turns whole heads
+  bool own_rope = false;  ///< the family reads its RoPE itself
 };
 
 /// Turns a config.json into GGUF's keys. A family calls for the parts that it has, and reads any
@@ -29,6 +30,8 @@ class HfConfig {
   /// The sizes, the norm and RoPE. It comes first.
   void read_decoder(const HfDefaults& defaults);
   void read_experts();
+  /// For SpecReader::add_sigmoid_experts. `dense` layers come first, unless mlp_layer_types says.
+  void read_sigmoid_experts(int64_t dense, double usual_scale);
   /// GGUF has no key that would name the layers without experts.
   void refuse_dense_layers() const;
   /// The pairs of each axis of a picture, which llama.cpp wants even for text.
@@ -36,10 +39,14 @@ class HfConfig {
   /// The layers from `first` on have the window, unless `layer_types` lists others. `fallback` is
   /// its size if none is stated.
   void read_window(int64_t first, int64_t fallback);
+  /// Likewise, where all but every `period`-th layer have it.
+  std::vector<bool> read_periodic_window(int64_t period);
   /// For a family whose use_sliding_window and max_window_layers say which layers have one.
   void read_switched_window(int64_t first_by_default);
   /// For a family that has no window. One that spans the trained context changes nothing.
   void refuse_window();
+  /// Refuses other constants than those of Activation::Clamped.
+  void read_clamped_activation() const;
   /// With attention_bias and mlp_bias.
   void read_attention_biases();
   void read_mlp_biases();
@@ -64,11 +71,18 @@ class HfConfig {
   std::set<TensorRole> biased;
   /// Whole names within a layer, under which folders may have a tensor in place of the table's.
   std::multimap<TensorRole, std::string> aliases;
+  /// Parts of the published names, and what transformers' model has in their place.
+  std::vector<std::pair<std::string, std::string>> renames;
+  /// The experts' gates and ups alternate, and their matrices of floats are transposed.
+  bool interleaved_experts = false;
+  /// Tensors of integers that GGUF has as keys: by their names, the keys without the architecture.
+  std::map<std::string, std::string> constants;
 
  private:
   void read_rope(int64_t head_size, double rotated);
   void read_yarn(const Fields& rope, int64_t original_context);
   std::vector<bool> windowed_layers(int64_t first) const;
+  void set_window(const std::vector<bool>& windowed, std::optional<int64_t> fallback);
 
   std::string architecture_;
   std::vector<int32_t> rope_sections_ = {11, 11, 10};

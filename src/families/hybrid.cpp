@@ -12,14 +12,15 @@ namespace {
 constexpr int kUsualInterval = 4;
 constexpr const char* kRecurrentLayers = "attention.recurrent_layers";
 
-void import_layer_types(HfConfig& config) {
+void import_layer_types(HfConfig& config, bool indexed) {
   const Fields& fields = config.fields;
   const int64_t interval = fields.count("full_attention_interval", kUsualInterval);
   config.set_count("full_attention_interval", interval);
   if (fields.find("layer_types") == nullptr) return;
   std::vector<bool> recurrent;
   for (const nlohmann::json& type : fields.list("layer_types")) {
-    check(type == "linear_attention" || type == "full_attention",
+    check(type == "linear_attention" || type == "full_attention" ||
+              (indexed && type == "indexed_attention"),
           "layer_types holds {:.100}, which is not supported", type.dump());
     recurrent.push_back(type == "linear_attention");
   }
@@ -46,11 +47,11 @@ std::vector<bool> recurrent_layers(const SpecReader& model) {
 
 }  // namespace
 
-void import_hybrid(HfConfig& config) {
+void import_hybrid(HfConfig& config, bool qwen4) {
   const Fields& fields = config.fields;
-  config.read_decoder({.context = 32768, .head_size = 256, .rotated = 0.25});
+  config.read_decoder({.context = 32768, .head_size = 256, .rotated = qwen4 ? 1 : 0.25});
   config.read_attention_biases();
-  import_layer_types(config);
+  import_layer_types(config, qwen4);
   const int64_t size = fields.count("linear_key_head_dim", 128);
   const int64_t heads = fields.count("linear_num_value_heads", 32);
   check_count("linear_key_head_dim", size, kMaxDeltaHeadSize);
@@ -66,8 +67,10 @@ void import_hybrid(HfConfig& config) {
   check(fields.flag("attn_output_gate", true),
         "attention without its gate (attn_output_gate) is not supported");
   const std::string gate = fields.text("output_gate_type", "silu");
-  check(gate == "silu" || gate == "swish", "output_gate_type {:.100} is not supported, only silu",
-        gate);
+  check(gate == "silu" || gate == "swish" || (qwen4 && gate == "sigmoid"),
+        "output_gate_type {:.100} is not supported, only silu{}", gate,
+        qwen4 ? " and sigmoid" : "");
+  if (qwen4) config.set("ssm.sigmoid_gate", gate == "sigmoid");
   config.centred_norms = true;
   config.skipped = {"model.visual.", "visual.", "vision_tower.", "mtp."};
 }
@@ -114,11 +117,8 @@ void describe_hybrid(SpecReader& model, DeltaNetSpec mixer, const FeedForwardSpe
 
 ExpertsSpec hybrid_experts(SpecReader& model) {
   ExpertsSpec experts = model.experts("expert_feed_forward_length");
-  experts.shared_width =
-      model.keys.count("expert_shared_feed_forward_length", SpecReader::kMostWidth);
-  check(experts.count < kMaxExperts && experts.chosen < kMaxChosenExperts,
-        "beside a shared expert there may be {} others, of which a token chooses {}",
-        kMaxExperts - 1, kMaxChosenExperts - 1);
+  SpecReader::add_shared_expert(
+      experts, model.keys.count("expert_shared_feed_forward_length", SpecReader::kMostWidth), true);
   return experts;
 }
 

@@ -6,8 +6,8 @@
 
 namespace packdot {
 
-/// All but the feed-forward networks.
-void import_hybrid(HfConfig& config);
+/// All but the feed-forward networks. `qwen4` has other defaults, and more choices.
+void import_hybrid(HfConfig& config, bool qwen4 = false);
 /// With their shared one.
 void import_hybrid_experts(HfConfig& config);
 

@@ -55,4 +55,10 @@ inline std::vector<float> reordered(const std::vector<float>& values, const RowR
   return result;
 }
 
+/// A convolution's weights, from a row for each channel to one for each of its taps.
+inline std::vector<float> by_tap(const std::vector<float>& weights, int taps) {
+  return reordered(weights,
+                   parts_together(0, std::ssize(weights) / taps, std::vector<int64_t>(taps, 1)));
+}
+
 }  // namespace packdot

@@ -18,14 +18,21 @@ struct RoleInfo {
 
   bool in_layer() const { return role > TensorRole::Head; }
   bool of_experts() const { return role >= TensorRole::Router; }
-  /// A router's errors would change which experts run, and a convolution is no product.
+  bool is_norm() const { return name.find("norm") != std::string_view::npos; }
+  bool is_convolution() const {
+    return role == TensorRole::Convolution || role == TensorRole::NgramConvolution;
+  }
+  /// The errors of a router or an index would change what is chosen, and a convolution is no
+  /// product.
   bool stays_exact() const {
-    return role == TensorRole::Router || role == TensorRole::SharedRouter ||
-           role == TensorRole::Convolution;
+    using enum TensorRole;
+    return role == Router || role == SharedRouter || role == IndexQuery || role == IndexKey ||
+           is_convolution();
   }
   /// A Linear takes it, so it may have a bias or a rotation.
   bool is_projection() const {
-    return rank == 2 && role != TensorRole::Embedding && !stays_exact() && !of_experts();
+    return rank == 2 && role != TensorRole::Embedding && role != TensorRole::LayerEmbeddings &&
+           !stays_exact() && !of_experts();
   }
   /// Converters leave the axis of 1 on a shared expert's router, or take it away.
   bool has_rank(size_t stored) const {
@@ -42,6 +49,22 @@ int layer_named(std::string_view tensor);
 std::string tensor_name(TensorRole role, int layer = -1);
 /// With it.
 std::string weight_name(TensorRole role, int layer = -1);
+/// In transformers' model, without any ".weight".
+std::string hf_name_of(const ModelSpec& spec, TensorRole role, int layer);
+
+enum class StreamReader : uint8_t { Mixer, FeedForward, Head };
+
+/// The weights with which one of those reads a StreamsSpec.
+struct StreamRoles {
+  TensorRole norm;
+  TensorRole down;
+  TensorRole up;
+  std::optional<TensorRole> inject;  ///< the head writes nothing back
+  TensorRole down_and_inject = down;
+};
+
+StreamRoles stream_roles(StreamReader reader);
+
 bool is_of_draft_layer(const ModelSpec& spec, std::string_view tensor);
 
 }  // namespace packdot

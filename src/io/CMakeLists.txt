@@ -12,6 +12,7 @@ packdot_layer(io
     hf_generation.cpp
     hf_model_card.cpp
     hf_templates.cpp
+    hf_store.cpp
     hf_tensors.cpp
     hf_tokenizer.cpp
     importance.cpp

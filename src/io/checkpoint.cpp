@@ -121,7 +121,7 @@ Checkpoint checkpoint_of(GgufFile file) {
           "Hadamard-rotated weights ({}) are not supported", key);
   }
   adopt_llm_keys(checkpoint);
-  apply_tensor_scales(checkpoint.tensors);
+  apply_tensor_scales(checkpoint);
   return checkpoint;
 }
 

@@ -1,5 +1,7 @@
 #include "io/hf_conversions.h"
 
+#include "families/tensor_table.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -118,6 +120,40 @@ CheckpointTensor with_rows(CheckpointTensor tensor, const RowRuns& runs) {
   return taken_along(std::move(tensor), 0, runs);
 }
 
+CheckpointTensor with_cols(CheckpointTensor tensor, const RowRuns& runs) {
+  return taken_along(std::move(tensor), 1, runs);
+}
+
+CheckpointTensor with_rows_of_each(CheckpointTensor tensor, int64_t count, const RowRuns& runs) {
+  const int64_t cols = tensor.shape.back(), rows = row_count(tensor.shape) / count;
+  RowRuns all;
+  for (int64_t i = 0; i < count; ++i) {
+    for (const RowRun& run : runs) all.push_back({i * rows + run.first, run.count});
+  }
+  tensor.shape = {count * rows, cols};
+  tensor = with_rows(std::move(tensor), all);
+  tensor.shape = {count, tensor.shape[0] / count, cols};
+  return tensor;
+}
+
+CheckpointTensor transposed_stack(CheckpointTensor tensor) {
+  if (!is_float_type(tensor.type))
+    tensor = mapped(std::move(tensor), [](float value) { return value; });
+  std::swap(tensor.shape[1], tensor.shape[2]);
+  tensor.read = [read = std::move(tensor.read), shape = tensor.shape] {
+    const PackedMatrix all = read();
+    std::vector<PackedMatrix> parts;
+    for (int64_t i = 0; i < shape[0]; ++i) {
+      PackedMatrix part = slice_rows(all, i * shape[2], shape[2]);
+      std::swap(part.rows, part.cols);
+      part.transposed = true;
+      parts.push_back(quantize(part, part.format));
+    }
+    return stack_rows(parts);
+  };
+  return tensor;
+}
+
 CheckpointTensor in_gguf_form(CheckpointTensor tensor, const TensorSpec& entry,
                               const ModelSpec& spec, bool centred_norms) {
   using enum TensorRole;
@@ -127,7 +163,7 @@ CheckpointTensor in_gguf_form(CheckpointTensor tensor, const TensorSpec& entry,
   } else if (tensor.shape.size() > entry.shape.size()) {
     tensor.shape = entry.shape;  // less an axis of 1
     tensor = mapped(std::move(tensor), [](float value) { return value; });
-  } else if (centred_norms && entry.name.ends_with("norm") && role != DeltaNorm) {
+  } else if (centred_norms && info_of(role).is_norm() && role != DeltaNorm) {
     tensor = mapped(std::move(tensor), [](float weight) { return 1 + weight; });
   }
   if (entry.interleaved_head > 0)

@@ -8,23 +8,13 @@
 #include "families/family.h"
 #include "families/tensor_table.h"
 #include "io/hf_conversions.h"
+#include "io/hf_store.h"
 #include "io/quantized/import.h"
 #include "io/quantized/module.h"
 #include "io/sorted_columns.h"
 
 namespace packdot {
 namespace {
-
-/// Keeps little of either in memory.
-bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
-  constexpr uint64_t kPiece = 16 << 20;
-  bool same = a.data.size() == b.data.size();
-  for (uint64_t at = 0; same && at < a.data.size(); at += kPiece) {
-    same = as_text(a.data.slice(at, kPiece).read().bytes) ==
-           as_text(b.data.slice(at, kPiece).read().bytes);
-  }
-  return same;
-}
 
 /// `read()` gives the matrix of each expert.
 CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t nbytes,
@@ -35,126 +25,166 @@ CheckpointTensor stacked(CheckpointTensor like, const TensorSpec& spec, uint64_t
   return like;
 }
 
-/// Under the names of a model that takes only text. MLX nests that one level deeper.
-template <class Tensors>
-Tensors with_text_names(const Tensors& stored, bool bare) {
-  Tensors tensors;
-  for (const auto& [name, tensor] : stored) {
-    std::string plain = bare ? "model." + name : name;
-    if (name.starts_with("model.language_model."))
-      plain = "model" + name.substr(name.find('.', name.find('.') + 1));
-    if (name.starts_with("language_model.")) plain = name.substr(name.find('.') + 1);
-    check(tensors.emplace(plain, tensor).second, "tensor {} is there under two names", plain);
-  }
-  return tensors;
-}
-
 class Importer {
+  using enum TensorRole;
+
  public:
-  Importer(const HfConfig& config, const quantized::Settings& quantization, StoredTensors stored)
-      : config_(config) {
-    std::erase_if(stored, [&](const auto& entry) {
-      return std::ranges::any_of(
-          config.skipped, [&](const std::string& start) { return entry.first.starts_with(start); });
-    });
-    const bool bare = is_bare_decoder(stored);
-    packed_ = with_text_names(quantized::take_matrices(quantization, stored), bare);
-    stored_ = with_text_names(stored, bare);
-    for (const auto& [name, tensor] : stored_) {
-      // MLX puts a convolution's taps before its one channel, and adds 1 to the norms as it does
-      // so.
-      if (name.ends_with(".conv1d.weight") && row_length(tensor.shape) == 1)
-        converted_by_mlx_ = true;
+  Importer(HfConfig& config, const quantized::Settings& quantization, const StoredTensors& stored)
+      : config_(config), store_(config, quantization, stored) {
+    for (const auto& [name, key] : config.constants)
+      config.set(key.c_str(), store_.take_integers(name));
+    spec_ = spec_of(config.metadata);
+    spec_.vocabulary = static_cast<int>(config.vocabulary);
+    spec_.tied = config.tied && store_.merge_tables(name_of(Embedding, -1), name_of(Head, -1));
+    for (int layer = 0; layer < spec_.layers; ++layer) {
+      auto* own = std::get_if<AttentionSpec>(&spec_.layer_specs[layer].mixer);
+      if (own == nullptr) continue;
+      own->values_from_keys = config.fields.flag("attention_k_eq_v", false) && own->window == 0;
+      if (own->cache_of < 0) continue;
+      // The published folders have these, though no layer reads them.
+      for (const TensorRole role : {Key, Value, KeyNorm})
+        store_.skip(hf_name_of(spec_, role, layer) + ".");
     }
   }
 
   std::vector<CheckpointTensor> import() && {
-    ModelSpec spec = spec_of(config_.metadata);
-    spec.vocabulary = static_cast<int>(config_.vocabulary);
-    spec.tied = config_.tied && merge_tables();
-    for (const TensorSpec& entry : tensor_table(spec)) {
+    std::vector<CheckpointTensor> tensors;
+    for (const TensorSpec& entry : tensor_table(spec_)) {
       const auto add = [&](std::string name, CheckpointTensor tensor) {
         tensor.name = std::move(name);
-        tensors_.push_back(in_gguf_form(std::move(tensor), entry, spec,
-                                        config_.centred_norms && !converted_by_mlx_));
+        tensors.push_back(in_gguf_form(std::move(tensor), entry, spec_,
+                                       config_.centred_norms && !store_.converted_by_mlx()));
       };
-      add(weight_name(entry.role, entry.layer), take_weight(entry, spec));
-      if (config_.biased.contains(entry.role))
-        add(entry.name + ".bias", take(entry.hf_name + ".bias", {entry.shape[0]}));
+      add(weight_name(entry.role, entry.layer), take_weight(entry));
+      if (config_.biased.contains(entry.role) || spec_.biased.contains(entry.role))
+        add(entry.name + ".bias", take_bias(entry));
     }
-    for (const auto& [name, tensor] : stored_) {
-      // AutoGPTQ saves a bias even where the model has none.
-      const bool idle = config_.quantization != nullptr && name.ends_with(".bias") &&
-                        quantized::is_all_zero(tensor);
-      if (!idle && !name.ends_with(".rotary_emb.inv_freq")) refuse_extra(name);
-    }
-    if (!packed_.empty()) refuse_extra(packed_.begin()->first);
-    return std::move(tensors_);
+    store_.expect_no_others();
+    return tensors;
   }
 
  private:
-  static void refuse_extra(const std::string& name) {
-    fail("tensor {} has no place in the model that config.json describes", name);
-  }
-
-  bool has(const std::string& name) const {
-    return stored_.contains(name) || packed_.contains(name);
-  }
-
-  /// Tied tables may be saved under either name, or under both. Two that differ stay apart whatever
-  /// the config says, as they do in transformers.
-  bool merge_tables() {
-    const auto head = stored_.find(name_of(TensorRole::Head, -1));
-    if (head == stored_.end()) return !has(name_of(TensorRole::Head, -1));
-    if (packed_.contains(name_of(TensorRole::Embedding, -1))) return false;
-    const auto [embedding, added] =
-        stored_.emplace(name_of(TensorRole::Embedding, -1), head->second);
-    if (!added && !same_bytes(embedding->second, head->second)) return false;
-    stored_.erase(head);
-    return true;
-  }
-
-  /// The alias that the folder has, or else the table's name. Stacked experts are no module's
-  /// weight.
+  /// The alias that the folder has, or else the table's name. Stacked experts and some vectors are
+  /// no module's weight.
   std::string name_of(TensorRole role, int layer) const {
-    const std::string prefix = layer < 0 ? "" : fmt::format("model.layers.{}.", layer);
     for (const auto& [aliased, alias] : config_.aliases) {
-      if (aliased == role && has(prefix + alias)) return prefix + alias;
+      const std::string whole = fmt::format("model.layers.{}.{}", layer, alias);
+      if (aliased == role && store_.has(whole)) return whole;
     }
     const RoleInfo& info = info_of(role);
-    return fmt::format("{}{}{}", prefix, info.hf_name,
-                       info.rank == 3 || info.bare ? "" : ".weight");
+    const bool bare =
+        info.bare || (info.rank == 3 && info.of_experts()) || role == Sinks || role == LayerScale;
+    return hf_name_of(spec_, role, layer) + (bare ? "" : ".weight");
   }
 
-  CheckpointTensor find(const std::string& name, const std::vector<int64_t>& shape) const {
-    check(has(name), "tensor {} is missing", name);
-    CheckpointTensor found = packed_.contains(name) ? packed_.at(name) : stored_.at(name).lazy();
-    check(found.shape == shape, "tensor {} has the shape [{}], but config.json implies [{}]", name,
-          fmt::join(found.shape, ", "), fmt::join(shape, ", "));
-    // Otherwise it would pass for a matrix that needs no scales.
-    check(found.type != "f8_e4m3" || packed_.contains(name),
-          "tensor {} is F8_E4M3, but config.json has no quantization_config", name);
-    return found;
-  }
-
-  CheckpointTensor take(const std::string& name, const std::vector<int64_t>& shape) {
-    CheckpointTensor tensor = find(name, shape);
-    stored_.erase(name);
-    packed_.erase(name);
-    return tensor;
-  }
-
-  CheckpointTensor take_weight(const TensorSpec& entry, const ModelSpec& spec) {
-    using enum TensorRole;
+  CheckpointTensor take_weight(const TensorSpec& entry) {
+    const TensorRole role = entry.role;
+    const std::string name = name_of(role, entry.layer);
+    if (role == KeyUp || role == ValueUp) return take_latent_up(entry, name);
     if (entry.shape.size() == 3) return take_experts(entry);
-    if ((entry.role == QueryKeyValue || entry.role == OutputGate) &&
-        has(name_of(GroupedDeltaInputs, entry.layer)))
+    if (role == LayerEmbeddings && spec_.ngrams.layer >= 0) return take_ngram_table(entry);
+    if ((role == QueryKeyValue || role == OutputGate) &&
+        store_.has(name_of(GroupedDeltaInputs, entry.layer)))
       return take_grouped_inputs(entry,
-                                 std::get<DeltaNetSpec>(spec.layer_specs[entry.layer].mixer));
+                                 std::get<DeltaNetSpec>(spec_.layer_specs[entry.layer].mixer));
+    if (const std::string pair = pair_name(entry); !store_.has(name) && store_.has(pair))
+      return take_from_pair(entry, pair);
     std::vector<int64_t> shape = entry.shape;
-    if (entry.role == Convolution || entry.role == SharedRouter)
-      shape.insert(shape.end() - (entry.role == Convolution && converted_by_mlx_ ? 0 : 1), 1);
-    return take(name_of(entry.role, entry.layer), shape);
+    const bool convolves = info_of(role).is_convolution();
+    if (convolves || role == SharedRouter)
+      shape.insert(shape.end() - (convolves && store_.converted_by_mlx() ? 0 : 1), 1);
+    return store_.take(name, shape);
+  }
+
+  /// Of the tensor that may hold this one together with its neighbour in the table.
+  static std::string pair_name(const TensorSpec& entry) {
+    const std::string parent = entry.hf_name.substr(0, entry.hf_name.rfind('.'));
+    switch (entry.role) {
+      case IndexQuery:
+      case IndexKey: return parent + ".index_qk_proj.weight";
+      case Gate:
+      case Up:
+      case SharedGate:
+      case SharedUp: return parent + ".gate_up_proj.weight";
+      default: return "";
+    }
+  }
+
+  CheckpointTensor take_from_pair(const TensorSpec& entry, const std::string& name) {
+    const int64_t rows = entry.shape[0];
+    int64_t all = 2 * rows;
+    if (entry.role == IndexQuery || entry.role == IndexKey) {
+      const IndexSpec& index = std::get<AttentionSpec>(spec_.layer_specs[entry.layer].mixer).index;
+      all = int64_t{index.heads + 1} * index.head_size;
+    }
+    const HfStore::Shape shape = {all, entry.shape[1]};
+    const bool first = entry.role == IndexQuery || entry.role == Gate || entry.role == SharedGate;
+    return first ? with_rows(store_.find(name, shape), {{0, rows}})
+                 : with_rows(store_.take(name, shape), {{all - rows, rows}});
+  }
+
+  /// One tensor has each head's rows for the key, and then those for the value.
+  CheckpointTensor take_latent_up(const TensorSpec& entry, const std::string& name) {
+    const auto& own = std::get<AttentionSpec>(spec_.layer_specs[entry.layer].mixer);
+    const LatentSpec latent = own.latent.value_or(LatentSpec());
+    const HfStore::Shape shape = {int64_t{own.heads} * (latent.plain_size + latent.value_size),
+                                  latent.rank};
+    if (entry.role == ValueUp)
+      return with_rows_of_each(store_.take(name, shape), own.heads,
+                               {{latent.plain_size, latent.value_size}});
+    return transposed_stack(
+        with_rows_of_each(store_.find(name, shape), own.heads, {{0, latent.plain_size}}));
+  }
+
+  /// It is published in shards, which stay where they lie.
+  CheckpointTensor take_ngram_table(const TensorSpec& entry) {
+    if (store_.has(entry.hf_name + ".weight")) return store_.take(entry.hf_name + ".weight", {});
+    const auto name = [&](size_t i) { return fmt::format("{}.shard_{}.weight", entry.hf_name, i); };
+    std::vector<CheckpointTensor> shards = {store_.take(name(0), {})};
+    while (store_.has(name(shards.size()))) shards.push_back(store_.take(name(shards.size()), {}));
+    CheckpointTensor table = {.shape = {0, entry.shape[1]}, .type = shards.front().type};
+    for (const CheckpointTensor& shard : shards) {
+      check(shard.shape.size() == 2 && shard.shape[1] == entry.shape[1] && shard.type == table.type,
+            "the shards of {} must have one type, and rows of {}", entry.hf_name, entry.shape[1]);
+      table.shape[0] += shard.shape[0];
+      table.nbytes += shard.nbytes;
+    }
+    table.read_parts = [shards] {
+      std::vector<PackedMatrix> parts;
+      parts.reserve(shards.size());
+      for (const CheckpointTensor& shard : shards) parts.push_back(shard.read());
+      return parts;
+    };
+    table.read = [parts = table.read_parts] { return stack_rows(parts()); };
+    return table;
+  }
+
+  /// The rows of a gate or of an up, where the two alternate.
+  static RowRuns alternate_rows(const TensorSpec& entry) {
+    RowRuns runs;
+    for (int64_t i = 0; i < entry.shape[1]; ++i)
+      runs.push_back({2 * i + (entry.role == ExpertUps ? 1 : 0), 1});
+    return runs;
+  }
+
+  CheckpointTensor take_interleaved(const TensorSpec& entry, const std::string& name) {
+    const bool down = entry.role == ExpertDowns, transposed = !store_.is_packed(name);
+    HfStore::Shape shape = {entry.shape[0], (down ? 1 : 2) * entry.shape[1], entry.shape[2]};
+    if (transposed) std::swap(shape[1], shape[2]);
+    CheckpointTensor all =
+        entry.role == ExpertGates ? store_.find(name, shape) : store_.take(name, shape);
+    if (transposed) all = transposed_stack(std::move(all));
+    return down ? all : with_rows_of_each(std::move(all), shape[0], alternate_rows(entry));
+  }
+
+  CheckpointTensor take_bias(const TensorSpec& entry) {
+    const HfStore::Shape shape(entry.shape.begin(), entry.shape.end() - 1);
+    if (shape.size() == 1) return store_.take(entry.hf_name + ".bias", shape);
+    if (entry.role == ExpertDowns) return store_.take(entry.hf_name + "_bias", shape);
+    const std::string name = name_of(ExpertGatesAndUps, entry.layer) + "_bias";
+    const HfStore::Shape both = {shape[0], 2 * shape[1]};
+    return with_cols(entry.role == ExpertGates ? store_.find(name, both) : store_.take(name, both),
+                     alternate_rows(entry));
   }
 
   /// One tensor has q, k, v and, last, z.
@@ -164,8 +194,8 @@ class Importer {
     const RowRuns all = ungrouped_inputs(spec);
     const auto gates = all.end() - spec.key_heads;
     return entry.role == TensorRole::OutputGate
-               ? with_rows(take(name, shape), {gates, all.end()})
-               : with_rows(find(name, shape), {all.begin(), gates});
+               ? with_rows(store_.take(name, shape), {gates, all.end()})
+               : with_rows(store_.find(name, shape), {all.begin(), gates});
   }
 
   /// A folder has a tensor for each expert, or one for all. That of the gates also has the ups.
@@ -175,14 +205,15 @@ class Importer {
     for (const char* block : {"mlp", "block_sparse_moe"}) {
       const std::string in_mlx = fmt::format("model.layers.{}.{}.switch_mlp{}.weight", spec.layer,
                                              block, spec.hf_name.substr(spec.hf_name.rfind('.')));
-      if (has(in_mlx)) return take(in_mlx, spec.shape);
+      if (store_.has(in_mlx)) return store_.take(in_mlx, spec.shape);
     }
-    if (!has(name)) return take_each_expert(spec);
-    if (down) return take(name, spec.shape);
+    if (config_.interleaved_experts) return take_interleaved(spec, name);
+    if (!store_.has(name)) return take_each_expert(spec);
+    if (down) return store_.take(name, spec.shape);
     const int64_t rows = spec.shape[1];
     const int64_t half = spec.role == TensorRole::ExpertUps ? 1 : 0;
     const std::vector<int64_t> shape = {spec.shape[0], 2 * rows, spec.shape[2]};
-    const CheckpointTensor both = half == 0 ? find(name, shape) : take(name, shape);
+    const CheckpointTensor both = half == 0 ? store_.find(name, shape) : store_.take(name, shape);
     return stacked(both, spec, both.nbytes / 2, [=] {
       const PackedMatrix all = both.read();
       std::vector<PackedMatrix> parts;
@@ -198,7 +229,7 @@ class Importer {
     for (int64_t e = 0; e < spec.shape[0]; ++e) {
       const std::string name =
           fmt::format("{}.{}{}.weight", spec.hf_name.substr(0, dot), e, spec.hf_name.substr(dot));
-      each->push_back(take(name, {spec.shape[1], spec.shape[2]}));
+      each->push_back(store_.take(name, HfStore::Shape{spec.shape[1], spec.shape[2]}));
       check(each->back().type == each->front().type,
             "tensor {} is {}, but the first expert's is {}", name, each->back().type,
             each->front().type);
@@ -225,10 +256,8 @@ class Importer {
   }
 
   const HfConfig& config_;
-  StoredTensors stored_;
-  quantized::Matrices packed_;
-  bool converted_by_mlx_ = false;
-  std::vector<CheckpointTensor> tensors_;
+  HfStore store_;
+  ModelSpec spec_;
 };
 
 }  // namespace
@@ -240,8 +269,7 @@ quantized::Settings quantization_of(const HfConfig& config) {
 
 bool is_bare_decoder(const StoredTensors& stored) { return stored.contains("embed_tokens.weight"); }
 
-std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
-                                                const StoredTensors& stored) {
+std::vector<CheckpointTensor> import_hf_tensors(HfConfig& config, const StoredTensors& stored) {
   return Importer(config, quantization_of(config), stored).import();
 }
 

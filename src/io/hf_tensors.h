@@ -9,8 +9,7 @@
 namespace packdot {
 
 /// Takes the tensors that a config calls for, and no others, and gives them GGUF's names and order.
-std::vector<CheckpointTensor> import_hf_tensors(const HfConfig& config,
-                                                const StoredTensors& stored);
+std::vector<CheckpointTensor> import_hf_tensors(HfConfig& config, const StoredTensors& stored);
 
 /// Refuses a variant that is not supported.
 quantized::Settings quantization_of(const HfConfig& config);

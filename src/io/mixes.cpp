@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "families/declarations.h"
 #include "families/tensor_table.h"
 
 namespace packdot {
@@ -28,11 +29,24 @@ MixRules::MixRules(const Checkpoint& model, bool weighted)
   const auto setting = [&](const char* key) { return model.metadata.integer(architecture + key); };
   layers_ = static_cast<int32_t>(setting(".block_count").value_or(0));
   const int64_t heads = setting(".attention.head_count").value_or(0);
-  const int64_t kv_heads = setting(".attention.head_count_kv").value_or(heads);
+  // Where layers differ, llama.cpp goes by the first.
+  const std::string kv_key = architecture + ".attention.head_count_kv";
+  const int64_t kv_heads = is_list(model.metadata.find(kv_key))
+                               ? model.metadata.integers(kv_key).value_or(std::vector{heads}).at(0)
+                               : model.metadata.integer(kv_key).value_or(heads);
   few_values_ = kv_heads > 0 && heads / kv_heads >= 4;
   is_70b_ =
       layers_ == 80 && (architecture == "qwen2" || (architecture == "llama" && kv_heads != heads));
   eight_experts_ = setting(".expert_count") == 8;
+  has_mxfp4_experts_ = architecture == "gpt-oss";
+}
+
+std::optional<Format> MixRules::published_format(Format format,
+                                                 const CheckpointTensor& tensor) const {
+  if (!has_mxfp4_experts_ || is_float_type(format_info(format).name)) return std::nullopt;
+  if (tensor.shape.size() == 3)
+    return tensor.type == "mxfp4" ? std::optional(Format::MXFP4) : std::nullopt;
+  return format == Format::MXFP4 ? std::optional(Format::Q8_0) : std::nullopt;
 }
 
 Format MixRules::format_of(const Mix& mix, std::string_view tensor) const {

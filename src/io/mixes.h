@@ -35,6 +35,10 @@ class MixRules {
   }
   Format format_of(const Mix& mix, std::string_view tensor) const;
 
+  /// What a model that was trained with MXFP4 experts has instead of `format`, if anything. Those
+  /// would only lose in another packed format, and its other matrices were not trained for MXFP4.
+  std::optional<Format> published_format(Format format, const CheckpointTensor& tensor) const;
+
  private:
   bool favours(int64_t layer) const;
   Format for_values(const Mix& mix, int64_t layer) const;
@@ -47,6 +51,7 @@ class MixRules {
   bool few_values_ = false;  ///< four or more heads share a KV head, so wide values cost little
   bool is_70b_ = false;
   bool eight_experts_ = false;
+  bool has_mxfp4_experts_;
 };
 
 /// llama.cpp's label that comes nearest to a file that is mostly of one format.

@@ -71,8 +71,9 @@ Checkpoint without_tensor_scales(Checkpoint model) {
     if (tensor.shape.size() >= 2 && !name.empty())
       scales.insert({name, name.substr(0, name.rfind('.')) + ".input_scale"});
   }
-  std::erase_if(model.tensors,
-                [&](const CheckpointTensor& tensor) { return scales.contains(tensor.name); });
+  std::erase_if(model.tensors, [&](const CheckpointTensor& tensor) {
+    return scales.contains(tensor.name) && !is_routing_scale(model, tensor.name);
+  });
   return model;
 }
 
@@ -84,8 +85,9 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
     const std::string name = gguf::scale_name(stored.name);
     const bool kept = keeps_codes(stored, format);
     const bool needs_one = format == Format::NVFP4 || format == Format::F8_E4M3;
+    const bool routes = is_routing_scale(source, name);
     if (name.empty() || stored.shape.size() < 2 ||
-        !(needs_one || (kept && source.find(name) != nullptr)))
+        !(needs_one || (kept && !routes && source.find(name) != nullptr)))
       continue;
     const int64_t experts = multiplier_count(stored);  // llama.cpp wants each expert's
     const auto read = [=] {
@@ -94,7 +96,18 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
       return quantize(kept ? multipliers_of(matrix, experts).value_or(same) : same, 1, experts,
                       Format::F32);
     };
-    result.tensors.push_back({name, {experts}, "f32", uint64_t{4} * experts, read});
+    const auto own = std::ranges::find(result.tensors, name, &CheckpointTensor::name);
+    if (own == result.tensors.end()) {
+      result.tensors.push_back({name, {experts}, "f32", uint64_t{4} * experts, read});
+      continue;
+    }
+    // One tensor has to serve the router too.
+    check(own->shape == std::vector{experts}, "tensor {} must have a value for each expert", name);
+    own->read = [read, routing = own->read] {
+      std::vector<float> both = dequantize(read());
+      std::ranges::transform(both, dequantize(routing()), both.begin(), std::multiplies());
+      return quantize(both, 1, std::ssize(both), Format::F32);
+    };
   }
 }
 
@@ -116,8 +129,9 @@ void check_known_model(const Checkpoint& model) {
     const bool known = role != nullptr && role->has_rank(tensor.shape.size()) &&
                        (has_experts || !role->of_experts());
     const bool drafts = tensor.name.find(".nextn.") != std::string::npos;
-    check(tensor.shape.size() < 2 || known || drafts, "tensor {} has no place in a {} model{}",
-          tensor.name, *architecture, has_experts ? "" : " without experts");
+    check(tensor.shape.size() < 2 || known || drafts || (has_experts && is_bias(tensor.name)),
+          "tensor {} has no place in a {} model{}", tensor.name, *architecture,
+          has_experts ? "" : " without experts");
   }
 }
 
@@ -126,8 +140,8 @@ Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
   const bool weighted = !options.imatrix.empty();
   const auto importance = std::make_shared<const Importance>(
       weighted ? Importance(options.imatrix, source) : Importance());
-  const auto convert = [options, importance](const CheckpointTensor& tensor, Format format) {
-    PackedMatrix matrix = tensor.read();
+  const auto convert_matrix = [options, importance](const CheckpointTensor& tensor,
+                                                    PackedMatrix matrix, Format format) {
     return about("tensor " + tensor.name, [&] {
       if (matrix.format == format && !matrix.transposed) {
         check_finite(matrix, options.threads);
@@ -139,6 +153,14 @@ Checkpoint convert_tensors(const Checkpoint& source, std::string_view type,
                  ? quantize(matrix, format, options)
                  : quantize_weighted(matrix, format, columns, options.threads);
     });
+  };
+  const auto convert = [convert_matrix](const CheckpointTensor& tensor, Format format) {
+    // A table in shards may be too large to hold in floats. A tensor's scale needs all of it.
+    if (!tensor.read_parts || format == Format::NVFP4 || is_plain_fp8(format))
+      return convert_matrix(tensor, tensor.read(), format);
+    std::vector<PackedMatrix> parts = tensor.read_parts();
+    for (PackedMatrix& part : parts) part = convert_matrix(tensor, std::move(part), format);
+    return stack_rows(parts);
   };
   const Checkpoint plain = without_tensor_scales(source);
   Checkpoint result = Recipe(type, options, weighted || calibrated).apply(plain, convert);

@@ -149,7 +149,8 @@ void check_trained_for(const PackedMatrix& weights, Format format) {
 
 bool is_quantised(const CheckpointTensor& tensor) {
   const RoleInfo* role = role_named(tensor.name);
-  return tensor.shape.size() >= 2 && (role == nullptr || !role->stays_exact());
+  return tensor.shape.size() >= 2 && !is_bias(tensor.name) &&
+         (role == nullptr || !role->stays_exact());
 }
 
 std::vector<std::optional<Format>> overridden_formats(const Checkpoint& model,
@@ -187,6 +188,7 @@ bool Recipe::mixes() const { return mix_ != nullptr || widens_tables(); }
 
 Format Recipe::wanted_for(const CheckpointTensor& tensor, const MixRules& rules) const {
   if (options_.pure) return format_;
+  if (const auto own = rules.published_format(format_, tensor)) return *own;
   if (mix_ != nullptr) return rules.format_of(*mix_, tensor.name);
   if (!widens_tables() || !is_table(tensor.name) || is_as_narrow(tensor.type, format_))
     return format_;

@@ -12,8 +12,11 @@ namespace packdot {
 
 /// The embedding or the output head.
 inline bool is_table(std::string_view name) {
-  return name == "token_embd.weight" || name == "output.weight";
+  return name == "token_embd.weight" || name == "output.weight" ||
+         name == "per_layer_token_embd.weight";
 }
+
+inline bool is_bias(std::string_view name) { return name.ends_with(".bias"); }
 
 /// Whether it is a matrix that takes a model's type. All other tensors become F32.
 bool is_quantised(const CheckpointTensor& tensor);

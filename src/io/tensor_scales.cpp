@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/floats.h"
+#include "families/tensor_table.h"
 #include "formats/catalog.h"
 #include "io/gguf_types.h"
 #include "io/input_file.h"
@@ -45,12 +46,20 @@ PackedMatrix with_multipliers(PackedMatrix matrix, const std::vector<float>& mul
   return matrix;
 }
 
-void apply_tensor_scales(std::vector<CheckpointTensor>& tensors) {
+bool is_routing_scale(const Checkpoint& model, std::string_view name) {
+  const auto* architecture = std::get_if<std::string>(model.metadata.find("general.architecture"));
+  return architecture != nullptr && *architecture == "gemma4" &&
+         (name.ends_with(info_of(TensorRole::RouterNorm).name) ||
+          name.ends_with(info_of(TensorRole::ExpertScales).name));
+}
+
+void apply_tensor_scales(Checkpoint& model) {
+  std::vector<CheckpointTensor>& tensors = model.tensors;
   std::unordered_map<std::string_view, const CheckpointTensor*> by_name;
   for (const CheckpointTensor& tensor : tensors) by_name[tensor.name] = &tensor;
   for (CheckpointTensor& tensor : tensors) {
     const auto found = by_name.find(gguf::scale_name(tensor.name));
-    if (found == by_name.end()) continue;
+    if (found == by_name.end() || is_routing_scale(model, found->first)) continue;
     tensor.read = [read = std::move(tensor.read), scale = *found->second,
                    experts = multiplier_count(tensor)] {
       const int64_t count = element_count(scale.shape);

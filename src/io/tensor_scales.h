@@ -18,6 +18,10 @@ std::optional<std::vector<float>> multipliers_of(const PackedMatrix& matrix, int
 PackedMatrix with_multipliers(PackedMatrix matrix, const std::vector<float>& multipliers);
 
 /// Makes each tensor's `read` apply its `.scale`.
-void apply_tensor_scales(std::vector<CheckpointTensor>& tensors);
+void apply_tensor_scales(Checkpoint& model);
+
+/// Whether a `.scale` is a weight of Gemma 4's router: that of its input, or that of each expert,
+/// which multiplies its share. Reading does not apply those.
+bool is_routing_scale(const Checkpoint& model, std::string_view name);
 
 }  // namespace packdot

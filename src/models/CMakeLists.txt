@@ -4,10 +4,16 @@ packdot_layer(models
     answer_options.cpp
     batch_sampler.cpp
     blocks/attention.cpp
+    blocks/connection.cpp
     blocks/delta_net.cpp
     blocks/expert_stack.cpp
     blocks/experts.cpp
+    blocks/head_rope.cpp
+    blocks/index.cpp
+    blocks/latent_attention.cpp
+    blocks/layer_inputs.cpp
     blocks/mlp.cpp
+    blocks/ngrams.cpp
     cache_groups.cpp
     cache_scale.cpp
     cached_pass.cpp
@@ -35,9 +41,12 @@ packdot_layer(models
     flux/weights.cpp
     generate.cpp
     language_model.cpp
+    layer.cpp
     model_spec.cpp
     network.cpp
+    ngram_table.cpp
     synthesize.cpp
+    synthetic_shapes.cpp
     tensor_index.cpp
     weight_loader.cpp
     weights_budget.cpp

@@ -16,10 +16,14 @@ constexpr int64_t kTypicalPages = 16;
 }  // namespace
 
 CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& options) {
+  if (own.cache_of >= 0) return places[own.cache_of];
   const int window = own.window < options.context ? own.window : 0;
+  const IndexSpec index = own.index.budget() < options.context ? own.index : IndexSpec();
+  check(own.index.heads == 0 || (options.kv.sparse == 0 && options.kv.shortlist.pages == 0),
+        "this model chooses its keys by an index of its own, and takes no --sparse or --shortlist");
   auto group = std::ranges::find_if(groups, [&](const Group& each) {
     return each.shape.kv_heads == own.kv_heads && each.shape.head_size == own.head_size &&
-           each.shape.sliding_window == window;
+           each.shape.sliding_window == window && each.shape.own_index == index;
   });
   if (group == groups.end()) {
     const PoolShape shape = {0,
@@ -28,7 +32,10 @@ CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& op
                              ceil_div(options.context, kPageTokens),
                              options.sequences,
                              options.batch_tokens,
-                             window};
+                             window,
+                             0,
+                             own.latent.has_value(),
+                             index};
     group = groups.insert(groups.end(), {shape, options.kv});
     group->options.layers.clear();
   }
@@ -42,7 +49,9 @@ CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& /*o
 
 void CachePlan::plan_slots(const ModelOptions& options) {
   states.sequences = options.sequences;
-  states.step = options.kv.sparse > 0 ? kBlockTokens : kPageTokens;
+  const bool indexed = std::ranges::any_of(
+      groups, [](const Group& group) { return group.shape.own_index.heads > 0; });
+  states.step = indexed || options.kv.sparse > 0 ? kBlockTokens : kPageTokens;
   states.snapshots = std::min<int64_t>(
       (int64_t{options.snapshot_memory} << 20) / static_cast<int64_t>(states.slot_bytes()),
       std::min(options.context / states.step, kMostSnapshots) * options.sequences);
@@ -54,11 +63,23 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
         options.snapshot_memory);
   for (const LayerSpec& layer : spec.layer_specs)
     places.push_back(std::visit([&](const auto& own) { return add(own, options); }, layer.mixer));
+  if (const NgramSpec& ngrams = spec.ngrams; ngrams.layer >= 0)
+    states.convolution_floats =
+        int64_t{ngrams.taps - 1} * ngrams.longest * spec.streams.count * spec.width;
   if (states.layers > 0) plan_slots(options);
+  if (options.kv.fp4_index && std::ranges::none_of(groups, [](const Group& group) {
+        return group.shape.own_index.heads > 0;
+      }))
+    warn(
+        "--fp4-index does nothing: the model has no index of its own, or no context long enough "
+        "for it");
   for (LayerFormats formats : options.kv.layers) {
-    check(std::holds_alternative<AttentionSpec>(spec.layer_specs[formats.layer].mixer),
+    const auto* own = std::get_if<AttentionSpec>(&spec.layer_specs[formats.layer].mixer);
+    check(own != nullptr,
           "the KV cache has formats for layer {}, which is recurrent and has no keys",
           formats.layer);
+    check(own->cache_of < 0, "the KV cache has formats for layer {}, which reads that of layer {}",
+          formats.layer, own->cache_of);
     const Place place = places[formats.layer];
     formats.layer = place.layer;
     groups[place.group].options.layers.push_back(formats);
@@ -165,6 +186,14 @@ SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens) {
   for (const PageList& list : other.lists_) lists_.emplace_back(list, tokens);
   if (other.states_) states_.emplace(*other.states_, tokens);
   truncate(tokens);
+  history_.assign(other.history_.begin(),
+                  other.history_.begin() + std::min(this->tokens(), std::ssize(other.history_)));
+}
+
+std::span<const Token> SequenceCache::remember(std::span<const Token> latest) {
+  history_.resize(tokens() - std::ssize(latest));
+  history_.insert(history_.end(), latest.begin(), latest.end());
+  return history_;
 }
 
 void SequenceCache::grow(int64_t count, bool to_fork) {

@@ -94,6 +94,9 @@ class SequenceCache {
 
   StateList::Slots state_slots() const { return states_ ? states_->slots() : StateList::Slots(); }
 
+  /// For a model that looks back at tokens: notes those that it has last grown by, and returns all.
+  std::span<const Token> remember(std::span<const Token> latest);
+
   /// These are as in PageList and StateList. If `grow` fails, cut the sequence back.
   void grow(int64_t count, bool to_fork = false);
   void retire() noexcept;
@@ -102,6 +105,7 @@ class SequenceCache {
  private:
   std::deque<PageList> lists_;
   std::optional<StateList> states_;
+  std::vector<Token> history_;
 };
 
 }  // namespace packdot

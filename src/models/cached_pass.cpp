@@ -1,5 +1,7 @@
 #include "models/cached_pass.h"
 
+#include "ops/op.h"
+
 #include <algorithm>
 
 namespace packdot {
@@ -8,6 +10,8 @@ PassIndices::PassIndices(const CacheGroups& cache, const PassPlan& plan, void* m
     : arena(memory), ids(arena.take(plan.rows.tokens)), picks(arena.take(plan.rows.predictions)) {
   constexpr int kStateIndices = 4;
   const PassSize& rows = plan.rows;
+  pick_positions = arena.take(rows.predictions);
+  pick_starts = arena.take(rows.sequences + 1);
   if (cache.states()) states = arena.take(rows.sequences, kStateIndices);
   if (plan.singles > 0) {
     single_starts = arena.take(plan.singles + 1);
@@ -20,14 +24,19 @@ PassIndices::PassIndices(const CacheGroups& cache, const PassPlan& plan, void* m
 std::span<const int32_t> PassIndices::fill(const CacheGroups& cache,
                                            std::span<const Piece> pieces) const {
   int32_t* const first = ids.row<int32_t>(0);
-  int32_t* pick = picks.row<int32_t>(0);
   // -1 makes padding rows embed as zeros.
-  std::fill(first, pick + picks.cols, -1);
-  int32_t row = 0;
+  std::fill(first, pick_starts.row<int32_t>(0), -1);
+  int32_t* pick_start = pick_starts.row<int32_t>(0);
+  int32_t row = 0, picked = 0;
   for (const Piece& piece : pieces) {
     for (const Token token : piece.tokens) first[row++] = token;
-    for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i) *pick++ = row - i;
+    *pick_start++ = picked;
+    for (auto i = static_cast<int32_t>(piece.predictions); i > 0; --i, ++picked) {
+      picks.row<int32_t>(0)[picked] = row - i;
+      pick_positions.row<int32_t>(0)[picked] = static_cast<int32_t>(piece.pages->tokens()) - i;
+    }
   }
+  std::fill(pick_start, pick_starts.row<int32_t>(0) + pick_starts.cols, picked);
   for (int64_t s = 0; s < states.cols; ++s) {
     const SequenceCache* const own = s < std::ssize(pieces) ? pieces[s].pages : nullptr;
     const auto [source, target, snapshot, tokens] =
@@ -61,50 +70,79 @@ CachedPass::CachedPass(const CacheGroups& cache, const PassPlan& plan, void* ind
   ids = indices_.ids;
   wants_results = plan.rows.predictions > 0;
   if (plan.gather && wants_results) picks = indices_.picks;
+  attends_to_picks = !cache.selects();
+}
+
+bool CachedPass::needs_index(int layer) const {
+  return group_of(layer).pool->shape().own_index.heads > 0;
+}
+
+void CachedPass::add_attention(ProgramBuilder& builder, const AttentionCall& call,
+                               const PageTables& tables, int64_t first, int64_t count,
+                               const std::optional<DecodeStep>& step) const {
+  Attention& attention =
+      group_of(call.layer)
+          .attention.add_attention(tables, cache_.place_of(call.layer).layer,
+                                   call.rope.q.slice_rows(first, count),
+                                   call.y.slice_rows(first, count), builder.ops(), call.index.q);
+  attention.scale = call.spec.scale;
+  attention.sinks = call.sinks;
+  attention.step = step;
 }
 
 void CachedPass::attend(ProgramBuilder& builder, AttentionCall call) {
-  const CachePlan::Place place = cache_.place_of(call.layer);
-  const int layer = place.layer;
-  const PagePool* const pool = cache_.groups()[place.group].pool.get();
-  const PagedAttention& paged = cache_.groups()[place.group].attention;
-  const PageTables& tables = indices_.tables[place.group];
-  const auto step_of = [&](int64_t first, int64_t count) {
+  const auto [group, layer] = cache_.place_of(call.layer);
+  const auto& [pool, paged] = cache_.groups()[group];
+  const PageTables& tables = indices_.tables[group];
+  const auto step_of = [&, own = pool->exact(layer)](int64_t first, int64_t count) {
     QkNormRope rope = call.rope;
     rope.q = rope.q.slice_rows(first, count);
     rope.k = rope.k.slice_rows(first, count);
     rope.positions = tables.positions.slice_cols(first, count);
-    return DecodeStep{rope,
-                      {rope.k, call.v.slice_rows(first, count),
-                       tables.slots.slice_cols(first, count), pool->exact(layer)}};
+    return DecodeStep{
+        rope,
+        {rope.k, call.v.slice_rows(first, count), tables.slots.slice_cols(first, count), own},
+        call.value_norm};
   };
-  const int64_t rows = plan_.rows.tokens;
+  const int64_t rows = call.rope.q.rows;
   const int64_t first_rows = plan_.singles > 0 ? plan_.singles : rows;
-  if (const int64_t fused = plan_.step ? first_rows : 0; fused < rows) {
-    const DecodeStep apart = step_of(fused, rows - fused);
-    builder.add(apart.rope);
-    builder.add(apart.append);
+  std::optional<DecodeStep> step;
+  if (call.rope.k) {
+    if (plan_.step && call.y) step = step_of(0, first_rows);
+    if (const int64_t fused = step ? first_rows : 0; fused < rows)
+      std::ranges::copy(ops_of(step_of(fused, rows - fused)), std::back_inserter(builder.ops()));
+    paged.add_upkeep(tables, layer, call.rope.k, plan_.fills && pool->compresses(), builder.ops());
+    if (call.index.q) paged.own_index().add_heads(tables, layer, call.index, builder.ops());
+    if (!call.y) return;
+  } else {
+    const bool picked = picks && attends_to_picks;
+    call.rope.positions = picked ? indices_.pick_positions : tables.positions;
+    builder.add(call.rope);
+    if (picked)
+      return add_attention(builder, call, tables.section(0, indices_.pick_starts), 0, rows);
   }
-  paged.add_upkeep(tables, layer, call.rope.k, plan_.fills && pool->compresses(), builder.ops());
-  if (!call.y) return;
-  const auto add_attention = [&](const PageTables& own, int64_t first, int64_t count) {
-    Attention& attention = paged.add_attention(own, layer, call.rope.q.slice_rows(first, count),
-                                               call.y.slice_rows(first, count), builder.ops());
-    attention.scale = call.spec.scale;
-    if (plan_.step && first == 0) attention.step = step_of(0, count);
-  };
-  if (plan_.singles == 0) return add_attention(tables, 0, rows);
-  add_attention(tables.section(first_rows, indices_.prompt_starts), first_rows, rows - first_rows);
-  add_attention(tables.section(0, indices_.single_starts), 0, first_rows);
+
+  if (plan_.singles == 0) return add_attention(builder, call, tables, 0, rows, step);
+  add_attention(builder, call, tables.section(first_rows, indices_.prompt_starts), first_rows,
+                rows - first_rows);
+  add_attention(builder, call, tables.section(0, indices_.single_starts), 0, first_rows, step);
 }
 
-void CachedPass::recur(ProgramBuilder& builder, int layer, DeltaNet op) {
+void CachedPass::add_with_slots(ProgramBuilder& builder, auto op, const Tensor& states) const {
   op.query_starts = indices_.tables.front().starts;
-  op.states = cache_.states()->states(cache_.place_of(layer).layer);
+  op.states = states;
   int64_t row = 0;
   for (Tensor* slots : {&op.sources, &op.targets, &op.snapshots, &op.snapshot_tokens})
     *slots = indices_.states.slice_rows(row++, 1);
   builder.add(op);
+}
+
+void CachedPass::recur(ProgramBuilder& builder, int layer, DeltaNet op) {
+  add_with_slots(builder, op, cache_.states()->states(cache_.place_of(layer).layer));
+}
+
+void CachedPass::convolve(ProgramBuilder& builder, CausalConvolution op) {
+  add_with_slots(builder, op, cache_.states()->convolution_states());
 }
 
 }  // namespace packdot

@@ -63,6 +63,7 @@ struct PassIndices {
   IndexArena arena;
   Tensor ids;
   Tensor picks;
+  Tensor pick_positions, pick_starts;
   Tensor states;  ///< a row for each field of StateList::Slots
   Tensor single_starts, prompt_starts;
   std::vector<PageTables> tables;  ///< of each group
@@ -75,8 +76,18 @@ class CachedPass final : public ForwardPass {
 
   void attend(ProgramBuilder& builder, AttentionCall call) override;
   void recur(ProgramBuilder& builder, int layer, DeltaNet op) override;
+  void convolve(ProgramBuilder& builder, CausalConvolution op) override;
+  bool needs_index(int layer) const override;
 
  private:
+  const CacheGroups::Group& group_of(int layer) const {
+    return cache_.groups()[cache_.place_of(layer).group];
+  }
+  void add_attention(ProgramBuilder& builder, const AttentionCall& call, const PageTables& tables,
+                     int64_t first, int64_t count,
+                     const std::optional<DecodeStep>& step = {}) const;
+  void add_with_slots(ProgramBuilder& builder, auto op, const Tensor& states) const;
+
   const CacheGroups& cache_;
   const PassPlan& plan_;
   PassIndices indices_;

@@ -92,6 +92,10 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   logits_ = floats(predictions, spec_.vocabulary);
   choices_ = device.allocate(DType::I32, 1, predictions);
   hidden_ = floats(predictions, spec_.width);
+  if (spec_.ngrams.layer >= 0) {
+    ngram_table_.emplace(checkpoint, spec_.ngrams);
+    ngrams_ = floats(tokens, spec_.ngrams.width());
+  }
   // The largest prefill and decode passes nearly always settle the workspace's size.
   const PassOutputs greedy = {.logits = true, .likeliest = true};
   programs_.reserve(ops_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
@@ -197,6 +201,7 @@ void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const T
   const auto used = PassIndices(cache_, plan, host_indices_.data()).fill(cache_, padded_pieces_);
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
   copy_carried(padded_pieces_, drawn);
+  if (ngram_table_) upload_ngrams(padded_pieces_, plan.rows.tokens, drawn);
   program.run();
   latest_ = size;
 }
@@ -219,9 +224,30 @@ void Decoder::copy_carried(std::span<const Piece> pieces, const Tensor& drawn) c
   }
 }
 
+/// The table is on the host, which therefore has to wait for any tokens that are carried.
+void Decoder::upload_ngrams(std::span<const Piece> pieces, int64_t rows, const Tensor& drawn) {
+  std::vector<Token> carried;
+  if (std::ranges::max(pieces, {}, &Piece::carried).carried >= 0)
+    download_more(device_, drawn, carried);
+  const int64_t width = spec_.ngrams.width();
+  std::vector<float> values(rows * width);
+  int64_t row = 0;
+  for (const Piece& piece : pieces) {
+    const auto tokens =
+        piece.carried >= 0 ? std::span<const Token>(&carried[piece.carried], 1) : piece.tokens;
+    if (piece.pages != nullptr && ngram_table_) {
+      ngram_table_->look_up(piece.pages->remember(tokens),
+                            std::span(values).subspan(row * width, tokens.size() * width));
+    }
+    row += std::ssize(tokens);
+  }
+  device_.upload(ngrams_.tensor().slice_rows(0, rows), std::as_bytes(std::span(values)));
+}
+
 std::vector<Op> Decoder::ops_for(const PassPlan& plan) {
   return builder_.build([&] {
     CachedPass pass(cache_, plan, indices_.tensor().memory);
+    if (ngram_table_) pass.ngrams = ngrams_.tensor().slice_rows(0, plan.rows.tokens);
     const Tensor x = network_.add_layers(builder_, pass);
     const int64_t predictions = plan.rows.predictions;
     if (predictions == 0) return;

@@ -8,6 +8,7 @@
 
 #include "models/cached_pass.h"
 #include "models/network.h"
+#include "models/ngram_table.h"
 #include "packdot/error.h"
 #include "runtime/program_cache.h"
 
@@ -63,6 +64,7 @@ class Decoder {
   int64_t table_width(int64_t longest) const;
   PassPlan plan_for(std::span<const Piece> pieces, const PassSize& size, PassOutputs outputs) const;
   void copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const;
+  void upload_ngrams(std::span<const Piece> pieces, int64_t rows, const Tensor& drawn);
   std::vector<Op> ops_for(const PassPlan& plan);
 
   Device device_;
@@ -80,6 +82,8 @@ class Decoder {
   Buffer logits_;
   Buffer choices_;
   Buffer hidden_;
+  std::optional<NgramTable> ngram_table_;
+  Buffer ngrams_;
   ProgramCache<PassPlan> programs_;
 };
 

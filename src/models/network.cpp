@@ -6,27 +6,8 @@
 namespace packdot {
 namespace {
 
-/// One overload for each kind of block.
-struct BlockLoader {
-  using Mixer = std::variant<AttentionBlock, DeltaNetBlock>;
-  using FeedForward = std::variant<MlpBlock, ExpertsBlock>;
-
-  Mixer operator()(const AttentionSpec& spec) const {
-    return AttentionBlock(loader, layer, spec, ropes[spec.rope]);
-  }
-  Mixer operator()(const DeltaNetSpec& spec) const { return DeltaNetBlock(loader, layer, spec); }
-  FeedForward operator()(const MlpSpec& /*spec*/) const { return MlpBlock(loader, layer); }
-  FeedForward operator()(const ExpertsSpec& spec) const {
-    return ExpertsBlock(loader, layer, spec, most_tokens);
-  }
-
-  WeightLoader& loader;
-  int layer;
-  const std::vector<LoadedRope>& ropes;
-  int64_t most_tokens;
-};
-
 Tensor picked(ProgramBuilder& builder, const Tensor& from, const Tensor& picks) {
+  if (!from || !picks) return from;
   const Tensor rows = builder.temporary(picks.cols, from.cols, from.type);
   builder.add(GatherRows{from, picks, rows});
   return rows;
@@ -43,6 +24,7 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
   };
   WeightsBudget budget;
   for (const CheckpointTensor& tensor : checkpoint.tensors) {
+    if (spec.ngrams.layer >= 0 && tensor.name == weight_name(TensorRole::LayerEmbeddings)) continue;
     budget.count += element_count(tensor.shape);
     budget.bytes += tensor.nbytes;
   }
@@ -50,14 +32,18 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
 }
 
 Network::Network(WeightLoader& loader, int64_t most_tokens)
-    : embedding_scale_(loader.spec().embedding_scale) {
-  std::vector<LoadedRope> ropes;
-  for (const RopeSpec& rope : loader.spec().ropes) ropes.emplace_back(loader, rope);
-  embedding_ = loader.upload(loader.read_plain(-1, {TensorRole::Embedding}));
-  for (const LayerSpec& layer : loader.spec().layer_specs) {
-    const BlockLoader load = {loader, static_cast<int>(layers_.size()), ropes, most_tokens};
-    layers_.push_back({std::visit(load, layer.mixer), std::visit(load, layer.feed_forward)});
+    : embedding_(loader.upload(loader.read_plain(-1, {TensorRole::Embedding}))),
+      embedding_scale_(loader.spec().embedding_scale),
+      streams_(loader.spec().streams.count),
+      logit_cap_(loader.spec().logit_cap) {
+  const ModelSpec& spec = loader.spec();
+  if (spec.layer_input_width > 0) layer_inputs_.emplace(loader);
+  for (int layer = 0; layer < spec.layers; ++layer) {
+    layers_.push_back({{loader, layer}, {loader, layer, most_tokens}});
+    const auto* attention = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
+    if (attention == nullptr || attention->cache_of < 0) last_caching_ = layer;
   }
+  ending_ = Connection(loader, -1, StreamReader::Head);
   load_head(loader);
   nbytes_ = loader.nbytes();
 }
@@ -75,42 +61,62 @@ void Network::load_head(WeightLoader& loader) {
     own.bias.clear();
     head_ = loader.upload(std::move(own));
   }
-  head_.norm = scaled(loader.floats(TensorRole::OutputNorm));
+  head_.norm = scaled(loader.input_norm(TensorRole::OutputNorm));
   head_.bias = scaled(loader.bias(TensorRole::Head));
 }
 
-Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
-  Tensor x = builder.temporary(pass.ids.cols, embedding_.weights.cols());
-  builder.add(Embed{embedding_.weights, pass.ids, x, embedding_.rotation, embedding_.signs});
+Tensor Network::embed(ProgramBuilder& builder, const Tensor& ids) const {
+  const Tensor x = builder.temporary(ids.cols, embedding_.weights.cols());
+  builder.add(Embed{embedding_.weights, ids, x, embedding_.rotation, embedding_.signs});
   if (embedding_scale_ != 1) builder.add(WeightedSum{x, x, embedding_scale_});
-  const auto add_layer = [&](int index, const auto& mixer, const auto& feed_forward) {
-    const bool last = index + 1 == std::ssize(layers_);
-    const Tensor result = last && pass.picks ? picked(builder, x, pass.picks) : x;
+  if (streams_ == 1) return x;
+  const Tensor streams = builder.temporary(x.rows, streams_ * x.cols);
+  builder.add(AddToStreams{.x = x, .y = streams});
+  return streams;
+}
+
+Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
+  Tensor x = embed(builder, pass.ids);
+  Tensor inputs = layer_inputs_ ? layer_inputs_->add(builder, pass.ids, x) : Tensor();
+  const int count = static_cast<int>(layers_.size());
+  const int last_whole = pass.attends_to_picks || !pass.wants_results ? last_caching_ : count - 1;
+  for (int i = 0; i < count; ++i) {
+    const auto& [mixer, feed_forward] = layers_[i];
+    const Tensor picks = i == last_whole ? pass.picks : Tensor();
+    const Tensor kept = picks ? builder.temporary(picks.cols, x.cols) : x;
+    inputs = picked(builder, inputs, picks);
     {
       const ProgramBuilder::Scope scope(builder);
-      const Tensor mixed = mixer.mix(builder, pass, x, !last || pass.wants_results);
-      if (!mixed) return;
-      mixer.add_output(builder, last && pass.picks ? picked(builder, mixed, pass.picks) : mixed,
-                       result);
+      const auto [heads, gates] =
+          mixer.mix(builder, pass, x, i != last_whole || pass.wants_results);
+      if (!heads) return {};
+      if (picks) builder.add(GatherRows{x, picks, kept});
+      mixer.add_output(builder, {picked(builder, heads, picks), picked(builder, gates, picks)},
+                       kept);
     }
-    x = result;
-    feed_forward.add(builder, x);
-    pass.after_layer(builder, index, x);
-  };
-  for (int i = 0; i < std::ssize(layers_); ++i) {
-    std::visit([&](const auto&... blocks) { add_layer(i, blocks...); }, layers_[i].mixer,
-               layers_[i].feed_forward);
+    x = kept;
+    feed_forward.add(builder, x, inputs);
+    pass.after_layer(builder, i, x);
   }
-  return x;
+  return ending_.read(builder, x).x;
+}
+
+void Network::add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const {
+  head_.add(builder, x, logits);
+  if (logit_cap_ > 0) builder.add(SoftCap{logits, logits, logit_cap_});
+}
+
+void Network::add_final_norm(ProgramBuilder& builder, const Tensor& x, const Tensor& y) const {
+  builder.add(head_.norm.tensor() ? Op(RmsNorm{x, y, {head_.norm, head_.eps}}) : WeightedSum{x, y});
 }
 
 double Network::mean_chosen_experts(const Device& device, int64_t tokens, int64_t results) const {
   double total = 0;
   int counted = 0;
   for (const Layer& layer : layers_) {
-    const auto* experts = std::get_if<ExpertsBlock>(&layer.feed_forward);
-    const int64_t rows = &layer == &layers_.back() ? results : tokens;
-    if (experts == nullptr || rows == 0) continue;
+    const std::optional<ExpertsBlock>& experts = layer.feed_forward.experts;
+    const int64_t rows = &layer >= &layers_[last_caching_] ? results : tokens;
+    if (!experts || rows == 0) continue;
     total += experts->count_chosen(device, rows);
     ++counted;
   }

@@ -3,10 +3,7 @@
 #include <variant>
 #include <vector>
 
-#include "models/blocks/attention.h"
-#include "models/blocks/delta_net.h"
-#include "models/blocks/experts.h"
-#include "models/blocks/mlp.h"
+#include "models/layer.h"
 
 namespace packdot {
 
@@ -19,31 +16,33 @@ class Network {
 
   size_t nbytes() const { return nbytes_; }
 
-  /// Returns the wanted rows of the residual stream.
+  /// Returns the wanted rows of the residual stream, or the mean of its streams.
   Tensor add_layers(ProgramBuilder& builder, ForwardPass& pass) const;
-  void add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const {
-    head_.add(builder, x, logits);
-  }
+  void add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const;
   /// What the head would multiply: the model's last hidden states, times its scale of the logits.
-  void add_final_norm(ProgramBuilder& builder, const Tensor& x, const Tensor& y) const {
-    builder.add(RmsNorm{x, y, {head_.norm, head_.eps}});
-  }
+  void add_final_norm(ProgramBuilder& builder, const Tensor& x, const Tensor& y) const;
 
-  /// The mean of ExpertsBlock::count_chosen over the layers. The last one saw only `results` rows.
+  /// The mean of ExpertsBlock::count_chosen over the layers. Some saw only `results` rows.
   double mean_chosen_experts(const Device& device, int64_t tokens, int64_t results) const;
 
  private:
   struct Layer {
-    std::variant<AttentionBlock, DeltaNetBlock> mixer;
-    std::variant<MlpBlock, ExpertsBlock> feed_forward;
+    MixerHalf mixer;
+    FeedForwardHalf feed_forward;
   };
 
   Network(WeightLoader& loader, int64_t most_tokens);
   void load_head(WeightLoader& loader);
+  Tensor embed(ProgramBuilder& builder, const Tensor& ids) const;
 
   Projection embedding_;
   float embedding_scale_;
+  int streams_;
+  std::optional<LayerInputs> layer_inputs_;
   std::vector<Layer> layers_;
+  int last_caching_ = 0;  ///< the last layer with a cache of its own
+  Connection ending_;
+  float logit_cap_;
   Projection head_;  ///< may share the embedding's memory
   size_t nbytes_;
 };

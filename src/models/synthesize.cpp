@@ -14,34 +14,10 @@
 #include "io/input_file.h"
 #include "io/recipe.h"
 #include "io/tokenizer_keys.h"
+#include "models/synthetic_shapes.h"
 
 namespace packdot {
 namespace {
-
-struct SyntheticShape {
-  std::string_view name;
-  uint32_t layers;
-  uint32_t width;
-  uint32_t ffn_width;
-  uint32_t heads;
-  uint32_t kv_heads;
-  bool tied = false;
-  uint32_t experts = 0;
-  uint32_t chosen_experts = 0;
-  uint32_t delta_heads = 0;  ///< with any, it is a Qwen3.5
-
-  uint32_t vocabulary() const { return delta_heads > 0 ? 248320 : 151936; }
-};
-
-constexpr std::array<SyntheticShape, 5> kSyntheticShapes = {{
-    {"qwen3-8b", 36, 4096, 12288, 32, 8},
-    {"qwen3-1.7b", 28, 2048, 6144, 16, 8, true},
-    {"qwen3-30b-a3b", 48, 2048, 768, 32, 4, false, 128, 8},
-    {"qwen3.8-27b", 64, 5120, 17408, 24, 4, false, 0, 0, 48},
-    {"qwen3.6-35b-a3b", 40, 2048, 512, 16, 2, false, 256, 8, 32},
-}};
-/// Longer than the real models', to let benchmarks go deep.
-constexpr uint32_t kSyntheticContext = 262144;
 
 /// SentencePiece with a token for each byte. The others are words that no text is encoded to.
 void add_stand_in_tokenizer(Metadata& metadata, size_t size) {
@@ -68,49 +44,6 @@ void add_stand_in_tokenizer(Metadata& metadata, size_t size) {
   metadata.set(keys::kEos, uint32_t{2});
 }
 
-Metadata metadata_of(const SyntheticShape& shape) {
-  const bool hybrid = shape.delta_heads > 0;
-  const uint32_t head_size = hybrid ? 256 : 128;
-  const std::string architecture =
-      fmt::format("qwen3{}{}", hybrid ? "5" : "", shape.experts > 0 ? "moe" : "");
-  Metadata metadata;
-  const auto set = [&](const char* key, auto value) {
-    metadata.set(architecture + "." + key, value);
-  };
-  metadata.set("general.architecture", architecture);
-  metadata.set("general.name", fmt::format("{} with random weights", shape.name));
-  set("block_count", shape.layers);
-  set("context_length", kSyntheticContext);
-  set("embedding_length", shape.width);
-  set("feed_forward_length", shape.ffn_width * std::max(shape.chosen_experts, 1U));
-  set("vocab_size", shape.vocabulary());
-  set("attention.head_count", shape.heads);
-  set("attention.head_count_kv", shape.kv_heads);
-  set("attention.key_length", head_size);
-  set("attention.value_length", head_size);
-  set("attention.layer_norm_rms_epsilon", 1e-6F);
-  set("rope.freq_base", hybrid ? 1e7F : 1e6F);
-  if (shape.experts > 0) {
-    set("expert_count", shape.experts);
-    set("expert_used_count", shape.chosen_experts);
-    set("expert_feed_forward_length", shape.ffn_width);
-    if (hybrid) set("expert_shared_feed_forward_length", shape.ffn_width);
-  }
-  if (hybrid) {
-    constexpr uint32_t kDeltaHeadSize = 128;
-    set("rope.dimension_count", head_size / 4);
-    set("rope.dimension_sections", std::vector<int32_t>{11, 11, 10, 0});
-    set("full_attention_interval", std::min(shape.layers, 4U));
-    set("ssm.conv_kernel", uint32_t{DeltaNet::kTaps});
-    set("ssm.state_size", kDeltaHeadSize);
-    set("ssm.group_count", uint32_t{16});
-    set("ssm.time_step_rank", shape.delta_heads);
-    set("ssm.inner_size", shape.delta_heads * kDeltaHeadSize);
-  }
-  add_stand_in_tokenizer(metadata, shape.vocabulary());
-  return metadata;
-}
-
 /// FNV-1a: unlike std::hash, it gives the same file with every compiler.
 uint64_t seed_of(std::string_view name) {
   uint64_t hash = 0xCBF29CE484222325;
@@ -119,18 +52,26 @@ uint64_t seed_of(std::string_view name) {
 }
 
 /// Random layers would drown the embedding in what all tokens share, and every token would then
-/// pick the same experts. So the layers get small inputs, and a router has rows of one length that
-/// are centred on zero.
-PackedMatrix spreading_tokens(TensorRole role, PackedMatrix weights) {
-  if (role != TensorRole::AttentionNorm && role != TensorRole::FeedForwardNorm &&
-      role != TensorRole::PostAttentionNorm && role != TensorRole::Router)
-    return weights;
+/// pick the same experts. So what the layers add is kept small, and a router has rows of one length
+/// that are centred on zero. Returns the factor for a vector.
+float spreading_factor(const ModelSpec& spec, std::string_view tensor) {
+  using enum TensorRole;
+  if (is_bias(tensor)) return 0x1p-12F;
+  const RoleInfo* info = role_named(tensor);
+  if (info == nullptr) return 1;
+  if (info->role == (spec.post_norms ? PostAttentionNorm : AttentionNorm)) return 1.0F / 256;
+  return info->role == (spec.post_norms ? PostFeedForwardNorm : spec.feed_forward_norm) ? 1.0F / 16
+                                                                                        : 1;
+}
+
+PackedMatrix spreading_tokens(const ModelSpec& spec, std::string_view tensor,
+                              PackedMatrix weights) {
+  const RoleInfo* info = role_named(tensor);
+  const bool routes = info != nullptr && info->role == TensorRole::Router;
+  const float factor = spreading_factor(spec, tensor);
+  if (!routes && factor == 1) return weights;
   std::vector<float> values = dequantize(weights);
-  for (float& value : values) {
-    value = role == TensorRole::Router
-                ? std::copysign(0.25F, value)
-                : value / (role == TensorRole::AttentionNorm ? 256.0F : 16.0F);
-  }
+  for (float& value : values) value = routes ? std::copysign(0.25F, value) : value * factor;
   return quantize(values, weights.rows, weights.cols, Format::F32);
 }
 
@@ -156,35 +97,42 @@ PackedMatrix random_tensor(const CheckpointTensor& tensor, Format format, int th
   return quantize(gains, 1, std::ssize(gains), Format::F32);
 }
 
-std::vector<std::string_view> synthetic_shapes() {
-  std::vector<std::string_view> names;
-  names.reserve(kSyntheticShapes.size());
-  for (const SyntheticShape& shape : kSyntheticShapes) names.push_back(shape.name);
-  return names;
-}
-
 Checkpoint synthesize(std::string_view name, std::string_view type,
                       const SynthesizeOptions& options) {
-  const auto known = std::ranges::find(kSyntheticShapes, lower_case(name), &SyntheticShape::name);
-  check(known != kSyntheticShapes.end(), "unknown shape '{}': choose from {}", name,
-        fmt::join(synthetic_shapes(), ", "));
-  SyntheticShape shape = *known;
-  if (options.layers != 0) shape.layers = options.layers;
-
-  Checkpoint model = {metadata_of(shape)};
+  SyntheticModel shape = synthetic_model(name, options.layers);
+  Checkpoint model = {std::move(shape.metadata)};
+  add_stand_in_tokenizer(model.metadata, shape.vocabulary);
   ModelSpec spec = spec_of(model.metadata);
-  spec.vocabulary = static_cast<int>(shape.vocabulary());
+  spec.vocabulary = shape.vocabulary;
   spec.tied = shape.tied;
-  for (const TensorSpec& tensor : tensor_table(spec))
+  for (LayerSpec& layer : spec.layer_specs) {
+    if (auto* own = std::get_if<AttentionSpec>(&layer.mixer))
+      own->values_from_keys = shape.global_k_is_v && own->window == 0;
+  }
+  for (const TensorSpec& tensor : tensor_table(spec)) {
     model.tensors.push_back({weight_name(tensor.role, tensor.layer), tensor.shape});
-  const auto produce = [=](const CheckpointTensor& tensor, Format format) {
+    if (spec.biased.contains(tensor.role))
+      model.tensors.push_back(
+          {tensor.name + ".bias", {tensor.shape.begin(), tensor.shape.end() - 1}});
+  }
+  if (spec.needs_rope_divisors)
+    model.tensors.push_back({"rope_freqs.weight", {std::ssize(shape.rope_freqs)}});
+
+  const auto produce = [spec, divisors = shape.rope_freqs, options](const CheckpointTensor& tensor,
+                                                                    Format format) {
+    if (tensor.name == "rope_freqs.weight")
+      return quantize(divisors, 1, std::ssize(divisors), Format::F32);
+    if (tensor.name == weight_name(TensorRole::LayerScale, layer_named(tensor.name)))
+      return quantize(std::array{1.0F}, 1, 1, Format::F32);
     const PackedMatrix weights = random_tensor(tensor, format, options.threads);
     if (tensor.name.ends_with(info_of(TensorRole::DecayRates).name)) return as_decay_rates(weights);
-    const RoleInfo* role = role_named(tensor.name);
-    return shape.experts > 0 && role != nullptr ? spreading_tokens(role->role, weights) : weights;
+    return spec.experts > 0 ? spreading_tokens(spec, tensor.name, weights) : weights;
   };
-  // Speed is compared type by type, so the name of a format means that format alone.
-  return Recipe(type, {.pure = known_format(lower_case(type)).has_value()}).apply(model, produce);
+  // Speed is compared type by type, so the name of a format means that format alone. Only gpt-oss
+  // in MXFP4 has its published mix.
+  const std::optional<Format> format = known_format(lower_case(type));
+  const bool published = format == Format::MXFP4 && spec.architecture == "gpt-oss";
+  return Recipe(type, {.pure = format && !published}).apply(model, produce);
 }
 
 }  // namespace packdot

@@ -4,13 +4,15 @@
 
 #include "core/check.h"
 #include "families/tensor_table.h"
+#include "formats/quantizers.h"
 #include "io/input_file.h"
+#include "models/cache_scale.h"
 #include "runtime/transfer.h"
 
 namespace packdot {
 
-void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y,
-                     Ending ending) const {
+void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending,
+                     Activation activation) const {
   const ProgramBuilder::Scope scope(builder);
   const Tensor own = rest.empty() ? y : y.slice_cols(0, weights.rows());
   const Tensor input = columns.tensor() ? builder.temporary(x.rows, x.cols, x.type) : x;
@@ -23,7 +25,8 @@ void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y,
                      .swiglu = ending == Ending::SwiGlu,
                      .residual = ending == Ending::Added ? own : Tensor(),
                      .rotation = rotation,
-                     .signs = signs});
+                     .signs = signs,
+                     .activation = activation});
   for (const Projection& later : rest)
     later.add(builder, x, y.slice_cols(own.cols, y.cols - own.cols), ending);
 }
@@ -101,6 +104,14 @@ std::span<float> StoredProjection::bias_of(size_t part) {
   return bias.empty() ? std::span<float>() : std::span(bias).subspan(first, parts[part].rows);
 }
 
+/// Reading all rows would slow every load. An outlier among the others is an error in a run.
+std::vector<float> StoredProjection::sampled_sizes(size_t part) {
+  constexpr int kSamples = 16;
+  std::vector<float> sizes = output_sizes(parts[part], kSamples, norm_of(part), 1);
+  sizes.push_back(largest_magnitude(bias_of(part)));
+  return sizes;
+}
+
 void StoredProjection::scale(size_t part, float factor) {
   parts[part].multiplier *= factor;
   for (float& value : bias_of(part)) value *= factor;
@@ -155,6 +166,12 @@ Buffer WeightLoader::upload(const std::vector<float>& values, int64_t rows) {
   return buffer;
 }
 
+Buffer WeightLoader::upload_once(const std::vector<float>& values) {
+  const auto [buffer, added] = shared_.try_emplace(values);
+  if (added) buffer->second = upload(values);
+  return buffer->second;
+}
+
 Projection WeightLoader::upload(StoredProjection&& given, int experts) {
   StoredProjection stored = std::move(given);
   const auto order = stored.columns.front();
@@ -170,11 +187,8 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
   if (!later.parts.empty()) projection.rest.push_back(upload(std::move(later)));
   if (!stored.rotated) return projection;
   projection.rotation = spec_.rotation.size;
-  if (!spec_.rotation.signs.empty()) {
-    const auto [signs, added] = signs_.try_emplace(weights.cols());
-    if (added) signs->second = upload(spec_.rotation.signs.at(weights.cols()));
-    projection.signs = signs->second;
-  }
+  if (!spec_.rotation.signs.empty())
+    projection.signs = upload_once(spec_.rotation.signs.at(weights.cols()));
   return projection;
 }
 

@@ -15,6 +15,12 @@
 
 namespace packdot {
 
+/// Where a block's result goes.
+struct Destination {
+  Tensor y;
+  bool adds = true;  ///< otherwise it replaces what is there
+};
+
 /// The constant operands of a Linear. The norm and the bias may be absent.
 struct Projection {
   Buffer norm;
@@ -29,8 +35,11 @@ struct Projection {
   enum class Ending : uint8_t { Plain, SwiGlu, Added };
 
   /// Adds a Linear, and any gathering of its input. SwiGLU needs `uniform` weights.
-  void add(ProgramBuilder& builder, const Tensor& x, const Tensor& y,
-           Ending ending = Ending::Plain) const;
+  void add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending = Ending::Plain,
+           Activation activation = {}) const;
+  void add(ProgramBuilder& builder, const Tensor& x, const Destination& to) const {
+    add(builder, x, to.y, to.adds ? Ending::Added : Ending::Plain);
+  }
   int64_t rows() const { return weights.rows() + (rest.empty() ? 0 : rest.front().rows()); }
   bool uniform() const { return weights.uniform() && rest.empty(); }
   /// An input that is rotated is rounded only after that.
@@ -64,8 +73,13 @@ struct StoredProjection {
   /// In the order of that part's columns.
   std::vector<float> norm_of(size_t part) const;
   std::span<float> bias_of(size_t part);
+  /// How large some of a part's outputs are, for cache_scale.
+  std::vector<float> sampled_sizes(size_t part);
   /// Multiplies one part's outputs.
   void scale(size_t part, float factor);
+  void scale_all(float factor) {
+    for (size_t part = 0; part < parts.size(); ++part) scale(part, factor);
+  }
 };
 
 /// Brings tensors that model_spec has checked to a device, by their roles.
@@ -81,6 +95,11 @@ class WeightLoader {
 
   /// A whole tensor, whose values must be finite.
   std::vector<float> floats(TensorRole role, int layer = -1) const;
+  /// The norm that a block applies to its input. Empty if the residual has streams, whose mean it
+  /// takes as it is.
+  std::vector<float> input_norm(TensorRole role, int layer = -1) const {
+    return spec_.streams.count > 1 ? std::vector<float>() : floats(role, layer);
+  }
   /// Empty if it has none.
   std::vector<float> bias(TensorRole role, int layer = -1) const;
   StoredProjection read(int layer, std::initializer_list<TensorRole> parts,
@@ -91,6 +110,11 @@ class WeightLoader {
 
   /// Absent for no values.
   Buffer upload(const std::vector<float>& values, int64_t rows = 1);
+  /// The same, shared by all who ask for those values.
+  Buffer upload_once(const std::vector<float>& values);
+  Buffer upload_norm(TensorRole role, int layer = -1, int64_t rows = 1) {
+    return upload(floats(role, layer), rows);
+  }
   /// The parts are released as soon as they are repacked, and mapped pages with them.
   Projection upload(StoredProjection&& given, int experts = 0);
   Buffer upload_columns(const std::vector<int32_t>& columns, int64_t rows);
@@ -102,7 +126,7 @@ class WeightLoader {
   const ModelSpec& spec_;
   const Device& device_;
   size_t nbytes_ = 0;
-  std::map<int64_t, Buffer> signs_;
+  std::map<std::vector<float>, Buffer> shared_;
 };
 
 }  // namespace packdot

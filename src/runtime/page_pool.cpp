@@ -37,6 +37,9 @@ void warn_of_idle_options(const KvOptions& options, const PoolShape& shape) {
 
 void check_sparse(const KvOptions& options, const PoolShape& shape, const Device& device) {
   check(options.shortlist.pages == 0, "the KV cache cannot be both sparse and shortlisted");
+  check(shape.head_size <= 2 * kIndexSize,
+        "sparse attention (--sparse) takes heads of up to {}, not {}", 2 * kIndexSize,
+        shape.head_size);
   const PagePool trial(device, {1, 1, shape.head_size, 1}, {.sparse = options.sparse});
   const Buffer key = device.allocate(DType::F32, 1, shape.head_size);
   const Buffer slot = device.allocate(DType::I32, 1, 1);
@@ -72,6 +75,12 @@ void check_kv_values(const KvOptions& options, int layers) {
 void check_kv_options(const KvOptions& options, const PoolShape& shape, const Device& device) {
   check_kv_values(options, shape.layers);
   if (options.sparse > 0) check_sparse(options, shape, device);
+  if (const IndexSpec& own = shape.own_index; own.heads > 0 && options.fp4_index) {
+    check(own.pooled == 0 && own.head_size <= kIndexSize,
+          "an FP4 index (--fp4-index) needs heads of up to {} that score a block by its best key, "
+          "which this model does not have",
+          kIndexSize);
+  }
   warn_of_idle_options(options, shape);
   if (!PoolPlan(shape, options).compresses()) return;
   const PagePool trial(device, {shape.layers, 1, shape.head_size, 1}, options);
@@ -124,7 +133,7 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
   try {
     // WebGPU's buffers are limited, on some devices to 256 MiB.
     exact_memory_.resize(device.uses_handles() ? shape.layers : 1);
-    const int64_t rows = 2 * exact_rows * shape.layers / std::ssize(exact_memory_);
+    const int64_t rows = shape.sides() * exact_rows * shape.layers / std::ssize(exact_memory_);
     for (Buffer& memory : exact_memory_) memory = device.reserve(DType::F16, rows, shape.head_size);
     for (PackedLayer& layer : packed_memory_) {
       // A head's keys and values lie together, in the order in which attention reads them.
@@ -136,7 +145,9 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
       if (plan_.bounds > 0) layer.bounds = device.reserve(DType::F16, packed_rows, plan_.bounds);
       layer.pages.bounds = layer.bounds;
     }
-    if (indexes()) {
+    if (plan_.float_index) {
+      index_codes_ = device.reserve(DType::F16, index_rows, shape.own_index.head_size);
+    } else if (indexes()) {
       index_codes_ = device.reserve(DType::U8, index_rows, kIndexBytes);
       index_scales_ =
           device.reserve(DType::U8, index_rows, scales_per_vector(kIndexFormat.elements));
@@ -166,7 +177,8 @@ void PagePool::list_arrays() {
                          [](const Tensor& array) { return static_cast<bool>(array); });
   };
   for (int layer = 0; layer < shape_.layers; ++layer) {
-    add(exact_backing_, {exact(layer).keys, exact(layer).values});
+    add(exact_backing_,
+        {exact(layer).keys, shape_.values_are_keys ? Tensor() : exact(layer).values});
     if (indexes()) add(index_backing_, {index(layer).keys.codes, index(layer).keys.scales});
   }
   for (const PackedLayer& layer : packed_memory_)
@@ -205,8 +217,10 @@ KvPages PagePool::exact(int layer) const {
   const int64_t rows = exact_.count() * shape_.kv_heads * kPageTokens;
   const int64_t together = shape_.layers / std::ssize(exact_memory_);
   const Tensor& all = exact_memory_[layer / together];
-  const Tensor both = all.slice_rows(2 * rows * (layer % together), 2 * rows);
-  return {both.slice_rows(0, rows), both.slice_rows(rows, rows), shape_.kv_heads, kPageTokens};
+  const Tensor both =
+      all.slice_rows(shape_.sides() * rows * (layer % together), shape_.sides() * rows);
+  return {both.slice_rows(0, rows), both.slice_rows(both.rows - rows, rows), shape_.kv_heads,
+          kPageTokens};
 }
 
 PackedPages PagePool::packed(int layer) const {
@@ -215,9 +229,10 @@ PackedPages PagePool::packed(int layer) const {
 
 IndexPages PagePool::index(int layer) const {
   const int64_t rows = index_.count() * shape_.index_heads() * kBlockTokens;
-  return {{index_codes_.tensor().slice_rows(rows * layer, rows),
-           index_scales_.tensor().slice_rows(rows * layer, rows)},
-          shape_.index_heads()};
+  const auto own = [&](const Tensor& all) {
+    return all ? all.slice_rows(rows * layer, rows) : all;
+  };
+  return {{own(index_codes_), own(index_scales_)}, shape_.index_heads()};
 }
 
 int64_t PagePool::shareable(int64_t tokens) const {

@@ -59,6 +59,10 @@ class PagePool {
   /// Absent unless the pool indexes.
   IndexPages index(int layer) const;
 
+  /// That index as IndexScores::keys, if it is of floats. Otherwise absent.
+  Tensor float_index(int layer) const {
+    return plan_.float_index ? index(layer).keys.codes : Tensor();
+  }
   bool indexes() const { return plan_.indexes(); }
   bool compresses() const { return plan_.compresses(); }
   int window_pages() const { return plan_.window_pages; }

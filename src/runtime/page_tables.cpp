@@ -39,6 +39,9 @@ PageTables::PageTables(const PagePool& pool, int64_t tokens, int64_t sequences, 
   targets = arena.take(filled);
   reach = arena.take(packed || indexed ? tokens : 0);
   index_slots = arena.take(indexed ? tokens : 0);
+  const int pooled = pool.shape().own_index.pooled;
+  pooled_slots = arena.take(pooled * tokens);
+  pooled_positions = arena.take(pooled > 0 ? tokens : 0);
   starts = arena.take(sequences + 1);
   lengths = arena.take(sequences);
   if (indexed) {
@@ -73,6 +76,7 @@ const int32_t* PageTables::fill(const PagePool& pool, std::span<const Growth> gr
       data(slots)[row] = pages.slot_of(position);
       if (reach.cols > 0) data(reach)[row] = place / pool.block_pages() + 1;
       if (pool.indexes()) data(index_slots)[row] = pages.index_slot_of(position);
+      if (pooled_slots.cols > 0) fill_pooled(row, position);
       if (++position % kPageTokens == 0 && pages.packed()[place] >= 0) {
         data(sources)[filled] = pages.exact()[place];
         data(targets)[filled++] = pages.packed()[place];
@@ -85,6 +89,15 @@ const int32_t* PageTables::fill(const PagePool& pool, std::span<const Growth> gr
   std::fill(data(starts) + growths.size(), data(lengths), row);
   if (pool.indexes()) list_index_pages(growths, index);
   return end;
+}
+
+void PageTables::fill_pooled(int32_t row, int32_t position) const {
+  const auto size = static_cast<int32_t>(pooled_slots.cols / slots.cols);
+  data(reach)[row] = (position + 1) / size;
+  if ((position + 1) % size != 0) return;
+  data(pooled_positions)[row] = position + 1 - size;
+  for (int32_t i = 0; i < size; ++i)
+    data(pooled_slots)[i * slots.cols + row] = data(index_slots)[row] + 1 - size + i;
 }
 
 PageTables PageTables::section(int64_t first, const Tensor& own_starts) const {

@@ -46,9 +46,15 @@ struct PageTables {
 
   Tensor positions, slots, starts, lengths, table, packed_table;
   Tensor sources, targets;  ///< of the pages that the pass fills
-  Tensor reach;             ///< the number of blocks up to each token's own
+  Tensor reach;  ///< the number of blocks up to each token's own, or of whole pooled ones
   Tensor index_slots;
   RaggedPages index;
+  // For an index that pools keys. Only a token that completes a block has entries other than -1.
+  Tensor pooled_slots;      ///< for each token of the block, a run with the slots of all tokens
+  Tensor pooled_positions;  ///< where the block starts
+
+ private:
+  void fill_pooled(int32_t row, int32_t position) const;
 };
 
 }  // namespace packdot

@@ -11,6 +11,8 @@ namespace packdot {
 PagedAttention::PagedAttention(const Device& device, std::shared_ptr<const PagePool> pool,
                                const KvOptions& options, int64_t tokens)
     : pool_(std::move(pool)) {
+  if (pool_->shape().own_index.heads > 0)
+    own_index_ = std::make_shared<OwnIndex>(device, pool_, tokens);
   const Shortlist& shortlist = options.shortlist;
   int64_t chosen = options.sparse;
   int64_t first = 1;
@@ -55,7 +57,8 @@ void PagedAttention::add_upkeep(const PageTables& tables, int layer, const Tenso
 }
 
 Attention& PagedAttention::add_attention(const PageTables& tables, int layer, const Tensor& q,
-                                         const Tensor& y, std::vector<Op>& ops) const {
+                                         const Tensor& y, std::vector<Op>& ops,
+                                         const Tensor& index_queries) const {
   Attention attention = {.q = q,
                          .cache = pool_->exact(layer),
                          .page_table = tables.table,
@@ -66,7 +69,8 @@ Attention& PagedAttention::add_attention(const PageTables& tables, int layer, co
                          .packed_table = tables.packed_table,
                          .exact_pages = pool_->window_pages(),
                          .window = pool_->shape().sliding_window};
-  if (selects()) add_selection(tables, layer, attention, ops);
+  if (own_index_) own_index_->add_choice(tables, layer, index_queries, attention, ops);
+  if (selected_.tensor()) add_selection(tables, layer, attention, ops);
   return std::get<Attention>(ops.emplace_back(attention));
 }
 

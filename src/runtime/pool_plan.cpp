@@ -36,13 +36,14 @@ bool has_compressed_layer(const KvOptions& options, int layers) {
 }
 
 PoolPlan::PoolPlan(const PoolShape& shape, const KvOptions& options)
-    : window_pages(whole_pages(options.window, shape)),
+    : float_index(shape.own_index.heads > 0 && !options.fp4_index),
+      window_pages(whole_pages(options.window, shape)),
       sink_pages(whole_pages(options.sink, shape)),
       bounds(options.shortlist.pages > 0 ? 2 * shape.head_size : 0),
       kept_pages(kept_pages_of(shape)),
       resting_pages(kept_pages),
-      exact_page_bytes(size_t{2} * shape.layers * shape.kv_heads * shape.head_size * kPageTokens *
-                       size_of(DType::F16)) {
+      exact_page_bytes(static_cast<size_t>(shape.sides()) * shape.layers * shape.kv_heads *
+                       shape.head_size * kPageTokens * size_of(DType::F16)) {
   // A shortlist needs the bounds that come with packed pages, even if those hold f16.
   if (bounds > 0 || has_compressed_layer(options, shape.layers)) {
     resting_pages = std::min<int64_t>(kept_pages, sink_pages + window_pages);
@@ -53,9 +54,10 @@ PoolPlan::PoolPlan(const PoolShape& shape, const KvOptions& options)
                             page_bytes({values, kPageTokens, shape.head_size}) + 2 * bounds);
     }
   }
-  if (options.sparse > 0) {
+  if (options.sparse > 0 || shape.own_index.heads > 0) {
     index_page_bytes = static_cast<size_t>(shape.layers) * shape.index_heads() * kBlockTokens *
-                       (kIndexBytes + scales_per_vector(kIndexFormat.elements));
+                       (float_index ? shape.own_index.head_size * size_of(DType::F16)
+                                    : kIndexBytes + scales_per_vector(kIndexFormat.elements));
   }
 
   // A sequence also holds the page or block being filled and, in a pass, the pages that its tokens

@@ -6,6 +6,7 @@
 
 #include "ops/op.h"
 #include "packdot/kv_options.h"
+#include "packdot/model_spec.h"
 
 namespace packdot {
 
@@ -25,10 +26,14 @@ struct PoolShape {
   int64_t pass_tokens = 1;  ///< most that all sequences gain between two calls of PageList::retire
   int sliding_window = 0;   ///< as Attention::window
   int64_t budget = 0;       ///< most pages in all sequences together; 0: as many as they can hold
+  bool values_are_keys = false;
+  IndexSpec own_index;  ///< the model's, in place of one that KvOptions::sparse makes of the keys
 
   /// A head that is wider than an index vector has one for each half.
   int index_parts() const { return head_size > kIndexSize ? 2 : 1; }
-  int index_heads() const { return kv_heads * index_parts(); }
+  int index_heads() const { return own_index.heads > 0 ? 1 : kv_heads * index_parts(); }
+  /// Arrays of exact pages for each layer.
+  int sides() const { return values_are_keys ? 1 : 2; }
   /// Rows are numbered in 32 bits.
   int64_t most_pages() const { return INT32_MAX / (int64_t{kv_heads} * kPageTokens); }
 };
@@ -48,6 +53,7 @@ struct PoolPlan {
   /// When the pool is full.
   size_t bytes() const { return bytes_of(exact_pages, packed_pages, index_pages); }
 
+  bool float_index;  ///< otherwise any index is FP4
   int window_pages;
   int sink_pages;
   int64_t bounds;         ///< values that a shortlist keeps of a head's packed page

@@ -8,6 +8,13 @@
 
 namespace packdot {
 
+/// The elements of a contiguous tensor, in so many rows.
+inline Tensor reshaped(const Tensor& tensor, int64_t rows) {
+  if (rows == tensor.rows) return tensor;
+  const int64_t cols = tensor.rows * tensor.cols / rows;
+  return {tensor.memory, tensor.type, rows, cols, cols, tensor.offset};
+}
+
 /// Collects the ops of one program after another, and lends them the memory between ops. Programs
 /// run one at a time, so all share it. It must outlive them.
 class ProgramBuilder {

@@ -27,7 +27,7 @@ void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, 
                              const Options& options, std::vector<Op>& ops) const {
   KvPages cache = {keys_, values_, kv_heads_, kPageTokens};
   const Tensor& counting = counting_;
-  ops.emplace_back(KvAppend{k, v, counting, cache});
+  if (k) ops.emplace_back(KvAppend{k, v, counting, cache});
   cache.value_tensor_scale = options.value_scale;
   // The offset of 0 keeps each query in its place when the keys end before the queries do.
   ops.emplace_back(Attention{.q = q,
@@ -39,7 +39,8 @@ void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, 
                              .scale = options.scale,
                              .causal = options.causal,
                              .query_offsets = options.causal ? counting.slice_cols(0, 1) : Tensor{},
-                             .window = options.window});
+                             .window = options.window,
+                             .sinks = options.sinks});
 }
 
 }  // namespace packdot

@@ -15,14 +15,15 @@ class SinglePassCache {
     bool causal = false;
     float scale = 0;        ///< that of Attention
     float value_scale = 1;  ///< multiplies the values as they are read
-    int window = 0;         ///< that of Attention
+    int window = 0;         ///< these two likewise
+    Tensor sinks;
   };
 
   SinglePassCache(const Device& device, int64_t tokens, int kv_heads, int head_size);
 
   /// Leaves only the first `keys` tokens visible.
   void limit(const Device& device, int32_t keys) const;
-  /// Appends the ops that make y.
+  /// Appends the ops that make y. Without k and v, it reads those of the latest call.
   void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
               const Options& options, std::vector<Op>& ops) const;
 

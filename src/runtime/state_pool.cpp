@@ -25,6 +25,8 @@ StatePool::StatePool(const Device& device, const StateShape& shape)
   try {
     for (int layer = 0; layer < shape.layers; ++layer)
       memory_.push_back(device.reserve(DType::F32, slots_.count(), shape.floats));
+    if (shape.convolution_floats > 0)
+      memory_.push_back(device.reserve(DType::F32, slots_.count(), shape.convolution_floats));
   } catch (const Error& error) {
     fail_like(error, "the recurrent state of {} sequences and {} snapshots takes {} ({})",
               shape.sequences, shape.snapshots, readable_size(slots_.count() * shape.slot_bytes()),

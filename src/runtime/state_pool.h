@@ -18,8 +18,9 @@ struct StateShape {
   int64_t snapshots = 0;  ///< of all sequences together
   /// Snapshots lie at multiples of this many tokens, where pages can always be cut and shared.
   int64_t step = kPageTokens;
+  int64_t convolution_floats = 0;  ///< of a CausalConvolution besides, if there is one
 
-  size_t slot_bytes() const { return layers * floats * sizeof(float); }
+  size_t slot_bytes() const { return (layers * floats + convolution_floats) * sizeof(float); }
 };
 
 class StateList;
@@ -33,6 +34,7 @@ class StatePool {
   const StateShape& shape() const { return shape_; }
   /// As DeltaNet::states.
   Tensor states(int layer) const { return memory_[layer]; }
+  Tensor convolution_states() const { return memory_.back(); }
   size_t bytes_in_use() const { return (slots_.count() - slots_.unused()) * shape_.slot_bytes(); }
 
  private:

@@ -162,7 +162,10 @@ class DeltaHead {
     normalize(o, op_.norm, o);
     const Row z = row_of(op_.z, m).slice(int64_t{head_} * size_, size_);
     const Row y = row_of(op_.y, m).slice(int64_t{head_} * size_, size_);
-    for (int col = 0; col < size_; col += kLanes) y.set(col, swiglu(z.get(col), o.get(col)));
+    for (int col = 0; col < size_; col += kLanes) {
+      const Floats gate = z.get(col);
+      y.set(col, times_sigmoid(op_.sigmoid_gate ? splat(1) : gate, gate) * o.get(col));
+    }
   }
 
   const DeltaNet& op_;

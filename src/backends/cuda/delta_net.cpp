@@ -33,6 +33,7 @@ void encode(Launcher& launcher, const DeltaNet& op) {
       .a_bias = op.a_bias.row<float>(0),
       .norm = rows_of(op.norm.weight),
       .eps = op.norm.eps,
+      .sigmoid_gate = op.sigmoid_gate,
       .y = rows_of(op.y),
       .tokens = static_cast<int>(op.y.rows),
       .sequences = static_cast<int>(op.sources.cols),

@@ -35,7 +35,8 @@ class DeltaHead {
     normalize(o, op_.norm);
     for (int j = 0; j < shape_.size; ++j) {
       const int col = head_ * shape_.size + j;
-      set(op_.y, m, col, swiglu(get(op_.z, m, col), o[j]));
+      const double z = get(op_.z, m, col);
+      set(op_.y, m, col, op_.sigmoid_gate ? sigmoid(z) * o[j] : swiglu(z, o[j]));
     }
   }
 

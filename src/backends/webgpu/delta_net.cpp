@@ -25,6 +25,7 @@ void encode(Recorder& recorder, const DeltaNet& op) {
                         .define("SIZE", shape.size)
                         .define("FOURS", shape.size / 4)
                         .define("TILED", shape.tiled)
+                        .pass("sigmoid_gate", op.sigmoid_gate)
                         .pass("heads", shape.heads)
                         .pass("key_heads", shape.key_heads)
                         .pass("head_floats", shape.head_floats())

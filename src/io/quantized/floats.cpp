@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/memory.h"
 #include "formats/codec.h"
 #include "io/quantized/methods.h"
 #include "io/tensor_scales.h"
@@ -53,6 +54,36 @@ CheckpointTensor read_nvfp4(Module& module, const Settings& settings) {
     });
     const float factor = floats_in(global)[0];
     return with_multipliers(matrix, {divides ? 1 / factor : factor});
+  });
+}
+
+CheckpointTensor read_mxfp4(Module& module, const Settings& /*settings*/) {
+  constexpr int kGroup = 32;
+  const StoredTensor blocks = module.take("_blocks", {"u8"});
+  check(blocks.shape.size() == 4 && blocks.shape[3] == kGroup / 2,
+        "tensor {} must be [experts, rows, blocks, {}]", blocks.name, kGroup / 2);
+  const Shape groups(blocks.shape.begin(), blocks.shape.end() - 1);
+  const StoredTensor scales = module.take("_scales", {"u8"}, groups);
+  const PackedMatrix like = {Format::MXFP4, groups[0] * groups[1], groups[2] * kGroup};
+  return module.tensor({groups[0], groups[1], like.cols}, like, [=] {
+    const FileBytes pairs = blocks.data.read(), exponents = scales.data.read();
+    const size_t count = exponents.bytes.size(), bytes = count * (1 + kGroup / 2);
+    const std::shared_ptr<std::byte> memory = allocate_host(bytes);
+    // A byte holds neighbours here, and codes j and j + 16 in GGUF.
+    std::byte* to = memory.get();
+    for (size_t block = 0; block < count; ++block) {
+      const std::byte* from = &pairs.bytes[block * kGroup / 2];
+      *to++ = exponents.bytes[block];
+      for (int j = 0; j < kGroup / 4; ++j) {
+        const std::byte low = from[j], high = from[kGroup / 4 + j];
+        *to++ = (low & std::byte{0x0F}) | high << 4;
+        *to++ = low >> 4 | (high & std::byte{0xF0});
+      }
+    }
+    PackedMatrix matrix = like;
+    matrix.data = {memory.get(), bytes};
+    matrix.owner = memory;
+    return matrix;
   });
 }
 

@@ -14,6 +14,7 @@ Reader reader_of(Method method, const StoredTensor& tensor) {
   const std::string_view name = tensor.name;
   if (name.ends_with(".qweight"))
     return method == Method::Gptq ? read_gptq : method == Method::Awq ? read_awq : nullptr;
+  if (method == Method::Mxfp4) return name.ends_with("_blocks") ? read_mxfp4 : nullptr;
   if (method == Method::Mlx) return tensor.type == "u32" ? read_mlx : nullptr;
   if (name.ends_with(".weight_packed") && method == Method::CompressedTensors)
     return tensor.type == "u8" ? read_nvfp4 : read_packed_integers;
@@ -25,7 +26,8 @@ Reader reader_of(Method method, const StoredTensor& tensor) {
 
 std::string weight_name_of(std::string name) {
   if (name.ends_with(".qweight")) return name.erase(name.rfind('q'), 1);
-  return name.ends_with("_packed") ? name.erase(name.rfind('_')) : name;
+  return name.ends_with("_packed") || name.ends_with("_blocks") ? name.erase(name.rfind('_'))
+                                                                : name;
 }
 
 bool is_needless(const StoredTensor& tensor) {

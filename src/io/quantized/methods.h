@@ -14,5 +14,7 @@ CheckpointTensor read_mlx(Module& module, const Settings& settings);
 
 CheckpointTensor read_fp8(Module& module, const Settings& settings);
 CheckpointTensor read_nvfp4(Module& module, const Settings& settings);
+/// The experts of gpt-oss.
+CheckpointTensor read_mxfp4(Module& module, const Settings& settings);
 
 }  // namespace packdot::quantized

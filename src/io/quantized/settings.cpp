@@ -110,7 +110,8 @@ Settings::Settings(const Json& config) {
           ? "modelopt"
           : one_of(
                 fields, "quant_method",
-                {"gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mlx"},
+                {"gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mlx",
+                 "mxfp4"},
                 config.contains("group_size") ? std::optional<std::string>("mlx") : std::nullopt);
   about(name, [&] {
     if (name == "gptq") {
@@ -127,6 +128,8 @@ Settings::Settings(const Json& config) {
       one_of(fields, "quant_algo",
              {"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo",
               "mixed_precision"});
+    } else if (name == "mxfp4") {
+      method = Method::Mxfp4;
     } else if (name == "mlx") {
       method = Method::Mlx;
       codes = mlx_codes(fields);

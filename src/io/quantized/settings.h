@@ -9,7 +9,7 @@
 
 namespace packdot::quantized {
 
-enum class Method : uint8_t { None, Gptq, Awq, CompressedTensors, Fp8, ModelOpt, Mlx };
+enum class Method : uint8_t { None, Gptq, Awq, CompressedTensors, Fp8, ModelOpt, Mlx, Mxfp4 };
 
 /// The weights that share a scale.
 struct Tile {

@@ -1,42 +1,26 @@
 #pragma once
 
+#include "models/blocks/block_output.h"
+#include "models/blocks/index.h"
 #include "models/forward_pass.h"
-#include "models/weight_loader.h"
 
 namespace packdot {
 
-/// A RopeTable on a device.
-struct LoadedRope {
-  LoadedRope(WeightLoader& loader, const RopeSpec& spec);
-
-  int rotated;         ///< channels of a head
-  Buffer frequencies;  ///< with zeros for the others
-  float magnitude;
-  RopePairing pairing;
-};
-
-class AttentionBlock {
+class AttentionBlock : public BlockOutput {
  public:
-  AttentionBlock(WeightLoader& loader, int layer, const AttentionSpec& spec, LoadedRope rope);
+  AttentionBlock(WeightLoader& loader, int layer, const AttentionSpec& spec);
 
   /// Returns the heads' outputs if they are `wanted`, and otherwise only fills the cache.
   Tensor mix(ProgramBuilder& builder, ForwardPass& pass, const Tensor& x, bool wanted) const;
-  /// Adds their projection to x.
-  void add_output(ProgramBuilder& builder, const Tensor& mixed, const Tensor& x) const {
-    output_.add(builder, mixed, x, Projection::Ending::Added);
-  }
-  /// What that multiplies them by, besides the stored weights.
-  float output_gain() const { return output_gain_; }
 
  private:
-  float output_gain_;
   int layer_;
   AttentionSpec spec_;
-  LoadedRope rope_;
   Projection qkv_;
-  Buffer q_norm_;
-  Buffer k_norm_;
-  Projection output_;
+  HeadRope rope_;
+  Buffer value_norm_;
+  Buffer sinks_;
+  std::optional<IndexBlock> index_;
 };
 
 }  // namespace packdot

@@ -10,7 +10,7 @@ namespace {
 
 StoredProjection read_inputs(const WeightLoader& loader, int layer, const DeltaNetSpec& spec) {
   using enum TensorRole;
-  std::vector<float> norm = loader.floats(AttentionNorm, layer);
+  std::vector<float> norm = loader.input_norm(AttentionNorm, layer);
   if (spec.inputs == Fusion::Apart)
     return loader.read(layer, {QueryKeyValue, OutputGate}, std::move(norm));
   if (spec.inputs == Fusion::Stacked) return loader.read(layer, {DeltaInputs}, std::move(norm));
@@ -21,7 +21,7 @@ StoredProjection read_inputs(const WeightLoader& loader, int layer, const DeltaN
 
 StoredProjection read_gates(const WeightLoader& loader, int layer, const DeltaNetSpec& spec) {
   using enum TensorRole;
-  std::vector<float> norm = loader.floats(AttentionNorm, layer);
+  std::vector<float> norm = loader.input_norm(AttentionNorm, layer);
   if (spec.gates == Fusion::Apart) return loader.read(layer, {Beta, Alpha}, std::move(norm));
   if (spec.gates == Fusion::Stacked) return loader.read(layer, {BetaAlpha}, std::move(norm));
   StoredProjection grouped = loader.read(layer, {GroupedBetaAlpha}, std::move(norm));
@@ -30,16 +30,10 @@ StoredProjection read_gates(const WeightLoader& loader, int layer, const DeltaNe
   return grouped;
 }
 
-/// From a row for each channel to one for each tap.
-std::vector<float> by_tap(const std::vector<float>& taps) {
-  const int64_t channels = std::ssize(taps) / DeltaNet::kTaps;
-  return reordered(taps, parts_together(0, channels, std::vector<int64_t>(DeltaNet::kTaps, 1)));
-}
-
 }  // namespace
 
 DeltaNetBlock::DeltaNetBlock(WeightLoader& loader, int layer, const DeltaNetSpec& spec)
-    : output_gain_(loader.spec().residual_scale), layer_(layer), spec_(spec) {
+    : layer_(layer), spec_(spec) {
   using enum TensorRole;
   StoredProjection inputs = read_inputs(loader, layer, spec);
   StoredProjection gates = read_gates(loader, layer, spec);
@@ -49,7 +43,8 @@ DeltaNetBlock::DeltaNetBlock(WeightLoader& loader, int layer, const DeltaNetSpec
   check(std::ranges::max(rates) <= 0, "tensor {} must hold -exp(A_log), which is never above 0",
         weight_name(DecayRates, layer));
   StoredProjection output = loader.read(layer, {DeltaOutput});
-  output.scale(0, loader.spec().residual_scale);
+  output_gain_ = loader.spec().residual_scale;
+  output.scale(0, output_gain_);
 
   // Rotated columns cannot be reordered, so all else goes back to their order.
   if (output.rotated && loader.spec().rotation.grouped_outputs && spec.order == HeadOrder::Tiled) {
@@ -70,7 +65,7 @@ DeltaNetBlock::DeltaNetBlock(WeightLoader& loader, int layer, const DeltaNetSpec
   if (together) inputs.append(gates);
   inputs_.push_back(loader.upload(std::move(inputs)));
   if (!together) inputs_.push_back(loader.upload(std::move(gates)));
-  taps_ = loader.upload(by_tap(taps), DeltaNet::kTaps);
+  taps_ = loader.upload(by_tap(taps, DeltaNet::kTaps), DeltaNet::kTaps);
   rates_ = loader.upload(rates);
   a_bias_ = loader.upload(a_bias);
   norm_ = loader.upload(loader.floats(DeltaNorm, layer));
@@ -99,7 +94,8 @@ Tensor DeltaNetBlock::mix(ProgramBuilder& builder, ForwardPass& pass, const Tens
               .a_bias = a_bias_,
               .norm = {norm_, output_.eps},
               .head_order = spec_.order,
-              .y = y});
+              .y = y,
+              .sigmoid_gate = spec_.sigmoid_gate});
   return wanted ? y : Tensor();
 }
 

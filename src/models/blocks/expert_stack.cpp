@@ -1,6 +1,7 @@
 #include "models/blocks/expert_stack.h"
 
 #include <algorithm>
+#include "core/check.h"
 
 #include "core/check.h"
 #include "formats/unpack.h"
@@ -38,12 +39,6 @@ bool have_the_same_layouts(const StoredProjection& a, const StoredProjection& b)
   return layout(a, 0) == layout(b, 0) && layout(a, 1) == layout(b, 1);
 }
 
-Tensor reshaped(const Tensor& tensor, int64_t rows) {
-  if (rows == tensor.rows) return tensor;
-  const int64_t cols = tensor.rows * tensor.cols / rows;
-  return {tensor.memory, tensor.type, rows, cols, cols, tensor.offset};
-}
-
 }  // namespace
 
 StoredExperts::StoredExperts(const WeightLoader& loader, int layer,
@@ -55,7 +50,16 @@ StoredExperts::StoredExperts(const WeightLoader& loader, int layer,
     gate_up = loader.read_plain(layer, inputs);
   }
   columns = gate_up.columns.front();
-  gate_up.parts = by_expert(gate_up.parts, count, std::exchange(down.columns.front(), nullptr));
+  const ColumnOrder hidden = std::exchange(down.columns.front(), nullptr);
+  down_bias = std::exchange(down.bias, {});
+  if (!gate_up.bias.empty()) {
+    check(!hidden, "{} have biases, which experts with sorted columns cannot have", gate_up.names);
+    const int64_t rows = gate_up.parts.front().rows / count;
+    gate_up_bias =
+        reordered(std::exchange(gate_up.bias, {}),
+                  parts_together(0, std::ssize(gate_up.parts), std::vector(count, rows)));
+  }
+  gate_up.parts = by_expert(gate_up.parts, count, hidden);
   gate_up.columns.assign(gate_up.parts.size(), nullptr);
 }
 
@@ -73,12 +77,16 @@ void StoredExperts::append(const StoredExperts& other) {
 ExpertStack::ExpertStack(WeightLoader& loader, StoredExperts stored)
     : gate_up_(loader.upload(std::move(stored.gate_up), stored.count).weights),
       down_(loader.upload(std::move(stored.down), stored.count).weights) {
+  gate_up_bias_ = loader.upload(stored.gate_up_bias, stored.count);
+  down_bias_ = loader.upload(stored.down_bias, stored.count);
   if (stored.columns) columns_ = loader.upload_columns(*stored.columns, stored.count);
 }
 
 void ExpertStack::add(ProgramBuilder& builder, Experts op) const {
   op.gate_up = gate_up_;
   op.down = down_;
+  op.gate_up_bias = gate_up_bias_;
+  op.down_bias = down_bias_;
   columns_.tensor() ? add_sorted(builder, op) : builder.add(std::move(op));
 }
 
@@ -87,17 +95,27 @@ void ExpertStack::add(ProgramBuilder& builder, Experts op) const {
 void ExpertStack::add_sorted(ProgramBuilder& builder, const Experts& op) const {
   const ProgramBuilder::Scope scope(builder);
   const int64_t tokens = op.x.rows, width = op.x.cols, chosen = op.experts.cols;
-  const Tensor normed = builder.temporary(tokens, width);
+  const Tensor normed = op.norm.weight ? builder.temporary(tokens, width) : op.x;
   const Tensor by_token = builder.temporary(tokens, chosen * width);
   const Tensor pairs = reshaped(by_token, tokens * chosen);
   if (op.route) builder.add(*op.route);
-  builder.add(RmsNorm{op.x, normed, op.norm});
+  if (op.norm.weight) builder.add(RmsNorm{op.x, normed, op.norm});
   builder.add(GatherCols{normed, columns_, pairs, op.experts});
-  builder.add(Experts{pairs, op.gate_up, op.down, reshaped(op.experts, pairs.rows),
-                      reshaped(op.shares, pairs.rows), pairs});
+  builder.add(Experts{pairs,
+                      op.gate_up,
+                      op.down,
+                      reshaped(op.experts, pairs.rows),
+                      reshaped(op.shares, pairs.rows),
+                      pairs,
+                      {},
+                      {},
+                      {},
+                      op.activation,
+                      op.gate_up_bias,
+                      op.down_bias});
   for (int64_t j = 0; j < chosen; ++j) {
-    builder.add(WeightedSum{
-        .x = j == 0 ? op.residual : op.y, .y = op.y, .z = by_token.slice_cols(j * width, width)});
+    const Tensor own = by_token.slice_cols(j * width, width), sum = j == 0 ? op.residual : op.y;
+    builder.add(sum ? WeightedSum{.x = sum, .y = op.y, .z = own} : WeightedSum{own, op.y});
   }
 }
 

@@ -18,7 +18,9 @@ struct StoredExperts {
   int count;
   StoredProjection gate_up;
   StoredProjection down;
-  ColumnOrder columns;  ///< of the gates and ups
+  ColumnOrder columns;              ///< of the gates and ups
+  std::vector<float> gate_up_bias;  ///< these two as in Experts, or empty
+  std::vector<float> down_bias;
 };
 
 /// The same on a device.
@@ -35,6 +37,8 @@ class ExpertStack {
   Matrix gate_up_;
   Matrix down_;
   Buffer columns_;
+  Buffer gate_up_bias_;
+  Buffer down_bias_;
 };
 
 }  // namespace packdot

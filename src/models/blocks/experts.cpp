@@ -1,6 +1,7 @@
 #include "models/blocks/experts.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <set>
 #include <utility>
@@ -13,15 +14,16 @@ ExpertsBlock::ExpertsBlock(WeightLoader& loader, int layer, const ExpertsSpec& s
                            int64_t most_tokens)
     : spec_(spec),
       scale_(loader.spec().residual_scale),
-      eps_(loader.spec().norm_eps),
-      norm_(loader.upload(loader.floats(loader.spec().feed_forward_norm, layer))) {
+      activation_(loader.spec().activation),
+      eps_(loader.spec().norm_eps) {
   using enum TensorRole;
-  std::vector<float> router = loader.floats(Router, layer);
+  norm_ = loader.upload(
+      loader.input_norm(spec.mlp_width > 0 ? ExpertsNorm : loader.spec().feed_forward_norm, layer));
+  load_router(loader, layer);
   StoredExperts routed =
       spec.fused ? StoredExperts(loader, layer, {ExpertGatesAndUps}, ExpertDowns, spec.count)
                  : StoredExperts(loader, layer, {ExpertGates, ExpertUps}, ExpertDowns, spec.count);
   if (spec.shared_width > 0) {
-    std::ranges::copy(loader.floats(SharedRouter, layer), std::back_inserter(router));
     StoredExperts shared(loader, layer, {SharedGate, SharedUp}, SharedDown, 1);
     shared.down.scale(0, scale_);
     if (routed.is_like(shared)) {
@@ -31,9 +33,36 @@ ExpertsBlock::ExpertsBlock(WeightLoader& loader, int layer, const ExpertsSpec& s
       zeros_ = to_device(loader.device(), std::vector<int32_t>(most_tokens), most_tokens);
     }
   }
-  router_ = loader.upload(router, std::ssize(router) / loader.spec().width);
   routed_.emplace(loader, std::move(routed));
   chosen_ = loader.device().allocate(DType::I32, most_tokens, listed());
+}
+
+void ExpertsBlock::load_router(WeightLoader& loader, int layer) {
+  using enum TensorRole;
+  const int64_t width = loader.spec().width;
+  const int64_t count = spec_.count + (spec_.shared_width > 0 ? 1 : 0);
+  std::vector<float> router = loader.floats(Router, layer), bias = loader.bias(Router, layer);
+  if (spec_.shared_width > 0 && spec_.shared_gate) {
+    std::ranges::copy(loader.floats(SharedRouter, layer), std::back_inserter(router));
+  } else if (spec_.shared_width > 0) {
+    constexpr float kOpenGate = 64;  // whose logistic function is 1 in f32
+    router.resize(count * width);
+    bias.resize(count);
+    bias.back() = kOpenGate;
+  }
+  router_ = loader.upload(router, count);
+  router_bias_ = loader.upload(bias);
+  if (spec_.choice_bias) {
+    std::vector<float> choice_bias = loader.floats(ChoiceBias, layer);
+    choice_bias.resize(count);
+    choice_bias_ = loader.upload(choice_bias);
+  }
+  router_norm_ = norm_;
+  if (spec_.mlp_width == 0) return;
+  std::vector<float> norm = loader.floats(RouterNorm, layer);
+  for (float& weight : norm) weight /= std::sqrt(static_cast<float>(width));
+  router_norm_ = loader.upload(norm);
+  expert_scales_ = loader.upload(loader.floats(ExpertScales, layer));
 }
 
 Route ExpertsBlock::route(ProgramBuilder& builder, const Tensor& x) const {
@@ -41,31 +70,34 @@ Route ExpertsBlock::route(ProgramBuilder& builder, const Tensor& x) const {
           .weights = router_,
           .experts = chosen_.tensor().slice_rows(0, x.rows),
           .shares = builder.temporary(x.rows, listed()),
-          .norm = {norm_, eps_},
+          .norm = {router_norm_, eps_},
+          .bias = router_bias_,
           .scoring = spec_.scoring,
+          .choice_bias = choice_bias_,
           .normalize = spec_.normalize,
-          .scale = scale_,
-          .shared = spec_.shared_width > 0};
+          .scale = scale_ * spec_.scale,
+          .shared = spec_.shared_width > 0,
+          .expert_scales = expert_scales_};
 }
 
-void ExpertsBlock::add(ProgramBuilder& builder, const Tensor& x) const {
+void ExpertsBlock::add(ProgramBuilder& builder, const Tensor& x, const Destination& to) const {
   const ProgramBuilder::Scope scope(builder);
   const Route choice = route(builder, x);
-  const Tensor sum = shared_ ? builder.temporary(x.rows, x.cols) : x;
-  routed_->add(builder, {.x = x,
-                         .experts = choice.experts,
-                         .shares = choice.shares,
-                         .y = sum,
-                         .norm = choice.norm,
-                         .residual = x,
-                         .route = choice});
+  Experts op = {.x = x,
+                .experts = choice.experts,
+                .shares = choice.shares,
+                .y = shared_ ? builder.temporary(x.rows, x.cols) : to.y,
+                .norm = {norm_, eps_},
+                .residual = to.adds ? to.y : Tensor(),
+                .route = choice,
+                .activation = activation_};
+  routed_->add(builder, op);
   if (!shared_) return;
-  shared_->add(builder, {.x = x,
-                         .experts = zeros_.tensor().slice_rows(0, x.rows),
-                         .shares = choice.shares.slice_cols(spec_.chosen, 1),
-                         .y = x,
-                         .norm = choice.norm,
-                         .residual = sum});
+  op.experts = zeros_.tensor().slice_rows(0, x.rows);
+  op.shares = choice.shares.slice_cols(spec_.chosen, 1);
+  op.residual = std::exchange(op.y, to.y);
+  op.route.reset();
+  shared_->add(builder, op);
 }
 
 int ExpertsBlock::count_chosen(const Device& device, int64_t tokens) const {

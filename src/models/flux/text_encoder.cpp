@@ -114,6 +114,7 @@ TextEncoder::TextEncoder(const Checkpoint& checkpoint, Device device, const Imag
       padding_(padding_of(checkpoint.metadata, tokenizer_)) {
   check(spec_.recurrent_layers == 0 && spec_.rotation.size == 0,
         "a text encoder with DeltaNet layers or rotated weights is not supported");
+  check(!spec_.post_norms, "a Gemma model as the text encoder is not supported");
   check_text({.tokens = tokens_});
   check_context(spec_, tokens_);
   const bool floats =

@@ -88,7 +88,8 @@ PACKDOT_DEVICE Quad gated_output(const DeltaArgs& args, Quad o, const Quad& norm
   const auto size = static_cast<float>(args.shape.size);
   const float factor = rsqrtf(fmaf(dot_of(o, o), fast_reciprocal(size), args.eps * size));
 #pragma unroll
-  for (int i = 0; i < 4; ++i) o.v[i] *= factor * norm.v[i] * silu(z.v[i]);
+  for (int i = 0; i < 4; ++i)
+    o.v[i] *= factor * norm.v[i] * (args.sigmoid_gate ? 1.0F : z.v[i]) * sigmoid(z.v[i]);
   return o;
 }
 

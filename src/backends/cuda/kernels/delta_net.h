@@ -51,6 +51,7 @@ struct DeltaArgs {
   const float* a_bias;
   Rows norm;
   float eps;
+  bool sigmoid_gate;
   Rows y;
   int tokens;
   int sequences;

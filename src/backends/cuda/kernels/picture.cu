@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(kThreads) factors(const __grid_constant__ Grou
 }
 
 template <int Side>
-__global__ void __launch_bounds__(kThreads) activate(const __grid_constant__ ActivateArgs args) {
+__global__ void __launch_bounds__(kThreads)
+    activate_pixels(const __grid_constant__ ActivateArgs args) {
   constexpr int kTaps = Side * Side;
   start_next_kernel();
   wait_for_previous_kernel();
@@ -142,7 +143,7 @@ Kernel<GroupNormArgs> moments_kernel() { return make_kernel<GroupNormArgs>(momen
 Kernel<GroupNormArgs> factors_kernel() { return make_kernel<GroupNormArgs>(factors, "factors"); }
 
 Kernel<ActivateArgs> activate_kernel(int side) {
-  return make_kernel<ActivateArgs>(side == 1 ? activate<1> : activate<3>, "activate");
+  return make_kernel<ActivateArgs>(side == 1 ? activate_pixels<1> : activate_pixels<3>, "activate");
 }
 
 }  // namespace packdot::cuda

@@ -89,7 +89,8 @@ fn advance(row: u32, head: u32, channels: vec3u) {
   let mean = team_sum(vec4f(o * o), THREADS).x / f32(SIZE);
   if thread >= SIZE { return; }
   let col = head * SIZE + thread;
-  let gate = silu(vec4f(z_at(row, col))).x;
+  let logit = z_at(row, col);
+  let gate = sigmoid(vec4f(logit)).x * select(logit, 1.0, args.sigmoid_gate != 0u);
   y_set(row, col, o * inverseSqrt(mean + args.eps) * norm_at(0u, thread) * gate);
 }
 
