@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "backends/cpu/kernels.h"
+#include "ops/op.h"
 #include "ops/sample.h"
 
 PACKDOT_SIMD_BEGIN
