@@ -345,6 +345,7 @@ class OpChecker : Operands {
     // Run as one, the three ops write while they still read.
     Operands apart = afresh();
     apart.reads({"step.append.k", &append.k});
+    apart.reads({"q", &op.q});
     apart.norm("step.value_norm", value_norm, cache.head_size());
     const Operand values = {"step.append.v", &append.v};
     value_norm.weight ? apart.writes(values) : apart.reads(values);

@@ -5,6 +5,8 @@ packdot_test(ops
           linear_case.cpp linear_test.cpp non_finite_test.cpp prologue_test.cpp random_test.cpp
           packed_attention_test.cpp pages_test.cpp shortlist_test.cpp reference_test.cpp
           rope_test.cpp sample_test.cpp sparse_attention_test.cpp window_test.cpp
+          activation_test.cpp causal_convolution_test.cpp float_index_test.cpp head_linear_test.cpp
+          mask_test.cpp residual_test.cpp sinks_test.cpp wide_heads_test.cpp
   USES packdot_runtime
   LABELS ops)
 

@@ -12,6 +12,7 @@
 #include "core/check.h"
 #include "core/math.h"
 #include "ops/harness.h"
+#include "ops/op.h"
 #include "ops/ragged_case.h"
 
 namespace packdot {
@@ -52,6 +53,15 @@ struct AttentionCase {
   KvCoding coding = KvCoding::Float;
   uint64_t seed = 0;
   int window = 0;
+  bool sinks = false;  ///< in place of the lse
+  bool mask = false;
+  bool latent = false;            ///< the values are the keys
+  std::string_view cuda_refusal;  ///< as in Refusals
+
+  Refusals refusals() const {
+    if (mask) return {cuda_refusal, "WebGPU has no kernel that takes a mask"};
+    return {cuda_refusal, size > 512 ? "WebGPU takes heads of up to 512" : ""};
+  }
 };
 
 /// A case's operands. Pages are shuffled, and every cache row without a token is NaN.
@@ -84,10 +94,13 @@ struct Batch {
     fill_pages(random, pages);
     if (!test.key_format.empty()) compress(random, pages);
     if (test.selected > 0) select(random);
+    if (test.sinks) draw_sinks(random);
+    if (test.mask) draw_mask(random);
   }
 
   Attention stage_on(Stage& stage, const Tolerance& y_bound, const Tolerance& lse_bound) const {
-    const Array lse = test.lse ? Array::poison(DType::F32, q.rows, test.heads) : Array{};
+    const Array lse =
+        test.lse && !test.sinks ? Array::poison(DType::F32, q.rows, test.heads) : Array{};
     Attention op = {
         .q = stage.in(q, test.placing),
         .cache = {stage.in(keys), stage.in(values), test.kv_heads, test.page_tokens, test.coding,
@@ -106,7 +119,10 @@ struct Batch {
         .list_per_head = test.list_per_head,
         .block_pages = test.block_pages,
         .query_offsets = stage.in(Array::indices(test.offsets)),
-        .window = test.window};
+        .window = test.window,
+        .sinks = stage.in(sinks, test.placing),
+        .mask = stage.in(mask, test.placing)};
+    if (test.latent) op.cache.values = op.cache.keys;
     if (test.coding != KvCoding::Float) {
       // These keep keys and values within ±1.
       op.cache.key_tensor_scale = test.coding == KvCoding::E4m3 ? 0.3F : 0.05F;
@@ -123,9 +139,33 @@ struct Batch {
   AttentionCase test;
   Array q, keys, values, key_scales, value_scales, table, starts, lengths;
   PageFormat key_format, value_format;
-  Array packed_keys, packed_values, packed_table, selected;
+  Array packed_keys, packed_values, packed_table, selected, sinks, mask;
 
  private:
+  /// Most are near the lse of some query. The others weigh nothing, or overflow exp.
+  void draw_sinks(Random& random) {
+    sinks = Array::of(DType::F32, 1, test.heads, [&](int64_t, int64_t head) {
+      return head % 7 == 5 ? -1e4 : head % 7 == 6 ? 200 : uniform(random, 1, 7);
+    });
+  }
+
+  /// Tokens take turns at these. Bits beyond the last key are set like any others.
+  void draw_mask(Random& random) {
+    const int64_t words = key_mask_words(table.cols * test.page_tokens);
+    mask = Array::of(DType::I32, q.rows, words, [&](int64_t m, int64_t word) {
+      const uint64_t bits = random(), all = ~uint64_t{0};
+      const uint64_t kinds[] = {
+          (word / 4 + m) % 3 == 1 ? 0 : bits,  // whole pages are hidden
+          bits,
+          random() % 2 * (uint64_t{0xF} << bits % 8 * 4),  // a few blocks, as an index leaves
+          word < 2 ? 0 : all,                              // the softmax starts with no key
+          all,
+          0,
+          word == 0 ? 1U : 0U};
+      return static_cast<int32_t>(kinds[m % 7]);
+    });
+  }
+
   /// The copies hold other values, so that reading the wrong one shows.
   void compress(Random& random, int64_t pages) {
     key_format = parse_page_format(test.key_format);
@@ -229,6 +269,7 @@ class Bounds {
     Stage stage(reference_device());
     Attention op = batch.stage_on(stage, {}, {});
     op.lse = stage.out(lse_);
+    op.sinks = {};  // they only lower every p
     const auto lse_at = [&](float factor) {
       op.scale = factor;
       reference_device().run(op);
@@ -265,9 +306,10 @@ inline void expect_attention(const Device& device, const AttentionCase& test) {
                            test.window));
   const Batch batch(test);
   const Bounds bounds(batch, Precision::of(device));
-  expect_matches_reference(device, [&](Stage& stage) -> std::vector<Op> {
+  const auto build = [&](Stage& stage) -> std::vector<Op> {
     return {batch.stage_on(stage, bounds.y(), bounds.lse())};
-  });
+  };
+  expect_matches_reference(device, build, test.refusals());
 }
 
 inline const std::vector<Span> kDecode = {{1, 1}, {1, 64}, {1, 65}, {1, 200}};

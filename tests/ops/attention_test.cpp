@@ -140,7 +140,8 @@ TEST_P(AttentionOp, KvAppend) {
   };
   constexpr Case kCases[] = {{1, 8, 128, 64, F32, Packed},   {9, 1, 2, 16, F16, Misaligned},
                              {17, 3, 7, 16, BF16, Strided},  {33, 2, 20, 128, F32, Misaligned},
-                             {129, 3, 64, 64, F32, Strided}, {65, 1, 256, 16, BF16, Packed}};
+                             {129, 3, 64, 64, F32, Strided}, {65, 1, 256, 16, BF16, Packed},
+                             {5, 2, 512, 32, F32, Packed},   {9, 1, 576, 64, BF16, Strided}};
   Random random(1);
   for (const Case& test : kCases) {
     SCOPED_TRACE(fmt::format("{} rows, head size {}", test.rows, test.size));
@@ -192,6 +193,19 @@ TEST_P(AttentionOp, ProgramsReadIndicesWhenTheyRun) {
       reference_device().run(direct);
       actual.expect_like(expected);
     }
+  }
+}
+
+TEST_P(AttentionOp, KvAppendWhereTheValuesAreTheKeys) {
+  Random random(2);
+  for (const auto& [size, placing] : {std::pair(576, Strided), {7, Misaligned}}) {
+    const Array k = Array::random(random, F32, 5, 2 * size, -1e5, 1e5);
+    const Array pool = Array::random(random, F16, 64, size);
+    expect_matches_reference(device(), [&, placing = placing](Stage& stage) -> Ops {
+      const Tensor rows = stage.in(k, placing), pages = stage.out(pool);
+      return {KvAppend{
+          rows, rows, stage.in(Array::indices({31, -1, 0, 32, 17})), {pages, pages, 2, 16}}};
+    });
   }
 }
 

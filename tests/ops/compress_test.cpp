@@ -122,6 +122,37 @@ TEST_P(CompressOp, FittedFormatsLoseWhatTheHostLoses) {
   }
 }
 
+TEST_P(CompressOp, WideHeads) {
+  Random random(3);
+  for (const int size : {512, 576}) {
+    const Array rows = Array::random(random, F16, 128, size, -3, 3);
+    for (const char* name :
+         {"affine4:g64:per-channel", "affine4:g64", "affine3:g128", "int8", "turbo3"}) {
+      const PageShape shape = {parse_page_format(name), 64, size};
+      const Array actual = compressed(device(), rows, shape);
+      EXPECT_TRUE(actual.values == compressed(reference_device(), rows, shape).values)
+          << name << ", heads of " << size;
+    }
+  }
+}
+
+TEST_P(CompressOp, BoundsOfWideHeadsWhoseValuesAreTheKeys) {
+  const PageShape shape = {parse_page_format("affine4:g64"), 64, 576};
+  Random random(5);
+  const Array keys = Array::random(random, F16, 128, shape.head_size);
+  expect_matches_reference(device(), [&](Stage& stage) -> std::vector<Op> {
+    const Tensor rows = stage.in(keys);
+    const auto pool = [&](DType type, int64_t cols) {
+      return stage.out(Array::poison(type, 2, cols));
+    };
+    return {KvCompress{{rows, rows},
+                       {pool(U8, page_bytes(shape)), pool(U8, page_bytes(shape)), shape.format,
+                        shape.format, pool(F16, 2 * keys.cols)},
+                       stage.in(Array::indices({1, 0})),
+                       stage.in(Array::indices({0, 1}))}};
+  });
+}
+
 TEST_P(CompressOp, WritesTheListedPagesAlone) {
   constexpr int kHeads = 2, kTokens = 16, kSize = 40, kPages = 4;
   Random random(4);

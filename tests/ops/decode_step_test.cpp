@@ -15,7 +15,7 @@ PACKDOT_DEVICE_SUITE(DecodeStepOp);
 /// A batch whose sequences each still lack their last token. One of length 0 is padding.
 class Step {
  public:
-  Step(const AttentionCase& test, RopePairing pairing, bool norms)
+  Step(const AttentionCase& test, RopePairing pairing, bool norms, bool value_norm = false)
       : batch_(test), pairing_(pairing) {
     Random random(test.heads);
     const int64_t rows = batch_.q.rows;
@@ -27,6 +27,7 @@ class Step {
       q_norm_ = Array::random(random, F32, 1, test.size, 1, 2);
       k_norm_ = Array::random(random, F32, 1, test.size, 0.1, 0.3);
     }
+    if (value_norm) draw_normed_values(random);
     frequencies_ =
         Array::of(F32, 1, test.size / 2, [](int64_t, int64_t j) { return std::pow(0.8, j); });
     positions_ =
@@ -41,24 +42,55 @@ class Step {
 
   void expect_on(const Device& device) const {
     const Bounds bounds(before_attention(), Precision::of(device));
-    expect_matches_reference(device, [&](Stage& stage) -> std::vector<Op> {
+    const auto build = [&](Stage& stage) -> std::vector<Op> {
       Attention op = batch_.stage_on(stage, bounds.y(), bounds.lse());
       const DecodeStep step = stage_step(stage, op);
-      if (&stage.device() == &reference_device()) return {step.rope, step.append, op};
-      op.step = step;
-      return {op};
-    });
+      if (&stage.device() != &reference_device()) {
+        op.step = step;
+        return {op};
+      }
+      std::vector<Op> ops = apart(step);
+      ops.emplace_back(op);
+      return ops;
+    };
+    expect_matches_reference(device, build, batch_.test.refusals());
   }
 
  private:
+  static constexpr float kValueEps = 0.5F;
+
+  static std::vector<Op> apart(const DecodeStep& step) {
+    const Tensor& v = step.append.v;
+    if (!step.value_norm.weight) return {step.rope, step.append};
+    return {step.rope, RmsNorm{v, v, step.value_norm}, step.append};
+  }
+
+  /// Their norm gives numbers of f16, which no device can round another way.
+  void draw_normed_values(Random& random) {
+    const int size = batch_.test.size;
+    v_norm_ = Array::random(random, F32, 1, size, 0.8, 1.3);
+    for (auto head = v_.values.begin(); head != v_.values.end(); head += size) {
+      const Array normed = Array::random(random, F16, 1, size);
+      double mean = 0;
+      for (int d = 0; d < size; ++d) {
+        head[d] = normed.values[d] / v_norm_.values[d];
+        mean += head[d] * head[d] / size;
+      }
+      for (int d = 0; d < size; ++d) head[d] *= std::sqrt(kValueEps / (1 - mean));
+    }
+  }
+
   DecodeStep stage_step(Stage& stage, Attention& op) const {
     const auto anything = [](int64_t, int64_t) { return INFINITY; };
     const auto sine_error = [](int64_t, int64_t) { return 0x1p-19; };
     const Placing placing = batch_.test.placing;
     op.q = stage.out(batch_.q, placing, anything);
     op.cache.keys = stage.out(batch_.keys, Placing::Packed, sine_error);
-    op.cache.values = stage.out(batch_.values);
+    op.cache.values = batch_.test.latent ? op.cache.keys : stage.out(batch_.values);
     const Tensor k = stage.out(k_, placing, anything);
+    const Tensor v = batch_.test.latent ? k
+                     : v_norm_.cols > 0 ? stage.out(v_, placing, anything)
+                                        : stage.in(v_, placing);
     return {{op.q,
              k,
              stage.in(positions_),
@@ -67,15 +99,15 @@ class Step {
              pairing_,
              {stage.in(q_norm_)},
              {stage.in(k_norm_)}},
-            {k, stage.in(v_, placing), stage.in(slots_), op.cache}};
+            {k, v, stage.in(slots_), op.cache},
+            {stage.in(v_norm_), kValueEps}};
   }
 
   Batch before_attention() const {
     Stage stage(reference_device());
     Attention op = batch_.stage_on(stage, {}, {});
     const DecodeStep step = stage_step(stage, op);
-    reference_device().run(step.rope);
-    reference_device().run(step.append);
+    for (const Op& each : apart(step)) reference_device().run(each);
     Batch after = batch_;
     after.q = stage.read(op.q);
     after.keys = stage.read(op.cache.keys);
@@ -85,7 +117,7 @@ class Step {
 
   Batch batch_;
   RopePairing pairing_;
-  Array k_, v_, q_norm_, k_norm_, frequencies_, positions_, slots_;
+  Array k_, v_, q_norm_, k_norm_, v_norm_, frequencies_, positions_, slots_;
 };
 
 TEST_P(DecodeStepOp, IsItsThreeOps) {
@@ -158,6 +190,47 @@ TEST_P(DecodeStepOp, OnCompressedPagesAndLongCaches) {
       const RopePairing pairing = turn % 3 == 0 ? RopePairing::Adjacent : RopePairing::Halves;
       Step(test, pairing, turn % 5 < 3).expect_on(device());
     }
+  }
+}
+
+TEST_P(DecodeStepOp, WithSinksAndANormOfTheValues) {
+  const std::vector<Span> few = {{1, 1}, {1, 0}, {1, 65}, {1, 400}};
+  const std::vector<AttentionCase> cases = {
+      {.sequences = few, .heads = 16, .out = BF16},
+      {.sequences = few, .heads = 8, .size = 128, .window = 128},
+      {.sequences = {{1, 1100}}, .size = 256, .placing = Placing::Misaligned},
+      {.sequences = {{1, 9}, {1, 16}}, .size = 256, .page_tokens = 16, .table_pages = 1},
+      {.sequences = few, .heads = 7, .kv_heads = 1, .table_pages = 100},
+      {.sequences = few, .size = 256, .key_format = "affine4:g64", .window = 200},
+      {.sequences = few, .heads = 9, .kv_heads = 3, .size = 20},
+      {.sequences = few, .heads = 9, .kv_heads = 1, .size = 128},
+      {.sequences = few, .heads = 8, .kv_heads = 1, .size = 512, .out = BF16}};
+  for (AttentionCase test : cases) {
+    SCOPED_TRACE(fmt::format("{} heads of {}", test.heads, test.size));
+    test.lse = false;
+    Step(test, RopePairing::Halves, true, true).expect_on(device());
+    test.sinks = true;
+    Step(test, RopePairing::Adjacent, false, test.size == 256).expect_on(device());
+  }
+}
+
+TEST_P(DecodeStepOp, WithAMask) {
+  Step({.sequences = {{1, 300}, {1, 0}, {1, 65}}, .size = 128, .lse = false, .mask = true},
+       RopePairing::Halves, true)
+      .expect_on(device());
+}
+
+/// A turned key may round either way, and is a value too. Long sequences give it little weight.
+TEST_P(DecodeStepOp, WhereTheValuesAreTheKeys) {
+  for (const auto& [heads, size] : {std::pair(4, 128), {20, 576}}) {
+    Step({.sequences = {{1, 513}, {1, 0}, {1, 640}},
+          .heads = heads,
+          .kv_heads = 1,
+          .size = size,
+          .lse = false,
+          .latent = true},
+         RopePairing::Adjacent, false)
+        .expect_on(device());
   }
 }
 

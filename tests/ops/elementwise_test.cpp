@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/check.h"
-#include "ops/harness.h"
+#include "ops/row_shapes.h"
 #include "support/devices.h"
 
 namespace packdot {
@@ -14,31 +14,12 @@ using enum DType;
 using enum Placing;
 using Ops = std::vector<Op>;
 
-/// The relative error allowed in f32 work that involves a sum, exp, sin or cos.
-constexpr double kF32Work = 0x1p-19;
-
-struct Shape {
-  int64_t rows, cols;
-  DType in, out;
-  Placing placing;
-
-  std::string text() const {
-    return fmt::format("{} x {}, {} to {}, placing {}", rows, cols, name_of(in), name_of(out),
-                       static_cast<int>(placing));
-  }
-};
-
-constexpr Shape kShapes[] = {{1, 1, F32, F32, Packed},       {1, 4096, F32, BF16, Packed},
-                             {2, 12289, BF16, F32, Strided}, {3, 7, F16, F16, Misaligned},
-                             {9, 576, F32, F16, Strided},    {33, 130, BF16, BF16, Misaligned},
-                             {65, 1030, F16, BF16, Packed},  {300, 96, F32, F32, Misaligned}};
-
 PACKDOT_DEVICE_SUITE(ElementwiseOp);
 
 TEST_P(ElementwiseOp, RmsNorm) {
   constexpr double kScales[] = {1, 1e-5, 1e5, 0, 1e-3};
   Random random(1);
-  for (const Shape& shape : kShapes) {
+  for (const RowShape& shape : kRowShapes) {
     for (const int heads : {1, 3}) {
       SCOPED_TRACE(fmt::format("{}, {} heads", shape.text(), heads));
       const Array x =
@@ -59,10 +40,45 @@ TEST_P(ElementwiseOp, RmsNorm) {
   }
 }
 
+TEST_P(ElementwiseOp, RmsNormWithSeveralRowsOfWeights) {
+  Random random(1);
+  for (const RowShape& shape : kRowShapes) {
+    SCOPED_TRACE(shape.text());
+    const int64_t runs = shape.rows % 2 == 0 ? 3 : 6;
+    const Array x =
+        Array::random(random, shape.in, std::min<int64_t>(shape.rows, 9), runs * shape.cols);
+    const Array weight = Array::random(random, shape.out, 3, shape.cols, -2, 2);
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      const Tensor both =
+          stage.out(x, shape.placing, [](int64_t, int64_t) { return 4 * kF32Work; });
+      return {RmsNorm{both, both, {stage.in(weight, shape.placing)}}};
+    });
+  }
+}
+
+TEST_P(ElementwiseOp, SoftCap) {
+  constexpr double kScales[] = {60, 1e-5, 65504, 0, 2};
+  Random random(2);
+  for (const RowShape& shape : kRowShapes) {
+    SCOPED_TRACE(shape.text());
+    const float cap = shape.rows % 3 == 0 ? 0.5F : 30.0F;
+    const Array x = Array::of(shape.in, shape.rows, shape.cols, [&](int64_t m, int64_t) {
+      return uniform(random, -1, 1) * kScales[m % 5];
+    });
+    const auto tolerance = [&](int64_t, int64_t) { return kF32Work * cap; };
+    const Array y = Array::poison(shape.out, shape.rows, shape.cols);
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      const Tensor both = stage.out(x, shape.placing, tolerance);
+      return {SoftCap{stage.in(x, shape.placing), stage.out(y, shape.placing, tolerance), cap},
+              SoftCap{both, both, cap}};
+    });
+  }
+}
+
 TEST_P(ElementwiseOp, SwiGlu) {
   constexpr double kScales[] = {4, 1e-5, 65504, 0, 100};
   Random random(2);
-  for (const Shape& shape : kShapes) {
+  for (const RowShape& shape : kRowShapes) {
     SCOPED_TRACE(shape.text());
     const Array x = Array::of(shape.in, shape.rows, 2 * shape.cols, [&](int64_t m, int64_t) {
       return uniform(random, -1, 1) * kScales[m % 5];
@@ -79,7 +95,7 @@ TEST_P(ElementwiseOp, SwiGlu) {
 
 TEST_P(ElementwiseOp, SigmoidGate) {
   Random random(2);
-  for (const Shape& shape : kShapes) {
+  for (const RowShape& shape : kRowShapes) {
     SCOPED_TRACE(shape.text());
     const Array x = Array::random(random, shape.in, shape.rows, shape.cols);
     const Array gate = Array::of(shape.in, shape.rows, shape.cols, [&](int64_t m, int64_t) {
@@ -95,7 +111,7 @@ TEST_P(ElementwiseOp, SigmoidGate) {
 
 TEST_P(ElementwiseOp, GatherRows) {
   Random random(3);
-  for (const Shape& shape : kShapes) {
+  for (const RowShape& shape : kRowShapes) {
     SCOPED_TRACE(shape.text());
     const auto rows = static_cast<int32_t>(shape.rows);
     const Array x = Array::random(random, shape.in, rows, shape.cols, -1e5, 1e5);
@@ -111,7 +127,7 @@ TEST_P(ElementwiseOp, GatherRows) {
 
 TEST_P(ElementwiseOp, GatherCols) {
   Random random(3);
-  for (const Shape& shape : kShapes) {
+  for (const RowShape& shape : kRowShapes) {
     SCOPED_TRACE(shape.text());
     const Array x = Array::random(random, shape.in, shape.rows, shape.cols, -1e4, 1e4);
     // Each of these reaches one past both ends.
@@ -134,11 +150,11 @@ TEST_P(ElementwiseOp, GatherCols) {
 }
 
 TEST_P(ElementwiseOp, Argmax) {
-  std::vector<Shape> shapes(std::begin(kShapes), std::end(kShapes));
+  std::vector<RowShape> shapes(std::begin(kRowShapes), std::end(kRowShapes));
   shapes.push_back({1, 151669, F32, F32, Packed});
   shapes.push_back({8, 49152, F32, F32, Misaligned});
   Random random(4);
-  for (const Shape& shape : shapes) {
+  for (const RowShape& shape : shapes) {
     SCOPED_TRACE(shape.text());
     const Array x =
         Array::of(shape.in, shape.rows, shape.cols, [&](int64_t m, int64_t col) -> double {
@@ -193,7 +209,7 @@ void expect_rope(const Device& device, const RopeCase& test, RopePairing pairing
   expect_matches_reference(device, [&](Stage& stage) -> Ops {
     const Tensor all = stage.out(qkv, test.placing, tolerance);
     return {QkNormRope{.q = all.slice_cols(0, q_cols),
-                       .k = all.slice_cols(q_cols, k_cols),
+                       .k = k_cols > 0 ? all.slice_cols(q_cols, k_cols) : Tensor{},
                        .positions = stage.in(positions, test.placing),
                        .frequencies = stage.in(frequencies, test.placing),
                        .magnitude = test.magnitude,
@@ -227,9 +243,21 @@ TEST_P(ElementwiseOp, RopeWithSeveralAxes) {
   }
 }
 
+TEST_P(ElementwiseOp, RopeOfWideHeadsOrWithoutKeys) {
+  constexpr RopeCase kCases[] = {{1, 8, 2, 512, F32, Packed, 131071},
+                                 {9, 3, 1, 576, BF16, Strided, 4096, 1.25F},
+                                 {3, 2, 1, 258, F16, Misaligned, 100},
+                                 {5, 20, 0, 576, F32, Packed, 65535},
+                                 {33, 5, 0, 64, F16, Misaligned, 4096}};
+  for (const RopeCase& test : kCases) {
+    expect_rope(device(), test, RopePairing::Adjacent, test.rows % 3 == 0, false);
+    expect_rope(device(), test, RopePairing::Halves, test.rows % 3 != 0, test.kv_heads > 0);
+  }
+}
+
 TEST_P(ElementwiseOp, WeightedSum) {
   Random random(7);
-  for (const Shape& shape : kShapes) {
+  for (const RowShape& shape : kRowShapes) {
     SCOPED_TRACE(shape.text());
     const Array x = Array::random(random, shape.in, shape.rows, shape.cols);
     const Array z = Array::random(random, shape.out, shape.rows, shape.cols);

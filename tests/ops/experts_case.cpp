@@ -28,20 +28,21 @@ struct Routing {
     if (test.biases && test.scoring == Scoring::Sigmoid) {
       choice_bias = Array::random(random, test.in, 1, test.experts, -0.3, 0.3);
     }
+    if (test.expert_scales) expert_scales = Array::random(random, F32, 1, test.experts, 0.2, 1);
     x = {test.in, test.tokens, test.cols};
     while (std::ssize(x.values) < test.tokens * test.cols) {
       const Array row = Array::random(random, test.in, 1, test.cols, -3, 3);
-      if (is_clear(normalized(row, 0)))
+      if (is_clear(normalized(row, 0, norm)))
         x.values.insert(x.values.end(), row.values.begin(), row.values.end());
     }
   }
 
-  std::vector<double> normalized(const Array& rows, int64_t m) const {
+  std::vector<double> normalized(const Array& rows, int64_t m, const Array& weight) const {
     std::vector<double> row(&rows.values[m * rows.cols], &rows.values[m * rows.cols] + rows.cols);
     double mean = 0;
     for (const double value : row) mean += value * value / static_cast<double>(row.size());
     for (size_t k = 0; test.norm && k < row.size(); ++k)
-      row[k] *= norm.values[k] / std::sqrt(mean + kEps);
+      row[k] *= weight.values[k] / std::sqrt(mean + kEps);
     return row;
   }
 
@@ -72,12 +73,13 @@ struct Routing {
             .choice_bias = stage.in(choice_bias, test.placing),
             .normalize = test.normalize,
             .scale = kScale,
-            .shared = test.shared};
+            .shared = test.shared,
+            .expert_scales = stage.in(expert_scales, test.placing)};
   }
 
   static constexpr float kScale = 1.8F;
   RouteCase test;
-  Array x, weights, norm, bias, choice_bias;
+  Array x, weights, norm, bias, choice_bias, expert_scales;
 };
 
 struct Mixture {
@@ -104,6 +106,14 @@ struct Mixture {
                      ? routing.x
                      : Array::random(random, test.out, route.tokens, test.outputs);
     }
+    norm = test.own_norm ? Array::random(random, route.in, 1, route.cols, -2, 2) : routing.norm;
+    if (test.gate_up_bias) {
+      // Some gates and ups pass the limit of Activation::Clamped.
+      gate_up_bias = Array::of(F32, stacked(), 2 * test.width, [&](int64_t e, int64_t n) {
+        return uniform(random, -1, 1) * ((e + n) % 5 == 0 ? 12 : 1);
+      });
+    }
+    if (test.down_bias) down_bias = Array::random(random, F32, stacked(), test.outputs, -3, 3);
   }
 
   int stacked() const { return test.route.experts - (test.shared_apart ? 1 : 0); }
@@ -119,7 +129,7 @@ struct Mixture {
       for (int64_t pair = 0; pair < std::ssize(experts.values); ++pair) {
         if (experts.values[pair] != e) continue;
         pairs.push_back(pair);
-        std::ranges::copy(routing.normalized(routing.x, pair / experts.cols),
+        std::ranges::copy(routing.normalized(routing.x, pair / experts.cols, norm),
                           std::back_inserter(x.values));
       }
       x.rows = std::ssize(pairs);
@@ -138,13 +148,28 @@ struct Mixture {
     const Device& reference = reference_device();
     Stage stage(reference);
     const auto floats = [&](int64_t cols) { return stage.out(Array::poison(F32, x.rows, cols)); };
-    const Linear first = {stage.in(x), reference.load(parts), floats(2 * test.width)};
-    const Linear second = {floats(test.width), reference.load(down[e]), floats(test.outputs)};
-    reference.record({first, SwiGlu{first.y, second.x}, second}).run();
+    const auto bias = [&](const Array& all) {
+      return all.cols > 0 ? stage.in(all).slice_rows(e, 1) : Tensor{};
+    };
+    const Linear first = {
+        stage.in(x), reference.load(parts), floats(2 * test.width), {}, bias(gate_up_bias)};
+    const Linear second = {
+        floats(test.width), reference.load(down[e]), floats(test.outputs), {}, bias(down_bias)};
+    reference.record({first, SwiGlu{first.y, second.x, test.activation}, second}).run();
+    const Array sums = stage.read(first.y);
     const Array hidden = stage.read(second.x);
     const Array y = stage.read(second.y);
 
-    Array carried = linear_bounds({.x = x, .parts = parts, .swiglu = true}, precision);
+    const Array products = linear_bounds({.x = x, .parts = parts}, precision);
+    const auto addition = [&](const Array& biases, int64_t n) {
+      return biases.cols > 0 ? 0x1p-22 * std::abs(biases.at(e, n)) : 0;
+    };
+    Array carried = Array::of(F32, x.rows, test.width, [&](int64_t m, int64_t f) {
+      const auto sum = [&](int64_t n) {
+        return Bounded{sums.at(m, n), products.at(m, n) + addition(gate_up_bias, n)};
+      };
+      return activation_bound(test.activation, sum(f), sum(test.width + f));
+    });
     if (test.down.format == Format::W8A8) {
       // The slightest change can tip a value over to the next int8.
       for (int64_t m = 0; m < x.rows; ++m) {
@@ -164,7 +189,8 @@ struct Mixture {
         const double term = weights[n * test.width + f] * carried.at(m, f);
         squares += term * term;
       }
-      return std::sqrt(squares) + (rounds ? 0x1p-8 : 4 * kLogitError) * std::abs(y.at(m, n));
+      return std::sqrt(squares) + addition(down_bias, n) +
+             (rounds ? 0x1p-8 : 4 * kLogitError) * std::abs(y.at(m, n));
     });
   }
 
@@ -183,20 +209,23 @@ struct Mixture {
     if (test.listed) {
       op.experts = stage.in(experts, placing);
       op.shares = stage.in(shares, placing);
-      op.norm = {stage.in(routing.norm, placing), Routing::kEps};
+      op.norm = {stage.in(norm, placing), Routing::kEps};
     } else {
       const Route& route = op.route.emplace(routing.stage_on(stage, op.x));
       op.experts = route.experts;
       op.shares = route.shares;
-      op.norm = route.norm;
+      op.norm = test.own_norm ? Norm{stage.in(norm, placing), Routing::kEps} : route.norm;
     }
+    op.activation = test.activation;
+    op.gate_up_bias = stage.in(gate_up_bias, placing);
+    op.down_bias = stage.in(down_bias, placing);
     return op;
   }
 
   ExpertsCase test;
   Routing routing;
   std::vector<PackedMatrix> gate_up, down;
-  Array experts, shares, residual;
+  Array experts, shares, residual, norm, gate_up_bias, down_bias;
 };
 
 std::string summary(const RouteCase& test) {
@@ -219,8 +248,8 @@ void expect_experts(const Device& device, ExpertsCase test) {
   test.route.cols = test.up.fit(test.gate.fit(test.route.cols));
   test.width = test.down.fit(test.width);
   if (test.outputs == 0) test.outputs = test.route.cols;
-  SCOPED_TRACE(
-      fmt::format("{}, width {}, {} outputs", summary(test.route), test.width, test.outputs));
+  SCOPED_TRACE(fmt::format("{}, width {}, {} outputs, activation {}", summary(test.route),
+                           test.width, test.outputs, static_cast<int>(test.activation)));
   const Mixture mixture(test);
   const Array bounds = mixture.bounds(Precision::of(device));
   expect_matches_reference(device, [&](Stage& stage) -> std::vector<Op> {

@@ -18,6 +18,7 @@ struct RouteCase {
   bool shared = false;
   DType in = DType::F32;
   Placing placing = Placing::Packed;
+  bool expert_scales = false;
 };
 
 void expect_route(const Device& device, const RouteCase& test);
@@ -35,6 +36,10 @@ struct ExpertsCase {
   bool shared_apart = false;  ///< the matrices lack the route's shared expert
   /// The j-th expert of a token. If absent, the op has a route.
   std::function<int64_t(int64_t, int64_t)> listed;
+  Activation activation = Activation::Silu;
+  bool gate_up_bias = false;
+  bool down_bias = false;
+  bool own_norm = false;  ///< its weights are not those of the route's
 };
 
 void expect_experts(const Device& device, ExpertsCase test);

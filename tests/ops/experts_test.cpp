@@ -237,5 +237,104 @@ TEST_P(ExpertsOp, LargeShapes) {
                   .listed = [](int64_t m, int64_t j) { return j % 8 == 0 ? (m + j) % 32 : -1; }});
 }
 
+TEST_P(RouteOp, ScalesOfExperts) {
+  Stage stage(device());
+  Route op = route_logits(stage, table(F32, 1, {0, std::log(4), std::log(2), std::log(3)}), 2);
+  // They change no choice, and come after the shares are normalised.
+  op.expert_scales = stage.in(table(F32, 1, {100, 0.7, 100, -7}));
+  expect_routed(stage, op, {1, 3}, {0.4, -3});
+  op.shared = true;
+  expect_routed(stage, op, {1, 3}, {0.7, 0.75});
+
+  for (const int64_t tokens : {1, 70}) {
+    expect_route(device(), {.tokens = tokens, .experts = 128, .chosen = 8, .expert_scales = true});
+    expect_route(device(), {.tokens = tokens,
+                            .experts = 33,
+                            .chosen = 5,
+                            .scoring = Scoring::Sigmoid,
+                            .normalize = false,
+                            .biases = true,
+                            .shared = true,
+                            .placing = Misaligned,
+                            .expert_scales = true});
+  }
+}
+
+TEST_P(ExpertsOp, BiasesAndActivations) {
+  const auto kind = [](Format format) { return WeightKind{.format = format}; };
+  const std::vector<ExpertsCase> cases = {
+      {.route = {.cols = 320}, .gate = kind(Format::MXFP4), .width = 64, .outputs = 48},
+      {.route = {.cols = 77, .placing = Misaligned},
+       .gate = kind(Format::BF16),
+       .width = 21,
+       .outputs = 37,
+       .residual = Residual::Apart},
+      {.route = {.placing = Strided},
+       .gate = kind(Format::Q4_0),
+       .up = kind(Format::Q8_0),
+       .width = 96,
+       .residual = Residual::InPlace},
+      {.gate = kind(Format::F32), .width = 80, .outputs = 136, .out = BF16},
+      {.gate = kind(Format::W8A8), .down = kind(Format::F16), .width = 48}};
+  int turn = 0;
+  for (ExpertsCase test : cases) {
+    // As in EveryFormat. Each of these meets every activation, and each bias without the other.
+    for (const int64_t tokens : {1, 7, 12, 25, 50, 140, 2}) {
+      test.route.tokens = tokens;
+      test.route.experts = tokens == 2 ? 32 : 4;
+      test.activation = kActivations[(turn + 2) % 3];
+      test.gate_up_bias = turn % 8 != 7 || turn < 8;
+      test.down_bias = ++turn % 9 != 0;
+      expect_experts(device(), test);
+    }
+  }
+}
+
+/// Rows that are no multiple of the widest tiles, first in one product and then in the other.
+TEST_P(ExpertsOp, BiasesAtWidthsOf2880) {
+  for (const auto& [cols, width] : {std::pair(2880, 32), {64, 2880}}) {
+    for (const int64_t tokens : {1, 5, 20, 70}) {
+      expect_experts(device(),
+                     {.route = {.tokens = tokens, .cols = cols, .experts = 3, .biases = true},
+                      .gate = {.format = Format::MXFP4},
+                      .width = width,
+                      .outputs = 48,
+                      .activation = Activation::Clamped,
+                      .gate_up_bias = true,
+                      .down_bias = true});
+    }
+  }
+}
+
+TEST_P(ExpertsOp, AnExpertOutsideTheMatricesAddsNoBias) {
+  constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
+  const auto listed = [&](int64_t m, int64_t j) {
+    return std::array<int64_t, 7>{3, -1, 4, kLargest, -kLargest, 0, 2}[(m + j) % 7];
+  };
+  for (const int64_t tokens : {1, 4, 30, 150}) {
+    expect_experts(device(), {.route = {.tokens = tokens, .experts = 4, .chosen = 3},
+                              .gate = {.format = Format::Q4_0},
+                              .listed = listed,
+                              .activation = Activation::Clamped,
+                              .gate_up_bias = true,
+                              .down_bias = true});
+  }
+}
+
+TEST_P(ExpertsOp, ARouteWithScalesAndANormOfItsOwn) {
+  const std::vector<ExpertsCase> cases = {
+      {.route = {.cols = 256}, .gate = {.format = Format::Q4_K}, .down = {.format = Format::Q8_0}},
+      {.route = {.in = BF16, .placing = Misaligned}, .gate = {.format = Format::Q4_0}},
+      {.gate = {.format = Format::F16}, .replaces_x = true}};
+  for (ExpertsCase test : cases) {
+    for (const int64_t tokens : {1, 5, 30, 140}) {
+      test.route.tokens = tokens;
+      test.route.expert_scales = test.own_norm = true;
+      test.activation = Activation::GeluTanh;
+      expect_experts(device(), test);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace packdot

@@ -10,6 +10,7 @@
 #include "core/floats.h"
 #include "core/math.h"
 #include "formats/kv/encode.h"
+#include "support/refusal.h"
 #include "support/sample.h"
 
 namespace packdot {
@@ -227,7 +228,17 @@ const Device& reference_device() {
   return device;
 }
 
-void expect_matches_reference(const Device& device, const Build& build) {
+std::string_view Refusals::of(const Device& device) const {
+  const std::string name = device.info().name;
+  return name.starts_with("cuda") ? cuda : name.starts_with("webgpu") ? webgpu : "";
+}
+
+void expect_matches_reference(const Device& device, const Build& build, const Refusals& refusals) {
+  if (const std::string_view cause = refusals.of(device); !cause.empty()) {
+    Stage stage(device);
+    for (const Op& op : build(stage)) EXPECT_TRUE(refuses([&] { device.run(op); }, cause));
+    return;
+  }
   if (!next_case_runs(device.info().name)) return;
   Stage expected(reference_device());
   for (const Op& op : build(expected)) reference_device().run(op);

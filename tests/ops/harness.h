@@ -7,6 +7,7 @@
 #include <random>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "packdot/device.h"
@@ -121,8 +122,20 @@ const Device& reference_device();
 
 using Build = std::function<std::vector<Op>(Stage&)>;
 
+/// For each back end that lacks something, words of the Error that it must throw.
+struct Refusals {
+  std::string_view cuda;
+  std::string_view webgpu;
+
+  /// Empty if the device must run it.
+  std::string_view of(const Device& device) const;
+};
+
+inline constexpr Refusals kNotOnWebGpu = {.webgpu = "WebGPU has no kernel"};
+
 /// Runs what `build` returns on both devices. On `device` it runs again with a caller's workspace
 /// and then as a recorded program, and must give the same bits each time.
-void expect_matches_reference(const Device& device, const Build& build);
+void expect_matches_reference(const Device& device, const Build& build,
+                              const Refusals& refusals = {});
 
 }  // namespace packdot

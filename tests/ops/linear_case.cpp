@@ -197,11 +197,9 @@ Array output_bounds(const LinearCase& test, const Extras& extras, int64_t n, Pre
   return Array::of(DType::F32, x.rows, extras.outputs, [&](int64_t m, int64_t col) {
     double bound = sum_bound(m, col);
     if (test.swiglu) {
-      // silu's slope is below 1.1, its size below its argument's, and exp is good to 2^-19.
-      const double gate = std::abs(t.at(m, col));
-      const double up = std::abs(t.at(m, extras.outputs + col));
-      const double up_bound = sum_bound(m, extras.outputs + col);
-      bound = 1.1 * bound * (up + up_bound) + gate * (up_bound + 0x1p-19 * up);
+      const int64_t up = extras.outputs + col;
+      bound =
+          activation_bound(test.activation, {t.at(m, col), bound}, {t.at(m, up), sum_bound(m, up)});
     }
     if (test.gate) bound *= std::abs(extras.gate.at(0, col));
     if (test.residual != Residual::None) bound += kAddition * std::abs(extras.residual.at(m, col));
@@ -291,13 +289,23 @@ Array activations(DType type, int64_t rows, int64_t cols) {
   });
 }
 
+double activation_bound(Activation activation, Bounded gate, Bounded up) {
+  // The gate's function has at most this slope, its size is below its argument's, and exp is good
+  // to 2^-19.
+  const double slope = activation == Activation::GeluTanh ? 1.13 : 1.1;
+  const bool clamped = activation == Activation::Clamped;
+  const double g = std::abs(clamped ? std::min(gate.value, 7.0) : gate.value);
+  const double u = clamped ? std::min(std::abs(up.value), 7.0) + 1 : std::abs(up.value);
+  return slope * gate.bound * (u + up.bound) + g * (up.bound + 0x1p-19 * u);
+}
+
 Array linear_bounds(const LinearCase& test, Precision precision) {
   const int64_t n = rows_of(test.parts);
   return output_bounds(test, Extras(test, n), n, precision);
 }
 
 void expect_linear(const Device& device, const LinearCase& test) {
-  SCOPED_TRACE(summary(test));
+  SCOPED_TRACE(fmt::format("{}, activation {}", summary(test), static_cast<int>(test.activation)));
   const int64_t n = rows_of(test.parts);
   const int64_t rows = test.x.rows;
   const Extras extras(test, n);
@@ -319,7 +327,8 @@ void expect_linear(const Device& device, const LinearCase& test) {
                                    stage.in(extras.scale, test.placing), Extras::kEps},
                     .activations = test.activations,
                     .rotation = test.rotation,
-                    .signs = stage.in(test.signs, test.placing)};
+                    .signs = stage.in(test.signs, test.placing),
+                    .activation = test.activation};
     whole.residual = in_place ? whole.y : stage.in(extras.residual, test.placing);
 
     std::vector<Op> calls;

@@ -49,7 +49,20 @@ struct LinearCase {
   Activations activations = Activations::Fastest;
   int rotation = 0;
   Array signs;
+  Activation activation = Activation::Silu;
 };
+
+inline constexpr Activation kActivations[] = {Activation::Silu, Activation::GeluTanh,
+                                              Activation::Clamped};
+
+/// A value, and the error allowed in it.
+struct Bounded {
+  double value;
+  double bound = 0;
+};
+
+/// The error allowed in an activation's result.
+double activation_bound(Activation activation, Bounded gate, Bounded up);
 
 /// The error allowed in each element of y.
 Array linear_bounds(const LinearCase& test, Precision precision);

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "ops/harness.h"
+#include "ops/linear_case.h"
 #include "ops/page_formats.h"
 #include "support/devices.h"
 
@@ -133,6 +133,45 @@ TEST_P(NonFinite, ArgmaxCanReportIt) {
     device().run(op);
     EXPECT_EQ(stage.read(op.indices).values, (std::vector<double>{-1, -1, -1, cols - 2.0}));
   }
+}
+
+/// Only a clamp may end an infinity, since it gives what any large number would.
+TEST_P(NonFinite, ItPassesTheActivations) {
+  // Six gates, and their ups.
+  const Array odd = {
+      F32, 1, 12, {NAN, 1, -INFINITY, INFINITY, 1, 1, 1, NAN, 1, 1, INFINITY, -INFINITY}};
+  for (const Activation activation : kActivations) {
+    for (const int tokens : {1, 70}) {
+      Stage stage(device());
+      const auto result = [&](int rows) { return stage.out(Array::poison(F32, rows, 6)); };
+      const SwiGlu apart = {stage.in(odd), result(1), activation};
+      const Linear fused = {.x = stage.in(activations(F32, tokens, 64)),
+                            .weights = device().load(random_matrix(Format::Q8_0, 12, 64, 1)),
+                            .y = result(tokens),
+                            .bias = apart.x,
+                            .swiglu = true,
+                            .activation = activation};
+      device().record({apart, fused}).run();
+      for (const Array& y : {stage.read(apart.y), stage.read(fused.y)}) {
+        for (int f = 0; f < 6; ++f) {
+          EXPECT_EQ(std::isfinite(y.at(y.rows - 1, f)), activation == Activation::Clamped && f >= 3)
+              << "activation " << static_cast<int>(activation) << ", " << y.rows << " rows, at "
+              << f;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(NonFinite, NoCapHidesIt) {
+  Stage stage(device());
+  const SoftCap op = {stage.in({F32, 1, 5, {NAN, INFINITY, -INFINITY, 3e38, -3e38}}),
+                      stage.out({F32, 1, 5, {0, 0, 0, 0, 0}}), 0.5F};
+  device().run(op);
+  const Array y = stage.read(op.y);
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(std::isnan(y.values[i])) << i;
+  EXPECT_NEAR(y.values[3], 0.5, 1e-6);
+  EXPECT_NEAR(y.values[4], -0.5, 1e-6);
 }
 
 }  // namespace

@@ -134,5 +134,126 @@ TEST_F(Reference, AttentionWeighsTheVisibleKeys) {
   expect(op.y.slice_rows(0, 1), {6, 5, -2, -3});
 }
 
+TEST_F(Reference, ActivationsAndTheCap) {
+  const auto gelu = [](double g) {
+    return g / 2 * (1 + std::tanh(0.7978845608 * (g + 0.044715 * g * g * g)));
+  };
+  const auto swish = [](double g) { return g / (1 + std::exp(-1.702 * g)); };
+  const Tensor y = out(1, 3);
+  run(SwiGlu{in(1, {1, -2, 3, 2, 1, -1}), y, Activation::GeluTanh});
+  expect(y, {2 * gelu(1), gelu(-2), -gelu(3)});
+  // The gate has no lower limit.
+  run(SwiGlu{in(1, {9, -8, 1}), y, Activation::Clamped, in(1, {0, 20, -20})});
+  expect(y, {swish(7), 8 * swish(-8), -6 * swish(1)});
+  run(SoftCap{in(1, {kLn3, -1000, 0}), y, 2});
+  expect(y, {1, -2, 0});
+}
+
+TEST_F(Reference, NormsOfTheResidual) {
+  const Tensor heads = out(1, 6);
+  run(RmsNorm{in(1, {1, 7, 1, 7, 2, 2}), heads, {in(3, {5, 5, 10, 5, 1, -1}), 0}});
+  expect(heads, {1, 7, 2, 7, 1, -1});
+
+  NormAdd op = {in(1, {1, 7}), {in(1, {10, 20}), 75}, in(1, {3, -4}), out(1, 2), 0.5F};
+  run(op);
+  expect(op.y, {2, 5});
+  // The two norms give (1, 7) and (6, -6).
+  op.z = in(1, {2, -2});
+  op.x_norm = {in(1, {5, 5}), 0};
+  op.z_norm = {in(1, {12, 12}), 12};
+  run(op);
+  expect(op.y, {5, -1});
+}
+
+TEST_F(Reference, Streams) {
+  const Tensor two = out(1, 2), four = out(1, 4);
+  run(MixStreams{in(1, {4, 8, 12, 16}), in(1, {0, kLn3, -kLn3, 0}), two});
+  expect(two, {2.5, 7});
+  run(AddToStreams{in(1, {4, 8}), in(1, {0, kLn3}), in(1, {1, 2, 3, 4}), four, 2});
+  expect(four, {5, 10, 9, 16});
+  run(AddToStreams{.x = in(1, {4, 8}), .y = four});
+  expect(four, {4, 8, 4, 8});
+  run(MatchStreams{in(1, {1, 2, 3, 2, 9, 0, 0, 0, 1e-9, 0, 0, 0, 0, 5, 0, 0}),
+                   in(1, {1, 1, 1, 1, -2, 1, 1, 1, -1, 0, 0, 0, 5, 0, 0, 0}), four});
+  expect(four, {2, -3, -1e-3, 0});
+}
+
+TEST_F(Reference, HeadsAndExpertsHaveTheirOwnWeightsAndBiases) {
+  const auto stacked = [](int64_t rows, const std::vector<float>& values) {
+    const PackedMatrix all = quantize(values, rows, std::ssize(values) / rows, Format::F32);
+    return reference_device().load({&all, 1}, {.experts = 2});
+  };
+  const Tensor y = out(4, 1);
+  run(HeadLinear{in(4, {1, 2, 1, 2, 3, 0, 0, 3}), stacked(2, {1, 10, -1, 100}), y});
+  expect(y, {21, 199, 3, 300});
+
+  // The second expert's gate is ln 3, and its up 4.
+  const Experts op = {.x = in(1, {2}),
+                      .gate_up = stacked(4, {9, 9, 1, 3}),
+                      .down = stacked(2, {9, 2}),
+                      .experts = in(1, {1}, I32),
+                      .shares = in(1, {0.25}),
+                      .y = out(1, 1),
+                      .gate_up_bias = in(2, {9, 9, kLn3 - 2, -2}),
+                      .down_bias = in(2, {9, -4})};
+  run(op);
+  expect(op.y, {1.5 * kLn3 - 1});
+}
+
+TEST_F(Reference, SinksAndMasks) {
+  // With q = 0 each key weighs 1. Value t is t.
+  const Tensor rows = stage_.in(Array::of(F16, 64, 1, [](int64_t t, int64_t) { return t; }));
+  Attention op = {.q = in(2, {0, 0, 0, 0}),
+                  .cache = {rows, rows},
+                  .page_table = in(1, {0}, I32),
+                  .query_starts = in(1, {0, 2}, I32),
+                  .lengths = in(1, {40}, I32),
+                  .y = out(2, 2)};
+  // Both may see keys 3, 33 and 39, of which the last comes after the first query.
+  op.mask = in(2, {8, 2 + 128, 8, 2 + 128}, I32);
+  run(op);
+  expect(op.y, {18, 18, 25, 25});
+  op.sinks = in(1, {0, -INFINITY});
+  run(op);
+  expect(op.y, {12, 18, 18.75, 25});
+
+  const Tensor mask = out(1, 2, I32);
+  run(BlockMask{in(1, {1, -1, 8}, I32), in(1, {15}, I32), 4, mask});
+  expect(mask, {0xF0, static_cast<int32_t>(0xF000000F)});
+}
+
+TEST_F(Reference, IndexScores) {
+  // Key t is t, and the query is token 129. Its heads are 1 and -1.
+  IndexScores op = {.q = in(1, {1, -1}),
+                    .keys = stage_.in(Array::of(F16, 256, 1, [](int64_t t, int64_t) { return t; })),
+                    .query_starts = in(1, {0, 1}, I32),
+                    .ragged = {in(1, {0, 130}, I32), in(1, {0, 2}, I32), in(1, {0, 1}, I32)},
+                    .y = in(6, {5, 5, 5, 5, 5, 5})};
+  run(op);
+  expect(op.y, {127, 129, 5, 0, -128, 5});
+  op.pooled = 8;
+  op.y = stage_.in(Array::of(F32, 17, 1, [](int64_t, int64_t) { return 5; }));
+  run(op);
+  expect(op.y.slice_rows(14, 3), {119, 127, 5});
+}
+
+TEST_F(Reference, CausalConvolution) {
+  // The sums are 10 · 3 + 1, 10 · 4 + 2 and 10 · 1 + 20, which silu leaves as they are.
+  const CausalConvolution op = {.x = in(4, {1, 2, 20, 9}),
+                                .taps = in(2, {10, 1}),
+                                .dilation = 2,
+                                .residual = in(4, {1, 1, 1, 1}),
+                                .y = out(4, 1),
+                                .query_starts = in(1, {0, 3}, I32),
+                                .states = in(3, {3, 4, 9, 9, 9, 9}),
+                                .sources = in(1, {0}, I32),
+                                .targets = in(1, {2}, I32),
+                                .snapshots = in(1, {1}, I32),
+                                .snapshot_tokens = in(1, {1}, I32)};
+  run(op);
+  expect(op.y, {32, 43, 31, 1});
+  expect(op.states, {3, 4, 4, 1, 2, 20});
+}
+
 }  // namespace
 }  // namespace packdot

@@ -33,6 +33,18 @@ TEST(RopeTable, YarnRampsBetweenTwoPairs) {
   EXPECT_FLOAT_EQ(yarn.magnitude, 1.1386294F);
 }
 
+TEST(RopeTable, YarnMayKeepTheFractionsOfItsEnds) {
+  // The settings of gpt-oss. Over 4096 positions, pair 8.0928 turns 32 times and pair 17.3980 once.
+  const Floats plain = rope_table({.head_size = 64, .base = 150000}).frequencies;
+  RopeSettings settings = {64, 150000, RopeScaling::Yarn, 32, 4096};
+  settings.truncate = false;
+  const Floats yarn = rope_table(settings).frequencies;
+  EXPECT_EQ(yarn[8], plain[8]);
+  for (const int j : {9, 17})
+    EXPECT_NEAR(yarn[j] / plain[j], 1 - 31.0 / 32 * (j - 8.0928) / (17.3980 - 8.0928), 1e-4);
+  EXPECT_EQ(yarn[18], plain[18] / 32);
+}
+
 TEST(RopeTable, Llama3KeepsFastPairsAndSlowsTheRest) {
   // Over 1571 positions the four pairs turn about 250, 25, 2.5 and 0.25 times.
   const Floats divisors = llama3_divisors(8, 10000, {.original_context = 1571});
@@ -46,7 +58,7 @@ TEST(RopeTable, RefusesWhatHasNoMeaning) {
   const auto refused = [](const RopeSettings& settings, std::string_view cause) {
     return refuses([&] { rope_table(settings); }, cause);
   };
-  EXPECT_TRUE(refused({.head_size = 7}, "must be even and 2 to 256, not 7"));
+  EXPECT_TRUE(refused({.head_size = 7}, "must be even and 2 to 576, not 7"));
   EXPECT_TRUE(refused({.head_size = 4, .base = NAN}, "the base must be above 1, not nan"));
   EXPECT_TRUE(refused({.head_size = 4, .factor = -2}, "factor must be positive, not -2"));
   EXPECT_TRUE(refused({.head_size = 4, .scaling = RopeScaling::Yarn}, "the original context"));

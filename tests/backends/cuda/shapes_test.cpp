@@ -82,7 +82,9 @@ TEST_P(GemmShapes, EveryWayToTheOutputs) {
       {.output = DType::BF16, .bias = true},
       {.output = DType::F16, .swiglu = true, .gate = true},
       {.swiglu = true, .residual = Residual::InPlace},
-      {.output = DType::BF16, .placing = Placing::Misaligned, .residual = Residual::Apart}};
+      {.output = DType::BF16, .placing = Placing::Misaligned, .residual = Residual::Apart},
+      {.output = DType::BF16, .swiglu = true, .activation = Activation::GeluTanh},
+      {.bias = true, .swiglu = true, .activation = Activation::Clamped}};
   for (const int splits : {1, 2, 3, 8}) {
     const Device forced = open_with_splits(splits);
     int tokens = shape.tokens - 9;
