@@ -34,7 +34,7 @@ TEST_P(ResidualOp, NormAdd) {
       const Array residual = Array::random(random, shape.out, shape.rows, shape.cols);
       // Each norm's results stay below 4, and its eps keeps the last from magnifying an error.
       const auto tolerance = [&](int64_t, int64_t) { return (pair ? 12 : 4) * kF32Work; };
-      expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      const auto build = [&](Stage& stage) -> Ops {
         const auto in = [&](const Array& array) { return stage.in(array, shape.placing); };
         const NormAdd apart = {
             in(x),
@@ -49,7 +49,9 @@ TEST_P(ResidualOp, NormAdd) {
         in_place.y = in_place.residual = stage.out(residual, shape.placing, tolerance);
         in_place.scale = -0.7F;
         return {apart, in_place};
-      });
+      };
+      expect_matches_reference(device(), build,
+                               {shape.cols > 8192 ? "cuda takes rows of up to 8192" : ""});
     }
   }
 }

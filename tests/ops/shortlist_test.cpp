@@ -30,7 +30,7 @@ TEST_P(ShortlistOp, RelevanceByHand) {
 
 TEST_P(ShortlistOp, Relevance) {
   Random random(1);
-  for (const int size : {7, 64, 256}) {
+  for (const int size : {7, 64, 256, 576}) {
     for (const Placing placing : kPlacings) {
       const Array q = Array::random(random, kFloatTypes[size % 3], 9, 6 * size);
       const Array bounds = Array::random(random, F16, 11 * 2, 2 * size);

@@ -47,6 +47,17 @@ TEST_F(WebGpuLimits, ExpertsSplitTheirWeightsAndTheirTokens) {
                              .gate = {.format = Format::Q8_0},
                              .width = 160,
                              .residual = Residual::InPlace});
+    expect_experts(tight(), {.route = {.tokens = tokens,
+                                       .cols = 256,
+                                       .experts = 3,
+                                       .biases = true,
+                                       .expert_scales = true},
+                             .gate = {.format = Format::Q8_0},
+                             .width = 160,
+                             .activation = Activation::Clamped,
+                             .gate_up_bias = true,
+                             .down_bias = true,
+                             .own_norm = true});
   }
 }
 
@@ -100,6 +111,32 @@ TEST_F(WebGpuLimits, AttentionSplitsItsQueriesAndGathersItsIndices) {
   everything.ragged = true;
   everything.offsets = {5, 0, 0};
   expect_attention(tight(), everything);
+  everything.sinks = true;
+  expect_attention(tight(), everything);
+}
+
+TEST_F(WebGpuLimits, HeadsOf512FitTheBaseline) {
+  for (const char* format : {"", "affine4"}) {
+    expect_attention(variant("baseline"), {.sequences = {{9, 140}, {1, 5}},
+                                           .heads = 8,
+                                           .kv_heads = 1,
+                                           .size = 512,
+                                           .key_format = format});
+  }
+}
+
+TEST_F(WebGpuLimits, NormAddSplitsItsRows) {
+  Random random(4);
+  const Array rows = Array::random(random, F32, 130, 256),
+              weight = Array::random(random, F32, 1, 256);
+  expect_matches_reference(tight(), [&](Stage& stage) -> Ops {
+    const auto norm = [&] { return Norm{stage.in(weight)}; };
+    // The results reach 5, and take three norms.
+    const auto rounding = [](int64_t, int64_t) { return 15 * 0x1p-19; };
+    return {NormAdd{stage.in(rows), norm(), stage.in(rows),
+                    stage.out(Array::poison(F32, 130, 256), Placing::Packed, rounding), 1,
+                    stage.in(rows), norm(), norm()}};
+  });
 }
 
 TEST_F(WebGpuLimits, TheIndexerSplitsItsQueriesAndItsHeads) {
