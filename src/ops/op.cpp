@@ -463,12 +463,12 @@ int64_t rows_of(const Op& op) {
       [](const auto& each) {
         if constexpr (requires { each.q.rows; }) {
           return each.q.rows;
-        } else if constexpr (requires { each.targets; }) {
-          return each.targets.cols;
         } else if constexpr (requires { each.q.codes; }) {
           return each.q.codes.rows;
         } else if constexpr (requires { each.y.rows; }) {
           return each.y.rows;
+        } else if constexpr (requires { each.targets; }) {
+          return each.targets.cols;
         } else if constexpr (requires { each.k; }) {
           return each.k.rows;
         } else {

@@ -115,6 +115,12 @@ TEST_P(CausalConvolutionOp, OnlyPadding) {
   expect_case(device(), {.tokens = {0, 0}, .padding = 3});
 }
 
+TEST_P(CausalConvolutionOp, NoRowsLeaveTheStatesAlone) {
+  expect_matches_reference(device(), [&](Stage& stage) -> std::vector<Op> {
+    return {stage_case(stage, {.tokens = {0}, .sources = {0}, .targets = {1}, .placing = Strided})};
+  });
+}
+
 /// The results are unspecified, so only guards and inputs are checked.
 TEST_P(CausalConvolutionOp, WildIndicesStayInBounds) {
   if (!kNotOnWebGpu.of(device()).empty()) GTEST_SKIP() << "the other cases expect its refusal";
