@@ -214,6 +214,13 @@ typedef struct packdot_launch {
   size_t* measure; /* if set, nothing runs, and this gets the workspace_bytes that the op needs */
 } packdot_launch;
 
+/* How `swiglu` joins a gate g and its up value u, as Activation in ops.h. */
+enum {
+  PACKDOT_SILU,      /* silu(g) · u */
+  PACKDOT_GELU_TANH, /* gelu(g) · u, with the approximation by tanh */
+  PACKDOT_CLAMPED    /* that of gpt-oss, which first cuts g and u at 7 */
+};
+
 /* y = residual + gate · swiglu(norm(x) · weightsᵀ + bias). Every step but the product is optional.
  */
 typedef struct packdot_linear_op {
@@ -228,6 +235,8 @@ typedef struct packdot_linear_op {
   float eps; /* 0 stands for 1e-6, here and below */
   bool swiglu;
   uint8_t reserved[3];
+  int32_t activation;
+  int32_t reserved2;
 } packdot_linear_op;
 
 /* Chooses each token's experts, from the best down, by the logits norm(x) · weightsᵀ + bias. */
@@ -246,6 +255,7 @@ typedef struct packdot_route_op {
   bool no_normalize; /* does not divide the chosen scores by their sum */
   bool shared;       /* the last expert is last in every list, with the sigmoid of its logit */
   uint8_t reserved[5];
+  packdot_tensor expert_scales; /* F32 [1, E], optional: multiplies the share of each chosen one */
 } packdot_route_op;
 
 /* y = residual + Σ share · swiglu(norm(x) · gate_upᵀ) · downᵀ, over each token's experts. */
@@ -259,11 +269,15 @@ typedef struct packdot_experts_op {
   packdot_tensor y;
   packdot_tensor norm;
   packdot_tensor residual;
-  /* Optional: runs first, and a device may run both as one. It has this op's x, norm, eps, experts
-   * and shares. */
+  /* Optional: runs first, and a device may run both as one. It has this op's x, eps, experts and
+   * shares, and a norm if this op has one, whose weights may be others. */
   const packdot_route_op* route;
   float eps;
   int32_t reserved;
+  packdot_tensor gate_up_bias; /* optional: F32 with a row for each expert, added to its product */
+  packdot_tensor down_bias;
+  int32_t activation;
+  int32_t reserved2;
 } packdot_experts_op;
 
 typedef struct packdot_embed_op {
@@ -415,6 +429,11 @@ typedef struct packdot_attention_op {
   uint8_t reserved[2];
   int32_t window; /* when causal: the most keys that a query sees; 0: all */
   int32_t reserved2;
+  /* F32 [1, heads], optional, and not with lse: the score of one more key, whose value is zero. */
+  packdot_tensor sinks;
+  /* I32 [M, 2 · ⌈keys that page_table spans / 64⌉], optional, and not with window or selected: a
+   * token sees key t only if bit t % 32 of word t / 32 is set. */
+  packdot_tensor mask;
 } packdot_attention_op;
 
 /* The vectors of the FP4 block indexer, as in indexer.h: queries, or a pool of keys. */

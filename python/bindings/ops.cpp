@@ -20,8 +20,16 @@ Activations parse_activations(std::string_view name) {
   throw nb::value_error("activations must be 'fastest', 'floats', 'int8_groups' or 'int8_rows'");
 }
 
+Activation parse_activation(std::string_view name) {
+  if (name == "silu") return Activation::Silu;
+  if (name == "gelu_tanh") return Activation::GeluTanh;
+  if (name == "clamped") return Activation::Clamped;
+  throw nb::value_error("activation must be 'silu', 'gelu_tanh' or 'clamped'");
+}
+
 void linear(const Queue& queue, Array x, const Resident& w, Array y, Array bias, Array norm,
-            float eps, bool swiglu, Array residual, Array gate, std::string_view activations) {
+            float eps, bool swiglu, Array residual, Array gate, std::string_view activations,
+            std::string_view activation) {
   Call call(queue);
   call.run(Linear{.x = call.in("x", x),
                   .weights = w.matrix,
@@ -31,7 +39,8 @@ void linear(const Queue& queue, Array x, const Resident& w, Array y, Array bias,
                   .swiglu = swiglu,
                   .residual = call.in("residual", residual),
                   .gate = call.in("gate", gate),
-                  .activations = parse_activations(activations)});
+                  .activations = parse_activations(activations),
+                  .activation = parse_activation(activation)});
 }
 
 Scoring parse_scoring(std::string_view name) {
@@ -42,7 +51,7 @@ Scoring parse_scoring(std::string_view name) {
 
 void route(const Queue& queue, Array x, Array router, Array chosen, Array shares, Array bias,
            Array norm, float eps, std::string_view scoring, Array choice_bias, bool normalize,
-           float scale, bool shared) {
+           float scale, bool shared, Array expert_scales) {
   Call call(queue);
   call.run(Route{.x = call.in("x", x),
                  .weights = call.in("router", router, {{F32}, 1, true}),
@@ -54,11 +63,13 @@ void route(const Queue& queue, Array x, Array router, Array chosen, Array shares
                  .choice_bias = call.in("choice_bias", choice_bias),
                  .normalize = normalize,
                  .scale = scale,
-                 .shared = shared});
+                 .shared = shared,
+                 .expert_scales = call.in("expert_scales", expert_scales, {{F32}})});
 }
 
 void experts(const Queue& queue, Array x, const Resident& gate_up, const Resident& down,
-             Array chosen, Array shares, Array y, Array norm, float eps, Array residual) {
+             Array chosen, Array shares, Array y, Array norm, float eps, Array residual,
+             std::string_view activation, Array gate_up_bias, Array down_bias) {
   Call call(queue);
   call.run(Experts{.x = call.in("x", x),
                    .gate_up = gate_up.matrix,
@@ -67,7 +78,10 @@ void experts(const Queue& queue, Array x, const Resident& gate_up, const Residen
                    .shares = call.in("shares", shares, {{F32}}),
                    .y = call.out("out", y),
                    .norm = {call.in("norm", norm), eps},
-                   .residual = call.in("residual", residual)});
+                   .residual = call.in("residual", residual),
+                   .activation = parse_activation(activation),
+                   .gate_up_bias = call.in("gate_up_bias", gate_up_bias, {{F32}}),
+                   .down_bias = call.in("down_bias", down_bias, {{F32}})});
 }
 
 std::span<const int32_t> host_indices(const Tensor& indices) {
@@ -207,38 +221,41 @@ void kv_compress(const Queue& queue, const Pool& pool, const PackedPool& packed,
 }
 
 Attention attention_of(Call& call, Array q, const Pool& pool, Types types, Array y, Array lse,
-                       float scale, bool causal, int window) {
+                       float scale, bool causal, int window, Array sinks) {
   return {.q = call.in("q", q, kHeads),
           .cache = pages_of(call, &Arrays::in, pool, types),
           .y = call.out("out", y, kHeads),
           .lse = call.out("lse", lse, {{F32}}),
           .scale = scale,
           .causal = causal,
-          .window = window};
+          .window = window,
+          .sinks = call.in("sinks", sinks, {{F32}})};
 }
 
 void attention(const Queue& queue, Array q, const Pool& pool, Array page_table, Array starts,
                Array lengths, Array y, Array lse, float scale, bool causal, int window,
-               const PackedPool& packed, Array packed_table, int exact_pages) {
+               const PackedPool& packed, Array packed_table, int exact_pages, Array sinks,
+               Array mask) {
   Call call(queue);
   const Types types = packed_table.is_none() ? Types{F16, BF16} : Types{F16};
-  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal, window);
+  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal, window, sinks);
   op.page_table = call.in("page_table", page_table, kIndices);
   op.query_starts = call.in("cu_seqlens_q", starts, kIndices);
   op.lengths = call.in("lengths", lengths, kIndices);
   op.packed = packed_of(call, &Arrays::in, packed);
   op.packed_table = call.in("packed_table", packed_table, kIndices);
   op.exact_pages = exact_pages;
+  op.mask = call.in("mask", mask, kIndices);
   call.run(op);
 }
 
 void sparse_attention(const Queue& queue, Array q, const Pool& pool, const PoolScales& scales,
                       Array blocks, bool list_per_head, const Batch& batch, Array y, Array lse,
-                      float scale, bool causal, int window) {
+                      float scale, bool causal, int window, Array sinks) {
   Call call(queue);
   const auto& [key_scales, value_scales, key_factor, value_factor] = scales;
   const Types types = key_scales.is_none() ? Types{F16, BF16, U8} : Types{U8};
-  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal, window);
+  Attention op = attention_of(call, q, pool, types, y, lse, scale, causal, window, sinks);
   KvPages& cache = op.cache;
   cache.key_scales = call.in("key_scales", key_scales, kBytePool);
   cache.value_scales = call.in("value_scales", value_scales, kBytePool);

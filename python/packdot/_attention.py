@@ -45,11 +45,16 @@ def _check_packed(packed: PackedPages, keys: Array) -> None:
     shape_of("packed.values", packed.values, pages, heads, value_bytes)
 
 
-def _queries(q: Array, kv_heads: int, size: int, lse: Array | None) -> tuple[int, ...]:
+def _queries(
+    q: Array, kv_heads: int, size: int, lse: Array | None, sinks: Array | None
+) -> tuple[int, ...]:
     shape = shape_of("q", q, "tokens", "heads", size)
     if kv_heads == 0 or shape[1] % kv_heads != 0:
         raise ValueError(f"q has {shape[1]} heads, which is no multiple of {kv_heads} KV heads")
     check_optional("lse", lse, *shape[:2])
+    check_optional("sinks", sinks, shape[1])
+    if sinks is not None and lse is not None:
+        raise ValueError("sinks and lse exclude each other")
     return shape
 
 
@@ -59,7 +64,7 @@ def checked_scale(scale: float | None) -> float:
     return 0.0 if scale is None else scale
 
 
-def _mask(causal: bool, window: int | None) -> tuple[bool, int]:
+def _causality(causal: bool, window: int | None) -> tuple[bool, int]:
     if window is not None and not causal:
         raise ValueError("window needs causal=True")
     if window is not None and not 1 <= window < 2**31:
@@ -114,6 +119,8 @@ def attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    sinks: Array | None = None,
+    mask: Array | None = None,
     packed: PackedPages | None = None,
     packed_table: Array | None = None,
     exact_pages: int = 0,
@@ -132,6 +139,9 @@ def attention(
         scale: Multiplies q . k. The default is head_size ** -0.5.
         window: A query sees only this many keys, its own included. The entries of pages before
             a sequence's earliest window are never read.
+        sinks: float32 [heads], the score of one more key, whose value is zero. Not with `lse`.
+        mask: int32 [tokens, 2 * ceil(most pages * page_tokens / 64)]. A token sees key t only if
+            bit t % 32 of its word t // 32 is set, and `causal` still holds. Not with `window`.
         packed: Compressed pages, which `packed_table` lists as `page_table` does, with -1 where a
             page has no such copy. Of two copies, a query reads the exact one for its own page and
             the `exact_pages` before it.
@@ -139,11 +149,14 @@ def attention(
         out: Takes the result, which is shaped like `q`.
     """
     pool = _pool(keys, values)
-    y = output(out, q, _queries(q, keys.shape[1], keys.shape[3], lse))
+    y = output(out, q, _queries(q, keys.shape[1], keys.shape[3], lse, sinks))
     sequences = sequences_of(cu_seqlens_q)
     table = shape_of("page_table", page_table, sequences, "most pages")
     shape_of("lengths", lengths, sequences)
     check_optional("packed_table", packed_table, *table)
+    check_optional("mask", mask, q.shape[0], (table[1] * keys.shape[2] + 63) // 64 * 2)
+    if mask is not None and window is not None:
+        raise ValueError("mask and window exclude each other")
     if (packed is None) != (packed_table is None):
         raise ValueError("packed and packed_table go together")
     if packed is not None:
@@ -161,8 +174,10 @@ def attention(
         y,
         lse,
         checked_scale(scale),
-        *_mask(causal, window),
+        *_causality(causal, window),
         *compressed,
+        sinks,
+        mask,
     )
     return y
 
@@ -180,6 +195,7 @@ def sparse_attention(
     scale: float | None = None,
     causal: bool = False,
     window: int | None = None,
+    sinks: Array | None = None,
     qo_offset: Array | None = None,
     key_scales: Array | None = None,
     value_scales: Array | None = None,
@@ -204,7 +220,7 @@ def sparse_attention(
     if dtype_name(keys).startswith(("float8", "int8")) and dtype_name(keys) != "float8_e4m3fn":
         raise TypeError(f"keys of one byte must be float8_e4m3fn or uint8, not {dtype_name(keys)}")
     size = keys.shape[3] * (1 if key_scales is None else 2)
-    tokens, heads, _ = shape = _queries(q, keys.shape[1], size, lse)
+    tokens, heads, _ = shape = _queries(q, keys.shape[1], size, lse, sinks)
     if (key_scales is None) != (value_scales is None):
         raise ValueError("key_scales and value_scales go together")
     check_optional("key_scales", key_scales, *keys.shape[:3], size // NVFP4_GROUP)
@@ -216,5 +232,6 @@ def sparse_attention(
     scales = (key_scales, value_scales, key_tensor_scale, value_tensor_scale)
     y = output(out, q, shape)
     rest = (blocks, lists != keys.shape[1], batch, y, lse, checked_scale(scale))
-    run(_core.sparse_attention, "q", q, device, q, pool, scales, *rest, *_mask(causal, window))
+    softmax = (*_causality(causal, window), sinks)
+    run(_core.sparse_attention, "q", q, device, q, pool, scales, *rest, *softmax)
     return y

@@ -14,6 +14,7 @@ from packdot._arrays import (
     shape_of,
 )
 from packdot._device import DeviceLike, shared_device
+from packdot._linear import Activation
 from packdot._matrix import PackedMatrix, check_matrix
 
 Scoring: TypeAlias = Literal["softmax", "sigmoid"]
@@ -62,6 +63,7 @@ class PackedExperts:
         parts = [half._packed() for half in halves]
         if len(parts) == 2:
             parts = [part.slice_rows(e * width, width, 0) for e in range(count) for part in parts]
+        self._width = width
         self._device = shared_device(down.device if device is None else device)
         self._gate_up = _core.load_experts(self._device._core, parts, count)
         self._down = _core.load_experts(self._device._core, [down._packed()], count)
@@ -91,6 +93,7 @@ def route(
     normalize: bool = True,
     scale: float = 1.0,
     shared: bool = False,
+    expert_scales: Array | None = None,
     device: DeviceLike | None = None,
 ) -> tuple[ArrayT, ArrayT]:
     """Chooses each token's experts, in float32, from the logits rms_norm(x) @ router.T + bias.
@@ -110,6 +113,7 @@ def route(
         scale: Multiplies every share.
         shared: The last expert is no choice, but the last of every token's `top_k`. Its share is
             the sigmoid of its logit.
+        expert_scales: float32 [experts]. Each multiplies its expert's share, after `normalize`.
         device: A back end for the arrays, in place of the usual one for where they lie.
     """
     count, inputs = shape_of("router", router, "experts", "inputs")
@@ -119,10 +123,11 @@ def route(
     check_optional("bias", bias, count)
     check_optional("norm", norm, inputs)
     check_optional("choice_bias", choice_bias, count)
+    check_optional("expert_scales", expert_scales, count)
     if choice_bias is not None and scoring != "sigmoid":
         raise ValueError("choice_bias needs scoring='sigmoid'")
     chosen, shares = empty(x, shape, "int32"), empty(x, shape, "float32")
-    scores = (bias, norm, eps, scoring, choice_bias, normalize, scale, shared)
+    scores = (bias, norm, eps, scoring, choice_bias, normalize, scale, shared, expert_scales)
     run(_core.route, "x", x, device, x, router, chosen, shares, *scores)
     return chosen, shares
 
@@ -136,6 +141,9 @@ def experts(
     norm: Array | None = None,
     eps: float = 1e-6,
     residual: Array | None = None,
+    activation: Activation = "silu",
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
     out: ArrayT | None = None,
 ) -> ArrayT:
     """residual + the sum of share * swiglu(rms_norm(x) @ gate_up.T) @ down.T over chosen experts.
@@ -148,6 +156,9 @@ def experts(
         shares: float32, shaped like `chosen`.
         norm: [inputs], the weights of an RMS norm with `eps`.
         residual: [..., outputs].
+        activation: As for `linear`.
+        gate_up_bias: float32 [count, 2 * width], with each expert's gate and then its up.
+        down_bias: float32 [count, outputs], which the share multiplies too.
         out: Takes the result, and may be `x` or `residual`. By default it has the type of `x`.
     """
     if not isinstance(w, PackedExperts):
@@ -157,7 +168,10 @@ def experts(
     shape_of("shares", shares, *shape_of("chosen", chosen, *tokens, "top_k"))
     check_optional("norm", norm, inputs)
     check_optional("residual", residual, *tokens, outputs)
+    check_optional("gate_up_bias", gate_up_bias, w.count, 2 * w._width)
+    check_optional("down_bias", down_bias, w.count, outputs)
     y = output(out, x, (*tokens, outputs))
     weights = (w._gate_up, w._down)
-    run(_core.experts, "x", x, w._device, x, *weights, chosen, shares, y, norm, eps, residual)
+    fused = (norm, eps, residual, activation, gate_up_bias, down_bias)
+    run(_core.experts, "x", x, w._device, x, *weights, chosen, shares, y, *fused)
     return y

@@ -7,6 +7,7 @@ from packdot._arrays import Array, ArrayT, any_shape, check_optional, leading_sh
 from packdot._device import Device
 from packdot._matrix import PackedMatrix, check_matrix
 
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped"]
 Activations: TypeAlias = Literal["fastest", "floats", "int8_groups", "int8_rows"]
 
 
@@ -42,6 +43,7 @@ def linear(
     norm: Array | None = None,
     eps: float = 1e-6,
     swiglu: bool = False,
+    activation: Activation = "silu",
     residual: Array | None = None,
     gate: Array | None = None,
     activations: Activations = "fastest",
@@ -57,6 +59,8 @@ def linear(
         bias: [outputs].
         norm: [inputs], the weights of an RMS norm with `eps`.
         swiglu: Gives silu(first half) * second half, which halves the outputs.
+        activation: With `swiglu`, what joins the halves g and u. "gelu_tanh" is GeGLU. "clamped"
+            is g * sigmoid(1.702 * g) * (u + 1), once g is cut to at most 7 and u to within 7 of 0.
         residual: Shaped like the result, and may be `out` itself.
         gate: A factor for each column of the result.
         activations: What q4_zp weights are multiplied with: "floats" is W4A16, and "int8_groups"
@@ -64,8 +68,10 @@ def linear(
         out: Takes the result. By default that is new, with the type of `x`.
     """
     device, weights = _loaded("w", w)
+    if activation != "silu" and not swiglu:
+        raise ValueError("activation needs swiglu=True")
     y = output(out, x, product_shape(x, w.shape, bias, norm, swiglu, residual, gate))
-    fused = (bias, norm, eps, swiglu, residual, gate, activations)
+    fused = (bias, norm, eps, swiglu, residual, gate, activations, activation)
     run(_core.linear, "x", x, device, x, weights, y, *fused)
     return y
 

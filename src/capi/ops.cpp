@@ -11,6 +11,12 @@ Norm norm_of(const packdot_tensor& weight, float eps) {
   return {t(weight), or_default(eps, Norm().eps)};
 }
 
+Activation activation_of(int32_t activation) {
+  require(activation >= PACKDOT_SILU && activation <= PACKDOT_CLAMPED, "unknown activation {}",
+          activation);
+  return static_cast<Activation>(activation);
+}
+
 struct Pools {
   KvPages exact;
   PackedPages packed;
@@ -43,10 +49,15 @@ RaggedPages ragged_of(const auto& op) {
 }
 
 Op op_of(const packdot_linear_op& op) {
-  return Linear{t(op.x),        deref(op.weights, "op.weights").value,
-                t(op.y),        norm_of(op.norm, op.eps),
-                t(op.bias),     op.swiglu,
-                t(op.residual), t(op.gate)};
+  return Linear{.x = t(op.x),
+                .weights = deref(op.weights, "op.weights").value,
+                .y = t(op.y),
+                .norm = norm_of(op.norm, op.eps),
+                .bias = t(op.bias),
+                .swiglu = op.swiglu,
+                .residual = t(op.residual),
+                .gate = t(op.gate),
+                .activation = activation_of(op.activation)};
 }
 
 Route route_of(const packdot_route_op& op) {
@@ -60,7 +71,8 @@ Route route_of(const packdot_route_op& op) {
           .choice_bias = t(op.choice_bias),
           .normalize = !op.no_normalize,
           .scale = or_default(op.scale, 1.0F),
-          .shared = op.shared};
+          .shared = op.shared,
+          .expert_scales = t(op.expert_scales)};
 }
 
 Op op_of(const packdot_route_op& op) { return route_of(op); }
@@ -73,7 +85,10 @@ Op op_of(const packdot_experts_op& op) {
                      .shares = t(op.shares),
                      .y = t(op.y),
                      .norm = norm_of(op.norm, op.eps),
-                     .residual = t(op.residual)};
+                     .residual = t(op.residual),
+                     .activation = activation_of(op.activation),
+                     .gate_up_bias = t(op.gate_up_bias),
+                     .down_bias = t(op.down_bias)};
   if (op.route != nullptr) experts.route = route_of(read(op.route, "op.route"));
   return experts;
 }
@@ -153,7 +168,9 @@ Op op_of(const packdot_attention_op& op) {
                    .block_pages = or_default(op.block_pages, 1),
                    .ragged = ragged_of(op),
                    .query_offsets = t(op.query_offsets),
-                   .window = op.window};
+                   .window = op.window,
+                   .sinks = t(op.sinks),
+                   .mask = t(op.mask)};
 }
 
 Op op_of(const packdot_index_quantize_op& op) {

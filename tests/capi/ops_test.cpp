@@ -108,6 +108,22 @@ TEST_P(COps, OnWeights) {
   const Tensor residual = random(3, 24), gate = random(1, 24);
   expect_same({y}, Linear{x, weights, y, {norm, 0.5F}, bias, true, residual, gate}, packdot_linear,
               {0, c(x), matrix.get(), c(y), c(norm), c(bias), c(residual), c(gate), 0.5F, true});
+  auto gated =
+      sized(packdot_linear_op{.x = c(x), .weights = matrix.get(), .y = c(y), .swiglu = true});
+  for (const auto& [code, activation] : {std::pair(PACKDOT_GELU_TANH, Activation::GeluTanh),
+                                         {PACKDOT_CLAMPED, Activation::Clamped}}) {
+    gated.activation = code;
+    expect_same(
+        {y}, Linear{.x = x, .weights = weights, .y = y, .swiglu = true, .activation = activation},
+        packdot_linear, gated);
+  }
+  gated.activation = 256;
+  EXPECT_TRUE(fails(packdot_linear(c_device_.get(), &gated, nullptr), PACKDOT_INVALID_ARGUMENT,
+                    "unknown activation 256"));
+  // The struct of a program that was compiled before it had that field.
+  gated.size = offsetof(packdot_linear_op, activation);
+  EXPECT_TRUE(succeeds(packdot_linear(c_device_.get(), &gated, nullptr)));
+
   const Tensor ids = indices({47, 0, 5});
   expect_same({x}, Embed{weights, ids, x}, packdot_embed, {0, matrix.get(), c(ids), c(x)});
   expect_same({y}, RmsNorm{residual, y, {gate}}, packdot_rms_norm, {0, c(residual), c(y), c(gate)});
@@ -163,6 +179,31 @@ TEST_P(COps, OnExperts) {
       Experts{x, gate_up, down, chosen, shares, y, {}, {}, Route{x, router, chosen, shares}},
       packdot_experts,
       {0, c(x), c_gate_up.get(), c_down.get(), c(chosen), c(shares), c(y), {}, {}, &route});
+
+  Experts biased = {.x = x,
+                    .gate_up = gate_up,
+                    .down = down,
+                    .experts = chosen,
+                    .shares = shares,
+                    .y = y,
+                    .route = Route{x, router, chosen, shares},
+                    .activation = Activation::Clamped,
+                    .gate_up_bias = random(kExperts, 64),
+                    .down_bias = random(kExperts, 48)};
+  biased.route->expert_scales = random(1, kExperts);
+  packdot_route_op scaled = route;
+  scaled.expert_scales = c(biased.route->expert_scales);
+  expect_same({y, shares}, biased, packdot_experts,
+              {.x = c(x),
+               .gate_up = c_gate_up.get(),
+               .down = c_down.get(),
+               .experts = c(chosen),
+               .shares = c(shares),
+               .y = c(y),
+               .route = &scaled,
+               .gate_up_bias = c(biased.gate_up_bias),
+               .down_bias = c(biased.down_bias),
+               .activation = PACKDOT_CLAMPED});
 
   const auto lacking = sized(packdot_experts_op{.gate_up = c_gate_up.get()});
   EXPECT_TRUE(fails(packdot_experts(c_device_.get(), &lacking, nullptr), PACKDOT_INVALID_ARGUMENT,
@@ -244,17 +285,31 @@ TEST_P(COps, OnPages) {
 
   const Tensor both = indices({1, 0});
   const auto exact = sized(packdot_pages{0, c(cache.keys), c(cache.values), 1});
-  const auto windowed = sized(packdot_attention_op{.pages = &exact,
-                                                   .q = c(q),
-                                                   .y = c(y),
-                                                   .query_starts = c(starts),
-                                                   .page_table = c(both),
-                                                   .lengths = c(lengths),
-                                                   .causal = true,
-                                                   .window = 7});
+  auto windowed = sized(packdot_attention_op{.pages = &exact,
+                                             .q = c(q),
+                                             .y = c(y),
+                                             .query_starts = c(starts),
+                                             .page_table = c(both),
+                                             .lengths = c(lengths),
+                                             .causal = true,
+                                             .window = 7});
   Attention attention = {q, cache, both, starts, lengths, y};
   attention.window = 7;
   expect_same({y}, attention, packdot_attention, windowed);
+
+  attention.sinks = random(1, 2);
+  windowed.sinks = c(attention.sinks);
+  expect_same({y}, attention, packdot_attention, windowed);
+
+  attention.window = windowed.window = 0;
+  attention.mask = indices({5, 0, -1, 1, 0, 6, 0, -1}, 2);
+  windowed.mask = c(attention.mask);
+  if (GetParam().name.starts_with("webgpu")) {
+    EXPECT_TRUE(
+        fails(packdot_attention(c_device_.get(), &windowed, nullptr), PACKDOT_ERROR, "a mask"));
+  } else {
+    expect_same({y}, attention, packdot_attention, windowed);
+  }
 }
 
 TEST_P(COps, TheIndexersSteps) {

@@ -66,6 +66,8 @@ def _attention(
     causal: bool,
     return_lse: bool,
     window: int | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     lse = _new_lse(q, return_lse)
     packed = None
@@ -81,6 +83,8 @@ def _attention(
         scale=scale,
         causal=causal,
         window=window,
+        sinks=sinks,
+        mask=mask,
         packed=packed,
         packed_table=packed_table,
         exact_pages=exact_pages,
@@ -100,6 +104,8 @@ def attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
     packed: PackedPages | None = None,
     packed_table: Tensor | None = None,
     exact_pages: int = 0,
@@ -108,9 +114,8 @@ def attention(
     """`packdot.attention` as an operator. With `return_lse`, it returns that too."""
     pool: tuple[Any, Any, str, str] = packed or NO_PACKED_PAGES
     batch = (page_table, cu_seqlens_q, lengths)
-    y, lse = _attention(
-        q, keys, values, *batch, *pool, packed_table, exact_pages, scale, causal, return_lse, window
-    )
+    softmax = (scale, causal, return_lse, window, sinks, mask)
+    y, lse = _attention(q, keys, values, *batch, *pool, packed_table, exact_pages, *softmax)
     return (y, lse) if return_lse else y
 
 
@@ -133,6 +138,7 @@ def _sparse_attention(
     causal: bool,
     return_lse: bool,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     lse = _new_lse(q, return_lse)
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices)
@@ -145,6 +151,7 @@ def _sparse_attention(
         scale=scale,
         causal=causal,
         window=window,
+        sinks=sinks,
         qo_offset=qo_offset,
         key_scales=key_scales,
         value_scales=value_scales,
@@ -168,6 +175,7 @@ def sparse_attention(
     scale: float | None = None,
     causal: bool = False,
     window: int | None = None,
+    sinks: Tensor | None = None,
     qo_offset: Tensor | None = None,
     key_scales: Tensor | None = None,
     value_scales: Tensor | None = None,
@@ -179,6 +187,6 @@ def sparse_attention(
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset)
     scales = (key_scales, value_scales, key_tensor_scale, value_tensor_scale)
     y, lse = _sparse_attention(
-        q, keys, values, blocks, *batch, *scales, scale, causal, return_lse, window
+        q, keys, values, blocks, *batch, *scales, scale, causal, return_lse, window, sinks
     )
     return (y, lse) if return_lse else y

@@ -22,6 +22,7 @@ def _route(
     normalize: bool,
     scale: float,
     shared: bool,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return packdot.route(
         x,
@@ -35,6 +36,7 @@ def _route(
         normalize=normalize,
         scale=scale,
         shared=shared,
+        expert_scales=expert_scales,
     )
 
 
@@ -51,6 +53,8 @@ def route(
     normalize: bool = True,
     scale: float = 1.0,
     shared: bool = False,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`packdot.route` as an operator."""
-    return _route(x, router, top_k, bias, norm, eps, scoring, choice_bias, normalize, scale, shared)
+    scores = (bias, norm, eps, scoring, choice_bias, normalize, scale, shared, expert_scales)
+    return _route(x, router, top_k, *scores)

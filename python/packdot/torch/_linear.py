@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import packdot
-from packdot._linear import Activations, product_shape
+from packdot._linear import Activation, Activations, product_shape
 from packdot.torch._layout import matrix_in, parse
 from packdot.torch._weights import PackedWeights
 
@@ -27,6 +27,7 @@ def _linear(
     eps: float = 1e-6,
     swiglu: bool = False,
     activations: str = "fastest",
+    activation: str = "silu",
 ) -> Tensor:
     return packdot.linear(
         x.contiguous(),
@@ -38,6 +39,7 @@ def _linear(
         residual=_dense(residual),
         gate=_dense(gate),
         activations=cast(Activations, activations),
+        activation=cast(Activation, activation),
     )
 
 
@@ -53,6 +55,7 @@ def _trace_linear(
     eps: float = 1e-6,
     swiglu: bool = False,
     activations: str = "fastest",
+    activation: str = "silu",
 ) -> Tensor:
     kind, _ = parse(layout)
     return x.new_empty(product_shape(x, (kind.rows, kind.cols), bias, norm, swiglu, residual, gate))
@@ -76,7 +79,7 @@ def dequantize(weights: Tensor, layout: str, rows: int, dtype: torch.dtype) -> T
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weights, ctx.layout, bias, norm, residual, gate, _, swiglu, _ = inputs
+    _, weights, ctx.layout, bias, norm, residual, gate, _, swiglu, _, _ = inputs
     ctx.fused = swiglu or any(each is not None for each in (norm, residual, gate))
     ctx.bias_type = bias.dtype if bias is not None and bias.requires_grad else None
     ctx.save_for_backward(weights)
@@ -93,7 +96,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         to_x = grad @ dequantize(ctx.saved_tensors[0], ctx.layout, rows, grad.dtype)
     if ctx.bias_type is not None:
         to_bias = grad.reshape(-1, rows).sum(0, dtype=ctx.bias_type)
-    return to_x, None, None, to_bias, *[None] * 6
+    return to_x, None, None, to_bias, *[None] * 7
 
 
 _linear.register_autograd(_linear_backward, setup_context=_keep_for_backward)
@@ -107,6 +110,7 @@ def linear(
     norm: Tensor | None = None,
     eps: float = 1e-6,
     swiglu: bool = False,
+    activation: Activation = "silu",
     residual: Tensor | None = None,
     gate: Tensor | None = None,
     activations: Activations = "fastest",
@@ -115,7 +119,7 @@ def linear(
 
     Without norm, swiglu, residual and gate, gradients reach `x` and `bias`.
     """
-    fused = (bias, norm, residual, gate, eps, swiglu, activations)
+    fused = (bias, norm, residual, gate, eps, swiglu, activations, activation)
     return torch.ops.packdot.linear.default(x, w.memory, w.layout, *fused)
 
 

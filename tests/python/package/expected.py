@@ -36,6 +36,15 @@ def softmax_attention(q, k, v, visible, scale=None):
     return np.einsum("qhk,khd->qhd", weights / total[..., None], v), np.log(total)
 
 
+def with_sinks(y, lse, sinks):
+    return y / (1 + np.exp(sinks - lse))[..., None]
+
+
+def mask_of(visible):
+    """From booleans [tokens, a multiple of 64 keys]."""
+    return np.packbits(visible, axis=1, bitorder="little").view(np.int32)
+
+
 def causal(queries, keys):
     return np.tri(queries, keys, keys - queries, dtype=bool)[:, None]
 
@@ -49,10 +58,19 @@ def rms_norm(x, weight, eps):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 
 
+def activate(activation, g, u):
+    if activation == "gelu_tanh":
+        return g / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) * u
+    if activation == "clamped":
+        g = np.minimum(g, 7)
+        return g / (1 + np.exp(-1.702 * g)) * (np.clip(u, -7, 7) + 1)
+    return g / (1 + np.exp(-g)) * u
+
+
 def mixture(x, gates, ups, downs, chosen, shares):
     """The weights are [experts, outputs, inputs], and x is [tokens, inputs]."""
     gate, up = (np.einsum("ti,tkoi->tko", x, each[chosen], dtype=float) for each in (gates, ups))
-    return np.einsum("tk,tki,tkoi->to", shares, gate / (1 + np.exp(-gate)) * up, downs[chosen])
+    return np.einsum("tk,tki,tkoi->to", shares, activate("silu", gate, up), downs[chosen])
 
 
 def tokens_of(pool, pages, length):

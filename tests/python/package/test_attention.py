@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from expected import causal, decode_fp4, e4m3, i32, normal, softmax_attention, tokens_of, windowed
+from expected import (
+    causal,
+    decode_fp4,
+    e4m3,
+    i32,
+    mask_of,
+    normal,
+    softmax_attention,
+    tokens_of,
+    windowed,
+    with_sinks,
+)
 
 import packdot as pd
 
@@ -40,6 +51,44 @@ def test_a_window_is_causal_and_not_empty():
         pd.attention(*arguments, window=2, causal=False)
     with pytest.raises(ValueError, match="window must be 1 to"):
         pd.attention(*arguments, window=0)
+
+
+def test_sinks_take_weight_and_a_mask_hides_keys():
+    keys, values = normal(2, 3, 2, 16, 32, dtype=np.float16)
+    q, pages, sinks = normal(5, 4, 32), i32(2, 0, 1), 3 + normal(4)
+    k, v = tokens_of(keys, pages, 40), tokens_of(values, pages, 40)
+    arguments = q, keys, values, pages[None], i32(0, 5), i32(40)
+    expected = with_sinks(*softmax_attention(q, k, v, causal(5, 40)), sinks)
+    np.testing.assert_allclose(pd.attention(*arguments, sinks=sinks), expected, atol=1e-4)
+
+    blocks, batch = np.zeros((5, 2, 1), np.int32), (i32(0, 5), i32(0, 40), i32(0, 3), pages)
+    y = pd.sparse_attention(q, keys, values, blocks, *batch, causal=True, sinks=sinks)
+    np.testing.assert_allclose(y, expected, atol=1e-4)
+
+    visible = normal(5, 64) > 0
+    expected, _ = softmax_attention(q, k, v, causal(5, 40) & visible[:, None, :40])
+    np.testing.assert_allclose(pd.attention(*arguments, mask=mask_of(visible)), expected, atol=1e-4)
+
+
+def test_refusals_of_sinks_and_masks_name_the_argument():
+    keys = np.zeros((1, 1, 16, 32), np.float16)
+    for options, kind, cause in [
+        ({"sinks": normal(1)}, ValueError, r"sinks must have the shape \[2\]"),
+        ({"sinks": normal(2, dtype=np.float16)}, TypeError, "sinks must be float32"),
+        ({"sinks": normal(2), "lse": normal(1, 2)}, ValueError, "sinks and lse exclude"),
+        ({"mask": i32([1])}, ValueError, r"mask must have the shape \[1, 2\]"),
+        ({"mask": normal(1, 2)}, TypeError, "mask must be int32"),
+        ({"mask": i32([1, 0]), "window": 2}, ValueError, "mask and window exclude"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            pd.attention(normal(1, 2, 32), keys, keys, i32([0]), i32(0, 1), i32(4), **options)
+
+
+def test_one_array_may_be_both_keys_and_values():
+    pool, q, k = np.zeros((1, 1, 32, 576), np.float16), normal(2, 4, 576), normal(20, 1, 576)
+    pd.kv_append(k, k, pool, pool, i32(*range(20)))
+    y = pd.attention(q, pool, pool, i32([0]), i32(0, 2), i32(20))
+    np.testing.assert_allclose(y, softmax_attention(q, k, k, causal(2, 20))[0], atol=2e-3)
 
 
 def test_compressed_pages_are_read_as_they_decode():

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from expected import i32, mixture, normal, rms_norm
+from expected import activate, i32, mixture, normal, rms_norm
 from tiny_folder import random_weights, write_folder
 
 import packdot as pd
@@ -82,10 +82,32 @@ def test_fused_gates_and_ups_an_absent_expert_and_a_result_in_place():
     assert_close(x[0], expected, 1e-5)
 
 
+def test_each_expert_scales_its_own_share():
+    x, scales = normal(9, INPUTS), normal(COUNT)
+    chosen, shares = pd.route(x, ROUTER, 2)
+    same, scaled = pd.route(x, ROUTER, 2, expert_scales=scales)
+    np.testing.assert_array_equal(same, chosen)
+    np.testing.assert_allclose(scaled, shares * scales[chosen], rtol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["gelu_tanh", "clamped"])
+def test_experts_have_biases_and_other_activations(activation):
+    gate_up, down = packed(2 * WIDTH, INPUTS, "f16"), packed(OUTPUTS, WIDTH, "f16")
+    first, last = 5 * normal(COUNT, 2 * WIDTH), normal(COUNT, OUTPUTS)
+    x, w = normal(7, INPUTS), pd.PackedExperts(gate_up, down, COUNT)
+    chosen, shares = pd.route(x, ROUTER, 2)
+    y = pd.experts(x, w, chosen, shares, activation=activation, gate_up_bias=first, down_bias=last)
+    sums = np.einsum("ti,tkoi->tko", x, by_expert(gate_up)[chosen], dtype=float) + first[chosen]
+    hidden = activate(activation, *np.split(sums, 2, axis=2))
+    outputs = np.einsum("tki,tkoi->tko", hidden, by_expert(down)[chosen]) + last[chosen]
+    assert_close(y, np.einsum("tk,tko->to", shares, outputs), 1e-5)
+
+
 def test_refusals_name_the_argument():
     gate, down = packed(WIDTH, INPUTS, "q8_0"), packed(OUTPUTS, WIDTH, "q8_0")
     w, x = pd.PackedExperts((gate, gate), down, COUNT), normal(3, INPUTS)
     chosen, shares = pd.route(x, ROUTER, 2)
+    valid, halves = (x, w, chosen, shares), normal(COUNT, OUTPUTS, dtype=np.float16)
     for call, kind, cause in [
         (lambda: pd.PackedExperts(gate, down, COUNT), ValueError, "gate_up must have 768 rows"),
         (lambda: pd.PackedExperts((gate, gate), down, 7), ValueError, "not those of 7 experts"),
@@ -99,6 +121,10 @@ def test_refusals_name_the_argument():
         (lambda: pd.experts(x[:, :9], w, chosen, shares), ValueError, "x must have the shape"),
         (lambda: pd.experts(x, w, chosen, shares[:, :1]), ValueError, "shares must have the"),
         (lambda: pd.experts(x, w, chosen.astype(int), shares), TypeError, "chosen must be int32"),
+        (lambda: pd.route(x, ROUTER, 2, expert_scales=normal(5)), ValueError, "expert_scales must"),
+        (lambda: pd.experts(*valid, activation="relu"), ValueError, "activation must be"),
+        (lambda: pd.experts(*valid, gate_up_bias=halves), ValueError, r"shape \[6, 128\]"),
+        (lambda: pd.experts(*valid, down_bias=halves), TypeError, "down_bias must be float32"),
     ]:
         with pytest.raises(kind, match=cause):
             call()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from expected import assert_product, i32, normal
+from expected import activate, assert_product, i32, normal
 
 import packdot as pd
 
@@ -67,6 +67,14 @@ def test_fused_steps_follow_the_formula():
     np.testing.assert_allclose(y, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("activation", ["gelu_tanh", "clamped"])
+def test_other_activations_join_the_halves(activation):
+    x, w = normal(5, 64), pd.quantize(normal(12, 64), "f32")
+    expected = activate(activation, *np.split(x @ w.dequantize().T.astype(float), 2, axis=1))
+    y = pd.linear(x, w, swiglu=True, activation=activation)
+    np.testing.assert_allclose(y, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_arrays_are_used_where_they_lie():
     w = pd.quantize(normal(8, 64), "f32")
     wide, out = normal(4, 100), np.zeros((4, 20), np.float16)
@@ -116,6 +124,8 @@ def read_only(array):
         ({"out": normal(3, 8)}, ValueError, "out must have the shape"),
         ({"out": read_only(normal(2, 8))}, ValueError, "out is read-only"),
         ({"activations": "int4"}, ValueError, "activations must be"),
+        ({"swiglu": True, "activation": "relu"}, ValueError, "activation must be"),
+        ({"activation": "gelu_tanh"}, ValueError, "activation needs swiglu=True"),
     ],
 )
 def test_a_wrong_argument_is_named(change, kind, message):

@@ -136,6 +136,28 @@ def test_a_window_is_an_argument_of_both_attentions(place):
         np.testing.assert_allclose(host(y), expected, atol=5e-3)
 
 
+def test_the_operators_pass_on_activations_scales_sinks_and_masks(place):
+    w = pd.quantize(normal(16, 64), "q8_0")
+    weights, router = pt.PackedWeights(w, device=place), randn(4, 64, place=place)
+    keys, values = randn(2, 1, 1, 128, 64, place=place, dtype=torch.float16)
+    starts, blocks = i32(0, 3, place=place), i32(*[[[0]]] * 3, place=place)
+    dense = i32([0], place=place), starts, i32(100, place=place)
+    ragged = starts, i32(0, 100, place=place), i32(0, 1, place=place), i32(0, place=place)
+    four, mask = 5 + randn(4, place=place), i32(*[[5, 0, -1, 1]] * 3, place=place)
+
+    def results(ops, w, q):
+        return (
+            ops.linear(q, w, swiglu=True, activation="clamped"),
+            ops.route(q, router, 2, expert_scales=four),
+            ops.attention(q, keys, values, *dense, sinks=four, mask=mask),
+            ops.sparse_attention(q, keys, values, blocks, *ragged, sinks=four),
+        )
+
+    q = randn(3, 4, 64, place=place)
+    compiled = torch.compile(lambda q: results(pt, weights, q), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(q), results(pd, w.to(place), q), rtol=0, atol=0)
+
+
 def test_experts_take_tensors_and_the_choice_of_the_operator(place):
     gate_up, down = (pd.quantize(normal(*shape) / 8, "f16") for shape in [(256, 64), (192, 32)])
     x, router = randn(5, 64, place=place), randn(4, 64, place=place) / 8
