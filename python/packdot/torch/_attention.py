@@ -114,8 +114,21 @@ def attention(
     """`packdot.attention` as an operator. With `return_lse`, it returns that too."""
     pool: tuple[Any, Any, str, str] = packed or NO_PACKED_PAGES
     batch = (page_table, cu_seqlens_q, lengths)
-    softmax = (scale, causal, return_lse, window, sinks, mask)
-    y, lse = _attention(q, keys, values, *batch, *pool, packed_table, exact_pages, *softmax)
+    y, lse = _attention(
+        q,
+        keys,
+        values,
+        *batch,
+        *pool,
+        packed_table,
+        exact_pages,
+        scale,
+        causal,
+        return_lse,
+        window,
+        sinks,
+        mask,
+    )
     return (y, lse) if return_lse else y
 
 
