@@ -278,7 +278,7 @@ TEST(LanguageModel, RefusesSettingsByName) {
   EXPECT_TRUE(
       refused_after(set("qwen2.block_count", 1U << 31), "must be 1 to 1024, not 2147483648"));
   EXPECT_TRUE(refused_after(set("qwen2.attention.head_count_kv", 3U), "of its 3 KV heads"));
-  EXPECT_TRUE(refused_after(set("qwen2.attention.key_length", 512U), "must be 1 to 256, not 512"));
+  EXPECT_TRUE(refused_after(set("qwen2.attention.key_length", 640U), "must be 1 to 576, not 640"));
   EXPECT_TRUE(refused_after(set("qwen2.attention.value_length", 32U), "value_length is 32"));
   EXPECT_TRUE(refused_after(set("qwen2.attention.layer_norm_rms_epsilon", NAN), "must be finite"));
   EXPECT_TRUE(refused_after(set("qwen2.rope.dimension_count", 32U), "but only 64 is supported"));

@@ -121,7 +121,7 @@ def test_json(refusal, model, name, part, count, cause):
     [
         ({"vocab_size": 2**31 - 1}, "the limit is 4194304"),
         ({"hidden_size": 2**40}, "hidden_size must be a whole number"),
-        ({"head_dim": 2**30}, "at most 256"),
+        ({"head_dim": 2**30}, "at most 576"),
     ],
 )
 def test_counts_in_a_config(refusal, model, fields, cause):
