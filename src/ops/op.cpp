@@ -345,6 +345,7 @@ class OpChecker : Operands {
     // Run as one, the three ops write while they still read.
     Operands apart = afresh();
     apart.reads({"step.append.k", &append.k});
+    apart.reads({"q", &op.q});
     apart.norm("step.value_norm", value_norm, cache.head_size());
     const Operand values = {"step.append.v", &append.v};
     value_norm.weight ? apart.writes(values) : apart.reads(values);
@@ -462,12 +463,12 @@ int64_t rows_of(const Op& op) {
       [](const auto& each) {
         if constexpr (requires { each.q.rows; }) {
           return each.q.rows;
-        } else if constexpr (requires { each.targets; }) {
-          return each.targets.cols;
         } else if constexpr (requires { each.q.codes; }) {
           return each.q.codes.rows;
         } else if constexpr (requires { each.y.rows; }) {
           return each.y.rows;
+        } else if constexpr (requires { each.targets; }) {
+          return each.targets.cols;
         } else if constexpr (requires { each.k; }) {
           return each.k.rows;
         } else {
