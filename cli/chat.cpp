@@ -90,15 +90,15 @@ class Chat {
     const int context = answerer_.context();
     const size_t dropped =
         template_.drop_oldest_turns(messages, context, answerer_.max_tokens(), options);
-    const std::vector<Token> prompt = template_.encode(messages, options);
-    if (dropped > 0 && std::ssize(prompt) < context) {
+    const ChatPrompt prompt = settings_.chat.prompt(template_, messages);
+    if (dropped > 0 && std::ssize(prompt.tokens) < context) {
       report(fmt::format("the context of {} tokens is full: dropped the oldest turns ({} messages)",
                          context, dropped));
     }
     const CatchInterrupt catching(false);
-    const Generation answer =
-        answerer_.answer(prompt, {.cancelled = [] { return interrupted.load(); }});
-    messages.push_back({"assistant", answer.text});
+    const Generation answer = answerer_.answer(
+        prompt.tokens, {.cancelled = [] { return interrupted.load(); }, .format = prompt.format});
+    messages.push_back({"assistant", answer.text, answer.reasoning});
     messages_ = std::move(messages);
     if (timings_ ||
         (answer.reason != StopReason::EndToken && answer.reason != StopReason::StopString)) {

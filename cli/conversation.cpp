@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <utility>
 
 #include "packdot/files.h"
 #include "packdot/utf8.h"
@@ -17,6 +18,28 @@ namespace {
 std::string speed(int64_t tokens, double seconds) {
   return tokens > 0 ? fmt::format(", {:.1f} tokens/s", static_cast<double>(tokens) / seconds) : "";
 }
+
+/// Writes an answer as it grows. Reasoning that has been parsed out of it gets Qwen's marks.
+class AnswerWriter {
+ public:
+  void catch_up(const Generation& answer) {
+    if (answer.reasoning.size() > reasoning_) {
+      if (!std::exchange(open_, true)) write_text("<think>\n");
+      write_text(std::string_view(answer.reasoning)
+                     .substr(std::exchange(reasoning_, answer.reasoning.size())));
+    }
+    if (answer.text.size() > text_) {
+      if (std::exchange(open_, false)) write_text("\n</think>\n\n");
+      write_text(std::string_view(answer.text).substr(std::exchange(text_, answer.text.size())));
+    }
+  }
+  void finish() const { write_text(open_ ? "\n</think>\n" : "\n"); }
+
+ private:
+  size_t reasoning_ = 0;  ///< the bytes written
+  size_t text_ = 0;
+  bool open_ = false;
+};
 
 }  // namespace
 
@@ -42,7 +65,19 @@ std::string TemplateArguments::source() const {
 
 ChatOptions TemplateArguments::options() const {
   if (no_think) return {.enable_thinking = false};
-  return {.variables = constrained ? R"({"enable_thinking": false})" : ""};
+  ChatOptions options = {.variables = constrained ? R"({"enable_thinking": false})" : ""};
+  if (!effort.empty()) set_reasoning_effort(options, effort);
+  return options;
+}
+
+ChatPrompt TemplateArguments::prompt(const ChatTemplate& chat,
+                                     std::span<const ChatMessage> messages) const {
+  ChatPrompt prompt = {chat.encode(messages, options())};
+  const AnswerFormat format = chat.prepare(messages, options()).format;
+  if (format.syntax == ToolSyntax::Harmony || format.syntax == ToolSyntax::Gemma ||
+      format.syntax == ToolSyntax::MiniMax)
+    prompt.format = format;
+  return prompt;
 }
 
 AnswerArguments::AnswerArguments(Arguments& arguments)
@@ -54,6 +89,8 @@ AnswerArguments::AnswerArguments(Arguments& arguments)
                          fmt::format("{} (default: the model's, or {})", help, value));
   };
   arguments.add("--system", &system, "The system message (default: the template's)");
+  arguments.add("--reasoning-effort", &chat.effort,
+                "Ask for reasoning: minimal, low, medium, high, xhigh or max; or none");
   add("-n,--max-tokens", &choices.max_tokens, "The most tokens in an answer; -1: no limit", -1)
       .range(-1);
   arguments.add("-c,--context", &context, "Context in tokens (default: as trained, up to 8192)")
@@ -103,6 +140,9 @@ void AnswerArguments::parse(Arguments& arguments) {
   if (arguments.given(&regex)) grammar = {Grammar::Kind::Regex, regex};
   if (arguments.given(&grammar_file)) grammar = {Grammar::Kind::Ebnf, read_text_file(grammar_file)};
   chat.constrained = static_cast<bool>(grammar);
+  if (!chat.effort.empty() && (chat.no_think || chat.constrained))
+    throw UsageError("--reasoning-effort cannot go with --no-think, or with a grammar of any kind");
+  chat.options();  // a bad effort is refused before the model loads
   check_utf8(system, "--system");
   if (arguments.given(&system)) opening.push_back({"system", system});
 }
@@ -121,10 +161,14 @@ Generation Answerer::answer(std::span<const Token> prompt, GenerationOptions opt
   options.max_tokens = options_.generation.max_tokens;
   options.stop = options_.generation.stop;
   options.constraint = constraint_;
-  options.on_text = write_text;
-  Generation generation = generate(model_, sequence_, tokenizer_, sampler_, prompt, options);
-  write_text("\n");
-  return generation;
+  Generator generator(model_, sequence_, tokenizer_, sampler_, prompt, options);
+  AnswerWriter writer;
+  for (bool more = true; more;) {
+    more = generator.step();
+    writer.catch_up(generator.result());
+  }
+  writer.finish();
+  return generator.result();
 }
 
 void Answerer::summarise(const Generation& generation) const {

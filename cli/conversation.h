@@ -22,9 +22,12 @@ struct TemplateArguments {
   std::string source() const;
   ChatTemplate open(const Metadata& metadata, const Tokenizer& tokenizer) const;
   ChatOptions options() const;
+  /// With a format only where the marks around reasoning would be hard to read as they are.
+  ChatPrompt prompt(const ChatTemplate& chat, std::span<const ChatMessage> messages) const;
 
   std::string file;
   bool no_think = false;
+  std::string effort;  ///< AnswerArguments has its option
   /// All that is printed keeps to a grammar, which leaves no place for reasoning.
   bool constrained = false;
 };
@@ -55,7 +58,7 @@ class Answerer {
  public:
   Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoint, Tokenizer tokenizer);
 
-  /// Of `options`, it takes `continues` and `cancelled`.
+  /// Of `options`, it takes `continues`, `cancelled` and `format`.
   Generation answer(std::span<const Token> prompt, GenerationOptions options);
   /// Writes the timings, the device and the stop reason to stderr.
   void summarise(const Generation& generation) const;

@@ -157,8 +157,10 @@ ChatPrompt read_conversation(const Json& body, const Service& service, bool& con
   check(!body["messages"].items().empty(), "there are no messages");
   for (const Json& turn : body["messages"].items()) add_turn(turn, all);
   continues = all.back().role == "assistant" && all.back().tool_calls.empty();
-  ChatPrompt prompt = prepare_chat(std::span(all).first(all.size() - (continues ? 1 : 0)),
-                                   read_message_options(body), service);
+  ChatOptions options = read_message_options(body);
+  options.continues = continues;
+  ChatPrompt prompt =
+      prepare_chat(std::span(all).first(all.size() - (continues ? 1 : 0)), options, service);
   if (!continues) return prompt;
   check(!prompt.grammar, "an answer whose start is given cannot also be constrained");
   const std::vector<Token> start = service.engine.prompts().tokenizer().encode(all.back().content);

@@ -48,7 +48,8 @@ struct ChatOptions {
   ToolChoice tool_choice = ToolChoice::Auto;
   std::string required_tool;  ///< if given, the answer is one call of this
   bool parallel_calls = true;
-  Grammar grammar;  ///< of the answer's text
+  Grammar grammar;         ///< of the answer's text
+  bool continues = false;  ///< the caller appends the start of that text to the prompt
 };
 
 /// Reads OpenAI's `response_format`, whose type may also be "regex", with a `pattern`, or

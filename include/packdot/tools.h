@@ -28,6 +28,11 @@ enum class ToolSyntax : uint8_t {
   MistralList,  ///< [TOOL_CALLS][{"name": …, "arguments": …}]
   Mistral,      ///< [TOOL_CALLS]f[ARGS]{…}
   Llama,        ///< {"name": …, "parameters": …}, as the whole answer
+  Gemma,        ///< <|tool_call>call:f{k:<|"|>v<|"|>}<tool_call|>
+  Glm,          ///< <tool_call>f<arg_key>k</arg_key><arg_value>v</arg_value></tool_call>
+  MiniMax,  ///< <tool_call><invoke name="f"><k>v</k></invoke></tool_call>, with a mark before each
+            ///< tag
+  Harmony,  ///< gpt-oss's <|channel|>commentary to=functions.f<|message|>{…}
 };
 
 /// What is parsed out of an answer. By default, nothing is.
@@ -36,6 +41,7 @@ struct AnswerFormat {
   std::string reasoning_opener;
   std::string reasoning_closer;
   bool in_reasoning = false;  ///< the prompt has written the opener
+  /// Gemma's and Harmony's channels are read even if there are no tools.
   ToolSyntax syntax = ToolSyntax::Json;
   std::vector<Tool> tools;
 };

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "io/family_tokens.h"
 #include "io/hf_extras.h"
 #include "io/input_file.h"
 #include "io/json_file.h"
@@ -127,6 +128,19 @@ class TokenTable {
     }
   }
 
+  /// Gemma 3 adds its runs of spaces under their marked spellings, which no text has.
+  void unmark_added_spaces() {
+    for (const auto& [id, token] : flags_) {
+      std::string_view rest = spellings_[id];
+      size_t spaces = 0;
+      for (; rest.starts_with(keys::kSpaceMark); ++spaces)
+        rest.remove_prefix(keys::kSpaceMark.size());
+      if (rest.empty() && spaces > 1 && types_[id] == TokenType::UserDefined &&
+          merged(spellings_[id]) == id)
+        spellings_[id].assign(spaces, ' ');
+    }
+  }
+
   void write(Metadata& metadata) const {
     std::vector<std::string> spellings = spellings_;
     std::vector<int32_t> types;
@@ -209,6 +223,15 @@ std::pair<std::string, std::string> halves(const json& merge) {
   return {text.substr(0, space), text.substr(space + 1)};
 }
 
+void import_merges(const json& model, Metadata& metadata) {
+  std::vector<std::string> merges;
+  for (const json& merge : model.at("merges")) {
+    const auto [left, right] = halves(merge);
+    merges.push_back(left + ' ' + right);
+  }
+  metadata.set(keys::kMerges, std::move(merges));
+}
+
 std::vector<std::string> patterns_of(const json& stage) {
   std::vector<std::string> patterns;
   for (const json& step : steps_of(stage, "pretokenizers")) {
@@ -236,13 +259,15 @@ std::vector<std::string> patterns_of(const json& stage) {
   return patterns;
 }
 
-const keys::PreTokenizer& recognise(const json& stage, Metadata& metadata) {
+const keys::PreTokenizer& recognise(const json& stage, const TokenTable& table,
+                                    Metadata& metadata) {
   std::vector<std::string> patterns = patterns_of(stage);
   patterns.resize(std::max(patterns.size(), keys::PreTokenizer().patterns.size()));
   for (const bool single_digits : {false, true}) {
     for (const keys::PreTokenizer& known : keys::kPreTokenizers) {
       const keys::PreTokenizer pre = single_digits ? known.with_single_digits() : known;
       if (!std::ranges::equal(patterns, pre.patterns, std::equal_to())) continue;
+      if (!known.telltale.empty() && !table.named(known.telltale)) continue;
       if (single_digits) metadata.set(keys::kSingleDigits, true);
       return known;
     }
@@ -250,8 +275,8 @@ const keys::PreTokenizer& recognise(const json& stage, Metadata& metadata) {
   refuse("pre-tokenizer", stage);
 }
 
-void import_byte_level(const json& tokenizer, Metadata& metadata) {
-  const keys::PreTokenizer& pre = recognise(member(tokenizer, "pre_tokenizer"), metadata);
+void import_byte_level(const json& tokenizer, const TokenTable& table, Metadata& metadata) {
+  const keys::PreTokenizer& pre = recognise(member(tokenizer, "pre_tokenizer"), table, metadata);
   metadata.set(keys::kModel, std::string(keys::kByteLevelModel));
   metadata.set(keys::kPre, std::string(pre.names[0]));
 
@@ -268,12 +293,7 @@ void import_byte_level(const json& tokenizer, Metadata& metadata) {
   if (const bool whole = member(model, "ignore_merges") == true; whole != pre.whole_pieces) {
     metadata.set(keys::kWholePieces, whole);
   }
-  std::vector<std::string> merges;
-  for (const json& merge : model.at("merges")) {
-    const auto [left, right] = halves(merge);
-    merges.push_back(left + ' ' + right);
-  }
-  metadata.set(keys::kMerges, std::move(merges));
+  import_merges(model, metadata);
 }
 
 /// Spaces are marked either by normalizers or, in newer files, by a Metaspace pre-tokenizer.
@@ -297,6 +317,10 @@ void import_space_rules(const json& tokenizer, Metadata& metadata) {
         vocab, [&](const auto& token) { return token.first.find(mark, 1) != std::string::npos; });
   };
   for (const json& step : steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers")) {
+    // Gemma's files cut at spaces, of which the normalizer has left none.
+    if (marked && is_type(step, "Split") && member(member(step, "pattern"), "String") == " " &&
+        member(step, "invert") != true)
+      continue;
     if (!is_type(step, "Metaspace") || member(step, "replacement") != mark ||
         (member(step, "split") != false && spans_words())) {
       refuse("pre-tokenizer", step);
@@ -312,11 +336,8 @@ void import_space_rules(const json& tokenizer, Metadata& metadata) {
   metadata.set(keys::kAddSpacePrefix, prefix);
 }
 
-void import_sentence_piece(const json& tokenizer, TokenTable& table, Metadata& metadata) {
-  metadata.set(keys::kModel, std::string(keys::kSentencePieceModel));
-  import_space_rules(tokenizer, metadata);
-  const json& model = member(tokenizer, "model");
-  // A token's score is minus the rank of the first merge that forms it.
+/// A token's score is minus the rank of the first merge that forms it.
+void import_scores(const json& model, const TokenTable& table, Metadata& metadata) {
   const json& merges = model.at("merges");
   std::vector<float> scores(table.size(), -static_cast<float>(merges.size()));
   for (size_t rank = merges.size(); rank-- > 0;) {
@@ -326,6 +347,22 @@ void import_sentence_piece(const json& tokenizer, TokenTable& table, Metadata& m
     }
   }
   metadata.set(keys::kScores, std::move(scores));
+}
+
+void import_sentence_piece(const json& tokenizer, TokenTable& table, Metadata& metadata) {
+  import_space_rules(tokenizer, metadata);
+  const json& model = member(tokenizer, "model");
+  if (table.named(keys::kGemma4Tokens.telltale)) {
+    metadata.set(keys::kModel, std::string(keys::kGemmaModel));
+    import_merges(model, metadata);
+    // llama.cpp shows them to its reader of answers only if they have this type.
+    for (const std::string_view mark : keys::kGemma4Tokens.marks)
+      table.retype(table.named(mark), TokenType::UserDefined);
+  } else {
+    metadata.set(keys::kModel, std::string(keys::kSentencePieceModel));
+    import_scores(model, table, metadata);
+    table.unmark_added_spaces();
+  }
   for (int byte = 0; byte < 256 && member(model, "byte_fallback") == true; ++byte) {
     table.retype(table.merged(fmt::format("<0x{:02X}>", byte)), TokenType::Byte);
   }
@@ -368,7 +405,8 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
   set(keys::kBos, table.named(leading.is_null() ? member(config, "bos_token") : leading),
       table.numbered(member(model, "bos_token_id")));
   const json& add_bos = member(config, "add_bos_token");
-  metadata.set(keys::kAddBos, add_bos.is_boolean() ? add_bos == true : !leading.is_null());
+  metadata.set(keys::kAddBos, keys::needs_start(metadata) ||
+                                  (add_bos.is_boolean() ? add_bos == true : !leading.is_null()));
   const json trailing = trailing_token(tokenizer);
   if (member(config, "add_eos_token") == true || !trailing.is_null())
     metadata.set(keys::kAddEos, true);
@@ -391,7 +429,9 @@ void import_special_tokens(const fs::path& folder, const json& tokenizer, const 
     set(keys::kEos, ends.front());
   }
   if (ends.size() > 1) {
+    // llama.cpp reads no list of them.
     set(keys::kEot, ends.back());
+    if (ends.size() > 2) set(keys::kEom, ends[ends.size() - 2]);
     metadata.set(keys::kAllEos, std::move(ends));
   }
 }
@@ -411,7 +451,7 @@ TokenTable import_model(const json& tokenizer, const json& config, int64_t vocab
   TokenTable table(tokenizer, config, vocabulary);
   if (std::ranges::any_of(steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers"),
                           [](const json& step) { return is_type(step, "ByteLevel"); })) {
-    import_byte_level(tokenizer, metadata);
+    import_byte_level(tokenizer, table, metadata);
   } else {
     import_sentence_piece(tokenizer, table, metadata);
   }

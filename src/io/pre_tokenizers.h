@@ -5,6 +5,8 @@
 #include <array>
 #include <string_view>
 
+#include "io/family_tokens.h"
+
 namespace packdot::tokenizer_keys {
 
 constexpr std::string_view kDigitPattern = R"(\p{N})";
@@ -15,6 +17,12 @@ constexpr std::string_view kGpt2Pattern =
 constexpr std::string_view kLlama3Pattern =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3})"
     R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kGpt4oPattern =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kCjkPattern = "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+";
 /// The letters that have case, as an older Unicode listed them.
 constexpr std::string_view kCasedWordPattern =
@@ -37,6 +45,8 @@ struct PreTokenizer {
   bool nfc = false;
   bool whole_pieces = false;  ///< a piece that is a token skips merging
   bool add_bos = false;       ///< where the metadata does not say
+  /// If a later one has the same patterns, the token by which a tokenizer.json is this one.
+  std::string_view telltale;
 
   PreTokenizer with_single_digits() const {
     PreTokenizer other = *this;
@@ -58,6 +68,10 @@ inline constexpr std::array kPreTokenizers = {
         .patterns = {R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
                      R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"},
         .nfc = true},
+    PreTokenizer{.names = {"glm4"},
+                 .patterns = {kLlama3Pattern},
+                 .whole_pieces = true,
+                 .telltale = kGlmTokens.telltale},
     PreTokenizer{.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
                  .patterns = {kLlama3Pattern},
                  .whole_pieces = true,
@@ -71,6 +85,9 @@ inline constexpr std::array kPreTokenizers = {
              R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)"},
         .whole_pieces = true,
         .add_bos = true},
+    PreTokenizer{
+        .names = {"minimax-m2"}, .patterns = {kGpt4oPattern}, .telltale = kMiniMaxTokens.telltale},
+    PreTokenizer{.names = {"gpt-4o"}, .patterns = {kGpt4oPattern}, .whole_pieces = true},
     PreTokenizer{.names = {"minicpm5"},
                  .patterns = {R"(\p{N}{1,3})",
                               R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}+)"

@@ -54,6 +54,8 @@ constexpr std::string_view kRefusal = "tokenizer.packdot.refusal";
 
 constexpr std::string_view kByteLevelModel = "gpt2";
 constexpr std::string_view kSentencePieceModel = "llama";
+/// SentencePiece's spellings, with ranked merges in place of scores.
+constexpr std::string_view kGemmaModel = "gemma4";
 /// U+2581, SentencePiece's spelling of a space.
 constexpr std::string_view kSpaceMark = "\xE2\x96\x81";
 constexpr int64_t kMaxTokens = int64_t{1} << 22;
@@ -64,6 +66,9 @@ inline bool has_tokenizer(const Metadata& metadata) {
   const std::string model = metadata.text(kModel).value_or("none");
   return model != "none" && model != "no_vocab";
 }
+
+/// Gemma 4 does, though some of its files leave the start token to the chat template.
+inline bool needs_start(const Metadata& metadata) { return metadata.text(kModel) == kGemmaModel; }
 
 inline void check_has_tokenizer(const Metadata& metadata) {
   if (const auto refusal = metadata.text(kRefusal)) fail("{}", *refusal);

@@ -3,8 +3,13 @@ packdot_layer(text
     added_tokens.cpp
     byte_level.cpp
     answer_parser.cpp
+    calls/gemma.cpp
+    calls/harmony.cpp
+    calls/json.cpp
+    calls/xml.cpp
     chat.cpp
     chat_grammar.cpp
+    chat_repairs.cpp
     chat_variables.cpp
     grammar/schema.cpp
     grammar/source.cpp
@@ -23,6 +28,7 @@ packdot_layer(text
     jinja/value.cpp
     messages.cpp
     prompts.cpp
+    ranked_merges.cpp
     sampler.cpp
     sentence_piece.cpp
     tokenizer.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/calls/harmony.h"
 #include "text/tool_syntax.h"
 
 namespace packdot {
@@ -39,6 +40,7 @@ AnswerParser::Parts AnswerParser::push(std::string_view more, bool last) {
     }
     switch (state_) {
       case State::Start: moved = read_start(last); break;
+      case State::Header: moved = read_header(parts, last); break;
       case State::Reasoning: moved = read_reasoning(parts, last); break;
       case State::FirstText: moved = read_first_text(last); break;
       case State::Text: moved = read_text(parts, last); break;
@@ -55,55 +57,101 @@ bool AnswerParser::enter(State state, size_t consumed, bool skip_newlines) {
   return true;
 }
 
-size_t AnswerParser::pass_on_before(std::string_view mark, std::string& out, bool last) {
-  const size_t found = held_.find(mark);
-  size_t end = held_.size();
-  if (found != kNowhere || !last) {
-    end = found != kNowhere ? found : start_of_partial(held_, mark);
-    while (end > 0 && held_[end - 1] == '\n') --end;
+std::optional<AnswerParser::Found> AnswerParser::pass_on_before(
+    std::initializer_list<std::string_view> marks, std::string& out, bool last) {
+  std::string_view whole;
+  size_t start = held_.size();
+  for (const std::string_view mark : marks) {
+    if (mark.empty()) continue;
+    const size_t found = held_.find(mark);
+    const size_t own = found != kNowhere || last ? found : start_of_partial(held_, mark);
+    if (own >= start) continue;
+    start = own;
+    whole = found != kNowhere ? mark : "";
   }
+  size_t end = start;
+  while ((!whole.empty() || !last) && end > 0 && held_[end - 1] == '\n') --end;
   out.append(held_, 0, end);
   held_.erase(0, end);
-  return found == kNowhere ? found : found - end;
+  return whole.empty() ? std::nullopt : std::optional(Found{whole, start - end + whole.size()});
 }
 
 bool AnswerParser::read_start(bool last) {
+  if (is(ToolSyntax::Harmony)) return enter(State::Header, 0);
   const std::string& opener = format_.reasoning_opener;
+  const std::string& closer = format_.reasoning_closer;
   const size_t first = after_spaces(held_);
   const std::string_view rest = std::string_view(held_).substr(first);
   if (rest.starts_with(opener)) return enter(State::Reasoning, first + opener.size(), true);
-  return (last || !opener.starts_with(rest)) && enter(State::FirstText, 0);
+  // This is how MiniMax says that it will not reason.
+  if (rest.starts_with(closer)) return enter(State::FirstText, first + closer.size(), true);
+  return (last || !(opener.starts_with(rest) || closer.starts_with(rest))) &&
+         enter(State::FirstText, 0);
+}
+
+bool AnswerParser::read_header(Parts& parts, bool last) {
+  const std::string_view rest = std::string_view(held_).substr(after_spaces(held_));
+  if (!harmony::may_be_header(rest)) return enter(State::Text, 0);
+  const size_t end = held_.find(harmony::kMessage);
+  // A header that the token limit cuts short says nothing.
+  if (end == kNowhere) return last && enter(State::Text, rest.starts_with("<|") ? held_.size() : 0);
+  const size_t body = end + harmony::kMessage.size();
+  const harmony::Kind kind =
+      harmony::kind_of(std::string_view(held_).substr(0, end), format_.tools);
+  if (kind == harmony::Kind::Call) {
+    body_ = 0;
+    searched_ = body;
+    return enter(State::Call, 0);
+  }
+  const bool reasons = kind == harmony::Kind::Reasoning;
+  if (std::exchange(reasons ? has_reasoning_ : has_text_, true))
+    (reasons ? parts.reasoning : parts.text) += "\n\n";
+  return enter(reasons ? State::Reasoning : State::Text, body);
 }
 
 bool AnswerParser::read_reasoning(Parts& parts, bool last) {
-  const std::string& closer = format_.reasoning_closer;
-  const size_t found = pass_on_before(closer, parts.reasoning, last);
-  return found != kNowhere && enter(State::FirstText, found + closer.size(), true);
+  const bool gemma = is(ToolSyntax::Gemma);
+  const std::string_view closer = gemma                     ? kGemmaCloser
+                                  : is(ToolSyntax::Harmony) ? harmony::kEnd
+                                                            : format_.reasoning_closer;
+  // Gemma may start a call without closing its reasoning.
+  const std::string_view call =
+      gemma && !format_.tools.empty() ? spelling_of(format_.syntax).first_mark : "";
+  const std::optional<Found> found = pass_on_before({closer, call}, parts.reasoning, last);
+  if (!found) return false;
+  if (is(ToolSyntax::Harmony)) return enter(State::Header, found->end);
+  return enter(State::FirstText, found->mark == call ? 0 : found->end, true);
 }
 
 bool AnswerParser::read_first_text(bool last) {
-  if (format_.tools.empty() || !spelling_of(format_.syntax).first_mark.empty())
-    return enter(State::Text, 0, skip_newlines_);
+  if (format_.tools.empty() || !is(ToolSyntax::Llama)) return enter(State::Text, 0, skip_newlines_);
   const size_t first = after_spaces(held_);
   if (first == held_.size() && !last) return false;
   return enter(held_[first] == '{' ? State::Call : State::Text, 0);
 }
 
 bool AnswerParser::read_text(Parts& parts, bool last) {
-  const CallSpelling& spelling = spelling_of(format_.syntax);
-  std::string_view mark = spelling.first_mark;
-  if (format_.tools.empty() || mark.empty()) {
+  if (is(ToolSyntax::Harmony)) {
+    const std::optional<Found> found = pass_on_before({harmony::kEnd}, parts.text, last);
+    return found && enter(State::Header, found->end);
+  }
+  const CallSpelling spelling =
+      format_.tools.empty() ? CallSpelling() : spelling_of(format_.syntax);
+  // Gemma opens and closes its channel in the midst of its text too, even if told not to reason.
+  const bool gemma = is(ToolSyntax::Gemma);
+  if (!gemma && spelling.first_mark.empty()) {
     parts.text += std::exchange(held_, {});
     return false;
   }
-  const auto earliest = [&](std::string_view each) {
-    return std::min(held_.find(each), start_of_partial(held_, each));
-  };
-  if (!spelling.other_mark.empty() && earliest(spelling.other_mark) < earliest(mark))
-    mark = spelling.other_mark;
-  const size_t found = pass_on_before(mark, parts.text, last);
-  searched_ = body_ = found + mark.size();
-  return found != kNowhere && enter(State::Call, 0);
+  const std::optional<Found> found =
+      pass_on_before({spelling.first_mark, spelling.other_mark, gemma ? kGemmaOpener : "",
+                      gemma ? kGemmaCloser : ""},
+                     parts.text, last);
+  if (!found) return false;
+  if (found->mark == kGemmaOpener) return enter(State::Reasoning, found->end, true);
+  if (found->mark == kGemmaCloser) return enter(State::Text, found->end);
+  searched_ = body_ = found->end;
+  return enter(State::Call, 0);
 }
 
 bool AnswerParser::read_call(Parts& parts, bool last) {
@@ -117,7 +165,8 @@ bool AnswerParser::read_call(Parts& parts, bool last) {
   const std::string_view mark = spelling_of(format_.syntax).last_mark;
   for (size_t end = 0; !mark.empty() && (end = held_.find(mark, searched_)) != kNowhere;) {
     searched_ = end + mark.size();
-    if (read_up_to(end)) return enter(State::Text, searched_, true);
+    if (read_up_to(end))
+      return enter(is(ToolSyntax::Harmony) ? State::Header : State::Text, searched_, true);
   }
   if (!last) return false;
   if (read_up_to(held_.size())) return enter(State::Text, held_.size());

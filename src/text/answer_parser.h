@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,19 +31,26 @@ class AnswerParser {
   bool is_reasoning() const { return state_ == State::Reasoning; }
 
  private:
-  enum class State : uint8_t { Start, Reasoning, FirstText, Text, Call };
+  enum class State : uint8_t { Start, Header, Reasoning, FirstText, Text, Call };
+  struct Found {
+    std::string_view mark;
+    size_t end;  ///< in held_
+  };
 
   /// Each returns whether it has entered another state.
   bool read_start(bool last);
+  bool read_header(Parts& parts, bool last);
   bool read_reasoning(Parts& parts, bool last);
   bool read_first_text(bool last);
   bool read_text(Parts& parts, bool last);
   bool read_call(Parts& parts, bool last);
 
   bool enter(State state, size_t consumed, bool skip_newlines = false);
-  /// Moves to `out` what comes before `mark` and the newlines in front of it. Returns where the
-  /// mark then is, if it has come.
-  size_t pass_on_before(std::string_view mark, std::string& out, bool last);
+  /// Moves to `out` what comes before the first of `marks` and the newlines in front of it. Returns
+  /// that mark, if it has come. Those that are empty never do.
+  std::optional<Found> pass_on_before(std::initializer_list<std::string_view> marks,
+                                      std::string& out, bool last);
+  bool is(ToolSyntax syntax) const { return format_.syntax == syntax; }
 
   AnswerFormat format_;
   State state_;
@@ -49,6 +58,9 @@ class AnswerParser {
   bool skip_newlines_;   ///< those after a mark are the template's
   size_t body_ = 0;      ///< where a call's text starts in held_
   size_t searched_ = 0;  ///< no call ends before it
+  /// Whether such a message of Harmony's has come.
+  bool has_reasoning_ = false;
+  bool has_text_ = false;
 };
 
 }  // namespace packdot

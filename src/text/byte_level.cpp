@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <span>
-#include <unordered_map>
 
 #include "core/check.h"
 #include "io/pre_tokenizers.h"
 #include "text/merger.h"
 #include "text/pattern.h"
+#include "text/ranked_merges.h"
 #include "text/tokenizer_model.h"
 #include "text/unicode.h"
 
@@ -55,12 +55,12 @@ const keys::PreTokenizer& find_pre_tokenizer(const Metadata& metadata) {
   fail("the pre-tokenizer '{}' is not supported (supported: {})", name, known);
 }
 
-uint64_t pair_key(Token left, Token right) { return static_cast<uint64_t>(left) << 32 | right; }
-
 class ByteLevelModel final : public TokenizerModel {
  public:
   explicit ByteLevelModel(const Metadata& metadata)
-      : TokenizerModel(metadata, unspell), pre_(find_pre_tokenizer(metadata)) {
+      : TokenizerModel(metadata, unspell),
+        pre_(find_pre_tokenizer(metadata)),
+        merges_(metadata, vocabulary(), unspell) {
     pre_.nfc =
         metadata.boolean(keys::kNfc).value_or(metadata.boolean(keys::kGgmlNfc).value_or(pre_.nfc));
     if (metadata.boolean(keys::kSingleDigits).value_or(false)) pre_ = pre_.with_single_digits();
@@ -75,12 +75,6 @@ class ByteLevelModel final : public TokenizerModel {
     }
     for (int byte = 0; byte < 256; ++byte) {
       byte_tokens_[byte] = vocabulary().find(std::string(1, static_cast<char>(byte)));
-    }
-    const std::vector<std::string>* merges = metadata.texts(keys::kMerges);
-    check(merges != nullptr, "{} is missing", keys::kMerges);
-    merges_.reserve(merges->size());
-    for (size_t rank = 0; rank < merges->size(); ++rank) {
-      add_merge((*merges)[rank], rank);
     }
   }
 
@@ -113,20 +107,6 @@ class ByteLevelModel final : public TokenizerModel {
   }
 
  private:
-  void add_merge(std::string_view merge, size_t rank) {
-    const size_t space = merge.find(' ', 1);
-    check(space != std::string_view::npos, "entry {} of {} is not two tokens", rank, keys::kMerges);
-    const std::string left_bytes = unspell(merge.substr(0, space));
-    const std::string right_bytes = unspell(merge.substr(space + 1));
-    const Token left = vocabulary().find(left_bytes);
-    const Token right = vocabulary().find(right_bytes);
-    const Token joined = vocabulary().find(left_bytes + right_bytes);
-    // Added tokens are cut out before merging, so a merge that involves one never applies.
-    if (left != kNoToken && right != kNoToken && joined != kNoToken) {
-      merges_.emplace(pair_key(left, right), Merge{static_cast<float>(rank), joined});
-    }
-  }
-
   void split(std::string_view text, std::span<const Pattern> patterns, Merger& merger,
              std::vector<Token>& tokens) const {
     if (patterns.empty()) {
@@ -149,18 +129,14 @@ class ByteLevelModel final : public TokenizerModel {
         merger.push({token, i, i + 1});
       }
     }
-    merger.merge(
-        [&](const Symbol& left, const Symbol& right) {
-          const auto found = merges_.find(pair_key(left.token, right.token));
-          return found == merges_.end() ? std::nullopt : std::optional(found->second);
-        },
-        [&](const Symbol& symbol) { tokens.push_back(symbol.token); });
+    merger.merge([&](const Symbol& left, const Symbol& right) { return merges_.find(left, right); },
+                 [&](const Symbol& symbol) { tokens.push_back(symbol.token); });
   }
 
   keys::PreTokenizer pre_;
   std::vector<Pattern> patterns_;
   std::array<Token, 256> byte_tokens_{};
-  std::unordered_map<uint64_t, Merge> merges_;
+  RankedMerges merges_;
 };
 
 }  // namespace

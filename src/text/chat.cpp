@@ -7,7 +7,9 @@
 #include "core/check.h"
 #include "io/input_file.h"
 #include "io/tokenizer_keys.h"
+#include "text/calls/harmony.h"
 #include "text/chat_grammar.h"
+#include "text/chat_repairs.h"
 #include "text/chat_variables.h"
 #include "text/efforts.h"
 #include "text/jinja/evaluator.h"
@@ -29,8 +31,11 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kTokenVar
      {"unk_token", keys::kUnknown},
      {"pad_token", keys::kPadding}}};
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kReasoningMarks = {
-    {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}}};
+constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kReasoningMarks = {
+    {{"<think>", "</think>"},
+     {"[THINK]", "[/THINK]"},
+     {"<mm:think>", "</mm:think>"},
+     {kGemmaOpener, kGemmaCloser}}};
 
 /// What a template is tried with, to see where it has a place.
 constexpr const char* kProbe = "Xq7probe";
@@ -55,6 +60,16 @@ void check_tools(const ChatOptions& options) {
 
 std::span<const Tool> offered_tools(const ChatOptions& options) {
   return options.tool_choice == ToolChoice::None ? std::span<const Tool>() : options.tools;
+}
+
+Json variables_of(const ChatOptions& options) {
+  return {options.variables.empty() ? "{}" : options.variables, "the template's variables"};
+}
+
+/// Whether the model is to reason, if the caller has said so in either way.
+std::optional<bool> thinking_of(const ChatOptions& options) {
+  const Json given = variables_of(options)["enable_thinking"];
+  return given.is(Json::Kind::Flag) ? given.as<bool>() : options.enable_thinking;
 }
 
 /// Each system message after the first `kept` messages joins a neighbour, so roles still alternate.
@@ -82,15 +97,15 @@ struct ChatTemplate::State {
   Tokenizer tokenizer;
   jinja::Node syntax;
   std::string source;
+  std::optional<ToolSyntax> tool_syntax;
   std::vector<std::pair<std::string_view, Token>> tokens;
 
   bool mentions(std::string_view word) const { return source.find(word) != std::string::npos; }
 
   jinja::Text render(std::span<const ChatMessage> messages, const ChatOptions& options,
                      const ToolSupport& support) const {
-    const auto given =
-        Json(options.variables.empty() ? "{}" : options.variables, "the template's variables")
-            .fields();
+    const auto given = variables_of(options).fields();
+    const std::optional<bool> thinks = thinking_of(options);
     const auto variables = [&] {
       const std::span<const Tool> tools = offered_tools(options);
       jinja::Variables all = {{"messages", template_messages(messages, tools, support)},
@@ -111,11 +126,16 @@ struct ChatTemplate::State {
       };
       fall_back("documents", nullptr);
       if (options.enable_thinking) fall_back("enable_thinking", *options.enable_thinking);
+      if (thinks && tool_syntax == ToolSyntax::MiniMax)
+        fall_back("thinking_mode", *thinks ? U"enabled" : U"disabled");
       if (!options.reasoning_effort.empty())
         fall_back("reasoning_effort", from_utf8(options.reasoning_effort, jinja::kVerbatim));
       return all;
     };
-    return about(kSubject, [&] { return jinja::render(syntax, variables); });
+    jinja::Text text = about(kSubject, [&] { return jinja::render(syntax, variables); });
+    if (tool_syntax == ToolSyntax::Harmony && (thinks == false || options.continues))
+      skip_harmony_reasoning(text, !options.continues && !offered_tools(options).empty());
+    return text;
   }
 
   /// Whether the template takes a conversation that holds kProbe, and writes that.
@@ -130,11 +150,21 @@ struct ChatTemplate::State {
 
   bool takes_system() const { return shows_probe({{"system", kProbe}, {"user", "a"}}); }
 
+  /// Some templates know a developer only as the first message.
+  bool takes_later_developer() const {
+    return mentions("developer") &&
+           shows_probe({{"system", "a"}, {"developer", kProbe}, {"user", "a"}});
+  }
+
   /// Templates refuse all but their own few. This is the next above that it takes, or else below.
   std::string nearest_effort(const std::string& asked) const {
     std::vector<std::string_view> order(kEfforts.begin(), kEfforts.end());
     const auto place = std::ranges::find(order, asked);
     if (place == order.end() || !mentions("reasoning_effort")) return asked;
+    // gpt-oss knows three, though its template takes any word.
+    if (tool_syntax == ToolSyntax::Harmony)
+      return std::string(
+          *std::clamp(place, std::ranges::find(order, "low"), std::ranges::find(order, "high")));
     std::reverse(order.begin(), place);
     std::rotate(order.begin(), place, order.end());
     const auto taken = std::ranges::find_if(order, [&](std::string_view effort) {
@@ -148,7 +178,7 @@ struct ChatTemplate::State {
                            const ChatOptions& options) const {
     if (options.tools.empty() &&
         std::ranges::all_of(messages, &std::vector<ToolCall>::empty, &ChatMessage::tool_calls))
-      return {};
+      return {tool_syntax.value_or(ToolSyntax::Json)};
     const auto shows = [&](const char* description, const char* value, const char* result) {
       const ToolCall call = {"123456789", "f", fmt::format(R"({{"x": "{}"}})", value)};
       const char* schema = R"({"type": "object", "properties": {"x": {"type": "string"}}})";
@@ -157,14 +187,14 @@ struct ChatTemplate::State {
                           {.role = "tool", .content = result, .tool_call_id = call.id}},
                          {.tools = {{"f", description, schema}}});
     };
-    const std::optional<ToolSyntax> own = tool_syntax_of(source);
-    if (!own || !shows(kProbe, "a", "a"))
+    if (!tool_syntax || !shows(kProbe, "a", "a"))
       return {ToolSyntax::Json, false, false, false, takes_system()};
-    return {*own, true, shows("a", kProbe, "a"), shows("a", "a", kProbe)};
+    return {*tool_syntax, true, shows("a", kProbe, "a"), shows("a", "a", kProbe)};
   }
 
-  jinja::Text render(std::span<const ChatMessage> messages, const ChatOptions& options) const {
+  jinja::Text render(std::span<const ChatMessage> messages, ChatOptions options) const {
     check_tools(options);
+    options.reasoning_effort = nearest_effort(options.reasoning_effort);
     return render(messages, options, tool_support(messages, options));
   }
 
@@ -182,16 +212,19 @@ struct ChatTemplate::State {
 
   /// The last mark that the template has written says whether the answer is reasoning, or past it.
   void find_reasoning(jinja::TextView prompt, AnswerFormat& format) const {
+    if (format.syntax == ToolSyntax::Harmony) {
+      if (ends_with_mark(prompt, harmony::kFinal)) return;
+      format.reasoning_opener = harmony::kAnalysis;
+      format.reasoning_closer = harmony::kEnd;
+      return;
+    }
     while (!prompt.empty() && jinja::is_space(jinja::code_of(prompt.back())))
       prompt.remove_suffix(1);
-    const auto ends_with = [&](std::string_view mark) {
-      return prompt.ends_with(from_utf8(mark)) && (prompt.back() & jinja::kVerbatim) == 0;
-    };
     for (const auto& [opener, closer] : kReasoningMarks) {
-      if (!(mentions(opener) || mentions(closer)) || ends_with(closer)) continue;
+      if (!(mentions(opener) || mentions(closer)) || ends_with_mark(prompt, closer)) continue;
       format.reasoning_opener = opener;
       format.reasoning_closer = closer;
-      format.in_reasoning = ends_with(opener);
+      format.in_reasoning = ends_with_mark(prompt, opener);
     }
   }
 
@@ -199,8 +232,13 @@ struct ChatTemplate::State {
   jinja::Text render_checked(std::span<const ChatMessage> messages,
                              const ChatOptions& options) const {
     jinja::Text text = render(messages, options);
-    if (options.enable_thinking && !mentions("enable_thinking")) {
-      warn("--no-think (enable_thinking) does nothing: the chat template has no such switch");
+    const bool effort = !options.reasoning_effort.empty();
+    const bool has_switch = mentions("enable_thinking") || tool_syntax == ToolSyntax::MiniMax ||
+                            tool_syntax == ToolSyntax::Harmony ||
+                            (effort && mentions("reasoning_effort"));
+    if (options.enable_thinking && !has_switch) {
+      warn("{} does nothing: the chat template has no such switch",
+           effort ? "--reasoning-effort" : "--no-think (enable_thinking)");
     }
     if (messages.empty() || messages[0].role != "system") return text;
     // A template may trim or escape the message, so its absence alone proves nothing.
@@ -225,7 +263,7 @@ ChatTemplate::ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer,
   check(!source.empty(), "the model has no chat template");
   check_utf8(source, "the chat template");
   State state{tokenizer, about(kSubject, [&] { return jinja::parse(without_mark(source)); }),
-              std::string(source)};
+              std::string(source), tool_syntax_of(source)};
   for (const auto& [name, key] : kTokenVariables) {
     if (const int64_t id = metadata.integer(key).value_or(-1); id >= 0 && id < tokenizer.size()) {
       state.tokens.emplace_back(name, static_cast<Token>(id));
@@ -247,9 +285,16 @@ std::vector<Token> ChatTemplate::encode(std::span<const ChatMessage> messages,
 ChatPrompt ChatTemplate::prepare(std::span<const ChatMessage> messages,
                                  const ChatOptions& options) const {
   check(!messages.empty(), "there are no messages");
-  std::vector<ChatMessage> adapted(messages.begin(), messages.end());
-  for (ChatMessage& message : adapted) {
-    if (message.role == "developer" && !state_->mentions("developer")) message.role = "system";
+  std::vector<ChatMessage> adapted = state_->tool_syntax == ToolSyntax::Harmony
+                                         ? with_single_calls(messages)
+                                         : std::vector(messages.begin(), messages.end());
+  if (adapted[0].role == "developer" && !state_->mentions("developer")) adapted[0].role = "system";
+  const std::span later = std::span(adapted).subspan(1);
+  if (std::ranges::count(later, "developer", &ChatMessage::role) > 0 &&
+      !state_->takes_later_developer()) {
+    for (ChatMessage& message : later) {
+      if (message.role == "developer") message.role = "system";
+    }
   }
   const auto is_system = [](const ChatMessage& message) { return message.role == "system"; };
   if (std::ranges::any_of(adapted, is_system) && !state_->takes_system()) {
@@ -267,7 +312,8 @@ ChatPrompt ChatTemplate::prepare(std::span<const ChatMessage> messages,
   ChatOptions own = options;
   own.reasoning_effort = state_->nearest_effort(options.reasoning_effort);
   const ToolSupport support = state_->tool_support(adapted, own);
-  const jinja::Text text = state_->render(adapted, own, support);
+  jinja::Text text = state_->render(adapted, own, support);
+  if (support.syntax == ToolSyntax::Gemma && options.add_generation_prompt) reopen_gemma_turn(text);
   const std::span<const Tool> tools = offered_tools(options);
   AnswerFormat format = {.syntax = support.syntax, .tools = {tools.begin(), tools.end()}};
   state_->find_reasoning(text, format);

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "packdot/utf8.h"
+#include "text/chat_repairs.h"
 #include "text/tool_syntax.h"
 
 namespace packdot {
@@ -25,7 +26,7 @@ constexpr std::u32string_view kAfterTools =
     U"</tool_call>\nIts result will come between <tool_response> and </tool_response>.";
 
 struct Turn {
-  std::string_view role;
+  std::string role;
   jinja::Text content;
   jinja::Dict more;
 };
@@ -35,9 +36,10 @@ jinja::Text verbatim(std::string_view text, std::string_view subject = "a messag
   return jinja::from_utf8(text, jinja::kVerbatim);
 }
 
-Json definition_of(const Tool& tool) {
+Json definition_of(const Tool& tool, bool always_described = false) {
   std::string function = R"("name": )" + Json::quote(tool.name);
-  if (!tool.description.empty()) function += R"(, "description": )" + Json::quote(tool.description);
+  if (always_described || !tool.description.empty())
+    function += R"(, "description": )" + Json::quote(tool.description);
   const Json parameters(
       tool.parameters.empty() ? R"({"type": "object", "properties": {}})" : tool.parameters,
       fmt::format("the schema of the tool {:.100}", tool.name));
@@ -87,7 +89,9 @@ jinja::Text written_calls(std::span<const ToolCall> calls, ToolSyntax syntax) {
 Turn turn_of(const ChatMessage& message, const ToolSupport& support) {
   Turn turn = {message.role, verbatim(message.content)};
   if (!message.reasoning.empty())
-    turn.more.emplace_back(U"reasoning_content", verbatim(message.reasoning));
+    turn.more.emplace_back(
+        support.syntax == ToolSyntax::Harmony ? U"thinking" : U"reasoning_content",
+        verbatim(message.reasoning));
   if (!message.name.empty()) turn.more.emplace_back(U"name", verbatim(message.name));
   if (!message.tool_call_id.empty())
     turn.more.emplace_back(U"tool_call_id", id_for(message.tool_call_id, support.syntax));
@@ -102,7 +106,7 @@ Turn turn_of(const ChatMessage& message, const ToolSupport& support) {
 }
 
 void describe_tools(std::span<const Tool> tools, std::string_view role, std::vector<Turn>& turns) {
-  if (turns.empty() || turns[0].role != role) turns.insert(turns.begin(), {role});
+  if (turns.empty() || turns[0].role != role) turns.insert(turns.begin(), {std::string(role)});
   jinja::Text& text = turns[0].content;
   text.append(text.empty() ? U"" : U"\n\n").append(kBeforeTools.data(), kBeforeTools.size());
   for (const Tool& tool : tools) text += verbatim(definition_of(tool).dump()) + U"\n";
@@ -139,7 +143,9 @@ jinja::Value template_value(const Json& json) {
 jinja::Value template_tools(std::span<const Tool> tools, const ToolSupport& support) {
   if (tools.empty() || !support.definitions) return nullptr;
   jinja::List list;
-  for (const Tool& tool : tools) list.push_back(template_value(definition_of(tool)));
+  // gpt-oss's template fails on a tool that has no description.
+  for (const Tool& tool : tools)
+    list.push_back(template_value(definition_of(tool, support.syntax == ToolSyntax::Harmony)));
   return list;
 }
 
@@ -148,7 +154,9 @@ jinja::List template_messages(std::span<const ChatMessage> messages, std::span<c
   std::vector<Turn> turns;
   for (const ChatMessage& message : messages) {
     if (message.role != "tool" || support.results) {
-      turns.push_back(turn_of(message, support));
+      const bool harmony = support.syntax == ToolSyntax::Harmony && message.role == "assistant";
+      turns.push_back(harmony ? turn_of(harmony_answer(message), support)
+                              : turn_of(message, support));
       continue;
     }
     // The results of one answer's calls are one turn, since some templates want roles to alternate.

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "text/merger.h"
+#include "text/ranked_merges.h"
 #include "text/tokenizer_model.h"
 #include "text/unicode.h"
 
@@ -21,20 +22,31 @@ size_t byte_pair(std::string_view text, size_t second) {
   return static_cast<uint8_t>(text[second - 1]) << 8 | static_cast<uint8_t>(text[second]);
 }
 
+std::vector<float> read_scores(const Metadata& metadata, int tokens) {
+  std::vector<float> scores = metadata.reals(keys::kScores).value_or(std::vector<float>());
+  check(std::ssize(scores) == tokens, "{} has {} entries for {} tokens", keys::kScores,
+        scores.size(), tokens);
+  for (Token token = 0; token < tokens; ++token)
+    check(!std::isnan(scores[token]), "the score of token {} is not a number", token);
+  return scores;
+}
+
 class SentencePieceModel final : public TokenizerModel {
  public:
   explicit SentencePieceModel(const Metadata& metadata)
       : TokenizerModel(metadata, with_spaces),
-        scores_(metadata.reals(keys::kScores).value_or(std::vector<float>())),
         unknown_(vocabulary().named(metadata, keys::kUnknown).value_or(kNoToken)),
-        adds_space_(metadata.boolean(keys::kAddSpacePrefix).value_or(true)),
+        adds_space_(metadata.boolean(keys::kAddSpacePrefix)
+                        .value_or(metadata.text(keys::kModel) != keys::kGemmaModel)),
         prepend_scheme_(metadata.text(keys::kPrependScheme)
                             .value_or(metadata.text(keys::kGgmlPrependScheme).value_or(""))) {
-    check(std::ssize(scores_) == vocabulary().size(), "{} has {} entries for {} tokens",
-          keys::kScores, scores_.size(), vocabulary().size());
+    if (metadata.text(keys::kModel) == keys::kGemmaModel) {
+      merges_.emplace(metadata, vocabulary(), with_spaces);
+    } else {
+      scores_ = read_scores(metadata, vocabulary().size());
+    }
     byte_tokens_.fill(kNoToken);
     for (Token token = 0; token < vocabulary().size(); ++token) {
-      check(!std::isnan(scores_[token]), "the score of token {} is not a number", token);
       const std::string& bytes = vocabulary().bytes(token);
       if (vocabulary().type(token) == TokenType::Byte) {
         byte_tokens_[static_cast<uint8_t>(bytes[0])] = token;
@@ -65,6 +77,7 @@ class SentencePieceModel final : public TokenizerModel {
     }
     const std::string_view text = spaced;
     const auto find = [&](const Symbol& left, const Symbol& right) {
+      if (merges_) return merges_->find(left, right);
       const Token token = vocabulary().find(text.substr(left.begin, right.end - left.begin));
       return token == kNoToken ? std::nullopt : std::optional(Merge{-scores_[token], token});
     };
@@ -101,7 +114,8 @@ class SentencePieceModel final : public TokenizerModel {
     }
   }
 
-  std::vector<float> scores_;
+  std::optional<RankedMerges> merges_;
+  std::vector<float> scores_;  ///< without merges, any two tokens join whose bytes make a third
   Token unknown_;
   bool adds_space_;
   std::string prepend_scheme_;

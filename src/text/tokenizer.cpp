@@ -24,11 +24,11 @@ std::unique_ptr<TokenizerModel> make_model(const Metadata& metadata) {
   if (model == keys::kByteLevelModel) {
     return byte_level_model(metadata);
   }
-  if (model == keys::kSentencePieceModel) {
+  if (model == keys::kSentencePieceModel || model == keys::kGemmaModel) {
     return sentence_piece_model(metadata);
   }
-  fail("the tokenizer '{}' is not supported (supported: {}, {})", model, keys::kByteLevelModel,
-       keys::kSentencePieceModel);
+  fail("the tokenizer '{}' is not supported (supported: {}, {}, {})", model, keys::kByteLevelModel,
+       keys::kSentencePieceModel, keys::kGemmaModel);
 }
 
 /// Steps of llama.cpp's tokenizers that ours lack.
@@ -74,7 +74,8 @@ struct Tokenizer::State {
         added_normalized(added_tokens(metadata, *model, true)) {
     refuse_other_normalizers(metadata);
     const Vocabulary& vocabulary = model->vocabulary();
-    if (metadata.boolean(keys::kAddBos).value_or(model->adds_start())) {
+    if (keys::needs_start(metadata) ||
+        metadata.boolean(keys::kAddBos).value_or(model->adds_start())) {
       start = vocabulary.named(metadata, keys::kBos);
     }
     if (metadata.boolean(keys::kAddEos).value_or(false))

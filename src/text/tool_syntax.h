@@ -10,6 +10,10 @@
 
 namespace packdot {
 
+/// The marks around Gemma 4's reasoning.
+constexpr std::string_view kGemmaOpener = "<|channel>thought";
+constexpr std::string_view kGemmaCloser = "<channel|>";
+
 /// The text around the names and arguments of some calls, in the order of the fields.
 struct CallSpelling {
   std::string_view opener;
@@ -19,7 +23,7 @@ struct CallSpelling {
   std::string_view separator;
   std::string_view closer;
 
-  /// What tells a reader that calls begin. Empty if only the start of the answer does.
+  /// What tells a reader that calls begin. Empty if only the start of a message does.
   std::string_view first_mark;
   /// What ends one. Empty if they go on to the end of the answer.
   std::string_view last_mark;

@@ -26,11 +26,15 @@ constexpr auto kOtherEndSpellings = std::to_array<std::string_view>(
      "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"});
 
 /// In the marks around reasoning and tool calls.
-constexpr std::array kShownWords = {"think",     "thought", "reason",
-                                    "tool_call", "[args]",  "[call_id]"};
+constexpr std::array kShownWords = {"think",  "thought",   "reason",  "tool_call",
+                                    "[args]", "[call_id]", "arg_key", "arg_value"};
 
 constexpr std::array<std::string_view, 4> kOpeningSpellings = {
     "<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"};
+
+bool is_listed(const auto& spellings, std::string_view spelling) {
+  return !spelling.empty() && std::ranges::count(spellings, spelling) > 0;
+}
 
 std::string byte_of(std::string_view spelling) {
   uint8_t byte = 0;
@@ -50,6 +54,7 @@ Vocabulary::Vocabulary(const Metadata& metadata, Unspell unspell) {
   bytes_.resize(spellings->size());
   normal_.reserve(spellings->size());
   read_types(metadata, *spellings);
+  find_family(*spellings);
 
   for (Token token = 0; token < size(); ++token) {
     const std::string& spelling = (*spellings)[token];
@@ -89,10 +94,25 @@ void Vocabulary::read_types(const Metadata& metadata, const std::vector<std::str
   // Older ones do that to the markers of a turn too, which a user's message could then forge.
   for (Token token = 0; token < size(); ++token) {
     const std::string& spelling = spellings[token];
-    if (spelling.starts_with("<|") && (std::ranges::count(kEndSpellings, spelling) > 0 ||
-                                       std::ranges::count(kOpeningSpellings, spelling) > 0)) {
+    if (spelling.starts_with("<|") &&
+        (is_listed(kEndSpellings, spelling) || is_listed(kOpeningSpellings, spelling))) {
       types_[token] = TokenType::Control;
     }
+  }
+}
+
+void Vocabulary::find_family(const std::vector<std::string>& spellings) {
+  for (const keys::FamilyTokens& family : keys::kFamilyTokens) {
+    const auto found = std::ranges::find(spellings, family.telltale);
+    if (found == spellings.end() || types_[found - spellings.begin()] == TokenType::Normal)
+      continue;
+    family_ = family;
+    // llama.cpp's converter types some as user-defined, which a user's message could then forge.
+    for (Token token = 0; token < size(); ++token) {
+      if (is_listed(family.marks, spellings[token]) || is_listed(family.ends, spellings[token]))
+        types_[token] = TokenType::Control;
+    }
+    return;
   }
 }
 
@@ -107,13 +127,16 @@ void Vocabulary::read_end_tokens(const Metadata& metadata) {
     end_tokens_.push_back(checked(id, keys::kAllEos));
   }
   for (const Token token : added_) {
-    if (std::ranges::count(kEndSpellings, bytes_[token]) > 0 ||
-        std::ranges::count(kOtherEndSpellings, bytes_[token]) > 0) {
+    const std::string& spelling = bytes_[token];
+    if (is_listed(kEndSpellings, spelling) || is_listed(kOtherEndSpellings, spelling) ||
+        is_listed(family_.ends, spelling)) {
       end_tokens_.push_back(token);
     }
   }
   // Qwen's vocabularies have this one among their ordinary tokens.
   if (const Token token = find("</s>"); token != kNoToken) end_tokens_.push_back(token);
+  if (!family_.no_end.empty())
+    std::erase_if(end_tokens_, [&](Token token) { return bytes_[token] == family_.no_end; });
   std::ranges::sort(end_tokens_);
   end_tokens_.erase(std::unique(end_tokens_.begin(), end_tokens_.end()), end_tokens_.end());
 }
@@ -138,7 +161,7 @@ Token Vocabulary::find(std::string_view bytes) const {
 }
 
 bool Vocabulary::is_hidden(Token token) const {
-  if (!is_control(token)) return false;
+  if (!is_control(token) || is_listed(family_.marks, bytes_[token])) return false;
   const std::string spelling = lower_case(bytes_[token]);
   return std::ranges::none_of(
       kShownWords, [&](const char* word) { return spelling.find(word) != std::string::npos; });

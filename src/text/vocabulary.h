@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "io/family_tokens.h"
 #include "io/tokenizer_keys.h"
 #include "packdot/metadata.h"
 #include "packdot/token.h"
@@ -47,6 +48,7 @@ class Vocabulary {
  private:
   Token checked(int64_t id, std::string_view key) const;
   void read_types(const Metadata& metadata, const std::vector<std::string>& spellings);
+  void find_family(const std::vector<std::string>& spellings);
   void read_end_tokens(const Metadata& metadata);
 
   std::vector<std::string> bytes_;
@@ -54,6 +56,7 @@ class Vocabulary {
   std::vector<Token> end_tokens_;
   std::unordered_map<std::string_view, Token> normal_;
   std::vector<Token> added_;
+  tokenizer_keys::FamilyTokens family_;
 };
 
 }  // namespace packdot

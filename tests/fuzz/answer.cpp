@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const AnswerFormat format = {"<think>",
                                "</think>",
                                data[0] >= 128,
-                               static_cast<ToolSyntax>(data[0] % 6),
+                               static_cast<ToolSyntax>(data[0] % 10),
                                {{"f", "", R"({"properties": {"s": {"type": "string"}}})"}}};
   const std::string_view answer = text_of(data + 1, size - 1);
   const AnswerParser::Parts whole = AnswerParser(format).push(answer, true);

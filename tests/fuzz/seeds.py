@@ -237,6 +237,12 @@ ANSWERS = [
     b'\2<|tool_call|>[{"name": "f"}]',
     b"\4[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]f[ARGS]{}",
     b'\5{"name": "f", "parameters": {}}',
+    b'\6<|channel>thought\na<channel|><|tool_call>call:f{s:<|"|>a<|"|>,l:[1,{k:"v"}]}<tool_call|>',
+    b"\7<tool_call>f<arg_key>s</arg_key><arg_value>1</arg_value></tool_call>",
+    b'\10@<tool_call>@<invoke name="f">@<s>@<item>1@</item>@</s>@</invoke>@</tool_call>'.replace(
+        b"@", b"]<]minimax[>["
+    ),
+    b"\11<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|message|>{}",
 ]
 
 SEEDS = {

@@ -1,11 +1,9 @@
 """Chat templates against Python's jinja2, set up as transformers does."""
 
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-from availability import unavailable
+from family_chats import stock_template
 
 MESSAGES = [
     {"role": "system", "content": "  Be brief.\n"},
@@ -153,8 +151,7 @@ def test_thinking_can_be_turned_off(reference, render):
     "name", ["llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "smollm2"]
 )
 def test_stock_templates(reference, render, name):
-    trl = find_spec("trl") or unavailable("trl, which has copies of them, is not installed")
-    source = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    source = stock_template(name).read_text()
     text = render(source)
     assert text == expected(reference, source)
     assert ("Hmm." in text) == (name != "qwen3")
@@ -192,8 +189,7 @@ TOOL_LOOP = [
     ],
 )
 def test_stock_templates_with_tools(packdot, real_model, reference, name):
-    trl = find_spec("trl") or unavailable("trl, which has copies of them, is not installed")
-    path = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
+    path = stock_template(name)
     request = json.dumps({"messages": TOOL_LOOP, "tools": TOOLS})
     text = packdot(
         "tokenize", real_model, "--render", "--chat-template", path, "-p", request
@@ -202,6 +198,52 @@ def test_stock_templates_with_tools(packdot, real_model, reference, name):
     assert text == reference.apply_chat_template(
         TOOL_LOOP, TOOLS, chat_template=path.read_text(), tokenize=False, add_generation_prompt=True
     )
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gemma4_v10", "glm4_7", "gptoss", "qwen3_8"])
+def test_stock_templates_with_reasoning_and_nested_arguments(packdot, real_model, reference, name):
+    stop = {"type": "object", "properties": {"At": {"type": "string", "enum": ["a", "b"]}}}
+    route = {"type": "array", "description": "Stops", "items": stop | {"required": ["At"]}}
+    schema = {
+        "type": "object",
+        "properties": {"z": route, "on": {"type": "boolean", "default": True}},
+    }
+    tools = [
+        {"type": "function", "function": {"name": "f", "description": "Né", "parameters": schema}}
+    ]
+    call = {"name": "f", "arguments": {"z": [{"At": 'a"'}], "on": False}}
+
+    def messages(key):
+        calls = [{"id": "1", "type": "function", "function": call}]
+        return [
+            *MESSAGES[:2],
+            {"role": "assistant", "content": "Yes.", key: "Early."},
+            MESSAGES[3],
+            {"role": "assistant", "content": "", key: "Late.", "tool_calls": calls},
+            {"role": "tool", "content": "sunny", "tool_call_id": "1"},
+        ]
+
+    path = stock_template(name)
+    request = {"messages": messages("reasoning_content"), "tools": tools, "reasoning_effort": "low"}
+    text = packdot(
+        "tokenize", real_model, "--render", "--chat-template", path, "-p", json.dumps(request)
+    ).stdout
+    assert "Late." in text
+    assert text == reference.apply_chat_template(
+        messages("thinking" if name == "gptoss" else "reasoning_content"),
+        tools,
+        chat_template=path.read_text(),
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=True,
+        reasoning_effort="low",
+    )
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_v5", "gemma4_v10", "glm4_7", "gptoss"])
+def test_stock_templates_by_default(reference, render, name):
+    source = stock_template(name).read_text()
+    assert render(source) == expected(reference, source)
 
 
 def chat_ids(packdot, model, messages, *options):

@@ -42,6 +42,13 @@ def test_the_makers_settings_lie_between_ours_and_the_options(packdot, looping, 
         assert answer(packdot, model, "--ignore-model-sampling") == "z" * 9
 
 
+def test_suppressed_tokens_never_come(packdot, tmp_path):
+    folder = write_bigram_folder(tmp_path / "model", {"\n": {"a": 50, "b": 40}})
+    edit_json(folder / "generation_config.json", suppress_tokens=[ord("a"), 258883])
+    packdot("quantize", folder, tmp_path / "m.gguf", "--type", "f32")
+    assert answer(packdot, folder) == answer(packdot, tmp_path / "m.gguf") == "b"
+
+
 def test_the_keys_of_llama_cpp(packdot, looping, tmp_path):
     hot = {"temp": (100.0, "FLOAT32"), "top_k": (20, "INT32"), "min_p": (0.0, "FLOAT32")}
     (path,) = Gguf.convert(packdot, looping).write(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_chat import Gguf
+from tiny_chat import Gguf, inspect
 from tiny_folder import random_weights, write_folder
 
 TEXTS = [
@@ -30,6 +30,14 @@ WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 CONTROL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 1024
+BYTE_LEVEL = ["qwen2", "qwen35", "llama3", "gpt2", "gpt-4o", "glm4", "minimax-m2"]
+# By these, the reader of a folder tells a family.
+FAMILY_TOKENS = {
+    "gemma3": ["<start_of_turn>"],
+    "gemma4": ["<|turn>", "<|channel>"],
+    "glm4": ["[gMASK]"],
+    "minimax-m2": ["[e~["],
+}
 
 
 def texts():
@@ -49,7 +57,7 @@ def ids(packdot, model, text, *options):
 def train(need, style):
     library = need("tokenizers")
     normalizers, pre = library.normalizers, library.pre_tokenizers
-    byte_level = style in ("qwen2", "qwen35", "llama3", "gpt2")
+    byte_level = style in BYTE_LEVEL
     tokenizer = library.Tokenizer(library.models.BPE())
     if byte_level:
         tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
@@ -58,6 +66,8 @@ def train(need, style):
             pattern = WORD + digits + REST
             if style == "qwen35":
                 pattern = need("transformers.models.qwen3_5.tokenization_qwen3_5").PRETOKENIZE_REGEX
+            if style in ("gpt-4o", "minimax-m2"):
+                pattern = need("transformers.integrations.gguf.gguf_tokenizer_mapping")._GPT4O_SPLIT
             tokenizer.pre_tokenizer = pre.Sequence(
                 [
                     pre.Split(library.Regex(pattern), "isolated"),
@@ -74,7 +84,7 @@ def train(need, style):
     trainer = library.trainers.BpeTrainer(vocab_size=1000, show_progress=False, **options)
     tokenizer.train_from_iterator([Path(__file__).read_text("utf-8"), *TEXTS[:-2] * 3], trainer)
 
-    if style == "llama3":
+    if style in ("llama3", "gpt-4o", "glm4"):
         tokenizer.model.ignore_merges = True
     if not byte_level:
         data = json.loads(tokenizer.to_str())
@@ -86,9 +96,13 @@ def train(need, style):
             tokenizer.normalizer = normalizers.Sequence(
                 [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
             )
+        elif style.startswith("gemma"):
+            tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+            tokenizer.normalizer = normalizers.Replace(" ", "▁")
         else:
             tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme=style, split=False)
     tokenizer.add_tokens([library.AddedToken(t, normalized=False) for t in ("<think>", "</think>")])
+    tokenizer.add_special_tokens(FAMILY_TOKENS.get(style, []))
     return tokenizer
 
 
@@ -118,7 +132,7 @@ def test_the_real_model_matches_transformers(packdot, need, real_model):
 
 
 @pytest.mark.parametrize(
-    "style", ["qwen2", "qwen35", "llama3", "gpt2", "prepend", "first", "always", "never"]
+    "style", [*BYTE_LEVEL, "prepend", "first", "always", "never", "gemma3", "gemma4"]
 )
 def test_trained_tokenizers_match_in_a_folder_and_in_gguf(packdot, need, folder, style):
     tokenizer = train(need, style)
@@ -131,17 +145,26 @@ def test_trained_tokenizers_match_in_a_folder_and_in_gguf(packdot, need, folder,
         assert ids(packdot, gguf, text) == expected, text
 
 
-@pytest.mark.parametrize("style", ["qwen2", "llama3", "prepend"])
-def test_llama_cpp_reads_the_tokenizers_that_we_write(packdot, need, llama_cpp, folder, style):
+@pytest.mark.parametrize(
+    ("style", "name"),
+    [("qwen2", "qwen2"), ("llama3", "llama-bpe"), ("prepend", "llama"), ("gemma3", "llama")]
+    + [(name, name) for name in ("gemma4", "gpt-4o", "glm4", "minimax-m2")],
+)
+def test_llama_cpp_reads_the_tokenizers_that_we_write(
+    packdot, need, llama_cpp, folder, style, name
+):
     tokenizer = train(need, style)
     tokenizer.save(str(folder / "tokenizer.json"))
     packdot("quantize", folder, folder.parent / "model.gguf", "--type", "f16")
+    metadata = inspect(packdot, folder.parent / "model.gguf")[0]
+    assert metadata.get("tokenizer.ggml.pre", metadata["tokenizer.ggml.model"]) == name
     text = " ".join(TEXTS[i] for i in (2, 5, 8, 12))
     command = [
         llama_cpp / "llama-tokenize",
         "-m",
         folder.parent / "model.gguf",
         "--ids",
+        "--no-bos",
         "-p",
         text,
     ]
@@ -191,6 +214,17 @@ def test_named_pre_tokenizers_cut_where_their_makers_do(packdot, need, llama_cpp
         assert ids(packdot, path, text) == expected, text
 
 
+def test_the_runs_of_spaces_that_gemma_3_adds_stand_for_spaces(packdot, need, folder):
+    vocab = {spelling: token for token, spelling in enumerate(["a", "▁", "▁▁▁", "▁▁", "▁a"])}
+    library = need("tokenizers")
+    tokenizer = library.Tokenizer(library.models.BPE(vocab, [("▁▁", "▁"), ("▁", "▁"), ("▁", "a")]))
+    tokenizer.normalizer = library.normalizers.Replace(" ", "▁")
+    tokenizer.add_tokens([library.AddedToken(run, normalized=False) for run in ("▁▁", "▁▁▁")])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    text = "a".join(" " * count for count in range(9))
+    assert ids(packdot, folder, text) == tokenizer.encode(text).ids
+
+
 def test_older_files_with_merges_as_strings(packdot, need, folder):
     tokenizer = train(need, "qwen2")
     data = json.loads(tokenizer.to_str())
@@ -221,6 +255,9 @@ def test_special_tokens_and_templates_are_gathered(packdot, need, folder):
     fields = need("gguf").GGUFReader(folder.parent / "model.gguf").fields
     assert fields["tokenizer.ggml.pre"].contents() == "llama-bpe"
     assert fields["tokenizer.ggml.eos_token_ids"].contents() == [4, 2, 3]
+    assert {
+        fields[f"tokenizer.ggml.{end}_token_id"].contents() for end in ("eos", "eot", "eom")
+    } == {2, 3, 4}
     assert len(set(fields["tokenizer.ggml.tokens"].contents())) == VOCABULARY
 
 

@@ -2,12 +2,15 @@
 
 #include <gtest/gtest.h>
 
+#include "text/unicode.h"
+
 namespace packdot {
 namespace {
 
 const std::vector<Tool> kOneTool = {{"f", "", R"({"type": "object", "properties": {
     "s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "e": {"$ref": "#/$defs/E"},
-    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, "$defs": {"E": {"enum": ["1"]}}})"}};
+    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "l": {"type": "array", "items": {"$ref": "#/$defs/P"}}},
+    "$defs": {"P": {"type": "object", "properties": {"item": {"type": "string"}, "v": {"type": "array"}}}, "E": {"enum": ["1"]}}})"}};
 
 /// As "reasoning|text|name arguments|…", which must not depend on how the answer is cut.
 std::string parsed(const AnswerFormat& format, std::string_view answer) {
@@ -90,12 +93,86 @@ TEST(AnswerParser, TypesTheArgumentsOfXmlByTheSchema) {
             R"(||f {"s": " 12\n", "n": 12, "b": true, "e": "1", "o": null, "x": [1], "y": "a b"})");
 }
 
+TEST(AnswerParser, ReadsGlmsCalls) {
+  EXPECT_EQ(
+      calls_in(
+          ToolSyntax::Glm,
+          "a<tool_call>f<arg_key>s</arg_key><arg_value> 1\n</arg_value>\n<arg_key>l</arg_key>\n"
+          "<arg_value>[{}]</arg_value>\n</tool_call><tool_call>g\n</tool_call>"),
+      R"(|a|f {"s": " 1\n", "l": [{}]}|g {})");
+}
+
+TEST(AnswerParser, ReadsGemmasCallsAndChannel) {
+  const auto gemma = [](std::string_view answer) {
+    return calls_in(ToolSyntax::Gemma, replace_all(answer, "`", R"(<|"|>)"));
+  };
+  EXPECT_EQ(
+      gemma(R"(<|tool_call>call:f{s:`"a",\}<tool_call|>`,l:[{v:[]}, -1.5e3,true,None]}<tool_call|>)"
+            R"(<|tool_call>call:g.h{`a:b`:"\"", 'c d': ``}<tool_call|>)"),
+      R"(||f {"s": "\"a\",\\}<tool_call|>", "l": [{"v": []}, -1.5e3, true, null]}|g.h {"a:b": "\"", "c d": ""})");
+  EXPECT_EQ(gemma("<|channel>thought\nhm\n<channel|>a<channel|>b<|channel>thought\n<channel|>"),
+            "hm|ab");
+  EXPECT_EQ(gemma("<|channel>thought\nhm<|tool_call>call:f{}<tool_call|>"), "hm||f {}");
+  EXPECT_EQ(
+      parsed({.syntax = ToolSyntax::Gemma}, "<|channel>thought\nhm<channel|>a\n<|tool_call>\n"),
+      "hm|a\n<|tool_call>\n");
+}
+
+TEST(AnswerParser, ReadsMiniMaxsNestedElements) {
+  const auto minimax = [](std::string_view calls) {
+    const AnswerFormat format = {"<mm:think>", "</mm:think>", false, ToolSyntax::MiniMax, kOneTool};
+    return parsed(
+        format,
+        replace_all(std::string("</mm:think>a@<tool_call>\n").append(calls).append("@</tool_call>"),
+                    "@", "]<]minimax[>["));
+  };
+  EXPECT_EQ(
+      minimax(
+          R"(@<invoke name="f">@<s><b>1</b>@</s>@<n>1@</n>@<l>@<item>@<item>2@</item>@<v>@</v>@</item>)"
+          "@<item>@</item>@</l>@</invoke>\n"
+          R"(@<invoke name="g">@<x>@<item>2@</item>@</x>@<y>@</y>@</invoke>@<invoke name="g">@</invoke>)"),
+      R"(|a|f {"s": "<b>1</b>", "n": 1, "l": [{"item": "2", "v": []}, {}]}|g {"x": [2], "y": ""}|g {})");
+  EXPECT_TRUE(minimax(R"(@<invoke name="f">@<s>1@</n>@</invoke>)").ends_with("</tool_call>"));
+}
+
+TEST(AnswerParser, ReadsHarmonysMessages) {
+  const AnswerFormat format = {"<|channel|>analysis<|message|>", "<|end|>", false,
+                               ToolSyntax::Harmony, kOneTool};
+  const std::string next = "<|end|><|start|>assistant";
+  const std::string reasoned = format.reasoning_opener + "hm" + next;
+  EXPECT_EQ(
+      parsed(format, reasoned + reasoned + "<|channel|>final <|constrain|>json<|message|>{}\n"),
+      "hm\n\nhm|{}\n");
+  for (const char* header :
+       {"<|channel|>commentary to=functions.f <|constrain|>json",
+        " to=functions.f<|channel|>commentary json", "<|channel|>analysis to=f"}) {
+    EXPECT_EQ(parsed(format, reasoned + "<|channel|>commentary<|message|>Wait." + next + header +
+                                 R"(<|message|>{"s":"<|end|>"})"),
+              R"(hm|Wait.|f {"s": "<|end|>"})");
+  }
+  EXPECT_EQ(parsed(format, "<|channel|>commentary to=assistant<|channel|>analysis<|message|>hm"),
+            "hm|");
+  EXPECT_EQ(parsed(format, reasoned + "<|channel|>fin"), "hm|");
+  EXPECT_EQ(parsed(format, "to be"), "|to be");
+  const std::string broken = " to=functions.f<|message|>{";
+  EXPECT_EQ(parsed(format, broken), "|" + broken);
+}
+
+TEST(AnswerParser, LeavesArgumentsThatNestTooDeeplyAsText) {
+  const std::string deep = "<|tool_call>call:f{a:" + std::string(5000, '[') + "<tool_call|>";
+  EXPECT_EQ(calls_in(ToolSyntax::Gemma, deep), "|" + deep);
+}
+
 TEST(AnswerParser, LeavesWhatIsMalformedAsText) {
   for (const auto& [syntax, text] :
        {std::pair(ToolSyntax::Json, "a\n<tool_call>{\"name\": \"f\", \"argu"),
         {ToolSyntax::Json, R"(<tool_call>{"name": "f", "arguments": 3}</tool_call> b)"},
         {ToolSyntax::Xml, "<tool_call><function=f><parameter=s>a</tool_call>"},
         {ToolSyntax::Granite, "<|tool_call|>[]"},
+        {ToolSyntax::Glm, R"(<tool_call>{"name": "f"}</tool_call>)"},
+        {ToolSyntax::Glm, "<tool_call>f<arg_key>s</arg_key></tool_call>"},
+        {ToolSyntax::Gemma, "<|tool_call>call:f{s:word}<tool_call|>"},
+        {ToolSyntax::Gemma, "<|tool_call>call:f<tool_call|>"},
         {ToolSyntax::Mistral, "[TOOL_CALLS]"},
         {ToolSyntax::Llama, R"({"name": "Ada"})"}}) {
     EXPECT_EQ(calls_in(syntax, text), std::string("|").append(text));

@@ -30,6 +30,11 @@ bool allows(const Grammar& grammar, std::string_view text) {
   return may_come(kEnd);
 }
 
+std::string minimax_call(const std::string& arguments) {
+  return replace_all("@<tool_call>\n@<invoke name=\"f\">" + arguments + "@</invoke>\n@</tool_call>",
+                     "@", "]<]minimax[>[");
+}
+
 TEST(Grammar, OfEachKindAllowsJustItsLanguage) {
   const auto check = [](const Grammar& grammar, std::string_view good, std::string_view bad) {
     EXPECT_TRUE(allows(grammar, good)) << grammar.text;
@@ -111,6 +116,10 @@ TEST(Grammar, HoldsCallsToTheirToolsInEverySyntax) {
            {ToolSyntax::Granite, R"(<|tool_call|>[{"name": "f", "arguments": {"n": 7}}])"},
            {ToolSyntax::MistralList, R"([TOOL_CALLS][{"name": "f", "arguments": {"n": 7}}])"},
            {ToolSyntax::Mistral, R"([TOOL_CALLS]f[ARGS]{"n": 7})"},
+           {ToolSyntax::Gemma, "<|tool_call>call:f{n:7}<tool_call|>"},
+           {ToolSyntax::Glm,
+            "<tool_call>f<arg_key>n</arg_key><arg_value>7</arg_value></tool_call>"},
+           {ToolSyntax::MiniMax, minimax_call("@<n>7@</n>")},
            {ToolSyntax::Llama, R"({"name": "f", "parameters": {"n": 7}})"}}) {
     SCOPED_TRACE(call);
     const AnswerFormat format = {.syntax = syntax, .tools = tools};
@@ -123,6 +132,68 @@ TEST(Grammar, HoldsCallsToTheirToolsInEverySyntax) {
     call[call.find('7')] = 'x';
     EXPECT_FALSE(allows(required, call) || allows(single, call));
   }
+}
+
+TEST(Grammar, HasGemmasArgumentsInTheOrderOfItsTemplate) {
+  const AnswerFormat format = {
+      "<|channel>thought",
+      "<channel|>",
+      false,
+      ToolSyntax::Gemma,
+      {{"f", "",
+        R"({"properties": {"z": {"type": "null"}, "B": {"type": "string"}, "a": {"type": "null"}}})"}}};
+  const Grammar grammar = answer_grammar(format, {.tool_choice = ToolChoice::Required});
+  const std::string call = R"(<|tool_call>call:f{a:null,B:<|"|>"<|"|>,z:null}<tool_call|>)";
+  EXPECT_TRUE(allows(grammar, call + call));
+  EXPECT_TRUE(allows(grammar, "<|channel>thought\nhm<channel|>" + call));
+  EXPECT_FALSE(
+      allows(grammar, "<|channel>thought\n<|tool_call>call:g{}<tool_call|><channel|>" + call));
+}
+
+TEST(Grammar, LeavesArgumentsFreeThatItCannotHoldUnlessTheToolIsStrict) {
+  const Tool tool = {"f", "", R"({"properties": {"s": {"type": "string", "minLength": 2}}})"};
+  for (const auto& [syntax, call] :
+       {std::pair(ToolSyntax::MiniMax, minimax_call("@<s>a@</s>")),
+        {ToolSyntax::Gemma, R"(<|tool_call>call:f{s:<|"|>a<|"|>}<tool_call|>)"}}) {
+    AnswerFormat format = {.syntax = syntax, .tools = {tool}};
+    EXPECT_TRUE(allows(answer_grammar(format, {.required_tool = "f"}), call));
+    format.tools[0].strict = true;
+    EXPECT_TRUE(refuses([&] { answer_grammar(format, {}); }, "the tool f"));
+  }
+}
+
+TEST(Grammar, LetsMiniMaxDeclineToReason) {
+  const Grammar grammar = answer_grammar({"<mm:think>", "</mm:think>", false, ToolSyntax::MiniMax},
+                                         {.grammar = {Kind::Regex, "yes"}});
+  EXPECT_TRUE(allows(grammar, "</mm:think>yes") && allows(grammar, "<mm:think>a</mm:think>yes"));
+}
+
+TEST(Grammar, FollowsHarmonysChannels) {
+  const AnswerFormat format = {"<|channel|>analysis<|message|>",
+                               "<|end|>",
+                               false,
+                               ToolSyntax::Harmony,
+                               {{"f", "", R"({"properties": {"n": {"type": "integer"}}})"}}};
+  const std::string next = "<|end|><|start|>assistant";
+  const std::string reasoned = format.reasoning_opener + "hm" + next;
+  const std::string text = "<|channel|>final<|message|>";
+  const std::string call = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>";
+  EXPECT_FALSE(answer_grammar(format, {}));
+
+  const Grammar required = answer_grammar(format, {.tool_choice = ToolChoice::Required});
+  EXPECT_TRUE(allows(required, reasoned + call + R"({"n": 1})"));
+  EXPECT_TRUE(allows(required, " to=functions.f<|channel|>commentary json<|message|>{}"));
+  EXPECT_FALSE(allows(required, reasoned + call + R"({"n": "1"})") || allows(required, text + "a"));
+
+  const Grammar single = answer_grammar(format, {.parallel_calls = false});
+  EXPECT_TRUE(allows(single, reasoned + text + "a"));
+  EXPECT_TRUE(allows(single, reasoned + "<|channel|>commentary<|message|>a" + next + call + "{}"));
+  EXPECT_FALSE(allows(single, text + "a" + next + call + "[]"));
+
+  const ChatOptions options = {.grammar = {Kind::Regex, "yes"}};
+  EXPECT_TRUE(allows(answer_grammar(format, options), reasoned + text + "yes"));
+  EXPECT_FALSE(allows(answer_grammar(format, options), reasoned + text + "no"));
+  EXPECT_TRUE(allows(answer_grammar({.syntax = ToolSyntax::Harmony}, options), "yes"));
 }
 
 }  // namespace

@@ -117,6 +117,44 @@ TEST(Tokenizer, GathersEndTokens) {
   EXPECT_TRUE(std::ranges::equal(Tokenizer(metadata).end_tokens(), Tokens{7, 8, 9, kEnd}));
 }
 
+TEST(Tokenizer, KnowsWhatEndsAnAnswerInEachFamily) {
+  const auto ends = [](const std::vector<std::string>& added) {
+    Metadata metadata = byte_level_metadata("qwen2");
+    add_tokens(metadata, added, keys::TokenType::Control);
+    const Tokenizer tokenizer(metadata);
+    return tokenizer.decode(tokenizer.end_tokens().subspan(1));
+  };
+  EXPECT_EQ(ends({"<|end|>", "<|user|>", "</s>"}), "<|end|></s>");
+  EXPECT_EQ(ends({"<|return|>", "<|end|>", "<|call|>"}), "<|return|><|call|>");
+  EXPECT_EQ(ends({"<start_of_turn>", "<end_of_turn>", "</s>"}), "<end_of_turn>");
+  EXPECT_EQ(ends({"<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "</s>"}),
+            "<turn|><|tool_response>");
+  EXPECT_EQ(ends({"[gMASK]", "<|user|>", "<|assistant|>", "<|observation|>"}),
+            "<|user|><|observation|>");
+  EXPECT_EQ(ends({"]~b]", "[e~["}), "[e~[");
+}
+
+TEST(Tokenizer, ShowsTheMarksOfChannelsButNeverReadsThemInAMessage) {
+  Metadata metadata = byte_level_metadata("qwen2");
+  add_tokens(metadata, {"<|turn>"}, keys::TokenType::Control);
+  add_tokens(metadata, {"<|channel>"}, keys::TokenType::UserDefined);
+  const Tokenizer tokenizer(metadata);
+  EXPECT_EQ(tokenizer.encode("<|channel>", {.control = true}), Tokens{kFirstMerged + 1});
+  EXPECT_EQ(tokenizer.encode("<|channel>").size(), 10);
+  EXPECT_TRUE(tokenizer.is_hidden(kFirstMerged));
+  EXPECT_FALSE(tokenizer.is_hidden(kFirstMerged + 1));
+}
+
+TEST(Tokenizer, OfGemmaJoinsOnlyTheListedPairs) {
+  enum : Token { kAbc = kFirstMerged, kAb, kBc, kA, kB, kC, kSpace };
+  Metadata metadata = sentence_piece_metadata({"abc", "ab", "bc", "a", "b", "c", "▁"});
+  metadata.set(keys::kModel, std::string("gemma4"));
+  metadata.set(keys::kMerges, std::vector<std::string>{"b c", "a b", "ab c"});
+  metadata.set(keys::kAddBos, false);
+  EXPECT_EQ(Tokenizer(metadata).encode("abc ab", {.start = true}),
+            (Tokens{kStart, kA, kBc, kSpace, kAb}));
+}
+
 TEST(Tokenizer, AnyBytesRoundTripAndStreamAsWholeUtf8) {
   std::mt19937 random(1);
   for (const Metadata& metadata : {byte_level_metadata("llama-bpe", {"a b"}),

@@ -98,6 +98,57 @@ TEST(SystemMessages, JoinTheUsersWhereTheTemplateHasNoPlace) {
   EXPECT_EQ(with("true"), "[u]a\n\nb\n\nc\n\nd[a]e[u]f\n\ng");
 }
 
+TEST(SystemMessages, TakeThePlaceOfADevelopersThatTheTemplateWouldDrop) {
+  const Conversation first_only(
+      "{% for m in messages if m.role not in ['system', 'developer'] or m == messages[0] %}"
+      "[{{ m.role[0] }}]{{ m.content }}{% endfor %}");
+  EXPECT_EQ(first_only.prompt({{"developer", "a"}, {"developer", "b"}, {"user", "c"}}),
+            "[d]a\n\nb[u]c");
+}
+
+constexpr const char* kHarmonyTurns =
+    "{{ reasoning_effort }}{% for t in tools or [] %}{{ t.function.description + ';' }}{% endfor %}"
+    "{% for m in messages %}[{{ m.thinking }}|{{ m.content }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}]{% endfor %}"
+    "{# <|channel|> <|call|> #}<|start|>assistant";
+
+TEST(Harmony, GetsOneCallAMessageAndNoChannelsInText) {
+  const std::vector<ChatMessage> messages = {
+      {"assistant",
+       "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b"},
+      {"assistant", "d", "c", {{"1", "f"}, {"2", "g"}}},
+      {.role = "tool", .content = "of g", .tool_call_id = "2"},
+      {.role = "tool", .content = "of f", .tool_call_id = "1"}};
+  EXPECT_EQ(
+      Conversation(kHarmonyTurns).prompt(messages, {.tools = {{"f"}}}),
+      ";[a|b][c\n\nd|"
+      R"({"name": "f", "arguments": {}}][|of f][|{"name": "g", "arguments": {}}][|of g]<|start|>assistant)");
+}
+
+TEST(Harmony, HasThreeEffortsAndIsLedPastItsReasoning) {
+  const auto prompt = [](const ChatOptions& options) {
+    return replace_all(Conversation(kHarmonyTurns).prompt({{"user", ""}}, options),
+                       "[|]<|start|>assistant", "");
+  };
+  EXPECT_EQ(prompt({.reasoning_effort = "minimal"}), "low");
+  EXPECT_EQ(prompt({.reasoning_effort = "medium"}), "medium");
+  EXPECT_EQ(prompt({.reasoning_effort = "max"}), "high");
+  EXPECT_EQ(prompt({.enable_thinking = false}), "<|channel|>final<|message|>");
+  EXPECT_EQ(prompt({.variables = R"({"enable_thinking": false})"}), "<|channel|>final<|message|>");
+  EXPECT_EQ(prompt({.enable_thinking = false, .tools = {{"f"}}}),
+            ";<|channel|>analysis<|message|><|end|><|start|>assistant");
+  EXPECT_EQ(prompt({.tools = {{"f"}}, .continues = true}), ";<|channel|>final<|message|>");
+}
+
+TEST(Gemma, GetsATurnWhereItsTemplateOpensNone) {
+  const auto prompt = [](const std::string& end) {
+    return Conversation(R"({# <|tool_call> <|"|> #}{{ ')" + end + "' }}").prompt({{"user", ""}});
+  };
+  EXPECT_EQ(prompt("<turn|>\n"), "<turn|>\n<|turn>model\n");
+  EXPECT_EQ(prompt("<turn|>\n<|channel>thought\n"), "<turn|>\n<|turn>model\n<|channel>thought\n");
+  EXPECT_EQ(prompt("<tool_response|>"), "<tool_response|>");
+}
+
 TEST(Reasoning, GetsTheNearestEffortThatTheTemplateTakes) {
   const Conversation picky(
       "{{ raise_exception('no') if reasoning_effort not in ['low', 'xhigh'] }}{{ reasoning_effort "

@@ -39,6 +39,18 @@ inline Metadata byte_level_metadata(const std::string& pre,
   return metadata;
 }
 
+/// Appends tokens of one type to a vocabulary.
+inline void add_tokens(Metadata& metadata, const std::vector<std::string>& spellings,
+                       keys::TokenType type) {
+  std::vector<std::string> tokens = *metadata.texts(keys::kTokens);
+  const std::vector<int64_t> known = metadata.integers(keys::kTypes).value();
+  std::vector<int32_t> types(known.begin(), known.end());
+  tokens.insert(tokens.end(), spellings.begin(), spellings.end());
+  types.resize(tokens.size(), static_cast<int32_t>(type));
+  metadata.set(keys::kTokens, tokens);
+  metadata.set(keys::kTypes, types);
+}
+
 /// Each token is the byte of its id.
 inline Metadata byte_metadata(int size) {
   Metadata metadata = byte_level_metadata("gpt-2");

@@ -14,7 +14,7 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize("style", ["qwen2", "llama3", "gpt2", "first"])
+@pytest.mark.parametrize("style", ["qwen2", "llama3", "gpt2", "first", "gpt-4o", "gemma4"])
 def test_tokens_are_the_native_ones(chat, write_model, need, packdot, style):
     folder = write_model(train(need, style))
     chat.fill(folder=folder)

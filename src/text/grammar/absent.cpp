@@ -1,8 +1,12 @@
 // In place of compiler.cpp, in a build without xgrammar.
 #include "core/check.h"
 #include "packdot/grammar.h"
+#include "text/grammar/structure.h"
 
 namespace packdot {
+
+// Compiling refuses them all.
+void structure::check_enforceable(std::string_view /*structure*/) {}
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& /*tokenizer*/) {}
 

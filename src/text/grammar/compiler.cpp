@@ -102,7 +102,33 @@ xgrammar::TokenizerInfo vocabulary_of(const Tokenizer& tokenizer) {
           std::vector(ends.begin(), ends.end())};
 }
 
+std::string tag_of(std::string_view structure) {
+  return fmt::format(R"({{"type": "structural_tag", "format": {}}})", structure);
+}
+
+/// Turns xgrammar's exceptions into refusals.
+auto refusing(const auto& step) {
+  try {
+    return step();
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string_view message = error.what();
+    fail("the grammar cannot be enforced: {:.500}", message.substr(0, message.find('\n')));
+  }
+}
+
 }  // namespace
+
+void structure::check_enforceable(std::string_view structure) {
+  refusing([&] {
+    first_warning.clear();
+    const auto parsed = xgrammar::Grammar::FromStructuralTag(tag_of(structure));
+    if (const auto* error = std::get_if<xgrammar::StructuralTagError>(&parsed))
+      throw std::runtime_error(std::visit([](const auto& each) { return each.what(); }, *error));
+    if (!first_warning.empty()) throw std::runtime_error(first_warning);
+  });
+}
 
 struct GrammarCompiler::State {
   Tokenizer tokenizer;
@@ -114,25 +140,17 @@ GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer) : state_(new State{
 
 std::shared_ptr<const Constraint> GrammarCompiler::compile(const Grammar& grammar) const {
   if (!grammar) return nullptr;
-  const std::string tag = R"({"type": "structural_tag", "format": )" + structure::of(grammar) + "}";
+  const std::string format = structure::of(grammar);
+  // Apart from the compiler's cache, which would swallow the warnings of a second call.
+  structure::check_enforceable(format);
   std::call_once(state_->once, [&] {
     state_->compiler.emplace(vocabulary_of(state_->tokenizer), 1, true, kCacheBytes);
   });
-  try {
-    // Parsed apart from the compiler's cache, which would swallow the warnings of a second call.
-    first_warning.clear();
-    const auto parsed = xgrammar::Grammar::FromStructuralTag(tag);
-    if (const auto* error = std::get_if<xgrammar::StructuralTagError>(&parsed))
-      throw std::runtime_error(std::visit([](const auto& each) { return each.what(); }, *error));
-    if (!first_warning.empty()) throw std::runtime_error(first_warning);
+  return refusing([&] {
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
-    return std::make_shared<XgrammarConstraint>(state_->compiler->CompileStructuralTag(tag));
-  } catch (const std::bad_alloc&) {
-    throw;
-  } catch (const std::exception& error) {
-    const std::string_view message = error.what();
-    fail("the grammar cannot be enforced: {:.500}", message.substr(0, message.find('\n')));
-  }
+    return std::make_shared<XgrammarConstraint>(
+        state_->compiler->CompileStructuralTag(tag_of(format)));
+  });
 }
 
 }  // namespace packdot

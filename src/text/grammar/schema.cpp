@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/names.h"
 #include "text/grammar/source.h"
 
 namespace packdot {
@@ -90,23 +91,30 @@ std::string object_of(const std::vector<std::string>& fields) {
 }
 
 /// A required property that has no schema of its own gets one, or it would be left out.
-std::string map_of(const Json& schemas, const std::vector<Json>& required = {}, bool open = true) {
+std::string map_of(const Json& schemas, bool sorted, const std::vector<Json>& required = {},
+                   bool open = true) {
   std::vector<std::string> fields;
   std::set<std::string> names;
   for (const auto& [name, schema] : schemas.fields()) {
-    if (names.insert(name).second) fields.push_back(field_of(name, enforceable_schema(schema)));
+    if (names.insert(name).second)
+      fields.push_back(field_of(name, enforceable_schema(schema, sorted)));
   }
   for (const Json& name : required) {
     if (!names.insert(name.text()).second) continue;
     if (!open) fail("{} is not among the properties", name.path());
     fields.push_back(field_of(name.text(), "{}"));
   }
+  if (sorted) {
+    std::ranges::stable_sort(fields, {}, [](const std::string& field) {
+      return lower_case(field.substr(0, field.find("\": ")));
+    });
+  }
   return object_of(fields);
 }
 
 }  // namespace
 
-std::string enforceable_schema(const Json& schema) {
+std::string enforceable_schema(const Json& schema, bool sorted) {
   if (schema.is(Json::Kind::Flag)) return schema.dump();
   if (!schema.is(Json::Kind::Object)) fail("{} must be a schema", schema.path());
   check_size(schema);
@@ -118,12 +126,12 @@ std::string enforceable_schema(const Json& schema) {
     if (key == "propertyNames" && value.is(Json::Kind::Object) && value["pattern"])
       check_source(value["pattern"].text(), "a pattern", false);
     if (among(kHoldOne, key)) {
-      fields.push_back(field_of(key, enforceable_schema(value)));
+      fields.push_back(field_of(key, enforceable_schema(value, sorted)));
     } else if (among(kHoldMaps, key)) {
-      fields.push_back(field_of(key, map_of(value)));
+      fields.push_back(field_of(key, map_of(value, sorted)));
     } else if (among(kHoldLists, key)) {
       std::vector<std::string> parts;
-      for (const Json& part : value.items()) parts.push_back(enforceable_schema(part));
+      for (const Json& part : value.items()) parts.push_back(enforceable_schema(part, sorted));
       fields.push_back(field_of(key, fmt::format("[{}]", fmt::join(parts, ", "))));
     } else {
       fields.push_back(field_of(key, value.dump()));
@@ -132,8 +140,9 @@ std::string enforceable_schema(const Json& schema) {
   // xgrammar allows only the fields and items that are listed, which would leave these empty.
   if (schema["properties"] || schema["required"]) {
     const Json others = schema["additionalProperties"];
-    fields.push_back(field_of("properties", map_of(schema["properties"], schema["required"].items(),
-                                                   !others || others.dump() == "true")));
+    fields.push_back(
+        field_of("properties", map_of(schema["properties"], sorted, schema["required"].items(),
+                                      !others || others.dump() == "true")));
   } else if (schema["type"].dump().find("object") != std::string::npos &&
              !schema["additionalProperties"] && !schema["patternProperties"] &&
              !schema["unevaluatedProperties"]) {

@@ -14,12 +14,12 @@ namespace {
 /// In a row. Without a limit, a model that wants to write something else writes them for ever.
 constexpr int kMostSpaces = 24;
 
-std::string schema_format(std::string_view schema, std::string_view style) {
+std::string schema_format(std::string_view schema, std::string_view style, bool sorted = false) {
   check(schema.size() <= kMostGrammarBytes, "the schema has more than {} KiB",
         kMostGrammarBytes >> 10);
   return fmt::format(
       R"({{"type": "json_schema", "style": "{}", "max_whitespace_cnt": {}, "json_schema": {}}})",
-      style, kMostSpaces, enforceable_schema(Json(schema, "the schema")));
+      style, kMostSpaces, enforceable_schema(Json(schema, "the schema"), sorted));
 }
 
 std::string joined(std::string_view type, const std::vector<std::string>& parts) {
@@ -45,7 +45,16 @@ std::string of(const Grammar& grammar) {
   fail("there is no such kind of grammar");
 }
 
-std::string xml_parameters(std::string_view schema) { return schema_format(schema, "qwen_xml"); }
+std::string arguments(std::string_view schema, ToolSyntax syntax) {
+  switch (syntax) {
+    case ToolSyntax::Xml: return schema_format(schema, "qwen_xml");
+    case ToolSyntax::Glm: return schema_format(schema, "glm_xml");
+    case ToolSyntax::MiniMax: return schema_format(schema, "minimax_m3_xml");
+    // Its template sorts them, so in any other order the model would pass over optional ones.
+    case ToolSyntax::Gemma: return schema_format(schema, "gemma", true);
+    default: return schema_format(schema, "json");
+  }
+}
 
 std::string literal(std::string_view text) {
   return fmt::format(R"({{"type": "const_string", "value": {}}})", Json::quote(text));

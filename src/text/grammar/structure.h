@@ -6,13 +6,16 @@
 #include <vector>
 
 #include "packdot/grammar.h"
+#include "packdot/tools.h"
 
 namespace packdot::structure {
 
 /// Refuses a grammar beyond the limits, and what xgrammar would leave out of a schema in silence.
 std::string of(const Grammar& grammar);
-/// The same for a schema of an object, whose fields are written as <parameter=name> elements.
-std::string xml_parameters(std::string_view schema);
+/// The same for the schema of a tool, whose arguments are written in that syntax.
+std::string arguments(std::string_view schema, ToolSyntax syntax);
+/// Refuses a structure that xgrammar cannot enforce whole, without compiling it.
+void check_enforceable(std::string_view structure);
 
 std::string literal(std::string_view text);
 std::string text_without(std::string_view mark, std::string_view other = {});
