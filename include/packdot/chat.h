@@ -78,7 +78,7 @@ class PACKDOT_API ChatTemplate {
   ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer, std::string_view source);
 
   /// The text that transformers' apply_chat_template gives. If the template has no place for
-  /// tools, the system message describes them.
+  /// tools, the system message describes them. docs/text.md has the other differences.
   std::string render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;
   /// That text as a prompt. It has the start token once if the model needs one, and control tokens
   /// spelled in a message stay text.

@@ -9,8 +9,9 @@ namespace {
 
 const std::vector<Tool> kOneTool = {{"f", "", R"({"type": "object", "properties": {
     "s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "e": {"$ref": "#/$defs/E"},
-    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "l": {"type": "array", "items": {"$ref": "#/$defs/P"}}},
-    "$defs": {"P": {"type": "object", "properties": {"item": {"type": "string"}, "v": {"type": "array"}}}, "E": {"enum": ["1"]}}})"}};
+    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "p": {"type": "string", "pattern": "1."},
+    "l": {"type": "array", "items": {"$ref": "#/$defs/P"}}},
+    "$defs": {"P": {"type": "object", "properties": {"item": {"type": "string"}, "v": {"type": "array"}}}, "E": {"enum": ["1", null]}}})"}};
 
 /// As "reasoning|text|name arguments|…", which must not depend on how the answer is cut.
 std::string parsed(const AnswerFormat& format, std::string_view answer) {
@@ -100,6 +101,16 @@ TEST(AnswerParser, ReadsGlmsCalls) {
           "a<tool_call>f<arg_key>s</arg_key><arg_value> 1\n</arg_value>\n<arg_key>l</arg_key>\n"
           "<arg_value>[{}]</arg_value>\n</tool_call><tool_call>g\n</tool_call>"),
       R"(|a|f {"s": " 1\n", "l": [{}]}|g {})");
+}
+
+TEST(AnswerParser, DropsTheSpacesThatAGrammarAllowsAroundAValue) {
+  const auto value = [](const std::string& key, const char* text) {
+    return calls_in(ToolSyntax::Glm, "<tool_call>f<arg_key>" + key + "</arg_key><arg_value>" +
+                                         text + "</arg_value>");
+  };
+  EXPECT_EQ(value("e", " 1\n"), R"(||f {"e": "1"})");
+  EXPECT_EQ(value("e", "null"), R"(||f {"e": null})");
+  EXPECT_EQ(value("p", "\t12 "), R"(||f {"p": "12"})");
 }
 
 TEST(AnswerParser, ReadsGemmasCallsAndChannel) {

@@ -37,11 +37,25 @@ class Shape {
 
   bool may_be(std::string_view type) const {
     const auto is_text = [](const Json& value) { return value.is(Json::Kind::Text); };
-    return std::ranges::any_of(alternatives_, [&](const Json& schema) {
-      return schema["type"].dump().find(Json::quote(type)) != std::string::npos ||
-             (type == "string" &&
-              (is_text(schema["const"]) || std::ranges::any_of(schema["enum"].items(), is_text)));
-    });
+    return (type == "string" && std::ranges::any_of(listed(), is_text)) ||
+           std::ranges::any_of(alternatives_, [&](const Json& schema) {
+             return schema["type"].dump().find(Json::quote(type)) != std::string::npos;
+           });
+  }
+
+  bool has_pattern() const {
+    return std::ranges::any_of(
+        alternatives_, [](const Json& schema) { return schema["pattern"] || schema["format"]; });
+  }
+
+  /// The values that an enum or a const names.
+  std::vector<Json> listed() const {
+    std::vector<Json> values;
+    for (const Json& schema : alternatives_) {
+      std::ranges::move(schema["enum"].items(), std::back_inserter(values));
+      if (schema["const"]) values.push_back(schema["const"]);
+    }
+    return values;
   }
 
  private:
@@ -70,6 +84,13 @@ class Shape {
 
 /// Strings have no quotes here, so only the schema tells "1" from 1.
 std::string typed_value(std::string_view text, const Shape& shape) {
+  // A grammar allows white space around a value that is listed, or has a pattern.
+  if (shape.has_pattern()) text = without_spaces(text);
+  for (const std::string_view given : {text, without_spaces(text)}) {
+    for (const Json& value : shape.listed()) {
+      if ((value.is(Json::Kind::Text) ? value.text() : value.dump()) == given) return value.dump();
+    }
+  }
   // Templates write flags and nulls as Python does.
   std::string_view plain = without_spaces(text);
   for (const auto& [python, json] :
