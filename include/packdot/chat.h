@@ -48,7 +48,8 @@ struct ChatOptions {
   ToolChoice tool_choice = ToolChoice::Auto;
   std::string required_tool;  ///< if given, the answer is one call of this
   bool parallel_calls = true;
-  Grammar grammar;  ///< of the answer's text
+  Grammar grammar;         ///< of the answer's text
+  bool continues = false;  ///< the caller appends the start of that text to the prompt
 };
 
 /// Reads OpenAI's `response_format`, whose type may also be "regex", with a `pattern`, or
@@ -77,7 +78,7 @@ class PACKDOT_API ChatTemplate {
   ChatTemplate(const Metadata& metadata, const Tokenizer& tokenizer, std::string_view source);
 
   /// The text that transformers' apply_chat_template gives. If the template has no place for
-  /// tools, the system message describes them.
+  /// tools, the system message describes them. docs/text.md has the other differences.
   std::string render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;
   /// That text as a prompt. It has the start token once if the model needs one, and control tokens
   /// spelled in a message stay text.
