@@ -72,6 +72,12 @@ void describe_index(SpecReader& model) {
     auto* attention = std::get_if<AttentionSpec>(&spec.layer_specs[i].mixer);
     if (attention == nullptr) continue;
     IndexSpec& index = attention->index = model.index(*attention);
+    // llama.cpp's converter writes that beside a transformers which has renamed these layers.
+    check(
+        ratios[i] != 0,
+        "attention.compress_ratios is 0 for layer {}, so the file does not say how its index pools "
+        "keys: run or convert the model's folder, which tells",
+        i);
     check(ratios[i] > 0 && 8 % ratios[i] == 0 && index.chosen % ratios[i] == 0,
           "layer {} pools {} tokens in its index; that must be 1, 2, 4 or 8, and divide the budget "
           "of {}",

@@ -105,7 +105,8 @@ HeaderWriter header_of(const Metadata& metadata, const std::vector<Placement>& p
 void check_multipliers(const Checkpoint& checkpoint, const CheckpointTensor& tensor,
                        const PackedMatrix& matrix) {
   const CheckpointTensor* scale = checkpoint.find(gguf::scale_name(tensor.name));
-  const std::vector<float> held = scale != nullptr ? dequantize(scale->read()) : std::vector{1.0F};
+  const bool applies = scale != nullptr && !is_routing_scale(checkpoint, scale->name);
+  const std::vector<float> held = applies ? dequantize(scale->read()) : std::vector{1.0F};
   check(multipliers_of(matrix, std::ssize(held)) == held,
         "cannot write tensor {}: as {} its weights need {}, which no .scale tensor holds; bf16 "
         "takes weights of any size",

@@ -101,7 +101,14 @@ void add_tensor_scales(const Checkpoint& source, Checkpoint& result, int threads
       result.tensors.push_back({name, {experts}, "f32", uint64_t{4} * experts, read});
       continue;
     }
-    // One tensor has to serve the router too.
+    // The router applies this one, so it takes over the matrix's multipliers.
+    result.tensors[i].read = [weights = result.tensors[i].read, experts] {
+      PackedMatrix matrix = weights();
+      if (!multipliers_of(matrix, experts)) return matrix;
+      if (stores_row_scales(matrix)) matrix.scales = {}, matrix.scale_type = DType::F16;
+      matrix.multiplier = 1;
+      return matrix;
+    };
     check(own->shape == std::vector{experts}, "tensor {} must have a value for each expert", name);
     own->read = [read, routing = own->read] {
       std::vector<float> both = dequantize(read());

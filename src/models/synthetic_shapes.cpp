@@ -15,11 +15,11 @@ namespace {
 /// Longer than the real models', to let benchmarks go deep.
 constexpr uint32_t kSyntheticContext = 262144;
 
-class Builder;
+class KeyWriter;
 
-struct Shape {
+struct SyntheticShape {
   std::string_view name;
-  void (Builder::*family)();
+  void (KeyWriter::*family)();
   uint32_t layers;
   uint32_t width;
   uint32_t ffn_width;
@@ -32,9 +32,9 @@ struct Shape {
 };
 
 /// A function for each family.
-class Builder {
+class KeyWriter {
  public:
-  explicit Builder(const Shape& shape) : shape_(shape) { model.tied = shape.tied; }
+  explicit KeyWriter(const SyntheticShape& shape) : shape_(shape) { model.tied = shape.tied; }
 
   void qwen3() { start(shape_.experts > 0 ? "qwen3moe" : "qwen3", 151936, 128, 1e6F); }
 
@@ -145,41 +145,41 @@ class Builder {
     set("rope.dimension_count", 64U);
   }
 
-  Shape shape_;
+  SyntheticShape shape_;
   std::string architecture_;
 };
 
-constexpr auto kShapes = std::to_array<Shape>({
-    {"qwen3-8b", &Builder::qwen3, 36, 4096, 12288, 32, 8},
-    {"qwen3-1.7b", &Builder::qwen3, 28, 2048, 6144, 16, 8, true},
-    {"qwen3-30b-a3b", &Builder::qwen3, 48, 2048, 768, 32, 4, false, 128, 8},
-    {"qwen3.8-27b", &Builder::qwen35, 64, 5120, 17408, 24, 4, false, 0, 0, 48},
-    {"qwen3.6-35b-a3b", &Builder::qwen35, 40, 2048, 512, 16, 2, false, 256, 8, 32},
-    {"gemma4-26b-a4b", &Builder::gemma4, 30, 2816, 704, 16, 8, true, 128, 8},
-    {"gemma4-31b", &Builder::gemma4, 60, 5376, 21504, 32, 16, true},
-    {"gpt-oss-20b", &Builder::gpt_oss, 24, 2880, 2880, 64, 8, false, 32, 4},
-    {"glm-4.7-flash", &Builder::glm, 47, 2048, 1536, 20, 1, false, 64, 4},
-    {"minimax-m3", &Builder::minimax, 60, 6144, 3072, 64, 4, false, 128, 4},
+constexpr auto kSyntheticShapes = std::to_array<SyntheticShape>({
+    {"qwen3-8b", &KeyWriter::qwen3, 36, 4096, 12288, 32, 8},
+    {"qwen3-1.7b", &KeyWriter::qwen3, 28, 2048, 6144, 16, 8, true},
+    {"qwen3-30b-a3b", &KeyWriter::qwen3, 48, 2048, 768, 32, 4, false, 128, 8},
+    {"qwen3.8-27b", &KeyWriter::qwen35, 64, 5120, 17408, 24, 4, false, 0, 0, 48},
+    {"qwen3.6-35b-a3b", &KeyWriter::qwen35, 40, 2048, 512, 16, 2, false, 256, 8, 32},
+    {"gemma4-26b-a4b", &KeyWriter::gemma4, 30, 2816, 704, 16, 8, true, 128, 8},
+    {"gemma4-31b", &KeyWriter::gemma4, 60, 5376, 21504, 32, 16, true},
+    {"gpt-oss-20b", &KeyWriter::gpt_oss, 24, 2880, 2880, 64, 8, false, 32, 4},
+    {"glm-4.7-flash", &KeyWriter::glm, 47, 2048, 1536, 20, 1, false, 64, 4},
+    {"minimax-m3", &KeyWriter::minimax, 60, 6144, 3072, 64, 4, false, 128, 4},
 });
 
 }  // namespace
 
 std::vector<std::string_view> synthetic_shapes() {
   std::vector<std::string_view> names;
-  names.reserve(kShapes.size());
-  for (const Shape& shape : kShapes) names.push_back(shape.name);
+  names.reserve(kSyntheticShapes.size());
+  for (const SyntheticShape& shape : kSyntheticShapes) names.push_back(shape.name);
   return names;
 }
 
 SyntheticModel synthetic_model(std::string_view name, uint32_t layers) {
-  const auto known = std::ranges::find(kShapes, lower_case(name), &Shape::name);
-  check(known != kShapes.end(), "unknown shape '{}': choose from {}", name,
+  const auto known = std::ranges::find(kSyntheticShapes, lower_case(name), &SyntheticShape::name);
+  check(known != kSyntheticShapes.end(), "unknown shape '{}': choose from {}", name,
         fmt::join(synthetic_shapes(), ", "));
-  Shape shape = *known;
+  SyntheticShape shape = *known;
   if (layers != 0) shape.layers = layers;
-  Builder builder(shape);
-  (builder.*shape.family)();
-  return std::move(builder.model);
+  KeyWriter writer(shape);
+  (writer.*shape.family)();
+  return std::move(writer.model);
 }
 
 }  // namespace packdot

@@ -11,6 +11,11 @@ prepare = model.prepare_metadata
 
 def prepare_without_tokenizer(self, vocab_only):
     self.set_vocab = self._set_vocab_none
+    # transformers renames these layers as it reads the config, and the converter knows only the
+    # published name.
+    if self.hparams.get("indexer_budget"):
+        kinds = self.hparams["layer_types"]
+        self.hparams["layer_types"] = [kind.replace("indexed", "full") for kind in kinds]
     prepare(self, vocab_only)
 
 

@@ -96,6 +96,7 @@ def with_vision_tower(need, saved, folder):
         }
         own["moe_layer_freq"] = [int(kind == "sparse") for kind in own.pop("mlp_layer_types")]
         own |= {"n_shared_experts": 1, "scoring_func": "sigmoid", "hidden_act": "swigluoai"}
+        del own["architectures"]
         edit_json(folder / "config.json", text_config=own)
     return folder
 
@@ -136,11 +137,11 @@ def test_as_llama_cpp_converts_them(need, tiny, logits, llama_cpp_source, tmp_pa
     if name.startswith("gemma"):  # the converter cuts the embedding to this
         vocabulary = {"model": {"vocab": dict.fromkeys(range(VOCABULARY))}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
-    if name == "flash-next":  # as published
-        edit_json(folder / "config.json", layer_types=FAMILIES[name][1]["layer_types"])
-    options = ["--fuse-qkv", "--fuse-gate-up-exps"] if name == "gemma4-experts" else []
+    options = {"gemma4-experts": ["--fuse-qkv", "--fuse-gate-up-exps"], "flash-next": ["--no-mtp"]}
     assert_close(
-        logits(saved, convert(llama_cpp_source, folder, tmp_path / "m.gguf", *options)),
+        logits(
+            saved, convert(llama_cpp_source, folder, tmp_path / "m.gguf", *options.get(name, []))
+        ),
         saved.expected,
     )
 
@@ -232,11 +233,21 @@ def test_keys_and_values_beyond_f16(logits, tmp_path, name):
     assert_close(logits(saved), saved.expected)
 
 
-def test_the_fp4_index_is_a_choice(tiny, logits, refusal):
+def test_the_fp4_index_is_a_choice(tiny, logits, refusal, tmp_path):
     saved = tiny("minimax")
-    errors = np.abs(logits(saved, None, "--fp4-index") - saved.expected).max(axis=1)
-    assert np.quantile(errors[:256], 0.95) < 0.01  # up to here, every block is chosen
-    assert 0.1 < np.mean(errors[256:] > 0.01) < 0.9
+    dense = shutil.copytree(saved.folder, tmp_path / "dense")
+    edit_json(dense / "config.json", index_topk_blocks=4)
+    fp4 = logits(saved, None, "--fp4-index")
+    assert_close(fp4[:256], saved.expected[:256])  # up to here, every block is chosen
+
+    def typical_error(found):
+        return np.median(np.abs(found - saved.expected)[256:])
+
+    assert (
+        10 * typical_error(logits(saved))
+        < typical_error(fp4)
+        < typical_error(logits(saved, dense)) / 2
+    )
     assert "--sparse" in refusal(saved.folder, "--sparse", "1")
     qwen4 = tiny("qwen4")
     assert "--fp4-index" in refusal(qwen4.folder, "--fp4-index", tokens=qwen4.ids)

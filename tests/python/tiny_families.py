@@ -69,8 +69,9 @@ QWEN4_EXPERTS = QWEN4 | {
 FAMILIES = {
     "gemma3": (
         "gemma3_text",
-        WINDOWS
-        | {
+        {
+            "num_hidden_layers": 7,
+            "sliding_window": 24,
             "head_dim": 32,
             "query_pre_attn_scalar": 32,
             "rope_parameters": {

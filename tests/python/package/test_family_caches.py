@@ -1,8 +1,11 @@
 """The caches of the families with shared layers, latents, indices and n-grams, over many passes."""
 
+import json
+
 import numpy as np
 import pytest
 import tiny_families
+from tiny_chat import tokenizer_files
 from tiny_families import assert_close
 
 import packdot
@@ -12,7 +15,10 @@ NAMES = ["gemma4", "gemma4-e", "gpt-oss", "glm", "minimax", "flash-next"]
 
 @pytest.fixture(scope="module", params=NAMES)
 def saved(request, tmp_path_factory):
-    return tiny_families.save(request.param, tmp_path_factory.mktemp(request.param))
+    folder = tmp_path_factory.mktemp(request.param)
+    for name, contents in tokenizer_files().items():
+        (folder / name).write_text(json.dumps(contents))
+    return tiny_families.save(request.param, folder, vocab_size=288)
 
 
 def test_prompts_and_steps_of_two_sequences(saved, place):
@@ -51,7 +57,7 @@ def test_cuts_and_forks(saved, place):
 def test_the_engine_answers_as_transformers_does(saved, place):
     prompts = [saved.tokens[:-30], saved.tokens[:20]]
     with packdot.Engine(saved.folder, device=place, context=512) as engine:
-        answers = engine.generate(prompts, max_tokens=20, temperature=0, ignore_eos=True)
+        answers = engine.generate(prompts, max_tokens=20, temperature=0, ignore_end=True)
     for prompt, answer in zip(prompts, answers, strict=True):
         logits = tiny_families.logits_of(saved.model, prompt + answer.tokens)[len(prompt) - 1 : -1]
         behind = logits.max(axis=1) - logits[np.arange(20), answer.tokens]
