@@ -101,6 +101,8 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   programs_.reserve(ops_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
   const PassSize decode = {sequences, sequences, sequences};
   programs_.reserve(ops_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
+  // So that an op which the device lacks is refused now.
+  for (const Op& op : ops_for({.rows = {1, 1, 1}})) device.describe(op);
   for (const std::string& kernel : attention_kernels()) {
     if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
   }

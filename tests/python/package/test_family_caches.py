@@ -18,7 +18,7 @@ def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     for name, contents in tokenizer_files().items():
         (folder / name).write_text(json.dumps(contents))
-    return tiny_families.save(request.param, folder, vocab_size=288)
+    return tiny_families.save(request.param, folder, vocab_size=288, vocab_size_per_layer_input=288)
 
 
 def test_prompts_and_steps_of_two_sequences(saved, place):
