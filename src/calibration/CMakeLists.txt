@@ -1,6 +1,6 @@
 packdot_layer(calibration
-  SOURCES calibrate.cpp feedback.cpp half_layer.cpp layer_rounder.cpp products.cpp sensitivity.cpp
-    size_search.cpp token_weights.cpp
+  SOURCES calibrate.cpp chunk_pass.cpp feedback.cpp layer_rounder.cpp products.cpp sensitivity.cpp
+    size_search.cpp stage.cpp stage_ops.cpp subject.cpp token_weights.cpp
   USES packdot_models)
 target_link_libraries(packdot_calibration PRIVATE Eigen3::Eigen)
 target_compile_definitions(packdot_calibration PUBLIC EIGEN_DONT_PARALLELIZE EIGEN_MPL2_ONLY)

@@ -74,48 +74,55 @@ class Writer {
                                              quantize, options_.text.has_value());
     if (!options_.text) return plain.save(path, options_.writing);
 
-    LayerRounder rounder(subject_, plain, chunks(kChunkTokens, options_.tokens));
+    take_chunks(kChunkTokens, options_.tokens);
+    LayerRounder rounder(subject_, plain);
     Checkpoint result = plain;
     for (CheckpointTensor& tensor : result.tensors) {
-      if (is_quantised(tensor) && is_run(tensor) && can_weigh_errors(parse_format(tensor.type)))
+      if (rounder.improves(tensor.name))
         tensor.read = [&rounder, name = tensor.name] { return rounder.take(name); };
     }
     // In the order in which they are rounded, so that few wait in memory.
     std::ranges::stable_sort(result.tensors, {}, [&](const CheckpointTensor& tensor) {
-      const bool is_head =
-          tensor.name == weight_name(subject_.spec.tied ? TensorRole::Embedding : TensorRole::Head);
-      return is_head ? INT32_MAX : layer_named(tensor.name);
+      return comes_last(tensor.name) ? INT32_MAX : layer_named(tensor.name);
     });
     result.save(path, options_.writing);
   }
 
  private:
-  bool is_run(const CheckpointTensor& tensor) const {
-    return !is_of_draft_layer(subject_.spec, tensor.name);
+  bool comes_last(const std::string& name) const {
+    using enum TensorRole;
+    return name == weight_name(subject_.spec.tied ? Embedding : Head) ||
+           name == weight_name(OutputStreamDown) || name == weight_name(OutputStreamUp);
   }
 
-  std::vector<Token> chunks(int64_t length, int64_t most) {
-    const ModelSpec& spec = subject_.spec;
-    for (const int limit : {spec.trained_context, spec.unplaced_window})
-      length = limit > 0 ? std::min<int64_t>(length, limit) : length;
-    Chunks cut = cut_up(text_, start_, length, most);
+  void take_chunks(int64_t length, int64_t most) {
+    Chunks cut = cut_up(text_, start_, chunk_length_for(subject_.spec, length), most);
     subject_.chunk_length = cut.length;
-    return std::move(cut.tokens);
+    subject_.tokens = std::move(cut.tokens);
   }
 
   static std::string rule(const std::string& name, Format format) {
     return fmt::format("^{}$={}", name, format_info(format).name);
   }
 
-  /// The user's own, and then one for every other matrix.
+  /// The user's own, and then one for every other matrix that does not stay as it is published.
   std::vector<std::string> rules_for_size() {
     const auto fixed = overridden_formats(source_, options_.quantize.tensor_types);
+    const MixRules mix(source_, false);
+    std::set<std::string> run, kept;
+    for (const TensorSpec& tensor : tensor_table(subject_.spec))
+      run.insert(weight_name(tensor.role, tensor.layer));
     std::map<std::string, Format> free;
     for (size_t i = 0; i < fixed.size(); ++i) {
       const CheckpointTensor& tensor = source_.tensors[i];
-      if (is_quantised(tensor) && !fixed[i])
-        free[tensor.name] = is_run(tensor) ? formats_for(tensor.shape.back()).front()
-                                           : fitted_format(Format::Q4_K, tensor.shape.back());
+      if (!is_quantised(tensor)) continue;
+      if (mix.published_format(Format::Q8_0, tensor)) {
+        kept.insert(tensor.name);
+      } else if (!fixed[i]) {
+        free[tensor.name] = run.contains(tensor.name)
+                                ? formats_for(tensor.shape.back()).front()
+                                : fitted_format(Format::Q4_K, tensor.shape.back());
+      }
     }
     const auto rules = [&] {
       std::vector<std::string> all = options_.quantize.tensor_types;
@@ -128,9 +135,9 @@ class Writer {
           readable_size(options_.size), readable_size(least), least);
 
     const std::filesystem::path& imatrix = options_.quantize.imatrix;
+    take_chunks(kSurveyChunkTokens, kSurveyTokens);
     const std::vector<Unit> units =
-        measure_units(subject_, chunks(kSurveyChunkTokens, kSurveyTokens),
-                      imatrix.empty() ? Importance() : Importance(imatrix, source_),
+        measure_units(subject_, kept, imatrix.empty() ? Importance() : Importance(imatrix, source_),
                       options_.text.has_value(), options_.measuring);
     std::vector<std::vector<Option>> lists;
     for (const Unit& unit : units) {

@@ -3,15 +3,19 @@
 // the outputs of the first, so it also makes up for the errors before it.
 #pragma once
 
-#include "calibration/half_layer.h"
+#include <set>
+
+#include "calibration/stage.h"
 
 namespace packdot::calibration {
 
 class LayerRounder {
  public:
   /// `plain` is the model with the wanted types, and gives what the text cannot improve.
-  LayerRounder(const Subject& subject, const Checkpoint& plain, std::span<const Token> tokens);
+  LayerRounder(const Subject& subject, const Checkpoint& plain);
 
+  /// Whether `take` has this tensor of `plain`.
+  bool improves(const std::string& name) const;
   /// Runs as far as that matrix, and hands it over. It keeps those that it passes until they are
   /// asked for.
   PackedMatrix take(const std::string& name);
@@ -23,6 +27,12 @@ class LayerRounder {
     Eigen::VectorXf shares;
   };
 
+  /// What a product sees in the exact stream, as in Stage::Tap.
+  struct Aim {
+    Floats input;
+    Floats result;
+  };
+
   Format format_of(const std::string& name) const;
   /// Rounds matrices whose input is `x`, and should be `x + shift`.
   std::vector<PackedMatrix> round_inputs(
@@ -32,16 +42,23 @@ class LayerRounder {
   PackedMatrix round_output(const PackedMatrix& weights, Format format, const Floats& x,
                             const Floats& shortfall, float gain = 1) const;
 
-  void round_dense(HalfLayer& half);
-  void round_experts(HalfLayer& half);
+  void round_stage(Stage& stage);
+  /// `weights` say how much each token counts.
+  void round_inner(Stage& stage, size_t product, Aim aim, const Eigen::VectorXf& weights);
+  /// Returns its input.
+  Floats round_last(Stage& stage, size_t product, Aim aim, const Eigen::VectorXf& weights);
+  void round_experts(Stage& stage, size_t product, Aim aim, const Eigen::VectorXf& weights);
   void round_head();
-  void keep(HalfLayer& half, const Weights& rounded);
+  void round_plainly(Stage& stage, const std::string& name) const;
+  void keep(Stage& stage, const Weights& rounded);
 
   const Subject& subject_;
   const Checkpoint& plain_;
-  Floats exact_;
-  Floats rounded_;
-  int next_half_ = 0;
+  std::vector<Part> parts_;
+  std::set<std::string> improved_;
+  Stream exact_;
+  Stream rounded_;
+  size_t next_part_ = 0;
   Weights ready_;
 };
 

@@ -3,6 +3,7 @@
 #include "core/math.h"
 #include "packdot/host.h"
 #include "packdot/quantize.h"
+#include "runtime/transfer.h"
 
 namespace packdot::calibration {
 namespace {
@@ -70,19 +71,21 @@ PackedMatrix Products::quick(const PackedMatrix& weights) const {
   return quantize(weights, Format::Q8_0, {.threads = threads_});
 }
 
-Floats Products::multiply(const Floats& x, std::span<const PackedMatrix> parts, bool swiglu) const {
+Floats Products::multiply(const Floats& x, std::span<const PackedMatrix> parts,
+                          std::optional<Activation> gating, const std::vector<float>& bias) const {
   const Matrix weights = device_.load(parts);
-  Floats y(x.rows(), swiglu ? weights.rows() / 2 : weights.rows());
+  const Buffer biases = bias.empty() ? Buffer() : to_device(device_, bias);
+  Floats y(x.rows(), gating ? weights.rows() / 2 : weights.rows());
   const int64_t most = std::clamp<int64_t>(x.rows(), 1, kTokensAtOnce);
   const Buffer in = device_.allocate(DType::F32, most, x.cols());
   const Buffer sums = device_.allocate(DType::F32, most, weights.rows());
-  const Buffer out = swiglu ? device_.allocate(DType::F32, most, y.cols()) : sums;
+  const Buffer out = gating ? device_.allocate(DType::F32, most, y.cols()) : sums;
   for (int64_t first = 0; first < x.rows(); first += most) {
     const int64_t count = std::min(most, x.rows() - first);
     const auto rows = [&](const Buffer& buffer) { return buffer.tensor().slice_rows(0, count); };
     upload(device_, rows(in), x.middleRows(first, count));
-    device_.run(Linear{rows(in), weights, rows(sums)});
-    if (swiglu) device_.run(SwiGlu{rows(sums), rows(out)});
+    device_.run(Linear{rows(in), weights, rows(sums), {}, biases});
+    if (gating) device_.run(SwiGlu{rows(sums), rows(out), *gating});
     download(device_, rows(out), y.middleRows(first, count));
   }
   return y;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <Eigen/Core>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "packdot/device.h"
 
@@ -46,8 +48,9 @@ class Products {
   // The others round their operands to 8 bits or more. That is some times faster on a CPU, and
   // over thousands of tokens it adds much less noise than the choice of the text does.
 
-  /// x · weightsᵀ, with the parts stacked, and then perhaps SwiGLU.
-  Floats multiply(const Floats& x, std::span<const PackedMatrix> parts, bool swiglu = false) const;
+  /// x · weightsᵀ + bias, with the parts stacked, and then perhaps as in SwiGlu.
+  Floats multiply(const Floats& x, std::span<const PackedMatrix> parts,
+                  std::optional<Activation> gating = {}, const std::vector<float>& bias = {}) const;
   /// `a` may have no columns.
   Moments moments(const Floats& x, const Floats& a) const;
   /// Q8_0 for what is wider.

@@ -1,5 +1,6 @@
 #include "calibration/sensitivity.h"
 
+#include "calibration/stage.h"
 #include "families/tensor_table.h"
 #include "formats/group_rounder.h"
 #include "io/recipe.h"
@@ -10,16 +11,22 @@ namespace {
 
 using enum Format;
 
-std::vector<std::vector<std::string>> units_of(const HalfLayer& half) {
+std::vector<std::vector<std::string>> units_of(const Stage& stage,
+                                               const std::set<std::string>& kept) {
   using enum TensorRole;
   std::vector<std::vector<std::string>> units;
-  for (const auto* names : {&half.inputs(), &half.outputs()}) {
-    for (const std::string& name : *names) {
-      const TensorRole role = role_named(name)->role;
-      if (role != Up && role != ExpertUps && role != SharedUp) units.emplace_back();
-      units.back().push_back(name);
+  if (const std::string table = weight_name(LayerEmbeddings); stage.weights().contains(table))
+    units.push_back({table});
+  for (const Product& product : stage.products()) {
+    for (const auto* names : {&product.inputs, &product.outputs}) {
+      for (const std::string& name : *names) {
+        const TensorRole role = role_named(name)->role;
+        if (role != Up && role != ExpertUps && role != SharedUp) units.emplace_back();
+        if (!kept.contains(name)) units.back().push_back(name);
+      }
     }
   }
+  std::erase_if(units, [](const auto& names) { return names.empty(); });
   return units;
 }
 
@@ -35,43 +42,45 @@ void normalize_logits(Floats& logits, int threads) {
 
 class Survey {
  public:
-  Survey(const Subject& subject, std::span<const Token> tokens, Importance importance, bool learn)
-      : subject_(subject), tokens_(tokens), importance_(std::move(importance)), learn_(learn) {}
+  Survey(const Subject& subject, const std::set<std::string>& kept, Importance importance,
+         bool learn)
+      : subject_(subject), kept_(kept), importance_(std::move(importance)), learn_(learn) {}
 
   std::vector<Unit> run(const Progress& progress) && {
     const std::string embedding = weight_name(TensorRole::Embedding);
     const std::string head = subject_.spec.tied ? embedding : weight_name(TensorRole::Head);
-    exact_ = subject_.embed(subject_.read(embedding), tokens_);
+    exact_ = subject_.embed(subject_.read(embedding));
     // The rounding of activations makes any two streams drift apart. This one shows how far.
-    jostled_ = exact_ * 1.001F;
+    jostled_ = {exact_.residual * 1.001F};
     Probe& first = add_probe({embedding}, 0);
     const PackedMatrix coarse_table = coarse(embedding, first.unit.formats[0]);
-    first.stream = subject_.embed(coarse_table, tokens_);
+    first.stream = subject_.embed(coarse_table);
 
     uint64_t total = 0;
     for (const CheckpointTensor& tensor : subject_.checkpoint.tensors) total += tensor.nbytes;
-    const int halves = 2 * subject_.spec.layers;
-    for (int index = 0; index < halves; ++index) {
+    const std::vector<Part> parts = parts_of(subject_.spec);
+    const int stages = static_cast<int>(parts.size());
+    for (int index = 0; index < stages; ++index) {
       // The streams grow in number, and the work with them.
       if (progress)
         progress(
             "the model",
-            static_cast<uint64_t>(static_cast<double>(total) * std::pow(index / (halves + 4.0), 2)),
+            static_cast<uint64_t>(static_cast<double>(total) * std::pow(index / (stages + 4.0), 2)),
             total);
-      advance(index);
+      advance(parts[index], index);
     }
 
     const PackedMatrix quick_head = subject_.products.quick(subject_.read(head));
     const Floats expected = predict(exact_, quick_head);
     const Floats likelihood = expected.array().exp();
-    const auto divergence = [&](const Floats& stream, const PackedMatrix& weights) {
+    const auto divergence = [&](const Stream& stream, const PackedMatrix& weights) {
       return (likelihood.array() * (expected - predict(stream, weights)).array())
           .rowwise()
           .sum()
           .cast<double>()
           .mean();
     };
-    if (!subject_.spec.tied) add_probe({head}, halves).stream = exact_;
+    if (!subject_.spec.tied) add_probe({head}, stages).stream = exact_;
     const double noise = divergence(jostled_, quick_head);
     std::vector<Unit> units;
     for (Probe& probe : probes_) {
@@ -80,7 +89,7 @@ class Survey {
           divergence(probe.stream, !is_head             ? quick_head
                                    : subject_.spec.tied ? coarse_table
                                                         : coarse(head, probe.unit.formats[0]));
-      const double own = std::max(measured - noise * (halves - probe.start) / halves, measured / 4);
+      const double own = std::max(measured - noise * (stages - probe.start) / stages, measured / 4);
       for (double& loss : probe.unit.losses) loss *= own;
       units.push_back(std::move(probe.unit));
     }
@@ -91,8 +100,8 @@ class Survey {
  private:
   struct Probe {
     Unit unit;  ///< with losses as shares of the probe's
-    int start;  ///< the half layer
-    Floats stream;
+    int start;  ///< the stage
+    Stream stream;
   };
 
   /// Errors of 4 bits would drown in the noise, so a probe's are made as large as those of 2.
@@ -145,52 +154,62 @@ class Survey {
     return probes_.emplace_back(Probe{std::move(unit), start});
   }
 
-  void learn(const std::vector<std::string>& names, const Floats& x) {
+  void learn(const std::vector<std::string>& names, const Floats& x, int heads) {
     const Eigen::RowVectorXf squares = x.colwise().squaredNorm();
     for (const std::string& name : names)
-      importance_.set(name, {squares.begin(), squares.end()}, squares.size());
+      importance_.set(name, {squares.begin(), squares.end()}, squares.size() / heads);
   }
 
-  void advance(int index) {
-    HalfLayer half(subject_, index);
-    const Floats before = exact_;
-    Floats hidden;
-    half.run(exact_, &hidden);
-    if (learn_) learn(half.inputs(), half.normalize(before));
-    if (learn_ && hidden.size() > 0)
-      learn(half.outputs(), exact_.rowwise().norm().cwiseInverse().asDiagonal() * hidden);
-    half.run(jostled_);
-    for (Probe& probe : probes_) half.run(probe.stream);
-    const Weights stored = half.weights();
-    for (const std::vector<std::string>& names : units_of(half)) {
+  void run_exact(Stage& stage) {
+    const std::vector<Product>& products = stage.products();
+    std::vector<Floats> inputs(learn_ ? products.size() : 0);
+    std::vector<Stage::Tap> taps(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) taps[i] = {i, &inputs[i]};
+    stage.run(exact_, taps);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (products[i].inputs.empty()) {
+        learn(products[i].outputs,
+              exact_.residual.rowwise().norm().cwiseInverse().asDiagonal() * inputs[i], 1);
+      } else {
+        learn(products[i].inputs, inputs[i], products[i].heads);
+      }
+    }
+  }
+
+  void advance(Part part, int index) {
+    Stage stage(subject_, part);
+    const Stream before = exact_;
+    run_exact(stage);
+    stage.run(jostled_);
+    for (Probe& probe : probes_) stage.run(probe.stream);
+    const Weights stored = stage.weights();
+    for (const std::vector<std::string>& names : units_of(stage, kept_)) {
       Probe& probe = add_probe(names, index);
-      half.replace(stored);
+      stage.replace(stored);
       for (const std::string& name : names)
-        half.replace({{name, coarse(name, probe.unit.formats[0])}});
+        stage.replace({{name, coarse(name, probe.unit.formats[0])}});
       probe.stream = before;
-      half.run(probe.stream);
+      stage.run(probe.stream);
     }
   }
 
   /// But for the first tokens of each chunk, which have no context to speak of.
-  Floats predict(const Floats& stream, const PackedMatrix& head) const {
+  Floats predict(const Stream& stream, const PackedMatrix& head) const {
     std::vector<int64_t> scored;
-    for (int64_t token = 0; token < stream.rows(); ++token) {
+    for (int64_t token = 0; token < stream.residual.rows(); ++token) {
       if (token % subject_.chunk_length >= subject_.chunk_length / 8) scored.push_back(token);
     }
-    const Floats x =
-        subject_.normalize(stream(scored, Eigen::all), weight_name(TensorRole::OutputNorm));
-    Floats logits = subject_.products.multiply(x * subject_.spec.logit_scale, {&head, 1});
+    Floats logits = subject_.logits(stream.residual(scored, Eigen::all), head);
     normalize_logits(logits, subject_.products.threads());
     return logits;
   }
 
   const Subject& subject_;
-  std::span<const Token> tokens_;
+  const std::set<std::string>& kept_;
   Importance importance_;
   bool learn_;
-  Floats exact_;
-  Floats jostled_;
+  Stream exact_;
+  Stream jostled_;
   std::vector<Probe> probes_;
 };
 
@@ -202,9 +221,9 @@ std::vector<Format> formats_for(int64_t cols) {
   return {F16};
 }
 
-std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens,
+std::vector<Unit> measure_units(const Subject& subject, const std::set<std::string>& kept,
                                 Importance importance, bool learn, const Progress& progress) {
-  return Survey(subject, tokens, std::move(importance), learn).run(progress);
+  return Survey(subject, kept, std::move(importance), learn).run(progress);
 }
 
 }  // namespace packdot::calibration

@@ -1,7 +1,9 @@
 // Measures what a model's predictions lose when one of its matrices gets a format.
 #pragma once
 
-#include "calibration/half_layer.h"
+#include <set>
+
+#include "calibration/subject.h"
 #include "io/importance.h"
 
 namespace packdot::calibration {
@@ -19,8 +21,9 @@ std::vector<Format> formats_for(int64_t cols);
 /// Rounds each unit coarsely in a stream of its own, which then goes through the rest of the model.
 /// Other formats lose in proportion to their squared errors.
 ///
-/// Errors are weighed by `importance`, or with `learn` by the inputs that the tokens give.
-std::vector<Unit> measure_units(const Subject& subject, std::span<const Token> tokens,
+/// Errors are weighed by `importance`, or with `learn` by the inputs that the tokens give. The
+/// `kept` matrices of the layers get no units.
+std::vector<Unit> measure_units(const Subject& subject, const std::set<std::string>& kept,
                                 Importance importance, bool learn, const Progress& progress);
 
 }  // namespace packdot::calibration

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/floats.h"
+#include "families/tensor_table.h"
 #include "io/gguf_reader.h"
 #include "io/gguf_types.h"
 #include "io/recipe.h"
@@ -55,7 +56,9 @@ Importance::Importance(const std::filesystem::path& path, const Checkpoint& mode
     if (!is_quantised(tensor)) continue;
     const auto found = sums.find(tensor.name);
     if (found == sums.end()) {
-      if (!is_table(tensor.name)) missing.push_back(tensor.name);
+      // llama-imatrix looks only at the layers, unless it is asked for the head.
+      const RoleInfo* role = role_named(tensor.name);
+      if (role == nullptr || role->in_layer()) missing.push_back(tensor.name);
       continue;
     }
     const int64_t inputs = tensor.shape.back() * (tensor.shape.size() == 3 ? tensor.shape[0] : 1);

@@ -182,6 +182,7 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
     return device_.load(stored.parts, {.finite = true, .experts = experts});
   });
   nbytes_ += weights.nbytes();
+  names_[&weights.data()] = stored.names;
   Projection projection = {upload(stored.norm_of(0)), spec_.norm_eps, weights, upload(stored.bias)};
   if (order) projection.columns = upload_columns(*order, 1);
   if (!later.parts.empty()) projection.rest.push_back(upload(std::move(later)));

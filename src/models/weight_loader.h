@@ -118,6 +118,8 @@ class WeightLoader {
   /// The parts are released as soon as they are repacked, and mapped pages with them.
   Projection upload(StoredProjection&& given, int experts = 0);
   Buffer upload_columns(const std::vector<int32_t>& columns, int64_t rows);
+  /// The StoredProjection::names of a matrix that it has uploaded.
+  std::string_view names_of(const Matrix& matrix) const { return names_.at(&matrix.data()); }
 
  private:
   StoredProjection read_one(int layer, TensorRole role, bool sorted) const;
@@ -127,6 +129,7 @@ class WeightLoader {
   const Device& device_;
   size_t nbytes_ = 0;
   std::map<std::vector<float>, Buffer> shared_;
+  std::map<const MatrixData*, std::string> names_;
 };
 
 }  // namespace packdot

@@ -1,0 +1,76 @@
+#include "calibration/subject.h"
+
+#include "families/tensor_table.h"
+#include "models/ngram_table.h"
+#include "packdot/host.h"
+
+namespace packdot::calibration {
+namespace {
+
+PackedMatrix rows_of_tokens(const PackedMatrix& table, std::span<const Token> tokens) {
+  return gather_rows(table, std::vector<int64_t>(tokens.begin(), tokens.end()));
+}
+
+PackedMatrix rows_of_ngrams(const Subject& subject) {
+  const NgramSpec& spec = subject.spec.ngrams;
+  const NgramTable table(subject.checkpoint, spec);
+  const int64_t count = std::ssize(subject.tokens), length = subject.chunk_length;
+  std::vector<float> values(count * spec.width());
+  for (int64_t first = 0; first < count; first += length) {
+    table.look_up(std::span(subject.tokens).subspan(first, length),
+                  std::span(values).subspan(first * spec.width(), length * spec.width()));
+  }
+  return quantize(values, count * spec.heads(), spec.row_width, Format::F32);
+}
+
+}  // namespace
+
+PackedMatrix Subject::read(const std::string& name) const {
+  if (name != weight_name(TensorRole::LayerEmbeddings)) return checkpoint.find(name)->read();
+  return spec.ngrams.layer >= 0 ? rows_of_ngrams(*this)
+                                : rows_of_tokens(checkpoint.find(name)->read(), tokens);
+}
+
+Stream Subject::embed(const PackedMatrix& table) const {
+  const Floats embedded = floats_of(rows_of_tokens(table, tokens)) * spec.embedding_scale;
+  return {embedded.replicate(1, spec.streams.count)};
+}
+
+Floats Subject::head_input(Floats residual) const {
+  if (spec.streams.count == 1) {
+    normalize_rows(residual, dequantize(read(weight_name(TensorRole::OutputNorm))), spec.norm_eps,
+                   products.threads());
+  }
+  return residual;
+}
+
+Floats Subject::logits(Floats residual, const PackedMatrix& head) const {
+  Floats all = products.multiply(head_input(std::move(residual)) * spec.logit_scale, {&head, 1});
+  if (spec.logit_cap > 0) all = spec.logit_cap * (all.array() / spec.logit_cap).tanh();
+  return all;
+}
+
+int64_t chunk_length_for(const ModelSpec& spec, int64_t wanted) {
+  const auto keep_within = [&](int64_t limit) {
+    if (limit > 0) wanted = std::min(wanted, limit);
+  };
+  keep_within(spec.trained_context);
+  keep_within(spec.unplaced_window);
+  for (const LayerSpec& layer : spec.layer_specs) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention != nullptr && attention->index.heads > 0) keep_within(attention->index.budget());
+  }
+  return wanted;
+}
+
+void normalize_rows(Floats& x, std::span<const float> gains, float eps, int threads) {
+  const Eigen::Map<const Eigen::RowVectorXf> gain(gains.data(), std::ssize(gains));
+  parallel_for(x.rows(), 256, threads, [&](int64_t row, int64_t end) {
+    for (; row < end; ++row) {
+      const float mean_square = x.row(row).squaredNorm() / static_cast<float>(x.cols());
+      x.row(row) = x.row(row).cwiseProduct(gain) / std::sqrt(mean_square + eps);
+    }
+  });
+}
+
+}  // namespace packdot::calibration
