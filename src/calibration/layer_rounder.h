@@ -1,6 +1,8 @@
 // Rounds a model from its first layer to its last. Two streams go through it: that of the stored
 // weights, and that of those rounded so far. Each matrix gets the inputs of the second and aims at
-// the outputs of the first, so it also makes up for the errors before it.
+// the outputs of the first, so it also makes up for the errors before it. A block's last matrix
+// thereby undoes the residual's own drift only if it adds straight to the residual: through a norm
+// or the gates of streams no product could, so there it aims at the block's exact result.
 #pragma once
 
 #include <set>

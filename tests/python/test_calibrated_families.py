@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 import tiny_families
 from imatrix import older_imatrix
-from tiny_chat import byte_spellings, inspect
-from tiny_families import FAMILIES, assert_close, logits_of
+from tiny_chat import Gguf, tokenizer_files
+from tiny_families import FAMILIES, SIZES, assert_close, logits_of
 
 TEXT, OTHER_TEXT = (Path("/usr/share/common-licenses") / name for name in ("GPL-3", "Apache-2.0"))
 CALIBRATE = ["--calibrate", TEXT, "--calibrate-tokens", 2048, "--device", "cpu"]
@@ -18,16 +19,13 @@ CALIBRATE = ["--calibrate", TEXT, "--calibrate-tokens", 2048, "--device", "cpu"]
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Their tokens are bytes."""
-    vocabulary = {spelling: token for token, spelling in enumerate(byte_spellings())}
-    tokenizer = {
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }
+    """Their tokens are bytes, and one pair of them."""
+    tokenizer = tokenizer_files()["tokenizer.json"] | {"added_tokens": []}
+    size = len(tokenizer["model"]["vocab"])
 
     @functools.cache
     def get(name):
-        sizes = {key: 256 for key in tiny_families.SIZES | FAMILIES[name][1] if key[:5] == "vocab"}
+        sizes = {key: size for key in SIZES | FAMILIES[name][1] if key.startswith("vocab_size")}
         saved = tiny_families.save(name, tmp_path_factory.mktemp(name), **sizes)
         (saved.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         return saved
@@ -127,6 +125,16 @@ def test_a_table_is_converted_plainly(need, packdot, tiny, output, tmp_path, nam
     assert np.array_equal(calibrated[table].data, plain[table].data)
 
 
+def test_keys_that_no_layer_reads_are_written_too(need, packdot, tiny, output, tmp_path):
+    gguf = Gguf.convert(packdot, shutil.copytree(tiny("gemma4-e").folder, tmp_path / "m"))
+    idle = {"blk.5.attn_k.weight": gguf.tensors["blk.1.attn_k.weight"]}
+    source = gguf.write(tmp_path / "idle.gguf", {}, idle)[0]
+    packdot("quantize", source, output, "--size", "1GB", *CALIBRATE)
+    written = tensors_in(need, output)
+    assert written["blk.1.attn_k.weight"].tensor_type.name == "Q8_0"
+    assert written["blk.5.attn_k.weight"].tensor_type.name == "Q5_0"
+
+
 def test_mxfp4_experts_stay_as_they_are(need, packdot, tiny, loss, output, tmp_path):
     source = tmp_path / "published.gguf"
     packdot(
@@ -140,6 +148,6 @@ def test_mxfp4_experts_stay_as_they_are(need, packdot, tiny, loss, output, tmp_p
     for choice in (["--type", "q4_0"], ["--size", size]):
         assert loss(source, *choice, *CALIBRATE) < 0.8 * plain
         assert output.stat().st_size <= size
-        assert {inspect(packdot, output)[1][key] for key in experts} == {"mxfp4"}
         written = tensors_in(need, output)
+        assert {written[key].tensor_type.name for key in experts} == {"MXFP4"}
         assert all(np.array_equal(written[key].data, own.data) for key, own in experts.items())
