@@ -24,9 +24,9 @@ def tiny(tmp_path_factory):
     size = len(tokenizer["model"]["vocab"])
 
     @functools.cache
-    def get(name):
+    def get(name, **settings):
         sizes = {key: size for key in SIZES | FAMILIES[name][1] if key.startswith("vocab_size")}
-        saved = tiny_families.save(name, tmp_path_factory.mktemp(name), **sizes)
+        saved = tiny_families.save(name, tmp_path_factory.mktemp(name), **sizes, **settings)
         (saved.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         return saved
 
@@ -84,7 +84,9 @@ def test_calibration_loses_less_on_another_text(tiny, loss, name):
 )
 def test_a_matrix_with_an_input_of_its_own_gains_alone(tiny, loss, name, matrices):
     options = ["--type", "q4_0", "--tensor-type", f"{matrices}=q4_0", "--tensor-type", ".=f32"]
-    folder = tiny(name).folder
+    # With every expert chosen, no tipped choice drowns the loss of one matrix.
+    every = {key: 6 for key in ("top_k_experts", "num_experts_per_tok") if key in FAMILIES[name][1]}
+    folder = tiny(name, **every).folder
     assert loss(folder, *options, *CALIBRATE) < 0.9 * loss(folder, *options)
 
 
