@@ -138,7 +138,7 @@ void bench_attention_command(Arguments& arguments) {
   arguments.add("--no-mask", &step.unmasked, "Let every query see every key");
   arguments.add("--heads", &step.heads, "Query heads").range(1, 1024);
   arguments.add("--kv-heads", &step.kv_heads, "KV heads").range(1, 1024);
-  arguments.add("--head-size", &step.head_size, "Channels in a head").range(1, 256);
+  arguments.add("--head-size", &step.head_size, "Channels in a head").range(1, 1024);
   arguments.add("-r,--repetitions", &step.repetitions, "Samples to take the median of")
       .range(1, 1e6);
   const DeviceArguments device(arguments);

@@ -12,7 +12,8 @@ namespace {
 /// Several sequences that advance together from a cache of random tokens.
 class Workload {
  public:
-  Workload(LanguageModel& model, int sequences, int depth) : model_(model), depth_(depth) {
+  Workload(LanguageModel& model, const Device& device, int sequences, int depth)
+      : model_(model), device_(device), depth_(depth) {
     for (int i = 0; i < sequences; ++i) sequences_.push_back(model.new_sequence());
     if (depth > 0) advance(random_tokens(depth));
   }
@@ -22,9 +23,11 @@ class Workload {
   double seconds(int tokens, int steps) {
     for (Sequence& sequence : sequences_) {
       sequence.truncate(depth_);
-      // A cut inside a compressed page leaves work that is no part of the steps.
+      // A cut inside a compressed page, or behind a window, leaves work that is no part of the
+      // steps.
       model_.greedy({{{&sequence, {}, Predict::None}}});
     }
+    device_.synchronize();
     std::vector<Token> next = random_tokens(tokens);
     return seconds_of([&] {
       for (int step = 0; step < steps; ++step) next = advance(next);
@@ -50,6 +53,7 @@ class Workload {
   }
 
   LanguageModel& model_;
+  const Device& device_;
   int depth_;
   std::vector<Sequence> sequences_;
   std::vector<ModelInput> inputs_;
@@ -83,7 +87,7 @@ void bench_model_command(Arguments& arguments) {
   options.context = depth + std::max(prompt, steps);
   const Device device = model_arguments.device.open();
   LanguageModel model = model_arguments.load(model_arguments.open(), device, options);
-  Workload workload(model, options.sequences, depth);
+  Workload workload(model, device, options.sequences, depth);
   const auto tokens_per_second = [&](int tokens, int count) {
     workload.seconds(tokens, std::min(count, kWarmUpSteps));
     const double seconds = median_of(repetitions, [&] { return workload.seconds(tokens, count); });
