@@ -105,6 +105,12 @@ class KeyWriter {
     set("attention.indexer.local_blocks", 1U);
   }
 
+  /// The baseline for its sparse attention.
+  void dense_minimax() {
+    minimax();
+    set("attention.indexer.types", std::vector<bool>(shape_.layers));
+  }
+
   SyntheticModel model;
 
  private:
@@ -160,6 +166,7 @@ constexpr auto kSyntheticShapes = std::to_array<SyntheticShape>({
     {"gpt-oss-20b", &KeyWriter::gpt_oss, 24, 2880, 2880, 64, 8, false, 32, 4},
     {"glm-4.7-flash", &KeyWriter::glm, 47, 2048, 1536, 20, 1, false, 64, 4},
     {"minimax-m3", &KeyWriter::minimax, 60, 6144, 3072, 64, 4, false, 128, 4},
+    {"minimax-m3-dense", &KeyWriter::dense_minimax, 60, 6144, 3072, 64, 4, false, 128, 4},
 });
 
 }  // namespace
