@@ -119,7 +119,7 @@ TEST(SparseOptions, AreCheckedAndCounted) {
       [&] {
         check_kv_options({.sparse = 1}, {1, 1, 258, 1}, device);
       },
-      "the head size must be 1 to 128, not 129"));
+      "takes heads of up to 256, not 258"));
   EXPECT_TRUE(refuses(
       [&] {
         check_kv_options({.sparse = 1}, {1, 1, 129, 1}, device);

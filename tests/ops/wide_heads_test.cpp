@@ -54,6 +54,18 @@ TEST_P(WideHeadsOp, TwentyHeadsOnOneLatent) {
   }
 }
 
+/// Several tiles of queries, whose keys go round a kernel's buffers several times.
+TEST_P(WideHeadsOp, Prompts) {
+  for (const int size : {512, 576}) {
+    expect_attention(device(), {.sequences = {{70, 330}, {3, 70}},
+                                .heads = 4,
+                                .kv_heads = 2,
+                                .size = size,
+                                .out = BF16,
+                                .bad_pages = true});
+  }
+}
+
 /// A GPU splits these over 32 ways.
 TEST_P(WideHeadsOp, LongCaches) {
   expect_attention(

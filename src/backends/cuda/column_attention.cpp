@@ -1,5 +1,6 @@
 #include "backends/cuda/column_attention.h"
 
+#include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/kernels/column_attention.h"
 #include "backends/cuda/operands.h"
 #include "backends/cuda/page_sources.h"
@@ -33,22 +34,27 @@ void launch_column_attention(Launcher& launcher, const Attention& op) {
   check_accepted(op);
   const ColumnShape shape = {op.cache.head_size() > 512 ? 576 : 512, has_few_queries(op)};
   const int64_t sequences = count_sequences(op);
-  const int64_t busy = std::max(ceil_div(queries_of(op), shape.queries()), sequences);
+  const bool flash = !shape.few_queries && suits_flash(launcher.gpu(), op);
+  const int block_queries = flash ? FlashPlan::kQueries : shape.queries();
+  const int slices = flash ? FlashPlan{shape.head_size}.slices() : 1;
+  const int64_t busy = slices * std::max(ceil_div(queries_of(op), block_queries), sequences);
   const int64_t at_once = int64_t{shape.resident()} * launcher.gpu().multiprocessors();
   const int64_t splits = std::clamp<int64_t>(
       std::min(at_once / (busy * op.cache.kv_heads), ceil_div(keys_read(op), kKeysForASplit)), 1,
       kMostColumnSplits);
   const AttentionArgs args =
-      attention_args(launcher, op, queries_of(op) / shape.queries() + sequences + 1, splits);
+      attention_args(launcher, op, queries_of(op) / block_queries + sequences + 1, splits);
   const Grid grid = {args.tiles * splits * op.cache.kv_heads, shape.warps() * kWarp,
                      shape.shared_bytes()};
-  if (op.packed.keys) {
+  if (flash) {
+    launch_flash(launcher, op, grid.blocks, args);
+  } else if (op.packed.keys) {
     launcher.launch(column_attention_kernel<PackedAttentionArgs>(shape), grid,
                     with_packed_pages(op, args));
   } else {
     launcher.launch(column_attention_kernel<AttentionArgs>(shape), grid, args);
   }
-  launcher.detail("head size {}, {} queries, {} splits{}", shape.head_size, shape.queries(), splits,
+  launcher.detail("head size {}, {} queries, {} splits{}", shape.head_size, block_queries, splits,
                   describe_packed(tile_source(op)));
   merge_splits(launcher, op, args);
 }

@@ -10,26 +10,33 @@ namespace {
 int64_t shared_room(const Gpu& gpu) { return std::min(gpu.most_shared_bytes(), kHalfSharedBytes); }
 
 struct PairLayout {
-  PairLayout(const Gpu& gpu, SchemeId id, const ExpertProduct& product) {
+  PairLayout(const Gpu& gpu, SchemeId id, const ExpertProduct& product, int64_t tokens) {
     const StreamPlan plan(scheme_of(id));
     const int terms = product.last ? product.choices.per_token : 1;
     const int parts = plan.parts(product.weights.cols);
     rings_at =
         PairMatvecArgs::kHeaderBytes + int64_t{terms} * plan.token_pitch(product.weights.cols);
+    blocks = tokens * product.choices.per_token / terms * product.weights.tile_count();
     const int64_t room = (shared_room(gpu) - rings_at) / terms;
-    // The first product has many blocks, which must all be resident. The last has few, and is
-    // quickest with a warp for each part.
-    const int most =
+    // The first product has many blocks. The last has few, and is quickest with a warp for each
+    // part. A second wave would pay the latency again, so blocks shrink if that lets all be
+    // resident.
+    int most =
         product.last ? std::min(PairMatvecArgs::kMostWarps / terms, kMostSplits) : kFirstSplits;
+    const auto resident = static_cast<int>(PairMatvecArgs::kMostWarps / terms /
+                                           ceil_div(blocks, gpu.multiprocessors()));
+    if (resident >= kLeastSplits) most = std::min(most, resident);
     const bool one_round = parts <= most && int64_t{parts} * plan.part.bytes() <= room;
     ring_bytes = one_round ? plan.part.bytes() : plan.ring_bytes();
     splits = static_cast<int>(std::clamp<int64_t>(room / ring_bytes, 0, std::min(most, parts)));
     warps = splits * terms;
   }
 
+  static constexpr int kLeastSplits = 2;
   static constexpr int kFirstSplits = 4;
   static constexpr int kMostSplits = 8;
 
+  int64_t blocks;
   int64_t rings_at;
   int ring_bytes;
   int splits;  ///< 0 if the tokens and a ring for each do not fit
@@ -74,18 +81,17 @@ bool suits_pair_matvec(const Gpu& gpu, SchemeId id, const ExpertProduct& product
   // With more pairs, too many experts would be read twice.
   const Choices& choices = product.choices;
   return (tokens == 1 || 8 * tokens * choices.per_token <= choices.among) &&
-         PairLayout(gpu, id, product).splits > 0;
+         PairLayout(gpu, id, product, tokens).splits > 0;
 }
 
 void launch_pair_matvec(Launcher& launcher, SchemeId id, ExpertProduct product, int64_t tokens,
                         const Router& router) {
   const StreamPlan plan(scheme_of(id));
-  const PairLayout layout(launcher.gpu(), id, product);
+  const PairLayout layout(launcher.gpu(), id, product, tokens);
   const auto rings_at = static_cast<int>(layout.rings_at);
-  const int64_t rows = tokens * (product.last ? 1 : product.choices.per_token);
   product.token_pitch = plan.token_pitch(product.weights.cols);
   launcher.launch(kernels_of<SchemeKernels>(id).pair_matvec,
-                  {rows * product.weights.tile_count(), layout.warps * kWarp,
+                  {layout.blocks, layout.warps * kWarp,
                    rings_at + std::max(layout.warps * layout.ring_bytes, router.scratch_bytes())},
                   {product, router, layout.splits, rings_at, layout.ring_bytes});
   launcher.detail("{}, {} splits", scheme_of(id).name, layout.splits);

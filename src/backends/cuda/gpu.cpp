@@ -203,7 +203,7 @@ void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster > 1) attributes[count++] = cluster_of(grid.cluster);
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.slices),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(last_shared_bytes_),
                                   .stream = stream,

@@ -50,6 +50,7 @@ struct Grid {
   /// leaves room for a block of the next kernel.
   bool spread = false;
   bool overlaps = true;  ///< whether it may start while earlier kernels run
+  int slices = 1;        ///< copies of the blocks, told apart by blockIdx.y
 };
 
 /// The product's kernel that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.

@@ -13,7 +13,7 @@ namespace {
 static_assert(StepPlan::kMostQueries == TokenPlan::kQueries, "both take the same steps");
 
 bool suits_cache(const Gpu& gpu, const KvPages& cache) {
-  return gpu.hopper() && is_tile_head_size(cache.head_size()) && pool_of(cache).aligned;
+  return gpu.hopper() && pool_of(cache).aligned;
 }
 
 int step_splits(const Gpu& gpu, const Attention& op) {
@@ -37,22 +37,27 @@ void launch_flash_with(Launcher& launcher, int64_t blocks, const Args& attention
                        {kPanelBytes / 2, kBoxKeys},
                        true});
   };
-  launcher.launch(
-      flash_kernel<Args>(pool.head_size),
-      {blocks, FlashPlan::kThreads,
-       FlashPlan{pool.head_size, std::is_same_v<Args, PackedAttentionArgs>}.shared_bytes()},
-      {map(pool.keys), map(pool.values), attention});
+  const FlashPlan plan = {pool.head_size, std::is_same_v<Args, PackedAttentionArgs>};
+  launcher.launch(flash_kernel<Args>(pool.head_size),
+                  {.blocks = blocks,
+                   .threads = FlashPlan::kThreads,
+                   .shared_bytes = plan.shared_bytes(),
+                   .slices = plan.slices()},
+                  {map(pool.keys), map(pool.values), attention});
 }
 
 }  // namespace
 
 bool suits_flash(const Gpu& gpu, const Attention& op) {
-  Features accepted = kBatchFeatures.with({Feature::Window, Feature::PackedPages, Feature::Sinks});
+  const FlashPlan plan = {static_cast<int>(op.cache.head_size())};
+  const bool whole = is_tile_head_size(plan.head_size);
+  Features accepted = kBatchFeatures.with({Feature::Window, Feature::Sinks});
+  accepted.add(Feature::PackedPages, whole);
   // Narrower heads leave no registers for a mask.
-  accepted.add(Feature::Mask, FlashPlan{static_cast<int>(op.cache.head_size())}.wide());
-  return accepts(accepted, op) && suits_cache(gpu, op.cache) &&
-         op.cache.page_tokens >= FlashPlan::kBoxKeys && rows_of(op.q).aligned() &&
-         rows_of(op.y).aligned();
+  accepted.add(Feature::Mask, whole && plan.wide());
+  return accepts(accepted, op) && (whole || is_column_head_size(plan.head_size)) &&
+         suits_cache(gpu, op.cache) && op.cache.page_tokens >= FlashPlan::kBoxKeys &&
+         rows_of(op.q).aligned() && rows_of(op.y).aligned();
 }
 
 void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
@@ -64,7 +69,9 @@ void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
 bool suits_step(const Gpu& gpu, const Attention& op) {
   constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window,
                                   Feature::Sinks};
-  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !suits_cache(gpu, op.cache)) return false;
+  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !is_tile_head_size(op.cache.head_size()) ||
+      !suits_cache(gpu, op.cache))
+    return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);

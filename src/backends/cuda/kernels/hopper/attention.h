@@ -18,17 +18,23 @@ struct FlashPlan {
   static constexpr int kThreads = 3 * kWarpgroup;
   static constexpr int kHeaderBytes = 256;
 
-  int head_size;  ///< 64, 128 or 256
+  int head_size;  ///< 64, 128 or 256, or with exact pages 512 or 576
   bool packed = false;
 
   /// The sums of such heads fill the registers, which leaves none for the queries, and fewer for
   /// the scores.
   constexpr bool wide() const { return head_size > 128; }
+  /// Not even the sums of such heads fit. Each block computes all the scores, and a slice of the
+  /// outputs' columns.
+  constexpr int slices() const { return (head_size + 255) / 256; }
+  constexpr int value_cols() const { return head_size / slices(); }
+  /// The queries' columns that lie in shared memory. The rest stay in registers.
+  constexpr int shared_query_cols() const { return wide() ? std::min(head_size, 512) : 0; }
   /// In a stage.
   constexpr int keys() const { return wide() ? kBoxKeys : 2 * kBoxKeys; }
-  constexpr int stages() const { return packed || wide() ? 2 : 3; }
-  constexpr int queries_at() const { return stages() * 2 * keys() * 2 * head_size; }
-  constexpr int staged_at() const { return queries_at() + (wide() ? kQueries * 2 * head_size : 0); }
+  constexpr int stages() const { return slices() > 1 ? 1 : packed || wide() ? 2 : 3; }
+  constexpr int queries_at() const { return stages() * keys() * 2 * (head_size + value_cols()); }
+  constexpr int staged_at() const { return queries_at() + kQueries * 2 * shared_query_cols(); }
   /// For each box of keys and of values. A larger page is decoded from global memory.
   constexpr int staged_bytes() const {
     return !packed ? 0 : wide() ? 17 * 1024 : kBoxKeys * 2 * head_size;

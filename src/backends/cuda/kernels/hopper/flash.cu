@@ -7,6 +7,9 @@
 //   warpgroup 0  | QK(n), PV(n-1) |   softmax(n)   | QK(n+1), PV(n) |  softmax(n+1)
 //                                 \ pass_turn     /                 \
 //   warpgroup 1  |  softmax(n-1)  | QK(n), PV(n-1) |   softmax(n)   | QK(n+1), PV(n)
+//
+// Heads of over 256 leave room for one stage only. The warpgroups then run side by side, and the
+// keys come in two halves, so that each buffer is refilled while the other two are multiplied.
 #include "backends/cuda/kernels/hopper/attention.h"
 #include "backends/cuda/kernels/hopper/panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
@@ -21,6 +24,10 @@ class FlashBlock {
   static constexpr bool kPacked = kIsPacked<Args>;
   static constexpr FlashPlan plan() { return {HeadSize, kPacked}; }
   static constexpr bool kWide = plan().wide();
+  static constexpr bool kSliced = plan().slices() > 1;
+  static constexpr int kValueCols = plan().value_cols();
+  static constexpr int kSharedQueryCols = plan().shared_query_cols();
+  static constexpr int kFrontCols = kSliced ? 256 : 0;  ///< the first half of the keys
   static constexpr int kKeys = plan().keys();
   static constexpr int kBoxKeys = FlashPlan::kBoxKeys;
   static constexpr int kBoxes = kKeys / kBoxKeys;
@@ -40,6 +47,7 @@ class FlashBlock {
   struct Header {
     StageBarriers keys[kStages];
     StageBarriers values[kStages];
+    StageBarriers front;
     Barrier staged[2 * kBoxes];
     int gaps[kStages][kBoxes];
   };
@@ -59,6 +67,7 @@ class FlashBlock {
       constexpr int kProducers = kPacked ? 2 * kWarp : 1;
       for (StageBarriers& stage : header_.keys) stage.init(kProducers, kWarps);
       for (StageBarriers& stage : header_.values) stage.init(kProducers, kWarps);
+      if constexpr (kSliced) header_.front.init(kProducers, kWarps);
       for (Barrier& staged : header_.staged) staged.init(1);
     }
     publish_barriers();
@@ -66,6 +75,8 @@ class FlashBlock {
       release_registers<kPacked ? 56 : 24>();
       if constexpr (kPacked) {
         decode_pages((warp_ - kWarps) / 2, warp_ % kBoxes);
+      } else if constexpr (kSliced) {
+        if (warp_ < kWarps + 2 && lane() == 0) copy_slices(warp_ == kWarps);
       } else if (threadIdx.x == kWarps * kWarp) {
         copy_pages();
       }
@@ -73,7 +84,7 @@ class FlashBlock {
       claim_registers<kPacked ? 224 : 240>();
       if (tile_.first_key < tile_.end_key) load_queries();
 #pragma unroll
-      for (int i = 0; i < HeadSize / 2; ++i) sums_[i] = 0.0F;
+      for (int i = 0; i < kValueCols / 2; ++i) sums_[i] = 0.0F;
       if (tile_.first_key < tile_.end_key) attend();
       write();
     }
@@ -84,12 +95,15 @@ class FlashBlock {
   PACKDOT_DEVICE std::byte* keys(int stage) const { return shared_ + stage * 2 * kKeysBytes; }
   PACKDOT_DEVICE std::byte* values(int stage) const { return keys(stage) + kKeysBytes; }
 
+  static PACKDOT_DEVICE int first_value_col() { return kSliced ? blockIdx.y * kValueCols : 0; }
+
+  template <int Cols = HeadSize>
   static PACKDOT_DEVICE void copy_exact(std::byte* to, int box, const CUtensorMap& map, int place,
-                                        int gap, Barrier& filled) {
+                                        int gap, Barrier& filled, int first_col = 0) {
 #pragma unroll
-    for (int panel = 0; panel < HeadSize / kPanelCols; ++panel) {
-      copy_box(to + (panel * kKeys + box * kBoxKeys) * kPanelBytes, map, panel * kPanelCols, -gap,
-               place, filled);
+    for (int panel = 0; panel < Cols / kPanelCols; ++panel) {
+      copy_box(to + (panel * kKeys + box * kBoxKeys) * kPanelBytes, map,
+               first_col + panel * kPanelCols, -gap, place, filled);
     }
   }
 
@@ -115,6 +129,31 @@ class FlashBlock {
       copy(keys(at.stage), args_.keys, header_.keys[at.stage].filled);
       header_.values[at.stage].drained.wait(at.parity ^ 1);
       copy(values(at.stage), args_.values, header_.values[at.stage].filled);
+    }
+  }
+
+  /// The values have a thread of their own, since they are drained after the next keys.
+  PACKDOT_DEVICE void copy_slices(bool of_keys) const {
+    int parity = 1;
+    for (int key = tile_.first_key; key < tile_.end_key; key += kKeys, parity ^= 1) {
+      const KeyRows rows = tile_.rows_from(key, kBoxKeys);
+      const int place = static_cast<int>(rows.first / kBoxKeys), gap = kBoxKeys - rows.count;
+      const auto copy = [&]<int Cols>(std::byte* to, int first_col, Barrier& filled) {
+        filled.arrive_expecting(kKeys * 2 * Cols);
+        copy_exact<Cols>(to, 0, of_keys ? args_.keys : args_.values, place, gap, filled, first_col);
+      };
+      if (of_keys) {
+        header_.front.drained.wait(parity);
+        copy.template operator()<kFrontCols>(keys(0), 0, header_.front.filled);
+        header_.keys[0].drained.wait(parity);
+        header_.gaps[0][0] = gap;
+        copy.template operator()<HeadSize - kFrontCols>(keys(0) + kKeys * 2 * kFrontCols,
+                                                        kFrontCols, header_.keys[0].filled);
+      } else {
+        header_.values[0].drained.wait(parity);
+        copy.template operator()<kValueCols>(values(0), first_value_col(),
+                                             header_.values[0].filled);
+      }
     }
   }
 
@@ -168,9 +207,11 @@ class FlashBlock {
   }
 
   PACKDOT_DEVICE void await_turn() const {
+    if (kSliced) return;
     warp_ < 4 ? sync_named<2 * kWarpgroup, 1>() : sync_named<2 * kWarpgroup, 2>();
   }
   PACKDOT_DEVICE void pass_turn() const {
+    if (kSliced) return;
     warp_ < 4 ? arrive_named<2 * kWarpgroup, 2>() : arrive_named<2 * kWarpgroup, 1>();
   }
 
@@ -178,28 +219,44 @@ class FlashBlock {
     q_.template load<true>(tile_, 16 * warp_);
     if constexpr (kWide) {
 #pragma unroll
-      for (int i = 0; i < HeadSize / 4; ++i) {
+      for (int i = 0; i < kSharedQueryCols / 4; ++i) {
         const int row = 16 * warp_ + lane() / 4 + i % 2 * 8, col = i / 2 * 8 + lane() % 4 * 2;
         *reinterpret_cast<uint32_t*>(shared_ + kQueriesAt + QueryPanels::offset(row, col)) =
             q_.steps[i / 4][i % 4];
       }
       fence_proxy_async();
       warp_ < 4 ? sync_named<kWarpgroup, 3>() : sync_named<kWarpgroup, 4>();
-    } else {
-      pin(q_.steps);
+    }
+#pragma unroll
+    for (int step = kSharedQueryCols / 16; step < HeadSize / 16; ++step) pin(q_.steps[step]);
+  }
+
+  PACKDOT_DEVICE void await_keys(RingCursor at) const {
+    (kSliced ? header_.front : header_.keys[at.stage]).filled.wait(at.parity);
+  }
+
+  PACKDOT_DEVICE void start_scores(RingCursor at) {
+    multiply_keys<0, kSliced ? kFrontCols : HeadSize>(at.stage);
+    if constexpr (kSliced) {
+      header_.keys[0].filled.wait(at.parity);
+      multiply_keys<kFrontCols, HeadSize>(0);
+      wait_for_products<1>();
+      header_.front.drained.arrive();
     }
   }
 
-  PACKDOT_DEVICE void start_scores(int stage) {
-    const SharedOperand k(keys(stage)), q(shared_ + kQueriesAt + warp_ / 4 * 64 * kPanelBytes);
+  template <int FirstCol, int EndCol>
+  PACKDOT_DEVICE void multiply_keys(int stage) {
+    SharedOperand k(keys(stage)), q(shared_ + kQueriesAt + warp_ / 4 * 64 * kPanelBytes);
+    if constexpr (kSliced) k.pin(), q.pin();
     begin_products();
 #pragma unroll
-    for (int step = 0; step < HeadSize / 16; ++step) {
-      if constexpr (kWide) {
-        wgmma_f16(scores_, q.at(QueryPanels::step_along(step)), k.at(Panels::step_along(step)),
-                  step > 0);
-      } else {
-        wgmma<Product::F16>(scores_, q_.steps[step], k.at(Panels::step_along(step)), step > 0);
+    for (int step = FirstCol / 16; step < EndCol / 16; ++step) {
+      const uint64_t b = k.at(Panels::step_along(step));
+      if (step >= kSharedQueryCols / 16) {
+        wgmma<Product::F16>(scores_, q_.steps[step], b, step > 0);
+      } else if constexpr (kWide) {
+        wgmma_f16(scores_, q.at(QueryPanels::step_along(step)), b, step > 0);
       }
     }
     commit_products();
@@ -232,7 +289,7 @@ class FlashBlock {
     const bool masks = __any_sync(kAllLanes, gap[0] + gap[1] > 0 || hidden(0, 1) > 0 ||
                                                  (kPacked && hidden(kBoxes - 1, 1) > 0) ||
                                                  key + kKeys > tile_.all_seen_before(q_.seen[0]));
-    const bool has_mask = kWide && args_.attention.mask;
+    const bool has_mask = kWide && !kSliced && args_.attention.mask;
     uint64_t allowed[2] = {};
 #pragma unroll
     for (int half = 0; half < 2 && has_mask; ++half) {
@@ -289,16 +346,16 @@ class FlashBlock {
     float shrink[2];
     RingCursor last, at;
     if (warp_ >= 4) pass_turn();
-    header_.keys[0].filled.wait(0);
-    start_scores(0);
+    await_keys(at);
+    start_scores(at);
     weigh<0>(0, tile_.first_key, shrink);
     pack_weights();
 #pragma unroll 1
     for (int key = tile_.first_key + kKeys; key < tile_.end_key; key += kKeys, last = at) {
       at.advance(kStages);
-      header_.keys[at.stage].filled.wait(at.parity);
+      await_keys(at);
       await_turn();
-      start_scores(at.stage);
+      start_scores(at);
       header_.values[last.stage].filled.wait(last.parity);
       start_sums(last.stage);
       pass_turn();
@@ -308,7 +365,7 @@ class FlashBlock {
       if (shrinks) {
         finish_sums(last.stage);
 #pragma unroll
-        for (int i = 0; i < HeadSize / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
+        for (int i = 0; i < kValueCols / 2; ++i) sums_[i] *= shrink[i / 2 % 2];
       } else {
         finish_sums(last.stage);
       }
@@ -323,6 +380,7 @@ class FlashBlock {
 
   PACKDOT_DEVICE void write() const {
     const AttentionResults& out = args_.attention.out;
+    const int col = first_value_col() + lane() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = 16 * warp_ + lane() / 4 + 8 * half;
@@ -330,12 +388,12 @@ class FlashBlock {
       if (query >= tile_.queries) continue;
       const float shrink = add_sink(tile_.sink_of(query), largest, total);
       const float inverse = total == 0.0F ? 0.0F : shrink * fast_reciprocal(total);
-      if (lane() % 4 == 0) tile_.store_lse(query, largest, total);
+      if (col == 0) tile_.store_lse(query, largest, total);
       with_constant_type(out.y.type, [&](DType type) {
         std::byte* to = out.y.row(tile_.result_row(query)) +
-                        (int64_t{tile_.head_of(query)} * HeadSize + lane() % 4 * 2) * size_of(type);
+                        (int64_t{tile_.head_of(query)} * HeadSize + col) * size_of(type);
 #pragma unroll
-        for (int n = 0; n < HeadSize / 8; ++n) {
+        for (int n = 0; n < kValueCols / 8; ++n) {
           const float* own = sums_ + 4 * n + 2 * half;
           store_aligned(to + 8 * n * size_of(type), type,
                         Floats<2>{{own[0] * inverse, own[1] * inverse}});
@@ -354,7 +412,7 @@ class FlashBlock {
   LaggingSoftmax softmax_[2];
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];
-  float sums_[HeadSize / 2];
+  float sums_[kValueCols / 2];
 };
 
 template <int HeadSize, class Args>
@@ -371,6 +429,11 @@ __global__ void __launch_bounds__(FlashPlan::kThreads, 1)
 
 template <class Args>
 Kernel<FlashArgs<Args>> flash_kernel(int head_size) {
+  if constexpr (!kIsPacked<Args>) {
+    if (FlashPlan{head_size}.slices() > 1)
+      return make_kernel<FlashArgs<Args>>(head_size == 512 ? flash<512, Args> : flash<576, Args>,
+                                          "flash");
+  }
   return make_kernel<FlashArgs<Args>>(head_size == 64    ? flash<64, Args>
                                       : head_size == 128 ? flash<128, Args>
                                                          : flash<256, Args>,

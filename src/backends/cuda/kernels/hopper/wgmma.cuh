@@ -33,6 +33,9 @@ class SharedOperand {
     return kSwizzled | kEightRows | (low_ + (bytes >> 4));
   }
 
+  /// Keeps the compiler from computing its descriptors ahead of a loop, where dozens would spill.
+  PACKDOT_DEVICE void pin() { asm volatile("" : "+r"(low_)); }
+
  private:
   uint32_t low_;
 };
@@ -75,9 +78,11 @@ PACKDOT_DEVICE void wait_for_products() {
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define PACKDOT_NAMES_72 PACKDOT_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define PACKDOT_NAMES_128 PACKDOT_NAMES_72 \
+#define PACKDOT_NAMES_96 PACKDOT_NAMES_72 \
   ", %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
-  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define PACKDOT_NAMES_128 PACKDOT_NAMES_96 \
+  ", %96, %97, " \
   "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
   "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -87,6 +92,7 @@ PACKDOT_DEVICE void wait_for_products() {
 #define PACKDOT_SUMS_32(c, i) PACKDOT_SUMS_16(c, i), PACKDOT_SUMS_16(c, i + 16)
 #define PACKDOT_SUMS_64(c, i) PACKDOT_SUMS_32(c, i), PACKDOT_SUMS_32(c, i + 32)
 #define PACKDOT_SUMS_72(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_8(c, i + 64)
+#define PACKDOT_SUMS_96(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_32(c, i + 64)
 #define PACKDOT_SUMS_128(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_64(c, i + 64)
 
 #define PACKDOT_WGMMA(kind, types, flags, c, n, count, operands, add)                    \
@@ -117,6 +123,7 @@ PACKDOT_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20", "%21")
 PACKDOT_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36", "%37")
 PACKDOT_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69")
 PACKDOT_DEFINE_WGMMA(144, 72, "{%72, %73, %74, %75}, %76", "%77")
+PACKDOT_DEFINE_WGMMA(192, 96, "{%96, %97, %98, %99}, %100", "%101")
 PACKDOT_DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132", "%133")
 // clang-format on
 
