@@ -1,6 +1,6 @@
 #include "calibration/stage_ops.h"
 
-#include <ranges>
+#include <algorithm>
 
 #include "families/tensor_table.h"
 
@@ -15,8 +15,7 @@ bool ends_a_block(const std::string& name) {
 
 void append_names(std::vector<std::string>& names, const WeightLoader& loader,
                   const Matrix& matrix) {
-  for (const auto name : std::views::split(loader.names_of(matrix), std::string_view(", ")))
-    names.emplace_back(name.begin(), name.end());
+  std::ranges::copy(loader.names_of(matrix), std::back_inserter(names));
 }
 
 }  // namespace

@@ -186,8 +186,9 @@ SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens) {
   for (const PageList& list : other.lists_) lists_.emplace_back(list, tokens);
   if (other.states_) states_.emplace(*other.states_, tokens);
   truncate(tokens);
-  history_.assign(other.history_.begin(),
-                  other.history_.begin() + std::min(this->tokens(), std::ssize(other.history_)));
+  history_.assign(
+      other.history_.begin(),
+      other.history_.begin() + std::min<int64_t>(this->tokens(), std::ssize(other.history_)));
 }
 
 std::span<const Token> SequenceCache::remember(std::span<const Token> latest) {

@@ -1,5 +1,7 @@
 #include "models/weight_loader.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/check.h"
@@ -39,9 +41,10 @@ int64_t StoredProjection::rows() const {
 
 void StoredProjection::append(const StoredProjection& more) {
   check(parts.empty() || rotated == more.rotated,
-        "a Hadamard rotation of only some of {} and {} is not supported", names, more.names);
+        "a Hadamard rotation of only some of {} and {} is not supported", fmt::join(names, ", "),
+        fmt::join(more.names, ", "));
   rotated = more.rotated;
-  names += (names.empty() ? "" : ", ") + more.names;
+  names.insert(names.end(), more.names.begin(), more.names.end());
   if (!more.bias.empty()) {
     bias.resize(rows());
     bias.insert(bias.end(), more.bias.begin(), more.bias.end());
@@ -135,7 +138,7 @@ StoredProjection WeightLoader::read_one(int layer, TensorRole role, bool sorted)
           .columns = {sorted ? std::make_shared<std::vector<int32_t>>(std::move(own.columns))
                              : nullptr},
           .bias = bias(role, layer),
-          .names = name,
+          .names = {name},
           .rotated = spec_.rotation.tensors.contains(name)};
 }
 
@@ -178,7 +181,7 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
   const auto other = std::ranges::find_if(
       stored.columns, [&](const auto& each) { return !same_order(each, order); });
   StoredProjection later = stored.split(other - stored.columns.begin());
-  const Matrix weights = about("tensor " + stored.names, [&] {
+  const Matrix weights = about(fmt::format("tensor {}", fmt::join(stored.names, ", ")), [&] {
     return device_.load(stored.parts, {.finite = true, .experts = experts});
   });
   nbytes_ += weights.nbytes();

@@ -59,7 +59,7 @@ struct StoredProjection {
   std::vector<PackedMatrix> parts;
   std::vector<ColumnOrder> columns;  ///< of each part
   std::vector<float> bias;           ///< of all the parts; empty if none has one
-  std::string names;
+  std::vector<std::string> names;
   bool rotated = false;
 
   int64_t rows() const;
@@ -119,7 +119,9 @@ class WeightLoader {
   Projection upload(StoredProjection&& given, int experts = 0);
   Buffer upload_columns(const std::vector<int32_t>& columns, int64_t rows);
   /// The StoredProjection::names of a matrix that it has uploaded.
-  std::string_view names_of(const Matrix& matrix) const { return names_.at(&matrix.data()); }
+  const std::vector<std::string>& names_of(const Matrix& matrix) const {
+    return names_.at(&matrix.data());
+  }
 
  private:
   StoredProjection read_one(int layer, TensorRole role, bool sorted) const;
@@ -129,7 +131,7 @@ class WeightLoader {
   const Device& device_;
   size_t nbytes_ = 0;
   std::map<std::vector<float>, Buffer> shared_;
-  std::map<const MatrixData*, std::string> names_;
+  std::map<const MatrixData*, std::vector<std::string>> names_;
 };
 
 }  // namespace packdot

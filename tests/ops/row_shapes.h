@@ -25,6 +25,7 @@ inline constexpr RowShape kRowShapes[] = {{1, 1, DType::F32, DType::F32, Placing
                                           {1, 4096, DType::F32, DType::BF16, Placing::Packed},
                                           {2, 12289, DType::BF16, DType::F32, Placing::Strided},
                                           {3, 7, DType::F16, DType::F16, Placing::Misaligned},
+                                          {5, 344, DType::F32, DType::F32, Placing::Packed},
                                           {9, 576, DType::F32, DType::F16, Placing::Strided},
                                           {33, 130, DType::BF16, DType::BF16, Placing::Misaligned},
                                           {65, 1030, DType::F16, DType::BF16, Placing::Packed},

@@ -11,7 +11,13 @@ void encode(Launcher& launcher, const NormAdd& op) {
   check(op.x.cols <= kWidest, "norm_add: cuda takes rows of up to {}, not {}", kWidest, op.x.cols);
   const auto weight = [](const Norm& norm) { return NormWeight{rows_of(norm.weight), norm.eps}; };
   const int64_t threads = round_up(ceil_div(op.x.cols, NormAddArgs::kRun), kWarp);
-  launcher.launch(norm_add_kernel(static_cast<bool>(op.z)), {op.x.rows, static_cast<int>(threads)},
+  bool plain = op.x.cols % NormAddArgs::kRun == 0;
+  for (const Tensor& input :
+       {op.x, op.z, op.residual, op.norm.weight, op.x_norm.weight, op.z_norm.weight}) {
+    plain &= !input || (input.type == DType::F32 && rows_of(input).aligned());
+  }
+  launcher.launch(norm_add_kernel(static_cast<bool>(op.z), plain),
+                  {op.x.rows, static_cast<int>(threads)},
                   {.x = rows_of(op.x),
                    .z = rows_of(op.z),
                    .norm = weight(op.norm),

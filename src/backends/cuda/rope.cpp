@@ -8,11 +8,11 @@ namespace packdot::cuda {
 void encode(Launcher& launcher, const QkNormRope& op) {
   constexpr int64_t kResidentWarps = 32;
   const RopeArgs args = rope_args_of(op);
-  const int lane_pairs = args.pairs > kWarp * RopeKernelArgs::kLanePairs
-                             ? RopeKernelArgs::kWideLanePairs
-                             : RopeKernelArgs::kLanePairs;
-  const auto head_lanes =
-      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(args.pairs, lane_pairs))));
+  const auto shares_of = [&](int each) {
+    return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(ceil_div(args.pairs, each))));
+  };
+  const int lane_pairs = std::max(shares_of(kWarp), RopeKernelArgs::kLeastLanePairs);
+  const int head_lanes = shares_of(lane_pairs);
   const int64_t wanted = kResidentWarps * launcher.gpu().multiprocessors() / (2 * args.tokens);
   const int64_t most = ceil_div(std::max(args.q.heads, args.k.heads), kWarp / head_lanes);
   const int64_t warps = std::clamp<int64_t>(wanted, 1, most);

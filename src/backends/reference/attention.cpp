@@ -71,7 +71,8 @@ class DecodedPages {
         count = op_.mask ? 1 : end - key;
         if (op_.mask && (op_.mask.row<uint32_t>(m)[key / 32] >> key % 32 & 1) == 0) continue;
         const size_t from = (key - start) * size;
-        seen.push_back({{&page.keys[from], count * size}, {&page.values[from], count * size}});
+        const size_t length = count * size;
+        seen.push_back({{&page.keys[from], length}, {&page.values[from], length}});
       }
     }
     return seen;

@@ -1,7 +1,8 @@
 #include "models/blocks/expert_stack.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include "core/check.h"
 
 #include "core/check.h"
 #include "formats/unpack.h"
@@ -46,14 +47,16 @@ StoredExperts::StoredExperts(const WeightLoader& loader, int layer,
                              int experts)
     : count(experts), gate_up(loader.read(layer, inputs)), down(loader.read(layer, {downs})) {
   if (!same_order(gate_up.columns.front(), gate_up.columns.back())) {
-    warn("{} sort their columns differently, so they are held unpacked", gate_up.names);
+    warn("{} sort their columns differently, so they are held unpacked",
+         fmt::join(gate_up.names, ", "));
     gate_up = loader.read_plain(layer, inputs);
   }
   columns = gate_up.columns.front();
   const ColumnOrder hidden = std::exchange(down.columns.front(), nullptr);
   down_bias = std::exchange(down.bias, {});
   if (!gate_up.bias.empty()) {
-    check(!hidden, "{} have biases, which experts with sorted columns cannot have", gate_up.names);
+    check(!hidden, "{} have biases, which experts with sorted columns cannot have",
+          fmt::join(gate_up.names, ", "));
     const int64_t rows = gate_up.parts.front().rows / count;
     gate_up_bias =
         reordered(std::exchange(gate_up.bias, {}),

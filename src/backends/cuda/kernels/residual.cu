@@ -14,6 +14,7 @@ template <int Number>
 PACKDOT_DEVICE void normalize(Run& x, const Run& weight, float eps, int cols) {
   float squares = 0.0F;
   for (const float v : x.v) squares = fmaf(v, v, squares);
+  if (threadIdx.x * NormAddArgs::kRun >= cols) squares = 0.0F;
   const float mean =
       __fdividef(reduce_block(squares, SumNumber<Number>()), static_cast<float>(cols));
   const float factor = rsqrtf(mean + eps);
@@ -21,19 +22,25 @@ PACKDOT_DEVICE void normalize(Run& x, const Run& weight, float eps, int cols) {
   for (int i = 0; i < NormAddArgs::kRun; ++i) x.v[i] *= factor * weight.v[i];
 }
 
-/// In a decode step its time is that of one round of loads, since the weights are there before.
-template <bool Pair>
+/// In a decode step its time is that of one round of loads, since the weights are in L2 by then.
+/// With `Plain`, all rows are aligned F32 in whole runs, and no branch keeps the loads apart.
+template <bool Pair, bool Plain>
 __global__ void __launch_bounds__(NormAddArgs::kMostThreads)
     norm_add(const __grid_constant__ NormAddArgs args) {
   const int col = threadIdx.x * NormAddArgs::kRun;
   const auto load = [&](const Rows& from, int64_t row) {
-    return load_floats<NormAddArgs::kRun>(from, row, col, args.cols - col);
+    if (!Plain) return load_floats<NormAddArgs::kRun>(from, row, col, args.cols - col);
+    const int own = min(col, args.cols - NormAddArgs::kRun);
+    return load_aligned<NormAddArgs::kRun>(from.row(row) + sizeof(float) * own, DType::F32);
   };
   start_next_kernel();
+  for (const Rows* weights : {&args.norm.values, &args.x_norm.values, &args.z_norm.values}) {
+    if (*weights && col < args.cols) prefetch_to_l2(weights->data + col * size_of(weights->type));
+  }
+  wait_for_previous_kernel();
   const Run weight = load(args.norm.values, 0);
   const Run x_weight = Pair ? load(args.x_norm.values, 0) : Run{};
   const Run z_weight = Pair ? load(args.z_norm.values, 0) : Run{};
-  wait_for_previous_kernel();
   Run t = load(args.x, blockIdx.x);
   Run z = Pair ? load(args.z, blockIdx.x) : Run{};
   const Run residual = load(args.residual, blockIdx.x);
@@ -102,8 +109,10 @@ __global__ void match_streams(const __grid_constant__ StreamsArgs args) {
 
 }  // namespace
 
-Kernel<NormAddArgs> norm_add_kernel(bool pair) {
-  return make_kernel<NormAddArgs>(pair ? norm_add<true> : norm_add<false>, "norm_add");
+Kernel<NormAddArgs> norm_add_kernel(bool pair, bool plain) {
+  return make_kernel<NormAddArgs>(pair ? (plain ? norm_add<true, true> : norm_add<true, false>)
+                                       : (plain ? norm_add<false, true> : norm_add<false, false>),
+                                  "norm_add");
 }
 Kernel<StreamsArgs> mix_streams_kernel() {
   return make_kernel<StreamsArgs>(mix_streams, "mix_streams");

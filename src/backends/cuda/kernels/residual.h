@@ -33,7 +33,7 @@ struct StreamsArgs {
   Rows residual;
 };
 
-Kernel<NormAddArgs> norm_add_kernel(bool pair);
+Kernel<NormAddArgs> norm_add_kernel(bool pair, bool plain);
 Kernel<StreamsArgs> mix_streams_kernel();
 Kernel<StreamsArgs> add_to_streams_kernel();
 /// A block takes a stream of a row.

@@ -35,7 +35,9 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
 
   const int lane = threadIdx.x % kWarp, size = 2 * args.pairs;
   const int part = static_cast<int>(warp / 2 % all.warps);
-  const int first_pair = lane % all.head_lanes * kLanePairs;
+  // A lane beyond the head reads its start, so that loads need no branch, and stores nothing.
+  const bool inside = lane % all.head_lanes * kLanePairs < args.pairs;
+  const int first_pair = inside ? lane % all.head_lanes * kLanePairs : 0;
   const auto col = [&](int run) { return first_pair * 2 / kRuns + args.pairs * run; };
   const int count = (args.pairs - first_pair) * 2 / kRuns;
   float2 turns[kLanePairs];
@@ -58,6 +60,7 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
       float squares = 0.0F;
 #pragma unroll
       for (int i = 0; i < 2 * kLanePairs; ++i) squares += x.at(i / 2, i % 2) * x.at(i / 2, i % 2);
+      if (!inside) squares = 0.0F;
 #pragma unroll
       for (int apart = 1; apart < kWarp; apart *= 2) {
         const float other = __shfl_xor_sync(kAllLanes, squares, apart);
@@ -72,13 +75,13 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
       x.at(i, 0) = turned.x, x.at(i, 1) = turned.y;
     }
 #pragma unroll
-    for (int run = 0; run < kRuns && head < heads.heads; ++run) {
+    for (int run = 0; run < kRuns && inside && head < heads.heads; ++run) {
       store_floats(heads.values, token, int64_t{head} * size + col(run), count, x.runs[run]);
     }
   };
 
   const int warp_heads = kWarp / all.head_lanes, step = all.warps * warp_heads;
-  with_reader<kRun>(heads.values, args.pairs == all.head_lanes * kLanePairs, [&](auto read) {
+  with_reader<kRun>(heads.values, args.pairs % kLanePairs == 0, [&](auto read) {
     for (int first = part * warp_heads; first < heads.heads; first += kBatch * step) {
       const auto head = [&](int i) { return first + i * step + lane / all.head_lanes; };
       Own batch[kBatch];
@@ -102,11 +105,12 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
 }  // namespace
 
 Kernel<RopeKernelArgs> rope_kernel(bool adjacent, int lane_pairs) {
-  constexpr int kFew = RopeKernelArgs::kLanePairs, kMany = RopeKernelArgs::kWideLanePairs;
-  return make_kernel<RopeKernelArgs>(lane_pairs == kFew
-                                         ? (adjacent ? rope<true, kFew> : rope<false, kFew>)
-                                         : (adjacent ? rope<true, kMany> : rope<false, kMany>),
-                                     "rope");
+  const auto with = [&]<int Pairs>() {
+    return make_kernel<RopeKernelArgs>(adjacent ? rope<true, Pairs> : rope<false, Pairs>, "rope");
+  };
+  return lane_pairs == 4   ? with.operator()<4>()
+         : lane_pairs == 8 ? with.operator()<8>()
+                           : with.operator()<16>();
 }
 
 }  // namespace packdot::cuda

@@ -25,8 +25,7 @@ struct RopeArgs {
 };
 
 struct RopeKernelArgs {
-  static constexpr int kLanePairs = 4;
-  static constexpr int kWideLanePairs = 16;  ///< for heads of over 256
+  static constexpr int kLeastLanePairs = 4;
 
   RopeArgs rope;
   int axis_pairs;
@@ -35,6 +34,7 @@ struct RopeKernelArgs {
   int warps;            ///< that share a token's queries; as many share its keys
 };
 
+/// `lane_pairs` is 4, 8 or 16.
 Kernel<RopeKernelArgs> rope_kernel(bool adjacent, int lane_pairs);
 
 }  // namespace packdot::cuda
