@@ -6,9 +6,10 @@ trained index would put them.
 """
 
 import numpy as np
-import packdot
 from common import print_headings, print_row
 from numpy.typing import NDArray
+
+import packdot
 
 SIZE = 128  # of a vector, and of a block
 QUERIES = 512

@@ -44,7 +44,7 @@ def test_cuts_and_forks(saved, place):
     tokens, sequence = saved.tokens, model.new_sequence()
     found, ends = [], range(len(tokens) - 21, len(tokens))
     for end in ends:
-        # Other tokens have been where the sequence now goes on, in the middle of a pooled block too.
+        # Other tokens have been where the sequence now goes on, inside a pooled block too.
         sequence.truncate(min(end - 3, len(sequence.tokens)))
         model.step({sequence: tokens[len(sequence.tokens) : end - 2] + [7, 8, 9, 10]})
         sequence.truncate(end - 2)
