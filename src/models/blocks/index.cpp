@@ -3,14 +3,11 @@
 #include <cmath>
 
 #include "families/tensor_table.h"
+#include "formats/quantizers.h"
 #include "models/cache_scale.h"
 
 namespace packdot {
 namespace {
-
-float largest_of(const std::vector<float>& values) {
-  return std::abs(std::ranges::max(values, {}, [](float value) { return std::abs(value); }));
-}
 
 /// A power of two with which no key can overflow f16, whatever the input. An overflow would change
 /// the choice of blocks, and raise no error.
@@ -19,8 +16,8 @@ float safe_scale(const WeightLoader& loader, int layer, const PackedMatrix& keys
   const TensorRole norm =
       loader.spec().streams.count > 1 ? TensorRole::MixerStreamNorm : TensorRole::AttentionNorm;
   const double bound = std::sqrt(static_cast<double>(keys.cols)) *
-                       largest_of(loader.floats(norm, layer)) *
-                       largest_of(output_sizes(keys, keys.rows, {}, 1));
+                       largest_magnitude(loader.floats(norm, layer)) *
+                       largest_magnitude(output_sizes(keys, keys.rows, {}, 1));
   return bound > kMost ? static_cast<float>(std::exp2(std::floor(std::log2(kMost / bound)))) : 1;
 }
 
@@ -37,7 +34,7 @@ IndexBlock::IndexBlock(WeightLoader& loader, int layer, const IndexSpec& spec, c
                            loader.floats(TensorRole::IndexKeyNorm, layer)};
   for (std::vector<float>* norm : {&norms.q, &norms.k}) {
     int exponent = 0;
-    std::frexp(largest_of(*norm), &exponent);
+    std::frexp(largest_magnitude(*norm), &exponent);
     for (float& weight : *norm) weight = std::ldexp(weight, 4 - exponent);
   }
   rope_ = HeadRope(loader, rope, spec.head_size, spec.heads + 1, heads, std::move(norms));
