@@ -333,6 +333,9 @@ struct DecodeStep {
   QkNormRope rope;
   KvAppend append;
   Norm value_norm;  ///< of each head of v, before the append
+  /// Above 1, the step verifies drafts: a sequence has 0 to this many rows, which are its last
+  /// tokens and lie where query_starts says. Padding rows follow them all, and have the slot -1.
+  int most_tokens = 1;
 };
 
 /// Softmax attention for a ragged batch of S sequences, whose keys are already in the cache.
@@ -418,6 +421,9 @@ struct DeltaNet {
   Tensor snapshots;
   Tensor snapshot_tokens;
   bool sigmoid_gate = false;  ///< y takes 1 / (1 + exp(-z)) in place of silu(z)
+  /// I32 [T, S], optional: row t has slots that get the state after a sequence's first t + 1 rows,
+  /// if it has that many. A rejected draft is then taken back by going on from one of them.
+  Tensor intermediates;
 };
 
 constexpr int64_t delta_state_floats(int64_t heads, int64_t head_size) {

@@ -47,6 +47,8 @@ void check_operands(Operands& operands, const DeltaNet& op) {
   operands.reads({"a_bias", &op.a_bias, 1, heads, DType::F32});
 
   check_slots(operands, op);
+  if (op.intermediates)
+    operands.reads({"intermediates", &op.intermediates, kAny, op.sources.cols, DType::I32});
   operands.writes({"states", &op.states, kAny, delta_state_floats(heads, size), DType::F32});
   operands.contiguous("states", op.states);
   operands.aligned("states", op.states, 16);

@@ -80,6 +80,12 @@ struct DeltaSequence {
     return slot >= 0 && slot < op.states.rows ? op.states.template row<float>(slot) : nullptr;
   }
 
+  /// Where the state after the first `done` of its rows goes, or null.
+  static float* intermediate(const DeltaNet& op, int64_t s, int64_t done) {
+    if (done > op.intermediates.rows) return nullptr;
+    return state_of(op, op.intermediates.slice_rows(done - 1, 1), s);
+  }
+
   int64_t first;
   int64_t tokens;
   const float* source;  ///< these three may be null

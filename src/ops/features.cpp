@@ -14,12 +14,13 @@ std::string Features::names() const {
                                        "coded cache",  "compressed pages",
                                        "lists",        "a list for each head",
                                        "ragged pages", "query offsets",
-                                       "step",         "sinks",
-                                       "mask",         "norm",
-                                       "modulation",   "rotation",
-                                       "int8 groups",  "int8 rows",
-                                       "bias",         "swiglu",
-                                       "gate",         "residual"});
+                                       "step",         "a step of several tokens",
+                                       "sinks",        "mask",
+                                       "norm",         "modulation",
+                                       "rotation",     "int8 groups",
+                                       "int8 rows",    "bias",
+                                       "swiglu",       "gate",
+                                       "residual"});
   static_assert(kFeatureNames.size() == static_cast<size_t>(Feature::Residual) + 1);
   std::string text;
   for (size_t i = 0; i < kFeatureNames.size(); ++i) {
@@ -46,6 +47,7 @@ Features features_of(const Attention& op) {
   features.add(Feature::RaggedPages, !page_table);
   features.add(Feature::QueryOffsets, static_cast<bool>(query_offsets));
   features.add(Feature::Step, step.has_value());
+  features.add(Feature::StepOfSeveral, step && step->most_tokens > 1);
   features.add(Feature::Sinks, static_cast<bool>(sinks));
   features.add(Feature::Mask, static_cast<bool>(mask));
   return features;

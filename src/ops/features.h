@@ -23,6 +23,7 @@ enum class Feature : uint8_t {
   RaggedPages,
   QueryOffsets,
   Step,
+  StepOfSeveral,
   Sinks,
   Mask,
   // Of Linear:

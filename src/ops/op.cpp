@@ -328,7 +328,7 @@ class OpChecker : Operands {
   }
 
   void decode_step(const Attention& op, const DecodeStep& step) {
-    const auto& [rope, append, value_norm] = step;
+    const auto& [rope, append, value_norm, most_tokens] = step;
     OpChecker("attention: step.rope", backend_)(rope);
     OpChecker("attention: step.append", backend_)(append);
     const KvPages& cache = append.cache;
@@ -340,8 +340,9 @@ class OpChecker : Operands {
     require(2 * rope.frequencies.cols == cache.head_size(),
             "step.rope turns heads of {}, but the cache has heads of {}", 2 * rope.frequencies.cols,
             cache.head_size());
-    require(op.query_starts.cols == op.q.rows + 1, "a step has {} rows for {} sequences", op.q.rows,
-            op.query_starts.cols - 1);
+    require(most_tokens >= 1, "step.most_tokens must be at least 1, not {}", most_tokens);
+    require(most_tokens > 1 || op.query_starts.cols == op.q.rows + 1,
+            "a step has {} rows for {} sequences", op.q.rows, op.query_starts.cols - 1);
     // Run as one, the three ops write while they still read.
     Operands apart = afresh();
     apart.reads({"step.append.k", &append.k});
@@ -479,7 +480,7 @@ int64_t rows_of(const Op& op) {
 }
 
 std::vector<Op> ops_of(const DecodeStep& step) {
-  const auto& [rope, append, value_norm] = step;
+  const auto& [rope, append, value_norm, most_tokens] = step;
   if (!value_norm.weight) return {rope, append};
   return {RmsNorm{append.v, append.v, value_norm}, rope, append};
 }

@@ -199,6 +199,7 @@ TEST_F(OpChecks, DecodeStep) {
   EXPECT_VERDICT(op.cache = cache(), "attention: step.append.cache must be cache");
   EXPECT_VERDICT(op.step->rope.frequencies.cols = 8,
                  "attention: step.rope turns heads of 16, but the cache has heads of 8");
+  EXPECT_VERDICT(op.step->most_tokens = 0, "attention: step.most_tokens must be at least 1, not 0");
   EXPECT_VERDICT(op.step->append.slots.cols = 1,
                  "attention: step.append: slots must be [1, 2], not [1, 1]");
   EXPECT_VERDICT(op.step->append.v = op.y.slice_cols(0, 16), "attention: y overlaps step.append.v");

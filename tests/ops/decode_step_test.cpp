@@ -12,7 +12,7 @@ using enum DType;
 
 PACKDOT_DEVICE_SUITE(DecodeStepOp);
 
-/// A batch whose sequences each still lack their last token. One of length 0 is padding.
+/// A batch whose sequences still lack the tokens of their queries. One of length 0 is padding.
 class Step {
  public:
   Step(const AttentionCase& test, RopePairing pairing, bool norms, bool value_norm = false)
@@ -30,14 +30,15 @@ class Step {
     if (value_norm) draw_normed_values(random);
     frequencies_ =
         Array::of(F32, 1, test.size / 2, [](int64_t, int64_t j) { return std::pow(0.8, j); });
-    positions_ =
-        Array::of(I32, 1, rows, [&](int64_t, int64_t s) { return test.sequences[s].length - 1; });
-    slots_ = Array::of(I32, 1, rows, [&](int64_t, int64_t s) {
-      const int last = test.sequences[s].length - 1;
-      if (last < 0) return -1.0;
-      const double page = batch_.table.at(s, last / test.page_tokens);
-      return page < 0 ? -1.0 : page * test.page_tokens + last % test.page_tokens;
-    });
+    positions_ = slots_ = Array::indices(std::vector<int32_t>(rows, -1));
+    for (int64_t s = 0, m = 0; s < std::ssize(test.sequences); ++s) {
+      const auto [queries, length] = test.sequences[s];
+      for (int position = length - queries; position < length; ++position, ++m) {
+        positions_.at(0, m) = position;
+        const double page = position < 0 ? -1 : batch_.table.at(s, position / test.page_tokens);
+        if (page >= 0) slots_.at(0, m) = page * test.page_tokens + position % test.page_tokens;
+      }
+    }
   }
 
   void expect_on(const Device& device) const {
@@ -100,7 +101,8 @@ class Step {
              {stage.in(q_norm_)},
              {stage.in(k_norm_)}},
             {k, v, stage.in(slots_), op.cache},
-            {stage.in(v_norm_), kValueEps}};
+            {stage.in(v_norm_), kValueEps},
+            std::ranges::max(batch_.test.sequences, {}, &Span::queries).queries};
   }
 
   Batch before_attention() const {
@@ -139,6 +141,27 @@ TEST_P(DecodeStepOp, IsItsThreeOps) {
   for (AttentionCase test : cases) {
     for (const auto& sequences : batches) {
       SCOPED_TRACE(fmt::format("{} heads, {} sequences", test.heads, sequences.size()));
+      test.sequences = sequences;
+      test.lse = false;
+      ++turn;
+      const RopePairing pairing = turn % 3 == 0 ? RopePairing::Adjacent : RopePairing::Halves;
+      Step(test, pairing, turn % 5 < 3).expect_on(device());
+    }
+  }
+}
+
+TEST_P(DecodeStepOp, VerifiesDrafts) {
+  const std::vector<std::vector<Span>> batches = {
+      {{4, 130}}, {{2, 2}}, {{16, 1100}}, {{3, 65}, {1, 17}, {8, 400}, {4, 64}, {0, 0}}};
+  const std::vector<AttentionCase> cases = {
+      {.heads = 8, .kv_heads = 2, .size = 128, .out = BF16},
+      {.heads = 6, .kv_heads = 1, .size = 256, .padding = 3},
+      {.heads = 3, .kv_heads = 1, .page_tokens = 16, .window = 6},
+      {.heads = 4, .kv_heads = 1, .size = 128, .key_format = "affine4:g64", .exact_pages = 1}};
+  int turn = 0;
+  for (AttentionCase test : cases) {
+    for (const auto& sequences : batches) {
+      SCOPED_TRACE(fmt::format("{} heads, {} queries first", test.heads, sequences[0].queries));
       test.sequences = sequences;
       test.lse = false;
       ++turn;

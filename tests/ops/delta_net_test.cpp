@@ -24,6 +24,7 @@ struct DeltaCase {
   /// Of each sequence. By default each has the slot of its own number as both.
   std::vector<int32_t> sources, targets;
   std::vector<int32_t> snapshots, snapshot_tokens;
+  std::vector<std::vector<int32_t>> intermediates;  ///< for each token
   DType in = DType::F32;
   DType out = DType::F32;
   Placing placing = Placing::Packed;
@@ -57,6 +58,9 @@ struct DeltaOperands {
     a_bias = Array::random(random, F32, 1, test.heads);
     norm = Array::random(random, test.in, 1, test.size, 0.5, 1.5);
     fill_states(random);
+    if (test.intermediates.empty()) return;
+    intermediates = Array::of(I32, std::ssize(test.intermediates), std::ssize(test.tokens),
+                              [&](int64_t t, int64_t s) { return test.intermediates[t][s]; });
   }
 
   /// Heads that share q and k have the same history of them.
@@ -81,7 +85,7 @@ struct DeltaOperands {
   /// tensor cores, of f16. The norm's eps keeps it from magnifying that by more than √10.
   DeltaNet stage_on(Stage& stage, const Device& tested) const {
     const bool chunked = Precision::of(tested).half_operands && test.size == 128 &&
-                         std::ranges::max(test.tokens) >= 16;
+                         test.intermediates.empty() && std::ranges::max(test.tokens) >= 16;
     const double error = kSigmas * (chunked ? rounding_noise(DType::F16) : 0x1p-20);
     const auto indices = [&](const std::vector<int32_t>& all) {
       return stage.in(Array::indices(all));
@@ -107,11 +111,12 @@ struct DeltaOperands {
             .sources = indices(test.sources),
             .targets = indices(test.targets),
             .snapshots = indices(test.snapshots),
-            .snapshot_tokens = indices(test.snapshot_tokens)};
+            .snapshot_tokens = indices(test.snapshot_tokens),
+            .intermediates = stage.in(intermediates, test.placing)};
   }
 
   DeltaCase test;
-  Array qkv, z, b, a, taps, rates, a_bias, norm, starts, states;
+  Array qkv, z, b, a, taps, rates, a_bias, norm, starts, states, intermediates;
 };
 
 void expect_delta_net(const Device& device, const DeltaCase& test) {
@@ -185,6 +190,21 @@ TEST_P(DeltaNetOp, SlotsAndSnapshots) {
                               .targets = {4, 5, 1, 6, -1, 2, 3},
                               .snapshots = {7, 8, 9, 10, 11, 12, kLargest},
                               .snapshot_tokens = {45, 2, 1, 3, 33, 21, 5}});
+}
+
+TEST_P(DeltaNetOp, IntermediateStates) {
+  // The second sequence is too short for its last slots, and the third is long enough for chunks.
+  for (const auto& [size, placing] : {std::pair(128, Placing::Packed), {16, Placing::Strided}}) {
+    expect_delta_net(
+        device(),
+        {.tokens = {4, 1, 20, 0, 3, 2},
+         .size = size,
+         .padding = 2,
+         .snapshots = {12, -1, -1, -1, -1, -1},
+         .snapshot_tokens = {2, 0, 0, 0, 0, 0},
+         .intermediates = {{6, -1, -1, 3, 99, -1}, {7, 10, -1, -1, 11, -1}, {8, -1, 9, -1, -1, -1}},
+         .placing = placing});
+  }
 }
 
 TEST_P(DeltaNetOp, ValuesOfAnySizeAndAnyDecay) {

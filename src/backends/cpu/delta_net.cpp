@@ -38,7 +38,7 @@ class DeltaHead {
   DeltaHead(const DeltaNet& op, int head, DeltaMemory& memory)
       : op_(op), shape_(op), size_(shape_.size), head_(head), memory_(memory) {}
 
-  void run(const DeltaSequence& sequence) {
+  void run(const DeltaSequence& sequence, int64_t s) {
     for_each_vector([&](float* own, int64_t at) {
       store(sequence.source != nullptr ? load(sequence.source + at) : splat(0), own);
     });
@@ -46,7 +46,9 @@ class DeltaHead {
       const int64_t end = done < sequence.snapshot_tokens
                               ? std::min(sequence.snapshot_tokens, sequence.tokens)
                               : sequence.tokens;
-      const auto count = static_cast<int>(std::min<int64_t>(end - done, kDeltaTile));
+      float* const intermediate = DeltaSequence::intermediate(op_, s, done + 1);
+      const int tile = done < op_.intermediates.rows ? 1 : kDeltaTile;
+      const auto count = static_cast<int>(std::min<int64_t>(end - done, tile));
       for (int t = 0; t < count; ++t) prepare(sequence.first + done + t, memory_.tokens[t]);
       for (int col = 0; col < size_; col += kWidth) {
         for (int t = 0; t < count; ++t) advance(col, memory_.tokens[t]);
@@ -54,6 +56,7 @@ class DeltaHead {
       for (int t = 0; t < count; ++t) write(sequence.first + done + t, memory_.tokens[t]);
       done += count;
       if (done == sequence.snapshot_tokens) store_state(sequence.snapshot);
+      if (intermediate != nullptr) store_state(intermediate);
     }
     if (sequence.target != nullptr) store_state(sequence.target);
   }
@@ -194,9 +197,9 @@ void run(const DeltaNet& op, Worker& worker, Workspace& workspace) {
     }
     if (sequence.tokens == 0) continue;
     if (shape.size % (kWideStrip * kLanes) == 0) {
-      DeltaHead<kWideStrip>(op, head, memory).run(sequence);
+      DeltaHead<kWideStrip>(op, head, memory).run(sequence, task % sequences);
     } else {
-      DeltaHead<1>(op, head, memory).run(sequence);
+      DeltaHead<1>(op, head, memory).run(sequence, task % sequences);
     }
   }
 }

@@ -7,8 +7,10 @@ namespace packdot::cuda {
 namespace {
 
 /// The most that the sequences can have, each with a short one at both ends. None for a decode
-/// step, in which delta_step would also get a longer sequence right.
+/// step, in which delta_step would also get a longer sequence right. Nor with intermediate states,
+/// which a chunk never forms.
 int64_t most_chunks(const DeltaNet& op, const DeltaShape& shape) {
+  if (op.intermediates) return 0;
   const int64_t sequences = op.sources.cols;
   const int64_t chunked = std::min(op.y.rows / kLeastChunkedTokens, sequences);
   if (shape.size != kMaxDeltaHeadSize || op.y.rows <= sequences || chunked == 0) return 0;
@@ -18,7 +20,8 @@ int64_t most_chunks(const DeltaNet& op, const DeltaShape& shape) {
 }  // namespace
 
 void encode(Launcher& launcher, const DeltaNet& op) {
-  check_tokens("delta_net", std::max({op.y.rows, op.sources.cols, op.states.rows}));
+  check_tokens("delta_net",
+               std::max({op.y.rows, op.sources.cols, op.states.rows, op.intermediates.rows}));
   const DeltaShape shape(op);
   const int64_t chunks = most_chunks(op, shape);
   const auto indices = [](const Tensor& vector) { return vector.row<int32_t>(0); };
@@ -44,6 +47,9 @@ void encode(Launcher& launcher, const DeltaNet& op) {
       .targets = indices(op.targets),
       .snapshots = indices(op.snapshots),
       .snapshot_tokens = indices(op.snapshot_tokens),
+      .intermediates = indices(op.intermediates),
+      .intermediate_rows = static_cast<int>(op.intermediates.rows),
+      .intermediate_stride = op.intermediates.stride,
       .chunks = static_cast<int>(chunks),
       .chunk_keys = launcher.take_workspace<ChunkKeys>(chunks * shape.key_heads),
       .chunk_values = launcher.take_workspace<ChunkValues>(chunks * shape.heads)};

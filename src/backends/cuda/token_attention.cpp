@@ -66,7 +66,7 @@ bool is_fusable_step(const Attention& op) {
   constexpr Features kAccepted = {Feature::Step,   Feature::Lse,         Feature::Unmasked,
                                   Feature::Window, Feature::PackedPages, Feature::Sinks};
   if (!op.step || !accepts(kAccepted, op) || op.cache.head_size() > kWidestTileHead) return false;
-  const auto& [rope, append, value_norm] = *op.step;
+  const auto& [rope, append, value_norm, most_tokens] = *op.step;
   for (const Tensor& floats :
        {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight, value_norm.weight}) {
     if (floats && floats.type != DType::F32) return false;

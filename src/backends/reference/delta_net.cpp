@@ -88,6 +88,7 @@ void run(const DeltaNet& op, int threads) {
       for (int64_t token = 0; token < sequence.tokens; ++token) {
         head.advance(sequence.first + token);
         if (token + 1 == sequence.snapshot_tokens) head.store(sequence.snapshot);
+        head.store(DeltaSequence::intermediate(op, task / heads, token + 1));
       }
       head.store(sequence.target);
     }

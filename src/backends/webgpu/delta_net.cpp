@@ -20,6 +20,7 @@ void encode(Recorder& recorder, const DeltaNet& op) {
                         .reads("targets", op.targets)
                         .reads("snapshots", op.snapshots)
                         .reads("snapshot_tokens", op.snapshot_tokens)
+                        .reads("intermediates", op.intermediates)
                         .writes("states", op.states)
                         .writes("y", op.y)
                         .define("SIZE", shape.size)

@@ -62,6 +62,9 @@ struct DeltaArgs {
   const int32_t* targets;
   const int32_t* snapshots;  ///< these two may be null
   const int32_t* snapshot_tokens;
+  const int32_t* intermediates;
+  int intermediate_rows;
+  int64_t intermediate_stride;
 
   int chunks;  ///< that there is room for; with none, delta_step takes every sequence
   ChunkKeys* chunk_keys;

@@ -38,6 +38,7 @@ class DeltaStepBlock {
     for_each_quad([&](Quad& own, int at) { own = load_state_quad(source, at); });
 #pragma unroll 1
     for (int token = 0; token < rows.tokens; ++token) {
+      const int intermediate = intermediate_slot(token);
       prepare();
       const Quad z = inputs_[kDeltaHistory];
       if (token + 1 < rows.tokens) request(rows.first + token + 1);
@@ -45,6 +46,7 @@ class DeltaStepBlock {
       advance(rows.first + token, z);
       if (token + 1 == rows.snapshot_tokens)
         store_state(head_state(args_, args_.snapshots[sequence_], head_));
+      store_state(head_state(args_, intermediate, head_));
     }
     store_state(target);
   }
@@ -55,6 +57,11 @@ class DeltaStepBlock {
   PACKDOT_DEVICE int channel() const { return args_.shape.channel(head_, warp_) + own_channel(); }
   static PACKDOT_DEVICE Quad quad_at(const float* row, int col = own_channel()) {
     return load_aligned<4>(row + col, DType::F32);
+  }
+
+  PACKDOT_DEVICE int intermediate_slot(int token) const {
+    if (token >= args_.intermediate_rows) return -1;
+    return args_.intermediates[token * args_.intermediate_stride + sequence_];
   }
 
   /// The slot may still be changing, but a wrong guess costs only time.

@@ -123,6 +123,11 @@ fn run(group: u32) {
       store_state(snapshots_bits(0u, sequence), first);
     }
 #endif
+#if intermediates
+    if row - rows.x < args.intermediates.rows {
+      store_state(intermediates_bits(row - rows.x, sequence), first);
+    }
+#endif
   }
   store_state(targets_bits(0u, sequence), first);
 }
