@@ -81,7 +81,7 @@ ChatPrompt TemplateArguments::prompt(const ChatTemplate& chat,
 }
 
 AnswerArguments::AnswerArguments(Arguments& arguments)
-    : model(arguments, ModelUse::Text), chat(arguments) {
+    : model(arguments, ModelUse::Text), chat(arguments), draft(arguments) {
   const SamplingOptions own;
   const auto add = [&](std::string_view names, Option::Target target, std::string_view help,
                        auto value) -> Option& {
@@ -154,7 +154,8 @@ Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoin
       sampler_(options_.sampling),
       tokenizer_(std::move(tokenizer)),
       device_(arguments.model.device.open()),
-      model_(arguments.model.load(checkpoint, device_, {.context = arguments.context})),
+      model_(arguments.model.load(checkpoint, device_,
+                                  {.context = arguments.context, .draft = arguments.draft.open()})),
       sequence_(model_.new_sequence()) {}
 
 Generation Answerer::answer(std::span<const Token> prompt, GenerationOptions options) {
@@ -178,6 +179,10 @@ void Answerer::summarise(const Generation& generation) const {
   line += fmt::format(
       "{}; answer: {} tokens{}; ", speed(generation.prefill_tokens, generation.prefill_seconds),
       generation.tokens.size(), speed(generation.decode_steps, generation.decode_seconds));
+  if (generation.drafted_tokens > 0) {
+    line += fmt::format("drafts: {} of {} accepted; ", generation.accepted_tokens,
+                        generation.drafted_tokens);
+  }
   if (!sampler_.is_greedy()) line += fmt::format("seed: {}; ", options_.sampling.seed);
   line += fmt::format("device: {}; stopped: {}", device(), stop_reason_name(generation.reason));
   if (generation.reason == StopReason::ContextFull) {

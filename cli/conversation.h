@@ -41,6 +41,7 @@ struct AnswerArguments {
 
   ModelArguments model;
   TemplateArguments chat;
+  DraftArguments draft;
   std::string system;
   int context = 0;
   AnswerChoices choices;

@@ -68,8 +68,8 @@ void eval_command(Arguments& arguments) {
   const Tokenizer tokenizer = tokenizer_of(checkpoint);
   const std::vector<Token> tokens = tokenizer.encode(text, {.start = true});
   check(tokens.size() >= 2, "{} has too little text to score", file);
-  const ModelOptions sizes = {.context =
-                                  static_cast<int>(std::min<size_t>(context, tokens.size()))};
+  const ModelOptions sizes = {.context = static_cast<int>(std::min<size_t>(context, tokens.size())),
+                              .draft = {DraftSource::None}};
 
   std::optional<LanguageModel> reference;
   if (compare) {

@@ -20,7 +20,8 @@ void logits_command(Arguments& arguments) {
   const Checkpoint checkpoint = source.open();
   check_outputs({output});
   LanguageModel model =
-      source.load(checkpoint, device, {.context = static_cast<int>(tokens.size())});
+      source.load(checkpoint, device,
+                  {.context = static_cast<int>(tokens.size()), .draft = {DraftSource::None}});
   Sequence sequence = model.new_sequence();
   write_npy(output, model.logits({{{&sequence, tokens, Predict::All}}}),
             {std::ssize(tokens), model.config().vocabulary});

@@ -65,6 +65,19 @@ KvOptions CacheArguments::options() const {
   return options;
 }
 
+DraftArguments::DraftArguments(Arguments& arguments) {
+  arguments.add("--draft", &name,
+                "Speculative decoding: auto, none, ngram, mtp, or a smaller MODEL");
+  arguments.add("--draft-tokens", &tokens, "Drafts in each pass (default: as many as pay)")
+      .range(0, DraftOptions::kMostTokens);
+}
+
+DraftOptions DraftArguments::open() const {
+  DraftOptions options = open_draft(name, {.progress = show_progress("downloading")});
+  options.tokens = tokens;
+  return options;
+}
+
 ModelArguments::ModelArguments(Arguments& arguments, ModelUse use)
     : arguments(arguments), use(use), device(arguments), cache(arguments) {
   arguments.add("--kv-exact-layers", &exact_layers, "Layers that stay f16, separated by commas")

@@ -53,6 +53,18 @@ struct CacheArguments {
   int sink = -1;
 };
 
+/// --draft and --draft-tokens.
+struct DraftArguments {
+  explicit DraftArguments(Arguments& arguments);
+  DraftArguments(const DraftArguments&) = delete;
+  DraftArguments& operator=(const DraftArguments&) = delete;
+
+  DraftOptions open() const;
+
+  std::string name = "auto";
+  int tokens = 0;
+};
+
 /// MODEL, --type, the options of the KV cache, --device and -t.
 struct ModelArguments {
   ModelArguments(Arguments& arguments, ModelUse use);

@@ -36,6 +36,7 @@ void serve_command(Arguments& arguments) {
   server::ApiOptions api;
   ModelArguments model(arguments, ModelUse::Text);
   TemplateArguments chat(arguments);
+  DraftArguments draft(arguments);
   arguments.add("--host", &host, "The address to listen on; any but loopback needs a key");
   arguments.add("--port", &port, "0: any that is free").range(0, 65535);
   const Option& key =
@@ -94,7 +95,9 @@ void serve_command(Arguments& arguments) {
     static_cast<void>(Sampler(
         answer_options(checkpoint.metadata, {.ignore_model = api.ignore_model_sampling}).sampling));
     options.kv = model.kv_options();
-    return Engine(checkpoint, device, options);
+    EngineOptions with_draft = options;  // which lets go of a draft model's file afterwards
+    with_draft.draft = draft.open();
+    return Engine(checkpoint, device, with_draft);
   }();
 
   if (!chat.file.empty()) engine.prompts().chat();

@@ -48,6 +48,8 @@ std::string Metrics::text(const EngineStatus& engine) const {
   add("cached_tokens_total", "Of those, found in the prefix cache", engine.reused_tokens);
   add("output_tokens_total", "Tokens that were drawn", engine.output_tokens);
   add("preemptions_total", "Times that a request gave up its pages", engine.preemptions);
+  add("draft_tokens_total", "Drafts that speculative decoding has verified", engine.drafted_tokens);
+  add("draft_accepted_tokens_total", "Of those, accepted", engine.accepted_tokens);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -29,6 +29,7 @@ struct EngineOptions {
   /// Keeps the pages of finished requests while there is room, for prompts that begin alike.
   bool prefix_cache = true;
   std::optional<int> queue;  ///< most requests that wait for room; by default any number
+  DraftOptions draft;
 };
 
 enum class Pooling : uint8_t { None, Last, Mean };
@@ -101,6 +102,8 @@ struct EngineStatus {
   int64_t reused_tokens = 0;  ///< of those
   int64_t output_tokens = 0;
   int64_t preemptions = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;  ///< of those
 };
 
 /// Runs the model on a thread of its own, so nothing else may use the device. Any number of threads

@@ -93,8 +93,10 @@ struct Generation {
   int64_t reused_tokens = 0;   ///< of the prompt, found in the cache
   int64_t prefill_tokens = 0;  ///< of the prompt, computed
   double prefill_seconds = 0;
-  int64_t decode_steps = 0;
+  int64_t decode_steps = 0;  ///< the tokens after the first, however few passes they took
   double decode_seconds = 0;
+  int64_t drafted_tokens = 0;   ///< that speculative decoding has verified
+  int64_t accepted_tokens = 0;  ///< of those; each has spared a pass
 };
 
 /// Answers a prompt. Whatever `sequence` has in common with the start of it is not computed again,
@@ -115,7 +117,7 @@ class PACKDOT_API Generator {
   Generator& operator=(Generator&&) noexcept;
   ~Generator();
 
-  /// Returns false once the answer has ended.
+  /// May add several tokens. Returns false once the answer has ended.
   bool step();
   /// What there is so far. Its reason is set at the end.
   const Generation& result() const;

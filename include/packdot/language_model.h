@@ -8,6 +8,7 @@
 
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
+#include "packdot/draft_options.h"
 #include "packdot/export.h"
 #include "packdot/kv_options.h"
 #include "packdot/model_spec.h"
@@ -25,6 +26,7 @@ struct ModelOptions {
   /// The most memory, in MiB, for snapshots of recurrent state, at which cuts and forks go on. All
   /// sequences share it, and it is taken as it is needed, for up to 8 snapshots a sequence.
   int snapshot_memory = 1024;
+  DraftOptions draft;  ///< for `generate`; DraftSource::None spares an MTP head's memory
 };
 
 /// The cached tokens of one conversation. Its pages return to the model when it is destroyed.
@@ -63,6 +65,8 @@ struct ModelInput {
   std::span<const uint32_t> mask;
 };
 
+struct DraftedAnswer;
+
 /// A decoder on one device. docs/families.md lists the families.
 class PACKDOT_API LanguageModel {
  public:
@@ -99,8 +103,17 @@ class PACKDOT_API LanguageModel {
   std::vector<Token> greedy(std::span<const ModelInput> inputs);
   /// The same, but returns what `sampler` picks from each prediction in turn, on the device.
   std::vector<Token> sample(std::span<const ModelInput> inputs, Sampler& sampler);
+  /// One step of speculative decoding. `tokens` are the sequence's next one, and then drafts. In
+  /// one pass, it appends that and the drafts for as long as `sampler` picks them itself, and
+  /// returns its picks. It leaves out the drafts for which a pass or the cache has no room.
+  std::vector<Token> verify(Sequence& sequence, std::span<const Token> tokens, Sampler& sampler,
+                            int64_t prompt_tokens = 0);
 
  private:
+  friend class Generator;
+  /// The same with drafts of its own. Returns false, and does nothing, if none is likely to pay.
+  bool speculate(Sequence& sequence, Token next, DraftedAnswer& answer);
+
   struct State;
   std::unique_ptr<State> state_;
 };

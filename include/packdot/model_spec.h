@@ -37,6 +37,7 @@ struct ModelConfig {
 enum class TensorRole : uint8_t {
   Embedding, LayerEmbeddings, LayerProjection, LayerProjectionNorm,
   OutputStreamNorm, OutputStreamDown, OutputStreamUp, OutputNorm, Head,
+  MtpEmbeddingNorm, MtpHiddenNorm, MtpProjection, MtpOutputNorm,
   NgramKey, NgramValue, NgramKeyNorm, NgramQueryNorm, NgramConvolutionNorm, NgramConvolution,
   MixerStreamNorm, MixerStreamDown, MixerStreamInject, MixerStreamDownAndInject, MixerStreamUp,
   AttentionNorm, Query, Key, Value, QueryKeyValue, QueryNorm, KeyNorm, AttentionOutput, Sinks,
@@ -197,6 +198,9 @@ struct RotationSpec {
 };
 
 struct ModelSpec : ModelConfig {
+  /// Whether layer_specs ends with an MTP head's, which `layers` does not count.
+  bool has_mtp() const { return std::ssize(layer_specs) > layers; }
+
   std::vector<LayerSpec> layer_specs;
   std::vector<RopeSpec> ropes;
   bool needs_rope_divisors = false;  ///< the tensor `rope_freqs`, which serves the first of those
@@ -207,7 +211,9 @@ struct ModelSpec : ModelConfig {
   /// 0, or a window that the metadata states without saying which layers have it. No context may be
   /// longer.
   int unplaced_window = 0;
-  int draft_layers = 0;  ///< for multi-token prediction (MTP), after the others; they are not run
+  int draft_layers = 0;  ///< for multi-token prediction (MTP), after the others in a file
+  /// What the layer of an MTP head is, in a family whose head packdot can run.
+  std::optional<LayerSpec> mtp_layer;
   TensorRole feed_forward_norm = TensorRole::FeedForwardNorm;
   RotationSpec rotation;
   Activation activation = Activation::Silu;

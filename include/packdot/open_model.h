@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "packdot/checkpoint.h"
+#include "packdot/draft_options.h"
 #include "packdot/error.h"
 #include "packdot/export.h"
 #include "packdot/image_pipeline.h"
@@ -29,6 +30,9 @@ struct OpenOptions {
 /// Opens a path or a hub name, as in hub.h, and refuses a model that is not fit for its use. A GGUF
 /// file on the hub is refused from its header, before the rest is downloaded.
 PACKDOT_API Checkpoint open_model(std::string_view name, const OpenOptions& options = {});
+
+/// Takes a name for find_draft_source, or else opens a draft model as open_model does.
+PACKDOT_API DraftOptions open_draft(std::string_view name, const OpenOptions& options = {});
 
 /// What OpenOptions::type does: quantize_transformer for an image model's, and otherwise
 /// `quantize`.

@@ -629,6 +629,16 @@ PACKDOT_API void packdot_tokenizer_free(packdot_tokenizer* tokenizer);
 typedef struct packdot_model packdot_model;
 typedef struct packdot_sequence packdot_sequence;
 
+/* Speculative decoding. */
+typedef struct packdot_draft_options {
+  size_t size;
+  const char* source; /* "auto" (also if null), "none", "ngram" or "mtp" */
+  const packdot_checkpoint*
+      model;      /* a smaller one with the same vocabulary, in place of a source */
+  int32_t tokens; /* drafts in each pass; 0: as many as pay */
+  int32_t reserved;
+} packdot_draft_options;
+
 typedef struct packdot_model_options {
   size_t size;
   const packdot_kv_options* kv;
@@ -637,6 +647,7 @@ typedef struct packdot_model_options {
   int32_t batch_tokens; /* most in one pass; 0: 512, or up to 4096 with experts */
   /* MiB for snapshots of recurrent state; 0 stands for 1024, and -1 for none */
   int32_t snapshot_memory;
+  const packdot_draft_options* draft;
 } packdot_model_options;
 
 typedef struct packdot_model_info {
@@ -725,6 +736,8 @@ typedef struct packdot_generation {
   double decode_seconds;
   int32_t reason; /* why it ended */
   int32_t reserved;
+  int64_t drafted_tokens;
+  int64_t accepted_tokens; /* of those */
 } packdot_generation;
 
 /* Answers the tokens of `prompt`. What its sequence has in common with their start is not computed
@@ -751,6 +764,7 @@ typedef struct packdot_engine_options {
   int32_t queue;        /* most requests that wait; 0 stands for any number, and -1 for none */
   bool no_prefix_cache;
   uint8_t reserved[7];
+  const packdot_draft_options* draft;
 } packdot_engine_options;
 
 typedef struct packdot_engine_info {
@@ -761,6 +775,8 @@ typedef struct packdot_engine_info {
   int64_t waiting;
   int32_t context;
   int32_t sequences;
+  int64_t drafted_tokens;  /* from the start */
+  int64_t accepted_tokens; /* of those */
 } packdot_engine_info;
 
 enum { PACKDOT_NO_POOLING, PACKDOT_POOL_LAST, PACKDOT_POOL_MEAN };

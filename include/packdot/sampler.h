@@ -69,8 +69,10 @@ class PACKDOT_API Sampler {
   Token pick(std::span<const float> logits);
 
   /// The next draw, as a row of a Sample op. Its biases are appended to `biases`. It is quickest if
-  /// the history goes on from the last one.
+  /// the history begins as the last one did.
   SampleSettings next(const History& history, std::vector<LogitBias>& biases);
+  /// Takes back the latest draws, whose random numbers then come again.
+  void rewind(int64_t draws);
 
  private:
   /// What changes one token's logit.

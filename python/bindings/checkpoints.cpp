@@ -124,6 +124,19 @@ void bind_checkpoints(nb::module_& module) {
       .def_static("open", open_images, "name"_a, "vae"_a.none(), "text_encoder"_a.none(),
                   "with_text_encoder"_a, WithoutGil());
 
+  nb::class_<DraftOptions>(module, "DraftOptions")
+      .def_static(
+          "open",
+          [](const fs::path& name, int tokens) {
+            DraftOptions options = open_draft(name.string(), {.progress = poll});
+            options.tokens = tokens;
+            return options;
+          },
+          WithoutGil())
+      .def_static("of", [](const Checkpoint& model, int tokens) {
+        return DraftOptions{.model = std::make_shared<Checkpoint>(model), .tokens = tokens};
+      });
+
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_static(
           "open",

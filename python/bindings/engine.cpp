@@ -103,7 +103,8 @@ nb::tuple take(AwaitableReply& self) {
   for (const ToolCall& call : r.tool_calls) calls.emplace_back(call.id, call.name, call.arguments);
   const auto reason = r.done ? std::optional(stop_reason_name(r.reason)) : std::nullopt;
   return nb::make_tuple(r.text, r.tokens, r.reasoning, calls, rows_of(r.logprobs),
-                        rows_of(r.prompt_logprobs), r.embedding, reason, r.reused_tokens);
+                        rows_of(r.prompt_logprobs), r.embedding, reason, r.reused_tokens,
+                        r.drafted_tokens, r.accepted_tokens);
 }
 
 }  // namespace
@@ -135,14 +136,15 @@ void bind_engine(nb::module_& module) {
           "__init__",
           [](SharedEngine* self, const Checkpoint& checkpoint, std::string_view device, int threads,
              int context, int sequences, int batch_tokens, const KvOptions& kv,
-             uint64_t cache_bytes, bool prefix_cache, std::optional<int> queue) {
+             uint64_t cache_bytes, bool prefix_cache, std::optional<int> queue,
+             const DraftOptions& draft) {
             new (self) SharedEngine{
                 std::make_shared<Engine>(checkpoint, Device::open(device, {.threads = threads}),
                                          EngineOptions{context, sequences, batch_tokens, kv,
-                                                       cache_bytes, prefix_cache, queue})};
+                                                       cache_bytes, prefix_cache, queue, draft})};
           },
           "checkpoint"_a, "device"_a, "threads"_a, "context"_a, "sequences"_a, "batch_tokens"_a,
-          "kv"_a, "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), WithoutGil())
+          "kv"_a, "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), "draft"_a, WithoutGil())
       .def_prop_ro("context",
                    [](const SharedEngine& self) { return self.open()->options().context; })
       .def_prop_ro("width", [](const SharedEngine& self) { return self.open()->config().width; })
@@ -152,7 +154,8 @@ void bind_engine(nb::module_& module) {
            [](const SharedEngine& self) {
              const EngineStatus s = self.open()->status();
              return std::tuple(s.running, s.waiting, s.cache_bytes, s.cache_bytes_in_use, s.passes,
-                               s.prompt_tokens, s.reused_tokens, s.output_tokens, s.preemptions);
+                               s.prompt_tokens, s.reused_tokens, s.output_tokens, s.preemptions,
+                               s.drafted_tokens, s.accepted_tokens);
            })
       .def("submit", submit)
       .def("close", [](SharedEngine& self) {

@@ -73,7 +73,8 @@ class Answer {
   auto result() {
     const Generation g = sequence_->owner->use([&] { return generator_->result(); });
     return std::tuple(g.text, g.tokens, stop_reason_name(g.reason), g.reused_tokens,
-                      g.prefill_tokens, g.prefill_seconds, g.decode_seconds);
+                      g.prefill_tokens, g.prefill_seconds, g.decode_seconds, g.drafted_tokens,
+                      g.accepted_tokens);
   }
 
  private:
@@ -146,11 +147,12 @@ void bind_language(nb::module_& module) {
       .def("__init__",
            [](SharedModel* self, const Checkpoint& checkpoint,
               const std::shared_ptr<SharedDevice>& device, int context, int sequences,
-              int batch_tokens, const KvOptions& kv, int snapshot_memory) {
+              int batch_tokens, const KvOptions& kv, int snapshot_memory,
+              const DraftOptions& draft) {
              new (self) SharedModel{device, unattended(device->turns, [&] {
-                                      return LanguageModel(
-                                          checkpoint, device->device,
-                                          {context, sequences, batch_tokens, kv, snapshot_memory});
+                                      return LanguageModel(checkpoint, device->device,
+                                                           {context, sequences, batch_tokens, kv,
+                                                            snapshot_memory, draft});
                                     })};
            })
       .def_prop_ro("context", [](const SharedModel& self) { return self.model.context(); })

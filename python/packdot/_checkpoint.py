@@ -24,6 +24,14 @@ def rules_of(tensor_types: Mapping[str, str] | None) -> list[str]:
     return [f"{pattern}={format}" for pattern, format in (tensor_types or {}).items()]
 
 
+def open_draft(draft: "Source", tokens: int | None) -> _core.DraftOptions:
+    if isinstance(draft, Checkpoint):
+        return _core.DraftOptions.of(draft._core, tokens or 0)
+    if not isinstance(draft, str | os.PathLike):
+        raise TypeError(f'draft must be "auto", "none", "ngram", "mtp" or a model, not {draft!r}')
+    return _core.DraftOptions.open(draft, tokens or 0)
+
+
 def open_core(
     source: "Source",
     use: _core.ModelUse,

@@ -189,6 +189,12 @@ class Tokenizer:
     def encode_chat(self, chat: str, /) -> list[int]: ...
     def decode(self, tokens: list[int], /) -> bytes: ...
 
+class DraftOptions:
+    @staticmethod
+    def open(name: _Path, tokens: int, /) -> DraftOptions: ...
+    @staticmethod
+    def of(model: Checkpoint, tokens: int, /) -> DraftOptions: ...
+
 class LanguageModel:
     def __init__(
         self,
@@ -199,6 +205,7 @@ class LanguageModel:
         batch_tokens: int,
         kv: KvOptions,
         snapshot_memory: int,
+        draft: DraftOptions,
         /,
     ) -> None: ...
     context: int
@@ -264,6 +271,8 @@ class Reply:
         list[float],
         str | None,
         int,
+        int,
+        int,
     ]: ...
     def cancel(self) -> None: ...
     def wait(self, until_done: bool, milliseconds: int, /) -> bool: ...
@@ -282,6 +291,7 @@ class Engine:
         cache_bytes: int,
         prefix_cache: bool,
         queue: int | None,
+        draft: DraftOptions,
     ) -> None: ...
     context: int
     width: int
@@ -294,7 +304,7 @@ class Engine:
 class Answer:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer, request: Request, /) -> None: ...
     def step(self) -> str | None: ...
-    def result(self) -> tuple[str, list[int], str, int, int, float, float]: ...
+    def result(self) -> tuple[str, list[int], str, int, int, float, float, int, int]: ...
 
 class ImagePipeline:
     def __init__(

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from packdot import _core
 from packdot._cache import KvOptions, core_options
-from packdot._checkpoint import Path, Source, open_core
+from packdot._checkpoint import Path, Source, open_core, open_draft
 from packdot._device import DeviceLike, own_device
 from packdot._reply import Reply, Response, ScoredToken
 from packdot._request import (
@@ -56,6 +56,8 @@ class EngineStatus:
     reused_tokens: int
     output_tokens: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Engine:
     """Runs a model on a thread of its own. All threads and tasks that use it share its batches.
 
     Args:
-        source, type, pure, force, tokenizer, kv: As for LanguageModel.
+        source, type, pure, force, tokenizer, kv, draft, draft_tokens: As for LanguageModel.
         device: The engine opens one of this name for itself.
         context: The most tokens in a request. The default is as trained, if the cache holds that.
         sequences: The most requests in one pass: by default 256 on CUDA, and otherwise 16.
@@ -112,6 +114,8 @@ class Engine:
         cache_memory: float | None = None,
         prefix_cache: bool = True,
         queue: int | None = None,
+        draft: Source = "auto",
+        draft_tokens: int | None = None,
     ) -> None:
         options = core_options(kv)
         if cache_memory is not None and not cache_memory > 0:
@@ -123,7 +127,15 @@ class Engine:
         sizes = (context or 0, sequences or 0, batch_tokens or 0)
         cache_bytes = int((cache_memory or 0) * 2**20)
         self._core = _core.Engine(
-            checkpoint, own.name, own._threads, *sizes, options, cache_bytes, prefix_cache, queue
+            checkpoint,
+            own.name,
+            own._threads,
+            *sizes,
+            options,
+            cache_bytes,
+            prefix_cache,
+            queue,
+            open_draft(draft, draft_tokens),
         )
         self.tokenizer = Tokenizer._around(self._core.tokenizer())
         self.context: int = self._core.context

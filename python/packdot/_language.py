@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from packdot import _core
 from packdot._cache import KvOptions, core_options
-from packdot._checkpoint import Path, Source, open_core
+from packdot._checkpoint import Path, Source, open_core, open_draft
 from packdot._device import DeviceLike, own_device
 from packdot._request import AnswerOptions, Prompt, read_prompt, token_request
 from packdot._tokenizer import Tokenizer, token_list
@@ -27,6 +27,7 @@ class Generation:
     Attributes:
         reason: "end token", "stop string", "token limit" or "context full".
         reused_tokens: Those of the prompt that were in the cache. `prefill_tokens` are the rest.
+        drafted_tokens: Those that speculative decoding has verified, with `accepted_tokens`.
     """
 
     text: str
@@ -36,6 +37,8 @@ class Generation:
     prefill_tokens: int
     prefill_seconds: float
     decode_seconds: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __str__(self) -> str:
         return self.text
@@ -98,6 +101,8 @@ class LanguageModel:
             counts too.
         batch_tokens: The most tokens in one pass. The default is 512, or up to 4096 with experts.
         snapshot_memory: The most MiB for the states that recurrent layers can go back to.
+        draft: For speculative decoding: "auto", "none", "ngram", "mtp", or a smaller model.
+        draft_tokens: The drafts in each pass. The default is as many as pay.
     """
 
     def __init__(
@@ -114,6 +119,8 @@ class LanguageModel:
         sequences: int = 1,
         batch_tokens: int | None = None,
         snapshot_memory: int = 1024,
+        draft: Source = "auto",
+        draft_tokens: int | None = None,
     ) -> None:
         options = core_options(kv)
         self.device = own_device(device)
@@ -121,8 +128,9 @@ class LanguageModel:
             source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
         sizes = (context or 0, sequences, batch_tokens or 0)
+        drafts = open_draft(draft, draft_tokens)
         self._core = _core.LanguageModel(
-            checkpoint, self.device._core, *sizes, options, snapshot_memory
+            checkpoint, self.device._core, *sizes, options, snapshot_memory, drafts
         )
         self._settings = checkpoint.without_tensors()
         self._own_turns: dict[int, threading.RLock] = {}

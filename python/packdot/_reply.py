@@ -39,6 +39,7 @@ class Response:
         logprobs: Of `tokens`, and then of the end token, which those leave out.
         reason: As in `Generation`, or "cancelled". None until the end.
         reused_tokens: Those of the prompt that were in the prefix cache.
+        drafted_tokens, accepted_tokens: As in `Generation`. They are 0 until the end.
     """
 
     text: str = ""
@@ -50,6 +51,8 @@ class Response:
     embedding: list[float] = dataclasses.field(default_factory=list)
     reason: str | None = None
     reused_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __str__(self) -> str:
         return self.text
@@ -81,6 +84,8 @@ class Response:
         self.embedding += part.embedding
         self.reason = part.reason
         self.reused_tokens = max(self.reused_tokens, part.reused_tokens)
+        self.drafted_tokens = part.drafted_tokens
+        self.accepted_tokens = part.accepted_tokens
 
 
 class _Waker:
@@ -171,7 +176,7 @@ class Reply:
             pass
 
     def _take(self) -> Response:
-        text, tokens, reasoning, calls, scored, prompt, embedding, reason, reused = (
+        text, tokens, reasoning, calls, scored, prompt, embedding, reason, *counts = (
             self._core.take()
         )
         part = Response(
@@ -183,7 +188,7 @@ class Reply:
             [ScoredToken(*row) for row in prompt],
             embedding,
             reason,
-            reused,
+            *counts,
         )
         self._whole._append(part)
         return part

@@ -72,6 +72,7 @@ packdot_status packdot_engine_new(packdot_device* device, const packdot_checkpoi
     const packdot_engine_options given = read_optional(options, "options");
     EngineOptions own = {given.context,           given.sequences,   given.batch_tokens,
                          kv_options_of(given.kv), given.cache_bytes, !given.no_prefix_cache};
+    own.draft = draft_options_of(given.draft);
     if (given.queue != 0) own.queue = given.queue == -1 ? 0 : given.queue;
     return Engine(deref(checkpoint, "checkpoint").value, deref(device, "device").value, own);
   });
@@ -82,7 +83,8 @@ packdot_status packdot_engine_describe(const packdot_engine* engine, packdot_eng
     const Engine& own = deref(engine, "engine").value;
     const EngineStatus status = own.status();
     write<packdot_engine_info>({0, status.cache_bytes, status.cache_bytes_in_use, status.running,
-                                status.waiting, own.options().context, own.options().sequences},
+                                status.waiting, own.options().context, own.options().sequences,
+                                status.drafted_tokens, status.accepted_tokens},
                                info, "info");
   });
 }

@@ -28,6 +28,7 @@ struct packdot_matrix {
 namespace packdot::capi {
 
 AnswerChoices choices_of(const packdot_generate_options& given);
+DraftOptions draft_options_of(const packdot_draft_options* given);
 KvOptions kv_options_of(const packdot_kv_options* given);
 
 }  // namespace packdot::capi

@@ -109,6 +109,16 @@ packdot_status packdot_decode(const packdot_tokenizer* tokenizer, const int32_t*
 
 void packdot_tokenizer_free(packdot_tokenizer* tokenizer) { delete tokenizer; }
 
+DraftOptions packdot::capi::draft_options_of(const packdot_draft_options* given) {
+  const packdot_draft_options draft = read_optional(given, "options.draft");
+  const std::string_view name = or_default(draft.source, "auto");
+  const std::optional<DraftSource> source = find_draft_source(name);
+  require(source.has_value(), "drafts come from auto, none, ngram or mtp, not '{:.100}'", name);
+  return {source.value_or(DraftSource::Auto),
+          draft.model != nullptr ? std::make_shared<Checkpoint>(draft.model->value) : nullptr,
+          draft.tokens};
+}
+
 packdot_status packdot_model_load(packdot_device* device, const packdot_checkpoint* checkpoint,
                                   const packdot_model_options* options, packdot_model** model) {
   return created(model, [&] {
@@ -118,7 +128,8 @@ packdot_status packdot_model_load(packdot_device* device, const packdot_checkpoi
                           given.batch_tokens, kv_options_of(given.kv),
                           given.snapshot_memory == -1
                               ? 0
-                              : or_default(given.snapshot_memory, ModelOptions().snapshot_memory)});
+                              : or_default(given.snapshot_memory, ModelOptions().snapshot_memory),
+                          draft_options_of(given.draft)});
   });
 }
 
@@ -193,8 +204,9 @@ packdot_status packdot_generate(packdot_model* model, const packdot_tokenizer* t
     const Generation done = generate(deref(model, "model").value, *input.sequence,
                                      tokenizer_of(tokenizer), sampler, input.tokens, how);
     if (result == nullptr) return;
-    write<packdot_generation>({0, std::ssize(done.tokens), done.reused_tokens, done.prefill_seconds,
-                               done.decode_seconds, static_cast<int32_t>(done.reason)},
-                              result, "result");
+    write<packdot_generation>(
+        {0, std::ssize(done.tokens), done.reused_tokens, done.prefill_seconds, done.decode_seconds,
+         static_cast<int32_t>(done.reason), 0, done.drafted_tokens, done.accepted_tokens},
+        result, "result");
   });
 }

@@ -4,8 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "engine/sizing.h"
-
 namespace packdot {
 namespace {
 
@@ -22,14 +20,18 @@ PassOutputs outputs_for(std::span<const Work> pass) {
 Batcher::Batcher(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options,
                  bool runs_ahead)
     : options_(options),
-      decoder_(sized_decoder(checkpoint, device, options_)),
+      decoders_(sized_decoders(checkpoint, device, options_)),
+      speculator_(decoder_, std::move(decoders_.draft), options.draft),
       sampler_(device, decoder_.capacity().predictions),
       scheduler_(decoder_, options.prefix_cache),
       runs_ahead_(runs_ahead) {}
 
 EngineStatus Batcher::status() const {
-  EngineStatus status = {
-      .healthy = !broken_, .cache_bytes = options_.cache_bytes, .output_tokens = output_tokens_};
+  EngineStatus status = {.healthy = !broken_,
+                         .cache_bytes = options_.cache_bytes,
+                         .output_tokens = output_tokens_,
+                         .drafted_tokens = drafted_tokens_,
+                         .accepted_tokens = accepted_tokens_};
   scheduler_.report(status);
   return status;
 }
@@ -64,17 +66,14 @@ bool Batcher::step() {
   });
   Pass pass;
   try {
-    pass.work = scheduler_.plan();
-    launch(pass);
-    deliver(in_flight_);
-    in_flight_ = {};
-    scheduler_.settle(pass.work);
-    ask_for_results(pass);
-    if (runs_ahead_) {
-      in_flight_ = std::move(pass);
-    } else {
-      deliver(pass);
+    if (!plan_drafts(in_flight_.work).empty()) {
+      deliver(in_flight_);
+      in_flight_ = {};
     }
+    pass.work = scheduler_.plan();
+    std::vector<Speculation> answers;
+    if (in_flight_.work.empty()) answers = plan_drafts(pass.work);
+    answers.empty() ? run(pass) : run_with_drafts(pass, answers);
   } catch (...) {
     abandon(pass, std::current_exception());
   }
@@ -82,15 +81,81 @@ bool Batcher::step() {
   return now.running + now.waiting > 0 || !in_flight_.work.empty();
 }
 
+void Batcher::run(Pass& pass) {
+  launch(pass);
+  deliver(in_flight_);
+  in_flight_ = {};
+  scheduler_.settle(pass.work);
+  ask_for_results(pass);
+  if (runs_ahead_) {
+    in_flight_ = std::move(pass);
+  } else {
+    deliver(pass);
+  }
+}
+
+std::vector<Speculation> Batcher::plan_drafts(std::span<const Work> pass) const {
+  const auto continues = [](const Work& work) {
+    return work.first >= work.job->prompt_tokens && work.end == work.first + 1 &&
+           work.predictions == 1;
+  };
+  if (!speculator_.is_on() || !std::ranges::all_of(pass, continues)) return {};
+  std::vector<Speculation> answers;
+  answers.reserve(pass.size());
+  for (const Work& work : pass) {
+    if (work.job->cache) answers.push_back(work.job->speculation());
+  }
+  if (!speculator_.plan(answers)) answers.clear();
+  return answers;
+}
+
+void Batcher::run_with_drafts(Pass& pass, std::span<Speculation> answers) {
+  speculator_.propose(answers);
+  for (size_t i = 0; i < answers.size(); ++i) {
+    Work& work = pass.work[i];
+    const std::vector<Token>& drafts = answers[i].drafts;
+    work.job->tokens.insert(work.job->tokens.end(), drafts.begin(), drafts.end());
+    work.drafts = std::ssize(drafts);
+    work.end += work.drafts;
+    work.predictions += work.drafts;
+  }
+  launch(pass);
+
+  sampler_.clear();
+  std::vector<std::optional<Verification>> verifications(pass.work.size());
+  for (size_t i = 0; i < pass.work.size(); ++i) {
+    const Work& work = pass.work[i];
+    const int64_t rows = sampler_.rows() + work.predictions;
+    on_behalf_of(*work.job,
+                 [&] { verifications[i].emplace(work.job->ask_to_verify(sampler_, work.drafts)); });
+    while (sampler_.rows() < rows) sampler_.add_given(0);
+  }
+  Draws draws = sampler_.launch(decoder_.logits());
+  draws.wait();
+
+  for (size_t i = 0; i < pass.work.size(); ++i) {
+    Work& work = pass.work[i];
+    on_behalf_of(*work.job, [&] {
+      const int64_t accepted = work.job->receive(*verifications[i], draws, work.drafts);
+      work.end -= work.drafts - accepted;
+      output_tokens_ += 1 + accepted;
+      drafted_tokens_ += work.drafts;
+      accepted_tokens_ += accepted;
+      work.job->flush();
+    });
+  }
+  scheduler_.settle(pass.work);
+}
+
 void Batcher::launch(const Pass& pass) {
   static constexpr Token kCarried = 0;
   if (pass.work.empty()) return;
   pieces_.clear();
-  for (const auto& [job, first, end, predictions] : pass.work) {
+  for (const auto& [job, first, end, predictions, drafts] : pass.work) {
     const auto tokens = job->drawn_row >= 0
                             ? std::span(&kCarried, 1)
                             : std::span<const Token>(job->tokens).subspan(first, end - first);
-    pieces_.push_back({tokens, job->cache.get(), predictions, job->drawn_row});
+    pieces_.push_back({tokens, job->cache.get(), predictions, job->drawn_row, drafts});
   }
   decoder_.launch(pieces_, outputs_for(pass.work), sampler_.drawn());
 }

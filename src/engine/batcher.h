@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/scheduler.h"
+#include "engine/sizing.h"
 
 namespace packdot {
 
@@ -16,6 +17,9 @@ namespace packdot {
 ///
 /// The tokens of pass n reach pass n+1 on the device. Penalties and masks still see them, since
 /// they are needed only by the sample. A job that ends in pass n wastes one row of the next.
+///
+/// Drafts follow from the latest token, so the passes that verify them do not run ahead. It waits
+/// for that token only if those before it promise drafts that pay.
 class Batcher {
  public:
   Batcher(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options,
@@ -39,6 +43,10 @@ class Batcher {
     QueuedDownload fence;  ///< if it has neither
   };
 
+  void run(Pass& pass);
+  /// Plans drafts for a pass that only continues answers. Empty if none are likely to pay.
+  std::vector<Speculation> plan_drafts(std::span<const Work> pass) const;
+  void run_with_drafts(Pass& pass, std::span<Speculation> answers);
   void launch(const Pass& pass);
   void ask_for_results(Pass& pass);
   void deliver(Pass& pass);
@@ -47,13 +55,17 @@ class Batcher {
   void abandon(const Pass& pass, const std::exception_ptr& error);
 
   EngineOptions options_;
-  Decoder decoder_;
+  Decoders decoders_;
+  Decoder& decoder_ = decoders_.model;
+  Speculator speculator_;
   BatchSampler sampler_;
   Scheduler scheduler_;
   bool runs_ahead_;
   Pass in_flight_;
   std::vector<Piece> pieces_;  ///< kept between passes for its memory
   int64_t output_tokens_ = 0;
+  int64_t drafted_tokens_ = 0;
+  int64_t accepted_tokens_ = 0;
   std::exception_ptr broken_;  ///< the device's failure
 };
 

@@ -25,6 +25,8 @@ void Response::append(const Response& next) {
   prefill_seconds = next.prefill_seconds;
   decode_steps = next.decode_steps;
   decode_seconds = next.decode_seconds;
+  drafted_tokens = next.drafted_tokens;
+  accepted_tokens = next.accepted_tokens;
 }
 
 void Channel::send(const Response& next) {

@@ -75,6 +75,27 @@ void Job::receive(int64_t position, std::span<const float> hidden) {
   finish(StopReason::Limit);
 }
 
+Speculation Job::speculation() { return {{tokens, cache.get()}, &record_, end - next_prediction}; }
+
+Verification Job::ask_to_verify(BatchSampler& sampler, int64_t drafts) {
+  return {sampler, sampler_, {tokens, prompt_tokens}, drafts, &answer_, alternatives_};
+}
+
+int64_t Job::receive(const Verification& verification, Draws& draws, int64_t drafts) {
+  tokens.resize(tokens.size() - drafts);
+  const int64_t known = std::ssize(tokens);
+  drafted_ += drafts;
+  const int64_t kept = verification.accept(draws, [&](Token /*token*/, int64_t accepted) {
+    if (accepted > 0) ++accepted_;
+    receive(known - 1 + accepted, draws, verification.first_row() + accepted);
+    return !ended_;
+  });
+  cache->keep(known + kept);
+  next_prediction += kept;
+  record_.note(drafts, kept);
+  return kept;
+}
+
 void Job::flush() {
   if (ended_ || (unsent_.tokens.empty() && unsent_.prompt_logprobs.empty() && !unsent_.done))
     return;
@@ -92,6 +113,8 @@ void Job::finish(StopReason reason) {
   unsent_.prefill_seconds = prefill_seconds_.value_or(seconds);
   unsent_.decode_steps = std::max<int64_t>(std::ssize(tokens) - prompt_tokens - 1, 0);
   unsent_.decode_seconds = prefill_seconds_ ? seconds : 0;
+  unsent_.drafted_tokens = drafted_;
+  unsent_.accepted_tokens = accepted_;
   flush();
 }
 

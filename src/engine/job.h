@@ -7,7 +7,8 @@
 #include "engine/channel.h"
 #include "models/answer.h"
 #include "models/batch_sampler.h"
-#include "models/cache_groups.h"
+#include "models/draft/speculator.h"
+#include "models/draft/verification.h"
 
 namespace packdot {
 
@@ -49,6 +50,14 @@ class Job : public Task {
   /// Both take one prediction, in order. The last one ends the job.
   void receive(int64_t position, Draws& draws, int64_t row);
   void receive(int64_t position, std::span<const float> hidden);
+
+  /// What a Speculator needs of it.
+  Speculation speculation();
+  /// These two stand for `ask` and `receive` in a pass with drafts, which end its tokens meanwhile.
+  /// The second takes back those that are rejected, and returns how many are left.
+  Verification ask_to_verify(BatchSampler& sampler, int64_t drafts);
+  int64_t receive(const Verification& verification, Draws& draws, int64_t drafts);
+
   /// Sends what it has received.
   void flush();
 
@@ -62,6 +71,9 @@ class Job : public Task {
   int alternatives_;  ///< -1 without log-probabilities
   Pooling pooling_;
   std::vector<double> pooled_;
+  DraftRecord record_;
+  int64_t drafted_ = 0;
+  int64_t accepted_ = 0;
   Response unsent_;
   Stopwatch stopwatch_;
   std::optional<double> prefill_seconds_;

@@ -1,5 +1,6 @@
 #include "packdot/open_model.h"
 
+#include "core/check.h"
 #include "families/family.h"
 #include "io/convert.h"
 #include "io/flux/parts.h"
@@ -53,6 +54,15 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                        tokenizer_keys::check_has_tokenizer(model.metadata);
                    }});
   return options.type.empty() ? model : quantize_model(model, options.type, options.quantize);
+}
+
+DraftOptions open_draft(std::string_view name, const OpenOptions& options) {
+  if (const std::optional<DraftSource> source = find_draft_source(name)) return {*source};
+  try {
+    return {.model = std::make_shared<Checkpoint>(open_model(name, options))};
+  } catch (const Error& error) {
+    fail_like(error, "drafts come from auto, none, ngram, mtp or a model: {}", error.what());
+  }
 }
 
 Checkpoint quantize_model(const Checkpoint& source, std::string_view type,

@@ -135,7 +135,7 @@ bool Scheduler::try_to_add(const std::shared_ptr<Job>& job, int64_t others) {
 }
 
 void Scheduler::settle(std::span<const Work> pass) {
-  for (const auto& [job, first, end, predictions] : pass) {
+  for (const auto& [job, first, end, predictions, drafts] : pass) {
     if (!job->cache) continue;
     // Before a window moves on, or a later snapshot displaces the one that a fork needs.
     for (const int64_t mark : {job->branch, job->prompt_tokens}) {

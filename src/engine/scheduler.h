@@ -18,6 +18,7 @@ struct Work {
   int64_t first;
   int64_t end;
   int64_t predictions;  ///< at its last positions
+  int64_t drafts = 0;   ///< of its last tokens
 };
 
 /// Jobs run in the order in which they came. When pages run out, cached prefixes go first, and then

@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/sizes.h"
 #include "families/family.h"
+#include "models/draft/sources.h"
 
 namespace packdot {
 namespace {
@@ -14,9 +15,13 @@ bool is_accelerator(const Device& device) { return device.queues_downloads(); }
 
 uint64_t default_cache_bytes(const Device& device, const ModelSpec& spec,
                              const ModelOptions& options) {
-  const std::optional<uint64_t> free = device.free_memory();
+  std::optional<uint64_t> free = device.free_memory();
   // WebGPU does not tell, and takes all at once in a buffer for each layer.
   if (!free) return std::min<uint64_t>(1 << 30, uint64_t{128 << 20} * spec.layers);
+  if (const auto& draft = options.draft.model) {
+    // Its weights are loaded later.
+    for (const CheckpointTensor& tensor : draft->tensors) *free -= std::min(*free, tensor.nbytes);
+  }
   if (!is_accelerator(device)) return *free / 2;
   // A pass holds about this many rows of the model's width for each token.
   constexpr uint64_t kActivations = 24;
@@ -26,22 +31,37 @@ uint64_t default_cache_bytes(const Device& device, const ModelSpec& spec,
   return (*free - std::min(pass, *free / 2)) / 10 * 9;
 }
 
+/// Gives a draft model's cache as much of its wishes as the model's gets. Returns its bytes.
+uint64_t fit_share(CachePlan& draft, const CachePlan& model, uint64_t budget) {
+  const auto wish = static_cast<double>(draft.bytes());
+  const double share = wish / (wish + static_cast<double>(model.bytes()));
+  draft.fit(static_cast<size_t>(share * static_cast<double>(budget)));
+  return draft.bytes();
+}
+
 }  // namespace
 
-Decoder sized_decoder(const Checkpoint& checkpoint, const Device& device, EngineOptions& options) {
+Decoders sized_decoders(const Checkpoint& checkpoint, const Device& device,
+                        EngineOptions& options) {
   check(options.queue.value_or(0) >= 0, "the queue must hold at least 0 requests");
-  const ModelSpec spec = model_spec(checkpoint);
+  const ModelSpec spec = spec_for_drafts(checkpoint, options.draft);
   ModelOptions model = {options.context == 0 ? spec.trained_context : options.context,
                         options.sequences, options.batch_tokens, options.kv};
+  model.draft = options.draft;
+  options.draft.model.reset();
   if (model.sequences == 0) model.sequences = is_accelerator(device) ? 256 : 16;
   model = completed_options(model, spec, device);
   if (options.batch_tokens == 0 && is_accelerator(device))
     model.batch_tokens = std::max(model.batch_tokens, 1024);
   CachePlan plan(spec, model, device);
+  std::optional<DraftModelPlan> draft;
+  if (model.draft.model) draft.emplace(model, device);
 
   const auto fitted_plan = [&] {
-    plan.fit(options.cache_bytes > 0 ? options.cache_bytes
-                                     : default_cache_bytes(device, spec, model));
+    const uint64_t budget =
+        options.cache_bytes > 0 ? options.cache_bytes : default_cache_bytes(device, spec, model);
+    const uint64_t for_draft = draft ? fit_share(draft->cache(), plan, budget) : 0;
+    plan.fit(budget - for_draft);
     if (options.context > plan.longest()) {
       throw OutOfMemory(
           fmt::format("a context of {} does not fit the cache of {}, but one of {} does",
@@ -52,10 +72,10 @@ Decoder sized_decoder(const Checkpoint& checkpoint, const Device& device, Engine
         std::min<int64_t>({model.sequences, model.batch_tokens,
                            plan.states.layers > 0 ? plan.states.sequences : INT32_MAX}));
     options.batch_tokens = model.batch_tokens;
-    options.cache_bytes = plan.bytes();
+    options.cache_bytes = plan.bytes() + for_draft;
     return plan;
   };
-  return {checkpoint, spec, device, model, fitted_plan};
+  return {{checkpoint, spec, device, model, fitted_plan}, draft ? draft->load() : nullptr};
 }
 
 }  // namespace packdot

@@ -72,7 +72,8 @@ void import_hybrid(HfConfig& config, bool qwen4) {
         qwen4 ? " and sigmoid" : "");
   if (qwen4) config.set("ssm.sigmoid_gate", gate == "sigmoid");
   config.centred_norms = true;
-  config.skipped = {"model.visual.", "visual.", "vision_tower.", "mtp."};
+  config.skipped = {"model.visual.", "visual.", "vision_tower."};
+  if (qwen4) config.skipped.emplace_back("mtp.");
 }
 
 void import_hybrid_experts(HfConfig& config) {
@@ -113,6 +114,17 @@ void describe_hybrid(SpecReader& model, DeltaNetSpec mixer, const FeedForwardSpe
   check(spec.recurrent_layers < spec.layers,
         "a model without any attention layer is not supported");
   spec.feed_forward_norm = TensorRole::PostAttentionNorm;
+  spec.mtp_layer = {attention, feed_forward};
+}
+
+void declare_mtp_layer(HfConfig& config, const ModelSpec& spec) {
+  config.set_count("block_count", spec.layers + 1);
+  config.set_count("nextn_predict_layers", 1);
+  if (config.fields.find("layer_types") == nullptr) return;
+  std::vector<bool> recurrent(spec.layers + 1);
+  for (int i = 0; i < spec.layers; ++i)
+    recurrent[i] = std::holds_alternative<DeltaNetSpec>(spec.layer_specs[i].mixer);
+  config.set(kRecurrentLayers, recurrent);
 }
 
 ExpertsSpec hybrid_experts(SpecReader& model) {

@@ -15,4 +15,7 @@ void import_hybrid_experts(HfConfig& config);
 void describe_hybrid(SpecReader& model, DeltaNetSpec mixer, const FeedForwardSpec& feed_forward);
 ExpertsSpec hybrid_experts(SpecReader& model);
 
+/// Counts an MTP head's layer in the keys, as GGUF does.
+void declare_mtp_layer(HfConfig& config, const ModelSpec& spec);
+
 }  // namespace packdot

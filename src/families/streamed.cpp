@@ -124,6 +124,7 @@ void describe_streamed(SpecReader& model, const FeedForwardSpec& feed_forward, b
       model,
       {.order = HeadOrder::Tiled, .sigmoid_gate = keys.flag("ssm.sigmoid_gate", sigmoid_gate)},
       feed_forward);
+  model.spec.mtp_layer.reset();  // its head has streams too
   model.spec.streams = {keys.count("hyper_connection.count", kMostStreams),
                         keys.count("hyper_connection.low_rank", SpecReader::kMostWidth)};
   check(model.spec.streams.count > 1, "hyper_connection.count must be at least 2");

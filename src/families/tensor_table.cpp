@@ -23,6 +23,7 @@ class TableBuilder {
     if (spec_.ngrams.layer >= 0) add(LayerEmbeddings, {spec_.ngrams.rows, spec_.ngrams.row_width});
     for (const LayerSpec& layer : spec_.layer_specs) {
       if (++layer_ == spec_.ngrams.layer) add_ngrams();
+      if (layer_ == spec_.layers) add_mtp();
       add_input(AttentionNorm, StreamReader::Mixer);
       std::visit(*this, layer.mixer);
       if (spec_.post_norms) add(PostAttentionNorm, {width_});
@@ -134,6 +135,12 @@ class TableBuilder {
     add(roles.up, {all, rank});
   }
 
+  void add_mtp() {
+    for (const TensorRole norm : {MtpEmbeddingNorm, MtpHiddenNorm, MtpOutputNorm})
+      add(norm, {width_});
+    add(MtpProjection, {width_, 2 * width_});
+  }
+
   void add_ngrams() {
     const int64_t all = spec_.streams.count * width_;
     add(NgramKey, {all, spec_.ngrams.width()});
@@ -180,8 +187,10 @@ StreamRoles stream_roles(StreamReader reader) {
 
 std::string hf_name_of(const ModelSpec& spec, TensorRole role, int layer) {
   const auto own = spec.hf_names.find(role);
-  return fmt::format("{}{}", layer < 0 ? "" : fmt::format("model.layers.{}.", layer),
-                     own != spec.hf_names.end() ? own->second : info_of(role).hf_name);
+  const std::string_view name = own != spec.hf_names.end() ? own->second : info_of(role).hf_name;
+  if (layer < 0) return std::string(name);
+  if (layer < spec.layers) return fmt::format("model.layers.{}.{}", layer, name);
+  return fmt::format("mtp.{}{}", info_of(role).of_mtp() ? "" : "layers.0.", name);
 }
 
 std::vector<TensorSpec> tensor_table(const ModelSpec& spec) { return TableBuilder(spec).build(); }

@@ -17,6 +17,10 @@ struct RoleInfo {
   bool bare = false;  ///< its names have no ".weight"
 
   bool in_layer() const { return role > TensorRole::Head; }
+  /// An MTP head has it besides a layer's.
+  bool of_mtp() const {
+    return role >= TensorRole::MtpEmbeddingNorm && role <= TensorRole::MtpOutputNorm;
+  }
   bool of_experts() const { return role >= TensorRole::Router; }
   bool is_norm() const { return name.find("norm") != std::string_view::npos; }
   bool is_convolution() const {

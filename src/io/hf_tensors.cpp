@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "families/family.h"
+#include "families/hybrid.h"
 #include "families/tensor_table.h"
 #include "io/hf_conversions.h"
 #include "io/hf_store.h"
@@ -48,8 +49,35 @@ class Importer {
   }
 
   std::vector<CheckpointTensor> import() && {
+    std::vector<CheckpointTensor> tensors = take_all(tensor_table(spec_));
+    if (spec_.mtp_layer) std::ranges::move(take_mtp(*spec_.mtp_layer), std::back_inserter(tensors));
+    store_.expect_no_others();
+    return tensors;
+  }
+
+ private:
+  /// The model runs without its head, so one that cannot be read is only left out.
+  std::vector<CheckpointTensor> take_mtp(const LayerSpec& layer) {
     std::vector<CheckpointTensor> tensors;
-    for (const TensorSpec& entry : tensor_table(spec_)) {
+    if (store_.has(name_of(MtpProjection, spec_.layers))) {
+      spec_.layer_specs.push_back(layer);
+      std::vector<TensorSpec> table = tensor_table(spec_);
+      std::erase_if(table, [&](const TensorSpec& entry) { return entry.layer != spec_.layers; });
+      try {
+        tensors = take_all(table);
+        declare_mtp_layer(config_, spec_);
+      } catch (const Error& error) {
+        warn("the MTP head is left out: {}", error.what());
+      }
+    }
+    store_.skip("mtp.");
+    store_.skip("model.mtp.");
+    return tensors;
+  }
+
+  std::vector<CheckpointTensor> take_all(std::span<const TensorSpec> table) {
+    std::vector<CheckpointTensor> tensors;
+    for (const TensorSpec& entry : table) {
       const auto add = [&](std::string name, CheckpointTensor tensor) {
         tensor.name = std::move(name);
         tensors.push_back(in_gguf_form(std::move(tensor), entry, spec_,
@@ -59,11 +87,9 @@ class Importer {
       if (config_.biased.contains(entry.role) || spec_.biased.contains(entry.role))
         add(entry.name + ".bias", take_bias(entry));
     }
-    store_.expect_no_others();
     return tensors;
   }
 
- private:
   /// The alias that the folder has, or else the table's name. Stacked experts and some vectors are
   /// no module's weight.
   std::string name_of(TensorRole role, int layer) const {
@@ -255,7 +281,7 @@ class Importer {
     });
   }
 
-  const HfConfig& config_;
+  HfConfig& config_;
   HfStore store_;
   ModelSpec spec_;
 };

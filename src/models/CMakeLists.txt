@@ -18,6 +18,13 @@ packdot_layer(models
     cache_scale.cpp
     cached_pass.cpp
     decoder.cpp
+    draft/lengths.cpp
+    draft/mtp_head.cpp
+    draft/ngram_drafter.cpp
+    draft/sources.cpp
+    draft/speculator.cpp
+    draft/stepwise_drafter.cpp
+    draft/verification.cpp
     evaluation.cpp
     flux/checks.cpp
     flux/denoiser.cpp

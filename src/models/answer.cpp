@@ -47,9 +47,28 @@ std::span<const uint32_t> Answer::mask() {
   return mask_;
 }
 
+void Answer::for_each_mask(std::span<const Token> drafts,
+                           const std::function<void(std::span<const uint32_t>)>& use) {
+  use(mask());
+  int followed = 0;
+  for (const Token draft : drafts) {
+    if (matcher_) {
+      if ((mask_[draft / 32] >> draft % 32 & 1) == 0 || is_end(draft)) break;
+      matcher_->accept(draft);
+      ++followed;
+      if (matcher_->has_ended()) break;
+    }
+    use(mask());
+  }
+  if (followed > 0) matcher_->take_back(followed);
+}
+
+bool Answer::is_end(Token token) const {
+  return std::ranges::binary_search(tokenizer_.end_tokens(), token);
+}
+
 std::optional<StopReason> Answer::push(Token token, Generation& out) {
-  const bool ends = std::ranges::binary_search(tokenizer_.end_tokens(), token);
-  if (ends && (matcher_ || !options_.ignore_end)) return StopReason::EndToken;
+  if (is_end(token) && (matcher_ || !options_.ignore_end)) return StopReason::EndToken;
   if (matcher_) matcher_->accept(token);
   out.tokens.push_back(token);
   const bool was_reasoning = parser_.is_reasoning();

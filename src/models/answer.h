@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -25,12 +26,17 @@ class Answer {
 
   /// Of the next token, as Sample::masks. Empty if any may come.
   std::span<const uint32_t> mask();
+  /// Calls `use` with that, and then with the mask that would follow each draft, until one of them
+  /// is not allowed or leaves the grammar nothing to follow.
+  void for_each_mask(std::span<const Token> drafts,
+                     const std::function<void(std::span<const uint32_t>)>& use);
   /// Appends to `out`, and returns why the answer ends there, if it does.
   std::optional<StopReason> push(Token token, Generation& out);
   /// Appends what was held back, and sets the reason.
   void finish(StopReason reason, Generation& out);
 
  private:
+  bool is_end(Token token) const;
   /// Passes text on, but for an end that may grow into a stop string. Returns whether it met one.
   bool emit(std::string_view more, bool last, Generation& out);
 

@@ -49,6 +49,8 @@ CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& /*o
 
 void CachePlan::plan_slots(const ModelOptions& options) {
   states.sequences = options.sequences;
+  if (options.draft.source != DraftSource::None)
+    states.intermediates = DraftOptions::kMostRecurrentTokens;
   const bool indexed = std::ranges::any_of(
       groups, [](const Group& group) { return group.shape.own_index.heads > 0; });
   states.step = indexed || options.kv.sparse > 0 ? kBlockTokens : kPageTokens;
@@ -57,7 +59,8 @@ void CachePlan::plan_slots(const ModelOptions& options) {
       std::min(options.context / states.step, kMostSnapshots) * options.sequences);
 }
 
-CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device) {
+CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device)
+    : has_mtp(spec.has_mtp()) {
   check_kv_values(options.kv, spec.layers);
   check(options.snapshot_memory >= 0, "the memory for snapshots must be at least 0, not {}",
         options.snapshot_memory);
@@ -98,7 +101,7 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
 }
 
 size_t CachePlan::bytes() const {
-  size_t bytes = (states.sequences + states.snapshots) * states.slot_bytes();
+  size_t bytes = states.slots() * states.slot_bytes();
   for (const auto& [shape, options] : groups) bytes += PoolPlan(shape, options).bytes();
   return bytes;
 }
@@ -115,6 +118,8 @@ void CachePlan::fit(size_t budget) {
   if (states.layers > 0) {
     const auto fifth = static_cast<int64_t>(budget / 5 / states.slot_bytes());
     states.sequences = std::clamp<int64_t>(2 * fifth, 1, states.sequences);
+    states.intermediates =
+        std::clamp<int64_t>(2 * fifth - states.sequences, 0, states.intermediates);
     states.snapshots = std::min(fifth, kMostSnapshots * states.sequences);
   }
   // As much again as all sequences can hold is left for the prefixes of those that have ended.
@@ -134,7 +139,7 @@ void CachePlan::fit(size_t budget) {
 }
 
 CacheGroups::CacheGroups(const Device& device, const CachePlan& plan, int64_t tokens)
-    : places_(plan.places) {
+    : places_(plan.places), has_mtp_(plan.has_mtp) {
   for (const auto& [shape, options] : plan.groups) {
     const auto pool = std::make_shared<PagePool>(device, shape, options);
     groups_.push_back({pool, PagedAttention(device, pool, options, tokens)});
@@ -207,7 +212,28 @@ void SequenceCache::retire() noexcept {
   if (states_) states_->retire();
 }
 
+bool SequenceCache::add_draft() {
+  const int64_t before = tokens();
+  try {
+    for (PageList& list : lists_) list.grow(1);
+    if (states_) states_->add_draft();
+    return true;
+  } catch (const OutOfMemory&) {
+    for (PageList& list : lists_) list.truncate(before);
+    return false;
+  }
+}
+
+void SequenceCache::keep(int64_t tokens) noexcept {
+  if (in_draft_model) in_draft_model->keep(tokens);
+  if (states_) states_->keep(tokens);
+  // The cut is exact, since the pass's pages are neither shared nor retired yet.
+  truncate(tokens);
+  retire();
+}
+
 void SequenceCache::truncate(int64_t tokens) noexcept {
+  if (in_draft_model) in_draft_model->truncate(tokens);
   // What one group has to give up, the others must compute again too.
   for (int64_t asked = -1; asked != tokens;) {
     asked = tokens;

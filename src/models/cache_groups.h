@@ -37,6 +37,7 @@ struct CachePlan {
   std::vector<Group> groups;
   StateShape states;
   std::vector<Place> places;  ///< of each layer
+  bool has_mtp;               ///< the last of them is an MTP head's
 
  private:
   Place add(const AttentionSpec& own, const ModelOptions& options);
@@ -60,6 +61,7 @@ class CacheGroups {
   /// Null without recurrent layers.
   const std::shared_ptr<StatePool>& states() const { return states_; }
   CachePlan::Place place_of(int layer) const { return places_[layer]; }
+  bool has_mtp() const { return has_mtp_; }
 
   /// Whether `tokens` more tokens fill a page that is then compressed, if a sequence ends at `end`.
   bool fills(int64_t end, int64_t tokens) const;
@@ -71,12 +73,14 @@ class CacheGroups {
   int64_t fork_step() const;
   size_t bytes_per_token() const;
   size_t bytes_in_use() const;
+  int64_t longest() const { return groups_.front().pool->shape().pages * kPageTokens; }
   int sequences() const { return groups_.front().pool->lists(); }
 
  private:
   std::vector<Group> groups_;
   std::shared_ptr<StatePool> states_;
   std::vector<CachePlan::Place> places_;
+  bool has_mtp_;
 };
 
 /// One sequence's part of every group. All hold the same tokens.
@@ -93,6 +97,9 @@ class SequenceCache {
   const PageList& pages(size_t group) const { return lists_[group]; }
 
   StateList::Slots state_slots() const { return states_ ? states_->slots() : StateList::Slots(); }
+  std::span<const int32_t> intermediate_slots() const {
+    return states_ ? states_->intermediates() : std::span<const int32_t>();
+  }
 
   /// For a model that looks back at tokens: notes those that it has last grown by, and returns all.
   std::span<const Token> remember(std::span<const Token> latest);
@@ -101,6 +108,20 @@ class SequenceCache {
   void grow(int64_t count, bool to_fork = false);
   void retire() noexcept;
   void truncate(int64_t tokens) noexcept;
+
+  /// Grows by a token that `keep` can take back at no cost. Returns false if there is no room.
+  bool add_draft();
+  /// Follows the pass, in place of `retire`: takes back the drafts from `tokens` on.
+  void keep(int64_t tokens) noexcept;
+
+  /// Where an MtpHead has the hidden states of the sequence's latest pass.
+  struct HiddenRows {
+    uint64_t pass = 0;
+    int64_t first_position = 0;
+    int64_t first_row = 0;
+  } hidden_rows;
+  /// Some of the same tokens in the cache of a draft model. It is cut along, but not forked.
+  std::unique_ptr<SequenceCache> in_draft_model;
 
  private:
   std::deque<PageList> lists_;

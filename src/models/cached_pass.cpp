@@ -13,6 +13,15 @@ PassIndices::PassIndices(const CacheGroups& cache, const PassPlan& plan, void* m
   pick_positions = arena.take(rows.predictions);
   pick_starts = arena.take(rows.sequences + 1);
   if (cache.states()) states = arena.take(rows.sequences, kStateIndices);
+  if (cache.states() && plan.drafts > 0) {
+    intermediates = arena.take(rows.sequences, plan.drafts);
+    intermediate_tokens = arena.take(rows.sequences, plan.drafts);
+    no_slots = arena.take(rows.sequences);
+  }
+  if (cache.has_mtp()) {
+    last_hidden = arena.take(rows.sequences);
+    hidden_before = arena.take(rows.tokens);
+  }
   if (plan.singles > 0) {
     single_starts = arena.take(plan.singles + 1);
     prompt_starts = arena.take(rows.sequences - plan.singles + 1);
@@ -37,14 +46,7 @@ std::span<const int32_t> PassIndices::fill(const CacheGroups& cache,
     }
   }
   std::fill(pick_start, pick_starts.row<int32_t>(0) + pick_starts.cols, picked);
-  for (int64_t s = 0; s < states.cols; ++s) {
-    const SequenceCache* const own = s < std::ssize(pieces) ? pieces[s].pages : nullptr;
-    const auto [source, target, snapshot, tokens] =
-        own != nullptr ? own->state_slots() : StateList::Slots();
-    int64_t field = 0;
-    for (const int32_t value : {source, target, snapshot, tokens})
-      states.row<int32_t>(field++)[s] = value;
-  }
+  fill_states(pieces);
   std::vector<Growth> growths;
   const int32_t* end = nullptr;
   for (size_t group = 0; group < tables.size(); ++group) {
@@ -63,6 +65,23 @@ std::span<const int32_t> PassIndices::fill(const CacheGroups& cache,
         tables.front().starts.row<int32_t>(0)[singles + s] - static_cast<int32_t>(singles);
   }
   return {first, end};
+}
+
+void PassIndices::fill_states(std::span<const Piece> pieces) const {
+  for (int64_t s = 0; s < states.cols; ++s) {
+    const SequenceCache* const own = s < std::ssize(pieces) ? pieces[s].pages : nullptr;
+    const auto [source, target, snapshot, tokens] =
+        own != nullptr ? own->state_slots() : StateList::Slots();
+    int64_t field = 0;
+    for (const int32_t value : {source, target, snapshot, tokens})
+      states.row<int32_t>(field++)[s] = value;
+    for (int32_t t = 0; t < intermediates.rows; ++t) {
+      const bool drafted = own != nullptr && t < pieces[s].drafts;
+      intermediates.row<int32_t>(t)[s] = drafted ? own->intermediate_slots()[t] : -1;
+      intermediate_tokens.row<int32_t>(t)[s] = t + 1;
+      no_slots.row<int32_t>(0)[s] = -1;
+    }
+  }
 }
 
 CachedPass::CachedPass(const CacheGroups& cache, const PassPlan& plan, void* indices)
@@ -102,7 +121,8 @@ void CachedPass::attend(ProgramBuilder& builder, AttentionCall call) {
     return DecodeStep{
         rope,
         {rope.k, call.v.slice_rows(first, count), tables.slots.slice_cols(first, count), own},
-        call.value_norm};
+        call.value_norm,
+        static_cast<int>(1 + plan_.drafts)};
   };
   const int64_t rows = call.rope.q.rows;
   const int64_t first_rows = plan_.singles > 0 ? plan_.singles : rows;
@@ -128,21 +148,33 @@ void CachedPass::attend(ProgramBuilder& builder, AttentionCall call) {
   add_attention(builder, call, tables.section(0, indices_.single_starts), 0, first_rows, step);
 }
 
-void CachedPass::add_with_slots(ProgramBuilder& builder, auto op, const Tensor& states) const {
+void CachedPass::set_slots(auto& op, const Tensor& states) const {
   op.query_starts = indices_.tables.front().starts;
   op.states = states;
   int64_t row = 0;
   for (Tensor* slots : {&op.sources, &op.targets, &op.snapshots, &op.snapshot_tokens})
     *slots = indices_.states.slice_rows(row++, 1);
-  builder.add(op);
 }
 
 void CachedPass::recur(ProgramBuilder& builder, int layer, DeltaNet op) {
-  add_with_slots(builder, op, cache_.states()->states(cache_.place_of(layer).layer));
+  set_slots(op, cache_.states()->states(cache_.place_of(layer).layer));
+  op.intermediates = indices_.intermediates;
+  builder.add(op);
 }
 
 void CachedPass::convolve(ProgramBuilder& builder, CausalConvolution op) {
-  add_with_slots(builder, op, cache_.states()->convolution_states());
+  set_slots(op, cache_.states()->convolution_states());
+  // A model has one of these, so it can run again for each intermediate state.
+  for (int64_t t = 0; t < indices_.intermediates.rows; ++t) {
+    const ProgramBuilder::Scope scope(builder);
+    CausalConvolution again = op;
+    again.y = builder.temporary(op.y.rows, op.y.cols);
+    again.targets = indices_.no_slots;
+    again.snapshots = indices_.intermediates.slice_rows(t, 1);
+    again.snapshot_tokens = indices_.intermediate_tokens.slice_rows(t, 1);
+    builder.add(again);
+  }
+  builder.add(op);
 }
 
 }  // namespace packdot

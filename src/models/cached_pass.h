@@ -18,6 +18,9 @@ struct Piece {
   /// The column of Decoder::launch's `drawn` that holds the piece's one token, if the host does not
   /// know it yet.
   int32_t carried = -1;
+  /// How many of the last tokens came by SequenceCache::add_draft. In a pass with any, each piece
+  /// has just one token before them, and predicts from all.
+  int64_t drafts = 0;
 };
 
 /// The sizes of one pass through a decoder.
@@ -34,6 +37,7 @@ struct PassOutputs {
   bool logits = false;
   bool likeliest = false;  ///< needs the logits
   bool hidden = false;
+  bool of_mtp = false;  ///< only the MTP head runs, on pieces of one token
 
   bool operator==(const PassOutputs&) const = default;
 };
@@ -49,6 +53,7 @@ struct PassPlan {
   bool step = false;   ///< the attention of single tokens takes a DecodeStep
   bool fills = false;  ///< a page fills, and is compressed
   int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
+  int64_t drafts = 0;  ///< no sequence has more
 
   bool operator==(const PassPlan&) const = default;
 };
@@ -64,15 +69,24 @@ struct PassIndices {
   Tensor ids;
   Tensor picks;
   Tensor pick_positions, pick_starts;
-  Tensor states;  ///< a row for each field of StateList::Slots
+  Tensor states;         ///< a row for each field of StateList::Slots
+  Tensor intermediates;  ///< as in DeltaNet
+  /// With which a CausalConvolution takes each of those as a snapshot.
+  Tensor intermediate_tokens, no_slots;
+  Tensor last_hidden, hidden_before;  ///< MtpHead::fill gives these
   Tensor single_starts, prompt_starts;
   std::vector<PageTables> tables;  ///< of each group
+
+ private:
+  void fill_states(std::span<const Piece> pieces) const;
 };
 
 class CachedPass final : public ForwardPass {
  public:
   /// `indices` is the device's memory for them.
   CachedPass(const CacheGroups& cache, const PassPlan& plan, void* indices);
+
+  const PassIndices& indices() const { return indices_; }
 
   void attend(ProgramBuilder& builder, AttentionCall call) override;
   void recur(ProgramBuilder& builder, int layer, DeltaNet op) override;
@@ -86,7 +100,7 @@ class CachedPass final : public ForwardPass {
   void add_attention(ProgramBuilder& builder, const AttentionCall& call, const PageTables& tables,
                      int64_t first, int64_t count,
                      const std::optional<DecodeStep>& step = {}) const;
-  void add_with_slots(ProgramBuilder& builder, auto op, const Tensor& states) const;
+  void set_slots(auto& op, const Tensor& states) const;
 
   const CacheGroups& cache_;
   const PassPlan& plan_;

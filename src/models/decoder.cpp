@@ -33,6 +33,11 @@ PassSize capacity_for(const ModelOptions& options, int vocabulary) {
   return {tokens, sequences, std::clamp(affordable, sequences, tokens)};
 }
 
+/// Single tokens before prompts are padded with sequences of their own.
+PassSize with_padding(const PassSize& capacity) {
+  return {capacity.tokens, 2 * capacity.sequences, capacity.predictions};
+}
+
 /// Those at the start.
 int64_t count_singles(std::span<const Piece> pieces) {
   return std::ranges::find_if(pieces, [](const Piece& piece) { return piece.tokens.size() > 1; }) -
@@ -75,12 +80,12 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
     : device_(device),
       spec_(std::move(spec)),
       capacity_(capacity_for(options, spec_.vocabulary)),
-      network_(Network::load(checkpoint, spec_, device, capacity_.tokens)),
+      network_(Network::load(checkpoint, spec_, device, with_padding(capacity_))),
       cache_(device, plan(), capacity_.tokens),
       builder_(device, capacity_.tokens),
-      host_indices_(PassIndices(cache_, {.rows = {capacity_.tokens, 2 * capacity_.sequences,
-                                                  capacity_.predictions},
-                                         .singles = 1})
+      host_indices_(PassIndices(cache_, {.rows = with_padding(capacity_),
+                                         .singles = 1,
+                                         .drafts = DraftOptions::kMostTokens})
                         .arena.size()),
       programs_(device, kMostPrograms) {
   const auto floats = [&](int64_t rows, int64_t cols) {
@@ -116,8 +121,7 @@ void Decoder::run(std::span<const Piece> pieces, std::vector<float>& out) {
 void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
   launch(pieces, {.logits = true, .likeliest = true});
   if (latest_.predictions == 0) return;
-  const Tensor choices = choices_.tensor().slice_cols(0, latest_.predictions);
-  if (std::ranges::min(download_more(device_, choices, out)) < 0) throw NotFinite();
+  if (std::ranges::min(download_more(device_, likeliest(), out)) < 0) throw NotFinite();
 }
 
 std::vector<std::string> Decoder::attention_kernels() {
@@ -150,22 +154,35 @@ int64_t Decoder::table_width(int64_t longest) const {
   return std::min(width, cache_.groups().front().pool->shape().pages);
 }
 
-int64_t Decoder::rows_of_singles(int64_t count) const {
-  return count == 0 ? 0 : std::min(device_.batch_bucket(count), capacity_.sequences);
+int64_t Decoder::rows_of_singles(int64_t count) const { return padded(count, capacity_.sequences); }
+
+PassPlan Decoder::plan_to_verify(const PassSize& size, int64_t drafts, int64_t longest,
+                                 bool fills) const {
+  const int64_t rows = padded(size.tokens, capacity_.predictions);
+  return {.rows = {rows, padded(size.sequences, capacity_.sequences), rows},
+          .outputs = {.logits = true},
+          .step = !fills && !cache_.selects(),
+          .fills = fills,
+          .pages = cache_.selects() ? 0 : table_width(longest),
+          .drafts = padded(1 + drafts, 1 + DraftOptions::kMostTokens) - 1};
+}
+
+void Decoder::prepare_to_verify(int64_t drafts) {
+  const PassPlan plan = plan_to_verify({1 + drafts, 1, 1 + drafts}, drafts, 1, false);
+  programs_.get(plan, [&] { return ops_for(plan); });
 }
 
 PassPlan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& size,
                            PassOutputs outputs) const {
   PassPlan plan = {.gather = size.predictions != size.tokens,
                    .outputs = size.predictions > 0 ? outputs : PassOutputs()};
-  int64_t longest = 0;
+  int64_t longest = 0, drafts = 0;
   for (const Piece& piece : pieces) {
     plan.fills |= cache_.fills(piece.pages->tokens(), std::ssize(piece.tokens));
     longest = std::max(longest, piece.pages->tokens());
+    drafts = std::max(drafts, piece.drafts);
   }
-  const auto padded = [&](int64_t count, int64_t most) {
-    return std::min(device_.batch_bucket(count), most);
-  };
+  if (drafts > 0) return plan_to_verify(size, drafts, longest, plan.fills);
   const int64_t singles = count_singles(pieces);
   const int64_t gap = rows_of_singles(singles) - singles;
   if (singles > 0 && singles < size.sequences && size.tokens + gap <= capacity_.tokens &&
@@ -200,7 +217,9 @@ void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const T
   const int64_t singles = plan.singles > 0 ? count_singles(pieces) : 0;
   padded_pieces_.assign(pieces.begin(), pieces.end());
   padded_pieces_.insert(padded_pieces_.begin() + singles, plan.singles - singles, {{&kPadding, 1}});
-  const auto used = PassIndices(cache_, plan, host_indices_.data()).fill(cache_, padded_pieces_);
+  const PassIndices indices(cache_, plan, host_indices_.data());
+  if (MtpHead* mtp = network_.mtp()) mtp->fill(indices, padded_pieces_, outputs.of_mtp);
+  const auto used = indices.fill(cache_, padded_pieces_);
   device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
   copy_carried(padded_pieces_, drawn);
   if (ngram_table_) upload_ngrams(padded_pieces_, plan.rows.tokens, drawn);
@@ -250,14 +269,19 @@ std::vector<Op> Decoder::ops_for(const PassPlan& plan) {
   return builder_.build([&] {
     CachedPass pass(cache_, plan, indices_.tensor().memory);
     if (ngram_table_) pass.ngrams = ngrams_.tensor().slice_rows(0, plan.rows.tokens);
-    const Tensor x = network_.add_layers(builder_, pass);
     const int64_t predictions = plan.rows.predictions;
-    if (predictions == 0) return;
     const Tensor logits = logits_.tensor().slice_rows(0, predictions);
-    const Tensor last = x.slice_rows(0, predictions);
-    if (plan.outputs.hidden)
-      network_.add_final_norm(builder_, last, hidden_.tensor().slice_rows(0, predictions));
-    if (plan.outputs.logits) network_.add_head(builder_, last, logits);
+    if (plan.outputs.of_mtp) {
+      network_.mtp()->add_step(builder_, pass, logits);
+    } else {
+      const Tensor x = spec_.has_mtp() ? network_.add_layers_and_mtp(builder_, pass)
+                                       : network_.add_layers(builder_, pass);
+      if (predictions == 0) return;
+      const Tensor last = x.slice_rows(0, predictions);
+      if (plan.outputs.hidden)
+        network_.add_final_norm(builder_, last, hidden_.tensor().slice_rows(0, predictions));
+      if (plan.outputs.logits) network_.add_head(builder_, last, logits);
+    }
     if (plan.outputs.likeliest)
       builder_.add(Argmax{logits, choices_.tensor().slice_cols(0, predictions), true});
   });

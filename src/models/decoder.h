@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -36,6 +37,7 @@ class Decoder {
   const Device& device() const { return device_; }
   const ModelSpec& spec() const { return spec_; }
   size_t weight_bytes() const { return network_.nbytes(); }
+  size_t mtp_step_bytes() const { return network_.mtp_step_bytes(); }
   const CacheGroups& cache() const { return cache_; }
   /// What the pieces of one pass may add up to.
   const PassSize& capacity() const { return capacity_; }
@@ -52,8 +54,12 @@ class Decoder {
   /// Queues a pass that caches the pieces' tokens. Its results last until the next one.
   void launch(std::span<const Piece> pieces, PassOutputs outputs, const Tensor& drawn = {});
   Tensor logits() const { return logits_.tensor().slice_rows(0, latest_.predictions); }
+  Tensor likeliest() const { return choices_.tensor().slice_cols(0, latest_.predictions); }
   /// As Network::add_final_norm.
   Tensor hidden() const { return hidden_.tensor().slice_rows(0, latest_.predictions); }
+
+  /// Records now what `launch` would for one short sequence with so many drafts.
+  void prepare_to_verify(int64_t drafts);
 
   /// Both launch a pass, wait for it, and append the predictions to `out`.
   void run(std::span<const Piece> pieces, std::vector<float>& out);
@@ -62,7 +68,12 @@ class Decoder {
  private:
   bool is_step(const PassSize& size, bool fills = false) const;
   int64_t table_width(int64_t longest) const;
+  int64_t padded(int64_t count, int64_t most) const {
+    return std::min(device_.batch_bucket(count), most);
+  }
   PassPlan plan_for(std::span<const Piece> pieces, const PassSize& size, PassOutputs outputs) const;
+  /// For a pass with drafts, of which one sequence has at most so many.
+  PassPlan plan_to_verify(const PassSize& size, int64_t drafts, int64_t longest, bool fills) const;
   void copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const;
   void upload_ngrams(std::span<const Piece> pieces, int64_t rows, const Tensor& drawn);
   std::vector<Op> ops_for(const PassPlan& plan);

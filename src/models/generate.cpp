@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/stopwatch.h"
-#include "models/answer.h"
+#include "models/draft/drafted_answer.h"
 
 namespace packdot {
 
@@ -19,17 +19,37 @@ struct Generator::State {
     if (answer.most_tokens() == 0) return answer.limit_reason();
     if (answer.is_cancelled()) return StopReason::Cancelled;
     const bool prefill = result.tokens.empty();
+    Stopwatch stopwatch;
+    if (std::optional<StopReason> reason; !prefill && speculate(reason)) {
+      result.decode_seconds += stopwatch.lap() / 1e3;
+      return reason;
+    }
     const std::span<const Token> pending = prefill ? std::span(fresh).subspan(result.prefill_tokens)
                                                    : std::span(result.tokens).last(1);
     // There is a chance to cancel after each pass.
     const bool last = !cancellable || std::ssize(pending) <= model.batch_tokens();
     const ModelInput input = {&sequence, last ? pending : pending.first(model.batch_tokens()),
                               last ? Predict::Last : Predict::None, prompt_tokens, answer.mask()};
-    Stopwatch stopwatch;
     const std::vector<Token> picked = model.sample({&input, 1}, sampler);
     (prefill ? result.prefill_seconds : result.decode_seconds) += stopwatch.lap() / 1e3;
     (prefill ? result.prefill_tokens : result.decode_steps) += std::ssize(input.tokens);
     return last ? answer.push(picked[0], result) : std::nullopt;
+  }
+
+  /// Returns false if no drafts are likely to pay.
+  bool speculate(std::optional<StopReason>& reason) {
+    DraftedAnswer drafted = {
+        .sampler = sampler,
+        .prompt_tokens = prompt_tokens,
+        .take = [&](Token token) { return !(reason = answer.push(token, result)); },
+        .masks = &answer,
+        .record = &record,
+        .most = answer.most_tokens() - std::ssize(result.tokens) - 1};
+    if (!model.speculate(sequence, result.tokens.back(), drafted)) return false;
+    result.decode_steps += 1 + drafted.accepted;
+    result.drafted_tokens += drafted.drafted;
+    result.accepted_tokens += drafted.accepted;
+    return true;
   }
 
   LanguageModel& model;
@@ -40,6 +60,7 @@ struct Generator::State {
   Answer answer;
   /// What the cache lacks of the prompt. A copy, since the prompt may be a view of the sequence.
   std::vector<Token> fresh;
+  DraftRecord record;
   Generation result;
   bool ended = false;
 };

@@ -9,14 +9,17 @@
 #include "models/batch_sampler.h"
 #include "models/check_token.h"
 #include "models/decoder.h"
+#include "models/draft/drafted_answer.h"
+#include "models/draft/sources.h"
+#include "models/draft/verification.h"
 #include "ops/sample_weights.h"
 
 namespace packdot {
 namespace {
 
-ModelSpec spec_with_head(const Checkpoint& checkpoint) {
+ModelSpec spec_with_head(const Checkpoint& checkpoint, const DraftOptions& draft) {
   check(embedding_keys::has_head(checkpoint.metadata), embedding_keys::kNoHeadRefusal);
-  return model_spec(checkpoint);
+  return spec_for_drafts(checkpoint, draft);
 }
 
 int64_t predictions_of(const ModelInput& input) {
@@ -60,7 +63,11 @@ struct LanguageModel::State {
       : options(completed_options(requested, spec, device)),
         decoder(checkpoint, spec, device, options,
                 [plan = CachePlan(spec, options, device)] { return plan; }),
-        batch_sampler(device, decoder.capacity().predictions) {}
+        speculator(decoder, options.draft.model ? DraftModelPlan(options, device).load() : nullptr,
+                   options.draft),
+        batch_sampler(device, decoder.capacity().predictions) {
+    options.draft.model.reset();
+  }
 
   void check_inputs(std::span<const ModelInput> inputs) {
     const int vocabulary = decoder.spec().vocabulary;
@@ -167,6 +174,35 @@ struct LanguageModel::State {
     return out;
   }
 
+  /// The sequence ends with the one token that its cache lacks. `add_drafts` finds the cache grown
+  /// by that, grows it further and appends the drafts. On failure, the token is taken off too.
+  void verify(Sequence::State& sequence, DraftedAnswer& answer, const auto& add_drafts) {
+    const int64_t known = std::ssize(sequence.tokens);
+    try {
+      sequence.pages.grow(1);
+      add_drafts();
+      const int64_t drafts = answer.drafted = std::ssize(sequence.tokens) - known;
+      const Piece piece = {.tokens = std::span(sequence.tokens).last(1 + drafts),
+                           .pages = &sequence.pages,
+                           .predictions = 1 + drafts,
+                           .drafts = drafts};
+      decoder.launch({&piece, 1}, {.logits = true});
+      batch_sampler.clear();
+      const Verification verification(batch_sampler, answer.sampler,
+                                      {sequence.tokens, answer.prompt_tokens}, drafts,
+                                      answer.masks);
+      Draws draws = batch_sampler.launch(decoder.logits());
+      answer.accepted = verification.accept(
+          draws, [&](Token token, int64_t /*accepted*/) { return answer.take(token); });
+    } catch (...) {
+      sequence.tokens.resize(known - 1);
+      sequence.pages.truncate(known - 1);
+      throw;
+    }
+    sequence.tokens.resize(known + answer.accepted);
+    sequence.pages.keep(known + answer.accepted);
+  }
+
   Sequence::State& state_of(const Sequence* sequence) const {
     check(sequence != nullptr && sequence->state_ != nullptr, "an input has no sequence");
     check(sequence->state_->pages.belongs_to(decoder.cache()),
@@ -187,6 +223,7 @@ struct LanguageModel::State {
 
   ModelOptions options;
   Decoder decoder;
+  Speculator speculator;
   BatchSampler batch_sampler;
   uint64_t batches = 0;
   // Kept between calls for their memory.
@@ -198,7 +235,8 @@ struct LanguageModel::State {
 
 LanguageModel::LanguageModel(const Checkpoint& checkpoint, const Device& device,
                              const ModelOptions& options)
-    : state_(std::make_unique<State>(checkpoint, spec_with_head(checkpoint), device, options)) {}
+    : state_(std::make_unique<State>(checkpoint, spec_with_head(checkpoint, options.draft), device,
+                                     options)) {}
 
 LanguageModel::LanguageModel(LanguageModel&&) noexcept = default;
 LanguageModel& LanguageModel::operator=(LanguageModel&&) noexcept = default;
@@ -253,6 +291,45 @@ std::vector<Token> LanguageModel::sample(std::span<const ModelInput> inputs, Sam
       sampler.is_greedy() && !sampler.penalizes() &&
       std::ranges::all_of(inputs, [](const auto& each) { return each.mask.empty(); });
   return plain ? greedy(inputs) : state_->run<Token>(inputs, 1, sampler);
+}
+
+std::vector<Token> LanguageModel::verify(Sequence& sequence, std::span<const Token> tokens,
+                                         Sampler& sampler, int64_t prompt_tokens) {
+  state_->check_inputs({{{&sequence, tokens}}});
+  // A copy, since they may be a view of the sequence.
+  const std::vector<Token> given(tokens.begin(), tokens.end());
+  if (sequence.cached_tokens() < std::ssize(sequence.tokens()))
+    greedy({{{&sequence, {}, Predict::None}}});
+  Sequence::State& own = *sequence.state_;
+  std::vector<Token> picks;
+  DraftedAnswer answer = {sampler, prompt_tokens, [&](Token token) {
+                            picks.push_back(token);
+                            return true;
+                          }};
+  const int64_t most = std::min(std::ssize(given) - 1, state_->speculator.most_drafts());
+  own.tokens.push_back(given.front());
+  state_->verify(own, answer, [&] {
+    for (int64_t i = 1; i <= most && own.pages.add_draft(); ++i) own.tokens.push_back(given[i]);
+  });
+  return picks;
+}
+
+bool LanguageModel::speculate(Sequence& sequence, Token next, DraftedAnswer& answer) {
+  Speculator& speculator = state_->speculator;
+  Sequence::State& own = state_->state_of(&sequence);
+  if (!speculator.is_on() || own.pages.tokens() != std::ssize(own.tokens)) return false;
+  own.tokens.push_back(next);
+  Speculation speculation = {{own.tokens, &own.pages}, answer.record, answer.most};
+  if (!speculator.plan({&speculation, 1})) {
+    own.tokens.pop_back();
+    return false;
+  }
+  state_->verify(own, answer, [&] {
+    speculator.propose({&speculation, 1});
+    own.tokens.insert(own.tokens.end(), speculation.drafts.begin(), speculation.drafts.end());
+  });
+  answer.record->note(answer.drafted, answer.accepted);
+  return true;
 }
 
 void check_vocabulary(const Tokenizer& tokenizer, const ModelConfig& config) {

@@ -5,6 +5,7 @@
 #include "families/rotation.h"
 #include "families/tensor_table.h"
 #include "io/tokenizer_keys.h"
+#include "models/draft/sources.h"
 #include "models/tensor_index.h"
 
 namespace packdot {
@@ -34,7 +35,7 @@ void check_bias(TensorIndex& index, TensorRole role, int layer, int64_t size) {
 /// Which of the forms that converters write each layer has.
 void find_fusions(const TensorIndex& index, ModelSpec& spec) {
   using enum TensorRole;
-  for (int layer = 0; layer < spec.layers; ++layer) {
+  for (int layer = 0; layer < std::ssize(spec.layer_specs); ++layer) {
     const auto has = [&](TensorRole role) { return index.has(weight_name(role, layer)); };
     const auto fusion = [&](TensorRole stacked, TensorRole grouped) {
       return has(stacked) ? Fusion::Stacked : has(grouped) ? Fusion::ByKeyHead : Fusion::Apart;
@@ -124,6 +125,19 @@ ModelSpec model_spec(const Checkpoint& checkpoint) {
     rope.divisors = index.floats("rope_freqs.weight", rope.head_size / 2);
   for (const RopeSpec& each : spec.ropes) rope_table(each.settings);  // refuses what it cannot make
   if (spec.ngrams.layer >= 0) check_ngrams(index, spec.ngrams, spec.vocabulary);
+  check_tensors(index, spec);
+  check_rotation(spec);
+  return spec;
+}
+
+ModelSpec with_mtp(ModelSpec spec, const Checkpoint& checkpoint) {
+  check(spec.mtp_layer.has_value(), "packdot cannot run an MTP head of a {} model",
+        spec.architecture);
+  TensorIndex index(checkpoint);
+  check(spec.draft_layers > 0 && index.has(weight_name(TensorRole::MtpProjection, spec.layers)),
+        "the model has no MTP head");
+  spec.layer_specs.push_back(*spec.mtp_layer);
+  find_fusions(index, spec);
   check_tensors(index, spec);
   check_rotation(spec);
   return spec;

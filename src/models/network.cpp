@@ -1,5 +1,7 @@
 #include "models/network.h"
 
+#include <utility>
+
 #include "io/input_file.h"
 #include "models/weights_budget.h"
 
@@ -16,11 +18,11 @@ Tensor picked(ProgramBuilder& builder, const Tensor& from, const Tensor& picks) 
 }  // namespace
 
 Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                      int64_t most_tokens) {
+                      const PassSize& most) {
   struct Loader : WeightLoader {
-    Network load() { return {*this, most_tokens}; }
+    Network load() { return {*this, most}; }
 
-    int64_t most_tokens;
+    PassSize most;
   };
   WeightsBudget budget;
   for (const CheckpointTensor& tensor : checkpoint.tensors) {
@@ -28,10 +30,10 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
     budget.count += element_count(tensor.shape);
     budget.bytes += tensor.nbytes;
   }
-  return budget.spend(device, Loader{{checkpoint, spec, device}, most_tokens});
+  return budget.spend(device, Loader{{checkpoint, spec, device}, most});
 }
 
-Network::Network(WeightLoader& loader, int64_t most_tokens)
+Network::Network(WeightLoader& loader, const PassSize& most)
     : embedding_(loader.upload(loader.read_plain(-1, {TensorRole::Embedding}))),
       embedding_scale_(loader.spec().embedding_scale),
       streams_(loader.spec().streams.count),
@@ -39,12 +41,17 @@ Network::Network(WeightLoader& loader, int64_t most_tokens)
   const ModelSpec& spec = loader.spec();
   if (spec.layer_input_width > 0) layer_inputs_.emplace(loader);
   for (int layer = 0; layer < spec.layers; ++layer) {
-    layers_.push_back({{loader, layer}, {loader, layer, most_tokens}});
+    layers_.push_back({{loader, layer}, {loader, layer, most.tokens}});
     const auto* attention = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
     if (attention == nullptr || attention->cache_of < 0) last_caching_ = layer;
   }
   ending_ = Connection(loader, -1, StreamReader::Head);
   load_head(loader);
+  if (spec.has_mtp()) {
+    const size_t without = loader.nbytes();
+    mtp_ = std::make_unique<MtpHead>(loader, embedding_, head_, most);
+    mtp_step_bytes_ = loader.nbytes() - without + head_.weights.nbytes();
+  }
   nbytes_ = loader.nbytes();
 }
 
@@ -99,6 +106,14 @@ Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
     pass.after_layer(builder, i, x);
   }
   return ending_.read(builder, x).x;
+}
+
+Tensor Network::add_layers_and_mtp(ProgramBuilder& builder, CachedPass& pass) const {
+  const Tensor picks = std::exchange(pass.picks, {});
+  pass.wants_results = true;
+  const Tensor x = add_layers(builder, pass);
+  mtp_->follow(builder, pass, [&](const Tensor& y) { add_final_norm(builder, x, y); });
+  return picked(builder, x, picks);
 }
 
 void Network::add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <variant>
 #include <vector>
 
+#include "models/draft/mtp_head.h"
 #include "models/layer.h"
 
 namespace packdot {
@@ -10,14 +12,20 @@ namespace packdot {
 /// A ModelSpec's weights on a device, and the one loop over its layers.
 class Network {
  public:
-  /// `spec` is the checkpoint's, and `most_tokens` that of a pass.
+  /// `spec` is the checkpoint's, and `most` bounds the padded rows of a pass.
   static Network load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                      int64_t most_tokens);
+                      const PassSize& most);
 
   size_t nbytes() const { return nbytes_; }
+  /// What a step of the MTP head reads, with the output head.
+  size_t mtp_step_bytes() const { return mtp_step_bytes_; }
+  /// Null unless the spec has one.
+  MtpHead* mtp() { return mtp_.get(); }
 
   /// Returns the wanted rows of the residual stream, or the mean of its streams.
   Tensor add_layers(ProgramBuilder& builder, ForwardPass& pass) const;
+  /// The same, but it also keeps up the MTP head, for which no row of the last layer is left out.
+  Tensor add_layers_and_mtp(ProgramBuilder& builder, CachedPass& pass) const;
   void add_head(ProgramBuilder& builder, const Tensor& x, const Tensor& logits) const;
   /// What the head would multiply: the model's last hidden states, times its scale of the logits.
   void add_final_norm(ProgramBuilder& builder, const Tensor& x, const Tensor& y) const;
@@ -31,7 +39,7 @@ class Network {
     FeedForwardHalf feed_forward;
   };
 
-  Network(WeightLoader& loader, int64_t most_tokens);
+  Network(WeightLoader& loader, const PassSize& most);
   void load_head(WeightLoader& loader);
   Tensor embed(ProgramBuilder& builder, const Tensor& ids) const;
 
@@ -44,6 +52,8 @@ class Network {
   Connection ending_;
   float logit_cap_;
   Projection head_;  ///< may share the embedding's memory
+  std::unique_ptr<MtpHead> mtp_;
+  size_t mtp_step_bytes_ = 0;
   size_t nbytes_;
 };
 

@@ -21,7 +21,7 @@ constexpr double kInUse = std::numeric_limits<double>::infinity();
 }  // namespace
 
 StatePool::StatePool(const Device& device, const StateShape& shape)
-    : device_(device), shape_(shape), slots_(shape.sequences + shape.snapshots) {
+    : device_(device), shape_(shape), slots_(shape.slots()) {
   try {
     for (int layer = 0; layer < shape.layers; ++layer)
       memory_.push_back(device.reserve(DType::F32, slots_.count(), shape.floats));
@@ -95,6 +95,7 @@ StateList::StateList(const StateList& other, int64_t tokens) : StateList(other.p
     snapshots_.push_back(
         {tokens_ = snapshot.tokens, slots_.source = pool_->slots_.share(snapshot.slot)});
   }
+  pass_start_ = tokens_;
   prompt_end_ = std::min(other.prompt_end_, tokens);
 }
 
@@ -124,7 +125,7 @@ void StateList::plan_snapshot(int64_t end, bool to_fork) {
   snapshots_.reserve(snapshots_.size() + 1);
   slots_.snapshot = pool_->take_for_snapshot(tokens == for_prompt ? kInUse : kWorthOfPrompt);
   if (slots_.snapshot < 0) return;
-  slots_.snapshot_tokens = static_cast<int32_t>(tokens - tokens_);
+  slots_.snapshot_tokens = static_cast<int32_t>(tokens - pass_start_);
   snapshots_.push_back({tokens, slots_.snapshot});
 }
 
@@ -140,6 +141,40 @@ void StateList::grow(int64_t count, bool to_fork) {
   tokens_ += count;
 }
 
+void StateList::add_draft() {
+  intermediates_.reserve(intermediates_.size() + 1);
+  snapshots_.reserve(snapshots_.size() + 1);
+  intermediates_.push_back(pool_->take());
+  // An earlier pass has left that state in the sequence's own slot.
+  if (tokens_ == pass_start_) std::swap(intermediates_.back(), slots_.target);
+  if (slots_.snapshot < 0) plan_snapshot(tokens_ + 1, false);
+  ++tokens_;
+}
+
+void StateList::retire() noexcept {
+  slots_ = {slots_.target, slots_.target};
+  pass_start_ = tokens_;
+}
+
+void StateList::keep(int64_t tokens) noexcept {
+  if (const int64_t rejected = tokens_ - tokens; rejected > 0) {
+    std::swap(slots_.target, intermediates_.end()[-rejected]);
+    drop_snapshots_after(tokens_ = tokens);
+  }
+  drop_intermediates();
+  retire();
+}
+
+void StateList::drop_snapshots_after(int64_t tokens) noexcept {
+  for (; !snapshots_.empty() && snapshots_.back().tokens > tokens; snapshots_.pop_back())
+    pool_->release_snapshot(snapshots_.back().slot);
+}
+
+void StateList::drop_intermediates() noexcept {
+  for (; !intermediates_.empty(); intermediates_.pop_back())
+    pool_->slots_.release(intermediates_.back());
+}
+
 int64_t StateList::kept_by(int64_t tokens) const noexcept {
   if (tokens >= tokens_) return tokens_;
   const auto later = std::ranges::upper_bound(snapshots_, tokens, {}, &Snapshot::tokens);
@@ -148,9 +183,9 @@ int64_t StateList::kept_by(int64_t tokens) const noexcept {
 
 void StateList::truncate(int64_t tokens) noexcept {
   if (tokens >= tokens_) return;
-  for (; !snapshots_.empty() && snapshots_.back().tokens > tokens; snapshots_.pop_back())
-    pool_->release_snapshot(snapshots_.back().slot);
-  tokens_ = snapshots_.empty() ? 0 : snapshots_.back().tokens;
+  drop_intermediates();
+  drop_snapshots_after(tokens);
+  pass_start_ = tokens_ = snapshots_.empty() ? 0 : snapshots_.back().tokens;
   slots_ = {snapshots_.empty() ? -1 : snapshots_.back().slot, slots_.target};
   prompt_end_ = std::min(prompt_end_, tokens);
 }

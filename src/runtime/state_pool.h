@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "runtime/page_pool.h"
@@ -19,14 +20,17 @@ struct StateShape {
   /// Snapshots lie at multiples of this many tokens, where pages can always be cut and shared.
   int64_t step = kPageTokens;
   int64_t convolution_floats = 0;  ///< of a CausalConvolution besides, if there is one
+  /// Slots for the states before drafts, which also borrow any others that are free.
+  int64_t intermediates = 0;
 
+  int64_t slots() const { return sequences + snapshots + intermediates; }
   size_t slot_bytes() const { return (layers * floats + convolution_floats) * sizeof(float); }
 };
 
 class StateList;
 
 /// A slot's number stands for that row of every layer. Each sequence has a slot of its own, and the
-/// others hold snapshots, which forks share.
+/// others hold snapshots, which forks share, or the states before its drafts.
 class StatePool {
  public:
   StatePool(const Device& device, const StateShape& shape);
@@ -35,6 +39,7 @@ class StatePool {
   /// As DeltaNet::states.
   Tensor states(int layer) const { return memory_[layer]; }
   Tensor convolution_states() const { return memory_.back(); }
+  int64_t free_slots() const { return slots_.unused(); }
   size_t bytes_in_use() const { return (slots_.count() - slots_.unused()) * shape_.slot_bytes(); }
 
  private:
@@ -75,12 +80,19 @@ class StateList {
   ~StateList();
 
   const Slots& slots() const { return slots_; }
+  /// The slots of the state before each draft.
+  std::span<const int32_t> intermediates() const { return intermediates_; }
 
   /// Sets the slots of a pass with `count` more tokens. If that fails, cut the sequence back. If
   /// forks will go on from its end, that is where its snapshot lies.
   void grow(int64_t count, bool to_fork = false);
+  /// Adds a token that `keep` can take back: to the pass, or after `retire` as a pass of its own.
+  /// If that fails, nothing has changed.
+  void add_draft();
   /// Follows the pass.
-  void retire() noexcept { slots_ = {slots_.target, slots_.target}; }
+  void retire() noexcept;
+  /// The same, but it also takes back the drafts from `tokens` on, and makes the others final.
+  void keep(int64_t tokens) noexcept;
   /// How many tokens a cut to `tokens` keeps.
   int64_t kept_by(int64_t tokens) const noexcept;
   void truncate(int64_t tokens) noexcept;
@@ -96,11 +108,15 @@ class StateList {
   /// The work that it would cost to lose a snapshot, against how far back it lies.
   double worth_of(size_t index) const;
   void plan_snapshot(int64_t end, bool to_fork);
+  void drop_snapshots_after(int64_t tokens) noexcept;
+  void drop_intermediates() noexcept;
 
   std::shared_ptr<StatePool> pool_;
   std::vector<Snapshot> snapshots_;  ///< in order
+  std::vector<int32_t> intermediates_;
   Slots slots_;
   int64_t tokens_ = 0;
+  int64_t pass_start_ = 0;  ///< the tokens of the state in slots_.source
   int64_t prompt_end_ = 0;  ///< of the latest pass with several tokens
 };
 

@@ -11,6 +11,9 @@
 namespace packdot {
 namespace {
 
+/// What SplitMix64 adds to its state for each number.
+constexpr uint64_t kSplitMixStep = 0x9E3779B97F4A7C15;
+
 bool has_penalty(const SamplingOptions& options) {
   return options.penalty_window != 0 &&
          (options.repetition_penalty != 1 || options.presence_penalty != 0 ||
@@ -72,23 +75,25 @@ Sampler::Tally& Sampler::tally_of(Token token) {
 }
 
 void Sampler::follow(const History& history) {
-  if (history.prompt_tokens != followed_prompt_ ||
-      std::ranges::mismatch(followed_, history.tokens).in1 != followed_.end()) {
-    for (Tally& tally : tallies_) tally.seen = tally.in_answer = 0;
-    followed_.clear();
-    followed_prompt_ = history.prompt_tokens;
-  }
   const auto count = [&](int64_t position, int32_t change) {
-    Tally& tally = tally_of(history.tokens[position]);
+    Tally& tally = tally_of(followed_[position]);
     tally.seen += change;
-    if (position >= history.prompt_tokens) tally.in_answer += change;
+    if (position >= followed_prompt_) tally.in_answer += change;
   };
-  const int window = options_.penalty_window;
-  for (int64_t position = std::ssize(followed_); position < std::ssize(history.tokens);
-       ++position) {
-    followed_.push_back(history.tokens[position]);
-    count(position, 1);
-    if (window > 0 && position >= window) count(position - window, -1);
+  const auto count_last = [&, window = options_.penalty_window](int32_t change) {
+    const int64_t last = std::ssize(followed_) - 1;
+    count(last, change);
+    if (window > 0 && last >= window) count(last - window, -change);
+  };
+  const int64_t common =
+      history.prompt_tokens == followed_prompt_
+          ? std::ranges::mismatch(followed_, history.tokens).in1 - followed_.begin()
+          : 0;
+  for (; std::ssize(followed_) > common; followed_.pop_back()) count_last(-1);
+  followed_prompt_ = history.prompt_tokens;
+  for (const Token token : history.tokens.subspan(common)) {
+    followed_.push_back(token);
+    count_last(1);
   }
 }
 
@@ -111,7 +116,7 @@ SampleSettings Sampler::settings_for(const History& history, std::vector<LogitBi
 
 /// The top half of SplitMix64.
 uint32_t Sampler::next_uniform() {
-  uint64_t bits = random_state_ += 0x9E3779B97F4A7C15;
+  uint64_t bits = random_state_ += kSplitMixStep;
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
   bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
   return static_cast<uint32_t>((bits ^ bits >> 31) >> 32);
@@ -122,6 +127,8 @@ SampleSettings Sampler::next(const History& history, std::vector<LogitBias>& bia
   settings.uniform = next_uniform();
   return settings;
 }
+
+void Sampler::rewind(int64_t draws) { random_state_ -= kSplitMixStep * draws; }
 
 void Sampler::penalize(std::span<float> logits, const History& history) {
   check_logits(logits);

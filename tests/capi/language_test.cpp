@@ -230,6 +230,32 @@ TEST_F(CLanguage, GenerationStreamsAndCanBeEnded) {
   EXPECT_TRUE(fails(run(), PACKDOT_ERROR, "callback"));
 }
 
+TEST_F(CLanguage, ADraftModelSparesPasses) {
+  const auto device = made(packdot_device_free, packdot_device_open, "cpu", nullptr);
+  auto draft = sized(packdot_draft_options{.model = checkpoint.get(), .tokens = 3});
+  const auto options = sized(packdot_model_options{.draft = &draft});
+  model = made(packdot_model_free, packdot_model_load, device.get(), checkpoint.get(), &options);
+  sequence = made(packdot_sequence_free, packdot_sequence_new, model.get(), nullptr);
+  const auto how = sized(packdot_generate_options{.max_tokens = 9});
+  auto result = sized(packdot_generation{});
+  ASSERT_TRUE(
+      succeeds(packdot_generate(model.get(), tokenizer.get(),
+                                {sequence.get(), prompt.data(), prompt.size()}, &how, &result)));
+  EXPECT_EQ(result.tokens, 9);
+  EXPECT_EQ(result.drafted_tokens, 6);
+  EXPECT_EQ(result.accepted_tokens, 6);
+
+  draft = sized(packdot_draft_options{.source = "mtp"});
+  const auto with_mtp = sized(packdot_engine_options{.draft = &draft});
+  packdot_engine* engine = nullptr;
+  const auto start = [&] {
+    return packdot_engine_new(device.get(), checkpoint.get(), &with_mtp, &engine);
+  };
+  EXPECT_TRUE(fails(start(), PACKDOT_ERROR, "MTP head"));
+  draft.source = "eagle";
+  EXPECT_TRUE(fails(start(), PACKDOT_INVALID_ARGUMENT, "not 'eagle'"));
+}
+
 TEST_F(CLanguage, TheGuardsAndWarningsOfTheCommandHold) {
   EXPECT_TRUE(fails(packdot_checkpoint_save(checkpoint.get(), path.c_str()), PACKDOT_ERROR,
                     "will not overwrite"));

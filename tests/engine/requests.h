@@ -13,6 +13,14 @@ inline Checkpoint speaking(Checkpoint model = TinyModel().checkpoint()) {
   return model;
 }
 
+/// Its output head favours 'a' to 'd' by far, so that random guesses among them are often right.
+inline Checkpoint with_few_tokens(Checkpoint model) {
+  std::vector<float> bias(kVocabulary, -20);
+  std::fill(&bias['a'], &bias['e'], 0);
+  set_tensor(model, "output.bias", {kVocabulary}, bias);
+  return model;
+}
+
 inline Request request_for(std::vector<Token> prompt, int64_t tokens, uint64_t seed = 0) {
   return {{std::move(prompt),
            {.temperature = 1, .top_k = 0, .top_p = 0.9F, .seed = seed},

@@ -1,10 +1,10 @@
-// Prompts, steps and both at once, for the families with more than attention and an MLP.
+// Prompts, steps, both at once and drafts, for the families with more than attention and an MLP.
 // tests/python holds a whole pass of each to transformers.
 #include <gtest/gtest.h>
 
 #include "families/family.h"
 #include "families/tensor_table.h"
-#include "models/logits.h"
+#include "models/rollback.h"
 #include "support/devices.h"
 
 namespace packdot {
@@ -91,8 +91,14 @@ class FamilyPasses : public OnEveryDevice {
             distance(rows(found, s), rows(expected, sequences[s].tokens().size() - 1)));
     }
     // Rounding may tip one close choice of experts or of blocks, and a code to its neighbour.
-    std::ranges::sort(errors);
-    EXPECT_LT(errors.rbegin()[1], (kv.keys.mode == PageMode::Affine ? 10 : 2) * kFloatBound);
+    const auto expect_close = [&](std::vector<float> all) {
+      std::ranges::sort(all);
+      EXPECT_LT(all.rbegin()[1], (kv.keys.mode == PageMode::Affine ? 10 : 2) * kFloatBound);
+    };
+    expect_close(errors);
+    LanguageModel drafted(checkpoint, device(), {.kv = kv});
+    const int page_end = length / 64 * 64;
+    expect_close(errors_after_rollbacks(drafted, whole, page_end - 10, page_end + 10));
   }
 
   /// As WebGPU does, when it loads the model.

@@ -102,10 +102,10 @@ Checkpoint windowed(const std::vector<bool>& layers) {
   return model;
 }
 
-Checkpoint hybrid(uint32_t state_size) {
+Checkpoint hybrid(uint32_t state_size, bool mtp) {
   Metadata metadata;
   metadata.set("general.architecture", std::string("qwen35"));
-  for (const auto& [key, value] : {std::pair("block_count", 3U),
+  for (const auto& [key, value] : {std::pair("block_count", mtp ? 4U : 3U),
                                    {"context_length", 4096U},
                                    {"embedding_length", 64U},
                                    {"feed_forward_length", 64U},
@@ -120,7 +120,9 @@ Checkpoint hybrid(uint32_t state_size) {
     metadata.set(std::string("qwen35.") + key, value);
   }
   metadata.set("qwen35.attention.layer_norm_rms_epsilon", 1e-3F);
+  if (mtp) metadata.set("qwen35.nextn_predict_layers", 1U);
   ModelSpec spec = spec_of(metadata);
+  if (mtp) spec.layer_specs.push_back(spec.layer_specs[1]);
   spec.vocabulary = kVocabulary;
   std::vector<CheckpointTensor> tensors;
   for (const TensorSpec& tensor : tensor_table(spec))

@@ -26,7 +26,7 @@ inline constexpr uint32_t kSlidingWindow = 70;
 /// A TinyModel with that window in the `layers` that are true, or in both.
 Checkpoint windowed(const std::vector<bool>& layers = {});
 /// DeltaNet, attention with heads of 256, and DeltaNet again.
-Checkpoint hybrid(uint32_t state_size = 128);
+Checkpoint hybrid(uint32_t state_size = 128, bool mtp = false);
 
 /// Adds a tensor of F32 values, or replaces the one of that name.
 void set_tensor(Checkpoint& checkpoint, const std::string& name, const std::vector<int64_t>& shape,

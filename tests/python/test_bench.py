@@ -105,6 +105,17 @@ def test_model_reports_the_phases_asked_for(packdot, synthetic, prompt, steps, p
     assert all(rate > 0 for rate in rates.values())
 
 
+def test_model_times_a_pass_that_verifies(packdot, synthetic):
+    flags = ("bench", "model", synthetic, "-p", 0, "-n", 2, "-r", 1, "--verify", 4)
+    (row,) = objects(packdot(*flags, "--json"))
+    assert row["verify_tokens"] == 4
+    assert row["verify_steps"] == pytest.approx(
+        row["verify_milliseconds"] / row["step_milliseconds"], rel=1e-3
+    )
+    assert "one sequence" in packdot.refusal(*flags, "-b", 2, status=2)
+    assert "at most 3 tokens" in packdot.refusal(*flags, "--batch-tokens", 3)
+
+
 def test_compare_runs_both_programs_on_a_synthetic_model(packdot, synthetic, llama_cpp):
     command = [sys.executable, COMPARE, llama_cpp / "llama-bench", synthetic, "--packdot"]
     flags = ["-p", "4", "-n", "1", "-r", "1", "-t", "1"]

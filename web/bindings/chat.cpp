@@ -29,6 +29,13 @@ AnswerChoices choices_of(const Json& request) {
   return choices;
 }
 
+DraftOptions draft_of(const Json& request) {
+  const std::string name = request["draft"].maybe<std::string>().value_or("auto");
+  const std::optional<DraftSource> source = find_draft_source(name);
+  if (!source) throw Error("draft must be auto, none, ngram or mtp, not " + name);
+  return {.source = *source, .tokens = count_of(request["draftTokens"], 0, 0)};
+}
+
 /// A model that cannot chat is refused before its weights are loaded.
 Prompts with_template(const Metadata& metadata) {
   Prompts prompts(metadata);
@@ -100,7 +107,9 @@ class Chat final : public Model {
                     {"prefillTokens", result.prefill_tokens},
                     {"prefillSeconds", result.prefill_seconds},
                     {"decodeSteps", result.decode_steps},
-                    {"decodeSeconds", result.decode_seconds}});
+                    {"decodeSeconds", result.decode_seconds},
+                    {"draftedTokens", result.drafted_tokens},
+                    {"acceptedTokens", result.accepted_tokens}});
   }
 
   Prompts prompts_;
@@ -111,7 +120,8 @@ class Chat final : public Model {
 }  // namespace
 
 std::unique_ptr<Model> load_chat(const Json& request) {
-  const ModelOptions options = {.context = count_of(request["context"], 0, 0)};
+  const ModelOptions options = {.context = count_of(request["context"], 0, 0),
+                                .draft = draft_of(request)};
   const Json paths = request["paths"];
   Checkpoint checkpoint =
       Checkpoint::open(paths["model"].text(), paths["tokenizer"].maybe<std::string>().value_or(""));

@@ -104,6 +104,17 @@ export interface Answer {
   prefillSeconds: number;
   decodeSteps: number;
   decodeSeconds: number;
+  /** Verified by speculative decoding. */
+  draftedTokens: number;
+  acceptedTokens: number;
+}
+
+/** Speculative decoding. */
+export interface DraftOptions {
+  /** By default "auto": n-grams, and the model's MTP head if it has one. */
+  draft?: "auto" | "none" | "ngram" | "mtp";
+  /** Drafts in each pass, and by default as many as pay. */
+  draftTokens?: number;
 }
 
 /** A Llama or Qwen chat model in a worker of its own. Calls run one after another. */
@@ -115,7 +126,7 @@ export class LanguageModel {
    */
   static load(
     files: Files,
-    options?: LoadOptions & { context?: number; tokenizer?: Files },
+    options?: LoadOptions & DraftOptions & { context?: number; tokenizer?: Files },
   ): Promise<LanguageModel>;
 
   readonly info: LanguageModelInfo;

@@ -7,11 +7,13 @@ const speed = (count, seconds) => (count > 0 ? `, ${(count / seconds).toFixed(1)
 function summary(answer) {
   const cached = answer.reusedTokens > 0 ? ` after ${answer.reusedTokens} cached` : "";
   const dropped = `The context is full: ${answer.droppedMessages} older messages are left out`;
+  const drafts = `Drafts: ${answer.acceptedTokens} of ${answer.draftedTokens} accepted`;
   return [
     ...(answer.droppedMessages > 0 ? [dropped] : []),
     `Prompt: ${answer.prefillTokens} tokens${cached}` +
       speed(answer.prefillTokens, answer.prefillSeconds),
     `Answer: ${answer.tokens.length} tokens${speed(answer.decodeSteps, answer.decodeSeconds)}`,
+    ...(answer.draftedTokens > 0 ? [drafts] : []),
     `Stopped: ${answer.reason}`,
   ].join(" · ");
 }

@@ -140,7 +140,7 @@ void TextEncoder::load() {
   if (!text_cache_.empty()) identity();
   network_ =
       Network::load(type_.empty() ? checkpoint_ : convert_tensors(checkpoint_, type_, quantize_),
-                    spec_, device_, tokens_);
+                    spec_, device_, {.tokens = tokens_});
   checkpoint_ = {};
 }
 

@@ -63,6 +63,7 @@ class XgrammarMatcher final : public Matcher {
     within_budget(
         [&] { check(matcher_.AcceptToken(token), "the grammar does not allow token {}", token); });
   }
+  void take_back(int tokens) override { matcher_.Rollback(tokens); }
   bool has_ended() const override { return matcher_.IsTerminated(); }
 
  private:

@@ -17,6 +17,8 @@ class Matcher {
   virtual void fill(std::span<uint32_t> mask) = 0;
   /// Takes one of those.
   virtual void accept(Token token) = 0;
+  /// Undoes the latest calls of `accept`.
+  virtual void take_back(int tokens) = 0;
   /// Whether nothing may follow. With end tokens in the vocabulary, that is after one of them.
   virtual bool has_ended() const = 0;
 };
