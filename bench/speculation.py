@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times greedy answers of a real chat model with and without speculative decoding."""
 
 import argparse

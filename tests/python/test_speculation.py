@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from test_families import convert
 from test_logits import MODELS, save_model
-from tiny_chat import VOCABULARY, edit_json, ids, tokenizer_files, write_chat_folder
+from tiny_chat import START, VOCABULARY, edit_json, tokenizer_files, write_chat_folder
 
 PROMPT, LETTERS, TOKENS = "A prompt.", b"abc", 100
 ATTENDING = 2
@@ -30,11 +30,12 @@ class WithHead:
         self.packdot, self.torch, self.folder = packdot, need("torch"), folder
         architecture, _, _, settings = MODELS[name]
         settings = settings | {"vocab_size": VOCABULARY, "mtp_num_hidden_layers": 1}
+        settings.pop("norm_topk_prob", None)  # which llama.cpp's converter would drop
         save_model(need, folder, architecture, "float32", False, settings)
         self.model = need("transformers").AutoModelForCausalLM.from_pretrained(folder)
         self.model.requires_grad_(False)
         head = self.model.lm_head.weight
-        head[[token for token in range(VOCABULARY) if token not in LETTERS]] = 0
+        head[[token for token in range(VOCABULARY) if token not in list(LETTERS)]] = 0
         head[LETTERS[-1]] = -head[list(LETTERS[:-1])].sum(0)  # so one of them is above 0
         self.model.mtp = self.mtp = self.random_head()
         self.model.save_pretrained(folder)
@@ -66,7 +67,7 @@ class WithHead:
 
     def expected_counts(self, answer, length):
         torch = self.torch
-        tokens = ids(self.packdot, self.folder, "-p", PROMPT, "--start") + list(answer.encode())
+        tokens = [START, *(PROMPT + answer).encode()]
         hidden = self.model.model(torch.tensor([tokens])).last_hidden_state[0]
         hidden = torch.cat([torch.zeros_like(hidden[:1]), hidden])
         known, accepted, drafted = len(tokens) - TOKENS + 1, 0, 0

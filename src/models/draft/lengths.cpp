@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "io/input_file.h"
+
 namespace packdot {
 namespace {
 
@@ -20,18 +22,30 @@ double step_bytes(const Decoder& model) {
   return step_bytes(model, model.weight_bytes(), model.spec().layers);
 }
 
+double bits_per_weight(const Decoder& model) {
+  int64_t weights = 0;
+  for (const TensorSpec& tensor : tensor_table(model.spec()))
+    weights += element_count(tensor.shape);
+  return 8 * static_cast<double>(model.weight_bytes()) / static_cast<double>(weights);
+}
+
+/// A row's arithmetic weighs more beside fewer bytes to read, and a GPU has more of it to spare.
+/// With experts, each row also reads more of them.
+double row_cost(const Decoder& model, bool gpu) {
+  if (model.spec().experts > 0) return gpu ? 0.3 : 0.6;
+  const double bits = bits_per_weight(model);
+  return gpu ? std::clamp(0.25 / bits, 0.04, 0.15) : std::clamp(1 / bits, 0.2, 0.6);
+}
+
 }  // namespace
 
-/// The figures err towards drafting too little. A GPU has arithmetic to spare, but idles while the
-/// host waits for the tokens. Each row of a model with experts reads more of them.
+/// The figures err towards drafting too little. A GPU idles while the host waits for the tokens.
 DraftCosts DraftCosts::of(const Decoder& model, const Decoder* drafter) {
   const bool gpu = model.device().queues_downloads();
-  const bool experts = model.spec().experts > 0;
   const double step = step_bytes(model);
-  DraftCosts costs = gpu ? DraftCosts{.pass = 0.25, .row = experts ? 0.3 : 0.04}
-                         : DraftCosts{.pass = 0.1, .row = experts ? 0.6 : 0.25};
+  DraftCosts costs = {.pass = gpu ? 0.25 : 0.05, .row = row_cost(model, gpu)};
   costs.key = static_cast<double>(model.cache().bytes_per_token()) / step;
-  costs.key_again = (gpu ? 0.25 : 1) * costs.key;
+  costs.key_again = (gpu ? 0.25 : 0.6) * costs.key;
   if (drafter != nullptr) {
     // The head's input and output take about as many kernels as its layer.
     costs.drafter_step =
