@@ -95,9 +95,8 @@ void serve_command(Arguments& arguments) {
     static_cast<void>(Sampler(
         answer_options(checkpoint.metadata, {.ignore_model = api.ignore_model_sampling}).sampling));
     options.kv = model.kv_options();
-    EngineOptions with_draft = options;  // which lets go of a draft model's file afterwards
-    with_draft.draft = draft.open();
-    return Engine(checkpoint, device, with_draft);
+    options.draft = draft.open();
+    return Engine(checkpoint, device, options);
   }();
 
   if (!chat.file.empty()) engine.prompts().chat();

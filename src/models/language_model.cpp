@@ -306,7 +306,7 @@ std::vector<Token> LanguageModel::verify(Sequence& sequence, std::span<const Tok
                             picks.push_back(token);
                             return true;
                           }};
-  const int64_t most = std::min(std::ssize(given) - 1, state_->speculator.most_drafts());
+  const int64_t most = std::min<int64_t>(std::ssize(given) - 1, state_->speculator.most_drafts());
   own.tokens.push_back(given.front());
   state_->verify(own, answer, [&] {
     for (int64_t i = 1; i <= most && own.pages.add_draft(); ++i) own.tokens.push_back(given[i]);

@@ -85,6 +85,14 @@ TEST_P(Drafts, ThatAreTakenBackLeaveNoTrace) {
   }
 }
 
+TEST(Verify, TakesDraftsOutOfAnIndexAndOfAShortlistsBounds) {
+  for (const KvOptions& kv : {KvOptions{.sparse = 1}, {.shortlist = {1, 64, 0}}}) {
+    LanguageModel model(hybrid(16, true), one_thread(), {.context = 640, .kv = kv});
+    LanguageModel whole(hybrid(16), one_thread(), {.context = 640, .kv = kv});
+    EXPECT_LT(std::ranges::max(errors_after_rollbacks(model, whole, 500, 525)), kFloatBound);
+  }
+}
+
 TEST(Verify, HoldsNoStateAndNoSnapshotOfARejectedDraft) {
   LanguageModel model(hybrid(32), one_thread(), {.sequences = 2});
   Sampler sampler({.temperature = 0, .logit_bias = {{7, 1000}}});

@@ -84,7 +84,7 @@ std::vector<int64_t> best_lengths(std::span<const DraftOffer> offers, const Draf
   std::ranges::stable_sort(drafts, std::greater(), &Draft::gain);
 
   int64_t best_count = 0, steps = 0, stepped_rows = 0;
-  for (int64_t count = 1; count <= std::min(room, std::ssize(drafts)); ++count) {
+  for (int64_t count = 1; count <= std::min<int64_t>(room, std::ssize(drafts)); ++count) {
     const auto [gain, offer, depth] = drafts[count - 1];
     tokens += gain;
     attention += costs.key_again * static_cast<double>(offers[offer].cached_tokens);
@@ -104,7 +104,7 @@ std::vector<int64_t> equal_lengths(std::span<const DraftOffer> offers, int64_t l
                                    int64_t room) {
   std::vector<int64_t> lengths;
   for (const DraftOffer& offer : offers)
-    room -= lengths.emplace_back(std::min({length, std::ssize(offer.chances), room}));
+    room -= lengths.emplace_back(std::min<int64_t>({length, std::ssize(offer.chances), room}));
   return lengths;
 }
 

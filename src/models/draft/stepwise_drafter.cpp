@@ -26,7 +26,8 @@ Piece StepwiseDrafter::catch_up(const Proposal& proposal) {
     const auto rest = proposal.tokens.subspan(first);
     const bool last = std::ssize(rest) <= kUsualLag;
     const Piece piece = {
-        last ? rest : rest.first(std::min(std::ssize(rest) - 1, drafter_.capacity().tokens)),
+        last ? rest
+             : rest.first(std::min<int64_t>(std::ssize(rest) - 1, drafter_.capacity().tokens)),
         &cache, last ? 1 : 0};
     try {
       cache.grow(std::ssize(piece.tokens));
