@@ -175,9 +175,15 @@ struct LanguageModel::State {
   }
 
   /// The sequence ends with the one token that its cache lacks. `add_drafts` finds the cache grown
-  /// by that, grows it further and appends the drafts. On failure, the token is taken off too.
+  /// by that, grows it further and appends the drafts. Even after a failure, the sequence holds
+  /// just the tokens before the last one that the answer has taken.
   void verify(Sequence::State& sequence, DraftedAnswer& answer, const auto& add_drafts) {
     const int64_t known = std::ssize(sequence.tokens);
+    int64_t kept = known - 1;
+    const auto settle = [&] {
+      sequence.tokens.resize(kept);
+      kept < known ? sequence.pages.truncate(kept) : sequence.pages.keep(kept);
+    };
     try {
       sequence.pages.grow(1);
       add_drafts();
@@ -192,15 +198,15 @@ struct LanguageModel::State {
                                       {sequence.tokens, answer.prompt_tokens}, drafts,
                                       answer.masks);
       Draws draws = batch_sampler.launch(decoder.logits());
-      answer.accepted = verification.accept(
-          draws, [&](Token token, int64_t /*accepted*/) { return answer.take(token); });
+      answer.accepted = verification.accept(draws, [&](Token token, int64_t accepted) {
+        kept = known + accepted;
+        return answer.take(token);
+      });
     } catch (...) {
-      sequence.tokens.resize(known - 1);
-      sequence.pages.truncate(known - 1);
+      settle();
       throw;
     }
-    sequence.tokens.resize(known + answer.accepted);
-    sequence.pages.keep(known + answer.accepted);
+    settle();
   }
 
   Sequence::State& state_of(const Sequence* sequence) const {

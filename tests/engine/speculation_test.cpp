@@ -82,7 +82,7 @@ TEST(Speculation, SurvivesPreemptionCancellationAndSharedPrefixes) {
       {windowed({true, false}), {.cache_bytes = 500'000, .draft = {.tokens = 5}}},
       {TinyModel().checkpoint(),
        {.kv = compressed, .cache_bytes = 700'000, .draft = {.tokens = 5}}},
-      {hybrid(32, true), {.kv = compressed, .cache_bytes = 1'500'000, .draft = {.tokens = 2}}},
+      {hybrid(32, true), {.kv = compressed, .cache_bytes = 2'200'000, .draft = {.tokens = 2}}},
       {TinyModel().checkpoint(), {.cache_bytes = 1'000'000, .draft = by_model(hybrid(16), 2)}}};
   for (auto [model, options] : kinds) {
     options.context = 320, options.batch_tokens = 64;

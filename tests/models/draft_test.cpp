@@ -9,6 +9,7 @@
 #include "models/draft/sources.h"
 #include "models/draft/speculator.h"
 #include "models/rollback.h"
+#include "packdot/interrupt.h"
 #include "runtime/transfer.h"
 #include "support/devices.h"
 #include "support/refusal.h"
@@ -88,7 +89,7 @@ TEST_P(Drafts, ThatAreTakenBackLeaveNoTrace) {
 TEST(Verify, TakesDraftsOutOfAnIndexAndOfAShortlistsBounds) {
   for (const KvOptions& kv : {KvOptions{.sparse = 1}, {.shortlist = {1, 64, 0}}}) {
     LanguageModel model(hybrid(16, true), one_thread(), {.context = 640, .kv = kv});
-    LanguageModel whole(hybrid(16), one_thread(), {.context = 640, .kv = kv});
+    LanguageModel whole(hybrid(16, true), one_thread(), {.context = 640, .kv = kv});
     EXPECT_LT(std::ranges::max(errors_after_rollbacks(model, whole, 500, 525)), kFloatBound);
   }
 }
@@ -210,6 +211,36 @@ TEST(Speculation, GivesTheAnswerThatItWouldWithoutDrafts) {
     EXPECT_GT(accepted[i], 10) << "source " << i;
     EXPECT_LT(accepted[i], drafted[i]);
   }
+}
+
+TEST(Speculation, GoesOnAfterAnInterruptOrACallbackThatThrows) {
+  const Checkpoint checkpoint = with_few_tokens(speaking(hybrid(16)));
+  const auto answer = [&](const DraftOptions& draft, bool fails) {
+    LanguageModel model(checkpoint, one_thread("reference"), {.context = 128, .draft = draft});
+    Sequence sequence = model.new_sequence();
+    Sampler sampler({.temperature = 0});
+    // Each throws when it has counted down to 0.
+    int texts = 0, polls = 0, failures = 0;
+    const auto count_down = [](int& calls) { check(--calls != 0, "interrupted"); };
+    Generator generator(model, sequence, Tokenizer(checkpoint.metadata), sampler, random_tokens(50),
+                        {.on_text = [&](std::string_view) { count_down(texts); }});
+    const InterruptScope scope([&] { count_down(polls); });
+    for (int step = 0; step < 60 && generator.result().tokens.size() < 40; ++step) {
+      texts = fails && step % 3 == 1 ? 2 : 0;
+      polls = fails && step % 3 == 2 ? 1 + step * step / 4 : 0;
+      try {
+        generator.step();
+      } catch (const Error&) {
+        ++failures;
+      }
+    }
+    EXPECT_EQ(failures > 5, fails);
+    TokenList tokens = generator.result().tokens;
+    tokens.resize(40);
+    return tokens;
+  };
+  EXPECT_EQ(answer({.model = std::make_shared<Checkpoint>(checkpoint), .tokens = 3}, true),
+            answer({DraftSource::None}, false));
 }
 
 /// After the sampler has overruled it, it must still guess just what the model would.

@@ -154,6 +154,23 @@ def test_calls_wait_for_each_other_and_end_with_the_model(quick_chat, write_mode
     assert (cancelled, closed, stopped) == ("", "the model is closed", "no")
 
 
+def test_drafts_spare_passes(quick_chat, write_model):
+    quick_chat.fill(folder=write_model())
+    plain, drafted, refused = quick_chat.script(
+        """const ask = async (draft) => {
+          const model = await packdot.LanguageModel.load(files, { device: "reference", draft });
+          const options = { maxTokens: 40, logitBias: [{ token: 70, bias: 1000 }] };
+          const answer = model.chat([{ role: "user", content: "Hi" }], options);
+          return answer.finally(() => model.close());
+        };
+        return [await ask("none"), await ask(), await ask("eagle").catch(String)];"""
+    )
+    assert drafted["tokens"] == plain["tokens"] == [70] * 40
+    assert plain["draftedTokens"] == 0
+    assert drafted["acceptedTokens"] == drafted["draftedTokens"] > 20
+    assert "not 'eagle'" in refused
+
+
 @pytest.mark.parametrize(
     ("mock", "message"),
     [

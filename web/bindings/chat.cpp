@@ -4,6 +4,7 @@
 #include "models.h"
 #include "packdot/generate.h"
 #include "packdot/prompts.h"
+#include "support.h"
 
 namespace packdot::web {
 namespace {
@@ -32,7 +33,8 @@ AnswerChoices choices_of(const Json& request) {
 DraftOptions draft_of(const Json& request) {
   const std::string name = request["draft"].maybe<std::string>().value_or("auto");
   const std::optional<DraftSource> source = find_draft_source(name);
-  if (!source) throw Error("draft must be auto, none, ngram or mtp, not " + name);
+  if (!source)
+    throw Error(fmt::format("drafts come from auto, none, ngram or mtp, not '{:.100}'", name));
   return {.source = *source, .tokens = count_of(request["draftTokens"], 0, 0)};
 }
 
