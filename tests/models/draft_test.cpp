@@ -74,6 +74,11 @@ TEST(DraftLengths, FollowTheChancesTheCostsAndTheBatch) {
   EXPECT_EQ(equal_lengths(offers, 2, 3), (std::vector<int64_t>{2, 0, 1}));
 }
 
+/// CUDA rounds the operands of products to f16. A wrong key or state moves logits by far more.
+float bound_on(const Device& device, float usual) {
+  return device.info().name.starts_with("cuda") ? 6 * kFloatBound : usual;
+}
+
 TEST_P(Drafts, ThatAreTakenBackLeaveNoTrace) {
   const KvOptions compressed = kv_preset("affine8");
   for (const auto& [checkpoint, kv] : {std::pair(windowed({true, false}), KvOptions()),
@@ -82,7 +87,7 @@ TEST_P(Drafts, ThatAreTakenBackLeaveNoTrace) {
     LanguageModel model(checkpoint, device(), {.context = 320, .kv = kv});
     LanguageModel whole(checkpoint, one_thread(), {.context = 320, .kv = kv});
     EXPECT_LT(std::ranges::max(errors_after_rollbacks(model, whole, 180, 205)),
-              (kv.keys.mode == PageMode::Affine ? 3 : 1) * kFloatBound);
+              bound_on(device(), (kv.keys.mode == PageMode::Affine ? 3 : 1) * kFloatBound));
   }
 }
 
@@ -299,7 +304,7 @@ TEST_P(Drafts, OfTheMtpHeadDoNotDependOnThePassesBefore) {
   };
   EXPECT_LT(
       distance(head_logits(device(), {9, 10, 11, 62, 63, 69}), head_logits(one_thread(), {69})),
-      2 * kFloatBound);
+      bound_on(device(), 2 * kFloatBound));
 }
 
 TEST(DraftSources, AreCheckedBeforeTheWeightsLoad) {
