@@ -36,6 +36,7 @@ void bench_linear_command(Arguments& arguments) {
   int n = 4096;
   int k = 4096;
   std::string input_name;
+  bool int8 = false;
   int repetitions = 5;
   QuantizeOptions options;
   arguments.add("--type", &types, "Weight formats, separated by commas").required();
@@ -46,6 +47,7 @@ void bench_linear_command(Arguments& arguments) {
       .add("--input", &input_name,
            "f32, f16 or bf16, for the output too (default: f32 on a CPU, else the fastest)")
       .choices({"f32", "f16", "bf16"});
+  arguments.add("--int8", &int8, "Let a GPU round to int8, as in a language model's layers");
   arguments.add("--group", &options.group,
                 "Inputs that share a scale, in a format with groups such as q4_zp");
   arguments.add("-r,--repetitions", &repetitions, "Samples to take the median of").range(1, 1e6);
@@ -77,7 +79,11 @@ void bench_linear_command(Arguments& arguments) {
       std::vector<Op> ops;
       ops.reserve(copies.size());
       for (const Matrix& copy : copies) {
-        ops.emplace_back(Linear{.x = x[ops.size() % 2], .weights = copy, .y = y});
+        ops.emplace_back(
+            Linear{.x = x[ops.size() % 2],
+                   .weights = copy,
+                   .y = y,
+                   .activations = int8 ? Activations::Int8Allowed : Activations::Fastest});
       }
       const double seconds = seconds_per_run(device, device.record(ops), repetitions) /
                              static_cast<double>(ops.size());

@@ -34,12 +34,15 @@ struct Modulation {
   float eps = 1e-6F;
 };
 
-/// What Q4_ZP and Q4_ZP_T weights are multiplied with. Other formats take only Fastest.
+/// What Q4_ZP and Q4_ZP_T weights are multiplied with. Other formats take only the first and last.
 enum class Activations : uint8_t {
   Fastest,     ///< the device's choice
   Floats,      ///< W4A16: rounded to 16 bits at most
   Int8Groups,  ///< W4A8: int8 with a scale for every 16, ties to even
   Int8Rows,    ///< W4A8: int8 with a scale for the row, as in W8A8
+  /// As Fastest, but a GPU may also round to int8, as a CPU does. For the layers of language
+  /// models, where the effect has been measured.
+  Int8Allowed,
 };
 
 /// How a gated network joins its gate g and its up value u.

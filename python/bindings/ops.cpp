@@ -17,7 +17,9 @@ Activations parse_activations(std::string_view name) {
   if (name == "floats") return Activations::Floats;
   if (name == "int8_groups") return Activations::Int8Groups;
   if (name == "int8_rows") return Activations::Int8Rows;
-  throw nb::value_error("activations must be 'fastest', 'floats', 'int8_groups' or 'int8_rows'");
+  if (name == "int8_allowed") return Activations::Int8Allowed;
+  throw nb::value_error(
+      "activations must be 'fastest', 'floats', 'int8_groups', 'int8_rows' or 'int8_allowed'");
 }
 
 Activation parse_activation(std::string_view name) {

@@ -8,7 +8,7 @@ from packdot._device import Device
 from packdot._matrix import PackedMatrix, check_matrix
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped"]
-Activations: TypeAlias = Literal["fastest", "floats", "int8_groups", "int8_rows"]
+Activations: TypeAlias = Literal["fastest", "floats", "int8_groups", "int8_rows", "int8_allowed"]
 
 
 def product_shape(
@@ -64,7 +64,8 @@ def linear(
         residual: Shaped like the result, and may be `out` itself.
         gate: A factor for each column of the result.
         activations: What q4_zp weights are multiplied with: "floats" is W4A16, and "int8_groups"
-            and "int8_rows" are W4A8.
+            and "int8_rows" are W4A8. With any format, "int8_allowed" lets a GPU round to int8 as
+            a CPU does.
         out: Takes the result. By default that is new, with the type of `x`.
     """
     device, weights = _loaded("w", w)

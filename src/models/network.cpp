@@ -70,6 +70,8 @@ void Network::load_head(WeightLoader& loader) {
   }
   head_.norm = scaled(loader.input_norm(TensorRole::OutputNorm));
   head_.bias = scaled(loader.bias(TensorRole::Head));
+  // Its rounding would go straight into the logits, and it seldom has enough tokens to gain.
+  head_.activations = Activations::Fastest;
 }
 
 Tensor Network::embed(ProgramBuilder& builder, const Tensor& ids) const {

@@ -26,6 +26,7 @@ void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, 
                      .bias = bias,
                      .swiglu = ending == Ending::SwiGlu,
                      .residual = ending == Ending::Added ? own : Tensor(),
+                     .activations = activations,
                      .rotation = rotation,
                      .signs = signs,
                      .activation = activation});

@@ -31,6 +31,7 @@ struct Projection {
   Buffer signs;
   Buffer columns;  ///< present if the weights' columns are sorted, and the norm's with them
   std::vector<Projection> rest;  ///< none, or the later rows, whose columns are in another order
+  Activations activations = Activations::Int8Allowed;
 
   enum class Ending : uint8_t { Plain, SwiGlu, Added };
 

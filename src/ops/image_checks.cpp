@@ -26,7 +26,7 @@ void check_prologue(Operands& operands, const Linear& op) {
     operands.epsilon(modulation.eps);
   }
   check_rotation(operands, "x", op.x, op.rotation, op.signs);
-  if (op.activations == Activations::Fastest) return;
+  if (op.activations == Activations::Fastest || op.activations == Activations::Int8Allowed) return;
   operands.require(op.activations <= Activations::Int8Rows, "unknown activations {}",
                    static_cast<int>(op.activations));
   for (const MatrixSegment& segment : op.weights.data().segments) {

@@ -75,8 +75,8 @@ double offset_of_short_run(const PackedMatrix& part, int64_t row) {
 }
 
 /// The variance that each unit of an ActivationRun's fields adds to a product with some weights.
-ActivationRun sensitivity(std::span<const float> weights, double offset, const PackedMatrix& part,
-                          Precision precision, const LinearCase& test) {
+ActivationRun sensitivity(std::span<const float> weights, double offset, double row_peak,
+                          const PackedMatrix& part, Precision precision, const LinearCase& test) {
   double mean = 0;
   double peak = square(offset);
   for (const float weight : weights) {
@@ -97,6 +97,11 @@ ActivationRun sensitivity(std::span<const float> weights, double offset, const P
   } else if (precision.int8_activations && integers && test.activations != Activations::Floats) {
     result.int8 = mean;
   }
+  if (test.folded) {
+    if (test.activations == Activations::Int8Allowed) result.int8 = mean;
+    result.energy += square(row_peak / 127) / 12;
+    return result;
+  }
   if (precision.fp8_activations && part.format == Format::W8A8_FP8)
     result.energy += square(16 * rounding_noise(DType::BF16)) * mean;  // four bits fewer
   if (precision.half_operands && !w8a8) {
@@ -110,7 +115,9 @@ ActivationRun sensitivity(std::span<const float> weights, double offset, const P
 /// The error allowed in each element of x · weightsᵀ.
 Array product_bounds(const Array& x, const LinearCase& test, int64_t outputs, Precision precision) {
   std::vector<std::vector<ActivationRun>> rows;
-  const int64_t group = test.activations == Activations::Int8Groups ? 16 : x.cols;
+  const int64_t group = test.activations == Activations::Int8Groups                   ? 16
+                        : test.folded && test.activations == Activations::Int8Allowed ? 128
+                                                                                      : x.cols;
   for (int64_t m = 0; m < x.rows; ++m) rows.push_back(activation_runs(x, m, group));
   Array bounds = Array::poison(DType::F32, x.rows, outputs);
   std::vector<float> weights(x.cols);
@@ -119,10 +126,12 @@ Array product_bounds(const Array& x, const LinearCase& test, int64_t outputs, Pr
   for (const PackedMatrix& part : test.parts) {
     for (int64_t row = 0; row < part.rows; ++row, ++n) {
       dequantize_row(part, row, weights);
+      const auto [least, most] = std::ranges::minmax(weights);
+      const double row_peak = std::max(-least, most);
       for (int64_t k = 0; k < x.cols; k += kRun) {
         const auto run = std::span(weights).subspan(k, std::min(kRun, x.cols - k));
         const double offset = std::ssize(run) < kRun ? offset_of_short_run(part, row) : 0;
-        factors[k / kRun] = sensitivity(run, offset, part, precision, test);
+        factors[k / kRun] = sensitivity(run, offset, row_peak, part, precision, test);
       }
       for (int64_t m = 0; m < x.rows; ++m) {
         double variance = 0;

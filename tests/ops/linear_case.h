@@ -50,6 +50,7 @@ struct LinearCase {
   int rotation = 0;
   Array signs;
   Activation activation = Activation::Silu;
+  bool folded = false;  ///< the weights are to be rounded to int8, with one scale a row
 };
 
 inline constexpr Activation kActivations[] = {Activation::Silu, Activation::GeluTanh,

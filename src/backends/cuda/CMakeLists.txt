@@ -18,10 +18,11 @@ template @family@ kernels_in_shard<@family@, @shard@>(SchemeId);
 endfunction()
 
 # These use instructions that only sm_90 has, whatever architectures the rest is built for.
-shard_units(hopper_units HopperKernels hopper/shard.cuh)
+shard_units(gemm_units GemmKernels hopper/gemm_shard.cuh)
+shard_units(matvec_units MatvecKernels hopper/matvec_shard.cuh)
 packdot_layer(hopper_kernels
-  SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/picks.cu
-          kernels/hopper/scores.cu kernels/hopper/step.cu ${hopper_units}
+  SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/folded_gemm.cu kernels/hopper/integer_matvec.cu kernels/hopper/picks.cu
+          kernels/hopper/scores.cu kernels/hopper/step.cu ${gemm_units} ${matvec_units}
   USES packdot_ops CUDA::cudart_static)
 set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 # ccache takes the short spelling, -gencode, for a debug option that ties it to the build folder.
@@ -30,11 +31,11 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
+  SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
           causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp
-          hopper/attention.cpp hopper/by_block.cpp hopper/linear.cpp hopper/tensor_map.cpp
+          hopper/attention.cpp hopper/by_block.cpp hopper/folded_gemm.cpp hopper/gemm.cpp hopper/matvec.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu
           kernels/causal_convolution.cu kernels/column_attention.cu kernels/float_index.cu kernels/residual.cu
           kernels/delta_chunks.cu kernels/delta_scan.cu kernels/delta_step.cu

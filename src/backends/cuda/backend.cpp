@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/cuda/experts.h"
+#include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/reservations.h"
@@ -65,10 +66,21 @@ class GraphReplay final : public Replay {
 struct Choice {
   DeviceInfo info;
   int index;
-  bool portable;
+  Variant variant;
 };
 
-/// Each GPU, and then once more each that has tuned kernels to do without.
+struct NamedVariant {
+  const char* name;
+  const char* description;
+  Variant variant;
+};
+
+constexpr NamedVariant kHopperVariants[] = {
+    {"portable", "with the kernels for any GPU", {.portable = true}},
+    {"bf16", "with no prompts in int8", {.int8 = Int8Use::Never}},
+    {"int8", "with prompts in int8 for more formats", {.int8 = Int8Use::WhereFaster}}};
+
+/// Each GPU, and then the variants of those that have tuned kernels.
 std::vector<Choice> choices() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
@@ -87,12 +99,14 @@ std::vector<Choice> choices() {
         fmt::format("{}, sm_{}{}, {} GiB{}", device.name, device.major, device.minor,
                     device.totalGlobalMem >> 30, supported ? "" : ": needs sm_80 or newer"),
         supported};
-    all.insert(all.begin() + index, {info, index, false});
+    all.insert(all.begin() + index, {info, index});
     if (device.major != 9) continue;
-    all.push_back(
-        {{info.name + ":portable", info.description + ", with the kernels for any GPU", true},
-         index,
-         true});
+    for (const auto& [name, description, variant] : kHopperVariants) {
+      all.push_back({{fmt::format("{}:{}", info.name, name),
+                      fmt::format("{}, {}", info.description, description), true},
+                     index,
+                     variant});
+    }
   }
   return all;
 }
@@ -104,7 +118,7 @@ void encode_any(Launcher& launcher, const Op& op) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Choice& choice, const DeviceOptions& options)
-      : info_(choice.info), gpu_(choice.index, choice.portable), threads_(options.threads) {}
+      : info_(choice.info), gpu_(choice.index, choice.variant), threads_(options.threads) {}
 
   DeviceInfo info() const override { return info_; }
 
@@ -143,7 +157,9 @@ class CudaBackend final : public Backend {
     return std::make_unique<TiledWeights>(gpu_, shape, memory.row(0));
   }
 
-  bool fuses_step(const Attention& op) const override { return is_fusable_step(op); }
+  bool fuses_step(const Attention& op) const override {
+    return is_fusable_step(op) || suits_step(gpu_, op);
+  }
   bool fuses_route(const Experts& op) const override { return is_fusable_route(op); }
 
   size_t workspace_bytes(const Op& op) const override { return dry_run(op).workspace_bytes(); }
@@ -164,8 +180,8 @@ class CudaBackend final : public Backend {
   }
 
   int64_t batch_bucket(int64_t rows) const override {
-    constexpr int64_t kStep = 32;
-    if (rows > kStep) return round_up(rows, kStep);
+    // As finely as the products' time grows, since each bucket costs a recording.
+    if (rows > 16) return round_up(rows, rows > 160 ? 32 : 16);
     return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
   }
 

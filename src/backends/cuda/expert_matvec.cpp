@@ -1,6 +1,6 @@
 #include "backends/cuda/expert_matvec.h"
 
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/matvec.h"
 #include "backends/cuda/kernels/shards.h"
 
 namespace packdot::cuda {
@@ -116,7 +116,7 @@ void launch_expert_matvec(Launcher& launcher, SchemeId id, ExpertProduct product
           next->weights, after->teams,
           static_cast<int>(ceil_div(kPrefetchedBytes, after->teams * next->weights.tile_bytes))};
     }
-    launcher.launch(kernels_of<HopperKernels>(id).grouped_matvec,
+    launcher.launch(kernels_of<MatvecKernels>(id).grouped_matvec,
                     {launcher.gpu().multiprocessors(), args->teams * (args->splits + 1) * kWarp,
                      kGroupedSharedBytes},
                     *args);

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "backends/cuda/expert_matvec.h"
-#include "backends/cuda/hopper/linear.h"
+#include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/norm.h"

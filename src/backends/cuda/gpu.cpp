@@ -6,7 +6,7 @@
 #include <limits>
 #include <string>
 
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/gemm.h"
 #include "backends/cuda/kernels/norm.h"
 #include "core/check.h"
 #include "core/sizes.h"
@@ -16,8 +16,8 @@ namespace {
 
 std::optional<PreferredShape> shape_from_environment() {
   constexpr size_t kMatvec = PreferredShape::kMatvec;
-  constexpr size_t kLast = kMatvec + kGemmShapes.size();
-  static_assert(kMatvec == kBlockShapes.size());
+  constexpr size_t kLast = PreferredShape::kFolded;
+  static_assert(kMatvec == kBlockShapes.size() && kLast == kMatvec + 1 + kGemmShapes.size());
   const char* text = std::getenv("PACKDOT_CUDA_SHAPE");
   if (text == nullptr || *text == '\0') return std::nullopt;
   for (size_t index = 0; index <= kLast; ++index) {
@@ -91,7 +91,8 @@ DeviceScope::~DeviceScope() {
   if (previous_ != index_) cudaSetDevice(previous_);
 }
 
-Gpu::Gpu(int index, bool portable) : index_(index), preferred_shape_(shape_from_environment()) {
+Gpu::Gpu(int index, Variant variant)
+    : index_(index), int8_use_(variant.int8), preferred_shape_(shape_from_environment()) {
   const DeviceScope scope(index);
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
@@ -100,7 +101,7 @@ Gpu::Gpu(int index, bool portable) : index_(index), preferred_shape_(shape_from_
   };
   multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
   most_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  hopper_ = !portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  hopper_ = !variant.portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9;
   has_pool_ = attribute(cudaDevAttrMemoryPoolsSupported) != 0;
   // The code's version decides, not the device's: kernels built for an older one do not wait.
   cudaFuncAttributes code{};

@@ -56,9 +56,18 @@ struct Grid {
 /// The product's kernel that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.
 struct PreferredShape {
   static constexpr size_t kMatvec = 8;  ///< the portable shapes come before it, and gemm's after
+  static constexpr size_t kFolded = 17;
 
   size_t index;
-  int splits = 0;  ///< of gemm; 0: the best
+  int splits = 0;  ///< of gemm, or the pieces in a job of folded_gemm; 0: the best
+};
+
+/// Which of the products that allow int8 activations may have them.
+enum class Int8Use : uint8_t { Never, WhereFinerThanCpu, WhereFaster };
+
+struct Variant {
+  bool portable = false;  ///< does without the kernels that are tuned for the architecture
+  Int8Use int8 = Int8Use::WhereFinerThanCpu;
 };
 
 /// One CUDA device and its own stream.
@@ -66,8 +75,7 @@ class Gpu {
  public:
   static constexpr int kTakenByDriver = 1024;  ///< bytes of shared memory, for each block
 
-  /// A `portable` one does without the kernels that are tuned for its architecture.
-  Gpu(int index, bool portable);
+  Gpu(int index, Variant variant);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu();
@@ -85,6 +93,7 @@ class Gpu {
   }
   /// Whether to use the kernels for sm_90.
   bool hopper() const { return hopper_; }
+  Int8Use int8_use() const { return int8_use_; }
   /// On Hopper: how many clusters of `size` run at once, if a multiprocessor holds 1 or 2 blocks.
   /// A cluster lies within one group of multiprocessors, and the groups differ from chip to chip.
   int resident_clusters(int size, int blocks) const {
@@ -108,6 +117,7 @@ class Gpu {
   int count_clusters(int size, int shared_bytes) const;
 
   int index_;
+  Int8Use int8_use_;
   int multiprocessors_ = 0;
   int most_shared_bytes_ = 0;
   /// Whether a kernel may start while the one before it still runs.

@@ -33,10 +33,17 @@ enum class Operand : uint8_t {
   Bf16,       ///< rounded; has the range of f32, so a producer can write it with no pass between
   ScaledF16,  ///< each row divided by a power of two first; keeps the precision of f16 weights
   Int8,       ///< quantised per row, and held in bf16, where the integers are exact
-  /// Int8 in bytes. Each 16 are in the order in which lanes hold weights: 0 1 8 9, 2 3 10 11, …
+  /// Int8 in bytes. Each 16 are in the order in which lanes hold weights: 0 8 1 9, 2 10 3 11, …
   Bytes,
-  E4m3,  ///< each row divided by a scale first, and in the same order
+  ByteGroups,  ///< the same with a scale for each kByteGroup columns
+  E4m3,        ///< each row divided by a scale first, and in the same order
 };
+
+inline constexpr int kByteGroup = 128;
+
+/// The tokens of Operand::ByteGroups are padded to this many. Its scales have a row of them for
+/// each group.
+constexpr int64_t padded_tokens(int64_t tokens) { return (tokens + 127) / 128 * 128; }
 
 constexpr bool is_in_bytes(Operand operand) { return operand >= Operand::Bytes; }
 
@@ -60,8 +67,13 @@ struct Plane {
   constexpr int word(int pair, int element) const {
     return width == 32 ? 2 * pair + element : pair / (16 / width);
   }
+  /// A row's four fields of 16 columns lie at the same place in the four bytes, so one mask also
+  /// makes an operand of the integer tensor cores.
   constexpr int bit(int pair, int element) const {
-    return width == 32 ? 0 : pair % (16 / width) * width + 16 * element;
+    if (width == 32) return 0;
+    // A table, because nvcc 13.0 miscompiles the arithmetic for this order in gemm's loop.
+    const auto place = static_cast<int>(0xFE76DC54BA329810 >> pair % (16 / width) * 4 & 15);
+    return (place & 8) + (place & 7) * width + 16 * element;
   }
   /// Lanes are interleaved in vectors of up to 16 bytes, which read without bank conflicts.
   constexpr int vector_words() const { return std::min(width, 4); }

@@ -2,7 +2,10 @@
 
 #include <optional>
 
-#include "backends/cuda/hopper/linear.h"
+#include "backends/cuda/fold.h"
+#include "backends/cuda/hopper/folded_gemm.h"
+#include "backends/cuda/hopper/gemm.h"
+#include "backends/cuda/hopper/matvec.h"
 #include "backends/cuda/kernels/shards.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/matmul.h"
@@ -14,7 +17,7 @@
 namespace packdot::cuda {
 namespace {
 
-enum class Path : uint8_t { Matvec, Gemm, Matmul };
+enum class Path : uint8_t { Matvec, Gemm, FoldedGemm, Matmul };
 
 /// With these, matvec can take x as it is.
 constexpr Features kRawMatvecAccepts = {Feature::Norm, Feature::Bias, Feature::SwiGlu,
@@ -25,10 +28,45 @@ struct Method {
   std::optional<Operand> operand;  ///< none if the kernel normalises and rounds x itself
 };
 
+Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float* token_scales) {
+  const auto own = [&](const Tensor& tensor) {
+    return tensor ? tensor.slice_cols(segment.first_row, tensor.cols - segment.first_row) : tensor;
+  };
+  return adding({.token_scales = token_scales,
+                 .bias = rows_of(own(op.bias)),
+                 .gate = rows_of(own(op.gate)),
+                 .swiglu = op.swiglu,
+                 .activation = op.activation},
+                own(op.residual), own(op.y));
+}
+
+bool allows_folding(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
+  if (gpu.int8_use() == Int8Use::Never || tiled_weights(segment).fold_factors() == nullptr)
+    return false;
+  if (op.activations != Activations::Int8Allowed) return op.activations == Activations::Int8Rows;
+  return gpu.int8_use() == Int8Use::WhereFaster || rounds_less_than_cpu(segment.layout.scheme);
+}
+
+/// The segments decide together, since they share their activations.
+bool gains_by_folding(const Gpu& gpu, const Linear& op) {
+  double gain = 0;  // in microseconds
+  for (const MatrixSegment& segment : op.weights.data().segments) {
+    const SchemeId id = segment.layout.scheme;
+    const MatmulArgs product = {
+        tiled(segment), {}, static_cast<int>(op.x.rows), epilogue_of(op, segment, nullptr)};
+    if (!allows_folding(gpu, op, segment) || !suits_folded_gemm(gpu, product)) return false;
+    gain += estimate_gemm(gpu, id, product) - estimate_folded_gemm(gpu, id, product);
+  }
+  // gemm would take bf16 as it is.
+  const bool extra_pass = op.x.type == DType::BF16 && !op.norm.weight && !op.modulation.scale &&
+                          op.rotation == 0 && op.activations != Activations::Int8Rows;
+  const double cost = extra_pass ? 2.5 + 1.2e-6 * static_cast<double>(op.x.rows * op.x.cols) : 0;
+  return gpu.preferred_shape() || gain > cost;
+}
+
 Method method_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
   const SchemeId id = segment.layout.scheme;
-  // Scales for every 32 weights would cost the integer tensor cores all their lead, so 4-bit
-  // weights meet int8 activations in bf16.
+  // Unless they are folded, 4-bit weights meet int8 activations in bf16.
   const auto or_int8 = [&](Operand own) {
     return op.activations == Activations::Int8Rows ? Operand::Int8 : own;
   };
@@ -40,6 +78,7 @@ Method method_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment)
                      plain(rows_of(op.norm.weight));
     return {Path::Matvec, raw ? std::nullopt : std::optional(operand)};
   }
+  if (gains_by_folding(gpu, op)) return {Path::FoldedGemm, Operand::ByteGroups};
   if (suits_gemm(gpu, id, tiled(segment))) return {Path::Gemm, or_int8(gemm_operand_of(id))};
   return {Path::Matmul, operand};
 }
@@ -69,21 +108,10 @@ Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
                          .rotation = op.rotation,
                          .signs = rows_of(op.signs),
                          .rounds_groups = op.activations == Activations::Int8Groups,
+                         .rounds_row = op.activations == Activations::Int8Rows,
                          .operand = operand};
   const Linear* previous = std::get_if<Linear>(launcher.previous());
   return prepare_tokens(launcher, args, previous && prepare_alike(launcher.gpu(), *previous, op));
-}
-
-Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float* token_scales) {
-  const auto own = [&](const Tensor& tensor) {
-    return tensor ? tensor.slice_cols(segment.first_row, tensor.cols - segment.first_row) : tensor;
-  };
-  return adding({.token_scales = token_scales,
-                 .bias = rows_of(own(op.bias)),
-                 .gate = rows_of(own(op.gate)),
-                 .swiglu = op.swiglu,
-                 .activation = op.activation},
-                own(op.residual), own(op.y));
 }
 
 }  // namespace
@@ -105,13 +133,18 @@ void encode(Launcher& launcher, const Linear& op) {
     const auto [path, operand] = method_at(i);
     if (operand && (!prepared || prepared->operand != operand))
       prepared = prepare(launcher, op, *operand);
-    const MatmulArgs args = {tiled(segments[i]), operand ? prepared->x : rows_of(op.x),
-                             static_cast<int>(op.x.rows),
-                             epilogue_of(op, segments[i], operand ? prepared->scales : nullptr)};
+    const bool scales_tokens = operand && operand != Operand::ByteGroups;
+    const MatmulArgs args = {
+        tiled(segments[i]), operand ? prepared->x : rows_of(op.x), static_cast<int>(op.x.rows),
+        epilogue_of(op, segments[i], scales_tokens ? prepared->scales : nullptr)};
     const Turn turn = follows(i) ? Turn::Follows : follows(i + 1) ? Turn::Leads : Turn::Alone;
     switch (path) {
       case Path::Matvec: launch_matvec(launcher, id, args, turn, operand ? Norm{} : op.norm); break;
       case Path::Gemm: launch_gemm(launcher, id, args, turn); break;
+      case Path::FoldedGemm:
+        launch_folded_gemm(launcher, id, args, turn, prepared->scales,
+                           tiled_weights(segments[i]).fold_factors());
+        break;
       case Path::Matmul: launch_matmul(launcher, id, args); break;
     }
   }

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "backends/cuda/hopper/linear.h"
+#include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/kernels/shards.h"
 #include "ops/operands.h"
 

@@ -27,9 +27,12 @@ Prepared prepare_tokens(Launcher& launcher, NormArgs args, bool there) {
   }
   args.padded_length = round_up(args.length, NormArgs::kRun);
   const int64_t pitch = args.padded_length * (is_in_bytes(operand) ? 1 : 2);
-  args.y = {launcher.take_workspace<std::byte>(args.rows * pitch), pitch,
+  const bool groups = operand == Operand::ByteGroups;
+  const int64_t rows = groups ? padded_tokens(args.rows) : args.rows;
+  args.y = {launcher.take_workspace<std::byte>(rows * pitch), pitch,
             operand == Operand::ScaledF16 ? DType::F16 : DType::BF16};
-  args.scales = scaled ? launcher.take_workspace<float>(args.rows) : nullptr;
+  if (scaled)
+    args.scales = launcher.take_workspace<float>(groups ? rows * args.length / kByteGroup : rows);
   if (!there) launch_norm(launcher, args);
   return {operand, args.y, args.scales};
 }

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "backends/cuda/hopper/linear.h"
+#include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/norm.h"
 #include "backends/cuda/repack.h"

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "backends/cuda/fold.h"
 #include "backends/cuda/tile_rows.h"
 #include "core/check.h"
 #include "core/floats.h"
@@ -21,7 +22,7 @@ constexpr int64_t kMostCols = int64_t{1} << 24;
 constexpr int64_t kStagingBytes = int64_t{32} << 20;
 
 void pack_tile(const RowSource& source, const TiledMatrix& matrix, int64_t index, UnpackedRow& row,
-               std::byte* tile, std::span<float> row_scales) {
+               std::byte* tile, std::span<float> row_scales, std::span<RowFold> folds) {
   std::memset(tile, 0, matrix.tile_bytes);
   const int64_t first_row = index / matrix.tile_count() * matrix.rows;
   for (int position = 0; position < kTileRows; ++position) {
@@ -29,6 +30,8 @@ void pack_tile(const RowSource& source, const TiledMatrix& matrix, int64_t index
     const int n = in_half + position % 2 * matrix.half_rows();
     if (in_half >= matrix.half_rows() || n >= matrix.rows) continue;
     source.unpack(first_row + n, row);
+    if (!folds.empty())
+      folds[index * kTileRows + position] = fold_of(source.layout(), row, matrix.cols);
     pack_row(source.layout().scheme, matrix, row, position, tile);
     if (!row_scales.empty()) row_scales[first_row + n] = row.row_scale;
   }
@@ -58,7 +61,7 @@ TiledWeights::TiledWeights(const Gpu& gpu, const WeightsShape& shape, std::byte*
       experts_(shape.experts),
       matrix_(measure_tiles(shape.layout, shape.rows / experts_, shape.cols)) {
   const bool scaled = shape.has_row_scales || scheme_ == SchemeId::F32;
-  nbytes_ = scales_at() + (scaled ? shape.rows * sizeof(float) : 0);
+  nbytes_ = scales_at() + ((scaled ? shape.rows : 0) + fold_count()) * sizeof(float);
   if (memory == nullptr) {
     owned_ = gpu.allocate_tightly(nbytes_);
     memory = static_cast<std::byte*>(owned_.get());
@@ -67,11 +70,17 @@ TiledWeights::TiledWeights(const Gpu& gpu, const WeightsShape& shape, std::byte*
   if (scaled) matrix_.row_scales = reinterpret_cast<const float*>(memory + scales_at());
 }
 
+int64_t TiledWeights::fold_count() const {
+  const bool folds = can_fold(scheme_) && experts_ == 1 && matrix_.cols % kByteGroup == 0;
+  return folds ? int64_t{matrix_.tile_count()} * kTileRows : 0;
+}
+
 TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
     : TiledWeights(gpu, shape_of(source), nullptr) {
   const int64_t tiles = int64_t{experts_} * matrix_.tile_count();
   const int64_t tile_bytes = matrix_.tile_bytes;
   std::vector<float> row_scales(matrix_.row_scales != nullptr ? source.rows() : 0);
+  std::vector<RowFold> folds(fold_count());
   auto* device = static_cast<std::byte*>(memory());
 
   const int64_t batch = std::min(tiles, ceil_div(kStagingBytes, tile_bytes));
@@ -81,13 +90,21 @@ TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
     parallel_for(count, 4, threads, [&](int64_t first, int64_t end) {
       UnpackedRow row(source.layout(), source.cols());
       for (int64_t i = first; i < end; ++i) {
-        pack_tile(source, matrix_, done + i, row, staging.get() + i * tile_bytes, row_scales);
+        pack_tile(source, matrix_, done + i, row, staging.get() + i * tile_bytes, row_scales,
+                  folds);
       }
     });
     gpu.upload(device + done * tile_bytes,
                {staging.get(), static_cast<size_t>(count * tile_bytes)});
   }
   if (!row_scales.empty()) gpu.upload(device + scales_at(), std::as_bytes(std::span(row_scales)));
+  if (!folds.empty()) {
+    std::vector<float> factors(folds.size());
+    std::ranges::transform(folds, factors.begin(), &RowFold::factor);
+    std::byte* to = device + nbytes_ - factors.size() * sizeof(float);
+    gpu.upload(to, std::as_bytes(std::span(factors)));
+    if (folds_well(folds)) fold_factors_ = reinterpret_cast<const float*>(to);
+  }
   // Kernels read weights before they wait for earlier work, and on any stream.
   gpu.synchronize();
 }

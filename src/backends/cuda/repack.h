@@ -22,6 +22,8 @@ class TiledWeights final : public Weights {
   void* memory() const override { return const_cast<std::byte*>(matrix_.tiles); }
   DType preferred_input() const override;
   const TiledMatrix& matrix() const { return matrix_; }
+  /// RowFold::factor of each tile's rows. Null unless the matrix folds well.
+  const float* fold_factors() const { return fold_factors_; }
   /// Holds a copy of the tiles on the host.
   RowReader read(const Gpu& gpu) const;
 
@@ -29,15 +31,23 @@ class TiledWeights final : public Weights {
   /// The rows' scales follow the tiles.
   int64_t scales_at() const { return experts_ * matrix_.bytes(); }
 
+  /// And the factors for folding follow them, at the end.
+  int64_t fold_count() const;
+
   SchemeId scheme_;
   int experts_;
   TiledMatrix matrix_;
   size_t nbytes_;
   std::shared_ptr<void> owned_;
+  const float* fold_factors_ = nullptr;
 };
 
+inline const TiledWeights& tiled_weights(const MatrixSegment& segment) {
+  return static_cast<const TiledWeights&>(*segment.weights);
+}
+
 inline const TiledMatrix& tiled(const MatrixSegment& segment) {
-  return static_cast<const TiledWeights&>(*segment.weights).matrix();
+  return tiled_weights(segment).matrix();
 }
 
 }  // namespace packdot::cuda

@@ -65,7 +65,11 @@ StepPrologue prologue_of(const Attention& op) {
 bool is_fusable_step(const Attention& op) {
   constexpr Features kAccepted = {Feature::Step,   Feature::Lse,         Feature::Unmasked,
                                   Feature::Window, Feature::PackedPages, Feature::Sinks};
-  if (!op.step || !accepts(kAccepted, op) || op.cache.head_size() > kWidestTileHead) return false;
+  return op.step && accepts(kAccepted, op) && has_fusable_heads(op);
+}
+
+bool has_fusable_heads(const Attention& op) {
+  if (op.cache.head_size() > kWidestTileHead) return false;
   const auto& [rope, append, value_norm, most_tokens] = *op.step;
   for (const Tensor& floats :
        {op.q, append.k, append.v, rope.q_norm.weight, rope.k_norm.weight, value_norm.weight}) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdlib>
+
+#include "ops/linear_case.h"
 #include "support/devices.h"
 
 namespace packdot {
@@ -13,5 +16,32 @@ class OnCuda : public DeviceTest {
     open(*gpu);
   }
 };
+
+class OnCudaHopper : public OnCuda {
+ protected:
+  void SetUp() override {
+    OnCuda::SetUp();
+    if (IsSkipped()) return;
+    if (device().info().description.find("sm_90") == std::string::npos)
+      GTEST_SKIP() << "needs sm_90";
+  }
+};
+
+inline Device open_with_shape(const std::string& shape, const char* name = "cuda") {
+  struct Restore {
+    ~Restore() { unsetenv("PACKDOT_CUDA_SHAPE"); }
+  } restore;
+  setenv("PACKDOT_CUDA_SHAPE", shape.c_str(), 1);
+  return Device::open(name);
+}
+
+/// The kernels for the case's operands, without its extras.
+inline std::string describe(const Device& device, const LinearCase& test) {
+  const Matrix weights = device.load(test.parts);
+  const Buffer x = device.allocate(test.x.type, test.x.rows, test.x.cols);
+  const Buffer y = device.allocate(test.output, test.x.rows, weights.rows());
+  return device.describe(
+      Linear{.x = x, .weights = weights, .y = y, .activations = test.activations});
+}
 
 }  // namespace packdot

@@ -1,8 +1,7 @@
 // Small products reach only a few of the matmul's block shapes, so these ask for each in turn.
-#include <cstdlib>
-
 #include "backends/cuda/cuda_test.h"
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/gemm.h"
+#include "backends/cuda/kernels/hopper/matvec.h"
 #include "core/check.h"
 #include "formats/unpack.h"
 #include "ops/image_cases.h"
@@ -11,14 +10,6 @@
 
 namespace packdot::cuda {
 namespace {
-
-Device open_with_shape(const std::string& shape) {
-  struct Restore {
-    ~Restore() { unsetenv("PACKDOT_CUDA_SHAPE"); }
-  } restore;
-  setenv("PACKDOT_CUDA_SHAPE", shape.c_str(), 1);
-  return Device::open("cuda");
-}
 
 class BlockShapes : public OnCuda, public testing::WithParamInterface<size_t> {};
 
@@ -43,16 +34,6 @@ TEST_P(BlockShapes, EveryFormat) {
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, BlockShapes, testing::Range<size_t>(0, kBlockShapes.size()));
-
-class OnCudaHopper : public OnCuda {
- protected:
-  void SetUp() override {
-    OnCuda::SetUp();
-    if (IsSkipped()) return;
-    if (device().info().description.find("sm_90") == std::string::npos)
-      GTEST_SKIP() << "needs sm_90";
-  }
-};
 
 class GemmShapes : public OnCudaHopper, public testing::WithParamInterface<size_t> {
  protected:
@@ -94,6 +75,18 @@ TEST_P(GemmShapes, EveryWayToTheOutputs) {
       test.x = activations(DType::F32, tokens += 7, splits == 8 ? 2304 : 768);
       test.parts = {kind.random(shape.rows() + 16, test.x.cols)};
       expect_linear(forced, test);
+    }
+  }
+}
+
+TEST_P(GemmShapes, EveryWidth) {
+  const GemmShape& shape = kGemmShapes[GetParam()];
+  const WeightKind kind = {.format = shape.bytes_only ? Format::W8A8 : Format::Q4_K};
+  for (int width = shape.tokens; width > 0; width = shape.width_below(width)) {
+    for (const int last : {width, shape.width_below(width) + 1}) {
+      expect_linear(open_with_splits(last % 2 + 1),
+                    {.x = activations(DType::BF16, shape.tokens + last, 512),
+                     .parts = {kind.random(48, 512)}});
     }
   }
 }
@@ -147,6 +140,28 @@ TEST_P(MatvecSizes, RoundTheRing) {
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, MatvecSizes, testing::ValuesIn(kMatvecTokens));
+
+TEST_F(OnCudaHopper, OneAndTwoBitsMeetIntegersOfSixteenBits) {
+  for (const Format format : {Format::Q1_0, Format::Q2_0, Format::TQ2_0}) {
+    const WeightKind kind = {.format = format};
+    for (const auto& [tokens, cols] :
+         {std::pair(1, 512), {1, 4096}, {2, 5120}, {4, 8704}, {1, 21504}}) {
+      for (const DType type : {DType::F32, DType::BF16}) {
+        const LinearCase test = {.x = activations(type, tokens, kind.fit(cols)),
+                                 .parts = {kind.random(132 * 16 + 38, cols)},
+                                 .norm = tokens != 2,
+                                 .swiglu = tokens == 4};
+        expect_linear(device(), test);
+        EXPECT_NE(describe(device(), test).find("integer_matvec"), std::string::npos);
+      }
+    }
+    // More tiles in a block than it has warps.
+    expect_linear(device(), {.x = activations(DType::BF16, 3, 1024),
+                             .parts = {kind.random(132 * 16 * 19 + 5, 1024)},
+                             .bias = true,
+                             .residual = Residual::Apart});
+  }
+}
 
 TEST_F(OnCuda, OpsThatGoInBands) {
   expect_convolution(device(), {150, 130, 400, 2, 3}, kFactors | kSilu | kInPlace);

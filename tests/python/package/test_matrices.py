@@ -99,6 +99,11 @@ def test_slices_and_embeddings_are_the_same_weights():
         pd.embed(i32(9), w)
 
 
+def test_the_cpu_rounds_alike_whether_or_not_int8_is_allowed():
+    x, w = normal(3, 256), pd.quantize(normal(8, 256), "q4_k")
+    np.testing.assert_array_equal(pd.linear(x, w, activations="int8_allowed"), pd.linear(x, w))
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

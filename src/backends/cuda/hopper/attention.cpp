@@ -67,14 +67,22 @@ void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
 }
 
 bool suits_step(const Gpu& gpu, const Attention& op) {
-  constexpr Features kAccepted = {Feature::Step, Feature::Unmasked, Feature::Window,
-                                  Feature::Sinks};
-  if (!accepts(kAccepted, op) || !is_fusable_step(op) || !is_tile_head_size(op.cache.head_size()) ||
+  constexpr Features kAccepted = {Feature::Step, Feature::Window, Feature::Sinks};
+  if (!op.step) return false;
+  const bool several = op.step->most_tokens > 1;
+  if (!accepts(kAccepted.with({several ? Feature::StepOfSeveral : Feature::Unmasked}), op) ||
+      !has_fusable_heads(op) || !is_tile_head_size(op.cache.head_size()) ||
       !suits_cache(gpu, op.cache))
     return false;
   // A cluster is too small to spread a long cache of a few heads over the device.
   constexpr int64_t kShortCache = 4096, kKeysForABlock = 256;
   const int64_t blocks = op.q.rows * op.cache.kv_heads * step_splits(gpu, op);
+  // Each row reads the keys for itself, which only a short cache makes cheaper than two more
+  // kernels.
+  if (several) {
+    return op.step->most_tokens <= StepPlan::kMostTokens && count_sequences(op) <= kWarp &&
+           op.q.rows * keys_read(op) <= 4 * kShortCache;
+  }
   return blocks >= gpu.multiprocessors() ||
          keys_read(op) <= std::max(kShortCache, kKeysForABlock * blocks);
 }
@@ -83,7 +91,7 @@ void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step
   const PagePool pool = pool_of(op.cache);
   const int splits = step_splits(launcher.gpu(), op);
   launcher.launch(
-      step_kernel(pool.head_size),
+      step_kernel(pool.head_size, step.most_tokens > 1),
       {op.q.rows * pool.kv_heads * splits, StepPlan::kWarps * kWarp, kHalfSharedBytes, splits},
       {.rope = rope_args_of(step.rope),
        .v = value_heads_of(step),
@@ -93,6 +101,8 @@ void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step
        .most_keys = most_keys_of(op),
        .window = window_of(op),
        .lengths = op.lengths.row<int32_t>(0),
+       .query_starts = op.query_starts.row<int32_t>(0),
+       .sequences = static_cast<int>(count_sequences(op)),
        .scale = score_scale(op),
        .splits = splits,
        .y = rows_of(op.y),

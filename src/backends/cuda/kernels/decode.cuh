@@ -213,13 +213,19 @@ class Decoder {
     } else if constexpr (kBits == 16) {
       return codes.words[pair];
     } else if constexpr (kCode == CodeKind::Sign) {
-      return mask_xor(codes.words[0] << (15 - pair), kSignBits, scale ^ kSignBits);
+      return mask_xor(move_bit(codes.words[0], Plane{1, 0}.bit(pair, 0), 15), kSignBits,
+                      scale ^ kSignBits);
     } else if constexpr (Id == SchemeId::W8A8) {
       return int8_levels(codes.words[pair / 2] >> (pair % 2 * 8));
     } else {
       const uint32_t offset = kCentre == 0 ? kSignBits : broadcast_half(group.offsets, pair % 2);
       return fma_bf16x2(extract(codes, pair), scale, offset);
     }
+  }
+
+  /// A pair's integer codes, in the halves of a word. A table's are 128 plus their levels.
+  static PACKDOT_DEVICE uint32_t integers(const Codes& codes, int pair) {
+    return extract(codes, pair) >> (pair % 2 * kUpperPlace);
   }
 
   /// One weight of a pair, unrounded.
@@ -288,7 +294,7 @@ class Decoder {
 
   static PACKDOT_DEVICE float level(const Codes& codes, int pair, int element) {
     if constexpr (kCode == CodeKind::Sign) {
-      return codes.words[0] >> (pair + 16 * element) & 1 ? 1.0F : -1.0F;
+      return codes.words[0] >> Plane{1, 0}.bit(pair, element) & 1 ? 1.0F : -1.0F;
     } else if constexpr (Id == SchemeId::W8A8) {
       return widen_bf16(operand(codes, pair, {}), element);
     } else if constexpr (kCode == CodeKind::E4M3) {
@@ -298,7 +304,7 @@ class Decoder {
     } else if constexpr (kCode == CodeKind::TableFp4) {
       return widen_bf16(extract(codes, pair), element) * 0x1p127F;
     } else {
-      const int code = half_of(extract(codes, pair), element) >> (pair % 2 * kUpperPlace);
+      const int code = half_of(integers(codes, pair), element);
       return static_cast<float>(code - (kOffset == OffsetKind::None ? kCentre : 0));
     }
   }

@@ -173,6 +173,15 @@ struct Max {
   PACKDOT_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
+/// Like Max, but NaN wins, so that quantising does not hide it.
+struct MaxOrNan {
+  PACKDOT_DEVICE float operator()(float a, float b) const {
+    float out;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
+    return out;
+  }
+};
+
 /// Every lane gets the result for its run of `Lanes`.
 template <int Lanes = kWarp, class T, class Combine>
 PACKDOT_DEVICE T reduce_lanes(T value, Combine combine) {

@@ -23,6 +23,10 @@ class RowPair {
     if (e.gate) gate_ = load(e.gate.data, e.gate.type, outputs_);
   }
 
+  PACKDOT_DEVICE void scale(float2 factors) {
+    scale_ = {scale_.x * factors.x, scale_.y * factors.y};
+  }
+
   /// All but the residual.
   PACKDOT_DEVICE float2 finish(float2 sums, float token_scale, bool swiglu,
                                Activation activation = {}) const {

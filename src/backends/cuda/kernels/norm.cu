@@ -9,23 +9,11 @@ namespace {
 constexpr int kRun = NormArgs::kRun;
 using Run = Floats<kRun>;
 
-/// Like Max, but NaN wins, so that quantising does not hide it.
-struct MaxOrNan {
-  PACKDOT_DEVICE float operator()(float a, float b) const {
-    float out;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
-    return out;
-  }
-};
-
 PACKDOT_DEVICE float largest_of(const Run& run) {
   float largest = 0.0F;
   for (const float v : run.v) largest = MaxOrNan()(largest, fabsf(v));
   return largest;
 }
-
-/// Adding this rounds a float, and leaves the integer's two's complement in the low bits.
-constexpr float kRounder = 0x1.8p23F;
 
 /// Counts values in steps of `largest` / 127.
 class Int8Steps {
@@ -59,15 +47,15 @@ PACKDOT_DEVICE void round_to_int8(Run& group) {
 /// Stores Int8Steps' codes in the order of Operand::Bytes.
 PACKDOT_DEVICE void store_bytes(std::byte* to, const Run& codes) {
   const auto bits = [&](int i) { return __float_as_uint(codes.v[i]); };
-  const auto pair = [&](int i) { return __byte_perm(bits(i), bits(i + 1), 0x40); };
-  const auto word = [&](int i) { return __byte_perm(pair(2 * i), pair(2 * i + 8), 0x5410); };
+  const auto pair = [&](int i) { return __byte_perm(bits(i), bits(i + 8), 0x40); };
+  const auto word = [&](int i) { return __byte_perm(pair(2 * i), pair(2 * i + 1), 0x5410); };
   *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
 }
 
 /// Likewise for Operand::E4m3.
 PACKDOT_DEVICE void store_e4m3(std::byte* to, const Run& run) {
   const auto word = [&](int i) {
-    return pack_e4m3x4(run.v[2 * i], run.v[2 * i + 1], run.v[2 * i + 8], run.v[2 * i + 9]);
+    return pack_e4m3x4(run.v[2 * i], run.v[2 * i + 8], run.v[2 * i + 1], run.v[2 * i + 9]);
   };
   *reinterpret_cast<uint4*>(to) = {word(0), word(1), word(2), word(3)};
 }
@@ -223,7 +211,30 @@ class NormBlock {
   }
 
   template <class Stage>
+  PACKDOT_DEVICE float largest_in_vector(const Stage& y) const {
+    float largest = 0.0F;
+    for_each_run([&](int64_t i) { largest = MaxOrNan()(largest, largest_of(y(i))); });
+    return reduce_block(largest, MaxOrNan());
+  }
+
+  template <class Stage>
+  PACKDOT_DEVICE void store_groups(int64_t row, const Stage& y) const {
+    const float of_row = args_.rounds_row ? largest_in_vector(y) : 0.0F;
+    for_each_run([&](int64_t i) {
+      Run run = y(i);
+      const Int8Steps steps(
+          args_.rounds_row ? of_row : reduce_lanes<kByteGroup / kRun>(largest_of(run), MaxOrNan()));
+      if (i >= args_.length) return;
+      for (float& v : run.v) v = steps.code(v);
+      store_bytes(args_.y.row(row) + i, run);
+      if (i % kByteGroup != 0) return;
+      args_.scales[i / kByteGroup * padded_tokens(args_.rows) + row] = steps.step();
+    });
+  }
+
+  template <class Stage>
   PACKDOT_DEVICE void store(int64_t row, const Stage& y) const {
+    if (args_.operand == Operand::ByteGroups) return store_groups(row, y);
     const auto store_each = [&](auto convert) {
       for_each_run([&](int64_t i) {
         Run run = y(i);
@@ -236,9 +247,7 @@ class NormBlock {
     };
     if (!args_.scales) return store_each([](float v) { return v; });
 
-    float largest = 0.0F;
-    for_each_run([&](int64_t i) { largest = MaxOrNan()(largest, largest_of(y(i))); });
-    largest = reduce_block(largest, MaxOrNan());
+    const float largest = largest_in_vector(y);
     if (args_.operand == Operand::ScaledF16 || args_.operand == Operand::E4m3) {
       // The largest comes to at most 2^15, or 2^8.
       const float divisor =

@@ -29,10 +29,11 @@ struct NormArgs {
   Rows signs;          ///< before the rotation
   Rows last_signs;     ///< after it
   bool rounds_groups;  ///< as in Activations::Int8Groups
+  bool rounds_row;     ///< as in Activations::Int8Rows: all of Operand::ByteGroups' scales agree
   Operand operand;
   Rows y;
   int64_t padded_length;  ///< y is zero from `length` to here
-  /// If not null, each row is divided by a scale as `operand` needs, which is stored here.
+  /// If not null, rows are divided by scales as `operand` needs, which are stored here.
   float* scales;
 
   bool transforms() const { return weight || rotation > 0 || rounds_groups; }

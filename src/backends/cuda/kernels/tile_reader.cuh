@@ -83,7 +83,7 @@ class TileReader {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t* words = codes_.words + k % kSlab / 8 + i / 2 * 2;
-      a[i] = __byte_perm(words[0], words[1], i % 2 == 0 ? 0x6420 : 0x7531);
+      a[i] = __byte_perm(words[0], words[1], i % 2 == 0 ? 0x6240 : 0x7351);
     }
   }
 

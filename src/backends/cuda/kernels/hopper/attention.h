@@ -53,6 +53,7 @@ struct FlashArgs {
 struct StepPlan {
   static constexpr int kWarps = 8;
   static constexpr int kMostQueries = 8;  ///< heads that share a KV head
+  static constexpr int kMostTokens = 8;   ///< new ones, of a sequence
 
   int head_size;
 
@@ -63,7 +64,7 @@ struct StepPlan {
   constexpr int keys() const { return 16 * walkers(); }
 };
 
-/// A cluster takes one KV head of one sequence, whose token is the row of the same number.
+/// A cluster takes one KV head of one row.
 struct StepArgs {
   RopeArgs rope;   ///< all in F32, as is v
   RotatedHeads v;  ///< normalised like q and k, but not turned
@@ -73,6 +74,9 @@ struct StepArgs {
   int most_keys;
   int window;
   const int32_t* lengths;
+  /// Only where sequences have several rows; then there is at most one for each lane of a warp.
+  const int32_t* query_starts;
+  int sequences;
   float scale;
   int splits;  ///< the blocks of a cluster, which divide the keys
   Rows y;
@@ -82,6 +86,6 @@ struct StepArgs {
 /// For AttentionArgs and PackedAttentionArgs.
 template <class Args>
 Kernel<FlashArgs<Args>> flash_kernel(int head_size);
-Kernel<StepArgs> step_kernel(int head_size);
+Kernel<StepArgs> step_kernel(int head_size, bool several);
 
 }  // namespace packdot::cuda

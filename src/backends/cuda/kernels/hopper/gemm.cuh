@@ -108,26 +108,12 @@ class GemmBlock {
   PACKDOT_DEVICE bool paired() const { return !Grouped && kStoresInBulk && args_.paired; }
   PACKDOT_DEVICE int place_in_pair() const { return paired() ? blockIdx.x % 2 : 0; }
 
-  PACKDOT_DEVICE int token_blocks() const { return (args_.tokens + kTokens - 1) / kTokens; }
-  PACKDOT_DEVICE int row_blocks() const {
-    return (args_.weights.tile_count() + kTiles - 1) / kTiles;
-  }
+  PACKDOT_DEVICE GemmJobs jobs() const { return {args_, kTokens, kTiles, paired()}; }
   PACKDOT_DEVICE int first_job() const { return blockIdx.x / args_.splits; }
-
-  /// Jobs go through all rows for one band of tokens at a time, whose activations stay in L2.
-  PACKDOT_DEVICE GemmJob job_at(int index) const {
-    constexpr int kBand = 1024 / kTokens;
-    const int first = index / row_blocks() / kBand * kBand;
-    const int width = min(token_blocks() - first, kBand);
-    const int in_band = (index - first * row_blocks()) >> paired();
-    const int token = (first + in_band % width) * kTokens;
-    return {((in_band / width << paired()) + place_in_pair()) * kTiles, token,
-            min(args_.tokens - token, kTokens)};
-  }
 
   /// The load bypasses L1, since it may come before the wait.
   PACKDOT_DEVICE ExpertRun run_of(int job) const {
-    const int index = job / row_blocks();
+    const int index = job / jobs().row_blocks();
     if (index >= args_.runs.most) return {};
     const int2 run = __ldcg(reinterpret_cast<const int2*>(args_.runs.list + index));
     return {run.x, static_cast<int16_t>(run.y), static_cast<int16_t>(run.y >> 16)};
@@ -141,11 +127,11 @@ class GemmBlock {
       for (int i = blockIdx.x; next.tokens > 0; i += gridDim.x) {
         const ExpertRun run = next;
         next = run_of(i + gridDim.x);
-        body(GemmJob{i % row_blocks() * kTiles, run.first_token, run.tokens, run.expert});
+        body(GemmJob{i % jobs().row_blocks() * kTiles, run.first_token, run.tokens, run.expert});
       }
     } else {
 #pragma unroll 1
-      for (int i = first_job(); i < token_blocks() * row_blocks(); i += gridDim.x) body(job_at(i));
+      for (int i = first_job(); i < jobs().count(); i += gridDim.x) body(jobs()[i]);
     }
   }
 
@@ -162,27 +148,35 @@ class GemmBlock {
     });
   }
 
+  /// Calls `body(place in a stage, map, first element)` for each run of the weights at `col`.
+  template <class Body>
+  PACKDOT_DEVICE void for_each_run(int col, Body body) const {
+    body(0, args_.codes, col / kSlab * (Decode::kSlabBytes / 8));
+    if constexpr (Decode::kGroupBytes > 0) {
+      body(kGroupsAt, args_.groups,
+           (col >> Decode::group_shift(args_.weights)) * (Decode::kGroupBytes / 8));
+    }
+    if constexpr (Decode::kSuperGroupBytes > 0)
+      body(kSupersAt, args_.supers, col / kSuperGroup * (Decode::kSuperGroupBytes / 8));
+  }
+
   /// Weights depend on no earlier kernel, so this waits for one only to learn the experts.
   PACKDOT_DEVICE void copy_weights() const {
     if (Grouped && args_.turn == Turn::Leads) wait_for_previous_kernel();
     const int bytes = kTiles * (kCodeBytes + group_bytes() + kSuperBytes);
     fill_stages([&](const GemmJob& job, int col, int stage, Barrier& filled) {
       filled.arrive_expecting(bytes);
-      const auto copy = [&](int to, const CUtensorMap& run, int index, int each) {
-        if (each == 0) return;
+      for_each_run(col, [&](int place, const CUtensorMap& run, int first) {
+        std::byte* to = staged_weights(stage) + place;
         if constexpr (Grouped) {
           // Only long runs often have another of the same expert.
-          constexpr auto copy_expert =
-              kStoresInBulk ? static_cast<decltype(&stream_box)>(copy_box) : stream_box;
-          copy_expert(staged_weights(stage) + to, run, index * (each / 8), job.first_tile,
-                      job.expert, filled);
+          kStoresInBulk ? copy_box(to, run, first, job.first_tile, job.expert, filled)
+                        : stream_box(to, run, first, job.first_tile, job.expert, filled);
         } else {
-          copy_box(staged_weights(stage) + to, run, index * (each / 8), job.first_tile, filled);
+          args_.reads_once ? stream_box(to, run, first, job.first_tile, filled)
+                           : copy_box(to, run, first, job.first_tile, filled);
         }
-      };
-      copy(0, args_.codes, col / kSlab, Decode::kSlabBytes);
-      copy(kGroupsAt, args_.groups, col >> Decode::group_shift(args_.weights), Decode::kGroupBytes);
-      copy(kSupersAt, args_.supers, col / kSuperGroup, Decode::kSuperGroupBytes);
+      });
     });
   }
 
@@ -229,7 +223,25 @@ class GemmBlock {
     }
   }
 
-  PACKDOT_DEVICE void multiply(Sums& sums, RingCursor& at) const {
+  /// Starts a batch of products, as wide as GemmShape::width_for(tokens).
+  template <int Width = kTokens>
+  static PACKDOT_DEVICE void start_batch(Sums& sums, const uint32_t (&a)[kBatch][kWarpTiles][4],
+                                         const SharedOperand& x, int first, int tokens) {
+    constexpr int kNarrower = Grouped ? 0 : plan().shape.width_below(Width);
+    if constexpr (kNarrower > 0) {
+      if (tokens <= kNarrower) return start_batch<kNarrower>(sums, a, x, first, tokens);
+    }
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kBatch * kWarpTiles; ++i) {
+      const int step = first + i / kWarpTiles, t = i % kWarpTiles;
+      wgmma<kProduct>(first_sums<Width>(sums[t]), a[step - first][t],
+                      x.at(step / 4 * kTokens * kPanelBytes + step % 4 * 32));
+    }
+    commit_products();
+  }
+
+  PACKDOT_DEVICE void multiply(Sums& sums, RingCursor& at, int tokens) const {
 #pragma unroll
     for (int i = 0; i < kWarpTiles * kTokens / 2; ++i) sums[i % kWarpTiles][i / kWarpTiles] = 0;
     pin(sums);
@@ -259,14 +271,7 @@ class GemmBlock {
           }
         }
         pin(a);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < kBatch * kWarpTiles; ++i) {
-          const int step = first + i / kWarpTiles, t = i % kWarpTiles;
-          wgmma<kProduct>(sums[t], a[step - first][t],
-                          x.at(step / 4 * kTokens * kPanelBytes + step % 4 * 32));
-        }
-        commit_products();
+        start_batch(sums, a, x, first, tokens);
         wait_for_products<1>();
         if (first == 0 && previous >= 0) release(previous);
       }
@@ -285,7 +290,7 @@ class GemmBlock {
         using Outputs = BulkOutputs<kTokens, kWarpTiles>;
         for_each_job([&](const GemmJob& job) {
           const Outputs outputs(args_, job, warp_);
-          multiply(sums, at);
+          multiply(sums, at, job.tokens);
           outputs.write(sums, shared_ + kBoxesAt + warp_ / 4 * kBoxesBytes, kBoxesBytes,
                         reinterpret_cast<float*>(shared_ + kScalesAt) + warp_ / 4 * kTokens);
         });
@@ -293,13 +298,14 @@ class GemmBlock {
       }
     }
     if constexpr (!Grouped) {
-      multiply(sums, at);
-      exchange_and_write<kTokens>(args_, job_at(first_job()), warp_, rank_, sums,
+      const GemmJob job = jobs()[first_job()];
+      multiply(sums, at, job.tokens);
+      exchange_and_write<kTokens>(args_, job, warp_, rank_, sums,
                                   reinterpret_cast<float4*>(shared_), delivered());
     } else if constexpr (!kStoresInBulk) {
       for_each_job([&](const GemmJob& job) {
         const DirectOutputs<kTokens> outputs(args_, job, warp_);
-        multiply(sums, at);
+        multiply(sums, at, job.tokens);
         outputs.write(sums);
       });
     }

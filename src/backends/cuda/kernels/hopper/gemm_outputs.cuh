@@ -3,18 +3,10 @@
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/gemm_jobs.cuh"
 #include "backends/cuda/kernels/hopper/ptx.cuh"
 
 namespace packdot::cuda {
-
-/// One block of outputs.
-struct GemmJob {
-  int first_tile;
-  int first_token;
-  int tokens;
-  int expert = 0;
-};
 
 template <int WarpTiles>
 PACKDOT_DEVICE int tile_of(int warp, int t) {
@@ -66,7 +58,7 @@ class BulkOutputs {
         sync_warpgroup(warp_);
         used = 0;
       }
-      Chunk chunk;
+      Chunk chunk = {};  // or it would keep its registers from one job to the next
 #pragma unroll
       for (int each = 0; each < Tokens; each += kChunk) {
         if (each != first) continue;

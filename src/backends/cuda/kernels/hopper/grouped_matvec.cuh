@@ -13,7 +13,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/matvec.h"
 #include "backends/cuda/kernels/hopper/ptx.cuh"
 #include "backends/cuda/kernels/route.cuh"
 #include "backends/cuda/kernels/scan.cuh"

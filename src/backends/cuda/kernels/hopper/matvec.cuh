@@ -13,7 +13,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/epilogue.cuh"
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/matvec.h"
 #include "backends/cuda/kernels/hopper/ptx.cuh"
 #include "backends/cuda/kernels/hopper/turn.cuh"
 #include "backends/cuda/kernels/tile_reader.cuh"
@@ -151,35 +151,46 @@ class MatvecBlock {
     header_.staged.wait(0);
   }
 
-  /// The norm's other factor is the same for a whole token, so it waits for the outputs.
-  PACKDOT_DEVICE void round_token(int m) const {
-    constexpr int kBatch = 16 / kWarps;
+  /// Has the loads of `Together` tokens and `Rounds`
+  /// rounds in flight. The norm's other factor is the same for a whole token, so it waits for the
+  /// outputs.
+  template <int Together, int Rounds>
+  PACKDOT_DEVICE void round_tokens() const {
     const int cols = args_.weights.cols;
-    float squares = 0.0F;
-    for (int first = 0; staged_col(first) < cols; first += kBatch) {
-      Floats<8> x[kBatch], weight[kBatch];
+    for (int first = 0; first < args_.tokens; first += Together) {
+      // Past the last token it is done again. A branch would hold back the loads.
+      const auto m = [&](int i) { return min(first + i, args_.tokens - 1); };
+      float squares[Together] = {};
+      for (int round = 0; staged_col(round) < cols; round += Rounds) {
+        Floats<8> x[Rounds][Together], weight[Rounds];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int col = min(staged_col(first + i), cols - 8);
-        x[i] = load_aligned<8>(args_.x.row(m) + 4 * col, DType::F32);
-        weight[i] = args_.norm ? load_aligned<8>(args_.norm + col, DType::F32) : Floats<8>::all(1);
+        for (int r = 0; r < Rounds; ++r) {
+          const int col = min(staged_col(round + r), cols - 8);
+#pragma unroll
+          for (int i = 0; i < Together; ++i)
+            x[r][i] = load_aligned<8>(args_.x.row(m(i)) + 4 * col, DType::F32);
+          weight[r] =
+              args_.norm ? load_aligned<8>(args_.norm + col, DType::F32) : Floats<8>::all(1);
+        }
+#pragma unroll
+        for (int each = 0; each < Rounds * Together; ++each) {
+          const int r = each / Together, i = each % Together, col = staged_col(round + r);
+          float own = 0.0F;
+#pragma unroll
+          for (int j = 0; j < 8; ++j) {
+            own = fmaf(x[r][i].v[j], x[r][i].v[j], own);
+            x[r][i].v[j] *= weight[r].v[j];
+          }
+          squares[i] += col < cols ? own : 0.0F;
+          if (col < cols) store_aligned(token(m(i)) + 2 * col, DType::BF16, x[r][i]);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        // A branch here would hold back the loads above until the round before was done.
-        const int col = staged_col(first + i);
-        float own = 0.0F;
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          own = fmaf(x[i].v[j], x[i].v[j], own);
-          x[i].v[j] *= weight[i].v[j];
-        }
-        squares += col < cols ? own : 0.0F;
-        if (col < cols) store_aligned(token(m) + 2 * col, DType::BF16, x[i]);
+      for (int i = 0; i < Together; ++i) {
+        const float total = reduce_lanes(squares[i], Sum());
+        if (lane() == 0) header_.squares[m(i)][warp_] = total;
       }
     }
-    squares = reduce_lanes(squares, Sum());
-    if (lane() == 0) header_.squares[m][warp_] = squares;
   }
 
   /// If a tile's last stage has columns for only some warps, all move on by that many columns for
@@ -195,7 +206,8 @@ class MatvecBlock {
     }
     wait_for_operands(args_.turn);
     if (kTakesF32 && args_.x.type == DType::F32) {
-      for (int m = 0; m < args_.tokens; ++m) round_token(m);
+      constexpr int kRounds = 16 / kWarps;
+      args_.tokens == 1 ? round_tokens<1, kRounds>() : round_tokens<2 * kRounds, 1>();
       turn() == 0 ? __syncwarp() : sync_named<kWarps * kWarp, 3>();
     } else {
       copy_tokens();

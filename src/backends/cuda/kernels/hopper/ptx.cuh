@@ -17,6 +17,14 @@ PACKDOT_DEVICE std::byte* held(std::byte* shared) {
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
 }
 
+/// True in one lane of the warp. Unlike a test of the lane, it tells the compiler so.
+PACKDOT_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred own; elect.sync _|own, 0xFFFFFFFF; selp.b32 %0, 1, 0, own; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 /// A barrier in shared memory. A phase ends when its arrivals, and the bytes they announced, are
 /// in.
 class Barrier {
@@ -39,7 +47,7 @@ class Barrier {
   PACKDOT_DEVICE void arrive_in(int rank, bool wanted) {
     asm volatile(
         "{ .reg .pred wanted; .reg .b32 there; setp.ne.b32 wanted, %2, 0;\n"
-        "@wanted mapa.shared::cluster.u32 there, %0, %1;\n"
+        "mapa.shared::cluster.u32 there, %0, %1;\n"
         "@wanted mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
         "r"(rank), "r"(int{wanted})
         : "memory");
@@ -150,6 +158,14 @@ PACKDOT_DEVICE void stream_box(void* shared, const CUtensorMap& map, int x, int 
       : "memory");
 }
 
+PACKDOT_DEVICE void stream_box(void* shared, const CUtensorMap& map, int x, int y, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(x), "r"(y), "r"(done.address()), "l"(evict_first())
+      : "memory");
+}
+
 /// Copies a box to both blocks of a cluster of two, and counts its bytes on the barrier of each.
 PACKDOT_DEVICE void copy_box_to_pair(void* shared, const CUtensorMap& map, int x, int y,
                                      Barrier& done) {
@@ -179,6 +195,14 @@ PACKDOT_DEVICE void copy_tap(void* shared, const CUtensorMap& map, const TapOfWi
           shared_address(shared)),
       "l"(&map), "r"(from.channel), "r"(from.corner.x), "r"(from.corner.y), "r"(done.address()),
       "h"(from.tap.x), "h"(from.tap.y), "r"(int{to_pair})
+      : "memory");
+}
+
+/// Stores four 8 × 8 matrices of 16-bit values. Lane 8i + r places row r of matrix i.
+PACKDOT_DEVICE void store_matrices(void* row, const uint32_t (&pairs)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
       : "memory");
 }
 

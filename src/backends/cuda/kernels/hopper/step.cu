@@ -3,6 +3,8 @@
 // table, then the keys, which by then are in L2.
 //
 // Each warp walks runs of keys on its own. Their states merge in the block, then in the cluster.
+// Where a sequence has `Several` new tokens, each is a step of its own, which works out the keys
+// and values of those before it again instead of waiting for them.
 //
 //   before the wait   | page table -> prefetch keys and values to L2 |
 //   after it          | q, k, v, page table | norm, RoPE, append | QK | online softmax | PV |
@@ -17,12 +19,13 @@
 namespace packdot::cuda {
 namespace {
 
-template <int HeadSize>
+template <int HeadSize, bool Several>
 class StepBlock {
   static constexpr int kWarps = StepPlan::kWarps;
   static constexpr int kWalkers = StepPlan{HeadSize}.walkers();
   static constexpr int kKeys = StepPlan{HeadSize}.keys();
   static constexpr int kQueries = StepPlan::kMostQueries;
+  static constexpr int kMostFresh = Several ? StepPlan::kMostTokens : 1;
   static constexpr int kPitch = run_pitch(HeadSize);
   static constexpr int kStatePitch = HeadSize + 4;
   static constexpr int kLanePairs = HeadSize / 2 / kWarp;
@@ -31,8 +34,8 @@ class StepBlock {
   struct Shared {
     /// A warp's keys and values, and in the end its states.
     alignas(16) std::byte runs[kWalkers][2][16 * kPitch];
-    /// In f16: the queries, then the new key, then the new value.
-    alignas(16) std::byte heads[kQueries + 2][kPitch];
+    /// In f16: the queries, then the key and the value of each new token, from the last one back.
+    alignas(16) std::byte heads[kQueries + 2 * kMostFresh][kPitch];
     alignas(16) float inbox[kQueries + kMostClusterBlocks][kStatePitch];
     float to_log2[kQueries];
     Barrier delivered;
@@ -41,6 +44,7 @@ class StepBlock {
 
   struct Head {
     RopePair pairs[kLanePairs];
+    int position;
   };
 
  public:
@@ -55,28 +59,34 @@ class StepBlock {
     prefetch();
     wait_for_previous_kernel();
 
+    find_sequence();
     length_ = load_length();
     const int first = first_key(length_);
     const int unmoved_page = page_of(own_run());
-    const auto position = static_cast<float>(args_.rope.positions[sequence_]);
-    const int slot = args_.slots[sequence_];
+    const int slot = args_.slots[row_];
     const Head head = load_head(warp_);
-    float frequencies[kLanePairs];
+    const Head second = Several ? load_head(warp_ + kWarps) : Head{};
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i)
-      frequencies[i] = args_.rope.frequencies[lane() + i * kWarp];
+      frequencies_[i] = args_.rope.frequencies[lane() + i * kWarp];
     const int rounds = max((length_ - window_start(length_) + kKeys - 1) / kKeys, 1);
     if (rank_ >= rounds) return;
     const int page = first_page(length_, unmoved_page);
     request(kKeysPart, first, page);
     request(kValuesPart, first, page);
-#pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) turns_[i] = RopePair::turn(position, frequencies[i]);
 
-    // Every block needs the queries; the one with the last key also appends it.
-    const int heads = (rounds - 1) % args_.splits == rank_ ? group_ + 2 : group_;
-    if (warp_ < heads) finish_head(warp_, head, slot);
-    if (const int index = warp_ + kWarps; index < heads) finish_head(index, load_head(index), slot);
+    // Every block needs the queries, and those with new keys need them too. One appends the last.
+    const bool appends = (rounds - 1) % args_.splits == rank_;
+    const int first_fresh = max(length_ - fresh_ - window_start(length_), 0);
+    const bool has_fresh = appends || (Several && first_fresh / kKeys % args_.splits == rank_);
+    const int heads = has_fresh ? group_ + 2 * fresh_ : group_;
+    const auto finish = [&](int index, const Head& own) {
+      finish_head(index, own, appends && index >= group_ && age(index) == 0 ? slot : -1);
+    };
+    if (warp_ < heads) finish(warp_, head);
+    if (Several && warp_ + kWarps < heads) finish(warp_ + kWarps, second);
+    if (const int last = warp_ + (Several ? 2 : 1) * kWarps; last < heads)
+      finish(last, load_head(last));
     __syncthreads();
     if (first < length_) attend(first, page);
     __syncthreads();
@@ -90,8 +100,21 @@ class StepBlock {
   PACKDOT_DEVICE const Rows& pool(int part) const {
     return part == kKeysPart ? args_.pool.keys : args_.pool.values;
   }
+  /// A lane looks at a sequence. A padding row gets the first, and none of its keys.
+  PACKDOT_DEVICE void find_sequence() {
+    if constexpr (Several) {
+      const int own = min(lane(), args_.sequences - 1);
+      const int first = __ldcg(args_.query_starts + own),
+                end = __ldcg(args_.query_starts + own + 1);
+      const unsigned owners = __ballot_sync(kAllLanes, first >= 0 && first <= row_ && row_ < end);
+      sequence_ = max(__ffs(owners) - 1, 0);
+      fresh_ = owners ? min(row_ - __shfl_sync(kAllLanes, first, sequence_) + 1, kMostFresh) : 1;
+      later_ = owners ? __shfl_sync(kAllLanes, end, sequence_) - 1 - row_ : args_.most_keys;
+    }
+  }
+  /// The keys that this row sees.
   PACKDOT_DEVICE int load_length() const {
-    return min(max(__ldcg(args_.lengths + sequence_), 0), args_.most_keys);
+    return max(min(max(__ldcg(args_.lengths + sequence_), 0), args_.most_keys) - later_, 0);
   }
   /// In whole runs.
   PACKDOT_DEVICE int window_start(int length) const { return max(length - args_.window, 0) & -16; }
@@ -110,7 +133,8 @@ class StepBlock {
   }
 
   /// The indices may still be changing, but a wrong guess costs only time.
-  PACKDOT_DEVICE void prefetch() const {
+  PACKDOT_DEVICE void prefetch() {
+    find_sequence();
     prefetch_rope_constants(args_.rope, heads_of(warp_));
     if (args_.sinks && warp_ == 0) prefetch_to_l2(args_.sinks + kv_head_ * group_);
     const int length = load_length(), key = first_key(length);
@@ -123,9 +147,15 @@ class StepBlock {
     }
   }
 
-  /// `index` counts the queries, the key and the value.
+  // `index` counts the rows of Shared::heads.
+
+  /// How many tokens before this row's its own lies.
+  PACKDOT_DEVICE int age(int index) const {
+    return Several ? min(max(index - group_, 0) / 2, fresh_ - 1) : 0;
+  }
+  PACKDOT_DEVICE int part_of(int index) const { return (index - group_) & 1; }
   PACKDOT_DEVICE const RotatedHeads& heads_of(int index) const {
-    return index < group_ ? args_.rope.q : index == group_ ? args_.rope.k : args_.v;
+    return index < group_ ? args_.rope.q : part_of(index) == kKeysPart ? args_.rope.k : args_.v;
   }
 
   PACKDOT_DEVICE Head load_head(int index) const {
@@ -133,16 +163,18 @@ class StepBlock {
     const RotatedHeads& rotated = heads_of(index);
     const Rows& from = rotated.values;
     const int64_t number = index < group_ ? kv_head_ * group_ + index : kv_head_;
-    Head head;
+    const int row = row_ - age(index);
+    Head head = {.position = rope.positions[row]};
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       head.pairs[i] =
-          RopePair::load(rope, lane() + i * kWarp, from.row(sequence_) + 4 * HeadSize * number,
+          RopePair::load(rope, lane() + i * kWarp, from.row(row) + 4 * HeadSize * number,
                          DType::F32, rotated.norm_weight.data, DType::F32);
     }
     return head;
   }
 
+  /// Also appends it, unless `slot` is -1.
   PACKDOT_DEVICE void finish_head(int index, const Head& head, int slot) const {
     const RopeArgs& rope = args_.rope;
     const bool is_query = index < group_;
@@ -154,17 +186,18 @@ class StepBlock {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const RopePair& pair = head.pairs[i];
-      values[i] = index <= group_ ? pair.turned(turns_[i], rope.magnitude * factor)
-                                  : float2{pair.value.x * factor * pair.weight.x,
-                                           pair.value.y * factor * pair.weight.y};
+      const float2 turn = RopePair::turn(static_cast<float>(head.position), frequencies_[i]);
+      values[i] = is_query || part_of(index) == kKeysPart
+                      ? pair.turned(turn, rope.magnitude * factor)
+                      : float2{pair.value.x * factor * pair.weight.x,
+                               pair.value.y * factor * pair.weight.y};
       largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
     }
     const QueryScale scale(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest))),
                            args_.scale);
     if (is_query && lane() == 0) shared_.to_log2[index] = scale.to_log2;
 
-    const KeyRows cached =
-        args_.pool.rows(slot >> args_.pool.page_shift, kv_head_, slot, is_query ? 0 : 1);
+    const KeyRows cached = args_.pool.rows(slot >> args_.pool.page_shift, kv_head_, slot, 1);
     const float to_f16 = is_query ? scale.factor : 1.0F;
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
@@ -176,15 +209,15 @@ class StepBlock {
         reinterpret_cast<uint16_t*>(row)[cols.y] = half_of(pair, 1);
       };
       store(shared_.heads[index]);
-      if (cached.count > 0) store(pool(index - group_).row(cached.first));
+      if (cached.count > 0) store(pool(part_of(index)).row(cached.first));
     }
   }
 
-  /// Leaves out the new token, which is not in the cache yet.
+  /// Leaves out the new tokens, which are not in the cache yet.
   PACKDOT_DEVICE void request(int part, int key, int page) const {
     if (key < length_) {
       request_run<HeadSize>(shared_.runs[warp_][part], pool(part),
-                            args_.pool.rows(page, kv_head_, key, length_ - 1 - key));
+                            args_.pool.rows(page, kv_head_, key, length_ - fresh_ - key));
     }
     commit_copies();
   }
@@ -194,9 +227,11 @@ class StepBlock {
     std::byte* run = shared_.runs[warp_][part];
     wait_for_copies<1>();
     __syncwarp();
-    if (const int row = length_ - 1 - key; row < 16 && lane() < HeadSize / 8) {
-      reinterpret_cast<uint4*>(run + row * kPitch)[lane()] =
-          reinterpret_cast<const uint4*>(shared_.heads[group_ + part])[lane()];
+#pragma unroll 1
+    for (int back = max(length_ - key - 16, 0); back < min(fresh_, length_ - key); ++back) {
+      if (lane() >= HeadSize / 8) break;
+      reinterpret_cast<uint4*>(run + (length_ - 1 - back - key) * kPitch)[lane()] =
+          reinterpret_cast<const uint4*>(shared_.heads[group_ + 2 * back + part])[lane()];
     }
     __syncwarp();
     return run + (lane() % 8 + lane() / 16 * 8) * kPitch + lane() / 8 % 2 * 16;
@@ -309,7 +344,7 @@ class StepBlock {
 
   PACKDOT_DEVICE void store(int query, int col, SoftmaxState state, float sink) const {
     const float shrink = add_sink(sink, state.largest, state.total);
-    store_floats(args_.y, sequence_, (int64_t{kv_head_} * group_ + query) * HeadSize + col, 4,
+    store_floats(args_.y, row_, (int64_t{kv_head_} * group_ + query) * HeadSize + col, 4,
                  state.result(shrink));
   }
 
@@ -318,26 +353,31 @@ class StepBlock {
   int warp_ = warp_index();
   int rank_ = blockIdx.x % args_.splits;
   int kv_head_ = blockIdx.x / args_.splits % args_.pool.kv_heads;
-  int sequence_ = blockIdx.x / args_.splits / args_.pool.kv_heads;
+  int row_ = blockIdx.x / args_.splits / args_.pool.kv_heads;
+  int sequence_ = row_;
+  int fresh_ = 1;  ///< the new tokens of the sequence up to this row
+  int later_ = 0;  ///< and after it
   int group_ = args_.rope.q.heads / args_.pool.kv_heads;
   int length_;
-  float2 turns_[kLanePairs];
+  float frequencies_[kLanePairs];
 };
 
-template <int HeadSize>
+template <int HeadSize, bool Several>
 __global__ void __launch_bounds__(StepPlan::kWarps* kWarp, 2)
     step(const __grid_constant__ StepArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
-  StepBlock<HeadSize>(args, shared).run();
+  StepBlock<HeadSize, Several>(args, shared).run();
 }
 
 }  // namespace
 
-Kernel<StepArgs> step_kernel(int head_size) {
-  return make_kernel<StepArgs>(head_size == 64    ? step<64>
-                               : head_size == 128 ? step<128>
-                                                  : step<256>,
-                               "step");
+Kernel<StepArgs> step_kernel(int head_size, bool several) {
+  const auto with = [&]<int HeadSize>() {
+    return make_kernel<StepArgs>(several ? step<HeadSize, true> : step<HeadSize, false>, "step");
+  };
+  return head_size == 64    ? with.operator()<64>()
+         : head_size == 128 ? with.operator()<128>()
+                            : with.operator()<256>();
 }
 
 }  // namespace packdot::cuda

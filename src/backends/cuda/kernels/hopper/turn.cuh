@@ -2,7 +2,7 @@
 // previous.
 #pragma once
 
-#include "backends/cuda/kernels/hopper/linear.h"
+#include "backends/cuda/kernels/hopper/turn.h"
 #include "backends/cuda/kernels/ptx.cuh"
 
 namespace packdot::cuda {

@@ -69,31 +69,36 @@ PACKDOT_DEVICE void wait_for_products() {
 // An asm statement has to name each of up to 128 sums, so these spell out the lists.
 // clang-format off
 #define PACKDOT_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define PACKDOT_NAMES_16 PACKDOT_NAMES_8 \
-  ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define PACKDOT_NAMES_32 PACKDOT_NAMES_16 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PACKDOT_NAMES_64 PACKDOT_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PACKDOT_NAMES_72 PACKDOT_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define PACKDOT_NAMES_96 PACKDOT_NAMES_72 \
-  ", %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
-  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define PACKDOT_NAMES_128 PACKDOT_NAMES_96 \
-  ", %96, %97, " \
-  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define PACKDOT_NAMES_16 PACKDOT_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PACKDOT_NAMES_24 PACKDOT_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define PACKDOT_NAMES_32 PACKDOT_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define PACKDOT_NAMES_40 PACKDOT_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define PACKDOT_NAMES_48 PACKDOT_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define PACKDOT_NAMES_56 PACKDOT_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define PACKDOT_NAMES_64 PACKDOT_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define PACKDOT_NAMES_72 PACKDOT_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define PACKDOT_NAMES_80 PACKDOT_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define PACKDOT_NAMES_96 PACKDOT_NAMES_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define PACKDOT_NAMES_112 PACKDOT_NAMES_96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define PACKDOT_NAMES_128 PACKDOT_NAMES_112 \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define PACKDOT_SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define PACKDOT_SUMS_8(c, i) PACKDOT_SUMS_4(c, i), PACKDOT_SUMS_4(c, i + 4)
 #define PACKDOT_SUMS_16(c, i) PACKDOT_SUMS_8(c, i), PACKDOT_SUMS_8(c, i + 8)
-#define PACKDOT_SUMS_32(c, i) PACKDOT_SUMS_16(c, i), PACKDOT_SUMS_16(c, i + 16)
-#define PACKDOT_SUMS_64(c, i) PACKDOT_SUMS_32(c, i), PACKDOT_SUMS_32(c, i + 32)
+#define PACKDOT_SUMS_24(c, i) PACKDOT_SUMS_16(c, i), PACKDOT_SUMS_8(c, i + 16)
+#define PACKDOT_SUMS_32(c, i) PACKDOT_SUMS_24(c, i), PACKDOT_SUMS_8(c, i + 24)
+#define PACKDOT_SUMS_40(c, i) PACKDOT_SUMS_32(c, i), PACKDOT_SUMS_8(c, i + 32)
+#define PACKDOT_SUMS_48(c, i) PACKDOT_SUMS_40(c, i), PACKDOT_SUMS_8(c, i + 40)
+#define PACKDOT_SUMS_56(c, i) PACKDOT_SUMS_48(c, i), PACKDOT_SUMS_8(c, i + 48)
+#define PACKDOT_SUMS_64(c, i) PACKDOT_SUMS_56(c, i), PACKDOT_SUMS_8(c, i + 56)
 #define PACKDOT_SUMS_72(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_8(c, i + 64)
-#define PACKDOT_SUMS_96(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_32(c, i + 64)
-#define PACKDOT_SUMS_128(c, i) PACKDOT_SUMS_64(c, i), PACKDOT_SUMS_64(c, i + 64)
+#define PACKDOT_SUMS_80(c, i) PACKDOT_SUMS_72(c, i), PACKDOT_SUMS_8(c, i + 72)
+#define PACKDOT_SUMS_96(c, i) PACKDOT_SUMS_80(c, i), PACKDOT_SUMS_16(c, i + 80)
+#define PACKDOT_SUMS_112(c, i) PACKDOT_SUMS_96(c, i), PACKDOT_SUMS_16(c, i + 96)
+#define PACKDOT_SUMS_128(c, i) PACKDOT_SUMS_112(c, i), PACKDOT_SUMS_16(c, i + 112)
 
 #define PACKDOT_WGMMA(kind, types, flags, c, n, count, operands, add)                    \
   if constexpr (Kind == Product::kind) {                                                 \
@@ -120,12 +125,25 @@ PACKDOT_DEVICE void wait_for_products() {
 // wgmma<Kind>(sums, a, b, adds): N is twice the number of sums. Unless it `adds`, it replaces them.
 PACKDOT_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12", "%13")
 PACKDOT_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20", "%21")
+PACKDOT_DEFINE_WGMMA(48, 24, "{%24, %25, %26, %27}, %28", "%29")
 PACKDOT_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+PACKDOT_DEFINE_WGMMA(80, 40, "{%40, %41, %42, %43}, %44", "%45")
+PACKDOT_DEFINE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52", "%53")
+PACKDOT_DEFINE_WGMMA(112, 56, "{%56, %57, %58, %59}, %60", "%61")
 PACKDOT_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69")
 PACKDOT_DEFINE_WGMMA(144, 72, "{%72, %73, %74, %75}, %76", "%77")
+PACKDOT_DEFINE_WGMMA(160, 80, "{%80, %81, %82, %83}, %84", "%85")
 PACKDOT_DEFINE_WGMMA(192, 96, "{%96, %97, %98, %99}, %100", "%101")
+PACKDOT_DEFINE_WGMMA(224, 112, "{%112, %113, %114, %115}, %116", "%117")
 PACKDOT_DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132", "%133")
 // clang-format on
+
+/// The sums of the first `N` columns.
+template <int N, class Sum, int All>
+PACKDOT_DEVICE auto& first_sums(Sum (&sums)[All]) {
+  static_assert(N / 2 <= All);
+  return reinterpret_cast<Sum(&)[N / 2]>(sums);
+}
 
 /// With `a` in shared memory too, laid out like an untransposed `b`.
 PACKDOT_DEVICE void wgmma_f16(float (&sums)[32], uint64_t a, uint64_t b, bool adds) {
@@ -134,6 +152,14 @@ PACKDOT_DEVICE void wgmma_f16(float (&sums)[32], uint64_t a, uint64_t b, bool ad
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" PACKDOT_NAMES_32
       "}, %32, %33, add, 1, 1, 0, 0; }"
       : PACKDOT_SUMS_32("+f", 0)
+      : "l"(a), "l"(b), "r"(int{adds}));
+}
+
+PACKDOT_DEVICE void wgmma_int8(int32_t (&sums)[64], uint64_t a, uint64_t b, bool adds) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" PACKDOT_NAMES_64 "}, %64, %65, add; }"
+      : PACKDOT_SUMS_64("+r", 0)
       : "l"(a), "l"(b), "r"(int{adds}));
 }
 

@@ -1,99 +1,15 @@
-// Hopper's two products, matvec for up to 16 tokens and gemm for more, and their grouped forms.
+// Hopper's product for many tokens, and its grouped form.
 #pragma once
 
 #include <cuda.h>
 
 #include <numeric>
 
-#include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/hopper/resources.h"
+#include "backends/cuda/kernels/hopper/turn.h"
+#include "backends/cuda/kernels/linear.h"
 
 namespace packdot::cuda {
-
-/// A kernel's part in programmatic dependent launch. The segments of a stacked matrix do not depend
-/// on each other, so their kernels can run together.
-enum class Turn : uint8_t {
-  Alone,
-  Leads,    ///< lets the next kernel start only once the activations are there
-  Follows,  ///< so need not wait until it ends
-};
-
-inline constexpr std::array kMatvecTokens = {4, 8, 16};
-
-/// A matvec block's shared memory: its barriers, the warps' partial sums, any grid, a ring of
-/// stages with `cols` columns of one tile each, and all of the activations.
-struct MatvecPlan {
-  /// Up to this many tokens, every block can afford to normalise and round them for itself.
-  static constexpr int kRawTokens = kMatvecTokens[0];
-  static constexpr int kWriters = 2;
-  static constexpr int kMostStages = 24;
-  static constexpr int kSumsAt = 768;
-
-  int tokens;
-  int warps;  ///< that multiply, each its own columns of a stage
-  int warp_cols;
-  StagedTile stage;
-  int grid_bytes;
-
-  /// At 1 and 2 bits and for grids, decoding is the limit, not memory, and more warps hide its
-  /// latencies.
-  constexpr MatvecPlan(const Scheme& scheme, int most_tokens)
-      : tokens(most_tokens),
-        warps(scheme.bits <= 2 || scheme.has_grid() ? 16 : 8),
-        warp_cols(scheme.bits < 8 ? 256 : std::max(1024 / scheme.bits, kSlab)),
-        stage(scheme, warps * warp_cols),
-        grid_bytes(GridSlab{scheme.grid}.table_bytes()) {}
-
-  constexpr int threads() const { return (warps + kWriters + 1) * kWarp; }
-  constexpr int grid_at() const { return kSumsAt + kWriters * warps * tokens * kTileRows * 4; }
-  constexpr int ring_at() const { return grid_at() + grid_bytes; }
-  /// The padding puts the tokens in different banks.
-  static constexpr int token_pitch(int cols) { return 2 * cols + 16; }
-  constexpr int stages(int shared_bytes, int staged_tokens, int cols) const {
-    const int room = shared_bytes - ring_at() - staged_tokens * token_pitch(cols);
-    return std::min(room / stage.bytes(), kMostStages);
-  }
-};
-
-struct MatvecArgs {
-  TiledMatrix weights;  ///< of whole slabs
-  Rows x;               ///< aligned; in the scheme's Operand, or up to kRawTokens in F32
-  const float* norm;    ///< aligned, or null; only with F32 activations
-  float eps;
-  int tokens;
-  int stages;
-  Turn turn;
-  Epilogue epilogue;
-};
-
-/// Shared memory has a header and each team's ring. A stage holds a whole tile and its partial
-/// sums.
-struct GroupedMatvecArgs {
-  static constexpr int kWarpCols = 256;
-  static constexpr int kMostWarps = 20;
-  static constexpr int kMostSplits = 16;
-  static constexpr int kMostStages = 64;  ///< of all teams
-  static constexpr int kMostPairs = 1024;
-  static constexpr int kHeaderBytes = 7424;
-  /// After a tile. Lanes load the scales of four groups at once, and drop those beyond its end.
-  static constexpr int kGapBytes = 512;
-
-  /// Of whole slabs. Both products write a row of F32 or BF16 for each pair.
-  ExpertProduct product;
-  int pairs;
-  int splits;  ///< the warps of a team that multiply
-  int teams;
-  int stages;  ///< of each team
-  /// The product that follows on the same lists, if any.
-  struct {
-    TiledMatrix weights;
-    int teams;
-    int prefetched;  ///< the tiles of each team
-  } next;
-
-  constexpr int sums_at() const { return product.weights.tile_bytes + kGapBytes; }
-  constexpr int stage_bytes() const { return sums_at() + splits * kWarp * 16; }
-};
 
 /// A gemm block has two warpgroups that multiply, each `warp_tiles` tiles a warp by all its tokens.
 struct GemmShape {
@@ -111,15 +27,29 @@ struct GemmShape {
   /// Whether TMA can store the outputs, which it does this many tokens at a time.
   constexpr bool stores_in_bulk() const { return resident == 1; }
   constexpr int chunk_tokens() const { return std::gcd(64 / warp_tiles, tokens); }
+  /// The N of the products for a job with `count` tokens.
+  constexpr int width_for(int count) const {
+    const int step = count > 160          ? 32
+                     : count > tokens / 2 ? 16
+                                          : std::clamp(tokens / 32 * 16, 16, 64);
+    return std::min((count + step - 1) / step * step, tokens);
+  }
+  /// The next narrower one, or 0.
+  constexpr int width_below(int width) const {
+    for (int count = width; count > 0; --count) {
+      if (width_for(count) < width) return width_for(count);
+    }
+    return 0;
+  }
   /// What a block needs to receive its share of a cluster's sums.
   constexpr int inbox_bytes(int splits) const {
     return (tokens / 8 + splits - 1) / splits * splits * tiles() * kWarp * 16;
   }
 };
 
-/// The last is there for products with few rows, whose jobs of 128 or 256 tokens would leave the
-/// last wave half empty.
-inline constexpr std::array<GemmShape, 7> kGemmShapes = {{
+/// Those of 144 tokens are there for products whose jobs of 128 or 256 would leave the last wave
+/// half empty, as just past a power of two.
+inline constexpr std::array<GemmShape, 8> kGemmShapes = {{
     {.tokens = 16, .warp_tiles = 1, .resident = 2},
     {.tokens = 32, .warp_tiles = 1, .resident = 2},
     {.tokens = 64, .warp_tiles = 1, .resident = 2},
@@ -127,6 +57,7 @@ inline constexpr std::array<GemmShape, 7> kGemmShapes = {{
     {.tokens = 128, .warp_tiles = 2, .resident = 1},
     {.tokens = 256, .warp_tiles = 1, .resident = 1},
     {.tokens = 144, .warp_tiles = 2, .resident = 1, .bytes_only = true},
+    {.tokens = 144, .warp_tiles = 1, .resident = 1},
 }};
 
 /// Two schemes run on the tensor cores for bytes.
@@ -225,6 +156,7 @@ struct GemmArgs {
   /// Only `in_bulk`, and with an even number of blocks of rows. Two blocks then take the same
   /// tokens, and each copies half of them to both, which spares L2 a third or more of its traffic.
   bool paired;
+  bool reads_once;  ///< each weight, which then need not displace code and activations from L2
   Windows windows;
   Turn turn;
   Epilogue epilogue;
@@ -234,9 +166,7 @@ struct GemmArgs {
   ExpertRuns runs;
 };
 
-struct HopperKernels {
-  std::array<Kernel<MatvecArgs>, kMatvecTokens.size()> matvec;
-  Kernel<GroupedMatvecArgs> grouped_matvec;
+struct GemmKernels {
   std::array<Kernel<GemmArgs>, kGemmShapes.size()> gemm;          ///< null unless has_gemm
   std::array<Kernel<GemmArgs>, kGemmShapes.size()> grouped_gemm;  ///< likewise
 };

@@ -1,4 +1,4 @@
-#include "backends/cuda/hopper/linear.h"
+#include "backends/cuda/hopper/gemm.h"
 
 #include <limits>
 
@@ -8,52 +8,15 @@
 namespace packdot::cuda {
 namespace {
 
-struct MatvecChoice {
-  size_t index;
-  int shared_bytes;
-  int stages;
-};
-
-std::optional<MatvecChoice> choose_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights,
-                                          int tokens) {
-  const size_t index = std::ranges::lower_bound(kMatvecTokens, tokens) - kMatvecTokens.begin();
-  if (index == kMatvecTokens.size() || weights.cols % kSlab != 0) return std::nullopt;
-  const MatvecPlan plan(scheme_of(id), kMatvecTokens[index]);
-  // A long product needs enough bytes on their way to cover the latency of memory. A short one
-  // gains more by starting beside the kernel before it, which with many tokens only gemm can do.
-  const bool is_long = weights.tile_count() >= 8 * gpu.multiprocessors();
-  const int least_ring_bytes = (is_long ? 40 : 32) * 1024;
-  for (const int shared_bytes : {kHalfSharedBytes, kWholeSharedBytes}) {
-    const int stages = plan.stages(shared_bytes, tokens, weights.cols);
-    if (stages > 1 && stages * plan.stage.bytes() >= least_ring_bytes)
-      return {{index, shared_bytes, stages}};
-    if (!is_long && plan.tokens == kMatvecTokens.back()) break;
-  }
-  return std::nullopt;
-}
-
 struct GemmChoice {
   size_t shape = 0;
   int splits = 1;
+  double microseconds = 0;
 };
 
 int64_t count_jobs(const GemmShape& shape, const MatmulArgs& product) {
   return ceil_div(product.weights.tile_count(), shape.tiles()) *
          ceil_div(product.tokens, shape.tokens);
-}
-
-bool can_store_in_bulk(const GemmShape& shape, int splits, const MatmulArgs& product) {
-  const Epilogue& e = product.epilogue;
-  const bool aligned = e.y.aligned() && product.weights.rows % 2 == 0 &&
-                       product.weights.half_rows() * size_of(e.y.type) % 16 == 0;
-  return shape.stores_in_bulk() && splits == 1 && aligned && !e.residual;
-}
-
-bool gains_by_pairs(const Gpu& gpu, const GemmShape& shape, const MatmulArgs& product) {
-  // The smallest of these shapes is chosen where weights stream from memory, and gains nothing.
-  return shape.rows() * shape.tokens > 128 * 128 &&
-         ceil_div(product.weights.tile_count(), shape.tiles()) % 2 == 0 &&
-         2 * gpu.resident_clusters(2, 1) == gpu.multiprocessors();
 }
 
 /// Microseconds for 1024 columns of each shape.
@@ -63,8 +26,8 @@ struct GemmRates {
 };
 
 // On an H100: Q4_K stands for all that are decoded.
-constexpr GemmRates kDecodedRates = {{3.0, 3.0, 4.1, 5.5, 11.8, 11.2}, {5.2, 5.25, 6.9}};
-constexpr GemmRates kByteRates = {{1.8, 1.8, 2.5, 3.3, 6.1, 5.4, 6.9}, {3.1, 3.15, 4.1}};
+constexpr GemmRates kDecodedRates = {{3.0, 3.0, 4.1, 5.5, 11.8, 11.2, 0, 6.3}, {5.2, 5.25, 6.9}};
+constexpr GemmRates kByteRates = {{1.8, 1.8, 2.5, 3.3, 6.1, 5.4, 6.9, 3.7}, {3.1, 3.15, 4.1}};
 
 /// In microseconds.
 double estimate(const Gpu& gpu, const GemmRates& rates, size_t index, int splits,
@@ -79,24 +42,38 @@ double estimate(const Gpu& gpu, const GemmRates& rates, size_t index, int splits
   const double fixed = kStart + kSplit * (splits - 1) +
                        (can_store_in_bulk(shape, splits, product) ? 0 : kOutput * outputs);
   const double length = product.weights.cols / 1024.0 / splits;
-  const double alone = fixed + length * rates.alone[index];
-  const double full = shape.resident == 1 ? alone : fixed + length * rates.together[index];
-
   const int64_t jobs = count_jobs(shape, product);
   const int64_t most = gpu.resident_clusters(splits, shape.resident);
   const int64_t earlier = (jobs - 1) / most;
   const int64_t rest = jobs - earlier * most;
+
+  // The waves of whole jobs come first. Decoding keeps short ones from gaining in proportion.
+  const double filled =
+      1.0 * shape.width_for((product.tokens - 1) % shape.tokens + 1) / shape.tokens;
+  const double short_share = shape.tokens <= 32 ? 1 : 0.55 + 0.45 * filled;
+  const int64_t whole_waves = ceil_div(
+      ceil_div(product.weights.tile_count(), shape.tiles()) * (product.tokens / shape.tokens),
+      most);
+  const auto time_of = [&](int64_t wave, bool together) {
+    const double rate = (together && shape.resident > 1 ? rates.together : rates.alone)[index];
+    return fixed + length * rate * (wave < whole_waves ? 1 : short_share);
+  };
+  const double alone = time_of(earlier, false);
+  const double full = time_of(earlier, true);
   const double last = rest > gpu.resident_clusters(splits, 1) ? full
                       : earlier > 0                           ? (alone + full) / 2
                                                               : alone;
-  return static_cast<double>(earlier) * full + last +
+  const int64_t earlier_whole = std::min(whole_waves, earlier);
+  return static_cast<double>(earlier_whole) * time_of(0, true) +
+         static_cast<double>(earlier - earlier_whole) * full + last +
          kCrowding * static_cast<double>(rest) / static_cast<double>(most);
 }
 
 GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
   PreferredShape preferred = gpu.preferred_shape().value_or(PreferredShape{});
-  if (preferred.index > PreferredShape::kMatvec &&
-      !has_gemm(id, kGemmShapes[preferred.index - PreferredShape::kMatvec - 1])) {
+  if (preferred.index == PreferredShape::kFolded ||
+      (preferred.index > PreferredShape::kMatvec &&
+       !has_gemm(id, kGemmShapes[preferred.index - PreferredShape::kMatvec - 1]))) {
     preferred = {};
   }
   const GemmRates& rates = is_in_bytes(gemm_operand_of(id)) ? kByteRates : kDecodedRates;
@@ -115,7 +92,7 @@ GemmChoice choose_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
       if (splits == 7) continue;  // it nearly always measures slower than 6
       if (const double time = estimate(gpu, rates, index, splits, product); time < least) {
         least = time;
-        best = {index, splits};
+        best = {index, splits, time};
       }
     }
   }
@@ -136,19 +113,72 @@ void map_inputs(GemmArgs& args, SchemeId id, const GemmPlan& plan, const Rows& x
   const int share = plan.shape.tokens / (args.paired ? 2 : 1);
   args.x[0] = map_x(share);
   args.x[1] = map_x(experts > 0 ? share / 2 : args.tokens % share);
+  map_weights(args, id, plan.tile, plan.shape.tiles(), experts);
+}
+
+void launch_chosen(Launcher& launcher, SchemeId id, const MatmulArgs& product, GemmChoice choice,
+                   Turn turn, Windows windows) {
+  const Gpu& gpu = launcher.gpu();
+  const auto [index, splits, microseconds] = choice;
+  const GemmPlan plan(id, kGemmShapes[index]);
+  const GemmShape& shape = plan.shape;
+  const int64_t jobs = count_jobs(shape, product);
+  const bool in_bulk = can_store_in_bulk(shape, splits, product);
+  GemmArgs args{.weights = product.weights,
+                .tokens = product.tokens,
+                .splits = splits,
+                .in_bulk = in_bulk,
+                .paired = in_bulk && gains_by_pairs(gpu, shape, product),
+                .reads_once = product.tokens <= shape.tokens,
+                .windows = windows,
+                .turn = turn,
+                .epilogue = product.epilogue};
+  if (!launcher.dry()) map_inputs(args, id, plan, product.x);
+  if (!launcher.dry() && in_bulk) map_outputs(args, shape);
+  launcher.launch(
+      kernels_of<GemmKernels>(id).gemm[index],
+      {.blocks = in_bulk ? std::min<int64_t>(jobs, gpu.multiprocessors()) : jobs * splits,
+       .threads = shape.threads(),
+       .shared_bytes = plan.shared_bytes(),
+       .cluster = args.paired ? 2 : splits,
+       .spread = shape.resident > 1 && jobs <= gpu.resident_clusters(splits, 1)},
+      args);
+  launcher.detail("{}, {} rows x {} tokens, {} splits{}{}", scheme_of(id).name, shape.rows(),
+                  shape.tokens, splits, args.paired ? ", paired" : "",
+                  windows.width > 0 ? ", windows" : "");
+}
+
+}  // namespace
+
+bool can_store_in_bulk(const GemmShape& shape, int splits, const MatmulArgs& product) {
+  const Epilogue& e = product.epilogue;
+  const bool aligned = e.y.aligned() && product.weights.rows % 2 == 0 &&
+                       product.weights.half_rows() * size_of(e.y.type) % 16 == 0;
+  return shape.stores_in_bulk() && splits == 1 && aligned && !e.residual;
+}
+
+bool gains_by_pairs(const Gpu& gpu, const GemmShape& shape, const MatmulArgs& product) {
+  // The smallest of these shapes is chosen where weights stream from memory, and gains nothing.
+  return shape.rows() * shape.tokens > 128 * 128 &&
+         ceil_div(product.weights.tile_count(), shape.tiles()) % 2 == 0 &&
+         2 * gpu.resident_clusters(2, 1) == gpu.multiprocessors();
+}
+
+void map_weights(GemmArgs& args, SchemeId id, const StagedTile& tile, int tiles, int experts) {
+  const TiledMatrix& w = args.weights;
   const auto map_run = [&](int first, int end, int staged) -> CUtensorMap {
     if (first == end) return {};
     return tensor_map({w.tiles + first,
                        w.tile_bytes,
                        8,
                        {(end - first) / 8, w.tile_count(), experts},
-                       {staged / 8, plan.shape.tiles()}});
+                       {staged / 8, tiles}});
   };
-  const int groups = std::max(plan.tile.cols >> w.group_shift, 1);
-  args.codes = map_run(0, w.groups_at, plan.tile.code_bytes);
+  const int groups = std::max(tile.cols >> w.group_shift, 1);
+  args.codes = map_run(0, w.groups_at, tile.code_bytes);
   args.groups =
       map_run(w.groups_at, w.supers_at, groups * geometry_of(scheme_of(id)).group_bytes());
-  args.supers = map_run(w.supers_at, w.tile_bytes, plan.tile.super_bytes);
+  args.supers = map_run(w.supers_at, w.tile_bytes, tile.super_bytes);
 }
 
 void map_outputs(GemmArgs& args, const GemmShape& shape) {
@@ -165,60 +195,6 @@ void map_outputs(GemmArgs& args, const GemmShape& shape) {
   }
 }
 
-void launch_chosen(Launcher& launcher, SchemeId id, const MatmulArgs& product, GemmChoice choice,
-                   Turn turn, Windows windows) {
-  const Gpu& gpu = launcher.gpu();
-  const auto [index, splits] = choice;
-  const GemmPlan plan(id, kGemmShapes[index]);
-  const GemmShape& shape = plan.shape;
-  const int64_t jobs = count_jobs(shape, product);
-  const bool in_bulk = can_store_in_bulk(shape, splits, product);
-  GemmArgs args{.weights = product.weights,
-                .tokens = product.tokens,
-                .splits = splits,
-                .in_bulk = in_bulk,
-                .paired = in_bulk && gains_by_pairs(gpu, shape, product),
-                .windows = windows,
-                .turn = turn,
-                .epilogue = product.epilogue};
-  if (!launcher.dry()) map_inputs(args, id, plan, product.x);
-  if (!launcher.dry() && in_bulk) map_outputs(args, shape);
-  launcher.launch(
-      kernels_of<HopperKernels>(id).gemm[index],
-      {.blocks = in_bulk ? std::min<int64_t>(jobs, gpu.multiprocessors()) : jobs * splits,
-       .threads = shape.threads(),
-       .shared_bytes = plan.shared_bytes(),
-       .cluster = args.paired ? 2 : splits,
-       .spread = shape.resident > 1 && jobs <= gpu.resident_clusters(splits, 1)},
-      args);
-  launcher.detail("{}, {} rows x {} tokens, {} splits{}{}", scheme_of(id).name, shape.rows(),
-                  shape.tokens, splits, args.paired ? ", paired" : "",
-                  windows.width > 0 ? ", windows" : "");
-}
-
-}  // namespace
-
-bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens) {
-  const auto& preferred = gpu.preferred_shape();
-  if (!gpu.hopper() || (preferred && preferred->index != PreferredShape::kMatvec)) return false;
-  return choose_matvec(gpu, id, weights, tokens).has_value();
-}
-
-void launch_matvec(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
-                   const Norm& norm) {
-  const auto& [weights, x, tokens, epilogue, runs] = product;
-  const auto [index, shared_bytes, stages] =
-      choose_matvec(launcher.gpu(), id, weights, tokens).value();
-  const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
-  launcher.launch(kernels_of<HopperKernels>(id).matvec[index],
-                  {.blocks = std::min(weights.tile_count(), launcher.gpu().multiprocessors()),
-                   .threads = MatvecPlan(scheme_of(id), kMatvecTokens[index]).threads(),
-                   .shared_bytes = shared_bytes,
-                   .spread = shared_bytes == kHalfSharedBytes},
-                  {weights, x, norm_weight, norm.eps, tokens, stages, turn, epilogue});
-  launcher.detail("{}, {} tokens, {} stages", scheme_of(id).name, kMatvecTokens[index], stages);
-}
-
 bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
   constexpr int kMostInt8Cols = std::numeric_limits<int32_t>::max() / (127 * 128);
   const auto& preferred = gpu.preferred_shape();
@@ -228,6 +204,10 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
 
 void launch_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn) {
   launch_chosen(launcher, id, product, choose_gemm(launcher.gpu(), id, product), turn, {});
+}
+
+double estimate_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
+  return choose_gemm(gpu, id, product).microseconds;
 }
 
 int longest_gemm_run(const TiledMatrix& weights) {
@@ -250,7 +230,7 @@ void launch_grouped_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& prod
   if (!launcher.dry()) map_inputs(args, id, plan, product.x, experts);
   if (!launcher.dry() && shape->stores_in_bulk()) map_outputs(args, *shape);
   const int64_t jobs = product.runs.most * ceil_div(product.weights.tile_count(), shape->tiles());
-  launcher.launch(kernels_of<HopperKernels>(id).grouped_gemm[shape - kGemmShapes.begin()],
+  launcher.launch(kernels_of<GemmKernels>(id).grouped_gemm[shape - kGemmShapes.begin()],
                   {std::min(jobs, int64_t{shape->resident} * launcher.gpu().multiprocessors()),
                    shape->threads(), plan.shared_bytes()},
                   args);

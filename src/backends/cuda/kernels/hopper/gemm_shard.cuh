@@ -1,26 +1,17 @@
-// Instantiates Hopper's kernels for some of the schemes.
+// Instantiates Hopper's gemm for some of the schemes.
 #pragma once
 
 #include "backends/cuda/kernels/hopper/gemm.cuh"
-#include "backends/cuda/kernels/hopper/grouped_matvec.cuh"
-#include "backends/cuda/kernels/hopper/matvec.cuh"
 #include "backends/cuda/kernels/shards.h"
 
 namespace packdot::cuda {
 
 template <>
-struct Instances<HopperKernels> {
+struct Instances<GemmKernels> {
   template <SchemeId Id>
-  static HopperKernels of() {
-    return {matvecs<Id>(std::make_index_sequence<kMatvecTokens.size()>()),
-            make_kernel<GroupedMatvecArgs>(grouped_matvec<Id>, "grouped_matvec"),
-            gemms<Id, false>(std::make_index_sequence<kGemmShapes.size()>()),
+  static GemmKernels of() {
+    return {gemms<Id, false>(std::make_index_sequence<kGemmShapes.size()>()),
             gemms<Id, true>(std::make_index_sequence<kGemmShapes.size()>())};
-  }
-
-  template <SchemeId Id, size_t... Sizes>
-  static auto matvecs(std::index_sequence<Sizes...>) {
-    return std::array{make_kernel<MatvecArgs>(matvec<Id, kMatvecTokens[Sizes]>, "matvec")...};
   }
 
   template <SchemeId Id, bool Grouped, size_t... Shapes>
