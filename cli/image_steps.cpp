@@ -1,6 +1,6 @@
 #include "image_steps.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 

@@ -1,7 +1,7 @@
 // Small helpers for the front ends, which cannot include the library's own.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <cstdint>

@@ -1,6 +1,6 @@
 #include "packdot/warning.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 #include <utility>

@@ -1,7 +1,7 @@
 // The names of split GGUF files: <stem>-00001-of-00003.gguf and so on.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cstdint>

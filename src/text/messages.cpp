@@ -1,5 +1,5 @@
 // Conversations and their settings in OpenAI's JSON.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "packdot/quantize.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

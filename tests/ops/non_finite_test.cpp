@@ -1,5 +1,5 @@
 // What f16 cannot hold must reach the result as NaN, and never as a plausible number.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <cmath>

@@ -1,7 +1,7 @@
 // Operands for the ops that work row by row.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "ops/harness.h"
 

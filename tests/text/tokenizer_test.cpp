@@ -1,6 +1,6 @@
 #include "packdot/tokenizer.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // Walks the page table and divides the work; the two softmax headers have the arithmetic.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

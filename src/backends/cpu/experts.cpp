@@ -1,6 +1,6 @@
 // A grouped product: the pairs of a token and an expert are sorted by expert into *slots*, so that
 // each expert's weights are read once, by the kernels of Linear.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

@@ -1,5 +1,5 @@
 // Divides the indexer's work; index_block.h has the arithmetic.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

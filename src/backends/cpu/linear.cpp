@@ -1,7 +1,7 @@
 // What all schemes share: the prologue, the division of work, and the epilogue.
 #include "backends/cpu/linear.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

@@ -1,6 +1,6 @@
 #include "backends/cpu/page_reader.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "backends/cuda/page_sources.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 

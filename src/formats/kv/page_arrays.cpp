@@ -1,5 +1,5 @@
 // A page as named arrays, and the checks on pages that come from outside.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "models/flux/digest_v1.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "models/flux/vae_ops.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
 // Gemma 4's calls: JSON with bare keys, and with strings that lie unescaped between two marks.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "packdot/json.h"
 #include "text/calls/marks.h"

@@ -1,5 +1,5 @@
 // Calls whose arguments are elements, as in XML.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "packdot/json.h"
 #include "text/calls/marks.h"

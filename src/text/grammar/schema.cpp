@@ -1,6 +1,6 @@
 #include "text/grammar/schema.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

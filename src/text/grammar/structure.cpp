@@ -1,6 +1,6 @@
 #include "text/grammar/structure.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "core/check.h"
 #include "packdot/json.h"
