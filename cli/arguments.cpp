@@ -1,11 +1,12 @@
 #include "arguments.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <sstream>
 #include <stdexcept>
 #include <type_traits>
 
@@ -51,13 +52,27 @@ CLI::Validator for_target(T* /*target*/, const CLI::Validator& validator) {
   return {check_items, ""};
 }
 
+/// All of the text, as a finite decimal number.
+template <class T>
+std::errc read_number(const std::string& text, T& value) {
+  if constexpr (std::is_integral_v<T>) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    return end == text.data() + text.size() ? error : std::errc::invalid_argument;
+  } else {  // Apple's from_chars reads only integers
+    if (text.find_first_not_of("0123456789+-.eE") != text.npos) return std::errc::invalid_argument;
+    std::istringstream stream(text);
+    stream.imbue(std::locale::classic());
+    if (stream >> value && stream.eof()) return {};
+    return stream.fail() && std::abs(value) > 1 ? std::errc::result_out_of_range
+                                                : std::errc::invalid_argument;
+  }
+}
+
 /// CLI11 alone would read 010 as eight, wrap -1 around in an unsigned number, and let nan through.
 template <class T>
 std::string to_decimal(std::string& text) {
   T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() ||
-      !std::isfinite(static_cast<double>(value))) {
+  if (const std::errc error = read_number(text, value); error != std::errc()) {
     return fmt::format("must be {}, not '{}'",
                        error == std::errc::result_out_of_range ? "nearer to zero"
                        : std::is_unsigned_v<T>                 ? "a whole number from 0"

@@ -59,8 +59,8 @@ DenoiserOptions DenoiserArguments::options() const {
 
 PictureSize DenoiserArguments::picture_size() const {
   const auto read = [](std::string_view text, int& number) {
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-    return error == std::errc() && end == text.end();
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    return error == std::errc() && end == text.data() + text.size();
   };
   const std::string_view text = size;
   const size_t cross = text.find_first_of("xX");

@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <memory>
 #include <system_error>
+#include <type_traits>
 
 #include "packdot/utf8.h"
 #include "support.h"
@@ -45,8 +46,8 @@ std::string read_bytes(const std::string& path, size_t most) {
 }
 
 std::string from_utf16(std::string bytes, std::string_view source) {
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"),
-                                                          iconv_close);
+  const std::unique_ptr<std::remove_pointer_t<iconv_t>, int (*)(iconv_t)> converter(
+      iconv_open("UTF-8", "UTF-16"), iconv_close);
   std::string text(bytes.size() / 2 * 3, '\0');
   char* from = bytes.data();
   char* to = text.data();

@@ -37,6 +37,12 @@ if(EMSCRIPTEN)
   return()
 endif()
 
+if(CMAKE_HOST_APPLE)
+  # Homebrew links these nowhere that is searched, and Apple's compiler comes without OpenMP.
+  execute_process(COMMAND brew --prefix OUTPUT_VARIABLE homebrew OUTPUT_STRIP_TRAILING_WHITESPACE)
+  list(APPEND CMAKE_PREFIX_PATH ${homebrew}/opt/libomp ${homebrew}/opt/libedit ${homebrew})
+endif()
+
 find_package(fmt QUIET)
 find_package(Eigen3 QUIET NO_MODULE)
 # Debian's xxHash has no CMake package, and only its header is used.
@@ -44,7 +50,7 @@ find_path(xxHash_INCLUDE_DIR xxhash.h)
 foreach(found fmt_FOUND Eigen3_FOUND xxHash_INCLUDE_DIR)
   if(NOT ${found})
     string(REGEX REPLACE "_.*" "" library ${found})
-    message(FATAL_ERROR "${library} was not found. On Debian or Ubuntu, "
+    message(FATAL_ERROR "${library} was not found. On Debian, Ubuntu or macOS, "
       "`scripts/install-packages build` installs it and the other libraries that packdot needs.")
   endif()
 endforeach()

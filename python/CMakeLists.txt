@@ -16,8 +16,10 @@ set_property(SOURCE bindings/module.cpp
   PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")
 packdot_front_end(packdot_python packdot_calibration packdot_engine packdot_png)
 target_link_libraries(packdot_python PRIVATE packdot_command)
-# This also keeps its CUDA runtime apart from PyTorch's.
-target_link_options(packdot_python PRIVATE LINKER:--exclude-libs,ALL)
+if(NOT APPLE)
+  # This also keeps its CUDA runtime apart from PyTorch's.
+  target_link_options(packdot_python PRIVATE LINKER:--exclude-libs,ALL)
+endif()
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/packdot)
 set_target_properties(packdot_python PROPERTIES

@@ -7,7 +7,6 @@
 
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <thread>
 // clang-format on
 
 #include "support.h"
@@ -22,11 +21,13 @@ constexpr int kWorkerThreads = 4;
 constexpr size_t kMostConnections = 16384;
 constexpr std::chrono::milliseconds kPause{50};
 
-/// The usual limit of 1,024 is for programs that call select().
+/// The usual limit of 1,024, or 256 on macOS, is for programs that call select().
 void raise_file_limit() {
+  constexpr rlim_t kMostOnMacOs = 10240;  // whose hard limit is infinite, but cannot be asked for
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
+  limit.rlim_cur =
+      limit.rlim_max == RLIM_INFINITY ? std::max(limit.rlim_cur, kMostOnMacOs) : limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
@@ -65,11 +66,11 @@ class HttpServer::State {
     signals.async_wait(on_signal);
     on_ready();
 
-    const std::jthread listener([&] { signal_loop.run(); });
-    {
-      std::vector<std::jthread> threads;
-      for (int i = 0; i < kSocketThreads; ++i) threads.emplace_back([&] { loop_.run(); });
-    }
+    asio::thread_pool listener(1);
+    asio::post(listener, [&] { signal_loop.run(); });
+    asio::thread_pool threads(kSocketThreads);
+    for (int i = 0; i < kSocketThreads; ++i) asio::post(threads, [&] { loop_.run(); });
+    threads.join();
     signal_loop.stop();
     workers.join();
   }

@@ -36,7 +36,7 @@ struct Chunks {
 /// At most `most` of the tokens, in chunks that are spread evenly over them.
 Chunks cut_up(const std::vector<Token>& text, std::optional<Token> start, int64_t length,
               int64_t most) {
-  Chunks chunks = {.length = std::min({length, most, std::ssize(text)})};
+  Chunks chunks = {.length = std::min<int64_t>({length, most, std::ssize(text)})};
   const int64_t all = std::ssize(text) / chunks.length;
   const int64_t count = std::min(all, most / chunks.length);
   for (int64_t i = 0; i < count; ++i) {
@@ -64,7 +64,7 @@ class Writer {
     constexpr int64_t kLeastTokens = 32;
     check(std::ssize(text_) >= kLeastTokens && options.tokens >= kLeastTokens,
           "calibration needs at least {} tokens, and does best with over 30,000; it has {}",
-          kLeastTokens, std::min(std::ssize(text_), options.tokens));
+          kLeastTokens, std::min<int64_t>(std::ssize(text_), options.tokens));
   }
 
   void write(const std::filesystem::path& path) {

@@ -134,8 +134,8 @@ void ErrorFeedback::solve(Floats& rows) const {
 
 Floats ErrorFeedback::trusted_pull(const Estimate& pull, int64_t first, int64_t count) const {
   if (pull.sum.rows() == 0) return Floats::Zero(count, factor_.cols());
-  Floats sum = pull.sum.middleRows(first, count)(Eigen::all, order_);
-  Floats chance = pull.difference.middleRows(first, count)(Eigen::all, order_);
+  Floats sum = pull.sum.middleRows(first, count)(Eigen::indexing::all, order_);
+  Floats chance = pull.difference.middleRows(first, count)(Eigen::indexing::all, order_);
   solve(sum);
   solve(chance);
   // Most of a stream's error has nothing to do with these inputs, and fitting it would add to it.
@@ -164,7 +164,7 @@ PackedMatrix ErrorFeedback::round_rows(const PackedMatrix& weights, Floats carri
   const Layout layout = start.layout();
   const int64_t size = weights.cols;
   std::vector<UnpackedRow> rows(weights.rows, UnpackedRow(layout, size));
-  Floats errors = floats_of(weights)(Eigen::all, order_);
+  Floats errors = floats_of(weights)(Eigen::indexing::all, order_);
   for (int64_t row = 0; row < weights.rows; ++row) start.unpack(row, rows[row]);
 
   for (int64_t first = (size - 1) / kBlock * kBlock; first >= 0; first -= kBlock) {

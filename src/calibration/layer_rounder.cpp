@@ -248,7 +248,7 @@ void LayerRounder::round_experts(Stage& stage, size_t product, Aim aim,
     for (const std::string& name : names)
       matrices.emplace_back(part_of(stored[name], e, count), format_of(name));
     const auto of_expert = [&](const Floats& all) -> Floats {
-      return samples[e].shares.asDiagonal() * all(samples[e].tokens, Eigen::all);
+      return samples[e].shares.asDiagonal() * all(samples[e].tokens, Eigen::indexing::all);
     };
     gates_and_ups.push_back(round_inputs(matrices, of_expert(x), of_expert(shift)));
     for (size_t i = 0; i < names.size(); ++i) parts[names[i]].push_back(gates_and_ups[e][i]);
@@ -264,13 +264,14 @@ void LayerRounder::round_experts(Stage& stage, size_t product, Aim aim,
     const std::string name = names_of(own.outputs, e).front();
     const Floats hidden =
         shares.asDiagonal() *
-        products.multiply(x(tokens, Eigen::all), gates_and_ups[e], subject_.spec.activation,
+        products.multiply(x(tokens, Eigen::indexing::all), gates_and_ups[e],
+                          subject_.spec.activation,
                           biases_of(subject_.checkpoint, names_of(own.inputs, e), e));
     parts[name].push_back(round_output(part_of(stored[name], e, count), format_of(name), hidden,
-                                       shortfall(tokens, Eigen::all)));
+                                       shortfall(tokens, Eigen::indexing::all)));
     const Floats change =
         floats_of(parts[name].back()) - floats_of(part_of(stage.weights().at(name), e, count));
-    shortfall(tokens, Eigen::all) -=
+    shortfall(tokens, Eigen::indexing::all) -=
         products.multiply(hidden, {{products.quick(as_matrix(change))}});
   }
   keep(stage, stacked(parts));

@@ -113,7 +113,7 @@ Floats Products::stacked_moments(const ConstFloatsRef& x, const ConstFloatsRef& 
   const Buffer total = device_.allocate(DType::F32, sums.rows(), cols);
   upload(device_, total, sums);
   for (int64_t first = 0; first < x.rows(); first += channels.cols()) {
-    const int64_t count = std::min(channels.cols(), x.rows() - first);
+    const int64_t count = std::min<int64_t>(channels.cols(), x.rows() - first);
     transpose(x.middleRows(first, count), channels.topRows(cols), threads_);
     if (a.cols() > 0)
       transpose(a.middleRows(first, count), channels.bottomRows(a.cols()), threads_);

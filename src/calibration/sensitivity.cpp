@@ -199,7 +199,7 @@ class Survey {
     for (int64_t token = 0; token < stream.residual.rows(); ++token) {
       if (token % subject_.chunk_length >= subject_.chunk_length / 8) scored.push_back(token);
     }
-    Floats logits = subject_.logits(stream.residual(scored, Eigen::all), head);
+    Floats logits = subject_.logits(stream.residual(scored, Eigen::indexing::all), head);
     normalize_logits(logits, subject_.products.threads());
     return logits;
   }

@@ -18,9 +18,14 @@ endforeach()
 target_include_directories(packdot_shared
   INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(packdot_shared PUBLIC cxx_std_20)
-set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-target_link_options(packdot_shared
-  PRIVATE LINKER:--version-script=${exports},--exclude-libs,ALL,--no-undefined)
+if(APPLE)
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.txt)
+  target_link_options(packdot_shared PRIVATE LINKER:-exported_symbols_list,${exports})
+else()
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_options(packdot_shared
+    PRIVATE LINKER:--version-script=${exports},--exclude-libs,ALL,--no-undefined)
+endif()
 # The C++ structs change their layout from one minor release to the next.
 set_target_properties(packdot_shared PROPERTIES
   OUTPUT_NAME packdot EXPORT_NAME packdot

@@ -1,10 +1,11 @@
-// core/parallel.h, core/fork.h and core/memory_budget.h for a browser. Threads would need a page
-// that is isolated by its server, and an allocation that does not fit simply fails.
+// core/parallel.h, core/fork.h, core/memory_budget.h and core/os.h for a browser. Threads would
+// need a page that is isolated by its server, and an allocation that does not fit simply fails.
 #include <algorithm>
 
 #include "core/fork.h"
 #include "core/interrupt.h"
 #include "core/memory_budget.h"
+#include "core/os.h"
 #include "core/parallel.h"
 
 namespace packdot {
@@ -35,5 +36,16 @@ void check_host_room(std::span<const HostRange> /*ranges*/) {}
 void claim_block(HostRange /*block*/) {}
 
 void forget_block(const std::byte* /*start*/) {}
+
+size_t os::huge_page_bytes() { return 0; }
+
+void os::advise_huge_pages(void* /*start*/, size_t /*bytes*/) {}
+
+std::optional<int> os::unnamed_file_flag() { return std::nullopt; }
+
+bool os::name_file(int /*descriptor*/, const std::filesystem::path& /*path*/) { return false; }
+
+/// Its files lie in memory.
+bool os::flush_to_disk(int /*descriptor*/) { return true; }
 
 }  // namespace packdot

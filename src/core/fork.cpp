@@ -2,23 +2,10 @@
 
 #include <pthread.h>
 
-#include <cstdio>
-#include <fstream>
-#include <string>
+#include "core/os.h"
 
 namespace packdot {
 namespace {
-
-/// Linux marks a process that has forked and not called exec since.
-bool began_as_fork() {
-  constexpr unsigned kForkNoExec = 0x40;
-  std::string stat;
-  std::getline(std::ifstream("/proc/self/stat"), stat);
-  const char* after_name = stat.c_str() + (stat.rfind(')') + 1);
-  unsigned flags = 0;
-  return std::sscanf(after_name, " %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
-         (flags & kForkNoExec) != 0;
-}
 
 constinit std::mutex registries;
 
@@ -29,7 +16,7 @@ int forks = [] {
                    ++forks;
                    registries.unlock();
                  });
-  return began_as_fork() ? 1 : 0;
+  return os::began_as_fork() ? 1 : 0;
 }();
 
 }  // namespace

@@ -12,17 +12,11 @@
 
 #include "core/check.h"
 #include "core/memory_budget.h"
+#include "core/os.h"
 #include "core/sizes.h"
 
 namespace packdot {
 namespace {
-
-constexpr size_t kHugePage = size_t{2} << 20;
-#ifdef __EMSCRIPTEN__
-constexpr bool kHasHugePages = false;
-#else
-constexpr bool kHasHugePages = true;
-#endif
 
 struct Descriptor {
   int value;
@@ -34,13 +28,14 @@ struct Descriptor {
 }  // namespace
 
 std::shared_ptr<std::byte> reserve_host(size_t bytes) {
-  const bool huge = kHasHugePages && bytes >= kHugePage;
+  const size_t huge_page = os::huge_page_bytes();
+  const bool huge = huge_page > 0 && bytes >= huge_page;
   void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) != 0) {
+  if (posix_memalign(&memory, huge ? huge_page : kAlignment, std::max<size_t>(bytes, 1)) != 0) {
     throw OutOfMemory(shortage(bytes, "the host", free_host_memory()));
   }
   // Only whole huge pages are advised, so that the tail does not grow to one.
-  if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  if (huge) os::advise_huge_pages(memory, bytes / huge_page * huge_page);
   return {static_cast<std::byte*>(memory), [](std::byte* block) { std::free(block); }};
 }
 

@@ -1,6 +1,5 @@
 #include "core/memory_budget.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -11,15 +10,13 @@
 #include <map>
 #include <mutex>
 
-#include "core/cgroup.h"
 #include "core/check.h"
 #include "core/fork.h"
+#include "core/os.h"
 #include "core/sizes.h"
 
 namespace packdot {
 namespace {
-
-constexpr const char* kStatus = "/proc/self/status";
 
 /// The blocks that have not been seen full.
 using Claims = std::map<const std::byte*, size_t>;
@@ -39,25 +36,25 @@ uint64_t unfilled(HostRange range) {
   uint64_t pages = 0;
   for (uintptr_t first = start / page; first < end; first += resident.size()) {
     const size_t count = std::min<size_t>(end - first, resident.size());
-    if (mincore(reinterpret_cast<void*>(first * page), count * page, resident.data()) != 0) break;
+    if (!os::find_resident_pages(reinterpret_cast<void*>(first * page), count * page,
+                                 resident.data()))
+      break;
     for (size_t i = 0; i < count; ++i) pages += ~resident[i] & 1;
   }
   return pages * page;
 }
 
-uint64_t left_of(uint64_t limit, const char* usage) {
-  return limit - std::min<uint64_t>(limit, named_number(kStatus, usage).value_or(0));
-}
+uint64_t left_of(uint64_t limit, uint64_t used) { return limit - std::min(limit, used); }
 
 std::optional<uint64_t> unused_within_limit() {
   const char* variable = std::getenv("PACKDOT_MEMORY_LIMIT");
   const std::string_view text = variable != nullptr ? variable : "";
-  if (text.empty()) return unused_memory();
+  if (text.empty()) return os::available_memory();
   uint32_t megabytes = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), megabytes);
   check(error == std::errc() && end == text.data() + text.size(),
         "PACKDOT_MEMORY_LIMIT must be a whole number of megabytes, not '{}'", text);
-  return left_of(uint64_t{megabytes} * 1'000'000, "RssAnon:");
+  return left_of(uint64_t{megabytes} * 1'000'000, os::memory_use().anonymous);
 }
 
 /// The caller holds the mutex.
@@ -85,10 +82,10 @@ std::optional<uint64_t> free_host_memory() {
   const std::scoped_lock lock(registry_mutex());
   std::optional<uint64_t> left = unclaimed();
   for (const auto& [resource, usage] :
-       {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
+       {std::pair(RLIMIT_AS, &os::MemoryUse::address_space), {RLIMIT_DATA, &os::MemoryUse::data}}) {
     rlimit limit{};
     if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
-    left = std::min(left.value_or(UINT64_MAX), left_of(limit.rlim_cur, usage));
+    left = std::min(left.value_or(UINT64_MAX), left_of(limit.rlim_cur, os::memory_use().*usage));
   }
   return left;
 }

@@ -1,6 +1,6 @@
-// Linux hands out more memory than it has, and kills a process that goes on to fill it. To refuse
-// in time instead, large blocks count against what is free from when they are made until they are
-// full.
+// A system hands out more memory than it has, and kills a process that goes on to fill it. To
+// refuse in time instead, large blocks count against what is free from when they are made until
+// they are full.
 #pragma once
 
 #include <cstddef>

@@ -1,7 +1,6 @@
 #include "core/parallel.h"
 
 #include <omp.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,10 +11,10 @@
 #include <thread>
 #include <vector>
 
-#include "core/cgroup.h"
 #include "core/check.h"
 #include "core/fork.h"
 #include "core/interrupt.h"
+#include "core/os.h"
 
 namespace packdot {
 namespace {
@@ -30,7 +29,7 @@ void run_own_team(int threads, const std::function<void(int, int)>& body) {
     body(index, count.get());
     in_own_team = false;
   };
-  std::vector<std::jthread> others;
+  std::vector<std::thread> others;
   others.reserve(threads);
   try {
     for (int index = 1; index < threads; ++index) others.emplace_back(member, index);
@@ -39,12 +38,13 @@ void run_own_team(int threads, const std::function<void(int, int)>& body) {
   }
   started.set_value(static_cast<int>(others.size()) + 1);
   member(0);
+  for (std::thread& other : others) other.join();
 }
 
 }  // namespace
 
 int core_count() {
-  static const double quota = std::ceil(cpu_quota().value_or(HUGE_VAL));
+  static const double quota = std::ceil(os::core_quota().value_or(HUGE_VAL));
   return static_cast<int>(std::min<double>(omp_get_num_procs(), quota));
 }
 
@@ -52,14 +52,16 @@ int thread_count(int requested) {
   constexpr int kMostThreads = 1024;
   check(requested >= 0 && requested <= kMostThreads, "the thread count must be 0 to {}, not {}",
         kMostThreads, requested);
-  return std::min(requested > 0 ? requested : omp_get_max_threads(), core_count());
+  if (requested > 0) return std::min(requested, core_count());
+  static const int slow = os::efficiency_cores();
+  return std::min(omp_get_max_threads(), std::max(core_count() - slow, 1));
 }
 
 void run_team(int threads, const std::function<void(int, int)>& body) {
   if (threads == 1 || in_own_team) return body(0, 1);
   // OpenMP would wait for ever for the pool that this thread had in the parent, which another
   // library may have started.
-  if (fork_count() > 0 && gettid() == getpid()) return run_own_team(threads, body);
+  if (fork_count() > 0 && os::on_main_thread()) return run_own_team(threads, body);
 #pragma omp parallel num_threads(threads)
   body(omp_get_thread_num(), omp_get_num_threads());
 }

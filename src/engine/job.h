@@ -16,7 +16,9 @@ namespace packdot {
 /// the token there. Answering, scoring and embedding differ only in which ones they need.
 struct Task {
   /// How many tokens a pass could reach.
-  int64_t reach() const { return std::min(std::ssize(tokens) + (drawn_row >= 0 ? 1 : 0), end); }
+  int64_t reach() const {
+    return std::min<int64_t>(std::ssize(tokens) + (drawn_row >= 0 ? 1 : 0), end);
+  }
 
   std::vector<Token> tokens;  ///< the prompt, and the answer so far
   int64_t prompt_tokens = 0;

@@ -149,7 +149,7 @@ void Scheduler::settle(std::span<const Work> pass) {
 
 void Scheduler::release(Job& job, bool keep_prefix) {
   if (!job.cache) return;
-  const int64_t known = std::min(job.cache->tokens(), std::ssize(job.tokens));
+  const int64_t known = std::min<int64_t>(job.cache->tokens(), std::ssize(job.tokens));
   if (keep_prefix) prefixes_.add(std::span(job.tokens).first(known), *job.cache);
   job.cache.reset();
   full_ = false;

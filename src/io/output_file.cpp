@@ -15,6 +15,7 @@
 
 #include "core/check.h"
 #include "core/fork.h"
+#include "core/os.h"
 #include "io/inputs.h"
 
 namespace packdot {
@@ -94,10 +95,8 @@ int open_for_writing(const fs::path& path, int flags) {
 OutputFile::OutputFile(const fs::path& path) : path_(destination(path)), claim_(claim_name(path_)) {
   const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
   temporary_ = folder / fmt::format(".packdot-{:08x}.tmp", std::random_device()());
-  // Naming the file later needs /proc.
-  if (access("/proc/self/fd", X_OK) == 0) {
-    descriptor_ = open_for_writing(folder, O_TMPFILE);
-  }
+  if (const std::optional<int> flag = os::unnamed_file_flag())
+    descriptor_ = open_for_writing(folder, *flag);
   if (descriptor_ < 0) {
     descriptor_ = open_for_writing(temporary_, O_CREAT | O_EXCL);
     check_written(descriptor_ >= 0, path_);
@@ -122,12 +121,9 @@ OutputFile::~OutputFile() {
 void OutputFile::write(std::span<const std::byte> bytes) { write_fully(descriptor_, bytes, path_); }
 
 void OutputFile::commit() {
-  check_written(fsync(descriptor_) == 0, path_);
+  check_written(os::flush_to_disk(descriptor_), path_);
   if (!named_) {
-    const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
-    check_written(
-        linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0,
-        path_);
+    check_written(os::name_file(descriptor_, temporary_), path_);
     named_ = true;
   }
   check_written(rename(temporary_.c_str(), path_.c_str()) == 0, path_);

@@ -21,7 +21,7 @@ int open_for_writing(const std::filesystem::path& path, int flags);
 /// cache, and to share its name with another OutputFile.
 ///
 /// The bytes go to a file with no name, so that even a killed process leaves nothing behind. Where
-/// the file system cannot do that, they go to a temporary neighbour.
+/// the system cannot do that, they go to a temporary neighbour.
 class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);

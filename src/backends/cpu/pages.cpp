@@ -33,7 +33,7 @@ struct MixBuffers : RunBuffers {
 };
 
 PageBytes page_of(const PageRun& run, int64_t index) {
-  const int64_t next = std::min(index + 1, std::ssize(run.pages) - 1);
+  const int64_t next = std::min<int64_t>(index + 1, std::ssize(run.pages) - 1);
   return {run.pages[index].row(0), run.pages[next].row(0), run.basis ? run.basis.row(0) : nullptr};
 }
 

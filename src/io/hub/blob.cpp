@@ -14,6 +14,7 @@
 #include "core/check.h"
 #include "core/interrupt.h"
 #include "core/memory.h"
+#include "core/os.h"
 #include "io/output_file.h"
 
 namespace packdot::hub {
@@ -37,7 +38,7 @@ class AppendedFile {
   const fs::path& path() const { return path_; }
   uint64_t size() const { return lseek(descriptor_, 0, SEEK_END); }
   void clear() const { check_written(ftruncate(descriptor_, 0) == 0, path_); }
-  void sync() const { check_written(fsync(descriptor_) == 0, path_); }
+  void sync() const { check_written(os::flush_to_disk(descriptor_), path_); }
 
   void append(std::string_view bytes) const {
     write_fully(descriptor_, std::as_bytes(std::span(bytes)), path_);

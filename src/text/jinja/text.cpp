@@ -1,9 +1,9 @@
 #include "text/jinja/text.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <cstdlib>
+#include <locale>
+#include <sstream>
 
 #include "core/check.h"
 #include "text/jinja/budget.h"
@@ -87,19 +87,13 @@ bool is_space(char32_t c) {
          c == 0x205F || c == 0x3000;
 }
 
+/// Apple's and Emscripten's from_chars read only integers, and their streams also hexadecimals.
 std::optional<double> parse_real(const std::string& digits) {
-  const char* end = digits.data() + digits.size();
-#ifdef __EMSCRIPTEN__  // its from_chars reads only integers
-  char* stop = nullptr;
-  const double value = std::strtod(digits.c_str(), &stop);
-  const bool read = !digits.empty() && digits[0] != '+' &&
-                    digits.find_first_of("xX") == digits.npos && stop == end &&
-                    std::isfinite(value);
-#else
+  std::istringstream stream(digits);
+  stream.imbue(std::locale::classic());
   double value = 0;
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  const bool read = error == std::errc() && stop == end && std::isfinite(value);
-#endif
+  const bool read =
+      digits.find_first_not_of("0123456789+-.eE") == digits.npos && stream >> value && stream.eof();
   return read ? std::optional(value) : std::nullopt;
 }
 
