@@ -2,15 +2,12 @@
 
 #include <functional>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
 #include "backends/cpu/layout.h"
 #include "backends/cpu/target.h"
 #include "backends/cpu/team.h"
 #include "core/check.h"
 #include "core/interrupt.h"
+#include "core/os.h"
 #include "core/parallel.h"
 #include "ops/op.h"
 
@@ -51,9 +48,13 @@ std::vector<Variant> variants() {
   return {{"avx512", "AVX-512 with VNNI", has_avx512, &avx512::kTarget},
           {"avx2", "AVX2 with FMA", has_avx2, &avx2::kTarget},
           anywhere};
-#elif defined(__aarch64__) && defined(__linux__)
-  const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-  return {{"neon", "NEON with dot products", has_dot, &neon::kTarget}, anywhere};
+#elif defined(__aarch64__)
+  const os::ArmFeatures has = os::arm_features();
+  const Variant dots = {"neon", "NEON with dot products", has.dot_product, &neon::kTarget};
+  const Variant matrices = {"i8mm", "NEON with int8 matrix products", has.dot_product && has.i8mm,
+                            &i8mm::kTarget};
+  if (has.fast_i8mm) return {matrices, dots, anywhere};
+  return {dots, matrices, anywhere};
 #else
   return {anywhere};
 #endif

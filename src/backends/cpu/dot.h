@@ -93,6 +93,51 @@ inline constexpr bool kPairDot = false;
 
 #endif
 
+#ifdef PACKDOT_I8MM
+
+/// One instruction multiplies two tokens by two rows, over two quads.
+inline constexpr bool kMatrixDot = true;
+
+/// `rows` has eight codes of one row, and then of the other. The low half of `sums` belongs to the
+/// first token.
+HWY_INLINE Ints add_matrix(Ints sums, Words rows, const int8_t* first, const int8_t* second) {
+  const int8x16_t tokens = vcombine_s8(vld1_s8(first), vld1_s8(second));
+  asm("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(tokens), "w"(rows.raw));
+  return sums;
+}
+
+template <class V>
+HWY_INLINE V low_halves(V first, V second) {
+  return hn::ConcatLowerLower(hn::DFromV<V>(), second, first);
+}
+template <class V>
+HWY_INLINE V high_halves(V first, V second) {
+  return hn::ConcatUpperUpper(hn::DFromV<V>(), second, first);
+}
+
+/// From two quads of four rows, to both quads of the low rows and of the high rows.
+template <class V>
+HWY_INLINE void pair_quads(V& first, V& second) {
+  const V low = hn::InterleaveLower(kU32, first, second);
+  second = hn::InterleaveUpper(kU32, first, second);
+  first = low;
+}
+
+#else
+
+inline constexpr bool kMatrixDot = false;
+
+// Only discarded branches name these.
+Ints add_matrix(Ints sums, Words rows, const int8_t* first, const int8_t* second);
+template <class V>
+V low_halves(V first, V second);
+template <class V>
+V high_halves(V first, V second);
+template <class V>
+void pair_quads(V& first, V& second);
+
+#endif
+
 #ifdef PACKDOT_AVX2
 
 template <bool kWide>
@@ -122,8 +167,6 @@ struct Dot<false> {
     sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
     return _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_srli_si128(sums, 4)));
   }
-
-  static HWY_INLINE Ints start(int32_t bias) { return hn::Set(kI32, bias); }
 
   static HWY_INLINE Ints add(Ints sum, Codes codes, const int8_t* x, int quad) {
     const __m256i four = _mm256_set1_epi32(load_unaligned<int32_t>(x + quad * kQuad));
@@ -168,8 +211,6 @@ struct Dot<true> {
   static HWY_INLINE int32_t bias(const int16_t* x, int count, int zero) {
     return -zero * sum_of(x, count);
   }
-
-  static HWY_INLINE Ints start(int32_t bias) { return hn::Set(kI32, bias); }
 
   static HWY_INLINE Ints add(Ints sum, Codes codes, const int16_t* x, int quad) {
     return add_two(add_two(sum, codes.first, x + quad * kQuad), codes.second, x + quad * kQuad + 2);
@@ -220,8 +261,6 @@ struct Dot {
   static HWY_INLINE int32_t bias(const int8_t* x, int count, int zero) {
     return ((kLowered ? 128 : 0) - zero) * sum_of(x, count);
   }
-
-  static HWY_INLINE Ints start(int32_t bias) { return hn::Set(kI32, bias); }
 
   static HWY_INLINE Ints add(Ints sum, Codes codes, const int8_t* x, int quad) {
 #ifdef PACKDOT_NEON

@@ -218,7 +218,7 @@ class IndexBlock {
       Ints sums[kCount][kVectors];
       PACKDOT_UNROLL
       for (int i = 0; i < kCount * kVectors; ++i) {
-        sums[i / kVectors][i % kVectors] = Bytes::start(queries[i / kVectors].biases[group]);
+        sums[i / kVectors][i % kVectors] = hn::Set(kI32, queries[i / kVectors].biases[group]);
       }
       PACKDOT_UNROLL
       for (int step = 0; step < kQuads / kGroups; ++step) {

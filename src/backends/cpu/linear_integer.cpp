@@ -13,12 +13,14 @@ namespace {
 /// Unpacked weights that stay in the first-level cache while all tokens pass.
 constexpr size_t kCachedBytes = 22 << 10;
 /// Nothing is multiplied while a tile is unpacked. With a fused dot, fewer tokens than this do
-/// better to decode it again for each batch.
+/// better to decode it again for each batch. Only unpacked weights suit a matrix dot.
 template <SchemeId kId>
-constexpr int64_t kWorthUnpacking = scheme_of(kId).has_grid() ? 12 : 48;
+constexpr int64_t kWorthUnpacking = scheme_of(kId).has_grid() || kMatrixDot ? 12 : 48;
 
-/// The sums of one tile for kTokens tokens, in registers as far as they fit.
-template <SchemeId kId, int kTokens>
+/// The sums of one tile for kTokens tokens, in registers as far as they fit. With kPaired, a
+/// token and the next share their vectors, as a matrix dot needs: the first has the low rows of
+/// both, and the second the high rows.
+template <SchemeId kId, int kTokens, bool kPaired = false>
 class Sums {
   using Traits = Integer<kId>;
   using Dots = typename Traits::Dots;
@@ -32,6 +34,7 @@ class Sums {
         memory_stride_(job.sums_stride) {
     PACKDOT_UNROLL
     for (int i = 0; i < kCount; ++i) sums_[i] = load(place(i));
+    trade_halves();
   }
 
   template <class Span>
@@ -50,7 +53,8 @@ class Sums {
       if constexpr (Traits::kExact) {
         sums_[i] = hn::BitCast(kF32, hn::BitCast(kI32, sums_[i]) + totals[i]);
       } else {
-        const Floats scale = weights.scale(i % kPanels) * splat(input(i, span).scale);
+        const Floats scale = own_rows(i, weights.scale(i % kPanels)) *
+                             own_tokens(low_input(i, span).scale, high_input(i, span).scale);
         sums_[i] = hn::MulAdd(hn::ConvertTo(kF32, totals[i]), scale, sums_[i]);
       }
     }
@@ -74,6 +78,7 @@ class Sums {
 
   /// W8A8's sums stay integers until the `last` span has been added.
   HWY_INLINE void save(bool last) {
+    trade_halves();
     PACKDOT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if (Traits::kExact && last) {
@@ -101,6 +106,44 @@ class Sums {
     return reinterpret_cast<const Input*>(input_ + i / kPanels * input_stride_)[span];
   }
 
+  /// Turns the sums of tokens into those of pairs, or back.
+  HWY_INLINE void trade_halves() {
+    if constexpr (kPaired) {
+      PACKDOT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if ((i & kPanels) != 0) continue;
+        const Floats low = low_halves(sums_[i], sums_[i | kPanels]);
+        sums_[i | kPanels] = high_halves(sums_[i], sums_[i | kPanels]);
+        sums_[i] = low;
+      }
+    }
+  }
+
+  /// A panel's value for each row, in the lanes of sum i.
+  template <class V>
+  static HWY_INLINE V own_rows(int i, V values) {
+    if constexpr (kPaired) {
+      return (i & kPanels) == 0 ? low_halves(values, values) : high_halves(values, values);
+    }
+    return values;
+  }
+
+  /// The records of the tokens in the low and the high half of sum i.
+  HWY_INLINE const Input& low_input(int i, int64_t span) const {
+    return input(kPaired ? i & ~kPanels : i, span);
+  }
+  HWY_INLINE const Input& high_input(int i, int64_t span) const {
+    return input(kPaired ? i | kPanels : i, span);
+  }
+
+  /// A value of each of those tokens, in its lanes.
+  template <class T>
+  static HWY_INLINE auto own_tokens(T low, T high) {
+    const hn::ScalableTag<T> lanes;
+    if constexpr (kPaired) return low_halves(hn::Set(lanes, low), hn::Set(lanes, high));
+    return hn::Set(lanes, low);
+  }
+
   template <class Span>
   HWY_INLINE void add_run(const Span& weights, int64_t span, int step, int run,
                           Ints* totals) const {
@@ -114,9 +157,10 @@ class Sums {
     PACKDOT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       PACKDOT_UNROLL
-      for (auto& chain : dots) chain[i] = Dots::start(0);
+      for (auto& chain : dots) chain[i] = hn::Zero(kI32);
       if constexpr (kContinues) dots[0][i] = totals[i];
-      if constexpr (!Traits::kOffsets) dots[0][i] = Dots::start(input(i, span).terms[part]);
+      if constexpr (!Traits::kOffsets)
+        dots[0][i] = own_tokens(low_input(i, span).terms[part], high_input(i, span).terms[part]);
     }
     PACKDOT_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
@@ -128,7 +172,13 @@ class Sums {
       PACKDOT_UNROLL
       for (int i = 0; i < kCount; ++i) {
         auto& dot = dots[chain][i];
-        dot = Dots::add(dot, codes[i % kPanels], input(i, span).codes + first, quad);
+        if constexpr (!kPaired) {
+          dot = Dots::add(dot, codes[i % kPanels], input(i, span).codes + first, quad);
+        } else if (quad % 2 == i / kPanels % 2) {
+          const int64_t column = first + quad / 2 * 2 * kQuad;
+          dot = add_matrix(dot, codes[i % kPanels], low_input(i, span).codes + column,
+                           high_input(i, span).codes + column);
+        }
       }
     }
     PACKDOT_UNROLL
@@ -144,7 +194,7 @@ class Sums {
       } else if constexpr (Span::kFactors) {
         const int group =
             step * (Traits::kStep / Traits::kGroup) + run * Traits::kRun / Traits::kGroup;
-        totals[i] = totals[i] + Dots::finish(dot, weights.factor(i % kPanels, group));
+        totals[i] = totals[i] + Dots::finish(dot, own_rows(i, weights.factor(i % kPanels, group)));
       } else {
         totals[i] = totals[i] + Dots::finish(dot);
       }
@@ -156,8 +206,9 @@ class Sums {
     _Pragma("GCC unroll 2") for (int group = 0; group < Traits::kGroups; ++group) {
       PACKDOT_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const Floats sum = splat(input(i, span).terms[group]);
-        sums_[i] = hn::NegMulAdd(weights.offset(i % kPanels, group), sum, sums_[i]);
+        const Floats sum =
+            own_tokens(low_input(i, span).terms[group], high_input(i, span).terms[group]);
+        sums_[i] = hn::NegMulAdd(own_rows(i, weights.offset(i % kPanels, group)), sum, sums_[i]);
       }
     }
   }
@@ -214,7 +265,7 @@ void multiply_unpacked(const TileJob& job, int64_t tokens) {
       unpacked[i].unpack(PackedSpan<kId>(job.weights, job.tile, first + i));
     }
     for (int64_t token = 0; token < tokens; token += kBatch<kId>) {
-      Sums<kId, kBatch<kId>> sums(job, token);
+      Sums<kId, kBatch<kId>, kMatrixDot> sums(job, token);
       for (int64_t i = 0; i < count; ++i) {
         sums.prefetch_next_tokens(first + i);
         sums.add(unpacked[i], first + i);
@@ -236,7 +287,7 @@ void multiply_batches(const TileJob& job) {
   } else {
     const int64_t whole = job.tokens - job.tokens % kBatch<kId>;
     int64_t token = 0;
-    if constexpr (scheme_of(kId).bits < 8) {
+    if constexpr (scheme_of(kId).bits < 8 || kMatrixDot) {
       if (whole >= kWorthUnpacking<kId>) {
         multiply_unpacked<kId>(job, whole);
         token = whole;

@@ -35,6 +35,15 @@
 #if defined(PACKDOT_AVX512)
 #define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",avx512vnni")
 #define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
+#elif defined(PACKDOT_I8MM) && defined(__clang__)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("dotprod,i8mm")
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
+#elif defined(PACKDOT_I8MM) && defined(__ARM_FEATURE_DOTPROD)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("+i8mm")
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
+#elif defined(PACKDOT_I8MM)
+#define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("arch=armv8.2-a+dotprod+i8mm")
+#define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
 #elif defined(PACKDOT_NEON) && defined(__clang__)
 #define PACKDOT_SIMD_PUSH HWY_PUSH_ATTRIBUTES("dotprod")
 #define PACKDOT_SIMD_POP HWY_POP_ATTRIBUTES
@@ -104,7 +113,8 @@ HWY_INLINE Ints load_ints(const std::byte* from) {
 
 /// Highway's emulated f16 conversions lose infinities and NaN, and do not round to nearest.
 inline constexpr bool kNativeF16 =
-    HWY_TARGET <= HWY_AVX2 || (HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON);
+    HWY_TARGET <= HWY_AVX2 ||
+    (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128);
 
 HWY_NOINLINE inline Floats load_by_lane(const std::byte* from, DType type, int64_t count,
                                         float padding) {

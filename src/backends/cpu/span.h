@@ -231,6 +231,7 @@ class PackedSpan {
   alignas(kScheme.has_grid() ? kCacheLine : 4) std::array<uint32_t, kFoundWords> found_[kPanels];
 };
 
+/// With kMatrixDot, an even quad and the next hold both quads of the panel's low and high rows.
 template <SchemeId kId>
 class UnpackedSpan {
   using Traits = Integer<kId>;
@@ -252,6 +253,9 @@ class UnpackedSpan {
           if constexpr (Traits::kFoldable) {
             const int group = (step * Traits::kStep + quad * kQuad) / Traits::kGroup;
             codes = codes * hn::BitCast(kU32, packed.factor(panel, group));
+          }
+          if constexpr (kMatrixDot) {
+            if (quad % 2 == 1) pair_quads(codes_[step][quad - 1][panel], codes);
           }
           codes_[step][quad][panel] = codes;
         }

@@ -21,6 +21,7 @@ namespace portable { extern const Target kTarget; }
 namespace avx2 { extern const Target kTarget; }
 namespace avx512 { extern const Target kTarget; }
 namespace neon { extern const Target kTarget; }
+namespace i8mm { extern const Target kTarget; }
 // clang-format on
 
 }  // namespace packdot::cpu
