@@ -1,6 +1,6 @@
 #include "bench.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -81,15 +81,16 @@ double median_of(int repetitions, const std::function<double()>& measure) {
   return (samples[(repetitions - 1) / 2] + samples[repetitions / 2]) / 2;
 }
 
-bool runs_on_host(const Device& device) {
-  const std::string name = device.info().name;
-  return name.starts_with("cpu") || name == "reference";
-}
+bool runs_on_host(const Device& device) { return device.kind() == DeviceKind::Host; }
 
 int64_t rotation_bytes(const Device& device) {
   constexpr int64_t kMegabyte = 1 << 20;
   if (!runs_on_host(device)) return 256 * kMegabyte;
+#ifdef _SC_LEVEL3_CACHE_SIZE
   return std::max<int64_t>(96 * kMegabyte, 3 * sysconf(_SC_LEVEL3_CACHE_SIZE));
+#else
+  return 512 * kMegabyte;
+#endif
 }
 
 Buffer random_activations(const Device& device, DType type, int64_t rows, int64_t cols) {

@@ -38,7 +38,15 @@ Tokenizer tokenizer_of(const Checkpoint& checkpoint) {
 
 DeviceArguments::DeviceArguments(Arguments& arguments) {
   arguments.add("--device", &name, "auto, cpu, cuda, webgpu, or a name from `packdot devices`");
+  arguments
+      .add("--gpu-memory", &gpu_memory,
+           "The most MiB to take of a GPU; the rest of a language model runs on the CPU")
+      .range(1, 1 << 30);
   add_threads(arguments, threads);
+}
+
+Device DeviceArguments::open() const {
+  return Device::open(name, {threads, static_cast<uint64_t>(gpu_memory) << 20});
 }
 
 Device DeviceArguments::open(const std::string& other) const {

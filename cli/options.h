@@ -24,17 +24,18 @@ void add_quantize_flags(Arguments& arguments, QuantizeOptions& options);
 /// Refuses, before the weights are loaded, one that is not the model's.
 Tokenizer tokenizer_of(const Checkpoint& checkpoint);
 
-/// --device and -t.
+/// --device, --gpu-memory and -t.
 struct DeviceArguments {
   explicit DeviceArguments(Arguments& arguments);
   DeviceArguments(const DeviceArguments&) = delete;
   DeviceArguments& operator=(const DeviceArguments&) = delete;
 
-  Device open() const { return open(name); }
+  Device open() const;
   /// Another device, with the same threads.
   Device open(const std::string& other) const;
 
   std::string name = "auto";
+  int64_t gpu_memory = 0;
   int threads = 0;
 };
 

@@ -34,6 +34,15 @@ PACKDOT_API std::vector<DeviceInfo> list_devices();
 
 struct DeviceOptions {
   int threads = 0;  ///< for CPU kernels and for repacking; 0: every core the process may use
+  /// Unless 0, the most bytes that a GPU's matrices and buffers take. A language model keeps on the
+  /// CPU what is then left without room. The driver's own memory is not counted.
+  uint64_t gpu_memory = 0;
+};
+
+enum class DeviceKind : uint8_t {
+  Host,  ///< the CPU back end, or the reference
+  Gpu,
+  EmulatedGpu,  ///< a WebGPU driver that runs on the CPU
 };
 
 struct LoadOptions {
@@ -93,10 +102,13 @@ class PACKDOT_API Device {
   static Device open(std::string_view name = "auto", const DeviceOptions& options = {});
 
   DeviceInfo info() const;
+  DeviceKind kind() const;
+  const DeviceOptions& options() const;
   /// Whether Tensor::memory names a buffer from `allocate`, as on WebGPU, and is no address.
   bool uses_handles() const;
 
-  /// How many more bytes it can hold now. Nothing if it does not tell, as WebGPU does not.
+  /// How many more bytes it can hold now. WebGPU tells only what is left of
+  /// DeviceOptions::gpu_memory.
   std::optional<uint64_t> free_memory() const;
   /// Uninitialised and contiguous.
   Buffer allocate(DType type, int64_t rows, int64_t cols) const;
@@ -124,6 +136,8 @@ class PACKDOT_API Device {
   /// Stacks the rows of `parts`, which have one width but may differ in format.
   Matrix load(std::span<const PackedMatrix> parts) const;
   Matrix load(std::span<const PackedMatrix> parts, const LoadOptions& options) const;
+  /// Whether it was loaded on this device.
+  bool holds(const Matrix& matrix) const;
   /// Reads the parts back, in their formats and with the very same weights. A dense part is never
   /// transposed, and absent zero points are spelled out.
   std::vector<PackedMatrix> unload(const Matrix& matrix) const;

@@ -415,7 +415,8 @@ struct DeltaNet {
   Tensor y;             ///< shaped like z
   Tensor query_starts;  ///< [1, S + 1], never decreasing, from 0 to at most M
   /// F32 [slots, delta_state_floats(H, D)], contiguous and 16-byte aligned. For each head it has S,
-  /// and then the last three inputs of its q, of its k and of its v.
+  /// and then the last three inputs of its q, of its k and of its v. Heads that share q and k must
+  /// have the same inputs of those, as they do in every state that this op writes.
   Tensor states;
   Tensor sources;  ///< [1, S]: the slots that the sequences start from
   Tensor targets;  ///< [1, S]: those that they end in

@@ -162,6 +162,8 @@ typedef struct packdot_device_options {
   size_t size;
   int32_t threads; /* 0: every core */
   int32_t reserved;
+  /* Unless 0, the most bytes to take of a GPU. A language model keeps the rest on the CPU. */
+  uint64_t gpu_memory;
 } packdot_device_options;
 
 /* A null name stands for "auto". */

@@ -5,8 +5,8 @@
 
 namespace packdot::python {
 
-SharedDevice::SharedDevice(std::string_view name, int threads)
-    : device(Device::open(name, {threads})) {
+SharedDevice::SharedDevice(std::string_view name, int threads, uint64_t gpu_memory)
+    : device(Device::open(name, {threads, gpu_memory})) {
   if (std::sscanf(info.name.c_str(), "cuda:%d", &place.index) == 1) {
     place.type = nb::device::cuda::value;
   }
@@ -29,7 +29,7 @@ void Call::run(const Op& op) {
 
 void bind_devices(nb::module_& module) {
   nb::class_<SharedDevice>(module, "Device")
-      .def(nb::init<std::string_view, int>(), WithoutGil())
+      .def(nb::init<std::string_view, int, uint64_t>(), WithoutGil())
       .def_prop_ro("name", [](const SharedDevice& self) { return self.info.name; })
       .def_prop_ro("description", [](const SharedDevice& self) { return self.info.description; });
 

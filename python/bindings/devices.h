@@ -12,7 +12,7 @@ namespace packdot::python {
 
 /// A device that Python's threads take turns at.
 struct SharedDevice {
-  SharedDevice(std::string_view name, int threads);
+  SharedDevice(std::string_view name, int threads, uint64_t gpu_memory);
 
   Device device;
   DeviceInfo info = device.info();

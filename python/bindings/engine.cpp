@@ -16,7 +16,13 @@ namespace {
 /// Tells an event loop which replies have news, through a pipe that it can wait on.
 class Mailbox {
  public:
-  Mailbox() { check(pipe2(ends_.data(), O_NONBLOCK | O_CLOEXEC) == 0, "too many files are open"); }
+  Mailbox() {
+    check(pipe(ends_.data()) == 0, "too many files are open");
+    for (const int end : ends_) {
+      fcntl(end, F_SETFL, O_NONBLOCK);
+      fcntl(end, F_SETFD, FD_CLOEXEC);
+    }
+  }
   Mailbox(const Mailbox&) = delete;
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox() {
@@ -134,17 +140,17 @@ void bind_engine(nb::module_& module) {
   nb::class_<SharedEngine>(module, "Engine")
       .def(
           "__init__",
-          [](SharedEngine* self, const Checkpoint& checkpoint, std::string_view device, int threads,
+          [](SharedEngine* self, const Checkpoint& checkpoint, const SharedDevice& like,
              int context, int sequences, int batch_tokens, const KvOptions& kv,
              uint64_t cache_bytes, bool prefix_cache, std::optional<int> queue,
              const DraftOptions& draft) {
-            new (self) SharedEngine{
-                std::make_shared<Engine>(checkpoint, Device::open(device, {.threads = threads}),
-                                         EngineOptions{context, sequences, batch_tokens, kv,
-                                                       cache_bytes, prefix_cache, queue, draft})};
+            new (self) SharedEngine{std::make_shared<Engine>(
+                checkpoint, Device::open(like.info.name, like.device.options()),
+                EngineOptions{context, sequences, batch_tokens, kv, cache_bytes, prefix_cache,
+                              queue, draft})};
           },
-          "checkpoint"_a, "device"_a, "threads"_a, "context"_a, "sequences"_a, "batch_tokens"_a,
-          "kv"_a, "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), "draft"_a, WithoutGil())
+          "checkpoint"_a, "like"_a, "context"_a, "sequences"_a, "batch_tokens"_a, "kv"_a,
+          "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), "draft"_a, WithoutGil())
       .def_prop_ro("context",
                    [](const SharedEngine& self) { return self.open()->options().context; })
       .def_prop_ro("width", [](const SharedEngine& self) { return self.open()->config().width; })

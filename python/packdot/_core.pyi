@@ -23,7 +23,7 @@ class OutOfMemoryError(Error, MemoryError): ...
 def command(words: list[bytes], /) -> int: ...
 
 class Device:
-    def __init__(self, name: str, threads: int, /) -> None: ...
+    def __init__(self, name: str, threads: int, gpu_memory: int, /) -> None: ...
     name: str
     description: str
 
@@ -282,8 +282,7 @@ class Engine:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        device: str,
-        threads: int,
+        like: Device,
         context: int,
         sequences: int,
         batch_tokens: int,

@@ -1,6 +1,7 @@
 """Back ends and their devices."""
 
 import functools
+import math
 import sys
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -23,16 +24,21 @@ def devices() -> list[DeviceInfo]:
 class Device:
     """A back end and one of its devices. Threads that share it take turns.
 
-    Wherever a device is wanted, its name will do. Make one to choose the number of CPU threads, or
-    to let two Python threads run at once.
+    Wherever a device is wanted, its name will do. Make one to choose the number of CPU threads or
+    a budget of memory, or to let two Python threads run at once.
 
     Args:
         name: "auto" for CUDA or else the CPU, "cpu", "cuda", "webgpu", or a name from `devices()`.
         threads: For CPU kernels and for repacking. 0 is every core.
+        gpu_memory: The most MiB to take of a GPU. A language model keeps the rest on the CPU.
     """
 
-    def __init__(self, name: str = "auto", *, threads: int = 0) -> None:
-        self._core = _core.Device(name, threads)
+    def __init__(
+        self, name: str = "auto", *, threads: int = 0, gpu_memory: float | None = None
+    ) -> None:
+        if gpu_memory is not None and not 0 < gpu_memory <= 2**30:
+            raise ValueError(f"gpu_memory must be above 0 and at most 2**30 MiB, not {gpu_memory}")
+        self._core = _core.Device(name, threads, math.ceil((gpu_memory or 0) * 2**20))
         self._threads = threads
         self.name: str = self._core.name
         """As in "cpu:avx2" or "cuda:0"."""

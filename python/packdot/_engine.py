@@ -89,7 +89,7 @@ class Engine:
 
     Args:
         source, type, pure, force, tokenizer, kv, draft, draft_tokens: As for LanguageModel.
-        device: The engine opens one of this name for itself.
+        device: The engine opens one like it for itself.
         context: The most tokens in a request. The default is as trained, if the cache holds that.
         sequences: The most requests in one pass: by default 256 on CUDA, and otherwise 16.
         batch_tokens: The most tokens in one pass.
@@ -128,8 +128,7 @@ class Engine:
         cache_bytes = int((cache_memory or 0) * 2**20)
         self._core = _core.Engine(
             checkpoint,
-            own.name,
-            own._threads,
+            own._core,
             *sizes,
             options,
             cache_bytes,

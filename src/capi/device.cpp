@@ -12,7 +12,8 @@ struct packdot_buffer {
 packdot_status packdot_device_open(const char* name, const packdot_device_options* options,
                                    packdot_device** device) {
   return created(device, [&] {
-    return Device::open(or_default(name, "auto"), {read_optional(options, "options").threads});
+    const packdot_device_options given = read_optional(options, "options");
+    return Device::open(or_default(name, "auto"), {given.threads, given.gpu_memory});
   });
 }
 

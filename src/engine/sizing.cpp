@@ -13,22 +13,30 @@ namespace {
 /// A GPU that works while the host prepares. Only there do large batches pay.
 bool is_accelerator(const Device& device) { return device.queues_downloads(); }
 
+/// `taken` is what is yet to be allocated besides the cache and a pass.
 uint64_t default_cache_bytes(const Device& device, const ModelSpec& spec,
-                             const ModelOptions& options) {
-  std::optional<uint64_t> free = device.free_memory();
-  // WebGPU does not tell, and takes all at once in a buffer for each layer.
-  if (!free) return std::min<uint64_t>(1 << 30, uint64_t{128 << 20} * spec.layers);
-  if (const auto& draft = options.draft.model) {
-    // Its weights are loaded later.
-    for (const CheckpointTensor& tensor : draft->tensors) *free -= std::min(*free, tensor.nbytes);
-  }
-  if (!is_accelerator(device)) return *free / 2;
-  // A pass holds about this many rows of the model's width for each token.
-  constexpr uint64_t kActivations = 24;
-  const uint64_t pass =
-      sizeof(float) * (kActivations * options.batch_tokens * spec.width +
-                       static_cast<uint64_t>(options.sequences) * spec.vocabulary);
-  return (*free - std::min(pass, *free / 2)) / 10 * 9;
+                             const ModelOptions& options, uint64_t taken) {
+  // WebGPU takes all at once, in a buffer for each layer.
+  const uint64_t most = device.uses_handles()
+                            ? std::min<uint64_t>(1 << 30, uint64_t{128 << 20} * spec.layers)
+                            : UINT64_MAX;
+  const std::optional<uint64_t> free = device.free_memory();
+  if (!free) return std::min<uint64_t>(most, 1 << 30);
+  const uint64_t left = *free - std::min(*free, taken);
+  if (device.kind() == DeviceKind::Host) return left / 2;
+  return std::min(most, (left - std::min(pass_bytes(spec, options), left / 2)) / 10 * 9);
+}
+
+/// With it, one request has the context that was asked for, or else a usual one.
+uint64_t least_cache_bytes(const EngineOptions& options, const CachePlan& plan,
+                           const std::optional<DraftModelPlan>& draft) {
+  if (options.cache_bytes > 0) return options.cache_bytes;
+  const double with_draft =
+      draft ? 1 + static_cast<double>(draft->cache().bytes()) / static_cast<double>(plan.bytes())
+            : 1;
+  const auto own =
+      static_cast<double>(plan.budget_for(options.context > 0 ? options.context : kDefaultContext));
+  return static_cast<uint64_t>(own * with_draft / 0.9);
 }
 
 /// Gives a draft model's cache as much of its wishes as the model's gets. Returns its bytes.
@@ -56,10 +64,12 @@ Decoders sized_decoders(const Checkpoint& checkpoint, const Device& device,
   CachePlan plan(spec, model, device);
   std::optional<DraftModelPlan> draft;
   if (model.draft.model) draft.emplace(model, device);
+  const uint64_t of_draft = draft ? draft->bytes_besides_cache() : 0;
 
   const auto fitted_plan = [&] {
-    const uint64_t budget =
-        options.cache_bytes > 0 ? options.cache_bytes : default_cache_bytes(device, spec, model);
+    const uint64_t budget = options.cache_bytes > 0
+                                ? options.cache_bytes
+                                : default_cache_bytes(device, spec, model, of_draft);
     const uint64_t for_draft = draft ? fit_share(draft->cache(), plan, budget) : 0;
     plan.fit(budget - for_draft);
     if (options.context > plan.longest()) {
@@ -75,7 +85,9 @@ Decoders sized_decoders(const Checkpoint& checkpoint, const Device& device,
     options.cache_bytes = plan.bytes() + for_draft;
     return plan;
   };
-  return {{checkpoint, spec, device, model, fitted_plan}, draft ? draft->load() : nullptr};
+  return {{checkpoint, spec, device, model, least_cache_bytes(options, plan, draft) + of_draft,
+           fitted_plan},
+          draft ? draft->load() : nullptr};
 }
 
 }  // namespace packdot

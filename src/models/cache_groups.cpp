@@ -106,6 +106,23 @@ size_t CachePlan::bytes() const {
   return bytes;
 }
 
+/// Pools grow as they are used, so all but one sequence make do with what is left, unless the
+/// device counts them in full. A sequence that it could never hold takes nothing from the weights.
+size_t CachePlan::needed_bytes(const Device& device) const {
+  if (device.options().gpu_memory > 0) return bytes();
+  const size_t one = bytes() / groups.front().shape.sequences;
+  return one < device.free_memory().value_or(0) ? one : budget_for(kDefaultContext);
+}
+
+size_t CachePlan::budget_for(int64_t tokens) const {
+  CachePlan one = *this;
+  const int64_t pages = std::min(ceil_div(tokens, kPageTokens), groups.front().shape.pages);
+  one.set_pages(pages, pages);
+  const size_t pools = one.bytes() - states.slots() * states.slot_bytes();
+  // States and snapshots take up to three fifths.
+  return states.layers > 0 ? 5 * std::max(pools / 2 + 1, states.slot_bytes()) : pools;
+}
+
 void CachePlan::set_pages(int64_t all, int64_t longest) {
   for (Group& group : groups) {
     group.shape.budget = all;

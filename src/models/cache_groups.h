@@ -13,6 +13,8 @@
 
 namespace packdot {
 
+inline constexpr int kDefaultContext = 8192;
+
 /// The groups that a model needs, before any memory is taken.
 struct CachePlan {
   struct Group {
@@ -32,6 +34,10 @@ struct CachePlan {
   void fit(size_t budget);
   /// When every pool is full.
   size_t bytes() const;
+  /// What the weights are to leave free of a device, for a plan that is not `fit`.
+  size_t needed_bytes(const Device& device) const;
+  /// The budget with which `fit` leaves a sequence so many tokens.
+  size_t budget_for(int64_t tokens) const;
   int64_t longest() const { return groups.front().shape.pages * kPageTokens; }
 
   std::vector<Group> groups;

@@ -15,8 +15,6 @@ constexpr int64_t kMostLogits = int64_t{32} << 20;
 /// Batches of prompts and answers come in many sizes.
 constexpr size_t kMostPrograms = 256;
 
-constexpr int kDefaultContext = 8192;
-
 /// An expert gets only its share of a pass's tokens, and needs about as many as a dense matrix does
 /// to be worth reading. A browser has too little memory for that.
 int default_batch_tokens(const ModelConfig& config, const Device& device) {
@@ -75,19 +73,31 @@ ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, cons
   return options;
 }
 
+uint64_t pass_bytes(const ModelSpec& spec, const ModelOptions& options) {
+  // Attention's splits take this much, however few the tokens.
+  constexpr uint64_t kLeastWorkspace = 32 << 20;
+  const PassSize most = capacity_for(options, spec.vocabulary);
+  const int64_t each = int64_t{24} * spec.width + int64_t{4} * spec.heads * spec.head_size;
+  return kLeastWorkspace +
+         sizeof(float) * (most.tokens * each + most.predictions * spec.vocabulary);
+}
+
 Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
-                 const ModelOptions& options, const std::function<CachePlan()>& plan)
+                 const ModelOptions& options, uint64_t later_bytes,
+                 const std::function<CachePlan()>& plan)
     : device_(device),
       spec_(std::move(spec)),
       capacity_(capacity_for(options, spec_.vocabulary)),
-      network_(Network::load(checkpoint, spec_, device, with_padding(capacity_))),
+      placement_(checkpoint, spec_, device, later_bytes + pass_bytes(spec_, options)),
+      network_(Network::load(checkpoint, spec_, device, with_padding(capacity_), &placement_)),
       cache_(device, plan(), capacity_.tokens),
       builder_(device, capacity_.tokens),
       host_indices_(PassIndices(cache_, {.rows = with_padding(capacity_),
                                          .singles = 1,
                                          .drafts = DraftOptions::kMostTokens})
                         .arena.size()),
-      programs_(device, kMostPrograms) {
+      programs_(device, kMostPrograms, placement_.host()) {
+  if (placement_.host()) emit_warning(placement_.summary());
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
   };
@@ -107,7 +117,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   const PassSize decode = {sequences, sequences, sequences};
   programs_.reserve(ops_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
   // So that an op which the device lacks is refused now.
-  for (const Op& op : ops_for({.rows = {1, 1, 1}})) device.describe(op);
+  for (const Op& op : programs_.device_ops(ops_for({.rows = {1, 1, 1}}))) device.describe(op);
   for (const std::string& kernel : attention_kernels()) {
     if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
   }

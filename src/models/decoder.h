@@ -25,14 +25,19 @@ struct NotFinite : Error {
 /// Fills in the defaults, and refuses what is beyond the limits.
 ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, const Device& device);
 
+/// A generous estimate of the activations, the logits and the workspace of the largest pass.
+uint64_t pass_bytes(const ModelSpec& spec, const ModelOptions& options);
+
 /// Runs a Network on its cache. It pads passes to the device's buckets, and replays a program for
 /// each.
 class Decoder {
  public:
   /// Takes options whose defaults are filled in. It asks for the `plan` when the weights have taken
-  /// their memory.
+  /// their memory. On a GPU they leave room for a pass and for `later_bytes`, if need be by staying
+  /// on the host.
   Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
-          const ModelOptions& options, const std::function<CachePlan()>& plan);
+          const ModelOptions& options, uint64_t later_bytes,
+          const std::function<CachePlan()>& plan);
 
   const Device& device() const { return device_; }
   const ModelSpec& spec() const { return spec_; }
@@ -81,6 +86,7 @@ class Decoder {
   Device device_;
   ModelSpec spec_;
   PassSize capacity_;
+  Placement placement_;
   Network network_;
   CacheGroups cache_;
   ProgramBuilder builder_;

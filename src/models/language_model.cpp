@@ -22,6 +22,23 @@ ModelSpec spec_with_head(const Checkpoint& checkpoint, const DraftOptions& draft
   return spec_for_drafts(checkpoint, draft);
 }
 
+/// All that can be refused before any weight is read.
+struct Plans {
+  Plans(const ModelSpec& spec, const Device& device, const ModelOptions& requested)
+      : options(completed_options(requested, spec, device)), cache(spec, options, device) {
+    if (options.draft.model) draft.emplace(options, device);
+  }
+
+  uint64_t later_bytes(const Device& device) const {
+    return cache.needed_bytes(device) +
+           (draft ? draft->bytes_besides_cache() + draft->cache().needed_bytes(device) : 0);
+  }
+
+  ModelOptions options;
+  CachePlan cache;
+  std::optional<DraftModelPlan> draft;
+};
+
 int64_t predictions_of(const ModelInput& input) {
   if (input.predict == Predict::All) return std::ssize(input.tokens);
   return input.predict == Predict::Last ? 1 : 0;
@@ -60,11 +77,14 @@ void Sequence::truncate(int64_t length) {
 struct LanguageModel::State {
   State(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
         const ModelOptions& requested)
-      : options(completed_options(requested, spec, device)),
-        decoder(checkpoint, spec, device, options,
-                [plan = CachePlan(spec, options, device)] { return plan; }),
-        speculator(decoder, options.draft.model ? DraftModelPlan(options, device).load() : nullptr,
-                   options.draft),
+      : State(checkpoint, spec, device, Plans(spec, device, requested)) {}
+
+  State(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
+        const Plans& plans)
+      : options(plans.options),
+        decoder(checkpoint, spec, device, options, plans.later_bytes(device),
+                [&] { return plans.cache; }),
+        speculator(decoder, plans.draft ? plans.draft->load() : nullptr, options.draft),
         batch_sampler(device, decoder.capacity().predictions) {
     options.draft.model.reset();
   }

@@ -18,7 +18,7 @@ Tensor picked(ProgramBuilder& builder, const Tensor& from, const Tensor& picks) 
 }  // namespace
 
 Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                      const PassSize& most) {
+                      const PassSize& most, Placement* placement) {
   struct Loader : WeightLoader {
     Network load() { return {*this, most}; }
 
@@ -30,7 +30,12 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
     budget.count += element_count(tensor.shape);
     budget.bytes += tensor.nbytes;
   }
-  return budget.spend(device, Loader{{checkpoint, spec, device}, most});
+  if (placement != nullptr && placement->has_choice()) {
+    budget.check_room(device.info().name + " with the CPU", placement->room());
+  } else {
+    budget.check_room(device);
+  }
+  return budget.spend(Loader{{checkpoint, spec, device, placement}, most});
 }
 
 Network::Network(WeightLoader& loader, const PassSize& most)

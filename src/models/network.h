@@ -14,7 +14,7 @@ class Network {
  public:
   /// `spec` is the checkpoint's, and `most` bounds the padded rows of a pass.
   static Network load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                      const PassSize& most);
+                      const PassSize& most, Placement* placement = nullptr);
 
   size_t nbytes() const { return nbytes_; }
   /// What a step of the MTP head reads, with the output head.

@@ -182,8 +182,10 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
   const auto other = std::ranges::find_if(
       stored.columns, [&](const auto& each) { return !same_order(each, order); });
   StoredProjection later = stored.split(other - stored.columns.begin());
+  const Device& holder =
+      placement_ != nullptr ? placement_->device_for(stored.names.front()) : device_;
   const Matrix weights = about(fmt::format("tensor {}", fmt::join(stored.names, ", ")), [&] {
-    return device_.load(stored.parts, {.finite = true, .experts = experts});
+    return holder.load(stored.parts, {.finite = true, .experts = experts});
   });
   nbytes_ += weights.nbytes();
   names_[&weights.data()] = stored.names;

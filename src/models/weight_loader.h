@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "families/row_runs.h"
+#include "models/placement.h"
 #include "models/tensor_index.h"
 #include "packdot/device.h"
 #include "packdot/model_spec.h"
@@ -86,8 +87,10 @@ struct StoredProjection {
 /// Brings tensors that model_spec has checked to a device, by their roles.
 class WeightLoader {
  public:
-  WeightLoader(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device)
-      : index_(checkpoint), spec_(spec), device_(device) {}
+  /// A `placement` may send matrices elsewhere.
+  WeightLoader(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
+               Placement* placement = nullptr)
+      : index_(checkpoint), spec_(spec), device_(device), placement_(placement) {}
 
   const ModelSpec& spec() const { return spec_; }
   const Device& device() const { return device_; }
@@ -130,6 +133,7 @@ class WeightLoader {
   TensorIndex index_;
   const ModelSpec& spec_;
   const Device& device_;
+  Placement* placement_;
   size_t nbytes_ = 0;
   std::map<std::vector<float>, Buffer> shared_;
   std::map<const MatrixData*, std::vector<std::string>> names_;

@@ -23,11 +23,10 @@ std::string what_fits(int64_t count, uint64_t free) {
 
 }  // namespace
 
-void WeightsBudget::check_room(const Device& device) const {
-  const std::optional<uint64_t> free = device.free_memory();
+void WeightsBudget::check_room(std::string_view holder, std::optional<uint64_t> free) const {
   if (!free || bytes <= *free) return;
   throw OutOfMemory(fmt::format("out of memory: the weights take {}, but {} has {} free; {}",
-                                readable_size(bytes), device.info().name, readable_size(*free),
+                                readable_size(bytes), holder, readable_size(*free),
                                 what_fits(count, *free)));
 }
 

@@ -14,12 +14,14 @@ struct WeightsBudget {
   uint64_t bytes = 0;
 
   /// Refuses weights that the device has no room for, naming a type in which they would fit.
-  void check_room(const Device& device) const;
+  void check_room(const Device& device) const {
+    check_room(device.info().name, device.free_memory());
+  }
+  void check_room(std::string_view holder, std::optional<uint64_t> free) const;
 
-  /// Runs a loader's `load` if there is room. Its `nbytes` tells how far it got if that fails.
+  /// Runs a loader's `load`. Its `nbytes` tells how far it got if that fails.
   template <class Loader>
-  auto spend(const Device& device, Loader loader) const {
-    check_room(device);
+  auto spend(Loader loader) const {
     try {
       return loader.load();
     } catch (const OutOfMemory& error) {

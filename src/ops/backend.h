@@ -74,6 +74,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual DeviceInfo info() const = 0;
+  virtual DeviceKind kind() const { return DeviceKind::Gpu; }
   /// Refuses a child of fork, which lacks the threads of a GPU's driver.
   virtual void check_not_inherited() const;
   /// As Device::uses_handles.
@@ -128,6 +129,7 @@ class Backend {
 /// The memory calls of a back end that computes in host memory.
 class HostBackend : public Backend {
  public:
+  DeviceKind kind() const override { return DeviceKind::Host; }
   void check_not_inherited() const override {}
   std::optional<uint64_t> free_memory() const override;
   std::shared_ptr<void> allocate(size_t bytes) override;

@@ -10,6 +10,7 @@
 #include "core/parallel.h"
 #include "ops/op.h"
 #include "ops/operands.h"
+#include "runtime/allowance.h"
 #include "runtime/backends.h"
 #include "runtime/matrices.h"
 
@@ -112,8 +113,14 @@ void Program::run() const {
 
 struct Device::State {
   std::shared_ptr<Backend> backend;
-  int threads;
+  DeviceOptions options;
+  std::optional<Allowance> allowance;
   Buffer lent_workspace;
+
+  template <class Make>
+  auto counted(uint64_t bytes, Make make) const {
+    return allowance ? allowance->spend(bytes, make) : make();
+  }
 
   Backend& live() const {
     backend->check_not_inherited();
@@ -125,23 +132,39 @@ Device Device::open(std::string_view name, const DeviceOptions& options) {
   if (const int threads = thread_count(options.threads); threads < options.threads) {
     warn("using {} threads, one for each core, not {}", threads, options.threads);
   }
-  return Device(std::make_shared<State>(State{open_backend(name, options), options.threads}));
+  auto state = std::make_shared<State>(State{open_backend(name, options), options});
+  if (options.gpu_memory > 0 && state->backend->kind() == DeviceKind::Host) {
+    warn("a budget of GPU memory does nothing on {}", state->backend->info().name);
+    state->options.gpu_memory = 0;
+  }
+  if (state->options.gpu_memory > 0) state->allowance.emplace(options.gpu_memory);
+  return Device(std::move(state));
 }
 
 DeviceInfo Device::info() const { return state_->backend->info(); }
 
+DeviceKind Device::kind() const { return state_->backend->kind(); }
+
+const DeviceOptions& Device::options() const { return state_->options; }
+
 bool Device::uses_handles() const { return state_->backend->uses_handles(); }
 
-std::optional<uint64_t> Device::free_memory() const { return state_->live().free_memory(); }
+std::optional<uint64_t> Device::free_memory() const {
+  const std::optional<uint64_t> free = state_->live().free_memory();
+  if (!state_->allowance) return free;
+  return std::min(free.value_or(UINT64_MAX), state_->allowance->left());
+}
 
 Buffer Device::allocate(DType type, int64_t rows, int64_t cols) const {
-  return buffer_of(state_->live().allocate(bytes_for("allocate", type, rows, cols)), type, rows,
-                   cols);
+  const size_t bytes = bytes_for("allocate", type, rows, cols);
+  return buffer_of(state_->counted(bytes, [&] { return state_->live().allocate(bytes); }), type,
+                   rows, cols);
 }
 
 Buffer Device::reserve(DType type, int64_t rows, int64_t cols) const {
-  return buffer_of(state_->live().reserve(bytes_for("reserve", type, rows, cols)), type, rows,
-                   cols);
+  const size_t bytes = bytes_for("reserve", type, rows, cols);
+  return buffer_of(state_->counted(bytes, [&] { return state_->live().reserve(bytes); }), type,
+                   rows, cols);
 }
 
 void Device::commit(const Tensor& view) const { commit_all({&view, 1}); }
@@ -190,11 +213,19 @@ Matrix Device::load(std::span<const PackedMatrix> parts) const { return load(par
 
 Matrix Device::load(std::span<const PackedMatrix> parts, const LoadOptions& options) const {
   state_->backend->check_not_inherited();
-  return load_matrix(state_->backend, parts, options);
+  // Only the back end knows how large they become.
+  const auto loaded = std::make_shared<Matrix>(load_matrix(state_->backend, parts, options));
+  return Matrix(state_->counted(loaded->nbytes(), [&] {
+    return std::shared_ptr<const MatrixData>(loaded, &loaded->data());
+  }));
+}
+
+bool Device::holds(const Matrix& matrix) const {
+  return matrix && matrix.data().backend == state_->backend;
 }
 
 std::vector<PackedMatrix> Device::unload(const Matrix& matrix) const {
-  return unload_matrix(state_->live(), matrix, state_->threads);
+  return unload_matrix(state_->live(), matrix, state_->options.threads);
 }
 
 Matrix Device::adopt(const PackedMatrix& like, const Tensor& memory) const {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "packdot/device.h"
+#include "runtime/offload.h"
 
 namespace packdot {
 
@@ -15,13 +17,22 @@ namespace packdot {
 template <class Key>
 class ProgramCache {
  public:
-  explicit ProgramCache(Device device, size_t capacity = 32)
-      : device_(std::move(device)), capacity_(capacity) {}
+  /// With a `host`, ops may have matrices that lie there.
+  explicit ProgramCache(Device device, size_t capacity = 32, const std::optional<Device>& host = {})
+      : device_(std::move(device)), capacity_(capacity) {
+    if (host) offload_.emplace(device_, *host);
+  }
+
+  /// What the device itself runs of them.
+  std::vector<Op> device_ops(std::span<const Op> ops) const {
+    return offload_ ? offload_->device_ops(ops) : std::vector(ops.begin(), ops.end());
+  }
 
   /// Makes the workspace large enough for `ops`. If it has to grow, every program is forgotten.
   void reserve(std::span<const Op> ops) {
     int64_t needed = 1;
-    for (const Op& op : ops) needed = std::max<int64_t>(needed, device_.workspace_bytes(op));
+    for (const Op& op : device_ops(ops))
+      needed = std::max<int64_t>(needed, device_.workspace_bytes(op));
     if (needed <= workspace_.tensor().cols) return;
     device_.synchronize();
     entries_.clear();
@@ -37,7 +48,9 @@ class ProgramCache {
       std::vector<Op> ops = make_ops();
       reserve(ops);
       if (entries_.size() == capacity_) entries_.pop_back();
-      found = entries_.insert(entries_.end(), {key, device_.record(std::move(ops), workspace_)});
+      found = entries_.insert(entries_.end(),
+                              {key, offload_ ? offload_->record(ops, workspace_)
+                                             : device_.record(std::move(ops), workspace_)});
     }
     std::rotate(entries_.begin(), found, found + 1);
     return entries_.front().program;
@@ -51,6 +64,7 @@ class ProgramCache {
 
   Device device_;
   size_t capacity_;
+  std::optional<Offload> offload_;
   Buffer workspace_;
   std::vector<Entry> entries_;  ///< the latest first
 };

@@ -5,9 +5,11 @@
 #include <semaphore>
 
 #include "engine/requests.h"
+#include "models/budget.h"
 #include "models/logits.h"
 #include "support/devices.h"
 #include "support/refusal.h"
+#include "support/warnings.h"
 
 namespace packdot {
 namespace {
@@ -29,6 +31,28 @@ TEST(Engine, StreamsWhatItWouldGiveWhole) {
   EXPECT_EQ(parts.logprobs.size(), 30);
   EXPECT_EQ(parts.decode_steps, 29);
   EXPECT_TRUE(reply.get().tokens.empty());
+}
+
+class EngineOnASmallGpu : public OnEveryDevice {};
+INSTANTIATE_TEST_SUITE_P(, EngineOnASmallGpu, testing::ValuesIn(list_gpus()), device_name);
+
+TEST_P(EngineOnASmallGpu, MakesRoomForItsContextAndAnswersAlike) {
+  for (const Checkpoint& checkpoint : {speaking(), speaking(hybrid(32))}) {
+    const EngineOptions options = {.context = 256, .sequences = 4, .batch_tokens = 64};
+    const auto answers = [&](const Device& gpu) {
+      Engine engine(checkpoint, gpu, options);
+      std::vector<Request> requests = {request_for(random_tokens(70), 6),
+                                       request_for(random_tokens(3), 6)};
+      for (Request& request : requests) request.sampling.temperature = 0;
+      std::vector<Token> tokens;
+      for (Reply& reply : engine.submit(requests)) tokens = joined(tokens, reply.get().tokens);
+      return tokens;
+    };
+    const Device small = with_room_for(0.5, device(), checkpoint,
+                                       {.context = 256, .batch_tokens = 64, .snapshot_memory = 0});
+    const std::string warnings = warnings_of([&] { EXPECT_EQ(answers(small), answers(device())); });
+    EXPECT_NE(warnings.find("run on the CPU"), std::string::npos) << warnings;
+  }
 }
 
 TEST(Engine, DrawsFromTheModelsDistribution) {

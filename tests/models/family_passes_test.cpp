@@ -1,11 +1,12 @@
 // Prompts, steps, both at once and drafts, for the families with more than attention and an MLP.
 // tests/python holds a whole pass of each to transformers.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "families/family.h"
 #include "families/tensor_table.h"
+#include "models/budget.h"
 #include "models/rollback.h"
-#include "support/devices.h"
+#include "support/warnings.h"
 
 namespace packdot {
 namespace {
@@ -60,14 +61,48 @@ Keys with_sigmoid_experts(Keys keys) {
 
 class FamilyPasses : public OnEveryDevice {
  protected:
-  /// Two sequences take turns at long and short pieces of the same text.
   void expect_the_logits_of_one_pass(const Checkpoint& checkpoint, int length,
                                      const KvOptions& kv = {}) {
+    expect_the_logits_on(device(), device(), checkpoint, length, kv);
+  }
+
+  /// On a GPU that has room for that share of the weights. Returns what it says of the rest.
+  std::string expect_the_same_in_part(const Checkpoint& checkpoint, int length, double share) {
+    return warnings_of([&] {
+      expect_the_logits_on(with_room_for(share, device(), checkpoint, kTwo),
+                           with_room_for(share, device(), checkpoint), checkpoint, length, {});
+    });
+  }
+
+  void expect_experts_to_give_way_first(const Checkpoint& checkpoint, int length) {
+    if (device().kind() == DeviceKind::Host) return;
+    double all = 0, kept = 0;
+    for (const CheckpointTensor& tensor : checkpoint.tensors) {
+      const auto has = [&](const char* part) {
+        return tensor.name.find(part) != std::string::npos;
+      };
+      const auto bytes = static_cast<double>(tensor.nbytes);
+      all += bytes;
+      kept += has("token_embd") ? 0 : has("_exps.weight") ? bytes / 2 : 1.05 * bytes;
+    }
+    EXPECT_THAT(expect_the_same_in_part(checkpoint, length, kept / all),
+                testing::AllOf(testing::HasSubstr("the experts of"),
+                               testing::Not(testing::HasSubstr("dense"))));
+    EXPECT_THAT(expect_the_same_in_part(checkpoint, length, 0),
+                testing::HasSubstr("the output head"));
+  }
+
+  static inline const ModelOptions kTwo = {.sequences = 2, .batch_tokens = 128};
+
+  /// Two sequences take turns at long and short pieces of the same text. Then one has drafts.
+  static void expect_the_logits_on(const Device& for_two, const Device& for_one,
+                                   const Checkpoint& checkpoint, int length, const KvOptions& kv) {
     const std::vector<Token> tokens = random_tokens(length);
     LanguageModel whole(checkpoint, Device::open("cpu"), {.kv = kv});
     const Logits expected = run_alone(whole, tokens);
 
-    LanguageModel model(checkpoint, device(), {.sequences = 2, .batch_tokens = 128, .kv = kv});
+    LanguageModel model(checkpoint, for_two,
+                        {.sequences = kTwo.sequences, .batch_tokens = kTwo.batch_tokens, .kv = kv});
     std::array sequences = {model.new_sequence(), model.new_sequence()};
     const auto most = static_cast<size_t>(length) - 40;
     std::vector<float> errors;
@@ -96,7 +131,7 @@ class FamilyPasses : public OnEveryDevice {
       EXPECT_LT(all.rbegin()[1], (kv.keys.mode == PageMode::Affine ? 10 : 2) * kFloatBound);
     };
     expect_close(errors);
-    LanguageModel drafted(checkpoint, device(), {.kv = kv});
+    LanguageModel drafted(checkpoint, for_one, {.kv = kv});
     const int page_end = length / 64 * 64;
     expect_close(errors_after_rollbacks(drafted, whole, page_end - 10, page_end + 10));
   }
@@ -122,12 +157,14 @@ TEST_P(FamilyPasses, Gemma4) {
                                                        {"final_logit_softcapping", 3.0F}});
   expect_the_logits_of_one_pass(checkpoint, 140);
   expect_the_logits_of_one_pass(checkpoint, 140, kv_preset("affine8"));
+  expect_experts_to_give_way_first(checkpoint, 140);
 }
 
 TEST_P(FamilyPasses, GptOss) {
-  expect_the_logits_of_one_pass(
-      tiny_family("gpt-oss", {{"attention.key_length", 64U}, {"attention.sliding_window", 24U}}),
-      140);
+  const Checkpoint checkpoint =
+      tiny_family("gpt-oss", {{"attention.key_length", 64U}, {"attention.sliding_window", 24U}});
+  expect_the_logits_of_one_pass(checkpoint, 140);
+  expect_experts_to_give_way_first(checkpoint, 140);
 }
 
 TEST_P(FamilyPasses, Glm) {
@@ -141,6 +178,11 @@ TEST_P(FamilyPasses, Glm) {
   if (refuses(checkpoint)) return;
   expect_the_logits_of_one_pass(checkpoint, 140);
   expect_the_logits_of_one_pass(checkpoint, 140, kv_preset("affine8"));
+  // Padding makes its narrow heads far larger than in the file, so more than experts gives way.
+  if (device().kind() != DeviceKind::Host) {
+    EXPECT_THAT(expect_the_same_in_part(checkpoint, 140, 0.7),
+                testing::HasSubstr("the experts of"));
+  }
   EXPECT_EQ(LanguageModel(checkpoint, device()).kv_bytes_per_token(), 2 * 576 * 2);
 }
 
@@ -153,6 +195,7 @@ TEST_P(FamilyPasses, MiniMax) {
                                                       {"attention.indexer.local_blocks", 1U}}));
   if (refuses(checkpoint)) return;
   expect_the_logits_of_one_pass(checkpoint, 340);
+  expect_experts_to_give_way_first(checkpoint, 340);
 }
 
 TEST_P(FamilyPasses, Qwen4) {
@@ -182,6 +225,7 @@ TEST_P(FamilyPasses, Qwen4) {
   if (refuses(checkpoint)) return;
   expect_the_logits_of_one_pass(checkpoint, 140);
   expect_the_logits_of_one_pass(checkpoint, 140, kv_preset("affine8"));
+  expect_experts_to_give_way_first(checkpoint, 140);
 }
 
 }  // namespace

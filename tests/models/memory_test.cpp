@@ -199,7 +199,10 @@ TEST_F(CudaMemory, BlocksAndWeightsAreRefusedWithWhatFits) {
   const Buffer taken = all_but(2000);
   EXPECT_TRUE(runs_out([&] { device().allocate(DType::U8, 3000, 1'000'000); },
                        "cannot allocate 3.00 GB on the GPU, which has"));
-  EXPECT_TRUE(runs_out([&] { LanguageModel(large, device()); }, "as type q8_0 they would fit"));
+  {
+    const RoomFor on_host(100);
+    EXPECT_TRUE(runs_out([&] { LanguageModel(large, device()); }, "with the CPU has"));
+  }
   LanguageModel model(small, device());
   EXPECT_EQ(run_alone(model, random_tokens(2)).size(), 2 * TinyModel::kVocabulary);
 }

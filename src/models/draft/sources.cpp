@@ -79,8 +79,15 @@ DraftModelPlan::DraftModelPlan(const ModelOptions& target, const Device& device)
       options_(draft_model_options(target, spec_)),
       cache_(spec_, options_, device) {}
 
+uint64_t DraftModelPlan::bytes_besides_cache() const {
+  uint64_t bytes = pass_bytes(spec_, options_);
+  for (const CheckpointTensor& tensor : checkpoint_->tensors) bytes += tensor.nbytes;
+  return bytes;
+}
+
 std::unique_ptr<Decoder> DraftModelPlan::load() const {
-  return std::make_unique<Decoder>(*checkpoint_, spec_, device_, options_, [&] { return cache_; });
+  return std::make_unique<Decoder>(*checkpoint_, spec_, device_, options_,
+                                   cache_.needed_bytes(device_), [&] { return cache_; });
 }
 
 }  // namespace packdot

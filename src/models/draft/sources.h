@@ -21,6 +21,9 @@ class DraftModelPlan {
   DraftModelPlan(const ModelOptions& target, const Device& device);
 
   CachePlan& cache() { return cache_; }
+  const CachePlan& cache() const { return cache_; }
+  /// Its weights and a pass.
+  uint64_t bytes_besides_cache() const;
   std::unique_ptr<Decoder> load() const;
 
  private:

@@ -232,7 +232,9 @@ class Loader {
 TransformerWeights load_transformer(const Checkpoint& checkpoint, const DenoiserConfig& config,
                                     const Device& device, const DenoiserOptions& options) {
   const auto loader = [&] { return Loader(checkpoint, config, device, options); };
-  return loader().measure().spend(device, loader());
+  const WeightsBudget budget = loader().measure();
+  budget.check_room(device);
+  return budget.spend(loader());
 }
 
 }  // namespace packdot::flux

@@ -42,6 +42,17 @@ def test_webgpu_runs_models_but_takes_no_arrays(devices, tiny_llama):
         pd.linear(x, pd.quantize(x, "q4_0").to("webgpu"))
 
 
+def test_a_device_with_a_budget_leaves_the_rest_to_the_cpu(devices, tiny_llama):
+    with pytest.raises(ValueError, match="gpu_memory must be above 0"):
+        pd.Device("cpu", gpu_memory=0)
+    if "webgpu:0" not in devices:
+        pytest.skip("there is no WebGPU device")
+    with pytest.warns(UserWarning, match="run on the CPU"):
+        split = pd.LanguageModel(tiny_llama, device=pd.Device("webgpu", gpu_memory=30))
+    expected = pd.LanguageModel(tiny_llama, device="cpu").logits([1, 2, 3])
+    np.testing.assert_allclose(split.logits([1, 2, 3]), expected, atol=1e-3)
+
+
 def test_sequences_fork_step_together_and_give_their_place_back(tiny_llama):
     model = pd.LanguageModel(tiny_llama, sequences=3, device="cpu")
     expected = [model.logits([1, 2, 3, last])[-1] for last in (4, 5)]
