@@ -80,13 +80,12 @@ class AttentionRecorder {
               op.selected ? 1 : ceil_div(op.q.rows, std::max<int64_t>(sequences(), 1))) {}
 
   void encode() const {
-    const int64_t listed = op_.selected.cols / lists_ * block_tokens_;
-    check(listed <= INT32_MAX, "attention: lists of {} keys are too long for WebGPU", listed);
+    check(most_keys() <= INT32_MAX, "attention: lists of {} keys are too long for WebGPU",
+          most_keys());
     const int64_t groups = ceil_div(op_.q.rows, tile_.tokens) * lists_ * tile_.head_tiles;
     const int64_t splits = std::clamp<int64_t>(
-        std::min(2 * Recorder::kFullGrid / groups,
-                 ceil_div(op_.selected ? listed : std::min<int64_t>(capacity_, window_of(op_)),
-                          kFlashThreads)),
+        std::min(2 * Recorder::kFullGrid * recorder_.submissions(flops_for(op_.q.rows)) / groups,
+                 ceil_div(most_keys(), kFlashThreads)),
         1, std::clamp<int64_t>(recorder_.rows_that_fit({}, 8 * op_.q.cols), 1, kMostSplits));
     // The two pools have a kernel each, which keeps one kind of page in it.
     const int64_t parts = splits * (op_.packed_table ? 2 : 1);
@@ -108,6 +107,15 @@ class AttentionRecorder {
  private:
   int64_t sequences() const { return op_.query_starts.cols - 1; }
   int64_t page_tokens() const { return op_.cache.page_tokens; }
+
+  /// That one query can see. Only the device knows the lengths.
+  int64_t most_keys() const {
+    return op_.selected ? op_.selected.cols / lists_ * block_tokens_
+                        : std::min<int64_t>(capacity_, window_of(op_));
+  }
+  double flops_for(int64_t rows) const {
+    return 4.0 * static_cast<double>(rows * op_.q.cols) * static_cast<double>(most_keys());
+  }
 
   void walk(const Run& run, const Outputs& out, int64_t splits, bool packed) const {
     const KvPages& cache = op_.cache;
@@ -141,7 +149,8 @@ class AttentionRecorder {
         .pass("splits", splits)
         .pass("parts", out.parts)
         .pass("first_part", packed ? splits : 0);
-    recorder_.dispatch(std::move(kernel), tiles * lists_ * tile_.head_tiles * splits);
+    recorder_.dispatch(std::move(kernel), tiles * lists_ * tile_.head_tiles * splits,
+                       flops_for(run.count));
   }
 
   void merge(const Run& run, const Outputs& out) const {
@@ -192,7 +201,8 @@ void encode(Recorder& recorder, const WideAttention& op) {
         .pass("scale", 1 / std::sqrt(static_cast<float>(size)))
         .pass("value_scale", 1.0F)
         .pass("parts", 1);
-    recorder.dispatch(std::move(kernel), ceil_div(run.count, tile.tokens));
+    recorder.dispatch(std::move(kernel), ceil_div(run.count, tile.tokens),
+                      4.0 * static_cast<double>(run.count * size * op.k.rows));
   }
 }
 

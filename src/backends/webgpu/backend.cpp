@@ -26,7 +26,7 @@ class PlanReplay final : public Replay {
   /// wgpu frees the command pool of commands only once they have run. With all arguments zero, no
   /// workgroup does anything.
   ~PlanReplay() override {
-    if (next_ == nullptr) return;
+    if (next_.empty()) return;
     try {
       gpu_.write(arguments_.buffer.get(), 0, std::vector<std::byte>(arguments_.bytes));
       gpu_.submit(next_);
@@ -36,7 +36,7 @@ class PlanReplay final : public Replay {
   }
 
   void run() override {
-    gpu_.submit(next_ != nullptr ? std::exchange(next_, nullptr) : plan_.commands());
+    gpu_.submit(next_.empty() ? plan_.commands() : std::exchange(next_, {}));
     // What has run twice will likely run again. The GPU is busy now, so this costs a step nothing.
     if (std::exchange(has_run_, true)) next_ = plan_.commands();
   }
@@ -45,7 +45,7 @@ class PlanReplay final : public Replay {
   Gpu& gpu_;
   ArgumentBuffer arguments_;
   Plan plan_;
-  Commands next_;
+  std::vector<Commands> next_;
   bool has_run_ = false;
 };
 
@@ -55,6 +55,9 @@ class WebGpuBackend final : public Backend {
       : info_(std::move(info)), gpu_(std::move(gpu)), threads_(threads) {}
 
   DeviceInfo info() const override { return info_; }
+  DeviceKind kind() const override {
+    return gpu_->limits().software ? DeviceKind::EmulatedGpu : DeviceKind::Gpu;
+  }
   bool uses_handles() const override { return true; }
 
   std::shared_ptr<void> allocate(size_t bytes) override {
@@ -179,8 +182,9 @@ struct Request {
         int value = -1;
         const char* const end = text.data() + text.size();
         check(std::from_chars(text.data(), end, value).ptr == end && value >= least,
-              "unknown device 'webgpu:{}': the form is webgpu[:INDEX][:baseline][:bind=KIB], with "
-              "at least 4 KiB",
+              "unknown device 'webgpu:{}': the form is "
+              "webgpu[:INDEX][:baseline][:bind=KIB][:submit=MFLOP], with "
+              "at least 4 KiB and 1 MFLOP",
               variant);
         return value;
       };
@@ -188,6 +192,8 @@ struct Request {
         baseline = true;
       } else if (part.starts_with("bind=")) {
         binding_kib = number(part.substr(5), 4);
+      } else if (part.starts_with("submit=")) {
+        submission_mflop = number(part.substr(7), 1);
       } else {
         index = number(part, 0);
       }
@@ -195,14 +201,38 @@ struct Request {
   }
 
   std::string name() const {
-    return fmt::format("webgpu:{}{}{}", index, baseline ? ":baseline" : "",
-                       binding_kib > 0 ? fmt::format(":bind={}", binding_kib) : "");
+    return fmt::format("webgpu:{}{}{}{}", index, baseline ? ":baseline" : "",
+                       binding_kib > 0 ? fmt::format(":bind={}", binding_kib) : "",
+                       submission_mflop > 0 ? fmt::format(":submit={}", submission_mflop) : "");
+  }
+
+  Limits applied_to(Limits limits) const {
+    if (binding_kib > 0) limits.binding_bytes = std::min(limits.binding_bytes, 1024 * binding_kib);
+    if (submission_mflop > 0) limits.submission_flops = 1e6 * submission_mflop;
+    return limits;
   }
 
   int index = 0;
   bool baseline = false;
   int64_t binding_kib = 0;
+  int submission_mflop = 0;
 };
+
+/// Tries the device's own conversion on the least f16, the greatest subnormal, and their opposites.
+void probe_f16_subnormals(const std::shared_ptr<Gpu>& gpu) {
+  constexpr std::array<uint16_t, 4> kHalves = {0x0001, 0x03FF, 0x8001, 0x83FF};
+  constexpr std::array<float, 4> kValues = {0x1p-24F, 0x3FFp-24F, -0x1p-24F, -0x3FFp-24F};
+  WebGpuBackend backend({}, gpu, 1);
+  const std::shared_ptr<void> halves = backend.allocate(sizeof(kHalves));
+  const std::shared_ptr<void> values = backend.allocate(sizeof(kValues));
+  const WeightedSum widen = {{halves.get(), DType::F16, 1, 4}, {values.get(), DType::F32, 1, 4}};
+  gpu->set_keeps_f16_subnormals(true);
+  backend.upload(widen.x, std::as_bytes(std::span(kHalves)), nullptr);
+  backend.run(std::array{Op(widen)}, {});
+  std::array<float, 4> found = {};
+  backend.download(widen.y, std::as_writable_bytes(std::span(found)));
+  gpu->set_keeps_f16_subnormals(found == kValues);
+}
 
 std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& options) {
   const Request request(variant);
@@ -217,8 +247,10 @@ std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& opt
   const std::lock_guard lock(mutex);
   std::shared_ptr<Gpu> gpu = opened[request.name()].lock();
   if (gpu == nullptr || !gpu->alive()) {
-    gpu = std::make_shared<Gpu>(open_adapter(request.index, request.baseline),
-                                1024 * request.binding_kib);
+    std::unique_ptr<Platform> platform = open_adapter(request.index, request.baseline);
+    const Limits limits = request.applied_to(platform->limits());
+    gpu = std::make_shared<Gpu>(std::move(platform), limits);
+    if (!request.baseline) probe_f16_subnormals(gpu);
     opened[request.name()] = gpu;
   }
   return std::make_shared<WebGpuBackend>(DeviceInfo{request.name(), adapters[request.index]},

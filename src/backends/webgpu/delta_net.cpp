@@ -33,7 +33,8 @@ void encode(Recorder& recorder, const DeltaNet& op) {
                         .pass("eps", op.norm.eps)
                         .pass("unit_eps", kDeltaEps)
                         .pass("slow_decay", kSlowDecay),
-                    op.sources.cols * shape.heads);
+                    op.sources.cols * shape.heads,
+                    8.0 * static_cast<double>(op.qkv.rows * shape.heads * shape.size * shape.size));
 }
 
 }  // namespace packdot::webgpu

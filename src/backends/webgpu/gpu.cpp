@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <fstream>
 
 #include "core/check.h"
 #include "core/math.h"
@@ -15,15 +17,21 @@ constexpr int64_t kStagingBytes = int64_t{32} << 20;
 /// Kernels count bytes in 32 bits.
 constexpr int64_t kLargestBinding = int64_t{1} << 31;
 
+/// For other compilers, and to find the line that a driver's message names.
+void keep_if_asked(const std::string& shader) {
+  const char* const folder = std::getenv("PACKDOT_WEBGPU_SHADERS");
+  if (folder == nullptr) return;
+  const std::string path = fmt::format("{}/{:x}.wgsl", folder, std::hash<std::string>()(shader));
+  std::ofstream file(path);
+  check(static_cast<bool>(file << shader << std::flush), "cannot write {}", path);
+}
+
 }  // namespace
 
-Gpu::Gpu(std::unique_ptr<Platform> platform, int64_t binding_bytes)
-    : platform_(std::move(platform)),
-      limits_(platform_->limits()),
-      queue_(wgpuDeviceGetQueue(device())) {
-  const int64_t most = std::min({limits_.binding_bytes, limits_.buffer_bytes,
-                                 binding_bytes > 0 ? binding_bytes : kLargestBinding});
-  limits_.binding_bytes = std::min(most, kLargestBinding) / kBindingAlignment * kBindingAlignment;
+Gpu::Gpu(std::unique_ptr<Platform> platform, const Limits& limits)
+    : platform_(std::move(platform)), limits_(limits), queue_(wgpuDeviceGetQueue(device())) {
+  const int64_t most = std::min({limits.binding_bytes, limits.buffer_bytes, kLargestBinding});
+  limits_.binding_bytes = most / kBindingAlignment * kBindingAlignment;
 }
 
 bool Gpu::alive() const {
@@ -148,7 +156,9 @@ const Pipeline& Gpu::pipeline(const std::string& key, const std::vector<bool>& w
                                                    .bindGroupLayouts = &only};
   const Owned<WGPUPipelineLayout, wgpuPipelineLayoutRelease> layout(
       wgpuDeviceCreatePipelineLayout(device(), &descriptor));
-  made.compiled.reset(platform_->compile(source(), layout.get()));
+  const std::string text = source();
+  keep_if_asked(text);
+  made.compiled.reset(platform_->compile(text, layout.get()));
   platform_->check_alive();
   return pipelines_.emplace(key, std::move(made)).first->second;
 }
@@ -168,6 +178,10 @@ void Gpu::submit(const Commands& commands) {
   platform_->check_alive();
   WGPUCommandBuffer only = commands.get();
   wgpuQueueSubmit(queue_.get(), 1, &only);
+}
+
+void Gpu::submit(const std::vector<Commands>& submissions) {
+  for (const Commands& commands : submissions) submit(commands);
 }
 
 void Gpu::wait() {

@@ -47,11 +47,13 @@ struct Pipeline {
 
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
-  /// `binding_bytes`, unless 0, lowers that limit.
-  Gpu(std::unique_ptr<Platform> platform, int64_t binding_bytes);
+  /// The limits are no higher than the platform's.
+  Gpu(std::unique_ptr<Platform> platform, const Limits& limits);
 
   WGPUDevice device() const { return platform_->device(); }
   const Limits& limits() const { return limits_; }
+  /// Only before any other thread has it.
+  void set_keeps_f16_subnormals(bool keeps) { limits_.keeps_f16_subnormals = keeps; }
   /// False from the first fault on.
   bool alive() const;
 
@@ -73,6 +75,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   Commands encode(const std::function<void(WGPUCommandEncoder)>& add);
   void submit(const Commands& commands);
+  void submit(const std::vector<Commands>& submissions);
   void wait();
 
  private:

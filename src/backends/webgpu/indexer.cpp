@@ -122,8 +122,9 @@ void encode(Recorder& recorder, const BlockScores& op) {
           .pass("first_head", first)
           .pass("head_tiles", head_tiles);
       const int64_t key_heads = span == 1 ? 1 : op.index.heads;
-      recorder.dispatch(std::move(kernel),
-                        tiles * std::max<int64_t>(blocks, 1) * head_tiles * key_heads);
+      recorder.dispatch(
+          std::move(kernel), tiles * std::max<int64_t>(blocks, 1) * head_tiles * key_heads,
+          2.0 * static_cast<double>(run.count * span * blocks * kBlockTokens * 2 * kIndexBytes));
     }
   }
 }

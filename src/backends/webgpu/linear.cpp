@@ -85,6 +85,13 @@ struct Tiling {
   int64_t quads;
 };
 
+double flops_of(const Tiling& tiling, const QuadLayout& shape) {
+  // Reading a weight takes about as long as multiplying it by this many tokens.
+  constexpr int64_t kLeastTokens = 8;
+  const int64_t tokens = std::max<int64_t>(tiling.tokens, kLeastTokens) * tiling.tiles;
+  return 2.0 * static_cast<double>(tokens * tiling.quads * kQuadRows * shape.cols);
+}
+
 int matvec_tokens(const Limits& limits, int64_t tokens) {
   return tokens <= 1 ? 1 : limits.software ? 2 : 4;
 }
@@ -96,17 +103,19 @@ void dispatch_matvec(Recorder& recorder, Kernel kernel, const QuadLayout& shape,
   const int64_t wanted = std::max<int64_t>(kBusyThreads / tiling.quads, 32);
   const int team = team_for(std::min(shape.chunks, wanted), kMatvecThreads);
   kernel.define("TOKENS", tiling.tokens).define("TEAM", team).pass("token_tiles", tiling.tiles);
-  recorder.dispatch(std::move(kernel),
-                    ceil_div(tiling.quads * team, kMatvecThreads) * tiling.tiles);
+  recorder.dispatch(std::move(kernel), ceil_div(tiling.quads * team, kMatvecThreads) * tiling.tiles,
+                    flops_of(tiling, shape));
 }
 
-void dispatch_tiling(Recorder& recorder, Kernel kernel, const Tiling& tiling) {
+void dispatch_tiling(Recorder& recorder, Kernel kernel, const QuadLayout& shape,
+                     const Tiling& tiling) {
   kernel.define("TILE_QUADS", kTileQuads)
       .define("TILE_TOKENS", tiling.tokens)
       .define("TOKENS", tiling.tokens * kTileQuads / kTileThreads)
       .define("FETCHES", ceil_div(4 * tiling.tokens, kTileThreads))
       .pass("token_tiles", tiling.tiles);
-  recorder.dispatch(std::move(kernel), ceil_div(tiling.quads, kTileQuads) * tiling.tiles);
+  recorder.dispatch(std::move(kernel), ceil_div(tiling.quads, kTileQuads) * tiling.tiles,
+                    flops_of(tiling, shape));
 }
 
 /// `op` has just the rows that were prepared.
@@ -140,13 +149,13 @@ void multiply(Recorder& recorder, const Linear& op, const MatrixSegment& segment
       kernel.pass("expert_quads", shape.quads()).pass("token_pairs", op.y.rows / op.x.rows);
       const Tiling tiling = {run_length, runs.rows, shape.quads()};
       few ? dispatch_matvec(recorder, std::move(kernel), shape, tiling)
-          : dispatch_tiling(recorder, std::move(kernel), tiling);
+          : dispatch_tiling(recorder, std::move(kernel), shape, tiling);
     } else if (few) {
       const int together = matvec_tokens(recorder.limits(), op.x.rows);
       dispatch_matvec(recorder, std::move(kernel), shape,
                       {together, ceil_div(op.x.rows, together), piece.quads});
     } else {
-      dispatch_tiles(recorder, std::move(kernel), op.x.rows, piece);
+      dispatch_tiles(recorder, std::move(kernel), op.x.rows, shape, piece);
     }
   }
 }
@@ -162,14 +171,15 @@ void multiply_segments(Recorder& recorder, const Linear& op, const Tensor& runs 
 
 }  // namespace
 
-void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const Piece& piece) {
+void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
+                    const Piece& piece) {
   const int64_t quad_tiles = ceil_div(piece.quads, kTileQuads);
   int tile_tokens = std::max(team_for(tokens, kMostTileTokens), kLeastTileTokens);
   while (tile_tokens > kLeastTileTokens &&
          quad_tiles * ceil_div(tokens, tile_tokens) < Recorder::kFullGrid) {
     tile_tokens /= 2;
   }
-  dispatch_tiling(recorder, std::move(kernel),
+  dispatch_tiling(recorder, std::move(kernel), shape,
                   {tile_tokens, ceil_div(tokens, tile_tokens), piece.quads});
 }
 

@@ -8,7 +8,8 @@ namespace packdot::webgpu {
 inline constexpr int kTileThreads = 256;
 
 /// Dispatches a kernel that is built on shaders/tile.wgsl for one piece of some weights.
-void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const Piece& piece);
+void dispatch_tiles(Recorder& recorder, Kernel kernel, int64_t tokens, const QuadLayout& shape,
+                    const Piece& piece);
 
 /// The pairs in a run of a grouped product, where an expert has `mean` of them.
 int run_length_for(const Limits& limits, int64_t mean);

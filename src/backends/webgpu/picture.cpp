@@ -27,6 +27,7 @@ void encode(Recorder& recorder, const GroupNormFactors& op) {
                         .reads("weight", op.weight)
                         .reads("bias", op.bias)
                         .writes("y", op.y)
+                        .pass("groups", op.groups)
                         .pass("pixels", static_cast<float>(op.x.rows))
                         .pass("eps", op.eps),
                     op.groups);
@@ -64,7 +65,7 @@ void encode(Recorder& recorder, const Convolution& op) {
           .pass("height", shape.height)
           .pass("first_line", line)
           .pass("first_source", first_source);
-      dispatch_tiles(recorder, std::move(kernel), run.count, piece);
+      dispatch_tiles(recorder, std::move(kernel), run.count, weights.shape, piece);
     }
   }
 }

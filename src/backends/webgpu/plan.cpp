@@ -32,8 +32,14 @@ Plan::Plan(Gpu& gpu, const std::vector<Dispatch>& dispatches, ArgumentBuffer& ar
   }
   gpu.write(arguments.buffer.get(), 0, std::as_bytes(std::span(words)));
 
+  double room = 0;
   for (size_t i = 0; i < dispatches.size(); ++i) {
-    const auto& [kernel, bindings, width, height] = dispatches[i];
+    const auto& [kernel, bindings, width, height, flops] = dispatches[i];
+    if (flops > room) {
+      submissions_.emplace_back();
+      room = gpu.limits().submission_flops;
+    }
+    room -= flops;
     const Pipeline& pipeline = kernel.pipeline(gpu, bindings);
     std::vector entries = {entry_of(0, arguments.buffer.get(), starts[i], starts[i + 1])};
     for (const Binding& each : bindings) {
@@ -42,16 +48,24 @@ Plan::Plan(Gpu& gpu, const std::vector<Dispatch>& dispatches, ArgumentBuffer& ar
     }
     const WGPUBindGroupDescriptor group = {
         .layout = pipeline.layout.get(), .entryCount = entries.size(), .entries = entries.data()};
-    steps_.push_back({pipeline.compiled.get(), nullptr, width, height});
-    steps_.back().group.reset(wgpuDeviceCreateBindGroup(gpu.device(), &group));
+    Step& step =
+        submissions_.back().emplace_back(Step{pipeline.compiled.get(), nullptr, width, height});
+    step.group.reset(wgpuDeviceCreateBindGroup(gpu.device(), &group));
   }
 }
 
-Commands Plan::commands() const {
+std::vector<Commands> Plan::commands() const {
+  std::vector<Commands> all;
+  all.reserve(submissions_.size());
+  for (const std::vector<Step>& steps : submissions_) all.push_back(encode(steps));
+  return all;
+}
+
+Commands Plan::encode(const std::vector<Step>& steps) const {
   return gpu_.encode([&](WGPUCommandEncoder encoder) {
     const Owned<WGPUComputePassEncoder, wgpuComputePassEncoderRelease> pass(
         wgpuCommandEncoderBeginComputePass(encoder, nullptr));
-    for (const Step& step : steps_) {
+    for (const Step& step : steps) {
       wgpuComputePassEncoderSetPipeline(pass.get(), step.pipeline);
       wgpuComputePassEncoderSetBindGroup(pass.get(), 0, step.group.get(), 0, nullptr);
       wgpuComputePassEncoderDispatchWorkgroups(pass.get(), step.width, step.height, 1);

@@ -17,8 +17,8 @@ class Plan {
  public:
   Plan(Gpu& gpu, const std::vector<Dispatch>& dispatches, ArgumentBuffer& arguments);
 
-  /// WebGPU lets commands be submitted only once.
-  Commands commands() const;
+  /// Each is to be a submission of its own. WebGPU lets commands be submitted only once.
+  std::vector<Commands> commands() const;
 
  private:
   struct Step {
@@ -28,9 +28,11 @@ class Plan {
     uint32_t height;
   };
 
+  Commands encode(const std::vector<Step>& steps) const;
+
   Gpu& gpu_;
   std::vector<std::shared_ptr<Memory>> memory_;
-  std::vector<Step> steps_;
+  std::vector<std::vector<Step>> submissions_;
 };
 
 }  // namespace packdot::webgpu

@@ -26,6 +26,11 @@ struct Limits {
   int workgroup_bytes = 16384;
   bool subgroups = false;
   bool software = false;  ///< it runs on the CPU, whose compiler is slow for large kernels
+  /// A system resets a GPU that one submission keeps for about two seconds. A small integrated one
+  /// does this much in under a second.
+  double submission_flops = 2e11;
+  /// WGSL lets unpack2x16float give zero for them, but most devices do not.
+  bool keeps_f16_subnormals = false;
 };
 
 /// An open device.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/check.h"
 #include "core/extent.h"
@@ -13,6 +14,8 @@ namespace {
 constexpr int64_t kMostGroupsInRow = 65535;
 /// More scratch than this would gain little, however large a binding may be.
 constexpr int64_t kMostScratchBytes = int64_t{128} << 20;
+/// What a thread of an elementwise kernel is taken to cost, with its reads and writes.
+constexpr double kThreadFlops = 256;
 
 Tensor bytes_at(const Tensor& tensor, int64_t first, int64_t count) {
   return {tensor.memory, DType::U8, 1, count, count, tensor.offset + first};
@@ -80,15 +83,29 @@ std::vector<Binding> Recorder::few_bindings(Kernel& kernel) {
   return bindings;
 }
 
-void Recorder::dispatch(Kernel kernel, int64_t groups) {
+int64_t Recorder::submissions(double flops) const {
+  return static_cast<int64_t>(
+      std::clamp<double>(std::ceil(flops / limits().submission_flops), 1, INT32_MAX));
+}
+
+void Recorder::dispatch(Kernel kernel, int64_t groups, double flops) {
   if (groups == 0) return;
   check(groups <= INT32_MAX, "{}: {} workgroups are too many for WebGPU", kernel.name(), groups);
-  const int64_t height = ceil_div(groups, kMostGroupsInRow);
-  const int64_t width = ceil_div(groups, height);
-  kernel.pass("groups", groups).pass("grid_width", width);
-  std::vector<Binding> bindings = few_bindings(kernel);
-  dispatches_.push_back({std::move(kernel), std::move(bindings), static_cast<uint32_t>(width),
-                         static_cast<uint32_t>(height)});
+  const std::vector<Binding> bindings = few_bindings(kernel);
+  flops = std::max(flops, kThreadFlops * static_cast<double>(groups * kernel.threads()));
+  const int64_t parts = std::min(submissions(flops), groups);
+  for (int64_t part = 0; part < parts; ++part) {
+    const int64_t first = groups * part / parts;
+    const int64_t end = groups * (part + 1) / parts;
+    const int64_t height = ceil_div(end - first, kMostGroupsInRow);
+    const int64_t width = ceil_div(end - first, height);
+    dispatches_.push_back({kernel, bindings, static_cast<uint32_t>(width),
+                           static_cast<uint32_t>(height), flops / static_cast<double>(parts)});
+    dispatches_.back()
+        .kernel.pass("first_group", first)
+        .pass("end_group", end)
+        .pass("grid_width", width);
+  }
 }
 
 void Recorder::dispatch_threads(Kernel kernel, int64_t count) {

@@ -30,6 +30,7 @@ struct Dispatch {
   std::vector<Binding> bindings;
   uint32_t width;  ///< of the grid
   uint32_t height;
+  double flops;
 };
 
 /// Some of an op's rows. An absent tensor stays absent.
@@ -60,7 +61,12 @@ class Recorder {
   std::vector<Run> runs(int64_t rows, std::initializer_list<Tensor> tensors,
                         int64_t scratch_bytes = 0) const;
 
-  void dispatch(Kernel kernel, int64_t groups);
+  /// Into how many parts `dispatch` cuts this much work.
+  int64_t submissions(double flops) const;
+
+  /// `flops` is an upper estimate, which kernels that read each value only a few times need not
+  /// give.
+  void dispatch(Kernel kernel, int64_t groups, double flops = 0);
   /// With a thread for each of `count` items.
   void dispatch_threads(Kernel kernel, int64_t count);
   /// Between runs of bytes, with any alignment.

@@ -1,5 +1,6 @@
 // What WebGPU's limits make the back end do: small bindings stand in for large operands, and the
 // baseline has 8 bindings, 16 KiB for a workgroup and no subgroups.
+#include "backends/webgpu/plan.h"
 #include "backends/webgpu/webgpu_test.h"
 #include "ops/attention_case.h"
 #include "ops/experts_case.h"
@@ -172,6 +173,71 @@ TEST_F(WebGpuLimits, TheIndexerSplitsItsQueriesAndItsHeads) {
                       .valid = scores.valid,
                       .y = stage.out(Array::poison(I32, kTokens, int64_t{kHeads} * 2))}};
   });
+}
+
+TEST_F(WebGpuLimits, OpsGiveTheSameResultsInManySubmissions) {
+  const Device timid = variant("submit=1");
+  for (const int64_t m : {1, 130}) {
+    expect_linear(timid, {.x = activations(F32, m, 256),
+                          .parts = {weights(Format::Q4_K, 602, 256)},
+                          .residual = Residual::InPlace});
+  }
+  expect_experts(timid, {.route = {.tokens = 90, .cols = 256, .experts = 3},
+                         .gate = {.format = Format::Q8_0},
+                         .width = 160});
+  expect_attention(timid, {.sequences = {{70, 290}, {0, 3}, {61, 61}}, .heads = 8, .kv_heads = 1});
+  expect_convolution(timid, {.height = 41, .width = 24, .channels = 32, .outputs = 24, .side = 3},
+                     kFactors | kInPlace);
+  expect_wide_attention(timid, {70, 20, 512, F32, Placing::Packed, 1});
+}
+
+TEST_F(WebGpuLimits, SubmissionsAreCutByTheirWork) {
+  const Device timid = variant("submit=400");
+  const Buffer x = to_device(timid, std::vector<float>(size_t{512} * 1024), 512);
+  const Buffer y = timid.allocate(F32, 512, 1024);
+  const Matrix square = timid.load(weights(Format::Q8_0, 1024, 1024));
+  webgpu::Gpu& gpu = *static_cast<webgpu::Memory*>(x.tensor().memory)->gpu;
+  const auto submissions = [&](int products, int64_t tokens) {
+    webgpu::Scratch scratch;
+    webgpu::Recorder recorder(gpu, scratch);
+    for (int i = 0; i < products; ++i) {
+      encode(recorder,
+             Linear{x.tensor().slice_rows(0, tokens), square, y.tensor().slice_rows(0, tokens)});
+    }
+    webgpu::ArgumentBuffer arguments;
+    const std::vector<webgpu::Commands> all =
+        webgpu::Plan(gpu, std::move(recorder).finish(), arguments).commands();
+    gpu.submit(all);
+    gpu.wait();
+    return all.size();
+  };
+  EXPECT_EQ(submissions(2, 1), 1);
+  // Each has 268 MFLOP, so no two go together.
+  EXPECT_EQ(submissions(5, 128), 5);
+  // And this one 1,074.
+  EXPECT_EQ(submissions(1, 512), 3);
+}
+
+TEST_F(WebGpuLimits, EveryFiniteF16KeepsItsValue) {
+  const Array halves = Array::of(F16, 2, 0x7C00, [](int64_t sign, int64_t bits) {
+    const auto size = static_cast<double>(bits < 0x400 ? bits : 0x400 + bits % 0x400);
+    return std::ldexp(sign == 0 ? size : -size, std::max(static_cast<int>(bits / 0x400), 1) - 25);
+  });
+  Random random(5);
+  const Array small = Array::random(random, F32, 4, 256, -0.02, 0.02);
+  const std::vector<float> values(small.values.begin(), small.values.end());
+  const PackedMatrix subnormal_scales = quantize(values, 4, 256, Format::Q6_K);
+  // The baseline does without the device's own conversion.
+  for (const Device& each : {device(), variant("baseline")}) {
+    expect_matches_reference(each, [&](Stage& stage) -> Ops {
+      const auto rounding = [](int64_t, int64_t) { return 0.02 * 0x1p-22; };
+      return {WeightedSum{stage.in(halves), stage.out(Array::poison(F32, 2, 0x7C00))},
+              WeightedSum{stage.in(halves, Placing::Misaligned),
+                          stage.out(Array::poison(F32, 2, 0x7C00))},
+              Embed{stage.device().load(subnormal_scales), stage.in(Array::indices({0, 1, 2, 3})),
+                    stage.out(Array::poison(F32, 4, 256), Placing::Packed, rounding)}};
+    });
+  }
 }
 
 TEST_F(WebGpuLimits, APoolMustFitABinding) {

@@ -115,7 +115,8 @@ TEST_F(WebGpuMemory, ThreadsWithADeviceEachShareTheGpu) {
 TEST_F(WebGpuMemory, NamesAreChecked) {
   EXPECT_EQ(Device::open("WebGPU:baseline").info().name, "webgpu:0:baseline");
   EXPECT_TRUE(refuses([] { Device::open("webgpu:99"); }, "there is no device webgpu:99"));
-  for (const char* name : {"webgpu:fast", "webgpu:-1", "webgpu:0:bind=", "webgpu:bind=1"}) {
+  for (const char* name :
+       {"webgpu:fast", "webgpu:-1", "webgpu:0:bind=", "webgpu:bind=1", "webgpu:submit=0"}) {
     EXPECT_TRUE(refuses([&] { Device::open(name); }, "the form is")) << name;
   }
   EXPECT_FALSE(Device::open("auto").uses_handles());

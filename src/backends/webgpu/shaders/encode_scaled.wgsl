@@ -43,7 +43,7 @@ fn encode_group(row: u32, group: u32) {
   let range = extremes(row, 0u);
   let scale = max(divide(max(-range.x, range.y), 127.0), args.least_scale);
   put_half(SCALES_AT, row, scale);
-  let rounded = unpack2x16float(f16_bits(scale)).x;
+  let rounded = f16_scale(f16_bits(scale));
   for (var i = 0u; i < COLS && rounded > 0.0; i++) {
     let level = clamp(round(divide(stored(row, i), rounded)), -127.0, 127.0);
     put_bits(8u * (row * COLS + i), u32(i32(level)) & 255u, 8u);

@@ -34,9 +34,9 @@ fn main(
   subgroup_threads = size;
 #endif
   // A dimension holds only 65,535 workgroups, so the grid is folded. Commands that are no
-  // longer wanted run with `groups` set to 0.
-  let group = place.y * args.grid_width + place.x;
-  if group < args.groups {
+  // longer wanted run with `end_group` set to 0.
+  let group = args.first_group + place.y * args.grid_width + place.x;
+  if group < args.end_group {
     run(group);
   }
 }

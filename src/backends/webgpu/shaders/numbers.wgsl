@@ -35,8 +35,32 @@ fn value_of_rank(rank: u32) -> f32 {
   return bitcast<f32>(select(~rank, rank ^ SIGN_BIT, rank >= SIGN_BIT));
 }
 
+// unpack2x16float may flush subnormals, and scales often are such: most of Q6_K's. So they never
+// depend on it, whatever the device did when it was tried.
+fn f16_scales(words: vec2u) -> vec4f {
+  let bits = words.xxyy << vec4u(16u, 0u, 16u, 0u);
+  let size = (bits >> vec4u(16u)) & vec4u(0x7FFFu);
+  let subnormal = bitcast<vec4u>(vec4f(size) * 0x1p-24f) | (bits & vec4u(SIGN_BIT));
+  let normal = vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+  return select(normal, bitcast<vec4f>(subnormal), size < vec4u(0x400u));
+}
+
+// Of the low 16 bits.
+fn f16_scale(bits: u32) -> f32 {
+  return f16_scales(vec2u(bits)).x;
+}
+
+// For weights, keys and values, of which there are too many to spend instructions on in vain.
 fn f16_pairs(words: vec2u) -> vec4f {
+#if KEEPS_F16_SUBNORMALS
   return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+#else
+  return f16_scales(words);
+#endif
+}
+
+fn f16_value(bits: u32) -> f32 {
+  return f16_pairs(vec2u(bits)).x;
 }
 
 fn bf16_pairs(words: vec2u) -> vec4f {

@@ -1,7 +1,7 @@
 // Decodes compressed pages, one in each row of $. docs/kv-formats.md defines their bytes.
 
 fn $_half(page: u32, array_at: u32, index: u32) -> f32 {
-  return unpack2x16float($_word(page, array_at / 4u + index / 2u) >> (index % 2u * 16u)).x;
+  return f16_value($_word(page, array_at / 4u + index / 2u) >> (index % 2u * 16u));
 }
 
 // The bits from the code of a stored element on.

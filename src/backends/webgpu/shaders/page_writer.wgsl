@@ -9,7 +9,7 @@ fn source_bits(token: u32, channel: u32) -> u32 {
 }
 
 fn input_of(bits: u32) -> f32 {
-  return pinned(unpack2x16float(bits).x);
+  return pinned(f16_scale(bits));
 }
 
 // An element of the stored matrix, as formats/kv/encoders.h defines it.

@@ -43,7 +43,7 @@ fn $_at(row: u32, col: u32) -> f32 {
 #if TYPE == f32
   return bitcast<f32>($_bits(row, col));
 #elif TYPE == f16
-  return unpack2x16float($_bits(row, col)).x;
+  return f16_value($_bits(row, col));
 #else
   return bitcast<f32>($_bits(row, col) << 16u);
 #endif

@@ -80,7 +80,7 @@ fn scales_of(fields: Fields) -> vec4f {
 #if SCALE == none
   return vec4f(1.0);
 #elif SCALE == f16
-  return f16_pairs(fields.scale.xy);
+  return f16_scales(fields.scale.xy);
 #elif SCALE == f32
   return bitcast<vec4f>(fields.scale);
 #elif SCALE == e8m0
@@ -92,11 +92,11 @@ fn scales_of(fields: Fields) -> vec4f {
   let last = select(vec4f(), vec4f(240.0), bytes > size);
   return select(0.5 * e4m3_values(size), last, size == vec4u(0x7Fu));
 #elif SCALE == sub4
-  return f16_pairs(fields.supers.xy) * vec4f(bytes & vec4u(15u));
+  return f16_scales(fields.supers.xy) * vec4f(bytes & vec4u(15u));
 #elif SCALE == sub8
-  return f16_pairs(fields.supers.xy) * vec4f(unpack4xI8(fields.scale.x));
+  return f16_scales(fields.supers.xy) * vec4f(unpack4xI8(fields.scale.x));
 #elif SCALE == odd4
-  return f16_pairs(fields.supers.xy) * args.unit * vec4f(2u * fields.scale + 1u);
+  return f16_scales(fields.supers.xy) * args.unit * vec4f(2u * fields.scale + 1u);
 #endif
 }
 
@@ -105,11 +105,11 @@ fn stored_offsets(fields: Fields) -> vec4f {
 #if OFFSET == none
   return vec4f();
 #elif OFFSET == f16
-  return f16_pairs(fields.offset.xy);
+  return f16_scales(fields.offset.xy);
 #elif OFFSET == sub4
-  return -f16_pairs(fields.supers.zw) * vec4f(unpack4xU8(fields.scale.x) >> vec4u(4u));
+  return -f16_scales(fields.supers.zw) * vec4f(unpack4xU8(fields.scale.x) >> vec4u(4u));
 #elif OFFSET == sub8
-  return -f16_pairs(fields.supers.zw) * bytes;
+  return -f16_scales(fields.supers.zw) * bytes;
 #elif OFFSET == zero_u8
   return -scales_of(fields) * bytes;
 #elif OFFSET == zero_f32
