@@ -15,6 +15,7 @@ void logits_command(Arguments& arguments);
 void eval_command(Arguments& arguments);
 void image_command(Arguments& arguments);
 void devices_command(Arguments& arguments);
+void check_command(Arguments& arguments);
 void bench_command(Arguments& arguments);
 void synthesize_command(Arguments& arguments);
 
@@ -29,6 +30,7 @@ inline constexpr Command kCommands[] = {
     {"eval", "Measure perplexity on a text, or the distance from another model", eval_command},
     {"image", "Make a picture from a prompt", image_command},
     {"devices", "List the back ends, devices and SIMD targets", devices_command},
+    {"check", "Test and time this machine's devices, for a report", check_command},
     {"bench", "Measure speed", bench_command},
     {"synthesize", "Write a model with random weights, for benchmarks", synthesize_command},
 };
