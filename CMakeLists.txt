@@ -4,6 +4,7 @@ project(packdot VERSION 0.1.0 LANGUAGES CXX
 
 set(PACKDOT_CUDA AUTO CACHE STRING
   "Build the CUDA back end: ON, OFF, AUTO for where a GPU is, or CHECK to compile it unoptimised")
+option(PACKDOT_EVERY_GPU "Compile the CUDA kernels for every GPU, and not only for this machine's" OFF)
 set(PACKDOT_CPU_TARGET "" CACHE STRING "For tests: the one SIMD target to build, and to run unchecked")
 option(PACKDOT_WEBGPU "Build the WebGPU back end, which needs wgpu-native" OFF)
 option(PACKDOT_COMMAND "Build the command, which needs CLI11, Boost, prometheus-cpp, the hub and PNG" ${PROJECT_IS_TOP_LEVEL})

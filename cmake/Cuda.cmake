@@ -65,8 +65,8 @@ if(PACKDOT_CUDA STREQUAL "AUTO")
 endif()
 
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  # Machine code for Ampere, Ada and Hopper; the driver compiles the PTX for anything newer.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  include(${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake)
+  cuda_architectures(CMAKE_CUDA_ARCHITECTURES)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
