@@ -9,6 +9,9 @@
 #   make test          builds and runs the tests
 #   make test-install  installs every package elsewhere, and runs the examples against them
 #   make test-arm      cross-compiles the kernels for Arm, and tests them under qemu (Debian only)
+#   make test-macos    cross-compiles the library and the command for macOS on Arm
+#   make test-shaders  translates the last `make test`'s shaders to Metal and HLSL (Debian only)
+#   make test-toolkit  compiles the CUDA back end with the oldest toolkit that it allows
 #   make test-web      drives that page in headless Chromium (Debian only; installs the oracles)
 #   make test-sanitize runs the CPU's tests, and the fuzzers briefly, under ASan and UBSan
 #   make test-threads  runs the tests of threading under TSan
@@ -18,12 +21,18 @@
 #
 #   CUDA=1, CUDA=0     with or without the CUDA back end (default: with it where there is a GPU)
 #   CUDA=check         compiles it unoptimised, which is quick, but not for running
-#   WEBGPU=1, =0       with or without WebGPU; with it, `make test` also gets a software driver
+#   WEBGPU=1, =0       with or without WebGPU (default: with it on macOS); on Linux, `make test`
+#                      then gets a software driver
 #   ORACLES=1          also installs torch, transformers, diffusers, onnxruntime and the server's
 #                      clients (6 GB)
 #   CPU_TARGET=        the sanitizers check every SIMD target, not only this processor's best
 #   WERROR=1           treats warnings as errors
 
+ifeq ($(shell uname -s),Darwin)
+  WEBGPU ?= 1
+else
+  software_gpu = $(filter 1,$(WEBGPU))
+endif
 VENV ?= .venv
 DEPS ?= .deps
 PORT ?= 8000
@@ -34,6 +43,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 
 python_groups := package test $(if $(filter 1,$(ORACLES)),oracles clients)
+shaders := $(abspath build/shaders)
 demo_file := build/$(notdir $(MODEL))-q4_k_m.gguf
 sources = $(shell find cli examples frontend include python server src tests web \
   -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -57,8 +67,8 @@ for_sanitizers = -DPACKDOT_CPU_TARGET=$(CPU_TARGET) -DPACKDOT_WERROR=$(PACKDOT_W
 # Older sanitizers crash at random where the kernel spreads addresses widely.
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: build configure webgpu demo serve wheel site web test test-install test-arm test-web sanitized \
-  test-sanitize test-threads fuzz lint clean
+.PHONY: build configure webgpu demo serve wheel site web test test-install test-arm test-macos \
+  test-shaders test-toolkit test-web sanitized test-sanitize test-threads fuzz lint clean
 .NOTPARALLEL:
 
 build: configure
@@ -98,14 +108,16 @@ web: site
 	$(with_emscripten) python3 -m http.server --bind 127.0.0.1 --directory build-web/site $(PORT)
 
 # Debian 12's own lavapipe silently ends a shader's loops after 65,535 iterations.
-ifeq ($(WEBGPU),1)
+ifeq ($(software_gpu),1)
 test: export VK_ADD_DRIVER_FILES := $(abspath $(DEPS))/lavapipe/share/vulkan/icd.d
 # Compiling the shaders takes the tests far longer than running them.
 test: export GALLIVM_PERF := nopt
+test: export PACKDOT_WEBGPU_SHADERS := $(shaders)
 endif
 test: configure
-ifeq ($(WEBGPU),1)
+ifeq ($(software_gpu),1)
 	@scripts/install-conda "$(DEPS)/lavapipe" 'mesa-lavapipe>=26'
+	@rm -rf "$(shaders)" && mkdir "$(shaders)"
 endif
 	@if scripts/install-packages python && scripts/install-python "$(VENV)" $(python_groups); then \
 	  $(configure) $(with_python); \
@@ -123,6 +135,20 @@ test-install: build
 
 test-arm:
 	scripts/test-arm -DPACKDOT_WERROR=$(PACKDOT_WERROR)
+
+test-macos:
+	scripts/test-macos "$(abspath $(VENV))" "$(abspath $(DEPS))" -DPACKDOT_WERROR=$(PACKDOT_WERROR)
+
+test-shaders:
+	@test -d "$(shaders)" || $(MAKE) test WEBGPU=1
+	scripts/test-shaders "$(abspath $(DEPS))" "$(shaders)"
+
+test-toolkit:
+	@scripts/install-packages build
+	@scripts/install-conda "$(DEPS)/cuda-12.1" cuda-nvcc-impl=12.1 cuda-cudart-static=12.1 cuda-version=12.1
+	cmake --preset cpu -B build-toolkit -DPACKDOT_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=86-real \
+	  -DCMAKE_CUDA_COMPILER="$(abspath $(DEPS))/cuda-12.1/bin/nvcc" --log-level=NOTICE
+	cmake --build build-toolkit --target packdot_cuda
 
 # The command gives the results that the page must match. Emscripten comes with TypeScript.
 test-web: site
@@ -168,4 +194,4 @@ lint: configure
 	$(with_tidy) "$(VENV)/bin/python" scripts/tidy.py build
 
 clean:
-	rm -rf build build-arm build-sanitize build-threads build-web build-wheel dist .venv
+	rm -rf build build-arm build-macos build-sanitize build-threads build-toolkit build-web build-wheel dist .venv
