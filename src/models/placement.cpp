@@ -76,7 +76,7 @@ const Device& Placement::device_for(std::string_view tensor) {
   const std::optional<Unit> unit = has_choice_ ? unit_of(tensor) : std::nullopt;
   if (!unit) return device_;
   fixed_bytes_.erase(fixed_bytes_.begin(), fixed_bytes_.lower_bound(unit->second));
-  std::optional<bool>& on_host = units_.at(*unit).on_host;
+  std::optional<bool>& on_host = units_[*unit].on_host;
   if (!on_host) on_host = !fits(*unit);
   if (!*on_host) return device_;
   if (!host_) host_ = Device::open("cpu", {.threads = device_.options().threads});

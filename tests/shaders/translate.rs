@@ -6,10 +6,11 @@ use std::error::Error;
 
 fn translate(source: &str) -> Result<(), Box<dyn Error>> {
     let module = naga::front::wgsl::parse_str(source).map_err(|e| e.emit_to_string(source))?;
-    let info =
-        Validator::new(ValidationFlags::all(), Capabilities::default() | Capabilities::SUBGROUP)
-            .validate(&module)
-            .map_err(|e| e.emit_to_string(source))?;
+    let offered =
+        Capabilities::default() | Capabilities::SHADER_FLOAT16_IN_FLOAT32 | Capabilities::SUBGROUP;
+    let info = Validator::new(ValidationFlags::all(), offered)
+        .validate(&module)
+        .map_err(|e| e.emit_to_string(source))?;
 
     // That of macOS 13, the oldest that the library is compiled for.
     let metal = msl::Options { lang_version: (3, 0), ..Default::default() };
