@@ -139,7 +139,7 @@ struct AttentionArgs {
   template <int Count>
   constexpr uint64_t allowed(int token, int key) const {
     const uint32_t* words = reinterpret_cast<const uint32_t*>(mask.row(token)) + key / 32;
-    if constexpr (Count == 64) return uint64_t{words[1]} << 32 | words[0];
+    if constexpr (Count == 64) return static_cast<uint64_t>(words[1]) << 32 | words[0];
     return words[0] >> key % 32 & ~0U >> (32 - Count) % 32;
   }
 };

@@ -309,6 +309,11 @@ class GroupedMatvecBlock {
   Job first_;
 };
 
+// Toolkits before 12.4 can limit registers only through the threads that must fit.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 4
+#define __maxnreg__(registers) __launch_bounds__(65536 / (registers) / 128 * 128)
+#endif
+
 /// The limit leaves registers for the small kernels around it.
 template <SchemeId Id>
 __global__ void __maxnreg__(80) grouped_matvec(const __grid_constant__ GroupedMatvecArgs args) {
