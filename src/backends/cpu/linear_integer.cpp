@@ -15,7 +15,8 @@ constexpr size_t kCachedBytes = 22 << 10;
 /// Nothing is multiplied while a tile is unpacked. With a fused dot, fewer tokens than this do
 /// better to decode it again for each batch. Only unpacked weights suit a matrix dot.
 template <SchemeId kId>
-constexpr int64_t kWorthUnpacking = scheme_of(kId).has_grid() || kMatrixDot ? 12 : 48;
+[[maybe_unused]] constexpr int64_t kWorthUnpacking = scheme_of(kId).has_grid() || kMatrixDot ? 12
+                                                                                             : 48;
 
 /// The sums of one tile for kTokens tokens, in registers as far as they fit. With kPaired, a
 /// token and the next share their vectors, as a matrix dot needs: the first has the low rows of
