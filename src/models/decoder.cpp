@@ -74,7 +74,7 @@ ModelOptions completed_options(ModelOptions options, const ModelSpec& spec, cons
 }
 
 uint64_t pass_bytes(const ModelSpec& spec, const ModelOptions& options) {
-  // Attention's splits take this much, however few the tokens.
+  // Room for what does not shrink with the tokens, such as attention's splits.
   constexpr uint64_t kLeastWorkspace = 32 << 20;
   const PassSize most = capacity_for(options, spec.vocabulary);
   const int64_t each = int64_t{24} * spec.width + int64_t{4} * spec.heads * spec.head_size;

@@ -24,15 +24,16 @@ class ProgramCache {
   }
 
   /// What the device itself runs of them.
-  std::vector<Op> device_ops(std::span<const Op> ops) const {
-    return offload_ ? offload_->device_ops(ops) : std::vector(ops.begin(), ops.end());
+  std::vector<Op> device_ops(std::vector<Op> ops) const {
+    return offload_ ? offload_->device_ops(ops) : std::move(ops);
   }
 
   /// Makes the workspace large enough for `ops`. If it has to grow, every program is forgotten.
   void reserve(std::span<const Op> ops) {
     int64_t needed = 1;
-    for (const Op& op : device_ops(ops))
-      needed = std::max<int64_t>(needed, device_.workspace_bytes(op));
+    std::vector<Op> own;
+    if (offload_) ops = own = offload_->device_ops(ops);
+    for (const Op& op : ops) needed = std::max<int64_t>(needed, device_.workspace_bytes(op));
     if (needed <= workspace_.tensor().cols) return;
     device_.synchronize();
     entries_.clear();

@@ -145,16 +145,18 @@ const Pipeline& Kernel::pipeline(Gpu& gpu, const std::vector<Binding>& bindings)
     }
     written.push_back(binding.written);
   }
-  Definitions all = definitions_;
-  all.emplace("SUBGROUPS", gpu.limits().subgroups);
-  all.emplace("KEEPS_F16_SUBNORMALS", gpu.limits().keeps_f16_subnormals);
-  std::string key = std::string(name_) + key_of(all) + declarations(bindings);
+  std::string key = std::string(name_) + key_of(definitions_) + declarations(bindings);
+  // Of the limits, only this one changes after a shader has been compiled.
+  key += gpu.limits().keeps_f16_subnormals ? '+' : '-';
   for (const auto& [each, buffer] : accessors) {
     key += fmt::format("{} {} {}", each.name, buffer, key_of(each.definitions));
   }
   for (const Instance& each : instances_) key += key_of(each.definitions);
 
   return gpu.pipeline(key, written, [&] {
+    Definitions all = definitions_;
+    all.emplace("SUBGROUPS", gpu.limits().subgroups);
+    all.emplace("KEEPS_F16_SUBNORMALS", gpu.limits().keeps_f16_subnormals);
     std::string text = declarations(bindings) + preprocess(std::string(name_) + ".wgsl", all);
     for (const auto& [each, buffer] : accessors) {
       std::string accessor = preprocess(each.file, each.definitions, each.name);
