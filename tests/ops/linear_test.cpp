@@ -325,5 +325,16 @@ TEST_P(LinearOp, AnyThreadCount) {
   }
 }
 
+TEST_P(LinearOp, OneTokenOfAnyLengthWithItsNorm) {
+  for (const auto& [format, cols] :
+       {std::pair(Format::Q4_0, 32), {Format::Q8_0, 1056}, {Format::Q6_K, 4352}}) {
+    expect_linear(device(), {.x = activations(DType::F32, 1, cols),
+                             .parts = {random_matrix(format, 38, cols, 1)},
+                             .norm = true,
+                             .bias = true,
+                             .swiglu = cols > 32});
+  }
+}
+
 }  // namespace
 }  // namespace packdot

@@ -36,10 +36,10 @@ struct TileShape {
         .define("ROWS", 4 * quads)
         .define("HEAD_SIZE", size)
         .define("FOUR_LANES", team_for(ceil_div(size, 4), kFlashThreads))
-        .define("DEPTH", software    ? 1
-                         : !packed   ? 4
-                         : quads > 2 ? 1
-                                     : 2);
+        .define("DEPTH", software                ? 1
+                         : !packed || quads == 1 ? 4
+                         : quads > 2             ? 1
+                                                 : 2);
   }
 
   bool software;
@@ -162,6 +162,7 @@ class AttentionRecorder {
                                    .writes("y", run.rows(op_.y))
                                    .writes("lse", run.rows(op_.lse))
                                    .define("TEAM", team)
+                                   .define("WHOLE_FOURS", size_ % 4 == 0)
                                    .pass("count", out.parts),
                                run.count * heads_ * ceil_div(size_, 4) * team);
   }

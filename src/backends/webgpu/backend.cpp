@@ -262,4 +262,8 @@ std::shared_ptr<Backend> open(std::string_view variant, const DeviceOptions& opt
 
 const BackendFactory kWebGpuBackend = {"webgpu", webgpu::list, webgpu::open};
 
+bool webgpu_beats_cpu() {
+  return !webgpu::adapters_are_inherited() && webgpu::first_adapter_beats_cpu();
+}
+
 }  // namespace packdot

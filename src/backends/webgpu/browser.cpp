@@ -88,6 +88,9 @@ std::vector<std::string> list_adapters() {
   return {description.get()};
 }
 
+/// There is no CPU back end to beat.
+bool first_adapter_beats_cpu() { return false; }
+
 /// A browser shows one adapter.
 std::unique_ptr<Platform> open_adapter(int /*index*/, bool baseline) {
   return std::make_unique<Browser>(baseline);

@@ -10,6 +10,7 @@ namespace {
 constexpr int kPrepareThreads = 256;
 static_assert(kMaxRotation <= 4 * kPrepareThreads);
 constexpr int kMatvecThreads = 128;
+constexpr int kRawThreads = 256;
 constexpr int kTileQuads = 32;
 constexpr int kLeastTileTokens = 32;
 constexpr int kMostTileTokens = 128;
@@ -32,8 +33,9 @@ Rounding rounding_for(const Linear& op, const Layout& layout) {
 /// Activations as products take them.
 struct Prepared {
   Rounding rounding;
-  Tensor values;  ///< floats, or words of four int8
-  Tensor steps;   ///< for each 16 int8: their scale, and their sum times it
+  Tensor values;     ///< floats, or words of four int8
+  Tensor steps;      ///< for each 16 int8: their scale, and their sum times it
+  bool raw = false;  ///< the values are x, which the product has yet to normalise and round
 };
 
 /// `parts` workgroups share a row. `last_signs` follow the rotation.
@@ -56,8 +58,17 @@ void dispatch_prologue(Recorder& recorder, const Linear& op, const Prepared& out
                     op.x.rows * parts);
 }
 
-Prepared prepare(Recorder& recorder, const Linear& op, Rounding rounding) {
+bool suits_raw_matvec(const Linear& op, Rounding rounding) {
+  // Every workgroup repeats the norm, which in a larger product costs more than a dispatch.
+  constexpr int64_t kMostWeightsWithNorm = int64_t{32} << 20;
+  return op.x.rows == 1 && rounding == Rounding::By32 && op.x.cols % kChunk == 0 &&
+         !op.modulation.scale && op.rotation == 0 &&
+         (!op.norm.weight || op.weights.rows() * op.x.cols <= kMostWeightsWithNorm);
+}
+
+Prepared prepare(Recorder& recorder, const Linear& op, Rounding rounding, bool grouped) {
   const Tensor& x = op.x;
+  if (!grouped && suits_raw_matvec(op, rounding)) return {rounding, x, {}, true};
   const bool floats = rounding == Rounding::None;
   const bool measured = op.norm.weight || op.modulation.scale || rounding == Rounding::ByRow;
   if (floats && !measured && op.rotation == 0) return {rounding, x};
@@ -107,6 +118,18 @@ void dispatch_matvec(Recorder& recorder, Kernel kernel, const QuadLayout& shape,
                     flops_of(tiling, shape));
 }
 
+void dispatch_raw_matvec(Recorder& recorder, Kernel kernel, const QuadLayout& shape,
+                         int64_t quads) {
+  // Smaller teams share the rounding among more quads, but each has longer to walk.
+  constexpr int64_t kBusyThreads = 192 * Recorder::kFullGrid;
+  const int64_t teams = ceil_div(quads, 2);
+  const int64_t wanted = std::max<int64_t>(kBusyThreads / teams, 64);
+  const int team = std::max(team_for(std::min(shape.chunks, wanted), kMatvecThreads), 2);
+  kernel.define("TOKENS", 1).define("TEAM", team).define("ROUNDS", ceil_div(4 * team, kRawThreads));
+  recorder.dispatch(std::move(kernel), ceil_div(teams * team, kRawThreads),
+                    flops_of({1, 1, quads}, shape));
+}
+
 void dispatch_tiling(Recorder& recorder, Kernel kernel, const QuadLayout& shape,
                      const Tiling& tiling) {
   kernel.define("TILE_QUADS", kTileQuads)
@@ -131,8 +154,9 @@ void multiply(Recorder& recorder, const Linear& op, const MatrixSegment& segment
   const bool whole_rows = segment.layout.scheme == SchemeId::W8A8 && op.x.cols <= kMostIntegerCols;
   const bool halves = x.rounding == Rounding::By16 || segment.layout.group < kChunk;
   for (const Piece& piece : weights.pieces) {
-    Kernel kernel = few ? Kernel("matvec", kMatvecThreads)
-                        : Kernel(floats ? "matmul_floats" : "matmul_int8", kTileThreads);
+    Kernel kernel = x.raw ? Kernel("matvec_raw", kRawThreads)
+                    : few ? Kernel("matvec", kMatvecThreads)
+                          : Kernel(floats ? "matmul_floats" : "matmul_int8", kTileThreads);
     weights.bind(kernel, piece, runs);
     kernel.reads("x", x.values)
         .reads("steps", x.steps)
@@ -150,6 +174,9 @@ void multiply(Recorder& recorder, const Linear& op, const MatrixSegment& segment
       const Tiling tiling = {run_length, runs.rows, shape.quads()};
       few ? dispatch_matvec(recorder, std::move(kernel), shape, tiling)
           : dispatch_tiling(recorder, std::move(kernel), shape, tiling);
+    } else if (x.raw) {
+      kernel.reads("norm", op.norm.weight).pass("eps", op.norm.eps);
+      dispatch_raw_matvec(recorder, std::move(kernel), shape, piece.quads);
     } else if (few) {
       const int together = matvec_tokens(recorder.limits(), op.x.rows);
       dispatch_matvec(recorder, std::move(kernel), shape,
@@ -164,7 +191,7 @@ void multiply_segments(Recorder& recorder, const Linear& op, const Tensor& runs 
   std::optional<Prepared> x;
   for (const MatrixSegment& segment : op.weights.data().segments) {
     const Rounding rounding = rounding_for(op, segment.layout);
-    if (!x || x->rounding != rounding) x = prepare(recorder, op, rounding);
+    if (!x || x->rounding != rounding) x = prepare(recorder, op, rounding, static_cast<bool>(runs));
     multiply(recorder, op, segment, *x, runs);
   }
 }

@@ -26,6 +26,7 @@ struct Found {
   Adapter adapter;
   std::string description;
   WGPUAdapterType type;
+  bool is_apples;
 };
 
 std::vector<Found> find_adapters() {
@@ -48,7 +49,7 @@ std::vector<Found> find_adapters() {
                             : info.backendType == WGPUBackendType_D3D12 ? "Direct3D 12"
                                                                         : "Vulkan";
     found.push_back({Adapter(adapter), fmt::format("{}, through {}", text_of(info.device), api),
-                     info.adapterType});
+                     info.adapterType, text_of(info.device).starts_with("Apple M")});
     wgpuAdapterInfoFreeMembers(info);
   }
   // The types are numbered discrete, integrated, software.
@@ -186,6 +187,11 @@ std::vector<std::string> list_adapters() {
   std::vector<std::string> descriptions;
   for (const Found& found : adapters()) descriptions.push_back(found.description);
   return descriptions;
+}
+
+bool first_adapter_beats_cpu() {
+  const std::vector<Found>& all = adapters();
+  return !all.empty() && (all.front().type == WGPUAdapterType_DiscreteGPU || all.front().is_apples);
 }
 
 std::unique_ptr<Platform> open_adapter(int index, bool baseline) {

@@ -56,6 +56,10 @@ class Platform {
 /// Describes each adapter, the fastest first.
 std::vector<std::string> list_adapters();
 
+/// Whether the first is a GPU with memory of its own, or one of Apple's. Other integrated ones read
+/// memory no faster than the CPU, which is what bounds decoding.
+bool first_adapter_beats_cpu();
+
 /// With `baseline`, it asks for no feature and no limit above the defaults.
 std::unique_ptr<Platform> open_adapter(int index, bool baseline);
 

@@ -16,13 +16,18 @@ fn store_two(token: u32, col: u32, end: u32, values: vec2f) {
 }
 
 fn finish(tile_token: u32, quad: u32, sums: vec4f) {
+  finish_scaled(tile_token, quad, sums * row_scales(quad));
+}
+
+// For a kernel that has asked for the rows' scales early.
+fn finish_scaled(tile_token: u32, quad: u32, sums: vec4f) {
   let token = y_token(tile_token);
   let first = 2u * matrix_quad(quad);
   if token >= args.y.rows || piece_quad(quad) >= args.weights.rows || first >= args.half_rows {
     return;
   }
   let second = args.half_rows + first;
-  var t = sums * row_scales(quad);
+  var t = sums;
 #if bias
   let row = own_expert();
   t += vec4f(bias_at(row, first), bias_at(row, first + 1u), bias_at(row, second),

@@ -27,7 +27,11 @@ fn run(group: u32) {
     let own = lse_of(row, head);
     let share = select(shares_of(vec4f((own - top) * LOG2_E)).x, 0.0, own == LOWEST);
     total += share;
+#if WHOLE_FOURS
+    sum += share * parts_four(row, col);
+#else
     unroll j < 4 { sum[j] += share * parts_at(row, col + j); }
+#endif
   }
   total = team_sum(vec4f(total), TEAM).x;
   sum = team_sum(sum, TEAM);

@@ -4,6 +4,12 @@ fn $_half(page: u32, array_at: u32, index: u32) -> f32 {
   return f16_value($_word(page, array_at / 4u + index / 2u) >> (index % 2u * 16u));
 }
 
+// From a multiple of 4.
+fn $_halves(page: u32, array_at: u32, index: u32) -> vec4f {
+  let eight = $_vector(page, array_at / 16u + index / 8u);
+  return f16_pairs(select(eight.xy, eight.zw, (index & 4u) != 0u));
+}
+
 // The bits from the code of a stored element on.
 fn $_code_bits(page: u32, row: u32, col: u32) -> u32 {
   let bit = col % $_GROUP * $_BITS;
@@ -72,6 +78,18 @@ fn $_stored(page: u32, row: u32, col: u32, count: u32) -> vec4f {
 fn $_stored_four(page: u32, token: u32, d: u32) -> vec4f {
   var four: vec4f;
 #if PER_CHANNEL
+#if MODE == affine
+  // With one group for each channel, the scales of neighbours take one load.
+  if $_GROUPS == 1u && $_CHANNELS % 4u == 0u {
+    var codes: vec4u;
+    unroll j < 4 { codes[j] = $_code_bits(page, d + j, token) & ((1u << $_BITS) - 1u); }
+    four = (vec4f(codes) - f32($_ZERO)) * $_halves(page, $_SCALES_AT, d);
+#if !SYMMETRIC
+    four += $_halves(page, $_BIAS_AT, d);
+#endif
+    return four;
+  }
+#endif
   unroll j < 4 { four[j] = $_stored(page, d + j, token, 1u).x; }
 #else
   if $_GROUP % 4u == 0u { return $_stored(page, token, d, 4u); }

@@ -47,11 +47,7 @@ fn transformed(token: u32, col: u32, mean: f32, factor: f32) -> vec4f {
 }
 
 #if steps
-// On bits, so that a NaN wins. It then spoils the scale, and with it the token's outputs.
-fn largest_size(four: vec4f) -> f32 {
-  let sizes = bitcast<vec4u>(four) & vec4u(~SIGN_BIT);
-  return bitcast<f32>(min(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), INFINITY_BITS));
-}
+#include "int8_steps.wgsl"
 
 fn store_int8(token: u32, col: u32, codes: vec4f, largest: f32) {
   let unit = select(divide(largest, 127.0), largest, bitcast<u32>(largest) == INFINITY_BITS);
