@@ -34,6 +34,19 @@ inline WeightsShape shape_of(const RowSource& source) {
   return {source.layout(), source.rows(), source.cols(), source.has_row_scales(), source.experts()};
 }
 
+/// Where the CPU keeps its weights, as offsets from Weights::memory. A panel has some neighbouring
+/// rows, in the order of K, and takes the same bytes for every super-group, or else every group.
+struct HostPanels {
+  int rows = 0;
+  int64_t panel_bytes = 0;
+  int64_t odd_panels_at = 0;
+  int64_t row_scales_at = 0;
+
+  int64_t offset_of(int64_t panel) const {
+    return panel % 2 * odd_panels_at + panel / 2 * panel_bytes;
+  }
+};
+
 /// Rows of one layout, repacked by a back end.
 class Weights {
  public:
@@ -42,6 +55,7 @@ class Weights {
   virtual DType preferred_input() const { return DType::F32; }
   /// Where all nbytes() lie, as a Tensor::memory; null if the back end cannot `adopt` them.
   virtual void* memory() const { return nullptr; }
+  virtual std::optional<HostPanels> panels() const { return std::nullopt; }
 };
 
 struct MatrixSegment {
@@ -55,12 +69,18 @@ struct MatrixSegment {
 /// A matrix is a stack of segments, so that q, k and v share one op even in a mixed-type file.
 /// Experts have one segment, or one of all gates and one of all ups.
 struct MatrixData {
-  std::shared_ptr<const Backend> backend;
+  std::shared_ptr<Backend> backend;
   int64_t rows;
   int64_t cols;
   std::vector<MatrixSegment> segments;
   std::vector<PackedMatrix> parts;  ///< as loaded, without their arrays
   int experts = 0;
+};
+
+struct HostWeights {
+  Backend& backend;
+  const Weights& weights;
+  WeightsShape shape;
 };
 
 class Replay {
@@ -102,6 +122,13 @@ class Backend {
   /// end does not offer it.
   virtual std::unique_ptr<const Weights> adopt(const WeightsShape& /*shape*/,
                                                const Tensor& /*memory*/) {
+    return nullptr;
+  }
+
+  /// Weights that each op copies from the host to `room` first, which has to hold their nbytes().
+  /// The host's outlive them. Null if the back end cannot.
+  virtual std::unique_ptr<const Weights> stream(const HostWeights& /*weights*/,
+                                                std::byte* /*room*/) {
     return nullptr;
   }
 

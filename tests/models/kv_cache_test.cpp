@@ -124,8 +124,9 @@ TEST_P(KvCache, AShortlistIsExactUntilItLeavesAPageOut) {
 
 TEST_P(KvCache, ACutInsideACompressedPageIsComputedAgain) {
   const KvOptions kv = kv_preset("affine3");
-  const Logits expected = logits_with(kv);
-  LanguageModel model = model_with(kv, 40);
+  // Passes that divide a page are cut alike both times, so that no rounding tips a code.
+  LanguageModel model = model_with(kv, 32);
+  const Logits expected = run_alone(model, tokens_);
   Sequence sequence = model.new_sequence();
   run(model, sequence, Tokens(tokens_).first(100), Predict::None);
   run(model, sequence, random_tokens(120, 2), Predict::None);

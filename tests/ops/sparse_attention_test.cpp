@@ -79,7 +79,7 @@ class SparsePrompt : public OnEveryDevice {
  private:
   bool is_hopper() const {
     return GetParam().description.find("sm_90") != std::string::npos &&
-           !GetParam().name.ends_with("portable");
+           GetParam().name.find("portable") == std::string::npos;
   }
 };
 

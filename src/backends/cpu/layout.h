@@ -127,6 +127,11 @@ class TiledWeights final : public Weights {
   size_t nbytes() const override { return bytes_; }
   void* memory() const override { return data_; }
 
+  std::optional<HostPanels> panels() const override {
+    static_assert(kPanels == 2);
+    return {{lanes_, panel_bytes_, panel_stride_, row_scales_ ? row_scales_.row(0) - data_ : 0}};
+  }
+
   Layout layout() const { return layout_; }
   int64_t cols() const { return cols_; }
   /// The tile's first panel.

@@ -35,7 +35,8 @@ packdot_layer(cuda
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
           causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp
-          hopper/attention.cpp hopper/by_block.cpp hopper/folded_gemm.cpp hopper/gemm.cpp hopper/matvec.cpp hopper/tensor_map.cpp
+          fetch.cpp matvec.cpp patch_map.cpp step.cpp kernels/fetch.cu kernels/step.cu
+          hopper/by_block.cpp hopper/flash.cpp hopper/folded_gemm.cpp hopper/gemm.cpp hopper/matvec.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu
           kernels/causal_convolution.cu kernels/column_attention.cu kernels/float_index.cu kernels/residual.cu
           kernels/delta_chunks.cu kernels/delta_scan.cu kernels/delta_step.cu

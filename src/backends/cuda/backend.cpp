@@ -6,11 +6,12 @@
 #include <utility>
 
 #include "backends/cuda/experts.h"
-#include "backends/cuda/hopper/attention.h"
+#include "backends/cuda/fetch.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/reservations.h"
 #include "backends/cuda/staging.h"
+#include "backends/cuda/step.h"
 #include "backends/cuda/token_attention.h"
 #include "core/check.h"
 
@@ -75,12 +76,15 @@ struct NamedVariant {
   Variant variant;
 };
 
-constexpr NamedVariant kHopperVariants[] = {
-    {"portable", "with the kernels for any GPU", {.portable = true}},
+constexpr NamedVariant kVariants[] = {
+    {"portable", "within the limits of an RTX card", {.portable = true}},
+    {"portable:int8",
+     "within those, and with prompts in int8 for more formats",
+     {true, Int8Use::WhereFaster}},
     {"bf16", "with no prompts in int8", {.int8 = Int8Use::Never}},
     {"int8", "with prompts in int8 for more formats", {.int8 = Int8Use::WhereFaster}}};
 
-/// Each GPU, and then the variants of those that have tuned kernels.
+/// Each GPU, and then their variants.
 std::vector<Choice> choices() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
@@ -100,8 +104,8 @@ std::vector<Choice> choices() {
                     device.totalGlobalMem >> 30, supported ? "" : ": needs sm_80 or newer"),
         supported};
     all.insert(all.begin() + index, {info, index});
-    if (device.major != 9) continue;
-    for (const auto& [name, description, variant] : kHopperVariants) {
+    for (const auto& [name, description, variant] : kVariants) {
+      if (!supported || (variant.portable && device.major != 9)) continue;
       all.push_back({{fmt::format("{}:{}", info.name, name),
                       fmt::format("{}, {}", info.description, description), true},
                      index,
@@ -112,6 +116,7 @@ std::vector<Choice> choices() {
 }
 
 void encode_any(Launcher& launcher, const Op& op) {
+  fetch_weights(launcher, op);
   std::visit([&](const auto& each) { encode(launcher, each); }, op);
 }
 
@@ -157,6 +162,10 @@ class CudaBackend final : public Backend {
     return std::make_unique<TiledWeights>(gpu_, shape, memory.row(0));
   }
 
+  std::unique_ptr<const Weights> stream(const HostWeights& weights, std::byte* room) override {
+    return fetcher_.stream(weights, room);
+  }
+
   bool fuses_step(const Attention& op) const override {
     return is_fusable_step(op) || suits_step(gpu_, op);
   }
@@ -170,7 +179,8 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = gpu_.stream(launch.stream);
     const Op* previous = nullptr;
     for (const Op& op : ops) {
-      Launcher launcher(gpu_, stream, launch.workspace.row(0), std::exchange(previous, &op));
+      Launcher launcher(gpu_, stream, launch.workspace.row(0), std::exchange(previous, &op),
+                        ops.subspan(&op - ops.data() + 1));
       encode_any(launcher, op);
     }
   }
@@ -196,6 +206,7 @@ class CudaBackend final : public Backend {
   Gpu gpu_;
   Reservations reservations_{gpu_};
   Staging staging_{gpu_};
+  Fetcher fetcher_{gpu_};
   int threads_;
 };
 

@@ -1,6 +1,6 @@
 #include "backends/cuda/column_attention.h"
 
-#include "backends/cuda/hopper/attention.h"
+#include "backends/cuda/hopper/flash.h"
 #include "backends/cuda/kernels/column_attention.h"
 #include "backends/cuda/operands.h"
 #include "backends/cuda/page_sources.h"
@@ -38,7 +38,8 @@ void launch_column_attention(Launcher& launcher, const Attention& op) {
   const int block_queries = flash ? FlashPlan::kQueries : shape.queries();
   const int slices = flash ? FlashPlan{shape.head_size}.slices() : 1;
   const int64_t busy = slices * std::max(ceil_div(queries_of(op), block_queries), sequences);
-  const int64_t at_once = int64_t{shape.resident()} * launcher.gpu().multiprocessors();
+  const int resident = std::min(shape.resident(), launcher.gpu().blocks_with(shape.shared_bytes()));
+  const int64_t at_once = int64_t{resident} * launcher.gpu().multiprocessors();
   const int64_t splits = std::clamp<int64_t>(
       std::min(at_once / (busy * op.cache.kv_heads), ceil_div(keys_read(op), kKeysForASplit)), 1,
       kMostColumnSplits);

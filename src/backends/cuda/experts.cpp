@@ -198,12 +198,10 @@ class SortedExperts {
   /// Twice the mean, so that most experts are decoded once, as far as every product has a shape.
   int run_tokens() const {
     const auto wanted = std::bit_ceil<uint64_t>(ceil_div(2 * pairs_, op_.down.experts()));
-    int tokens = std::clamp(static_cast<int>(wanted), 16, 128);
+    int tokens = std::clamp(static_cast<int>(wanted), 16, kBlockShapes.back().tokens);
     for (const Matrix* matrix : {&op_.gate_up, &op_.down}) {
       for (const MatrixSegment& segment : matrix->data().segments) {
-        tokens = std::min(tokens, uses_gemm(segment)
-                                      ? longest_gemm_run(tiled(segment))
-                                      : longest_matmul_run(launcher_.gpu(), scheme_id(segment)));
+        if (uses_gemm(segment)) tokens = std::min(tokens, longest_gemm_run(tiled(segment)));
       }
     }
     return tokens;

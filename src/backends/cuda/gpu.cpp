@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <limits>
+#include <map>
 #include <string>
 
 #include "backends/cuda/kernels/hopper/gemm.h"
@@ -101,12 +102,21 @@ Gpu::Gpu(int index, Variant variant)
   };
   multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
   most_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  hopper_ = !variant.portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  if (variant.portable) {
+    most_shared_bytes_ = kPortableSharedBytes;
+    carveout_ = 100 * kPortableSharedBytes / attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  }
+  l2_bytes_ = attribute(cudaDevAttrL2CacheSize);
+  most_streamed_bytes_ = attribute(cudaDevAttrMaxAccessPolicyWindowSize);
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  hopper_ = !variant.portable && major == 9;
+  slow_float_sums_ =
+      major == 12 || (major == 8 && attribute(cudaDevAttrComputeCapabilityMinor) > 0);
   has_pool_ = attribute(cudaDevAttrMemoryPoolsSupported) != 0;
   // The code's version decides, not the device's: kernels built for an older one do not wait.
   cudaFuncAttributes code{};
   check_cuda(cudaFuncGetAttributes(&code, norm_kernel({}).function), "loading the kernels");
-  overlaps_launches_ = code.ptxVersion >= 90;
+  overlaps_launches_ = !variant.portable && code.ptxVersion >= 90;
   for (int size = 1; hopper_ && size <= kMostClusterBlocks; ++size) {
     resident_clusters_[0][size - 1] = count_clusters(size, kOverHalfSharedBytes);
     resident_clusters_[1][size - 1] = count_clusters(size, kHalfSharedBytes);
@@ -162,17 +172,24 @@ void Gpu::copy(void* to, const void* from, size_t bytes, void* on) const {
 void Gpu::synchronize() const { check_cuda(cudaStreamSynchronize(stream_), "running kernels"); }
 
 void Gpu::configure(const void* kernel) const {
-  if (configured_.contains(kernel)) return;
+  // A kernel's attributes belong to the device, which variants may share.
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> configured;
+  const std::scoped_lock lock(mutex);
+  int& shared_bytes = configured[{index_, kernel}];
+  if (shared_bytes == most_shared_bytes_) return;
   cudaFuncAttributes fixed{};
   check_cuda(cudaFuncGetAttributes(&fixed, kernel), "loading a kernel");
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  most_shared_bytes_ - static_cast<int>(fixed.sharedSizeBytes)),
-             "configuring a kernel");
+  if (const int most = most_shared_bytes_ - static_cast<int>(fixed.sharedSizeBytes);
+      most > fixed.maxDynamicSharedSizeBytes) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+               "configuring a kernel");
+  }
   // Kernels share a multiprocessor only if they divide it alike between L1 and shared memory.
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  cudaSharedmemCarveoutMaxShared),
-             "configuring a kernel");
-  configured_.insert(kernel);
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout_),
+      "configuring a kernel");
+  shared_bytes = most_shared_bytes_;
 }
 
 int Gpu::count_clusters(int size, int shared_bytes) const {
@@ -190,6 +207,9 @@ void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
                  cudaStream_t stream) const {
   check(grid.blocks <= std::numeric_limits<int>::max(), "cuda: {} blocks are too many for one op",
         grid.blocks);
+  check(grid.shared_bytes <= most_shared_bytes_,
+        "cuda: a block needs {} bytes of shared memory, but can have {}", grid.shared_bytes,
+        most_shared_bytes_);
   configure(kernel);
   // Two blocks of over half cannot share a multiprocessor, and nor can two of half while the kernel
   // before them, of over half, is still there.
@@ -197,13 +217,19 @@ void Gpu::launch(const void* kernel, const Grid& grid, const void* args,
       last_shared_bytes_ == kOverHalfSharedBytes ? kHalfSharedBytes : kOverHalfSharedBytes;
   last_shared_bytes_ = grid.spread ? spread_bytes : grid.shared_bytes;
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (overlaps_launches_ && grid.overlaps) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster > 1) attributes[count++] = cluster_of(grid.cluster);
+  if (const size_t bytes = std::min(grid.streamed.size(), most_streamed_bytes_); bytes > 0) {
+    attributes[count].id = cudaLaunchAttributeAccessPolicyWindow;
+    attributes[count++].val.accessPolicyWindow = {const_cast<std::byte*>(grid.streamed.data()),
+                                                  bytes, 1, cudaAccessPropertyStreaming,
+                                                  cudaAccessPropertyStreaming};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.slices),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(last_shared_bytes_),

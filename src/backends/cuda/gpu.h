@@ -9,7 +9,6 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <unordered_set>
 
 #include "backends/cuda/kernels/hopper/resources.h"
 
@@ -51,6 +50,8 @@ struct Grid {
   bool spread = false;
   bool overlaps = true;  ///< whether it may start while earlier kernels run
   int slices = 1;        ///< copies of the blocks, told apart by blockIdx.y
+  /// Weights that it reads only once, and that are therefore the first to leave L2.
+  std::span<const std::byte> streamed;
 };
 
 /// The product's kernel that PACKDOT_CUDA_SHAPE asks for, to test or time it on any product.
@@ -59,14 +60,16 @@ struct PreferredShape {
   static constexpr size_t kFolded = 17;
 
   size_t index;
-  int splits = 0;  ///< of gemm, or the pieces in a job of folded_gemm; 0: the best
+  int splits = 0;  ///< of gemm, the pieces of folded_gemm, or which of kByteShapes; 0: the best
 };
 
 /// Which of the products that allow int8 activations may have them.
 enum class Int8Use : uint8_t { Never, WhereFinerThanCpu, WhereFaster };
 
 struct Variant {
-  bool portable = false;  ///< does without the kernels that are tuned for the architecture
+  /// Keeps to what sm_86 has: its kernels, its shared memory for a block and for a multiprocessor,
+  /// and launches that do not overlap.
+  bool portable = false;
   Int8Use int8 = Int8Use::WhereFinerThanCpu;
 };
 
@@ -93,6 +96,9 @@ class Gpu {
   }
   /// Whether to use the kernels for sm_90.
   bool hopper() const { return hopper_; }
+  /// Whether sums in f32 slow its tensor cores down, as on GeForce cards.
+  bool has_slow_float_sums() const { return slow_float_sums_; }
+  int l2_bytes() const { return l2_bytes_; }
   Int8Use int8_use() const { return int8_use_; }
   /// On Hopper: how many clusters of `size` run at once, if a multiprocessor holds 1 or 2 blocks.
   /// A cluster lies within one group of multiprocessors, and the groups differ from chip to chip.
@@ -120,6 +126,10 @@ class Gpu {
   Int8Use int8_use_;
   int multiprocessors_ = 0;
   int most_shared_bytes_ = 0;
+  int carveout_ = cudaSharedmemCarveoutMaxShared;
+  int l2_bytes_ = 0;
+  size_t most_streamed_bytes_ = 0;
+  bool slow_float_sums_ = false;
   /// Whether a kernel may start while the one before it still runs.
   bool overlaps_launches_ = false;
   bool hopper_ = false;
@@ -127,7 +137,6 @@ class Gpu {
   bool has_pool_ = false;
   std::optional<PreferredShape> preferred_shape_;
   cudaStream_t stream_ = nullptr;
-  mutable std::unordered_set<const void*> configured_;
   mutable int last_shared_bytes_ = 0;
 };
 

@@ -19,13 +19,20 @@ namespace packdot::cuda {
 class Launcher {
  public:
   explicit Launcher(const Gpu& gpu) : gpu_(gpu), dry_(true) {}
-  Launcher(const Gpu& gpu, cudaStream_t stream, std::byte* workspace, const Op* previous)
-      : gpu_(gpu), stream_(stream), workspace_(workspace), previous_(previous) {}
+  Launcher(const Gpu& gpu, cudaStream_t stream, std::byte* workspace, const Op* previous,
+           std::span<const Op> following)
+      : gpu_(gpu),
+        stream_(stream),
+        workspace_(workspace),
+        previous_(previous),
+        following_(following) {}
 
   const Gpu& gpu() const { return gpu_; }
   bool dry() const { return dry_; }
   /// The op that last had the workspace, if that is known.
   const Op* previous() const { return previous_; }
+  /// The ops that come after this one, as far as they are known.
+  std::span<const Op> following() const { return following_; }
   size_t workspace_bytes() const { return used_; }
   const std::string& description() const { return description_; }
 
@@ -76,6 +83,7 @@ class Launcher {
   cudaStream_t stream_ = nullptr;
   std::byte* workspace_ = nullptr;
   const Op* previous_ = nullptr;
+  std::span<const Op> following_;
   bool overlaps_ = true;
   size_t used_ = 0;
   std::string description_;

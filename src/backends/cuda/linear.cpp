@@ -5,10 +5,10 @@
 #include "backends/cuda/fold.h"
 #include "backends/cuda/hopper/folded_gemm.h"
 #include "backends/cuda/hopper/gemm.h"
-#include "backends/cuda/hopper/matvec.h"
 #include "backends/cuda/kernels/shards.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/matmul.h"
+#include "backends/cuda/matvec.h"
 #include "backends/cuda/norm.h"
 #include "backends/cuda/repack.h"
 #include "ops/features.h"
@@ -40,6 +40,24 @@ Epilogue epilogue_of(const Linear& op, const MatrixSegment& segment, const float
                 own(op.residual), own(op.y));
 }
 
+/// Without its activations.
+MatmulArgs product_of(const Linear& op, const MatrixSegment& segment) {
+  return {tiled(segment), {}, static_cast<int>(op.x.rows), epilogue_of(op, segment, nullptr)};
+}
+
+bool suits_bytes(const Gpu& gpu, const MatmulArgs& product) {
+  const auto& preferred = gpu.preferred_shape();
+  if (gpu.hopper()) return suits_folded_gemm(gpu, product);
+  // So that a batch of answers rounds as one does.
+  constexpr int kLeastTokens = 17;
+  return preferred ? preferred->index == PreferredShape::kFolded : product.tokens >= kLeastTokens;
+}
+
+/// For matmul, in microseconds.
+double gain_of_bytes(const Gpu& gpu, SchemeId id, const MatmulArgs& product) {
+  return estimate_matmul(gpu, id, product, false) - estimate_matmul(gpu, id, product, true);
+}
+
 bool allows_folding(const Gpu& gpu, const Linear& op, const MatrixSegment& segment) {
   if (gpu.int8_use() == Int8Use::Never || tiled_weights(segment).fold_factors() == nullptr)
     return false;
@@ -52,12 +70,12 @@ bool gains_by_folding(const Gpu& gpu, const Linear& op) {
   double gain = 0;  // in microseconds
   for (const MatrixSegment& segment : op.weights.data().segments) {
     const SchemeId id = segment.layout.scheme;
-    const MatmulArgs product = {
-        tiled(segment), {}, static_cast<int>(op.x.rows), epilogue_of(op, segment, nullptr)};
-    if (!allows_folding(gpu, op, segment) || !suits_folded_gemm(gpu, product)) return false;
-    gain += estimate_gemm(gpu, id, product) - estimate_folded_gemm(gpu, id, product);
+    const MatmulArgs product = product_of(op, segment);
+    if (!allows_folding(gpu, op, segment) || !suits_bytes(gpu, product)) return false;
+    gain += gpu.hopper() ? estimate_gemm(gpu, id, product) - estimate_folded_gemm(gpu, id, product)
+                         : gain_of_bytes(gpu, id, product);
   }
-  // gemm would take bf16 as it is.
+  // Otherwise the product would take bf16 as it is.
   const bool extra_pass = op.x.type == DType::BF16 && !op.norm.weight && !op.modulation.scale &&
                           op.rotation == 0 && op.activations != Activations::Int8Rows;
   const double cost = extra_pass ? 2.5 + 1.2e-6 * static_cast<double>(op.x.rows * op.x.cols) : 0;
@@ -73,14 +91,19 @@ Method method_of(const Gpu& gpu, const Linear& op, const MatrixSegment& segment)
   const Operand operand = or_int8(operand_of(id));
   if (suits_matvec(gpu, id, tiled(segment), static_cast<int>(op.x.rows))) {
     const auto plain = [](const Rows& rows) { return rows.type == DType::F32 && rows.aligned(); };
-    const bool raw = op.x.rows <= MatvecPlan::kRawTokens && operand == Operand::Bf16 &&
+    const bool raw = op.x.rows <= MatvecArgs::kRawTokens && operand == Operand::Bf16 &&
                      accepts(kRawMatvecAccepts, op) && plain(rows_of(op.x)) &&
                      plain(rows_of(op.norm.weight));
     return {Path::Matvec, raw ? std::nullopt : std::optional(operand)};
   }
-  if (gains_by_folding(gpu, op)) return {Path::FoldedGemm, Operand::ByteGroups};
+  if (gains_by_folding(gpu, op))
+    return {gpu.hopper() ? Path::FoldedGemm : Path::Matmul, Operand::ByteGroups};
   if (suits_gemm(gpu, id, tiled(segment))) return {Path::Gemm, or_int8(gemm_operand_of(id))};
-  return {Path::Matmul, operand};
+  const MatmulArgs product = product_of(op, segment);
+  const bool bytes = id == SchemeId::W8A8 && !gpu.hopper() && op.x.cols <= kMostInt8Cols &&
+                     suits_bytes(gpu, product) &&
+                     (gpu.preferred_shape() || gain_of_bytes(gpu, id, product) > 0);
+  return {Path::Matmul, bytes ? Operand::Bytes : operand};
 }
 
 /// Whether both prepare the same tokens and nothing else, as do the halves of a layer that was
@@ -114,6 +137,14 @@ Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
   return prepare_tokens(launcher, args, previous && prepare_alike(launcher.gpu(), *previous, op));
 }
 
+/// Those of a Linear that follows at once, or after attention, which reads little at first.
+const MatrixSegment* next_weights(const Launcher& launcher) {
+  std::span<const Op> ops = launcher.following();
+  if (!ops.empty() && std::holds_alternative<Attention>(ops.front())) ops = ops.subspan(1);
+  const Linear* next = ops.empty() ? nullptr : std::get_if<Linear>(&ops.front());
+  return next != nullptr ? &next->weights.data().segments.front() : nullptr;
+}
+
 }  // namespace
 
 void encode(Launcher& launcher, const Linear& op) {
@@ -135,17 +166,21 @@ void encode(Launcher& launcher, const Linear& op) {
       prepared = prepare(launcher, op, *operand);
     const bool scales_tokens = operand && operand != Operand::ByteGroups;
     const MatmulArgs args = {
-        tiled(segments[i]), operand ? prepared->x : rows_of(op.x), static_cast<int>(op.x.rows),
-        epilogue_of(op, segments[i], scales_tokens ? prepared->scales : nullptr)};
+        .weights = tiled(segments[i]),
+        .x = operand ? prepared->x : rows_of(op.x),
+        .tokens = static_cast<int>(op.x.rows),
+        .epilogue = epilogue_of(op, segments[i], scales_tokens ? prepared->scales : nullptr),
+        .group_scales = operand ? prepared->scales : nullptr,
+        .fold_factors = tiled_weights(segments[i]).fold_factors()};
     const Turn turn = follows(i) ? Turn::Follows : follows(i + 1) ? Turn::Leads : Turn::Alone;
     switch (path) {
-      case Path::Matvec: launch_matvec(launcher, id, args, turn, operand ? Norm{} : op.norm); break;
-      case Path::Gemm: launch_gemm(launcher, id, args, turn); break;
-      case Path::FoldedGemm:
-        launch_folded_gemm(launcher, id, args, turn, prepared->scales,
-                           tiled_weights(segments[i]).fold_factors());
+      case Path::Matvec:
+        launch_matvec(launcher, id, args, turn, operand ? Norm{} : op.norm,
+                      i + 1 < segments.size() ? &segments[i + 1] : next_weights(launcher));
         break;
-      case Path::Matmul: launch_matmul(launcher, id, args); break;
+      case Path::Gemm: launch_gemm(launcher, id, args, turn); break;
+      case Path::FoldedGemm: launch_folded_gemm(launcher, id, args, turn); break;
+      case Path::Matmul: launch_matmul(launcher, id, args, is_in_bytes(prepared->operand)); break;
     }
   }
 }

@@ -14,60 +14,63 @@ int64_t count_blocks(const BlockShape& shape, const MatmulArgs& args) {
          (args.runs.most > 0 ? args.runs.most : ceil_div(args.tokens, shape.tokens));
 }
 
-constexpr bool every_product_has_a_shape(int shared_bytes) {
-  return std::ranges::all_of(kSchemes, [&](const Scheme& scheme) {
-    return std::ranges::any_of(kBlockShapes, [&](const BlockShape& shape) {
-      return Pipeline(scheme, shape).shared_bytes(shape.tokens) <= shared_bytes;
-    });
-  });
+struct ShapeChoice {
+  size_t index = 0;
+  double cycles = std::numeric_limits<double>::infinity();  ///< for each 16 columns
+};
+
+/// A multiprocessor's cycles for 16 columns: to fetch and decode a tile, to multiply it by 8
+/// tokens, and to fetch a token's activations.
+struct Costs {
+  double decode;
+  double multiply;
+  double fetch;
+};
+
+/// Fitted to Q4_K on an H100, but for the GeForce cards' rates, which are the published ones.
+Costs costs_of(const Gpu& gpu, bool bytes) {
+  if (bytes) return {9, gpu.has_slow_float_sums() ? 2.2 : 1.25, 0.85};
+  return {8.5, gpu.has_slow_float_sums() ? 8 : 2.1, 0.8};
 }
-static_assert(every_product_has_a_shape(99 * 1024), "sm_86 and sm_89 have no more shared memory");
 
 /// The shape with the least estimated time on the busiest multiprocessor.
-size_t choose_shape(const Gpu& gpu, const Scheme& scheme, const MatmulArgs& args) {
-  // A multiprocessor's cycles for 16 columns, fitted to Q4_K on an H100: to fetch and decode a
-  // tile, to multiply it by 8 tokens, and to fetch a token's activations.
-  constexpr double kDecode = 10.5;
-  constexpr double kMultiply = 1.8;
-  constexpr double kFetch = 1.0;
-  size_t best = 0;
-  double least = std::numeric_limits<double>::infinity();
-  for (size_t index = 0; index < kBlockShapes.size(); ++index) {
-    const BlockShape& shape = kBlockShapes[index];
+ShapeChoice choose_shape(const Gpu& gpu, SchemeId id, const MatmulArgs& args, bool bytes) {
+  const std::span<const BlockShape> shapes =
+      bytes ? std::span<const BlockShape>(kByteShapes) : kBlockShapes;
+  const auto [decode, multiply, fetch] = costs_of(gpu, bytes);
+  const auto& preferred = gpu.preferred_shape();
+  ShapeChoice best;
+  for (size_t index = 0; index < shapes.size(); ++index) {
+    const BlockShape shape = Pipeline(scheme_of(id), shapes[index]).shape;
     if (shape.tokens < args.runs.tokens) continue;
-    if (Pipeline(scheme, shape).shared_bytes(args.tokens) > gpu.most_shared_bytes()) continue;
-    if (gpu.preferred_shape() && gpu.preferred_shape()->index == index) return index;
-    const double block = shape.tiles() * (kDecode + kMultiply * shape.tokens / 8) +
-                         kFetch * std::min(args.tokens, shape.tokens);
+    if (preferred && (bytes ? preferred->splits - size_t{1} : preferred->index) == index)
+      return {index, 0};
+    const double block = shape.tiles() * (decode + multiply * shape.tokens / 8) +
+                         fetch * std::min(args.tokens, shape.tokens);
     const int64_t waves = ceil_div(count_blocks(shape, args), gpu.multiprocessors());
-    if (const double time = block * static_cast<double>(waves); time < least) {
-      least = time;
-      best = index;
-    }
+    if (const double cycles = block * static_cast<double>(waves); cycles < best.cycles)
+      best = {index, cycles};
   }
   return best;
 }
 
 }  // namespace
 
-void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& args) {
-  const size_t index = choose_shape(launcher.gpu(), scheme_of(id), args);
-  const BlockShape& shape = kBlockShapes[index];
-  launcher.launch(kernels_of<SchemeKernels>(id).matmul[index],
-                  {count_blocks(shape, args), shape.threads(),
-                   Pipeline(scheme_of(id), shape).shared_bytes(args.tokens)},
-                  args);
+void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& product, bool bytes) {
+  const size_t index = choose_shape(launcher.gpu(), id, product, bytes).index;
+  const Pipeline pipeline(scheme_of(id), bytes ? kByteShapes[index] : kBlockShapes[index]);
+  const BlockShape& shape = pipeline.shape;
+  const SchemeKernels kernels = kernels_of<SchemeKernels>(id);
+  MatmulArgs args = product;
+  if (bytes) args.weights.weight_divisor = 1;
+  launcher.launch(bytes ? kernels.byte_matmul[index] : kernels.matmul[index],
+                  {count_blocks(shape, args), shape.threads(), pipeline.shared_bytes()}, args);
   launcher.detail("{}, {} rows x {} tokens", scheme_of(id).name, shape.rows(), shape.tokens);
 }
 
-int longest_matmul_run(const Gpu& gpu, SchemeId id) {
-  int longest = 0;
-  for (const BlockShape& shape : kBlockShapes) {
-    if (Pipeline(scheme_of(id), shape).shared_bytes(shape.tokens) > gpu.most_shared_bytes())
-      continue;
-    longest = std::max(longest, shape.tokens);
-  }
-  return longest;
+double estimate_matmul(const Gpu& gpu, SchemeId id, const MatmulArgs& args, bool bytes) {
+  constexpr double kCyclesAMicrosecond = 1750;
+  return choose_shape(gpu, id, args, bytes).cycles * args.weights.cols / 16 / kCyclesAMicrosecond;
 }
 
 void launch_product(Launcher& launcher, SchemeId id, const MatmulArgs& args) {

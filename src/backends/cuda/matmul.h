@@ -1,6 +1,8 @@
 // The portable product, and what the ops that end in a product share.
 #pragma once
 
+#include <limits>
+
 #include "backends/cuda/kernels/linear.h"
 #include "backends/cuda/launcher.h"
 #include "core/check.h"
@@ -12,10 +14,14 @@ inline void check_tokens(std::string_view op, int64_t rows) {
   check(rows <= kMost, "{}: {} rows exceed the limit of {} on cuda", op, rows, kMost);
 }
 
-void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& args);
+/// Beyond this, a sum of products of bytes might overflow.
+inline constexpr int kMostInt8Cols = std::numeric_limits<int32_t>::max() / (127 * 128);
 
-/// The most tokens that the runs of a grouped matmul can have.
-int longest_matmul_run(const Gpu& gpu, SchemeId id);
+/// With `bytes` it runs on the integer tensor cores, and x is in Operand::Bytes for W8A8, or
+/// otherwise in Operand::ByteGroups for weights that are folded.
+void launch_matmul(Launcher& launcher, SchemeId id, const MatmulArgs& product, bool bytes = false);
+/// The microseconds that it should take.
+double estimate_matmul(const Gpu& gpu, SchemeId id, const MatmulArgs& args, bool bytes);
 
 /// The best kernel for many tokens. The weights are F32, F16 or BF16, whose operand is the same in
 /// all kernels.

@@ -61,7 +61,8 @@ TiledWeights::TiledWeights(const Gpu& gpu, const WeightsShape& shape, std::byte*
       experts_(shape.experts),
       matrix_(measure_tiles(shape.layout, shape.rows / experts_, shape.cols)) {
   const bool scaled = shape.has_row_scales || scheme_ == SchemeId::F32;
-  nbytes_ = scales_at() + ((scaled ? shape.rows : 0) + fold_count()) * sizeof(float);
+  // The factors are read in pairs.
+  nbytes_ = scales_at() + ((scaled ? round_up(shape.rows, 2) : 0) + fold_count()) * sizeof(float);
   if (memory == nullptr) {
     owned_ = gpu.allocate_tightly(nbytes_);
     memory = static_cast<std::byte*>(owned_.get());
@@ -79,7 +80,7 @@ TiledWeights::TiledWeights(const Gpu& gpu, const RowSource& source, int threads)
     : TiledWeights(gpu, shape_of(source), nullptr) {
   const int64_t tiles = int64_t{experts_} * matrix_.tile_count();
   const int64_t tile_bytes = matrix_.tile_bytes;
-  std::vector<float> row_scales(matrix_.row_scales != nullptr ? source.rows() : 0);
+  std::vector<float> row_scales(matrix_.row_scales != nullptr ? round_up(source.rows(), 2) : 0);
   std::vector<RowFold> folds(fold_count());
   auto* device = static_cast<std::byte*>(memory());
 

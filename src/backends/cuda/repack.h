@@ -8,6 +8,8 @@
 
 namespace packdot::cuda {
 
+struct FetchArgs;
+
 /// All of a TiledMatrix but its pointers.
 TiledMatrix measure_tiles(const Layout& layout, int64_t rows, int64_t cols);
 
@@ -24,6 +26,9 @@ class TiledWeights final : public Weights {
   const TiledMatrix& matrix() const { return matrix_; }
   /// RowFold::factor of each tile's rows. Null unless the matrix folds well.
   const float* fold_factors() const { return fold_factors_; }
+  /// Null unless the weights lie on the host, and this is only the room that they are fetched to.
+  const FetchArgs* fetch() const { return fetch_.get(); }
+  void set_fetch(std::shared_ptr<const FetchArgs> args) { fetch_ = std::move(args); }
   /// Holds a copy of the tiles on the host.
   RowReader read(const Gpu& gpu) const;
 
@@ -40,6 +45,7 @@ class TiledWeights final : public Weights {
   size_t nbytes_;
   std::shared_ptr<void> owned_;
   const float* fold_factors_ = nullptr;
+  std::shared_ptr<const FetchArgs> fetch_;
 };
 
 inline const TiledWeights& tiled_weights(const MatrixSegment& segment) {

@@ -15,19 +15,21 @@ class OnCuda : public DeviceTest {
     ASSERT_TRUE(gpu) << "a build with CUDA lists it, with or without a GPU";
     open(*gpu);
   }
+
+  bool is_hopper() const { return device().info().description.find("sm_90") != std::string::npos; }
+  /// The name with which it runs the kernels for any GPU.
+  std::string portable() const { return is_hopper() ? "cuda:0:portable" : "cuda:0"; }
 };
 
 class OnCudaHopper : public OnCuda {
  protected:
   void SetUp() override {
     OnCuda::SetUp();
-    if (IsSkipped()) return;
-    if (device().info().description.find("sm_90") == std::string::npos)
-      GTEST_SKIP() << "needs sm_90";
+    if (!IsSkipped() && !is_hopper()) GTEST_SKIP() << "needs sm_90";
   }
 };
 
-inline Device open_with_shape(const std::string& shape, const char* name = "cuda") {
+inline Device open_with_shape(const std::string& shape, const std::string& name = "cuda") {
   struct Restore {
     ~Restore() { unsetenv("PACKDOT_CUDA_SHAPE"); }
   } restore;

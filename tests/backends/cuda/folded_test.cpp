@@ -3,13 +3,14 @@
 
 #include "backends/cuda/cuda_test.h"
 #include "backends/cuda/fold.h"
+#include "backends/cuda/kernels/linear.h"
 #include "core/check.h"
 
 namespace packdot::cuda {
 namespace {
 
 bool folds(const Device& device, const LinearCase& test) {
-  return describe(device, test).find("folded_gemm") != std::string::npos;
+  return describe(device, test).find("folded_") != std::string::npos;
 }
 
 class Folding : public OnCudaHopper {
@@ -38,6 +39,34 @@ TEST_F(Folding, EveryFormat) {
     if (scheme_of(id).offers_activations()) expect_folded(test);
   }
 }
+
+class ByteShapes : public OnCuda, public testing::WithParamInterface<size_t> {};
+
+TEST_P(ByteShapes, EveryFormat) {
+  const BlockShape& shape = kByteShapes[GetParam()];
+  const Device forced = open_with_shape(fmt::format("17/{}", GetParam() + 1), portable() + ":int8");
+  for (const WeightKind& kind : weight_kinds()) {
+    const SchemeId id = layout_of(kind.random(1, 1)).scheme;
+    if (!can_fold(id) && id != SchemeId::W8A8) continue;
+    // Two blocks each way, the second ragged, and enough columns to go round the ring.
+    const int64_t cols = can_fold(id) ? kind.fit(1408) : 1403;
+    LinearCase test = {.x = activations(DType::BF16, shape.tokens + 3, cols),
+                       .parts = {kind.random(shape.rows() + 7, cols)},
+                       .bias = true,
+                       .residual = Residual::InPlace,
+                       .activations = Activations::Int8Allowed,
+                       .folded = can_fold(id)};
+    ASSERT_NE(describe(forced, test).find("_matmul"), std::string::npos);
+    expect_linear(forced, test);
+    test.parts = {kind.random(48, cols)};
+    test.residual = Residual::None;
+    test.swiglu = test.norm = true;
+    if (scheme_of(id).offers_activations()) test.activations = Activations::Int8Rows;
+    expect_linear(forced, test);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(cuda, ByteShapes, testing::Range<size_t>(0, kByteShapes.size()));
 
 TEST_F(Folding, EveryWayInAndOut) {
   const WeightKind q4 = {.format = Format::Q4_K};
@@ -109,6 +138,8 @@ TEST_F(Folding, IsTheDefaultOnlyWhereItRoundsLessThanTheCpu) {
   EXPECT_FALSE(folds(device(), prompt(Format::Q1_0)));
   EXPECT_FALSE(folds(device(), prompt(Format::Q4_K, Activations::Fastest)));
   EXPECT_FALSE(folds(device(), prompt(Format::Q4_0)));
+  EXPECT_TRUE(folds(Device::open(portable()), prompt(Format::Q4_K)));
+  EXPECT_FALSE(folds(Device::open(portable()), prompt(Format::Q1_0)));
   EXPECT_TRUE(folds(Device::open("cuda:0:int8"), prompt(Format::Q1_0)));
   EXPECT_FALSE(folds(Device::open("cuda:0:bf16"), prompt(Format::Q4_K)));
 }

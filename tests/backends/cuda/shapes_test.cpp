@@ -14,11 +14,12 @@ namespace {
 class BlockShapes : public OnCuda, public testing::WithParamInterface<size_t> {};
 
 TEST_P(BlockShapes, EveryFormat) {
-  const BlockShape& shape = kBlockShapes[GetParam()];
-  const Device forced = open_with_shape(std::to_string(GetParam()));
+  const Device forced = open_with_shape(std::to_string(GetParam()), portable());
   for (const WeightKind& kind : weight_kinds()) {
     // Two blocks each way, the second ragged, and enough columns to go round the ring.
-    const Pipeline pipeline(scheme_of(layout_of(kind.random(1, 1)).scheme), shape);
+    const Pipeline pipeline(scheme_of(layout_of(kind.random(1, 1)).scheme),
+                            kBlockShapes[GetParam()]);
+    const BlockShape& shape = pipeline.shape;
     const int64_t cols = kind.fit((pipeline.stages + 1) * pipeline.tile.cols + 75);
     const int64_t rows = shape.rows() + 6;
     expect_linear(forced, {.x = activations(DType::BF16, shape.tokens + 3, cols),
@@ -141,26 +142,50 @@ TEST_P(MatvecSizes, RoundTheRing) {
 
 INSTANTIATE_TEST_SUITE_P(cuda, MatvecSizes, testing::ValuesIn(kMatvecTokens));
 
-TEST_F(OnCudaHopper, OneAndTwoBitsMeetIntegersOfSixteenBits) {
-  for (const Format format : {Format::Q1_0, Format::Q2_0, Format::TQ2_0}) {
-    const WeightKind kind = {.format = format};
-    for (const auto& [tokens, cols] :
-         {std::pair(1, 512), {1, 4096}, {2, 5120}, {4, 8704}, {1, 21504}}) {
-      for (const DType type : {DType::F32, DType::BF16}) {
-        const LinearCase test = {.x = activations(type, tokens, kind.fit(cols)),
-                                 .parts = {kind.random(132 * 16 + 38, cols)},
-                                 .norm = tokens != 2,
-                                 .swiglu = tokens == 4};
-        expect_linear(device(), test);
-        EXPECT_NE(describe(device(), test).find("integer_matvec"), std::string::npos);
+TEST_F(OnCuda, OneAndTwoBitsMeetIntegersOfSixteenBits) {
+  for (const Device& each : {device(), Device::open(portable())}) {
+    for (const Format format : {Format::Q1_0, Format::Q2_0, Format::TQ2_0}) {
+      const WeightKind kind = {.format = format};
+      for (const auto& [tokens, cols] :
+           {std::pair(1, 512), {1, 4096}, {2, 5120}, {4, 5632}, {1, 21504}}) {
+        for (const DType type : {DType::F32, DType::BF16}) {
+          const LinearCase test = {.x = activations(type, tokens, kind.fit(cols)),
+                                   .parts = {kind.random(132 * 16 + 38, cols)},
+                                   .norm = tokens != 2,
+                                   .swiglu = tokens == 4};
+          expect_linear(each, test);
+          EXPECT_NE(describe(each, test).find("integer_matvec"), std::string::npos);
+        }
       }
+      // More tiles in a block than it has warps.
+      expect_linear(each, {.x = activations(DType::BF16, 3, 1024),
+                           .parts = {kind.random(132 * 16 * 19 + 5, 1024)},
+                           .bias = true,
+                           .residual = Residual::Apart});
     }
-    // More tiles in a block than it has warps.
-    expect_linear(device(), {.x = activations(DType::BF16, 3, 1024),
-                             .parts = {kind.random(132 * 16 * 19 + 5, 1024)},
-                             .bias = true,
-                             .residual = Residual::Apart});
   }
+}
+
+TEST_F(OnCuda, RangesOfEveryFormat) {
+  const Device rtx = Device::open(portable());
+  int tokens = 0;
+  for (const WeightKind& kind : weight_kinds()) {
+    // Warps go round their rings and on to other tiles, and a tile's last unit may be ragged.
+    const int64_t cols = kind.fit(4160);
+    const LinearCase test = {
+        .x = activations(tokens % 3 == 0 ? DType::BF16 : DType::F32, tokens % 3 + 1, cols),
+        .parts = {kind.random(132 * 16 * 2 + 51, cols)},
+        .norm = tokens % 2 == 0,
+        .residual = Residual::InPlace};
+    ++tokens;
+    expect_linear(rtx, test);
+    EXPECT_EQ(describe(rtx, test).find("_matvec") == std::string::npos, kind.format == Format::F32);
+  }
+  // So many tiles that a multiprocessor takes several blocks.
+  expect_linear(rtx, {.x = activations(DType::F32, 4, 256),
+                      .parts = {WeightKind{.format = Format::Q6_K}.random(132 * 16 * 40, 256)},
+                      .bias = true,
+                      .swiglu = true});
 }
 
 TEST_F(OnCuda, OpsThatGoInBands) {

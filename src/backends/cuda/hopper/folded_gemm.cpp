@@ -49,8 +49,7 @@ double estimate_folded_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& produ
   return estimate_pieces(gpu, id, product, choose_pieces(gpu, id, product));
 }
 
-void launch_folded_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
-                        const float* scales, const float* fold_factors) {
+void launch_folded_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn) {
   constexpr GemmShape kShape = FoldedPlan::kShape;
   const Gpu& gpu = launcher.gpu();
   const FoldedPlan plan(id);
@@ -62,8 +61,8 @@ void launch_folded_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& produ
                           .paired = gains_by_pairs(gpu, kShape, product),
                           .turn = turn,
                           .epilogue = product.epilogue},
-                         scales,
-                         fold_factors,
+                         product.group_scales,
+                         product.fold_factors,
                          job_tokens};
   GemmArgs& gemm = args.gemm;
   gemm.weights.weight_divisor = 1;

@@ -10,8 +10,7 @@ namespace packdot::cuda {
 bool suits_folded_gemm(const Gpu& gpu, const MatmulArgs& product);
 /// The microseconds that launch_folded_gemm should take.
 double estimate_folded_gemm(const Gpu& gpu, SchemeId id, const MatmulArgs& product);
-/// x is in Operand::ByteGroups, with these `scales`.
-void launch_folded_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
-                        const float* scales, const float* fold_factors);
+/// x is in Operand::ByteGroups.
+void launch_folded_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn);
 
 }  // namespace packdot::cuda

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/hopper/tensor_map.h"
 #include "backends/cuda/kernels/shards.h"
+#include "backends/cuda/matmul.h"
 
 namespace packdot::cuda {
 namespace {
@@ -196,7 +197,6 @@ void map_outputs(GemmArgs& args, const GemmShape& shape) {
 }
 
 bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
-  constexpr int kMostInt8Cols = std::numeric_limits<int32_t>::max() / (127 * 128);
   const auto& preferred = gpu.preferred_shape();
   if (!gpu.hopper() || (preferred && preferred->index < PreferredShape::kMatvec)) return false;
   return has_gemm(id) && (gemm_operand_of(id) != Operand::Bytes || weights.cols <= kMostInt8Cols);

@@ -1,6 +1,5 @@
 #include "backends/cuda/hopper/matvec.h"
 
-#include "backends/cuda/kernels/hopper/integer_matvec.h"
 #include "backends/cuda/kernels/shards.h"
 
 namespace packdot::cuda {
@@ -30,48 +29,23 @@ std::optional<MatvecChoice> choose_matvec(const Gpu& gpu, SchemeId id, const Til
   return std::nullopt;
 }
 
-std::optional<MatvecChoice> choose_integer_matvec(const Gpu& gpu, SchemeId id,
-                                                  const TiledMatrix& weights, int tokens) {
-  using Plan = IntegerMatvecPlan;
-  if (!Plan::serves(id) || tokens > Plan::kTokens) return std::nullopt;
-  const Plan plan(id);
-  const int64_t tiles = ceil_div(weights.tile_count(), gpu.multiprocessors());
-  if (weights.cols % plan.unit_cols != 0 || tiles > kWholeSharedBytes) return std::nullopt;
-  const int taken = Plan::tokens_at(0) + tokens * plan.token_pitch(weights.cols) +
-                    Plan::sums_bytes(static_cast<int>(tiles), tokens);
-  for (const int shared_bytes : {kHalfSharedBytes, kWholeSharedBytes}) {
-    const int stages = (shared_bytes - taken) / (Plan::kWarps * Plan::kUnitBytes);
-    if (stages >= 2) return {{0, shared_bytes, std::min(stages, Plan::kMostStages)}};
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
-bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens) {
-  const auto& preferred = gpu.preferred_shape();
-  if (!gpu.hopper() || (preferred && preferred->index != PreferredShape::kMatvec)) return false;
-  return choose_integer_matvec(gpu, id, weights, tokens) || choose_matvec(gpu, id, weights, tokens);
+bool suits_hopper_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens) {
+  return gpu.hopper() && choose_matvec(gpu, id, weights, tokens);
 }
 
-void launch_matvec(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
-                   const Norm& norm) {
-  const auto& [weights, x, tokens, epilogue, runs] = product;
+void launch_hopper_matvec(Launcher& launcher, SchemeId id, MatvecArgs args) {
   const Gpu& gpu = launcher.gpu();
-  const auto integers = choose_integer_matvec(gpu, id, weights, tokens);
   const auto [index, shared_bytes, stages] =
-      integers ? *integers : choose_matvec(gpu, id, weights, tokens).value();
-  const auto* norm_weight = reinterpret_cast<const float*>(rows_of(norm.weight).data);
-  MatvecArgs args = {weights, x, norm_weight, norm.eps, tokens, stages, turn, epilogue};
-  if (integers) args.weights.weight_divisor = 1;
-  launcher.launch(
-      integers ? integer_matvec_kernel(id) : kernels_of<MatvecKernels>(id).matvec[index],
-      {.blocks = std::min(weights.tile_count(), gpu.multiprocessors()),
-       .threads = integers ? IntegerMatvecPlan::kWarps * kWarp
-                           : MatvecPlan(scheme_of(id), kMatvecTokens[index]).threads(),
-       .shared_bytes = shared_bytes,
-       .spread = shared_bytes == kHalfSharedBytes},
-      args);
+      choose_matvec(gpu, id, args.weights, args.tokens).value();
+  args.stages = stages;
+  launcher.launch(kernels_of<MatvecKernels>(id).matvec[index],
+                  {.blocks = std::min(args.weights.tile_count(), gpu.multiprocessors()),
+                   .threads = MatvecPlan(scheme_of(id), kMatvecTokens[index]).threads(),
+                   .shared_bytes = shared_bytes,
+                   .spread = shared_bytes == kHalfSharedBytes},
+                  args);
   launcher.detail("{}, {} tokens, {} stages", scheme_of(id).name, kMatvecTokens[index], stages);
 }
 

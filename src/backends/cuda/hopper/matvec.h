@@ -6,9 +6,8 @@
 
 namespace packdot::cuda {
 
-bool suits_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens);
-/// x may also be F32, and only then have a norm.
-void launch_matvec(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn,
-                   const Norm& norm);
+bool suits_hopper_matvec(const Gpu& gpu, SchemeId id, const TiledMatrix& weights, int tokens);
+/// It chooses the stages.
+void launch_hopper_matvec(Launcher& launcher, SchemeId id, MatvecArgs args);
 
 }  // namespace packdot::cuda

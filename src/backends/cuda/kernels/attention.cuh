@@ -69,18 +69,25 @@ class AttentionBlock {
   }
 
   /// Pages arrive in stage 1 as they are stored, and are decoded into stage 0. Half of the warps
-  /// take the keys, and half the values.
+  /// take the keys, and half the values. A page that has no room there is decoded from global
+  /// memory.
   PACKDOT_DEVICE void walk_pages() {
     constexpr int kHalf = kThreads / 2;
     static_assert(kKeys == kCodedPageTokens);
     const bool keys = threadIdx.x < kHalf;
     const PageSide& side = keys ? args_.packed.keys : args_.packed.values;
     const Rows& exact = keys ? args_.pool.keys : args_.pool.values;
-    std::byte* arrivals = staged(1, keys ? 0 : kRuns);
+    constexpr int kRoom = kAttentionShapes[ShapeIndex].second_bytes();
+    std::byte* arrivals = staged(1, 0) + (keys ? 0 : kRoom);
+    const auto page_of = [&](const BoxSource& from) {
+      return from.packed ? side.pages.row(from.place) : exact.row(int64_t{from.place} * kKeys);
+    };
+    const auto bytes_of = [&](const BoxSource& from) {
+      return from.packed ? side.reading.bytes : kKeys * 2 * kHeadSize;
+    };
     const auto request_page = [&](const BoxSource& from) {
-      const std::byte* page =
-          from.packed ? side.pages.row(from.place) : exact.row(int64_t{from.place} * kKeys);
-      const int bytes = from.packed ? side.reading.bytes : kKeys * 2 * kHeadSize;
+      const std::byte* page = page_of(from);
+      const int bytes = bytes_of(from) <= kRoom ? bytes_of(from) : 0;
       for (int at = threadIdx.x % kHalf * 16; at < bytes; at += kHalf * 16) {
         copy_async(arrivals + at, page + at, at < bytes - from.gap * 2 * kHeadSize);
       }
@@ -98,10 +105,11 @@ class AttentionBlock {
       __syncthreads();
       const PageDecoder<kHeadSize, RunRows<kHeadSize>, kHalf / kWarp> decoder(
           staged(0, keys ? 0 : kRuns));
+      const std::byte* page = bytes_of(from) <= kRoom ? arrivals : page_of(from);
       if (from.packed) {
-        decoder.fill(side, side.pages.row(from.place), arrivals);
+        decoder.fill(side, page_of(from), page);
       } else {
-        decoder.copy_halves(arrivals);
+        decoder.copy_halves(page, kKeys - from.gap);
       }
       __syncthreads();
       if (key + kKeys < tile_.end_key) request_page(next);

@@ -77,15 +77,20 @@ struct AttentionShape {
   int query_warps;
   int key_warps;
   int keys;  ///< in a stage
+  /// If not 0, the second stage has just this room for a compressed page of keys and one of values.
+  int arrival_bytes = 0;
 
   static constexpr int kStages = 2;
 
   constexpr int threads() const { return query_warps * key_warps * kWarp; }
   constexpr int queries() const { return 16 * query_warps; }
+  constexpr int second_bytes() const {
+    return arrival_bytes > 0 ? arrival_bytes : keys * run_pitch(head_size);
+  }
   /// Floats: a warp's weighted sum for one query, then its largest score and its total weight.
   constexpr int state_pitch() const { return head_size + 8; }
   constexpr int shared_bytes() const {
-    return std::max(kStages * 2 * keys * run_pitch(head_size),
+    return std::max(2 * (keys * run_pitch(head_size) + second_bytes()),
                     queries() * key_warps * state_pitch() * 4);
   }
 };
@@ -95,11 +100,15 @@ inline constexpr std::array<AttentionShape, 7> kAttentionShapes = {{
     {.head_size = 64, .query_warps = 1, .key_warps = 4, .keys = 64},
     {.head_size = 64, .query_warps = 4, .key_warps = 1, .keys = 64},
     {.head_size = 128, .query_warps = 1, .key_warps = 4, .keys = 64},
-    {.head_size = 128, .query_warps = 4, .key_warps = 1, .keys = 64},
+    {.head_size = 128, .query_warps = 8, .key_warps = 1, .keys = 64},
     {.head_size = 256, .query_warps = 1, .key_warps = 2, .keys = 32},
     {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 32},
-    {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 64},
+    {.head_size = 256, .query_warps = 4, .key_warps = 1, .keys = 64, .arrival_bytes = 16 * 1024},
 }};
+static_assert(std::ranges::all_of(kAttentionShapes, [](const AttentionShape& shape) {
+  constexpr int kStaticBytes = 64;
+  return shape.shared_bytes() + kStaticBytes <= kPortableSharedBytes;
+}));
 
 constexpr int attention_shape(int head_size, bool few_queries) {
   const auto suits = [&](const AttentionShape& each) {

@@ -22,6 +22,8 @@ struct ColumnShape {
   constexpr int shared_bytes() const { return 2 * stage_bytes() + warps() * 16 * kKeys * 4; }
 };
 
+static_assert(ColumnShape{576, false}.shared_bytes() <= kPortableSharedBytes);
+
 /// For AttentionArgs and PackedAttentionArgs.
 template <class Args>
 Kernel<Args> column_attention_kernel(const ColumnShape& shape);

@@ -72,6 +72,7 @@ struct DeltaArgs {
 };
 
 inline constexpr int kScanSharedBytes = 2 * (sizeof(ChunkKeys) + sizeof(ChunkValues));
+static_assert(kScanSharedBytes <= kPortableSharedBytes);
 
 /// A block for each head of each sequence.
 Kernel<DeltaArgs> delta_step_kernel();

@@ -97,6 +97,10 @@ struct ExpertMatvecArgs {
   int most_tokens;  ///< at a time
 };
 
+static_assert(std::ranges::all_of(kSchemes, [](const Scheme& scheme) {
+  return ExpertMatvecArgs::kWarps * StreamPlan(scheme).ring_bytes() < kPortableSharedBytes;
+}));
+
 /// A block takes some tiles of one head for up to eight tokens, which lie before its rings in
 /// shared memory.
 struct HeadMatvecArgs {

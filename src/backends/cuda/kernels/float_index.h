@@ -22,6 +22,8 @@ struct IndexScoresArgs {
   }
 };
 
+static_assert(IndexScoresArgs::shared_bytes(kWidestTileHead) < kPortableSharedBytes);
+
 /// A block takes a row.
 struct BlockMaskArgs {
   static constexpr int kThreads = 256;

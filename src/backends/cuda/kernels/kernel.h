@@ -8,6 +8,10 @@
 
 namespace packdot::cuda {
 
+/// The most shared memory that sm_86, sm_89 and sm_120 give a block. Every kernel outside hopper/
+/// has a shape within it for all that it takes.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+
 template <class Args>
 struct Kernel {
   const void* function;

@@ -17,8 +17,9 @@ struct BlockShape {
   int warp_tiles;
   int row_warps;
   int k_warps;
-  int warp_bits;  ///< a warp takes up to warp_bits / Scheme::bits slabs of a stage
-  int resident;   ///< blocks meant to share a multiprocessor
+  int warp_bits = 16;  ///< a warp takes up to warp_bits / Scheme::bits slabs of a stage
+  int resident = 1;    ///< blocks meant to share a multiprocessor
+  bool bytes = false;  ///< whether it uses the integer tensor cores
 
   constexpr int threads() const { return row_warps * k_warps * kWarp; }
   constexpr int tiles() const { return warp_tiles * row_warps; }
@@ -27,6 +28,13 @@ struct BlockShape {
     const int slabs = warp_bits / scheme.bits;
     return slabs >= 4 && tokens == 8 ? 4 : slabs >= 2 ? 2 : 1;
   }
+  /// With half as many weights in a stage.
+  constexpr BlockShape halved() const {
+    BlockShape half = *this;
+    (warp_tiles > 1 ? half.warp_tiles : k_warps > 1 ? half.k_warps : half.row_warps) /= 2;
+    if (warp_tiles > 1 && k_warps > 1) half.k_warps /= 2, half.row_warps *= 2;
+    return half;
+  }
 };
 
 inline constexpr std::array<BlockShape, 8> kBlockShapes = {{
@@ -34,40 +42,66 @@ inline constexpr std::array<BlockShape, 8> kBlockShapes = {{
     {.tokens = 8, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 12, .resident = 2},
     {.tokens = 16, .warp_tiles = 2, .row_warps = 1, .k_warps = 8, .warp_bits = 12, .resident = 1},
     {.tokens = 16, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 12, .resident = 2},
-    {.tokens = 32, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 2},
+    {.tokens = 32, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 1},
     {.tokens = 64, .warp_tiles = 2, .row_warps = 2, .k_warps = 4, .warp_bits = 1, .resident = 1},
     {.tokens = 128, .warp_tiles = 2, .row_warps = 4, .k_warps = 2, .warp_bits = 12, .resident = 1},
     {.tokens = 128, .warp_tiles = 2, .row_warps = 8, .k_warps = 1, .warp_bits = 8, .resident = 1},
 }};
 
-/// A block's shared memory: a ring of stages, each with some columns of its tiles and tokens.
-/// When K is done, the warps' partial sums take its place.
+/// For W8A8, and for weights that are folded.
+inline constexpr std::array<BlockShape, 4> kByteShapes = {{
+    {.tokens = 64, .warp_tiles = 1, .row_warps = 4, .k_warps = 2, .bytes = true},
+    {.tokens = 64, .warp_tiles = 2, .row_warps = 4, .k_warps = 2, .bytes = true},
+    {.tokens = 128, .warp_tiles = 1, .row_warps = 8, .k_warps = 1, .bytes = true},
+    {.tokens = 128, .warp_tiles = 2, .row_warps = 8, .k_warps = 1, .bytes = true},
+}};
+
+/// A block's shared memory: a ring of stages, each with some columns of its tiles and tokens, and
+/// for folded weights the tokens' scales. When K is done, the warps' partial sums take its place.
 struct Pipeline {
-  BlockShape shape;
+  BlockShape shape;  ///< smaller than the one asked for, if the scheme's weights are too large
+  bool folded;
   int warp_slabs;
   StagedTile tile;
-  int stages;
+  int stages = 0;
 
   constexpr Pipeline(const Scheme& scheme, const BlockShape& block)
       : shape(block),
+        folded(block.bytes && scheme.scale != ScaleKind::None),
         warp_slabs(block.warp_slabs(scheme)),
-        tile(scheme, block.k_warps * warp_slabs * kSlab) {
-    // Sized for Hopper; shapes that a smaller GPU cannot hold go unused there.
-    constexpr int kBudget = 192 * 1024;
-    stages = std::clamp(kBudget / block.resident / stage_bytes(1), 2, 4);
+        tile(scheme, kSlab) {
+    const int budget = (kPortableSharedBytes + 1024) / block.resident - 1024;
+    // Long stages cost fewer barriers, but three cover the latency of memory better than two.
+    while (true) {
+      tile = {scheme, shape.k_warps * warp_slabs * kSlab};
+      stages = std::clamp(budget / stage_bytes(), 2, 4);
+      if (stages == 2 && warp_slabs > 1 && !folded) {
+        warp_slabs /= 2;
+      } else if (stages * stage_bytes() > kPortableSharedBytes) {
+        shape = shape.halved();
+      } else {
+        break;
+      }
+    }
   }
 
+  constexpr int token_bytes() const { return tile.cols * (shape.bytes ? 1 : 2); }
   /// 16 bytes of padding put the eight rows that ldmatrix reads in different banks.
-  constexpr int token_pitch() const { return tile.cols * 2 + 16; }
-  /// The narrowest shapes store only the tokens there are, which leaves room for more blocks.
-  constexpr int stage_bytes(int tokens) const {
-    const int stored = shape.tokens == 8 && tokens < 8 ? tokens : shape.tokens;
-    return shape.tiles() * tile.bytes() + stored * token_pitch();
+  constexpr int token_pitch() const { return token_bytes() + 16; }
+  constexpr int tokens_at() const { return shape.tiles() * tile.bytes(); }
+  constexpr int scales_at() const { return tokens_at() + shape.tokens * token_pitch(); }
+  constexpr int stage_bytes() const {
+    return scales_at() + (folded ? shape.k_warps * shape.tokens * 4 : 0);
   }
   /// In floats; the padding again avoids bank conflicts.
   constexpr int sums_pitch() const { return shape.rows() + 4; }
-  constexpr int shared_bytes(int tokens) const {
-    return std::max(stages * stage_bytes(tokens), shape.k_warps * shape.tokens * sums_pitch() * 4);
+  constexpr int sums_bytes(int tokens) const { return shape.k_warps * tokens * sums_pitch() * 4; }
+  /// The tokens whose sums are in shared memory at a time.
+  constexpr int chunk_tokens() const {
+    return sums_bytes(shape.tokens) <= kPortableSharedBytes ? shape.tokens : shape.tokens / 2;
+  }
+  constexpr int shared_bytes() const {
+    return std::max(stages * stage_bytes(), sums_bytes(chunk_tokens()));
   }
 };
 
@@ -110,6 +144,9 @@ struct MatmulArgs {
   int tokens;
   Epilogue epilogue;
   ExpertRuns runs;
+  // For folded weights:
+  const float* group_scales;  ///< of Operand::ByteGroups
+  const float* fold_factors;  ///< as TiledWeights has them
 };
 
 inline constexpr int kEmbedThreads = 128;
@@ -122,6 +159,7 @@ struct EmbedArgs {
   Rows y;
 };
 
+struct MatvecArgs;
 struct PairMatvecArgs;
 struct ExpertMatvecArgs;
 struct HeadMatvecArgs;
@@ -132,6 +170,10 @@ struct SchemeKernels {
   Kernel<PairMatvecArgs> pair_matvec;
   Kernel<ExpertMatvecArgs> expert_matvec;
   Kernel<HeadMatvecArgs> head_matvec;
+  Kernel<MatvecArgs> range_matvec;
+  // Not every scheme has these.
+  Kernel<MatvecArgs> integer_matvec;
+  std::array<Kernel<MatmulArgs>, kByteShapes.size()> byte_matmul;
 };
 
 }  // namespace packdot::cuda

@@ -17,10 +17,12 @@ class PageDecoder {
   PACKDOT_DEVICE explicit PageDecoder(std::byte* to, int first_token = 0)
       : to_(to), first_token_(first_token) {}
 
-  PACKDOT_DEVICE void copy_halves(const std::byte* staged) const {
+  /// The tokens from `count` on become zeros.
+  PACKDOT_DEVICE void copy_halves(const std::byte* staged, int count = kTokens) const {
 #pragma unroll 4
     for (int i = thread(); i < kTokens * HeadSize / 8; i += kThreads) {
-      *at<uint4>(8 * i / HeadSize, 8 * i % HeadSize) = reinterpret_cast<const uint4*>(staged)[i];
+      *at<uint4>(8 * i / HeadSize, 8 * i % HeadSize) =
+          8 * i / HeadSize < count ? reinterpret_cast<const uint4*>(staged)[i] : uint4{};
     }
   }
 

@@ -77,6 +77,25 @@ PACKDOT_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// The same for up to `Most` groups.
+template <int Most>
+PACKDOT_DEVICE void wait_for_copies(int pending) {
+  if constexpr (Most > 1) {
+    if (pending < Most) return wait_for_copies<Most - 1>(pending);
+  }
+  wait_for_copies<Most>();
+}
+
+/// A place in a ring, which producers and consumers each keep for themselves.
+struct RingCursor {
+  int stage = 0;
+  int parity = 0;
+
+  PACKDOT_DEVICE void advance(int stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
 /// Loads four 8 × 8 matrices of 16-bit values. Lane 8i + r gives row r of matrix i.
 PACKDOT_DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -111,6 +130,13 @@ PACKDOT_DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
 /// The same with K = 32, on unsigned bytes of `a` and signed ones of `b`.
 PACKDOT_DEVICE void mma_u8_s8(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+PACKDOT_DEVICE void mma_s8(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

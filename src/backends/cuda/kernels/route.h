@@ -40,6 +40,7 @@ struct RouterShape {
 };
 
 inline constexpr std::array<RouterShape, 2> kRouterShapes = {{{16, 8}, {64, 32}}};
+static_assert(kRouterShapes.back().shared_bytes() <= kPortableSharedBytes);
 
 struct RouterArgs {
   Rows x;

@@ -5,6 +5,7 @@
 // second, whose blocks all run at once, cuts that list into equal parts.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "backends/cuda/kernels/index.h"
@@ -37,6 +38,10 @@ inline constexpr std::array<ScoreShape, 6> kScoreShapes = {{
     {.queries = 64, .hopper = true, .blocks = 4},
     {.queries = 128, .hopper = true, .blocks = 3},
 }};
+
+static_assert(std::ranges::all_of(kScoreShapes, [](const ScoreShape& shape) {
+  return shape.shared_bytes() <= kPortableSharedBytes;
+}));
 
 struct ScoreTile {
   int64_t cost_before;  ///< of one stack

@@ -77,6 +77,21 @@ class TileReader {
     for (int i = 0; i < 4; ++i) a[i] = Decode::operand(codes_, k % kSlab / 4 + i, group_);
   }
 
+  /// Adds the product of all the columns with eight tokens to two independent chains of sums. `x`
+  /// is this lane's row for ldmatrix.
+  PACKDOT_DEVICE void multiply(float (&chains)[2][4], const std::byte* x) {
+    constexpr auto mma = Decode::kUsesF16 ? mma_f16 : mma_bf16;
+#pragma unroll
+    for (int k = 0; k < Cols; k += 32) {
+      uint32_t a[4], b[4];
+      load_matrices(b, x + 2 * k);
+      read(a, k);
+      mma(chains[0], a, b[0], b[1]);
+      read(a, k + 16);
+      mma(chains[1], a, b[2], b[3]);
+    }
+  }
+
   /// 32 columns of 8-bit codes as they are, in the order of Operand::Bytes.
   PACKDOT_DEVICE void read_bytes(uint32_t (&a)[4], int k) {
     load_slab(k);

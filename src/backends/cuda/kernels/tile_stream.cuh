@@ -35,7 +35,6 @@ class TileStream {
   /// Lane 8i + r gives token r, which is padded with zeros to whole parts. The sums are a fragment
   /// of the MMA.
   PACKDOT_DEVICE void multiply(float (&sums)[4], const std::byte* token) const {
-    constexpr auto mma = Decoder<Id>::kUsesF16 ? mma_f16 : mma_bf16;
     float chains[2][4] = {};
 #pragma unroll 1
     for (int col = first_, stage = 0; col < end_; col += step_, stage = (stage + 1) % kStages) {
@@ -44,15 +43,7 @@ class TileStream {
       const std::byte* part = ring_ + stage * kPartBytes;
       const std::byte* x = token + 2 * col + lane() / 8 * 16;
       TileReader<Id, kCols> tile(part, part + kGroupsAt, part + kSupersAt, weights_);
-#pragma unroll
-      for (int k = 0; k < kCols; k += 32) {
-        uint32_t a[4], b[4];
-        load_matrices(b, x + 2 * k);
-        tile.read(a, k);
-        mma(chains[0], a, b[0], b[1]);
-        tile.read(a, k + 16);
-        mma(chains[1], a, b[2], b[3]);
-      }
+      tile.multiply(chains, x);
       __syncwarp();
       request(col + kStages * step_, stage);
     }

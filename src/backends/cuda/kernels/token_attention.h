@@ -26,6 +26,13 @@ struct TokenPlan {
   constexpr int warp_bytes() const { return key_bytes + value_bytes + kScoreBytes; }
 };
 
+// One warp is enough, and no page is larger than its tokens in f16.
+static_assert([] {
+  constexpr int kPageBytes = kCodedPageTokens * run_pitch(kWidestTileHead);
+  const TokenPlan widest = {kWidestTileHead, true, kPageBytes, kPageBytes};
+  return TokenPlan::query_bytes(kWidestTileHead) + widest.warp_bytes() <= kPortableSharedBytes;
+}());
+
 /// The rotation and append of a DecodeStep, all in F32.
 struct StepPrologue {
   RopeArgs rope;

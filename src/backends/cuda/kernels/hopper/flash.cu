@@ -10,7 +10,7 @@
 //
 // Heads of over 256 leave room for one stage only. The warpgroups then run side by side, and the
 // keys come in two halves, so that each buffer is refilled while the other two are multiplied.
-#include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/hopper/flash.h"
 #include "backends/cuda/kernels/hopper/panels.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
 #include "backends/cuda/kernels/packed_tile.cuh"

@@ -13,10 +13,10 @@
 #include <utility>
 
 #include "backends/cuda/fold.h"
+#include "backends/cuda/kernels/folded_reader.cuh"
 #include "backends/cuda/kernels/hopper/folded_outputs.cuh"
-#include "backends/cuda/kernels/hopper/folded_reader.cuh"
-#include "backends/cuda/kernels/hopper/turn.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
+#include "backends/cuda/kernels/turn.cuh"
 
 namespace packdot::cuda {
 namespace {

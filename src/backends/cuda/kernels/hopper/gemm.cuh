@@ -16,9 +16,9 @@
 #pragma once
 
 #include "backends/cuda/kernels/hopper/gemm_outputs.cuh"
-#include "backends/cuda/kernels/hopper/turn.cuh"
 #include "backends/cuda/kernels/hopper/wgmma.cuh"
 #include "backends/cuda/kernels/tile_reader.cuh"
+#include "backends/cuda/kernels/turn.cuh"
 
 namespace packdot::cuda {
 

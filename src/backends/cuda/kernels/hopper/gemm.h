@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "backends/cuda/kernels/hopper/resources.h"
-#include "backends/cuda/kernels/hopper/turn.h"
 #include "backends/cuda/kernels/linear.h"
+#include "backends/cuda/kernels/turn.h"
 
 namespace packdot::cuda {
 

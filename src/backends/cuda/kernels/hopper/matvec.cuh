@@ -15,8 +15,8 @@
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/hopper/matvec.h"
 #include "backends/cuda/kernels/hopper/ptx.cuh"
-#include "backends/cuda/kernels/hopper/turn.cuh"
 #include "backends/cuda/kernels/tile_reader.cuh"
+#include "backends/cuda/kernels/turn.cuh"
 
 namespace packdot::cuda {
 
@@ -26,7 +26,7 @@ class MatvecBlock {
   using Plan = MatvecPlan;
   static constexpr Plan plan() { return {scheme_of(Id), Tokens}; }
 
-  static constexpr bool kTakesF32 = Tokens <= Plan::kRawTokens;
+  static constexpr bool kTakesF32 = Tokens <= MatvecArgs::kRawTokens;
   /// With more tokens, reading them in the order of the points would conflict in the banks.
   static constexpr LaneOrder kOrder =
       scheme_of(Id).has_grid() && Tokens == 4 ? LaneOrder::Points : LaneOrder::Mma;
@@ -50,7 +50,7 @@ class MatvecBlock {
     Barrier taken[Plan::kWriters];  ///< the sums that were handed to each
     Barrier staged;
     Barrier grid;
-    float squares[Plan::kRawTokens][kWarps];
+    float squares[MatvecArgs::kRawTokens][kWarps];
   };
   static_assert(sizeof(Header) <= Plan::kSumsAt && Plan::kWriters == 2);
 

@@ -3,17 +3,15 @@
 
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/hopper/resources.h"
-#include "backends/cuda/kernels/hopper/turn.h"
+#include "backends/cuda/kernels/range_matvec.h"
 
 namespace packdot::cuda {
 
-inline constexpr std::array kMatvecTokens = {4, 8, 16};
+inline constexpr std::array kMatvecTokens = {MatvecArgs::kRawTokens, 8, 16};
 
 /// A matvec block's shared memory: its barriers, the warps' partial sums, any grid, a ring of
 /// stages with `cols` columns of one tile each, and all of the activations.
 struct MatvecPlan {
-  /// Up to this many tokens, every block can afford to normalise and round them for itself.
-  static constexpr int kRawTokens = kMatvecTokens[0];
   static constexpr int kWriters = 2;
   static constexpr int kMostStages = 24;
   static constexpr int kSumsAt = 768;
@@ -42,17 +40,6 @@ struct MatvecPlan {
     const int room = shared_bytes - ring_at() - staged_tokens * token_pitch(cols);
     return std::min(room / stage.bytes(), kMostStages);
   }
-};
-
-struct MatvecArgs {
-  TiledMatrix weights;  ///< of whole slabs
-  Rows x;               ///< aligned; in the scheme's Operand, or up to kRawTokens in F32
-  const float* norm;    ///< aligned, or null; only with F32 activations
-  float eps;
-  int tokens;
-  int stages;
-  Turn turn;
-  Epilogue epilogue;
 };
 
 /// Shared memory has a header and each team's ring. A stage holds a whole tile and its partial

@@ -87,16 +87,6 @@ struct StageBarriers {
   }
 };
 
-/// A place in a ring, which producers and consumers each keep for themselves.
-struct RingCursor {
-  int stage = 0;
-  int parity = 0;
-
-  PACKDOT_DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
-};
-
 PACKDOT_DEVICE void copy_bytes(void* shared, const void* global, int bytes, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::

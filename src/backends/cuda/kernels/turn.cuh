@@ -2,8 +2,8 @@
 // previous.
 #pragma once
 
-#include "backends/cuda/kernels/hopper/turn.h"
 #include "backends/cuda/kernels/ptx.cuh"
+#include "backends/cuda/kernels/turn.h"
 
 namespace packdot::cuda {
 

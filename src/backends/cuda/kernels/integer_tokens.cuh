@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "backends/cuda/kernels/elements.cuh"
-#include "backends/cuda/kernels/hopper/integer_matvec.h"
+#include "backends/cuda/kernels/range_matvec.h"
 
 namespace packdot::cuda {
 
@@ -18,7 +18,7 @@ struct alignas(8) GranuleTerms {
 /// step.
 template <SchemeId Id>
 class IntegerTokens {
-  using Plan = IntegerMatvecPlan;
+  using Plan = RangePlan;
   static constexpr int kBits = scheme_of(Id).bits;
   static constexpr int kGranule = scheme_of(Id).granule;
   static constexpr int kRun = 8 * kWarp;
@@ -32,7 +32,8 @@ class IntegerTokens {
 
   /// A token's low bytes or its high ones, in the order of Operand::Bytes.
   PACKDOT_DEVICE std::byte* bytes(int m, int high) const {
-    return first_ + m * Plan(Id).token_pitch(cols()) + high * Plan::row_pitch(cols());
+    constexpr Plan kPlan(Id, true);
+    return first_ + m * kPlan.token_pitch(cols()) + high * Plan::row_pitch(cols());
   }
   PACKDOT_DEVICE GranuleTerms* terms(int m) const {
     return reinterpret_cast<GranuleTerms*>(bytes(m, 2));
@@ -40,10 +41,13 @@ class IntegerTokens {
   PACKDOT_DEVICE std::byte* end() const { return bytes(args_.tokens, 0); }
 
   /// Returns this warp's share of the sum of squares, for F32. The norm's factor is the same for a
-  /// whole token, so it waits for the outputs.
-  PACKDOT_DEVICE float stage(int m, int warp) const {
-    if (args_.x.type == DType::F32) return stage_floats(m, warp);
-    stage_halves(m, warp);
+  /// whole token, so it waits for the outputs. `meanwhile` is called at least once, while loads are
+  /// on their way.
+  template <class Meanwhile>
+  PACKDOT_DEVICE float stage(int m, int warp, Meanwhile meanwhile) const {
+    if (warp * kRun >= cols()) meanwhile();
+    if (args_.x.type == DType::F32) return stage_floats(m, warp, meanwhile);
+    stage_halves(m, warp, meanwhile);
     return 0.0F;
   }
 
@@ -58,7 +62,8 @@ class IntegerTokens {
     to[0] = from[0], to[1] = from[2];
   }
 
-  PACKDOT_DEVICE float stage_floats(int m, int warp) const {
+  template <class Meanwhile>
+  PACKDOT_DEVICE float stage_floats(int m, int warp, Meanwhile meanwhile) const {
     float squares = 0.0F;
 #pragma unroll 1
     for (int first = warp * kRun; first < cols(); first += 2 * kRound) {
@@ -68,6 +73,7 @@ class IntegerTokens {
         load(values[round], args_.x.row(m), first + round * kRound);
         if (args_.norm) load(weights[round], args_.norm, first + round * kRound);
       }
+      meanwhile();
 #pragma unroll
       for (int round = 0; round < 2 && first + round * kRound < cols(); ++round) {
         Floats<8> x;
@@ -84,7 +90,8 @@ class IntegerTokens {
   }
 
   /// A feed-forward's second product has a long input, so more rounds load at once.
-  PACKDOT_DEVICE void stage_halves(int m, int warp) const {
+  template <class Meanwhile>
+  PACKDOT_DEVICE void stage_halves(int m, int warp, Meanwhile meanwhile) const {
     constexpr int kRounds = 5;
 #pragma unroll 1
     for (int first = warp * kRun; first < cols(); first += kRounds * kRound) {
@@ -94,6 +101,7 @@ class IntegerTokens {
         if (first + round * kRound < cols())
           load(pairs[round], args_.x.row(m), first + round * kRound);
       }
+      meanwhile();
 #pragma unroll
       for (int round = 0; round < kRounds && first + round * kRound < cols(); ++round) {
         Floats<8> x;

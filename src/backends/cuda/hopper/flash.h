@@ -1,7 +1,7 @@
-// Launches Hopper's attention kernels. Each takes only what it suits.
+// Launches Hopper's attention for many queries.
 #pragma once
 
-#include "backends/cuda/kernels/hopper/attention.h"
+#include "backends/cuda/kernels/hopper/flash.h"
 #include "backends/cuda/launcher.h"
 
 namespace packdot::cuda {
@@ -9,8 +9,5 @@ namespace packdot::cuda {
 bool suits_flash(const Gpu& gpu, const Attention& op);
 void launch_flash(Launcher& launcher, const Attention& op, int64_t blocks,
                   const AttentionArgs& attention);
-
-bool suits_step(const Gpu& gpu, const Attention& op);
-void launch_step(Launcher& launcher, const Attention& op, const DecodeStep& step);
 
 }  // namespace packdot::cuda

@@ -1,12 +1,10 @@
-// Hopper's two attention kernels: flash for many queries, and step for a decode step with all that
-// leads up to it.
+// Hopper's attention for many queries.
 #pragma once
 
 #include <cuda.h>
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/hopper/resources.h"
-#include "backends/cuda/kernels/rope.h"
 
 namespace packdot::cuda {
 
@@ -50,42 +48,8 @@ struct FlashArgs {
   Args attention;
 };
 
-struct StepPlan {
-  static constexpr int kWarps = 8;
-  static constexpr int kMostQueries = 8;  ///< heads that share a KV head
-  static constexpr int kMostTokens = 8;   ///< new ones, of a sequence
-
-  int head_size;
-
-  /// The warps that take keys. With wide heads, the runs of all would not fit half a
-  /// multiprocessor.
-  constexpr int walkers() const { return head_size > 128 ? kWarps / 2 : kWarps; }
-  /// That a block takes at a time.
-  constexpr int keys() const { return 16 * walkers(); }
-};
-
-/// A cluster takes one KV head of one row.
-struct StepArgs {
-  RopeArgs rope;   ///< all in F32, as is v
-  RotatedHeads v;  ///< normalised like q and k, but not turned
-  const int32_t* slots;
-  PagePool pool;
-  Rows page_table;
-  int most_keys;
-  int window;
-  const int32_t* lengths;
-  /// Only where sequences have several rows; then there is at most one for each lane of a warp.
-  const int32_t* query_starts;
-  int sequences;
-  float scale;
-  int splits;  ///< the blocks of a cluster, which divide the keys
-  Rows y;
-  const float* sinks;  ///< optional
-};
-
 /// For AttentionArgs and PackedAttentionArgs.
 template <class Args>
 Kernel<FlashArgs<Args>> flash_kernel(int head_size);
-Kernel<StepArgs> step_kernel(int head_size, bool several);
 
 }  // namespace packdot::cuda
