@@ -45,7 +45,7 @@ void bench_model_command(Arguments& arguments) {
                                                            ? DraftOptions::kMostRecurrentTokens
                                                            : DraftOptions::kMostTokens));
   check(verified <= most, "a pass of this model verifies at most {} tokens", most);
-  Workload workload(model, device, options.sequences, depth);
+  Workload workload(model, model.device(), options.sequences, depth);
   const auto tokens_per_second = [&](int tokens, int count) {
     workload.seconds(tokens, std::min(count, kWarmUpSteps));
     const double seconds = median_of(repetitions, [&] { return workload.seconds(tokens, count); });
@@ -54,7 +54,7 @@ void bench_model_command(Arguments& arguments) {
 
   std::vector<Field> fields = {
       {"model", "", model_arguments.name},
-      {"device", "device", device.info().name},
+      {"device", "device", model.device().info().name},
       {"weight_gigabytes", "weights GB", 1e-9 * static_cast<double>(model.weight_bytes())},
       {"kv", "kv", model_arguments.cache.preset},
       {"sequences", "sequences", options.sequences},

@@ -121,6 +121,14 @@ void time_model(const Device& device) {
       1e-9 * decode * static_cast<double>(model.weight_bytes()));
 }
 
+void time_if_it_fits(const Device& device) {
+  try {
+    time_model(device);
+  } catch (const OutOfMemory& error) {
+    say("  not timed: {}", error.what());
+  }
+}
+
 }  // namespace
 
 void check_command(Arguments& arguments) {
@@ -152,10 +160,8 @@ void check_command(Arguments& arguments) {
       if (!check_ops(device, expectations)) {
         failed.push_back(name);
       } else if (!untimed && !emulated && name != "reference") {
-        time_model(device);
+        time_if_it_fits(device);
       }
-    } catch (const OutOfMemory& error) {
-      say("  not timed: {}", error.what());
     } catch (const Error& error) {
       say("  FAILED {}: {}", name, error.what());
       failed.push_back(name);

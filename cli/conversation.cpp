@@ -153,8 +153,7 @@ Answerer::Answerer(const AnswerArguments& arguments, const Checkpoint& checkpoin
       constraint_(GrammarCompiler(tokenizer).compile(arguments.grammar)),
       sampler_(options_.sampling),
       tokenizer_(std::move(tokenizer)),
-      device_(arguments.model.device.open()),
-      model_(arguments.model.load(checkpoint, device_,
+      model_(arguments.model.load(checkpoint, arguments.model.device.open(),
                                   {.context = arguments.context, .draft = arguments.draft.open()})),
       sequence_(model_.new_sequence()) {}
 

@@ -64,7 +64,7 @@ class Answerer {
   /// Writes the timings, the device and the stop reason to stderr.
   void summarise(const Generation& generation) const;
 
-  std::string device() const { return device_.info().name; }
+  std::string device() const { return model_.device().info().name; }
   int context() const { return model_.context(); }
   std::optional<int64_t> max_tokens() const { return options_.generation.max_tokens; }
 
@@ -73,7 +73,6 @@ class Answerer {
   std::shared_ptr<const Constraint> constraint_;
   Sampler sampler_;
   Tokenizer tokenizer_;
-  Device device_;
   LanguageModel model_;
   Sequence sequence_;
 };

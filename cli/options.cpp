@@ -37,7 +37,8 @@ Tokenizer tokenizer_of(const Checkpoint& checkpoint) {
 }
 
 DeviceArguments::DeviceArguments(Arguments& arguments) {
-  arguments.add("--device", &name, "auto, cpu, cuda, webgpu, or a name from `packdot devices`");
+  arguments.add("--device", &name,
+                "auto, cpu, cuda, webgpu, a name from `packdot devices`, or several joined by +");
   arguments
       .add("--gpu-memory", &gpu_memory,
            "The most MiB to take of a GPU; the rest of a language model runs on the CPU")

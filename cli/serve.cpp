@@ -105,7 +105,7 @@ void serve_command(Arguments& arguments) {
     const EngineOptions& own = engine.options();
     fmt::print(stderr,
                "Serving {} at {} on {}, with a context of {} tokens and up to {} of cache\n",
-               printable(api.model), http.url(), device.info().name, own.context,
+               printable(api.model), http.url(), engine.device().name, own.context,
                readable_size(own.cache_bytes));
   });
 }

@@ -99,9 +99,16 @@ class PACKDOT_API Program {
 class PACKDOT_API Device {
  public:
   /// Takes a name from list_devices(), a back end's name alone, or "auto": CUDA or else the CPU.
+  /// With several names joined by "+", a language model divides its layers among them. All else
+  /// runs on the first.
   static Device open(std::string_view name = "auto", const DeviceOptions& options = {});
 
   DeviceInfo info() const;
+  /// This one, and then those that were joined to it.
+  std::vector<Device> members() const;
+  /// Where "auto" has led to the CPU, opens any WebGPU device that should beat it. LanguageModel,
+  /// Engine and ImagePipeline try that first.
+  std::optional<Device> for_models() const;
   DeviceKind kind() const;
   const DeviceOptions& options() const;
   /// Whether Tensor::memory names a buffer from `allocate`, as on WebGPU, and is no address.
@@ -145,6 +152,11 @@ class PACKDOT_API Device {
   /// the one part that was loaded, without its arrays. The bytes suit only a device of the same
   /// name in the same release, so store what `unload` gives.
   Matrix adopt(const PackedMatrix& like, const Tensor& memory) const;
+  /// A matrix of this GPU that shares the memory of one on the CPU. Each op copies it to `room`
+  /// first, which is U8 [1, any], aligned to 256 bytes, and kept alive by the caller. Only the two
+  /// matrices of one Experts need rooms apart. It is absent if the room is too small, or if the
+  /// device, the shape or the format does not allow it.
+  Matrix stream(const Matrix& on_cpu, const Tensor& room) const;
 
   size_t workspace_bytes(const Op& op) const;
   /// The kernel that `run` would choose.

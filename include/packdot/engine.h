@@ -115,6 +115,8 @@ class PACKDOT_API Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
+  /// The one that it was given, or its Device::for_models.
+  DeviceInfo device() const;
   const ModelConfig& config() const;
   /// With the defaults filled in.
   const EngineOptions& options() const;

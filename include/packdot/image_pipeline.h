@@ -63,6 +63,9 @@ class PACKDOT_API ImagePipeline {
   ImagePipeline& operator=(ImagePipeline&&) noexcept;
   ~ImagePipeline();
 
+  /// The one that it was given, or its Device::for_models.
+  const Device& device() const;
+
   /// With guidance, `options.empty` defaults to the empty prompt.
   GeneratedImage generate(std::string_view prompt, PictureSize size,
                           const DenoiseOptions& options = {});

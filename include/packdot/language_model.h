@@ -76,6 +76,8 @@ class PACKDOT_API LanguageModel {
   LanguageModel& operator=(LanguageModel&&) noexcept;
   ~LanguageModel();
 
+  /// The one that it was given, or its Device::for_models.
+  const Device& device() const;
   const ModelConfig& config() const;
   int context() const;
   int batch_tokens() const;

@@ -6,7 +6,7 @@
 namespace packdot::python {
 
 SharedDevice::SharedDevice(std::string_view name, int threads, uint64_t gpu_memory)
-    : device(Device::open(name, {threads, gpu_memory})) {
+    : asked_for(name), options{threads, gpu_memory}, device(Device::open(name, options)) {
   if (std::sscanf(info.name.c_str(), "cuda:%d", &place.index) == 1) {
     place.type = nb::device::cuda::value;
   }

@@ -14,6 +14,8 @@ namespace packdot::python {
 struct SharedDevice {
   SharedDevice(std::string_view name, int threads, uint64_t gpu_memory);
 
+  std::string asked_for;
+  DeviceOptions options;
   Device device;
   DeviceInfo info = device.info();
   Place place;

@@ -144,10 +144,10 @@ void bind_engine(nb::module_& module) {
              int context, int sequences, int batch_tokens, const KvOptions& kv,
              uint64_t cache_bytes, bool prefix_cache, std::optional<int> queue,
              const DraftOptions& draft) {
-            new (self) SharedEngine{std::make_shared<Engine>(
-                checkpoint, Device::open(like.info.name, like.device.options()),
-                EngineOptions{context, sequences, batch_tokens, kv, cache_bytes, prefix_cache,
-                              queue, draft})};
+            new (self) SharedEngine{
+                std::make_shared<Engine>(checkpoint, Device::open(like.asked_for, like.options),
+                                         EngineOptions{context, sequences, batch_tokens, kv,
+                                                       cache_bytes, prefix_cache, queue, draft})};
           },
           "checkpoint"_a, "like"_a, "context"_a, "sequences"_a, "batch_tokens"_a, "kv"_a,
           "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), "draft"_a, WithoutGil())

@@ -70,6 +70,8 @@ void bind_images(nb::module_& module) {
   nb::class_<SharedPipeline>(module, "ImagePipeline")
       .def("__init__", open_pipeline, "model"_a, "device"_a, "type"_a, "rotate"_a, "quantize"_a,
            "text_type"_a, "text_layers"_a, "text_tokens"_a, "text_cache"_a.none())
+      .def_prop_ro("device_name",
+                   [](SharedPipeline& self) { return self.pipeline.device().info().name; })
       .def_prop_ro(
           "context_width",
           [](SharedPipeline& self) { return self.pipeline.denoiser().config().context_width; })

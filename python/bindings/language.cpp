@@ -155,6 +155,8 @@ void bind_language(nb::module_& module) {
                                                             snapshot_memory, draft});
                                     })};
            })
+      .def_prop_ro("device_name",
+                   [](const SharedModel& self) { return self.model.device().info().name; })
       .def_prop_ro("context", [](const SharedModel& self) { return self.model.context(); })
       .def_prop_ro("vocabulary",
                    [](const SharedModel& self) { return self.model.config().vocabulary; })

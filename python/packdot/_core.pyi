@@ -208,6 +208,8 @@ class LanguageModel:
         draft: DraftOptions,
         /,
     ) -> None: ...
+    @property
+    def device_name(self) -> str: ...
     context: int
     vocabulary: int
     experts: int
@@ -318,6 +320,8 @@ class ImagePipeline:
         text_tokens: int,
         text_cache: _Path | None,
     ) -> None: ...
+    @property
+    def device_name(self) -> str: ...
     context_width: int
     def noise_shape(self, width: int, height: int, /) -> tuple[int, int, int]: ...
     def generate(

@@ -28,7 +28,9 @@ class Device:
     a budget of memory, or to let two Python threads run at once.
 
     Args:
-        name: "auto" for CUDA or else the CPU, "cpu", "cuda", "webgpu", or a name from `devices()`.
+        name: "auto", "cpu", "cuda", "webgpu", or a name from `devices()`. "auto" is CUDA or else
+            the CPU, though a model then tries a fast WebGPU device first. A language model divides
+            its layers among names joined by "+".
         threads: For CPU kernels and for repacking. 0 is every core.
         gpu_memory: The most MiB to take of a GPU. A language model keeps the rest on the CPU.
     """
@@ -43,7 +45,7 @@ class Device:
         self.name: str = self._core.name
         """As in "cpu:avx2" or "cuda:0"."""
         on_gpu = self.name.startswith(("cuda", "webgpu"))
-        self.place: str = ":".join(self.name.split(":")[:2]) if on_gpu else "cpu"
+        self.place: str = ":".join(self.name.split("+")[0].split(":")[:2]) if on_gpu else "cpu"
         """Where its arrays lie, as PyTorch would say: "cpu" or "cuda:0". WebGPU takes none."""
 
     def __repr__(self) -> str:
@@ -81,3 +83,8 @@ def shared_device(device: DeviceLike, threads: int = 0) -> Device:
 def own_device(device: DeviceLike) -> Device:
     """A new Device for a name, so that a model's long calls keep nobody else waiting."""
     return device if isinstance(device, Device) else Device(name_of(device))
+
+
+def device_in_use(given: Device, name: str) -> Device:
+    """Where a model has loaded, which for "auto" may be WebGPU."""
+    return given if name == given.name else Device(name)

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from packdot import _core
 from packdot._arrays import Array, check_optional, dtype_name, on_host, shape_of
 from packdot._checkpoint import Path
-from packdot._device import DeviceLike, own_device
+from packdot._device import DeviceLike, device_in_use, own_device
 from packdot._seed import checked_seed
 
 
@@ -67,6 +67,7 @@ class ImagePipeline:
             text_tokens,
             text_cache,
         )
+        self.device = device_in_use(self.device, self._core.device_name)
 
     def generate(
         self,

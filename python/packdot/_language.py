@@ -15,7 +15,7 @@ import numpy.typing as npt
 from packdot import _core
 from packdot._cache import KvOptions, core_options
 from packdot._checkpoint import Path, Source, open_core, open_draft
-from packdot._device import DeviceLike, own_device
+from packdot._device import DeviceLike, device_in_use, own_device
 from packdot._request import AnswerOptions, Prompt, read_prompt, token_request
 from packdot._tokenizer import Tokenizer, token_list
 
@@ -132,6 +132,7 @@ class LanguageModel:
         self._core = _core.LanguageModel(
             checkpoint, self.device._core, *sizes, options, snapshot_memory, drafts
         )
+        self.device = device_in_use(self.device, self._core.device_name)
         self._settings = checkpoint.without_tensors()
         self._own_turns: dict[int, threading.RLock] = {}
         self.context: int = self._core.context

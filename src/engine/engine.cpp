@@ -9,6 +9,7 @@
 #include "core/fork.h"
 #include "engine/batcher.h"
 #include "io/embedding_keys.h"
+#include "runtime/best_device.h"
 
 namespace packdot {
 
@@ -26,7 +27,8 @@ Prompts prompts_of(const Checkpoint& checkpoint) {
 class Engine::State {
  public:
   State(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options)
-      : prompts(prompts_of(checkpoint)),
+      : device_info(device.info()),
+        prompts(prompts_of(checkpoint)),
         pooling(checkpoint.metadata.integer(embedding_keys::pooling_key(checkpoint.metadata))
                     .value_or(0)),
         has_head(embedding_keys::has_head(checkpoint.metadata)),
@@ -66,6 +68,7 @@ class Engine::State {
     wake_.notify_one();
   }
 
+  const DeviceInfo device_info;
   const Prompts prompts;
   const int64_t pooling;
   const bool has_head;
@@ -105,7 +108,11 @@ class Engine::State {
 };
 
 Engine::Engine(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options)
-    : state_(std::make_unique<State>(checkpoint, device, options)) {}
+    : state_(load_on_best(device, [&](const Device& on) {
+        return std::make_unique<State>(checkpoint, on, options);
+      })) {}
+
+DeviceInfo Engine::device() const { return state_->device_info; }
 
 Engine::Engine(Engine&&) noexcept = default;
 

@@ -14,8 +14,8 @@ namespace {
 bool is_accelerator(const Device& device) { return device.queues_downloads(); }
 
 /// `taken` is what is yet to be allocated besides the cache and a pass.
-uint64_t default_cache_bytes(const Device& device, const ModelSpec& spec,
-                             const ModelOptions& options, uint64_t taken) {
+uint64_t cache_room(const Device& device, const ModelSpec& spec, const ModelOptions& options,
+                    uint64_t taken) {
   // WebGPU takes all at once, in a buffer for each layer.
   const uint64_t most = device.uses_handles()
                             ? std::min<uint64_t>(1 << 30, uint64_t{128 << 20} * spec.layers)
@@ -25,6 +25,19 @@ uint64_t default_cache_bytes(const Device& device, const ModelSpec& spec,
   const uint64_t left = *free - std::min(*free, taken);
   if (device.kind() == DeviceKind::Host) return left / 2;
   return std::min(most, (left - std::min(pass_bytes(spec, options), left / 2)) / 10 * 9);
+}
+
+/// As much as lets every member of the device hold its share.
+uint64_t default_cache_bytes(const Device& device, const LayerSplit& split, const ModelSpec& spec,
+                             const ModelOptions& options, uint64_t taken) {
+  const std::vector<Device> members = device.members();
+  uint64_t least = UINT64_MAX;
+  for (size_t i = 0; i < members.size(); ++i) {
+    const auto room = static_cast<double>(cache_room(members[i], spec, options, taken));
+    if (split.cache_share(i) > 0)
+      least = std::min(least, static_cast<uint64_t>(room / split.cache_share(i)));
+  }
+  return least;
 }
 
 /// With it, one request has the context that was asked for, or else a usual one.
@@ -66,10 +79,10 @@ Decoders sized_decoders(const Checkpoint& checkpoint, const Device& device,
   if (model.draft.model) draft.emplace(model, device);
   const uint64_t of_draft = draft ? draft->bytes_besides_cache() : 0;
 
-  const auto fitted_plan = [&] {
+  const auto fitted_plan = [&](const LayerSplit& split) {
     const uint64_t budget = options.cache_bytes > 0
                                 ? options.cache_bytes
-                                : default_cache_bytes(device, spec, model, of_draft);
+                                : default_cache_bytes(device, split, spec, model, of_draft);
     const uint64_t for_draft = draft ? fit_share(draft->cache(), plan, budget) : 0;
     plan.fit(budget - for_draft);
     if (options.context > plan.longest()) {

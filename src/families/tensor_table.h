@@ -69,6 +69,11 @@ struct StreamRoles {
 
 StreamRoles stream_roles(StreamReader reader);
 
+/// A table of n-grams is read in place, and takes no device's memory.
+inline bool stays_in_file(const ModelSpec& spec, TensorRole role) {
+  return spec.ngrams.layer >= 0 && role == TensorRole::LayerEmbeddings;
+}
+
 bool is_of_draft_layer(const ModelSpec& spec, std::string_view tensor);
 
 }  // namespace packdot

@@ -52,6 +52,7 @@ packdot_layer(models
     model_spec.cpp
     network.cpp
     ngram_table.cpp
+    layer_split.cpp
     placement.cpp
     synthesize.cpp
     synthetic_shapes.cpp

@@ -1,6 +1,7 @@
 #include "models/cache_groups.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/check.h"
 #include "core/math.h"
@@ -100,9 +101,36 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
   }
 }
 
+CachePlan CachePlan::divided(const ModelSpec& spec, const LayerSplit& split) const {
+  CachePlan result = *this;
+  result.groups.clear();
+  std::map<std::pair<size_t, size_t>, size_t> parts;  // by group and member
+  for (int layer = 0; layer < std::ssize(places); ++layer) {
+    const size_t member = split.member_of(layer);
+    const auto* own = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
+    if (own == nullptr) {
+      result.state_members.push_back(member);
+    } else if (own->cache_of >= 0) {
+      result.places[layer] = result.places[own->cache_of];
+    } else {
+      const auto [index, within] = places[layer];
+      const auto [found, added] = parts.try_emplace({index, member}, result.groups.size());
+      if (added) result.groups.push_back({groups[index].shape, groups[index].options, member});
+      Group& part = result.groups[found->second];
+      if (added) part.shape.layers = 0, part.options.layers.clear();
+      for (LayerFormats formats : groups[index].options.layers) {
+        if (std::exchange(formats.layer, part.shape.layers) == within)
+          part.options.layers.push_back(formats);
+      }
+      result.places[layer] = {found->second, part.shape.layers++};
+    }
+  }
+  return result;
+}
+
 size_t CachePlan::bytes() const {
   size_t bytes = states.slots() * states.slot_bytes();
-  for (const auto& [shape, options] : groups) bytes += PoolPlan(shape, options).bytes();
+  for (const auto& [shape, options, member] : groups) bytes += PoolPlan(shape, options).bytes();
   return bytes;
 }
 
@@ -157,11 +185,13 @@ void CachePlan::fit(size_t budget) {
 
 CacheGroups::CacheGroups(const Device& device, const CachePlan& plan, int64_t tokens)
     : places_(plan.places), has_mtp_(plan.has_mtp) {
-  for (const auto& [shape, options] : plan.groups) {
-    const auto pool = std::make_shared<PagePool>(device, shape, options);
-    groups_.push_back({pool, PagedAttention(device, pool, options, tokens)});
+  const std::vector<Device> members = device.members();
+  for (const auto& [shape, options, member] : plan.groups) {
+    const auto pool = std::make_shared<PagePool>(members[member], shape, options);
+    groups_.push_back({pool, PagedAttention(members[member], pool, options, tokens)});
   }
-  if (plan.states.layers > 0) states_ = std::make_shared<StatePool>(device, plan.states);
+  if (plan.states.layers > 0)
+    states_ = std::make_shared<StatePool>(device, plan.states, plan.state_members);
 }
 
 bool CacheGroups::fills(int64_t end, int64_t tokens) const {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "models/layer_split.h"
 #include "packdot/language_model.h"
 #include "runtime/paged_attention.h"
 #include "runtime/state_pool.h"
@@ -20,6 +21,7 @@ struct CachePlan {
   struct Group {
     PoolShape shape;
     KvOptions options;  ///< with the layers counted within the group
+    size_t member = 0;  ///< of the device
   };
   struct Place {
     size_t group;  ///< 0 for a recurrent layer
@@ -32,6 +34,8 @@ struct CachePlan {
   /// Makes all sequences share a budget, which may cut the longest one short and leave fewer of
   /// them a recurrent state. Throws if not even a page fits.
   void fit(size_t budget);
+  /// With groups that each lie on one member of the device.
+  CachePlan divided(const ModelSpec& spec, const LayerSplit& split) const;
   /// When every pool is full.
   size_t bytes() const;
   /// What the weights are to leave free of a device, for a plan that is not `fit`.
@@ -42,8 +46,9 @@ struct CachePlan {
 
   std::vector<Group> groups;
   StateShape states;
-  std::vector<Place> places;  ///< of each layer
-  bool has_mtp;               ///< the last of them is an MTP head's
+  std::vector<size_t> state_members;  ///< as StatePool takes them
+  std::vector<Place> places;          ///< of each layer
+  bool has_mtp;                       ///< the last of them is an MTP head's
 
  private:
   Place add(const AttentionSpec& own, const ModelOptions& options);

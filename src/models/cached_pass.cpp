@@ -84,12 +84,23 @@ void PassIndices::fill_states(std::span<const Piece> pieces) const {
   }
 }
 
-CachedPass::CachedPass(const CacheGroups& cache, const PassPlan& plan, void* indices)
-    : cache_(cache), plan_(plan), indices_(cache, plan, indices) {
+CachedPass::CachedPass(const CacheGroups& cache, const PassPlan& plan,
+                       std::span<const Buffer> indices)
+    : cache_(cache),
+      plan_(plan),
+      memory_(indices),
+      indices_(cache, plan, indices.front().tensor().memory) {
   ids = indices_.ids;
   wants_results = plan.rows.predictions > 0;
   if (plan.gather && wants_results) picks = indices_.picks;
   attends_to_picks = !cache.selects();
+}
+
+void CachedPass::move_to(size_t member) {
+  if (std::exchange(member_, member) == member) return;
+  indices_ = PassIndices(cache_, plan_, memory_[member].tensor().memory);
+  ids = indices_.ids;
+  if (picks) picks = indices_.picks;
 }
 
 bool CachedPass::needs_index(int layer) const {

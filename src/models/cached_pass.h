@@ -83,8 +83,8 @@ struct PassIndices {
 
 class CachedPass final : public ForwardPass {
  public:
-  /// `indices` is the device's memory for them.
-  CachedPass(const CacheGroups& cache, const PassPlan& plan, void* indices);
+  /// `indices` has the memory for them on each of Device::members.
+  CachedPass(const CacheGroups& cache, const PassPlan& plan, std::span<const Buffer> indices);
 
   const PassIndices& indices() const { return indices_; }
 
@@ -92,6 +92,7 @@ class CachedPass final : public ForwardPass {
   void recur(ProgramBuilder& builder, int layer, DeltaNet op) override;
   void convolve(ProgramBuilder& builder, CausalConvolution op) override;
   bool needs_index(int layer) const override;
+  void move_to(size_t member) override;
 
  private:
   const CacheGroups::Group& group_of(int layer) const {
@@ -104,6 +105,8 @@ class CachedPass final : public ForwardPass {
 
   const CacheGroups& cache_;
   const PassPlan& plan_;
+  std::span<const Buffer> memory_;
+  size_t member_ = 0;
   PassIndices indices_;
 };
 

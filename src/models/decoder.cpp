@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "families/family.h"
+#include "runtime/transfer.h"
 
 namespace packdot {
 namespace {
@@ -36,6 +37,18 @@ PassSize with_padding(const PassSize& capacity) {
   return {capacity.tokens, 2 * capacity.sequences, capacity.predictions};
 }
 
+std::vector<Placement> placements_for(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                      const Device& device, const LayerSplit& split,
+                                      uint64_t cache_bytes, uint64_t pass_bytes) {
+  std::vector<Placement> placements;
+  for (size_t member = 0; member < device.members().size(); ++member) {
+    const auto own =
+        static_cast<uint64_t>(split.cache_share(member) * static_cast<double>(cache_bytes));
+    placements.emplace_back(checkpoint, spec, device, split, member, own + pass_bytes);
+  }
+  return placements;
+}
+
 /// Those at the start.
 int64_t count_singles(std::span<const Piece> pieces) {
   return std::ranges::find_if(pieces, [](const Piece& piece) { return piece.tokens.size() > 1; }) -
@@ -49,6 +62,13 @@ std::span<T> download_more(const Device& device, const Tensor& from, std::vector
   const std::span<T> added = std::span(out).last(count);
   device.download(from, std::as_writable_bytes(added));
   return added;
+}
+
+std::string kernel_of(const Device& device, Attention op) {
+  const std::string with_step = device.describe(op);
+  op.step.reset();
+  const std::string alone = device.describe(op);
+  return with_step.ends_with(alone) ? alone : with_step;  // the step may have a kernel of its own
 }
 
 void check_finite(std::span<const float> logits) {
@@ -84,26 +104,33 @@ uint64_t pass_bytes(const ModelSpec& spec, const ModelOptions& options) {
 
 Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
                  const ModelOptions& options, uint64_t later_bytes,
-                 const std::function<CachePlan()>& plan)
+                 const std::function<CachePlan(const LayerSplit&)>& plan)
     : device_(device),
       spec_(std::move(spec)),
       capacity_(capacity_for(options, spec_.vocabulary)),
-      placement_(checkpoint, spec_, device, later_bytes + pass_bytes(spec_, options)),
-      network_(Network::load(checkpoint, spec_, device, with_padding(capacity_), &placement_)),
-      cache_(device, plan(), capacity_.tokens),
+      split_(checkpoint, spec_, device),
+      placements_(placements_for(checkpoint, spec_, device, split_, later_bytes,
+                                 pass_bytes(spec_, options))),
+      network_(
+          Network::load(checkpoint, spec_, device, with_padding(capacity_), &split_, placements_)),
+      cache_(device, plan(split_).divided(spec_, split_), capacity_.tokens),
       builder_(device, capacity_.tokens),
       host_indices_(PassIndices(cache_, {.rows = with_padding(capacity_),
                                          .singles = 1,
                                          .drafts = DraftOptions::kMostTokens})
                         .arena.size()),
-      programs_(device, kMostPrograms, placement_.host()) {
-  if (placement_.host()) emit_warning(placement_.summary());
+      programs_(device, kMostPrograms) {
+  for (size_t member = 0; member < placements_.size(); ++member) {
+    const Placement& own = placements_[member];
+    indices_.push_back(to_device(own.device(), host_indices_, 1));
+    if (!own.host()) continue;
+    emit_warning(own.summary());
+    programs_.relay().offload(member, {own.device(), *own.host(), own.streaming_room()});
+  }
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
   };
   const auto [tokens, sequences, predictions] = capacity_;
-  indices_ = device.allocate(DType::I32, 1, std::ssize(host_indices_));
-  device.upload(indices_, std::as_bytes(std::span(host_indices_)));
   logits_ = floats(predictions, spec_.vocabulary);
   choices_ = device.allocate(DType::I32, 1, predictions);
   hidden_ = floats(predictions, spec_.width);
@@ -113,11 +140,12 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   }
   // The largest prefill and decode passes nearly always settle the workspace's size.
   const PassOutputs greedy = {.logits = true, .likeliest = true};
-  programs_.reserve(ops_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
+  programs_.reserve(
+      legs_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
   const PassSize decode = {sequences, sequences, sequences};
-  programs_.reserve(ops_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
+  programs_.reserve(legs_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
   // So that an op which the device lacks is refused now.
-  for (const Op& op : programs_.device_ops(ops_for({.rows = {1, 1, 1}}))) device.describe(op);
+  programs_.relay().check_ops(legs_for({.rows = {1, 1, 1}}));
   for (const std::string& kernel : attention_kernels()) {
     if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
   }
@@ -137,14 +165,13 @@ void Decoder::run(std::span<const Piece> pieces, std::vector<Token>& out) {
 std::vector<std::string> Decoder::attention_kernels() {
   std::vector<std::string> kernels;
   const PassSize one = {1, 1, 1};
-  for (Op& op : ops_for({.rows = one, .step = is_step(one)})) {
-    auto* attention = std::get_if<Attention>(&op);
-    if (attention == nullptr) continue;
-    const std::string with_step = device_.describe(op);
-    attention->step.reset();
-    std::string kernel = device_.describe(op);
-    if (!with_step.ends_with(kernel)) kernel = with_step;  // the step has a kernel of its own
-    if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(std::move(kernel));
+  for (const Leg& leg : legs_for({.rows = one, .step = is_step(one)})) {
+    for (const Op& op : leg.ops) {
+      const auto* attention = std::get_if<Attention>(&op);
+      if (attention == nullptr) continue;
+      std::string kernel = kernel_of(placements_[leg.member].device(), *attention);
+      if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(std::move(kernel));
+    }
   }
   return kernels;
 }
@@ -179,7 +206,7 @@ PassPlan Decoder::plan_to_verify(const PassSize& size, int64_t drafts, int64_t l
 
 void Decoder::prepare_to_verify(int64_t drafts) {
   const PassPlan plan = plan_to_verify({1 + drafts, 1, 1 + drafts}, drafts, 1, false);
-  programs_.get(plan, [&] { return ops_for(plan); });
+  programs_.get(plan, [&] { return legs_for(plan); });
 }
 
 PassPlan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& size,
@@ -221,7 +248,7 @@ void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const T
     size.predictions += piece.predictions;
   }
   const PassPlan plan = plan_for(pieces, size, outputs);
-  const Program& program = programs_.get(plan, [&] { return ops_for(plan); });
+  const Program& program = programs_.get(plan, [&] { return legs_for(plan); });
 
   static constexpr Token kPadding = -1;  // which embeds as zeros
   const int64_t singles = plan.singles > 0 ? count_singles(pieces) : 0;
@@ -230,7 +257,10 @@ void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const T
   const PassIndices indices(cache_, plan, host_indices_.data());
   if (MtpHead* mtp = network_.mtp()) mtp->fill(indices, padded_pieces_, outputs.of_mtp);
   const auto used = indices.fill(cache_, padded_pieces_);
-  device_.upload(indices_.tensor().slice_cols(0, std::ssize(used)), std::as_bytes(used));
+  for (size_t member = 0; member < indices_.size(); ++member) {
+    placements_[member].device().upload(indices_[member].tensor().slice_cols(0, std::ssize(used)),
+                                        std::as_bytes(used));
+  }
   copy_carried(padded_pieces_, drawn);
   if (ngram_table_) upload_ngrams(padded_pieces_, plan.rows.tokens, drawn);
   program.run();
@@ -249,7 +279,7 @@ void Decoder::copy_carried(std::span<const Piece> pieces, const Tensor& drawn) c
     // Sequences keep their order from pass to pass, so one copy usually serves them all.
     int64_t run = 1;
     while (first + run < pieces.size() && pieces[first + run].carried == source + run) ++run;
-    device_.copy(indices_.tensor().slice_cols(row, run), drawn.slice_cols(source, run));
+    device_.copy(indices_.front().tensor().slice_cols(row, run), drawn.slice_cols(source, run));
     row += run;
     count = run;
   }
@@ -275,9 +305,9 @@ void Decoder::upload_ngrams(std::span<const Piece> pieces, int64_t rows, const T
   device_.upload(ngrams_.tensor().slice_rows(0, rows), std::as_bytes(std::span(values)));
 }
 
-std::vector<Op> Decoder::ops_for(const PassPlan& plan) {
-  return builder_.build([&] {
-    CachedPass pass(cache_, plan, indices_.tensor().memory);
+std::vector<Leg> Decoder::legs_for(const PassPlan& plan) {
+  return builder_.build_legs([&] {
+    CachedPass pass(cache_, plan, indices_);
     if (ngram_table_) pass.ngrams = ngrams_.tensor().slice_rows(0, plan.rows.tokens);
     const int64_t predictions = plan.rows.predictions;
     const Tensor logits = logits_.tensor().slice_rows(0, predictions);

@@ -37,7 +37,7 @@ class Decoder {
   /// on the host.
   Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
           const ModelOptions& options, uint64_t later_bytes,
-          const std::function<CachePlan()>& plan);
+          const std::function<CachePlan(const LayerSplit&)>& plan);
 
   const Device& device() const { return device_; }
   const ModelSpec& spec() const { return spec_; }
@@ -81,12 +81,13 @@ class Decoder {
   PassPlan plan_to_verify(const PassSize& size, int64_t drafts, int64_t longest, bool fills) const;
   void copy_carried(std::span<const Piece> pieces, const Tensor& drawn) const;
   void upload_ngrams(std::span<const Piece> pieces, int64_t rows, const Tensor& drawn);
-  std::vector<Op> ops_for(const PassPlan& plan);
+  std::vector<Leg> legs_for(const PassPlan& plan);
 
   Device device_;
   ModelSpec spec_;
   PassSize capacity_;
-  Placement placement_;
+  LayerSplit split_;
+  std::vector<Placement> placements_;  ///< for each member of the device
   Network network_;
   CacheGroups cache_;
   ProgramBuilder builder_;
@@ -95,7 +96,7 @@ class Decoder {
   // Kept between passes for their memory.
   std::vector<Piece> padded_pieces_;
   std::vector<int32_t> host_indices_;
-  Buffer indices_;
+  std::vector<Buffer> indices_;  ///< on each member
   Buffer logits_;
   Buffer choices_;
   Buffer hidden_;

@@ -49,6 +49,8 @@ class ForwardPass {
   }
   /// Whether the layer's own index can leave anything out.
   virtual bool needs_index(int /*layer*/) const { return false; }
+  /// As ProgramBuilder::move_to, for `ids`, `picks` and the ops that it adds.
+  virtual void move_to(size_t /*member*/) {}
   virtual void after_layer(ProgramBuilder& /*builder*/, int /*layer*/, const Tensor& /*x*/) {}
 
   Tensor ids;

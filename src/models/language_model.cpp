@@ -13,6 +13,7 @@
 #include "models/draft/sources.h"
 #include "models/draft/verification.h"
 #include "ops/sample_weights.h"
+#include "runtime/best_device.h"
 
 namespace packdot {
 namespace {
@@ -83,7 +84,7 @@ struct LanguageModel::State {
         const Plans& plans)
       : options(plans.options),
         decoder(checkpoint, spec, device, options, plans.later_bytes(device),
-                [&] { return plans.cache; }),
+                [&](const LayerSplit&) { return plans.cache; }),
         speculator(decoder, plans.draft ? plans.draft->load() : nullptr, options.draft),
         batch_sampler(device, decoder.capacity().predictions) {
     options.draft.model.reset();
@@ -261,8 +262,12 @@ struct LanguageModel::State {
 
 LanguageModel::LanguageModel(const Checkpoint& checkpoint, const Device& device,
                              const ModelOptions& options)
-    : state_(std::make_unique<State>(checkpoint, spec_with_head(checkpoint, options.draft), device,
-                                     options)) {}
+    : state_(load_on_best(device,
+                          [&, spec = spec_with_head(checkpoint, options.draft)](const Device& on) {
+                            return std::make_unique<State>(checkpoint, spec, on, options);
+                          })) {}
+
+const Device& LanguageModel::device() const { return state_->decoder.device(); }
 
 LanguageModel::LanguageModel(LanguageModel&&) noexcept = default;
 LanguageModel& LanguageModel::operator=(LanguageModel&&) noexcept = default;

@@ -4,6 +4,7 @@
 
 #include "io/input_file.h"
 #include "models/weights_budget.h"
+#include "packdot/host.h"
 
 namespace packdot {
 namespace {
@@ -15,14 +16,23 @@ Tensor picked(ProgramBuilder& builder, const Tensor& from, const Tensor& picks) 
   return rows;
 }
 
+std::optional<uint64_t> room_with_host(std::span<const Placement> placements) {
+  std::optional<uint64_t> room = free_host_memory();
+  if (!room) return room;
+  for (const Placement& each : placements) *room += each.gpu_room();
+  return room;
+}
+
 }  // namespace
 
 Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                      const PassSize& most, Placement* placement) {
+                      const PassSize& most, const LayerSplit* split,
+                      std::span<Placement> placements) {
   struct Loader : WeightLoader {
-    Network load() { return {*this, most}; }
+    Network load() { return {*this, most, split}; }
 
     PassSize most;
+    const LayerSplit* split;
   };
   WeightsBudget budget;
   for (const CheckpointTensor& tensor : checkpoint.tensors) {
@@ -30,15 +40,15 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
     budget.count += element_count(tensor.shape);
     budget.bytes += tensor.nbytes;
   }
-  if (placement != nullptr && placement->has_choice()) {
-    budget.check_room(device.info().name + " with the CPU", placement->room());
-  } else {
+  if (!placements.empty() && std::ranges::all_of(placements, &Placement::has_choice)) {
+    budget.check_room(device.info().name + " with the CPU", room_with_host(placements));
+  } else if (placements.size() <= 1) {
     budget.check_room(device);
   }
-  return budget.spend(Loader{{checkpoint, spec, device, placement}, most});
+  return budget.spend(Loader{{checkpoint, spec, device, placements}, most, split});
 }
 
-Network::Network(WeightLoader& loader, const PassSize& most)
+Network::Network(WeightLoader& loader, const PassSize& most, const LayerSplit* split)
     : embedding_(loader.upload(loader.read_plain(-1, {TensorRole::Embedding}))),
       embedding_scale_(loader.spec().embedding_scale),
       streams_(loader.spec().streams.count),
@@ -46,10 +56,13 @@ Network::Network(WeightLoader& loader, const PassSize& most)
   const ModelSpec& spec = loader.spec();
   if (spec.layer_input_width > 0) layer_inputs_.emplace(loader);
   for (int layer = 0; layer < spec.layers; ++layer) {
-    layers_.push_back({{loader, layer}, {loader, layer, most.tokens}});
+    const size_t member = split != nullptr ? split->member_of(layer) : 0;
+    loader.move_to(member);
+    layers_.push_back({member, {loader, layer}, {loader, layer, most.tokens}});
     const auto* attention = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
     if (attention == nullptr || attention->cache_of < 0) last_caching_ = layer;
   }
+  loader.move_to(0);
   ending_ = Connection(loader, -1, StreamReader::Head);
   load_head(loader);
   if (spec.has_mtp()) {
@@ -95,7 +108,9 @@ Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
   const int count = static_cast<int>(layers_.size());
   const int last_whole = pass.attends_to_picks || !pass.wants_results ? last_caching_ : count - 1;
   for (int i = 0; i < count; ++i) {
-    const auto& [mixer, feed_forward] = layers_[i];
+    const auto& [member, mixer, feed_forward] = layers_[i];
+    builder.move_to(member, {&x, &inputs});
+    pass.move_to(member);
     const Tensor picks = i == last_whole ? pass.picks : Tensor();
     const Tensor kept = picks ? builder.temporary(picks.cols, x.cols) : x;
     inputs = picked(builder, inputs, picks);
@@ -112,6 +127,8 @@ Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
     feed_forward.add(builder, x, inputs);
     pass.after_layer(builder, i, x);
   }
+  builder.move_to(0, {&x});
+  pass.move_to(0);
   return ending_.read(builder, x).x;
 }
 
@@ -139,7 +156,7 @@ double Network::mean_chosen_experts(const Device& device, int64_t tokens, int64_
     const std::optional<ExpertsBlock>& experts = layer.feed_forward.experts;
     const int64_t rows = &layer >= &layers_[last_caching_] ? results : tokens;
     if (!experts || rows == 0) continue;
-    total += experts->count_chosen(device, rows);
+    total += experts->count_chosen(device.members()[layer.member], rows);
     ++counted;
   }
   return counted == 0 ? 0 : total / counted;

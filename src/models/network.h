@@ -12,9 +12,11 @@ namespace packdot {
 /// A ModelSpec's weights on a device, and the one loop over its layers.
 class Network {
  public:
-  /// `spec` is the checkpoint's, and `most` bounds the padded rows of a pass.
+  /// `spec` is the checkpoint's, and `most` bounds the padded rows of a pass. Without a `split` and
+  /// its `placements`, all goes to the device itself.
   static Network load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                      const PassSize& most, Placement* placement = nullptr);
+                      const PassSize& most, const LayerSplit* split = nullptr,
+                      std::span<Placement> placements = {});
 
   size_t nbytes() const { return nbytes_; }
   /// What a step of the MTP head reads, with the output head.
@@ -35,11 +37,12 @@ class Network {
 
  private:
   struct Layer {
+    size_t member;
     MixerHalf mixer;
     FeedForwardHalf feed_forward;
   };
 
-  Network(WeightLoader& loader, const PassSize& most);
+  Network(WeightLoader& loader, const PassSize& most, const LayerSplit* split);
   void load_head(WeightLoader& loader);
   Tensor embed(ProgramBuilder& builder, const Tensor& ids) const;
 

@@ -7,7 +7,6 @@
 
 #include "core/sizes.h"
 #include "families/tensor_table.h"
-#include "packdot/host.h"
 
 namespace packdot {
 namespace {
@@ -19,24 +18,48 @@ uint64_t driver_margin(const Device& device) {
                                          : std::min(device.free_memory().value_or(0) / 32, kMost);
 }
 
+/// Repacking adds a few percent.
+uint64_t repacked(uint64_t bytes) { return bytes + bytes / 32; }
+
 }  // namespace
 
 Placement::Placement(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-                     uint64_t later_bytes)
-    : device_(device),
+                     const LayerSplit& split, size_t member, uint64_t later_bytes)
+    : device_(device.members()[member]),
       tied_(spec.tied),
-      has_choice_(device.kind() != DeviceKind::Host && device.free_memory()),
+      has_choice_(device_.kind() != DeviceKind::Host && device_.free_memory()),
       kept_free_(later_bytes) {
   if (!has_choice_) return;
-  kept_free_ += driver_margin(device);
+  kept_free_ += driver_margin(device_);
   for (const TensorSpec& wanted : tensor_table(spec)) {
     const CheckpointTensor* tensor = checkpoint.find(weight_name(wanted.role, wanted.layer));
-    const bool stays_in_file = spec.ngrams.layer >= 0 && wanted.role == TensorRole::LayerEmbeddings;
-    if (tensor == nullptr || stays_in_file) continue;
+    if (tensor == nullptr || stays_in_file(spec, wanted.role) ||
+        split.member_of(wanted.layer) != member)
+      continue;
     const std::optional<Unit> unit = unit_of(tensor->name);
     (unit ? units_[*unit].bytes : fixed_bytes_[wanted.layer]) += tensor->nbytes;
     all_bytes_ += tensor->nbytes;
   }
+  if (!device_.uses_handles()) take_streaming_room();
+}
+
+/// It is for the largest unit that may give way, and comes before any weights.
+void Placement::take_streaming_room() {
+  uint64_t needed = all_bytes_;
+  uint64_t experts = 0;
+  uint64_t largest = 0;
+  for (const auto& [unit, choice] : units_) {
+    if (unit.first == Tier::Table) needed -= choice.bytes;
+    if (unit.first == Tier::Experts) experts += choice.bytes;
+    if (unit.first == Tier::Experts || unit.first == Tier::Layer)
+      largest = std::max(largest, choice.bytes);
+  }
+  // With a shared expert, and room to align a few segments.
+  const uint64_t bytes = repacked(largest + largest / 64) + 4096;
+  // A layer's experts are as large as the dense matrices of many, which every token reads.
+  const uint64_t kept = experts > 0 ? repacked(needed - experts) : bytes;
+  if (repacked(needed) <= gpu_room() || kept + bytes > gpu_room()) return;
+  streaming_room_ = device_.allocate(DType::U8, 1, static_cast<int64_t>(bytes));
 }
 
 std::optional<Placement::Unit> Placement::unit_of(std::string_view tensor) const {
@@ -56,11 +79,6 @@ uint64_t Placement::gpu_room() const {
   return free - std::min(free, kept_free_);
 }
 
-std::optional<uint64_t> Placement::room() const {
-  const std::optional<uint64_t> on_host = free_host_memory();
-  return on_host ? std::optional(gpu_room() + *on_host) : std::nullopt;
-}
-
 /// Later units of its own tier give way before it does.
 bool Placement::fits(const Unit& unit) const {
   uint64_t bytes = units_.at(unit).bytes;
@@ -68,8 +86,7 @@ bool Placement::fits(const Unit& unit) const {
     if (other.first > unit.first && !choice.on_host) bytes += choice.bytes;
   }
   for (const auto& [layer, fixed] : fixed_bytes_) bytes += fixed;
-  // Repacking adds a few percent.
-  return bytes + bytes / 32 <= gpu_room();
+  return repacked(bytes) <= gpu_room();
 }
 
 const Device& Placement::device_for(std::string_view tensor) {
@@ -103,7 +120,7 @@ std::string Placement::summary() const {
                                       tier == Tier::Experts ? "experts" : "dense matrices", moved,
                                       all));
   }
-  return fmt::format("the model does not fit {}, so {} of its {} run on the CPU: {}",
+  return fmt::format("the model does not fit {}, so {} of its {} stay on the CPU: {}",
                      device_.info().name, readable_size(bytes), readable_size(all_bytes_),
                      fmt::join(parts, ", "));
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "models/layer_split.h"
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
 #include "packdot/model_spec.h"
@@ -17,19 +18,23 @@ namespace packdot {
 /// they become.
 class Placement {
  public:
-  /// `later_bytes` are to be left free, for the cache and the activations.
+  /// For that member of the device. `later_bytes` are to be left free on it, for the cache and the
+  /// activations.
   Placement(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-            uint64_t later_bytes);
+            const LayerSplit& split, size_t member, uint64_t later_bytes);
 
+  const Device& device() const { return device_; }
   /// Whether matrices can stay behind at all.
   bool has_choice() const { return has_choice_; }
-  /// The bytes of weights that the GPU and the host can take together, if both tell.
-  std::optional<uint64_t> room() const;
+  /// The bytes of weights that the GPU can still take.
+  uint64_t gpu_room() const;
   /// For a tensor that is about to be loaded.
   const Device& device_for(std::string_view tensor);
 
   /// Absent while nothing is there.
   const std::optional<Device>& host() const { return host_; }
+  /// On the GPU, for the matrices of any one op. It may be absent.
+  const Buffer& streaming_room() const { return streaming_room_; }
   /// What is on the host, and why.
   std::string summary() const;
 
@@ -44,11 +49,12 @@ class Placement {
   };
 
   std::optional<Unit> unit_of(std::string_view tensor) const;
-  uint64_t gpu_room() const;
+  void take_streaming_room();
   bool fits(const Unit& unit) const;
 
   Device device_;
   std::optional<Device> host_;
+  Buffer streaming_room_;
   bool tied_;
   bool has_choice_;
   uint64_t kept_free_;

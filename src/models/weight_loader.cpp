@@ -159,19 +159,19 @@ StoredProjection WeightLoader::read_plain(int layer, std::initializer_list<Tenso
 
 Buffer WeightLoader::upload_columns(const std::vector<int32_t>& columns, int64_t rows) {
   nbytes_ += columns.size() * sizeof(int32_t);
-  return to_device(device_, columns, rows);
+  return to_device(device(), columns, rows);
 }
 
 Buffer WeightLoader::upload(const std::vector<float>& values, int64_t rows) {
   if (values.empty()) return {};
   nbytes_ += values.size() * sizeof(float);
-  Buffer buffer = device_.allocate(DType::F32, rows, std::ssize(values) / rows);
-  device_.upload(buffer, std::as_bytes(std::span(values)));
+  Buffer buffer = device().allocate(DType::F32, rows, std::ssize(values) / rows);
+  device().upload(buffer, std::as_bytes(std::span(values)));
   return buffer;
 }
 
 Buffer WeightLoader::upload_once(const std::vector<float>& values) {
-  const auto [buffer, added] = shared_.try_emplace(values);
+  const auto [buffer, added] = shared_.try_emplace({member_, values});
   if (added) buffer->second = upload(values);
   return buffer->second;
 }
@@ -183,7 +183,7 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
       stored.columns, [&](const auto& each) { return !same_order(each, order); });
   StoredProjection later = stored.split(other - stored.columns.begin());
   const Device& holder =
-      placement_ != nullptr ? placement_->device_for(stored.names.front()) : device_;
+      placements_.empty() ? device_ : placements_[member_].device_for(stored.names.front());
   const Matrix weights = about(fmt::format("tensor {}", fmt::join(stored.names, ", ")), [&] {
     return holder.load(stored.parts, {.finite = true, .experts = experts});
   });

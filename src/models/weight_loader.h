@@ -87,13 +87,15 @@ struct StoredProjection {
 /// Brings tensors that model_spec has checked to a device, by their roles.
 class WeightLoader {
  public:
-  /// A `placement` may send matrices elsewhere.
+  /// `placements` has one for each of Device::members, or none if all goes to the device.
   WeightLoader(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-               Placement* placement = nullptr)
-      : index_(checkpoint), spec_(spec), device_(device), placement_(placement) {}
+               std::span<Placement> placements = {})
+      : index_(checkpoint), spec_(spec), device_(device), placements_(placements) {}
 
   const ModelSpec& spec() const { return spec_; }
-  const Device& device() const { return device_; }
+  /// The member that it loads to.
+  const Device& device() const { return member_ == 0 ? device_ : placements_[member_].device(); }
+  void move_to(size_t member) { member_ = member; }
   /// So far.
   size_t nbytes() const { return nbytes_; }
 
@@ -133,9 +135,10 @@ class WeightLoader {
   TensorIndex index_;
   const ModelSpec& spec_;
   const Device& device_;
-  Placement* placement_;
+  std::span<Placement> placements_;
+  size_t member_ = 0;
   size_t nbytes_ = 0;
-  std::map<std::vector<float>, Buffer> shared_;
+  std::map<std::pair<size_t, std::vector<float>>, Buffer> shared_;
   std::map<const MatrixData*, std::vector<std::string>> names_;
 };
 

@@ -1,5 +1,5 @@
 packdot_layer(runtime
-  SOURCES backends.cpp device.cpp kv_cache.cpp kv_options.cpp matrices.cpp offload.cpp own_index.cpp
+  SOURCES backends.cpp device.cpp kv_cache.cpp kv_options.cpp matrices.cpp offload.cpp own_index.cpp relay.cpp
           page_pool.cpp page_tables.cpp paged_attention.cpp pool_plan.cpp program_builder.cpp single_pass_cache.cpp
           state_pool.cpp kv/attention.cpp kv/page_cache.cpp kv/page_call.cpp kv/shortlist.cpp
           kv/steps.cpp kv/trace.cpp

@@ -43,29 +43,36 @@ const BackendFactory kCudaBackend = kAbsent<kCuda, kNoCuda>;
 constexpr char kWebGpu[] = "webgpu";
 constexpr char kNoWebGpu[] = "this build has no WebGPU back end (build with `make webgpu`)";
 const BackendFactory kWebGpuBackend = kAbsent<kWebGpu, kNoWebGpu>;
+bool webgpu_beats_cpu() { return false; }
 #endif
 
-/// In the order in which "auto" tries them. WebGPU may be a small GPU or software, and takes no
-/// host arrays, so beside a CPU back end it has to be asked for.
+/// In the order in which "auto" tries them. WebGPU takes no host arrays, so beside a CPU back end
+/// it gets only models.
 constexpr std::array kFactories = {&kCudaBackend,
 #ifndef __EMSCRIPTEN__
                                    &kCpuBackend,
 #endif
                                    &kWebGpuBackend, &kReferenceBackend};
 
+/// Hiding every GPU is a usual way to ask for the CPU.
+bool are_gpus_chosen_by_user() { return std::getenv("CUDA_VISIBLE_DEVICES") != nullptr; }
+
 /// "auto" is about to take a device that is many times slower.
 void warn_of_unusable_gpus() {
   const std::vector<DeviceInfo> gpus = kCudaBackend.list();
   std::error_code unreadable;
   const bool has_driver = std::filesystem::exists("/dev/nvidiactl", unreadable);
-  const bool chosen_by_user = std::getenv("CUDA_VISIBLE_DEVICES") != nullptr;
-  if (gpus.empty() || !has_driver || chosen_by_user ||
+  if (gpus.empty() || !has_driver || are_gpus_chosen_by_user() ||
       std::ranges::any_of(gpus, &DeviceInfo::available))
     return;
-  warn("using the CPU, and not the NVIDIA GPU: {}", gpus.front().description);
+  warn("using {}: {}",
+       prefers_webgpu() ? "WebGPU for models, and not CUDA" : "the CPU, and not the NVIDIA GPU",
+       gpus.front().description);
 }
 
 }  // namespace
+
+bool prefers_webgpu() { return !are_gpus_chosen_by_user() && webgpu_beats_cpu(); }
 
 std::vector<DeviceInfo> list_devices() {
   std::vector<DeviceInfo> devices;

@@ -7,6 +7,7 @@
 #include "core/extent.h"
 #include "core/interrupt.h"
 #include "core/memory.h"
+#include "core/names.h"
 #include "core/parallel.h"
 #include "ops/op.h"
 #include "ops/operands.h"
@@ -116,6 +117,9 @@ struct Device::State {
   DeviceOptions options;
   std::optional<Allowance> allowance;
   Buffer lent_workspace;
+  std::vector<Device> joined;
+  /// As they were given, if "auto" has led to the CPU.
+  std::optional<DeviceOptions> of_auto;
 
   template <class Make>
   auto counted(uint64_t bytes, Make make) const {
@@ -129,19 +133,44 @@ struct Device::State {
 };
 
 Device Device::open(std::string_view name, const DeviceOptions& options) {
+  if (const size_t plus = name.rfind('+'); plus != std::string_view::npos) {
+    const Device first = open(name.substr(0, plus), options);
+    first.state_->joined.push_back(open(name.substr(plus + 1), options));
+    return first;
+  }
   if (const int threads = thread_count(options.threads); threads < options.threads) {
     warn("using {} threads, one for each core, not {}", threads, options.threads);
   }
   auto state = std::make_shared<State>(State{open_backend(name, options), options});
-  if (options.gpu_memory > 0 && state->backend->kind() == DeviceKind::Host) {
-    warn("a budget of GPU memory does nothing on {}", state->backend->info().name);
+  if (state->backend->kind() == DeviceKind::Host) {
+    if (lower_case(name) == "auto") state->of_auto = options;
+    if (options.gpu_memory > 0 && !(state->of_auto && prefers_webgpu()))
+      warn("a budget of GPU memory does nothing on {}", state->backend->info().name);
     state->options.gpu_memory = 0;
   }
   if (state->options.gpu_memory > 0) state->allowance.emplace(options.gpu_memory);
   return Device(std::move(state));
 }
 
-DeviceInfo Device::info() const { return state_->backend->info(); }
+DeviceInfo Device::info() const {
+  DeviceInfo all = state_->backend->info();
+  for (const Device& other : state_->joined) {
+    all.name += fmt::format("+{}", other.info().name);
+    all.description += fmt::format("; {}", other.info().description);
+  }
+  return all;
+}
+
+std::vector<Device> Device::members() const {
+  std::vector<Device> all = {*this};
+  all.insert(all.end(), state_->joined.begin(), state_->joined.end());
+  return all;
+}
+
+std::optional<Device> Device::for_models() const {
+  if (!state_->of_auto || !state_->joined.empty() || !prefers_webgpu()) return std::nullopt;
+  return open("webgpu", *state_->of_auto);
+}
 
 DeviceKind Device::kind() const { return state_->backend->kind(); }
 
@@ -205,7 +234,10 @@ void Device::copy(const Tensor& to, const Tensor& from, void* stream) const {
   if (bytes > 0) state_->live().copy(to, from, bytes, stream);
 }
 
-void Device::synchronize() const { state_->live().synchronize(); }
+void Device::synchronize() const {
+  state_->live().synchronize();
+  for (const Device& other : state_->joined) other.synchronize();
+}
 
 Matrix Device::load(const PackedMatrix& weights) const { return load({&weights, 1}); }
 
@@ -230,6 +262,11 @@ std::vector<PackedMatrix> Device::unload(const Matrix& matrix) const {
 
 Matrix Device::adopt(const PackedMatrix& like, const Tensor& memory) const {
   return adopt_matrix(state_->backend, like, memory);
+}
+
+Matrix Device::stream(const Matrix& on_cpu, const Tensor& room) const {
+  state_->backend->check_not_inherited();
+  return stream_matrix(state_->backend, on_cpu, room);
 }
 
 size_t Device::workspace_bytes(const Op& op) const {

@@ -5,6 +5,8 @@
 
 #include "core/check.h"
 #include "core/floats.h"
+#include "core/math.h"
+#include "core/memory.h"
 #include "formats/codec.h"
 
 namespace packdot {
@@ -113,6 +115,33 @@ Matrix adopt_matrix(const std::shared_ptr<Backend>& backend, const PackedMatrix&
   auto data = std::make_shared<MatrixData>(MatrixData{backend, like.rows, like.cols, {}, {like}});
   data->segments.push_back({0, like.rows, shape.layout, std::move(weights), shape.has_row_scales});
   return Matrix(std::move(data));
+}
+
+Matrix stream_matrix(const std::shared_ptr<Backend>& backend, const Matrix& on_cpu,
+                     const Tensor& room) {
+  check(static_cast<bool>(on_cpu), "stream: the matrix is missing");
+  check(room && room.type == DType::U8 && room.rows == 1, "stream: the room must be one row of u8");
+  if (backend->uses_handles()) return {};
+  check(reinterpret_cast<uintptr_t>(room.row(0)) % kAlignment == 0,
+        "stream: the room is not aligned to {} bytes", kAlignment);
+  struct Streamed {
+    Matrix source;  ///< outlives the segments
+    MatrixData data;
+  };
+  const MatrixData& from = on_cpu.data();
+  const auto streamed = std::make_shared<Streamed>(
+      Streamed{on_cpu, {backend, from.rows, from.cols, {}, from.parts, from.experts}});
+  int64_t taken = 0;
+  for (const auto& [first_row, rows, layout, weights, scaled] : from.segments) {
+    const WeightsShape shape = {layout, rows, from.cols, scaled, std::max(from.experts, 1)};
+    taken = round_up(taken, kAlignment);
+    auto own = backend->stream({*from.backend, *weights, shape}, room.row(0) + taken);
+    if (!own) return {};
+    taken += static_cast<int64_t>(own->nbytes());
+    if (taken > room.cols) return {};
+    streamed->data.segments.push_back({first_row, rows, layout, std::move(own), scaled});
+  }
+  return Matrix(std::shared_ptr<const MatrixData>(streamed, &streamed->data));
 }
 
 }  // namespace packdot

@@ -14,5 +14,7 @@ Matrix load_matrix(const std::shared_ptr<Backend>& backend, std::span<const Pack
 std::vector<PackedMatrix> unload_matrix(Backend& backend, const Matrix& matrix, int threads);
 Matrix adopt_matrix(const std::shared_ptr<Backend>& backend, const PackedMatrix& like,
                     const Tensor& memory);
+Matrix stream_matrix(const std::shared_ptr<Backend>& backend, const Matrix& on_cpu,
+                     const Tensor& room);
 
 }  // namespace packdot

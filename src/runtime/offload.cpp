@@ -6,11 +6,17 @@
 #include <utility>
 
 #include "core/extent.h"
+#include "core/math.h"
+#include "core/memory.h"
 #include "ops/backend.h"
 #include "ops/operands.h"
 
 namespace packdot {
 namespace {
+
+/// For each matrix or expert. With about this many, 16 cores with AVX-512 take as long to multiply
+/// 4-bit weights as PCIe 5 to carry them. A desktop has less of both.
+constexpr int64_t kLeastStreamedTokens = 12;
 
 /// The tensors of an op that the host can take. Some may be absent.
 struct Roles {
@@ -78,13 +84,22 @@ class Offload::Stages final : public Replay {
 
   void run() override {
     for (const Stage& stage : stages_) {
-      for (const auto& [on_device, on_host] : stage.downloads) device_.download(on_device, on_host);
+      download(stage.downloads);
       stage.program.run();
       for (const auto& [on_device, on_host] : stage.uploads) device_.upload(on_device, on_host);
     }
   }
 
  private:
+  /// All are queued before any is waited for.
+  void download(std::span<const Stage::Transfer> transfers) const {
+    std::vector<QueuedDownload> queued;
+    for (const Stage::Transfer& each : transfers)
+      queued.push_back(device_.queue_download(each.on_device));
+    for (size_t i = 0; i < queued.size(); ++i)
+      std::ranges::copy(queued[i](), transfers[i].on_host.begin());
+  }
+
   Device device_;
   std::vector<Stage> stages_;
 };
@@ -96,27 +111,46 @@ bool Offload::on_host(const Op& op) const {
   return embed != nullptr && host_.holds(embed->table);
 }
 
-std::vector<Op> Offload::separated(std::span<const Op> ops) const {
+void Offload::stream(std::initializer_list<Matrix*> matrices) {
+  Tensor room = room_;
+  for (const Matrix* matrix : matrices) {
+    if (!room || room.cols <= 0) return;
+    const auto [streamed, added] = streamed_.try_emplace(&matrix->data());
+    if (added) streamed->second = device_.stream(*matrix, room);
+    if (!streamed->second) return;
+    // Each of up to two segments is aligned.
+    const int64_t taken = std::min(
+        round_up(static_cast<int64_t>(streamed->second.nbytes()), kAlignment) + int64_t{kAlignment},
+        room.cols);
+    room = room.slice_cols(taken, room.cols - taken);
+  }
+  for (Matrix* matrix : matrices) *matrix = streamed_.at(&matrix->data());
+}
+
+std::vector<Op> Offload::assigned(std::span<const Op> ops) {
   std::vector<Op> all;
   for (Op op : ops) {
-    if (auto* experts = std::get_if<Experts>(&op);
-        experts != nullptr && experts->route && on_host(op)) {
-      all.emplace_back(*experts->route);
-      experts->route.reset();
+    const bool hosted = on_host(op);
+    if (auto* own = std::get_if<Linear>(&op); hosted && own != nullptr) {
+      if (own->x.rows >= kLeastStreamedTokens) stream({&own->weights});
+    } else if (auto* experts = std::get_if<Experts>(&op); hosted && experts != nullptr) {
+      if (experts->route) all.emplace_back(*std::exchange(experts->route, std::nullopt));
+      if (experts->x.rows * experts->experts.cols >= kLeastStreamedTokens * experts->down.experts())
+        stream({&experts->gate_up, &experts->down});
     }
     all.push_back(std::move(op));
   }
   return all;
 }
 
-std::vector<Op> Offload::device_ops(std::span<const Op> ops) const {
-  std::vector<Op> own = separated(ops);
+std::vector<Op> Offload::device_ops(std::span<const Op> ops) {
+  std::vector<Op> own = assigned(ops);
   std::erase_if(own, [&](const Op& op) { return on_host(op); });
   return own;
 }
 
 Program Offload::record(std::span<const Op> ops, const Tensor& workspace) {
-  const std::vector<Op> all = separated(ops);
+  const std::vector<Op> all = assigned(ops);
   std::vector<Stage> stages;
   for (auto first = all.begin(); first != all.end();) {
     const bool hosted = on_host(*first);

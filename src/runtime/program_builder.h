@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "packdot/device.h"
+#include "runtime/relay.h"
 
 namespace packdot {
 
@@ -20,8 +21,8 @@ inline Tensor reshaped(const Tensor& tensor, int64_t rows) {
 class ProgramBuilder {
  public:
   /// No temporary has more than `most_rows`.
-  ProgramBuilder(Device device, int64_t most_rows)
-      : device_(std::move(device)), most_rows_(most_rows) {}
+  ProgramBuilder(const Device& device, int64_t most_rows)
+      : members_(device.members()), most_rows_(most_rows) {}
 
   /// Gives back the temporaries that were taken in its lifetime.
   class Scope {
@@ -39,23 +40,34 @@ class ProgramBuilder {
   /// Contiguous and uninitialised. Only the first program of its kind allocates.
   Tensor temporary(int64_t rows, int64_t cols, DType type = DType::F32);
 
-  void add(Op op) { ops_.push_back(std::move(op)); }
-  std::vector<Op>& ops() { return ops_; }
+  void add(Op op) { ops().push_back(std::move(op)); }
+  std::vector<Op>& ops() { return legs_.back().ops; }
 
-  /// Returns the ops that `add_ops()` adds.
-  std::vector<Op> build(const auto& add_ops) {
+  /// Goes on with another of Device::members. The contiguous tensors that are `carried` and present
+  /// become copies there, and no others can be used until it returns.
+  void move_to(size_t member, std::initializer_list<Tensor*> carried);
+
+  /// Returns what `add_ops()` adds.
+  std::vector<Leg> build_legs(const auto& add_ops) {
     const Scope all(*this);
-    ops_.clear();
+    legs_.assign(1, {});
     add_ops();
-    return std::move(ops_);
+    return std::exchange(legs_, std::vector<Leg>(1));
   }
+  /// The same for a program that stays on the first member.
+  std::vector<Op> build(const auto& add_ops) { return std::move(build_legs(add_ops).front().ops); }
 
  private:
-  Device device_;
+  struct Lent {
+    size_t member;
+    Buffer buffer;
+  };
+
+  std::vector<Device> members_;
   int64_t most_rows_;
-  std::vector<Buffer> buffers_;
+  std::vector<Lent> buffers_;
   std::vector<size_t> taken_;
-  std::vector<Op> ops_;
+  std::vector<Leg> legs_ = std::vector<Leg>(1);
 };
 
 }  // namespace packdot

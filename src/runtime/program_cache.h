@@ -2,56 +2,38 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
-#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "packdot/device.h"
-#include "runtime/offload.h"
+#include "runtime/relay.h"
 
 namespace packdot {
 
-/// The most recently used programs of a model, and the one workspace that they share.
+/// The most recently used programs of a model.
 template <class Key>
 class ProgramCache {
  public:
-  /// With a `host`, ops may have matrices that lie there.
-  explicit ProgramCache(Device device, size_t capacity = 32, const std::optional<Device>& host = {})
-      : device_(std::move(device)), capacity_(capacity) {
-    if (host) offload_.emplace(device_, *host);
+  explicit ProgramCache(const Device& device, size_t capacity = 32)
+      : relay_(device), capacity_(capacity) {}
+
+  Relay& relay() { return relay_; }
+
+  /// Makes the workspaces large enough. If one has to grow, every program is forgotten.
+  void reserve(std::span<const Leg> legs) {
+    relay_.reserve(legs, [&] { entries_.clear(); });
   }
 
-  /// What the device itself runs of them.
-  std::vector<Op> device_ops(std::vector<Op> ops) const {
-    return offload_ ? offload_->device_ops(ops) : std::move(ops);
-  }
-
-  /// Makes the workspace large enough for `ops`. If it has to grow, every program is forgotten.
-  void reserve(std::span<const Op> ops) {
-    int64_t needed = 1;
-    std::vector<Op> own;
-    if (offload_) ops = own = offload_->device_ops(ops);
-    for (const Op& op : ops) needed = std::max<int64_t>(needed, device_.workspace_bytes(op));
-    if (needed <= workspace_.tensor().cols) return;
-    device_.synchronize();
-    entries_.clear();
-    workspace_ = {};
-    workspace_ = device_.allocate(DType::U8, 1, needed);
-  }
-
-  /// The program for `key`, recorded from `make_ops()` if need be. It lasts until the next call.
-  template <class MakeOps>
-  const Program& get(const Key& key, MakeOps make_ops) {
+  /// The program for `key`, recorded if need be from the ops or the legs that `make()` returns. It
+  /// lasts until the next call.
+  template <class Make>
+  const Program& get(const Key& key, Make make) {
     auto found = std::ranges::find(entries_, key, &Entry::key);
     if (found == entries_.end()) {
-      std::vector<Op> ops = make_ops();
-      reserve(ops);
+      const std::vector<Leg> legs = legs_of(make());
+      reserve(legs);
       if (entries_.size() == capacity_) entries_.pop_back();
-      found = entries_.insert(entries_.end(),
-                              {key, offload_ ? offload_->record(ops, workspace_)
-                                             : device_.record(std::move(ops), workspace_)});
+      found = entries_.insert(entries_.end(), {key, relay_.record(legs)});
     }
     std::rotate(entries_.begin(), found, found + 1);
     return entries_.front().program;
@@ -63,10 +45,11 @@ class ProgramCache {
     Program program;
   };
 
-  Device device_;
+  static std::vector<Leg> legs_of(std::vector<Leg> legs) { return legs; }
+  static std::vector<Leg> legs_of(std::vector<Op> ops) { return {{.ops = std::move(ops)}}; }
+
+  Relay relay_;
   size_t capacity_;
-  std::optional<Offload> offload_;
-  Buffer workspace_;
   std::vector<Entry> entries_;  ///< the latest first
 };
 

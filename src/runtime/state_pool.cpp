@@ -20,11 +20,16 @@ constexpr double kInUse = std::numeric_limits<double>::infinity();
 
 }  // namespace
 
-StatePool::StatePool(const Device& device, const StateShape& shape)
-    : device_(device), shape_(shape), slots_(shape.slots()) {
+StatePool::StatePool(const Device& device, const StateShape& shape, std::vector<size_t> members)
+    : devices_(device.members()),
+      members_(std::move(members)),
+      shape_(shape),
+      slots_(shape.slots()) {
+  members_.resize(shape.layers + 1);
   try {
     for (int layer = 0; layer < shape.layers; ++layer)
-      memory_.push_back(device.reserve(DType::F32, slots_.count(), shape.floats));
+      memory_.push_back(
+          devices_[members_[layer]].reserve(DType::F32, slots_.count(), shape.floats));
     if (shape.convolution_floats > 0)
       memory_.push_back(device.reserve(DType::F32, slots_.count(), shape.convolution_floats));
   } catch (const Error& error) {
@@ -39,9 +44,11 @@ int32_t StatePool::take() {
   int32_t slot = slots_.take();
   if (slot < committed_) return slot;
   try {
-    std::vector<Tensor> views;
-    for (const Buffer& memory : memory_) views.push_back(memory.tensor().slice_rows(0, slot + 1));
-    device_.commit_all(views);
+    std::vector<std::vector<Tensor>> views(devices_.size());
+    for (size_t i = 0; i < memory_.size(); ++i)
+      views[members_[i]].push_back(memory_[i].tensor().slice_rows(0, slot + 1));
+    for (size_t member = 0; member < views.size(); ++member)
+      devices_[member].commit_all(views[member]);
   } catch (...) {
     slots_.release(slot);
     throw;

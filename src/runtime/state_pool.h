@@ -33,7 +33,8 @@ class StateList;
 /// others hold snapshots, which forks share, or the states before its drafts.
 class StatePool {
  public:
-  StatePool(const Device& device, const StateShape& shape);
+  /// `members` has one of Device::members for each layer, or is empty for the first.
+  StatePool(const Device& device, const StateShape& shape, std::vector<size_t> members = {});
 
   const StateShape& shape() const { return shape_; }
   /// As DeltaNet::states.
@@ -52,7 +53,8 @@ class StatePool {
   int32_t take_for_snapshot(double worth);
   void release_snapshot(int32_t slot) noexcept;
 
-  Device device_;
+  std::vector<Device> devices_;
+  std::vector<size_t> members_;  ///< of each buffer
   StateShape shape_;
   std::vector<Buffer> memory_;
   PageNumbers slots_;

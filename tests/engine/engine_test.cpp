@@ -51,7 +51,7 @@ TEST_P(EngineOnASmallGpu, MakesRoomForItsContextAndAnswersAlike) {
     const Device small = with_room_for(0.5, device(), checkpoint,
                                        {.context = 256, .batch_tokens = 64, .snapshot_memory = 0});
     const std::string warnings = warnings_of([&] { EXPECT_EQ(answers(small), answers(device())); });
-    EXPECT_NE(warnings.find("run on the CPU"), std::string::npos) << warnings;
+    EXPECT_NE(warnings.find("stay on the CPU"), std::string::npos) << warnings;
   }
 }
 

@@ -16,7 +16,7 @@ endfunction()
 extract_example(families)
 packdot_test(models
   SOURCES denoiser_test.cpp draft_test.cpp evaluation_test.cpp families_test.cpp family_passes_test.cpp
-          generate_test.cpp kv_cache_test.cpp language_model_test.cpp memory_test.cpp placement_test.cpp
+          generate_test.cpp kv_cache_test.cpp language_model_test.cpp layer_split_test.cpp memory_test.cpp placement_test.cpp
           range_test.cpp sparse_test.cpp recurrent_test.cpp tiny_model.cpp vae_test.cpp window_test.cpp
           ${CMAKE_CURRENT_BINARY_DIR}/families_example.cpp
   USES packdot_models)

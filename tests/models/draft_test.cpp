@@ -283,7 +283,8 @@ TEST_P(Drafts, OfTheMtpHeadDoNotDependOnThePassesBefore) {
   const TokenList text = random_tokens(70);
   const auto head_logits = [&](const Device& on, const std::vector<int64_t>& ends) {
     const ModelOptions options = {.context = 128, .sequences = 2, .batch_tokens = 128};
-    Decoder decoder(checkpoint, spec, on, options, 0, [&] { return CachePlan(spec, options, on); });
+    Decoder decoder(checkpoint, spec, on, options, 0,
+                    [&](const LayerSplit&) { return CachePlan(spec, options, on); });
     SequenceCache other(decoder.cache()), own(decoder.cache());
     for (const int64_t end : ends) {
       const auto tokens = Tokens(text).first(end).subspan(own.tokens());

@@ -64,6 +64,10 @@ class FamilyPasses : public OnEveryDevice {
   void expect_the_logits_of_one_pass(const Checkpoint& checkpoint, int length,
                                      const KvOptions& kv = {}) {
     expect_the_logits_on(device(), device(), checkpoint, length, kv);
+    // Neither can read the other's memory, so this also shows that no tensor is left behind.
+    if (device().kind() == DeviceKind::Host) return;
+    const Device both = Device::open(device().info().name + "+cpu");
+    expect_the_logits_on(both, both, checkpoint, length, kv);
   }
 
   /// On a GPU that has room for that share of the weights. Returns what it says of the rest.

@@ -4,9 +4,11 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/best_device.h"
 #include "runtime/program_cache.h"
 #include "support/devices.h"
 #include "support/refusal.h"
+#include "support/warnings.h"
 
 namespace packdot {
 namespace {
@@ -120,6 +122,30 @@ TEST_P(Runtime, AProgramOutlivesItsDeviceAndMatrices) {
   program.run();
   program = {};
   EXPECT_EQ(download(device(), y), (std::vector<float>{11, 25}));
+}
+
+TEST(BestDevice, IsTheGpuUnlessThatRefusesTheModel) {
+  struct Auto : Device {
+    static std::optional<Device> for_models() { return Device::open("reference"); }
+  };
+  const Auto device = {Device::open("cpu")};
+  const auto taken = [&](std::string_view refusing) {
+    return load_on_best(device, [&](const Device& on) {
+      check(refusing.find(on.info().name) == std::string_view::npos, "{} lacks an op",
+            on.info().name);
+      return on.info().name;
+    });
+  };
+  const std::string cpu = device.info().name;
+  EXPECT_EQ(warnings_of([&] { EXPECT_EQ(taken(""), "reference"); }), "");
+  EXPECT_TRUE(warnings_of([&] {
+                EXPECT_EQ(taken("reference"), cpu);
+              }).ends_with("reference lacks an op\n"));
+  // What neither takes is no fault of the GPU.
+  EXPECT_EQ(warnings_of(
+                [&] { EXPECT_TRUE(refuses([&] { taken("reference " + cpu); }, cpu + " lacks")); }),
+            "");
+  EXPECT_FALSE(Device::open("cpu").for_models());
 }
 
 TEST(ProgramCache, ForgetsTheLeastRecentlyUsed) {

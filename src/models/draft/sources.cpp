@@ -87,7 +87,8 @@ uint64_t DraftModelPlan::bytes_besides_cache() const {
 
 std::unique_ptr<Decoder> DraftModelPlan::load() const {
   return std::make_unique<Decoder>(*checkpoint_, spec_, device_, options_,
-                                   cache_.needed_bytes(device_), [&] { return cache_; });
+                                   cache_.needed_bytes(device_),
+                                   [&](const LayerSplit&) { return cache_; });
 }
 
 }  // namespace packdot

@@ -9,6 +9,7 @@
 #include "models/flux/text_encoder.h"
 #include "models/flux/vae.h"
 #include "packdot/image_pipeline.h"
+#include "runtime/best_device.h"
 
 namespace packdot {
 
@@ -67,7 +68,8 @@ void check_picture_size(PictureSize size) {
 struct ImagePipeline::State {
   State(const CheckedParts& parts, const ImageModel& model, const Device& device,
         const ImageOptions& options)
-      : encoder(parts.encoder),
+      : device(device),
+        encoder(parts.encoder),
         vae(model.vae, parts.vae, device, options.vae_tile),
         denoiser(model.transformer, device, options.denoiser),
         text_tokens(options.text_tokens),
@@ -75,6 +77,7 @@ struct ImagePipeline::State {
     if (encoder != nullptr && !options.lazy_text_encoder) encoder->load();
   }
 
+  Device device;
   std::shared_ptr<TextEncoder> encoder;  ///< a Text may outlive the pipeline
   Vae vae;
   Denoiser denoiser;
@@ -86,8 +89,11 @@ struct ImagePipeline::State {
 
 ImagePipeline::ImagePipeline(const ImageModel& model, const Device& device,
                              const ImageOptions& options)
-    : state_(
-          std::make_unique<State>(CheckedParts(model, device, options), model, device, options)) {}
+    : state_(load_on_best(device, [&](const Device& on) {
+        return std::make_unique<State>(CheckedParts(model, on, options), model, on, options);
+      })) {}
+
+const Device& ImagePipeline::device() const { return state_->device; }
 
 ImagePipeline::ImagePipeline(ImagePipeline&&) noexcept = default;
 ImagePipeline& ImagePipeline::operator=(ImagePipeline&&) noexcept = default;
