@@ -47,7 +47,7 @@ def test_a_device_with_a_budget_leaves_the_rest_to_the_cpu(devices, tiny_llama):
         pd.Device("cpu", gpu_memory=0)
     if "webgpu:0" not in devices:
         pytest.skip("there is no WebGPU device")
-    with pytest.warns(UserWarning, match="run on the CPU"):
+    with pytest.warns(UserWarning, match="stay on the CPU"):
         split = pd.LanguageModel(tiny_llama, device=pd.Device("webgpu", gpu_memory=30))
     expected = pd.LanguageModel(tiny_llama, device="cpu").logits([1, 2, 3])
     np.testing.assert_allclose(split.logits([1, 2, 3]), expected, atol=1e-3)
