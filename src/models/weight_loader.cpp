@@ -165,9 +165,7 @@ Buffer WeightLoader::upload_columns(const std::vector<int32_t>& columns, int64_t
 Buffer WeightLoader::upload(const std::vector<float>& values, int64_t rows) {
   if (values.empty()) return {};
   nbytes_ += values.size() * sizeof(float);
-  Buffer buffer = device().allocate(DType::F32, rows, std::ssize(values) / rows);
-  device().upload(buffer, std::as_bytes(std::span(values)));
-  return buffer;
+  return to_device(device(), values, rows);
 }
 
 Buffer WeightLoader::upload_once(const std::vector<float>& values) {

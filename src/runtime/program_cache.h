@@ -30,10 +30,10 @@ class ProgramCache {
   const Program& get(const Key& key, Make make) {
     auto found = std::ranges::find(entries_, key, &Entry::key);
     if (found == entries_.end()) {
-      const std::vector<Leg> legs = legs_of(make());
+      std::vector<Leg> legs = legs_of(make());
       reserve(legs);
       if (entries_.size() == capacity_) entries_.pop_back();
-      found = entries_.insert(entries_.end(), {key, relay_.record(legs)});
+      found = entries_.insert(entries_.end(), {key, relay_.record(std::move(legs))});
     }
     std::rotate(entries_.begin(), found, found + 1);
     return entries_.front().program;
@@ -46,7 +46,11 @@ class ProgramCache {
   };
 
   static std::vector<Leg> legs_of(std::vector<Leg> legs) { return legs; }
-  static std::vector<Leg> legs_of(std::vector<Op> ops) { return {{.ops = std::move(ops)}}; }
+  static std::vector<Leg> legs_of(std::vector<Op> ops) {
+    std::vector<Leg> legs(1);
+    legs.front().ops = std::move(ops);
+    return legs;
+  }
 
   Relay relay_;
   size_t capacity_;

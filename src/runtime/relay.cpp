@@ -33,6 +33,14 @@ class Relay::Legs final : public Replay {
   std::vector<Recorded> legs_;
 };
 
+void Relay::Member::for_each_op(const Leg& leg, const std::function<void(const Op&)>& visit) {
+  if (offload) {
+    for (const Op& op : offload->device_ops(leg.ops)) visit(op);
+  } else {
+    for (const Op& op : leg.ops) visit(op);
+  }
+}
+
 Relay::Relay(const Device& device) {
   for (const Device& member : device.members()) members_.push_back({member});
 }
@@ -40,7 +48,7 @@ Relay::Relay(const Device& device) {
 void Relay::check_ops(std::span<const Leg> legs) {
   for (const Leg& leg : legs) {
     Member& member = members_[leg.member];
-    for (const Op& op : member.own_ops(leg)) member.device.describe(op);
+    member.for_each_op(leg, [&](const Op& op) { member.device.describe(op); });
   }
 }
 
@@ -48,8 +56,9 @@ void Relay::reserve(std::span<const Leg> legs, const std::function<void()>& forg
   for (const Leg& leg : legs) {
     Member& member = members_[leg.member];
     int64_t needed = 1;
-    for (const Op& op : member.own_ops(leg))
+    member.for_each_op(leg, [&](const Op& op) {
       needed = std::max<int64_t>(needed, member.device.workspace_bytes(op));
+    });
     if (needed <= member.workspace.tensor().cols) continue;
     members_.front().device.synchronize();
     forget();
@@ -58,12 +67,13 @@ void Relay::reserve(std::span<const Leg> legs, const std::function<void()>& forg
   }
 }
 
-Program Relay::record(std::span<const Leg> legs) {
+Program Relay::record(std::vector<Leg> legs) {
   std::vector<Legs::Recorded> recorded;
-  for (const auto& [index, handovers, ops] : legs) {
+  for (auto& [index, handovers, ops] : legs) {
     auto& [device, offload, workspace] = members_[index];
-    recorded.push_back({device, handovers,
-                        offload ? offload->record(ops, workspace) : device.record(ops, workspace)});
+    recorded.push_back(
+        {device, handovers,
+         offload ? offload->record(ops, workspace) : device.record(std::move(ops), workspace)});
   }
   if (recorded.size() == 1) return recorded.front().program;
   return Program(std::make_shared<Legs>(std::move(recorded)));

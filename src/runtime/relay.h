@@ -35,7 +35,7 @@ class Relay {
   /// Makes the workspaces large enough. Before one grows, `forget` has to drop every program.
   void reserve(std::span<const Leg> legs, const std::function<void()>& forget);
   /// For legs that have been reserved.
-  Program record(std::span<const Leg> legs);
+  Program record(std::vector<Leg> legs);
 
  private:
   class Legs;
@@ -44,9 +44,8 @@ class Relay {
     std::optional<Offload> offload;
     Buffer workspace;
 
-    std::vector<Op> own_ops(const Leg& leg) {
-      return offload ? offload->device_ops(leg.ops) : leg.ops;
-    }
+    /// Those of the leg that the device itself runs.
+    void for_each_op(const Leg& leg, const std::function<void(const Op&)>& visit);
   };
 
   std::vector<Member> members_;
