@@ -95,6 +95,9 @@ class Panel:
             else:
                 field.clear()
                 field.send_keys(str(value))
+            # The browser lists a folder in the background, after the driver has returned.
+            if field.get_attribute("type") == "file":
+                self.wait(functools.partial(field.get_property, "value"))
 
     def start(self, form, **fields):
         self.fill(**fields)

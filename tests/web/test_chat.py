@@ -154,6 +154,11 @@ def test_calls_wait_for_each_other_and_end_with_the_model(quick_chat, write_mode
     assert (cancelled, closed, stopped) == ("", "the model is closed", "no")
 
 
+def test_an_empty_list_of_files_is_refused(quick_chat):
+    load = 'packdot.LanguageModel.load([], { device: "reference" })'
+    assert "the list of its files is empty" in quick_chat.script(f"return {load}.catch(String);")
+
+
 def test_drafts_spare_passes(quick_chat, write_model):
     quick_chat.fill(folder=write_model())
     plain, drafted, refused = quick_chat.script(

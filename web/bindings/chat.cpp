@@ -125,6 +125,7 @@ std::unique_ptr<Model> load_chat(const Json& request) {
   const ModelOptions options = {.context = count_of(request["context"], 0, 0),
                                 .draft = draft_of(request)};
   const Json paths = request["paths"];
+  check(static_cast<bool>(paths["model"]), "the model is missing: the list of its files is empty");
   Checkpoint checkpoint =
       Checkpoint::open(paths["model"].text(), paths["tokenizer"].maybe<std::string>().value_or(""));
   const Meter meter(checkpoint, "Loading the model");
