@@ -115,7 +115,7 @@ ModelArguments::ModelArguments(Arguments& arguments, ModelUse use)
   add_model(arguments, name);
   arguments.add("--type", &type, "Quantise while loading: q4_k_m, q8_0, q4_zp, w8a8, ...");
   add_quantize_flags(arguments, quantize);
-  if (use == ModelUse::Text) add_tokenizer(arguments, tokenizer);
+  if (use >= ModelUse::Text) add_tokenizer(arguments, tokenizer);
 }
 
 Checkpoint ModelArguments::open() {

@@ -6,6 +6,7 @@
 #include "commands.h"
 #include "conversation.h"
 #include "http_server.h"
+#include "image_parts.h"
 #include "packdot/host.h"
 #include "packdot/utf8.h"
 #include "support.h"
@@ -14,12 +15,30 @@ namespace packdot::cli {
 namespace {
 
 constexpr const char* kKeyVariable = "PACKDOT_API_KEY";
+constexpr int kTextQueue = 4096;
+/// A request that waits holds its pictures, which may take 50 MB.
+constexpr int kImageQueue = 64;
 
 /// The directories of a path are no business of the clients.
 std::string public_name(const std::string& model) {
   if (!std::filesystem::exists(model)) return model;
   const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
   return (path.has_filename() ? path : path.parent_path()).filename();
+}
+
+void serve_images(const ModelArguments& model, const PartArguments& parts, const Device& device,
+                  const server::ApiOptions& api, int queue, server::HttpServer& http) {
+  QuantizeOptions quantize = model.quantize;
+  quantize.threads = model.device.threads;
+  const ImageOptions options = {.denoiser = {.types = {model.type}, .quantize = quantize}};
+  check_linear_types(options.denoiser.types);
+  ImagePipeline pipeline(
+      open_image_model(model.name, parts.options(model.tokenizer, quantize.threads)), device,
+      options);
+  http.run(*server::make_api(pipeline, api, queue), [&] {
+    fmt::print(stderr, "Serving pictures from {} at {} on {}\n", printable(api.model), http.url(),
+               pipeline.device().info().name);
+  });
 }
 
 }  // namespace
@@ -31,10 +50,11 @@ void serve_command(Arguments& arguments) {
   bool no_key = false;
   bool no_prefix_cache = false;
   int64_t cache_memory = 0;
-  int queue = 4096;
+  std::optional<int> queue;
   EngineOptions options;
   server::ApiOptions api;
-  ModelArguments model(arguments, ModelUse::Text);
+  ModelArguments model(arguments, ModelUse::Serving);
+  PartArguments parts(arguments);
   TemplateArguments chat(arguments);
   DraftArguments draft(arguments);
   arguments.add("--host", &host, "The address to listen on; any but loopback needs a key");
@@ -61,7 +81,11 @@ void serve_command(Arguments& arguments) {
   arguments.add("--cache-memory", &cache_memory, "MiB for the KV cache (default: by what is free)")
       .range(0, 1 << 30);
   arguments.add("--no-prefix-cache", &no_prefix_cache, "Keep nothing of a request after it ends");
-  arguments.add("--queue", &queue, "Requests that may wait for room").range(0);
+  arguments
+      .add("--queue", &queue,
+           fmt::format("Requests that may wait for room (default: {}, or {} for pictures)",
+                       kTextQueue, kImageQueue))
+      .range(0);
   arguments.add("--idle-timeout", &idle, "Seconds that a client gets to send or to read")
       .range(1, 86400);
   arguments.add("--ignore-model-sampling", &api.ignore_model_sampling,
@@ -83,13 +107,25 @@ void serve_command(Arguments& arguments) {
 
   options.cache_bytes = static_cast<uint64_t>(cache_memory) << 20;
   options.prefix_cache = !no_prefix_cache;
-  options.queue = queue;
+  options.queue = queue.value_or(kTextQueue);
   api.only_model = !api.model.empty();
   if (!api.only_model) api.model = public_name(model.name);
   api.thinking = chat.options().enable_thinking;
   const Device device = model.device.open();
+  std::optional<Checkpoint> opened;
+  if (parts.vae.empty() && parts.text_encoder.empty()) opened = model.open();
+  if (!opened || is_image_transformer(*opened)) {
+    opened.reset();
+    arguments.warn_of({&options.context, &options.sequences, &options.batch_tokens, &cache_memory,
+                       &no_prefix_cache, &api.ignore_model_sampling, &chat.file, &draft.name,
+                       &draft.tokens, &model.cache.preset},
+                      "for an image model");
+    return serve_images(model, parts, device, api, queue.value_or(kImageQueue), http);
+  }
+  if (!parts.loras.empty() || !parts.lora_scales.empty())
+    throw UsageError("--lora is for image models only");
   Engine engine = [&] {
-    Checkpoint checkpoint = model.open();
+    Checkpoint checkpoint = *std::exchange(opened, std::nullopt);
     if (!chat.file.empty()) checkpoint.metadata.set("tokenizer.chat_template", chat.source());
     // Settings that every request would be refused for.
     static_cast<void>(Sampler(

@@ -9,9 +9,10 @@ file(CONFIGURE OUTPUT page.inc CONTENT "R\"page(@page@)page\"\n" @ONLY)
 
 # The APIs know nothing of sockets, so a fuzzer can call them.
 add_library(packdot_api STATIC
-  access.cpp api.cpp call.cpp chat_completions.cpp choice_writer.cpp completions.cpp
-  embeddings.cpp messages.cpp metrics.cpp responses.cpp settings.cpp)
-packdot_front_end(packdot_api packdot_engine)
+  access.cpp call.cpp chat_completions.cpp choice_writer.cpp completions.cpp embeddings.cpp form.cpp
+  image_api.cpp image_request.cpp messages.cpp metrics.cpp responses.cpp routes.cpp settings.cpp
+  text_api.cpp)
+packdot_front_end(packdot_api packdot_engine packdot_png)
 target_include_directories(packdot_api PUBLIC . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(packdot_api
   PRIVATE Boost::headers nlohmann_json::nlohmann_json PkgConfig::prometheus)

@@ -7,6 +7,7 @@
 #include "access.h"
 #include "http.h"
 #include "packdot/engine.h"
+#include "packdot/image_pipeline.h"
 
 namespace packdot::server {
 
@@ -19,6 +20,8 @@ struct ApiOptions {
 };
 
 /// OpenAI's and Anthropic's APIs, the metrics and the chat page. The engine must outlive it.
-std::unique_ptr<Handler> make_api(Engine& engine, ApiOptions options);
+std::unique_ptr<Handler> make_api(Engine& engine, const ApiOptions& options);
+/// OpenAI's API for images, where `queue` requests may wait. The pipeline must outlive it.
+std::unique_ptr<Handler> make_api(ImagePipeline& pipeline, ApiOptions options, int queue);
 
 }  // namespace packdot::server

@@ -1,8 +1,8 @@
 // /v1/embeddings.
-#include <boost/beast/core/detail/base64.hpp>
 #include <cmath>
 #include <numeric>
 
+#include "base64.h"
 #include "settings.h"
 #include "support.h"
 
@@ -32,12 +32,7 @@ class EmbeddingWriter final : public Writer {
           std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0F));
       for (float& value : values) value = length > 0 ? value / length : 0;
     }
-    if (!base64_) return values;
-    namespace base64 = boost::beast::detail::base64;
-    const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
-    std::string text(base64::encoded_size(bytes.size()), '\0');
-    base64::encode(text.data(), bytes.data(), bytes.size());
-    return text;
+    return base64_ ? Value(to_base64(std::as_bytes(std::span(values)))) : Value(values);
   }
 
   std::string model_;

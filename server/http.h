@@ -22,6 +22,7 @@ struct HttpHead {
   std::optional<std::string> origin;
   std::string key;         ///< from Authorization or X-Api-Key
   bool anthropic = false;  ///< it has that API's version header
+  std::string content_type;
 };
 
 /// A whole response, or a part of a streamed one, whose first part gives the head.

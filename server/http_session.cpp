@@ -24,7 +24,8 @@ HttpHead head_of(const http::request_header<>& request) {
                    .path = target.substr(0, target.find('?')),
                    .host = std::string(request[http::field::host]),
                    .key = std::string(request["x-api-key"]),
-                   .anthropic = request.count("anthropic-version") > 0};
+                   .anthropic = request.count("anthropic-version") > 0,
+                   .content_type = std::string(request[http::field::content_type])};
   if (request.count(http::field::origin) > 0)
     head.origin = std::string(request[http::field::origin]);
   const std::string authorization(request[http::field::authorization]);

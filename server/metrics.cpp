@@ -28,28 +28,17 @@ void Metrics::time(const Response& finished) {
     later_token_.Observe(finished.decode_seconds / static_cast<double>(finished.decode_steps));
 }
 
-std::string Metrics::text(const EngineStatus& engine) const {
+std::string Metrics::text(std::initializer_list<Reading> readings) const {
   std::vector<prometheus::MetricFamily> families = registry_.Collect();
-  const auto add = [&](std::string_view name, const char* help, auto value) {
+  for (const auto& [name, help, value] : readings) {
     prometheus::ClientMetric metric;
-    metric.counter.value = metric.gauge.value = static_cast<double>(value);
+    metric.counter.value = metric.gauge.value = value;
     using Type = prometheus::MetricType;
     families.push_back({"packdot_" + std::string(name),
                         help,
                         name.ends_with("_total") ? Type::Counter : Type::Gauge,
                         {metric}});
-  };
-  add("requests_running", "Requests in the batch", engine.running);
-  add("requests_waiting", "Requests in the queue", engine.waiting);
-  add("cache_bytes", "The most that the cache takes", engine.cache_bytes);
-  add("cache_used_bytes", "By running requests and kept prefixes", engine.cache_bytes_in_use);
-  add("passes_total", "Passes through the model", engine.passes);
-  add("prompt_tokens_total", "Tokens in prompts", engine.prompt_tokens);
-  add("cached_tokens_total", "Of those, found in the prefix cache", engine.reused_tokens);
-  add("output_tokens_total", "Tokens that were drawn", engine.output_tokens);
-  add("preemptions_total", "Times that a request gave up its pages", engine.preemptions);
-  add("draft_tokens_total", "Drafts that speculative decoding has verified", engine.drafted_tokens);
-  add("draft_accepted_tokens_total", "Of those, accepted", engine.accepted_tokens);
+  }
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -10,6 +10,17 @@
 
 namespace packdot::server {
 
+/// A number that the model's side keeps: a counter if its name ends in "_total", or else a gauge.
+struct Reading {
+  template <class Number>
+  Reading(std::string_view name, const char* help, Number value)
+      : name(name), help(help), value(static_cast<double>(value)) {}
+
+  std::string_view name;
+  const char* help;
+  double value;
+};
+
 /// Any thread may use it.
 class Metrics {
  public:
@@ -19,7 +30,7 @@ class Metrics {
   void count(std::string_view path, int status);
   void time(const Response& finished);
   /// In Prometheus's text format.
-  std::string text(const EngineStatus& engine) const;
+  std::string text(std::initializer_list<Reading> readings) const;
 
  private:
   prometheus::Histogram& histogram(const std::string& name, const std::string& help);

@@ -7,7 +7,8 @@ foreach(layer core formats)
 endforeach()
 
 add_executable(packdot_web
-  bindings/chat.cpp bindings/images.cpp bindings/messages.cpp bindings/serve.cpp)
+  bindings/chat.cpp bindings/image_fields.cpp bindings/images.cpp bindings/messages.cpp
+  bindings/serve.cpp)
 packdot_front_end(packdot_web packdot_models)
 target_link_libraries(packdot_web PRIVATE nlohmann_json::nlohmann_json)
 packdot_javascript(web bindings/messages.js)
@@ -28,8 +29,9 @@ target_link_options(packdot_web PRIVATE
 
 foreach(file
     index.html
-    packdot/connection.js packdot/files.js packdot/packdot.d.ts packdot/packdot.js
+    packdot/connection.js packdot/download.js packdot/download_cache.js packdot/files.js
+    packdot/hub_files.js packdot/images.js packdot/model.js packdot/packdot.d.ts packdot/packdot.js
     packdot/text_cache.js packdot/worker.js
-    page/chat.js page/main.js page/panel.js page/picture.js page/style.css)
+    page/chat.js page/downloads.js page/main.js page/panel.js page/picture.js page/style.css)
   configure_file(${file} ${site}/${file} COPYONLY)
 endforeach()

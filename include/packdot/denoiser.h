@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -39,9 +40,12 @@ struct DenoiserConfig {
   float default_guidance() const { return distilled ? 1.0F : 4.0F; }
 };
 
+inline constexpr std::string_view kLinearGroups =
+    "double, single_qkv, single_mlp, single_output, conditioning or ends";
+
 /// How each group of linears is stored and multiplied: "bf16" for no quantisation, "w8a8", "w4a16",
 /// "w4a8", "w4a8_row", or the name of a format. An empty one takes its default.
-struct LinearTypes {
+struct PACKDOT_API LinearTypes {
   /// The default of the next four. Its own is W8A8 for floats, and otherwise what the file has.
   std::string blocks;
   std::string double_blocks;
@@ -51,6 +55,9 @@ struct LinearTypes {
   /// These two are not quantised unless their file is.
   std::string conditioning;  ///< the time embedding and the modulations
   std::string ends;          ///< the projections of the latent and the text, and the output
+
+  /// The field for one of kLinearGroups, or null.
+  std::string* of_group(std::string_view name);
 };
 
 /// Refuses a name that is no type.
@@ -71,6 +78,11 @@ struct LatentGrid {
 
   int64_t tokens() const { return int64_t{rows} * cols; }
   bool operator==(const LatentGrid&) const = default;
+};
+
+struct Latent {
+  LatentGrid grid;
+  std::vector<float> values;  ///< [grid.tokens(), latent_channels]
 };
 
 /// What a picture is conditioned on.
@@ -114,7 +126,7 @@ struct DenoiseOptions {
   std::vector<float> times;  ///< falling, one more than there are steps, in place of `steps`
   /// For the base model: v = v_empty + guidance · (v - v_empty). Unless it is 1, `empty` is needed.
   std::optional<float> guidance;
-  Text empty;
+  Text empty;  ///< the empty prompt, or a negative one
 
   /// The next three change the picture; docs/images.md has their formulas.
   int reuse_period = 1;
@@ -129,6 +141,13 @@ struct DenoiseOptions {
   /// Called before the first step and after each, which then waits for the device. Throwing
   /// cancels.
   std::function<void(int done, int steps)> progress;
+
+  /// Pictures that the model sees beside the one that it makes.
+  std::vector<Latent> references;
+  /// A latent on the same grid. It is mixed with the noise, and only the last steps run: the share
+  /// `strength` of them, rounded up.
+  std::vector<float> start;
+  float strength = 1;
 };
 
 struct Statistics {
@@ -209,7 +228,7 @@ class PACKDOT_API Denoiser {
   Denoised denoise(const Text& text, LatentGrid grid, const DenoiseOptions& options = {});
   /// One evaluation, for a sampler of your own. `latent` and the result are [tokens, channels].
   std::vector<float> predict(const Text& text, LatentGrid grid, std::span<const float> latent,
-                             float time);
+                             float time, std::span<const Latent> references = {});
   /// Ends inside the first step.
   Stopped inspect(const Text& text, LatentGrid grid, const StopAfter& stop,
                   const DenoiseOptions& options = {});

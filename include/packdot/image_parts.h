@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string_view>
 
 #include "packdot/checkpoint.h"
@@ -13,7 +14,7 @@ namespace packdot {
 
 enum class ImagePart : uint8_t {
   Transformer,  ///< a diffusers folder, a safetensors or GGUF file, or a bundle
-  TextEncoder,  ///< a Qwen3 model, as for Checkpoint::open
+  TextEncoder,  ///< a Qwen3 model, as for Checkpoint::open, or its safetensors file alone
   Vae,          ///< a diffusers folder or a safetensors file
 };
 
@@ -26,7 +27,20 @@ constexpr const char* folder_of(ImagePart part) {
 
 /// Opens a part at its own path, or finds it in the folder of a diffusers pipeline. The tensors of
 /// the transformer and the VAE get the names and the row order of Black Forest Labs' files.
-PACKDOT_API Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part);
+/// `tokenizer` is for the text encoder, as in Checkpoint::open.
+PACKDOT_API Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part,
+                                       const std::filesystem::path& tokenizer = {});
+
+struct Lora {
+  /// A safetensors file, or a folder that diffusers or PEFT has saved.
+  std::filesystem::path path;
+  float scale = 1;
+};
+
+/// Checks the files now, and adds their updates to the transformer's matrices as those are read. A
+/// quantised matrix that gets one becomes bf16.
+PACKDOT_API Checkpoint merge_loras(Checkpoint transformer, std::span<const Lora> loras,
+                                   int threads = 0);
 
 /// Whether the tensors are those of FLUX's transformer, of either generation and in either naming.
 PACKDOT_API bool is_image_transformer(const Checkpoint& checkpoint);

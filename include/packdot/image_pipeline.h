@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "packdot/denoiser.h"
+#include "packdot/edit.h"
 #include "packdot/export.h"
 #include "packdot/image_parts.h"
 #include "packdot/picture.h"
@@ -29,10 +30,9 @@ struct PACKDOT_API ImageModel {
   DenoiserConfig denoiser_config() const;
   /// kTokenPixels, unless the VAE has fewer levels than FLUX.2's.
   int token_pixels() const;
+  /// Likewise. Refuses a VAE that cannot take pictures as input.
+  void check_vae_encoder() const;
 };
-
-/// Refuses a size that is not a multiple of 16, or has more than kMostImageTokens.
-PACKDOT_API void check_picture_size(PictureSize size);
 
 struct ImageOptions {
   DenoiserOptions denoiser;
@@ -42,11 +42,13 @@ struct ImageOptions {
   /// The context joins the residual stream after this many layers each.
   std::vector<int> text_layers = {9, 18, 27};
   int text_tokens = 512;
-  /// The VAE decodes at most this many pixels squared at once, and larger pictures in tiles.
+  /// The VAE takes at most this many pixels squared at once, and larger pictures in strips.
   int vae_tile = kDefaultVaeTile;
   /// Loads the text encoder only for the first prompt that is not in the text cache. Its files must
   /// stay as they are until then.
   bool lazy_text_encoder = false;
+  /// Loads the VAE's encoder too, if its file has one. Only pictures as input need it.
+  bool vae_encoder = true;
 };
 
 struct GeneratedImage {
@@ -71,11 +73,19 @@ class PACKDOT_API ImagePipeline {
                           const DenoiseOptions& options = {});
   GeneratedImage generate(const Text& text, PictureSize size, const DenoiseOptions& options = {});
 
+  /// These two complete options, which then serve any number of calls. The first encodes an edit's
+  /// pictures, for a result of `edit.size()`.
+  void add_pictures(const Edit& edit, DenoiseOptions& options);
+  /// Without guidance it does nothing, and warns unless the prompt is empty.
+  void add_negative_prompt(std::string_view prompt, DenoiseOptions& options);
+
   /// The three steps of `generate`. A prompt that has to be cut gets a warning. Spellings of
   /// control tokens in it stay text.
   Text text(std::string_view prompt);
   Denoiser& denoiser();
   Picture decode(std::span<const float> latent, LatentGrid grid);
+  /// The inverse of `decode`. It resizes nothing.
+  Latent encode(const Picture& picture);
 
   /// Refuses a size that is not a multiple of 16.
   LatentGrid grid_of(PictureSize size) const;

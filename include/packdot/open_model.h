@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "packdot/checkpoint.h"
 #include "packdot/draft_options.h"
@@ -17,6 +18,7 @@ enum class ModelUse : uint8_t {
   Tensors,  ///< only reading or converting them; it may be an image model's transformer
   Logits,   ///< a LanguageModel
   Text,     ///< that, and a Tokenizer
+  Serving,  ///< either that, or an image model's transformer
 };
 
 struct OpenOptions {
@@ -52,6 +54,10 @@ struct OpenImageOptions {
   std::string text_encoder;  ///< likewise
   bool with_text_encoder = true;
   Progress progress;  ///< of downloads
+  /// For the text encoder, as in OpenOptions. One that has none takes that of the model's pipeline.
+  std::string tokenizer;
+  std::vector<Lora> loras;  ///< a path may also be OWNER/NAME:FILE.safetensors
+  int threads = 0;          ///< for merging them
 };
 
 /// Opens a diffusers pipeline, or a transformer and the parts that the options name. All that comes

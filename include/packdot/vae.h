@@ -1,4 +1,4 @@
-// The decoder of FLUX.2's VAE: from a latent to a picture.
+// FLUX.2's VAE, between pictures and latents, for a caller that has no ImagePipeline.
 #pragma once
 
 #include <memory>
@@ -14,11 +14,13 @@ namespace packdot {
 
 inline constexpr int kDefaultVaeTile = 1536;
 
-/// For a caller that has a Denoiser, or latents, and no ImagePipeline.
+/// Refuses a size that is not a multiple of 16, or has more than kMostImageTokens.
+PACKDOT_API void check_picture_size(PictureSize size);
+
 class PACKDOT_API VaeDecoder {
  public:
-  /// Takes what open_image_part gives for the VAE. It decodes at most `tile` pixels squared at
-  /// once, and larger pictures in tiles.
+  /// Takes what open_image_part gives for the VAE. A picture of more than `tile` pixels squared
+  /// goes through it in strips, which take less memory and give the same result.
   VaeDecoder(const Checkpoint& checkpoint, const Device& device, int tile = kDefaultVaeTile);
   VaeDecoder(VaeDecoder&&) noexcept;
   VaeDecoder& operator=(VaeDecoder&&) noexcept;
@@ -26,6 +28,22 @@ class PACKDOT_API VaeDecoder {
 
   /// `latent` is [grid.tokens(), latent_channels], as in Denoised.
   Picture decode(std::span<const float> latent, LatentGrid grid);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+class PACKDOT_API VaeEncoder {
+ public:
+  /// As for VaeDecoder.
+  VaeEncoder(const Checkpoint& checkpoint, const Device& device, int tile = kDefaultVaeTile);
+  VaeEncoder(VaeEncoder&&) noexcept;
+  VaeEncoder& operator=(VaeEncoder&&) noexcept;
+  ~VaeEncoder();
+
+  /// The mean of the picture's distribution of latents. Its size must pass check_picture_size.
+  Latent encode(const Picture& picture);
 
  private:
   struct State;

@@ -25,6 +25,7 @@ void bind_caches(nb::module_& module);
 void bind_language(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_pictures(nb::module_& module);
 void bind_images(nb::module_& module);
 
 }  // namespace packdot::python

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "downloads.h"
 #include "packdot/calibrate.h"
 #include "packdot/hub.h"
 #include "packdot/interrupt.h"
@@ -94,17 +95,6 @@ nb::dict decoder_of(const Checkpoint& checkpoint) {
   return all;
 }
 
-ImageModel open_images(const fs::path& name, const OptionalPath& vae,
-                       const OptionalPath& text_encoder, bool with_text_encoder) {
-  try {
-    return open_image_model(name.string(),
-                            {vae.value_or(""), text_encoder.value_or(""), with_text_encoder, poll});
-  } catch (const MissingPart& missing) {
-    throw std::invalid_argument(fmt::format("{} is only the transformer, so {} is needed",
-                                            name.string(), folder_of(missing.part)));
-  }
-}
-
 }  // namespace
 
 void bind_checkpoints(nb::module_& module) {
@@ -120,15 +110,12 @@ void bind_checkpoints(nb::module_& module) {
                 group, threads, pure, force, std::move(tensor_types), imatrix.value_or("")};
           },
           "group"_a, "threads"_a, "pure"_a, "force"_a, "tensor_types"_a, "imatrix"_a.none());
-  nb::class_<ImageModel>(module, "ImageModel")
-      .def_static("open", open_images, "name"_a, "vae"_a.none(), "text_encoder"_a.none(),
-                  "with_text_encoder"_a, WithoutGil());
 
   nb::class_<DraftOptions>(module, "DraftOptions")
       .def_static(
           "open",
           [](const fs::path& name, int tokens) {
-            DraftOptions options = open_draft(name.string(), {.progress = poll});
+            DraftOptions options = open_draft(name.string(), {.progress = downloads()});
             options.tokens = tokens;
             return options;
           },
@@ -142,15 +129,17 @@ void bind_checkpoints(nb::module_& module) {
           "open",
           [](const fs::path& name, ModelUse use, const std::string& type,
              const QuantizeOptions& quantize, const OptionalPath& tokenizer) {
-            return open_model(name.string(), {use, type, quantize, tokenizer.value_or(""), poll});
+            return open_model(name.string(),
+                              {use, type, quantize, tokenizer.value_or(""), downloads()});
           },
           "name"_a, "use"_a, "type"_a, "quantize"_a, "tokenizer"_a.none(), WithoutGil())
       .def_static(
           "open_metadata",
           [](const fs::path& name, const OptionalPath& tokenizer) {
-            const fs::path other = tokenizer ? locate_metadata(tokenizer->string(), poll) : "";
+            const fs::path other =
+                tokenizer ? locate_metadata(tokenizer->string(), downloads()) : "";
             return Checkpoint{
-                Checkpoint::open_metadata(locate_metadata(name.string(), poll), other)};
+                Checkpoint::open_metadata(locate_metadata(name.string(), downloads()), other)};
           },
           "name"_a, "tokenizer"_a.none(), WithoutGil())
       .def("without_tensors",

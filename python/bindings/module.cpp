@@ -68,6 +68,7 @@ NB_MODULE(_core, module) {
   bind_requests(module);
   bind_language(module);
   bind_engine(module);
+  bind_pictures(module);
   bind_images(module);
   module.def("command", [](const std::vector<nb::bytes>& given) {
     std::vector<std::string> words;

@@ -18,21 +18,24 @@ from packdot._checkpoint import Checkpoint, TensorInfo
 from packdot._core import Error, OutOfMemoryError, QueueFullError
 from packdot._core import version as __version__
 from packdot._delta_net import delta_net, delta_state_shape
+from packdot._denoising import Denoised, denoise_schedule
 from packdot._device import Device, DeviceInfo, devices
 from packdot._engine import Engine, EngineStatus, Score
 from packdot._experts import PackedExperts, experts, route
-from packdot._image import ImagePipeline, write_png
+from packdot._image import ImagePipeline
 from packdot._indexer import block_scores, index_append, index_quantize, reorder_scales, top_blocks
 from packdot._language import Generation, LanguageModel, Sequence, Stream
 from packdot._linear import embed, linear
 from packdot._matrix import MatrixType, PackedMatrix, formats, quantize, stack
 from packdot._onnx import from_matmul_nbits
 from packdot._pages import KvPage, PageAttention
+from packdot._picture import read_picture, write_png
 from packdot._reply import Reply, Response, ScoredToken, ToolCall
 from packdot._tokenizer import Tokenizer
 
 __all__ = [
     "Checkpoint",
+    "Denoised",
     "Device",
     "DeviceInfo",
     "Engine",
@@ -65,7 +68,9 @@ __all__ = [
     "block_scores",
     "delta_net",
     "delta_state_shape",
+    "denoise_schedule",
     "devices",
+    "read_picture",
     "embed",
     "experts",
     "formats",

@@ -70,12 +70,6 @@ class QuantizeOptions:
         imatrix: _Path | None,
     ) -> None: ...
 
-class ImageModel:
-    @staticmethod
-    def open(
-        name: _Path, vae: _Path | None, text_encoder: _Path | None, with_text_encoder: bool
-    ) -> ImageModel: ...
-
 class Checkpoint:
     @staticmethod
     def open(
@@ -307,36 +301,82 @@ class Answer:
     def step(self) -> str | None: ...
     def result(self) -> tuple[str, list[int], str, int, int, float, float, int, int]: ...
 
+class ImageModel:
+    @staticmethod
+    def open(
+        name: _Path,
+        vae: _Path | None,
+        text_encoder: _Path | None,
+        with_text_encoder: bool,
+        tokenizer: _Path | None,
+        loras: list[tuple[_Path, float]],
+    ) -> ImageModel: ...
+
+class Text:
+    @staticmethod
+    def of_context(context: object, /) -> Text: ...
+
+class Edit:
+    def __init__(self, width: int | None, height: int | None, strength: float | None) -> None: ...
+    def add(self, picture: object, /) -> None: ...
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+class DenoiseOptions:
+    def __init__(
+        self,
+        steps: int | None,
+        times: list[float],
+        guidance: float | None,
+        reuse: int,
+        ab2: float,
+        skip: tuple[int, int] | None,
+        tail_delta: tuple[int, int] | None,
+        double_blocks: int | None,
+        single_blocks: int | None,
+        profile: int,
+        progress: Callable[[int, int], object] | None,
+    ) -> None: ...
+    seed: int
+    def set_noise(self, noise: object, /) -> None: ...
+    def set_start(self, latent: object, strength: float, /) -> None: ...
+    def add_reference(self, latent: object, /) -> None: ...
+
 class ImagePipeline:
     def __init__(
         self,
         model: ImageModel,
         device: Device,
         type: str,
+        linears: list[tuple[str, str]],
         rotate: bool,
         quantize: QuantizeOptions,
         text_type: str,
         text_layers: list[int],
         text_tokens: int,
         text_cache: _Path | None,
+        vae_tile: int,
     ) -> None: ...
     @property
     def device_name(self) -> str: ...
     context_width: int
-    def noise_shape(self, width: int, height: int, /) -> tuple[int, int, int]: ...
-    def generate(
-        self,
-        prompt: str,
-        context: object,
-        width: int,
-        height: int,
-        steps: int | None,
-        seed: int,
-        guidance: float | None,
-        noise: object,
-        progress: Callable[[int, int], object] | None,
-    ) -> _Bytes: ...
+    latent_channels: int
+    def grid(self, width: int, height: int, /) -> tuple[int, int]: ...
+    def text(self, prompt: str, /) -> Text: ...
+    def encode(self, picture: object, /) -> _Floats: ...
+    def decode(self, latent: object, /) -> _Bytes: ...
+    def complete(self, edit: Edit, negative: str, options: DenoiseOptions, /) -> None: ...
+    def denoise(
+        self, text: Text, grid: tuple[int, int], options: DenoiseOptions, /
+    ) -> tuple[_Floats, dict[str, Any]]: ...
+    def inspect(
+        self, text: Text, grid: tuple[int, int], options: DenoiseOptions, name: str, /
+    ) -> tuple[_Floats, _Floats]: ...
+    def predict(
+        self, text: Text, latent: object, time: float, references: list[Any], /
+    ) -> _Floats: ...
 
-def write_png(
-    path: _Path, picture: object, width: int, height: int, texts: list[tuple[str, str]], /
-) -> None: ...
+def denoise_schedule(tokens: int, steps: int, /) -> list[float]: ...
+def read_picture(path: _Path, /) -> _Bytes: ...
+def decode_picture(file: bytes, /) -> _Bytes: ...
+def write_png(path: _Path, picture: object, texts: list[tuple[str, str]], /) -> None: ...

@@ -20,17 +20,24 @@ void check_header(const Checkpoint& header, const OpenOptions& options) {
   if (!runs && options.type.empty()) return;
   check_readable(header);
   if (header.metadata.integer("split.no").value_or(0) > 0) return;
+  const bool image =
+      is_image_transformer(header) || header.metadata.text("general.architecture") == "flux";
+  if (image && options.use == ModelUse::Serving) return;
   if (!runs) {
-    const bool image =
-        is_image_transformer(header) || header.metadata.text("general.architecture") == "flux";
     if (!image && !options.quantize.force) check_known_model(header);
     return;
   }
   spec_of(header.metadata);
-  if (options.use == ModelUse::Text && options.tokenizer.empty() &&
+  if (options.use != ModelUse::Logits && options.tokenizer.empty() &&
       tokenizer_keys::has_tokenizer(header.metadata)) {
     static_cast<void>(Tokenizer(header.metadata));
   }
+}
+
+void check_use(const Checkpoint& model, ModelUse use) {
+  if (use == ModelUse::Tensors || (use == ModelUse::Serving && is_image_transformer(model))) return;
+  model_spec(model);
+  if (use != ModelUse::Logits) tokenizer_keys::check_has_tokenizer(model.metadata);
 }
 
 }  // namespace
@@ -49,9 +56,7 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                .open =
                    [&](const std::filesystem::path& path) {
                      model = flux::open_any(path, tokenizer);
-                     if (options.use != ModelUse::Tensors) model_spec(model);
-                     if (options.use == ModelUse::Text)
-                       tokenizer_keys::check_has_tokenizer(model.metadata);
+                     check_use(model, options.use);
                    }});
   return options.type.empty() ? model : quantize_model(model, options.type, options.quantize);
 }

@@ -2,7 +2,9 @@ packdot_layer(io
   SOURCES
     checkpoint.cpp
     flux/bundle.cpp
+    flux/lora.cpp
     flux/parts.cpp
+    flux/single_file.cpp
     flux/transformer_names.cpp
     flux/vae_names.cpp
     gguf_reader.cpp
@@ -24,6 +26,7 @@ packdot_layer(io
     mixes.cpp
     npy.cpp
     output_file.cpp
+    picture.cpp
     quantize.cpp
     quantized/floats.cpp
     quantized/import.cpp
@@ -40,7 +43,12 @@ if(PACKDOT_HUB OR PACKDOT_COMMAND)
   add_subdirectory(hub)
 endif()
 
-if(PACKDOT_PNG OR PACKDOT_COMMAND)
-  find_package(PNG 1.6 REQUIRED)
-  packdot_layer(png SOURCES png.cpp USES packdot_io packdot_text PNG::PNG)
+if(PACKDOT_PNG OR PACKDOT_COMMAND OR PACKDOT_FUZZ)
+  find_package(PNG 1.6.32 REQUIRED)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(pictures REQUIRED IMPORTED_TARGET GLOBAL libjpeg lcms2 libexif)
+  packdot_layer(png
+    SOURCES pictures/jpeg_reader.cpp pictures/png_reader.cpp pictures/png_writer.cpp
+            pictures/read_picture.cpp
+    USES packdot_io packdot_text PNG::PNG PkgConfig::pictures)
 endif()

@@ -8,6 +8,7 @@
 #include "io/hf_tokenizer.h"
 #include "io/inputs.h"
 #include "io/tensor_scales.h"
+#include "io/tokenizer_choice.h"
 #include "io/tokenizer_keys.h"
 
 namespace packdot {
@@ -93,6 +94,8 @@ void replace_tokenizer(Checkpoint& model, const fs::path& path) {
   model.metadata = std::move(joined);
 }
 
+}  // namespace
+
 Checkpoint with_tokenizer(Checkpoint model, const fs::path& path, const fs::path& tokenizer) {
   const fs::path beside = path.parent_path() / "tokenizer.json";
   if (!tokenizer.empty()) {
@@ -107,8 +110,6 @@ Checkpoint with_tokenizer(Checkpoint model, const fs::path& path, const fs::path
   }
   return model;
 }
-
-}  // namespace
 
 Checkpoint checkpoint_of(GgufFile file) {
   Checkpoint checkpoint{std::move(file.metadata)};

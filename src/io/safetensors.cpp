@@ -61,15 +61,21 @@ StoredTensor locate(const Header& entry, const FileRange& data) {
   return tensor;
 }
 
-std::vector<StoredTensor> read_tensors(const FileRange& file) {
+/// With the data after it.
+std::pair<Header, FileRange> read_header(const FileRange& file) {
   const FileBytes start = file.slice(0, 9).read();
   check(file.size() > 8 && start.bytes[8] == std::byte{'{'}, "not a safetensors file");
   const auto size = load_unaligned<uint64_t>(start.bytes.data());
   check(size <= file.size() - 8, "the file is truncated or corrupt: it ends inside its header");
   check(size <= kMostJsonBytes, "the header is larger than {} MiB", kMostJsonBytes >> 20);
-  const Header header = parse_json(as_text(file.slice(8, size).read().bytes), "the header");
-  const FileRange data = file.slice(8 + size);
+  return {parse_json(as_text(file.slice(8, size).read().bytes), "the header"),
+          file.slice(8 + size)};
+}
 
+std::vector<StoredTensor> read_tensors(const FileRange& file) {
+  Header header;
+  FileRange data;
+  std::tie(header, data) = read_header(file);
   std::vector<StoredTensor> tensors;
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() == "__metadata__") continue;
@@ -93,6 +99,15 @@ std::vector<StoredTensor> read_tensors(const FileRange& file) {
 std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path) {
   const FileRange file = open_input(path);
   return about(path.string(), [&] { return read_tensors(file); });
+}
+
+std::map<std::string, std::string> read_safetensors_metadata(const std::filesystem::path& path) {
+  const Header stated = read_header(open_input(path)).first.value("__metadata__", Header());
+  std::map<std::string, std::string> texts;
+  for (const auto& [key, value] : stated.items()) {
+    if (value.is_string()) texts[key] = value.get<std::string>();
+  }
+  return texts;
 }
 
 StoredTensors read_safetensors_folder(const std::filesystem::path& folder,

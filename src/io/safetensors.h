@@ -23,6 +23,9 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 /// Opens and checks one file. The tensors come in the order of their data.
 std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path);
 
+/// The texts under `__metadata__` in its header.
+std::map<std::string, std::string> read_safetensors_metadata(const std::filesystem::path& path);
+
 StoredTensors read_safetensors_folder(const std::filesystem::path& folder,
                                       const SafetensorsNames& names);
 

@@ -29,6 +29,7 @@ packdot_layer(models
     flux/checks.cpp
     flux/denoiser.cpp
     flux/digest_v1.cpp
+    flux/edit.cpp
     flux/fingerprint.cpp
     flux/given_text.cpp
     flux/linear_type.cpp
@@ -42,8 +43,10 @@ packdot_layer(models
     flux/text_encoder.cpp
     flux/transformer.cpp
     flux/vae.cpp
-    flux/vae_decoder.cpp
+    flux/vae_network.cpp
     flux/vae_ops.cpp
+    flux/vae_shapes.cpp
+    flux/vae_strips.cpp
     flux/vae_weights.cpp
     flux/weights.cpp
     generate.cpp

@@ -7,6 +7,7 @@
 #include "core/floats.h"
 #include "fuzz/support.h"
 #include "models/flux/shapes.h"
+#include "models/flux/vae_shapes.h"
 #include "packdot/image_parts.h"
 
 using namespace packdot;
@@ -37,7 +38,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       read_all(transformer);
       flux::transformer_config(transformer);
     });
-    flux::vae_config(open_image_part(path, ImagePart::Vae));
+    attempt([&] { read_all(open_image_part(path, ImagePart::TextEncoder)); });
+    const Checkpoint vae = open_image_part(path, ImagePart::Vae);
+    attempt([&] { flux::vae_config(vae, flux::VaeHalf::Encoder); });
+    flux::vae_config(vae);
   });
   return 0;
 }

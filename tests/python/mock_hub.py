@@ -34,13 +34,22 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(request)
         status, headers, body = hub.answer(request)
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
+        shared = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "ETag"}
+        for name, value in {"Content-Length": len(body), **shared, **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
+        if "X-Stall" in headers:
+            self.rfile.read()  # until the client leaves
 
     do_HEAD = do_GET
+
+    def do_OPTIONS(self):
+        self.send_response(204)
+        self.send_header("Access-Control-Allow-Origin", "*")
+        self.send_header("Access-Control-Allow-Headers", "Authorization, Range")
+        self.end_headers()
 
     def log_message(self, *arguments):
         pass
@@ -94,7 +103,10 @@ class MockHub:
         if self.status != 200:
             return self.status, {}, b"<html>"
         if request.path == f"/api/models/{REPOSITORY}/revision/main":
-            siblings = [{"rfilename": name} for name in self.files]
+            siblings = [
+                {"rfilename": name, "size": len(data), "blobId": self.etag(name)}
+                for name, data in self.files.items()
+            ]
             return 200, {}, json.dumps({"sha": self.commit, "siblings": siblings}).encode()
 
         name = request.path.split("/", 5)[-1]

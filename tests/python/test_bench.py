@@ -45,6 +45,7 @@ def test_image_times_a_step_and_the_vae(packdot):
     vae = packdot(*small, "--vae", "--rotate")
     assert objects(vae)[0]["microseconds"] > 0
     assert "warning: --rotate does nothing with --vae" in vae.stderr
+    assert objects(packdot(*small, "--vae-encoder"))[0]["microseconds"] > 0
 
 
 def test_linear_prints_a_table(packdot):

@@ -134,13 +134,3 @@ def test_the_manual_s_example(flux, tmp_path):
         "-p", "A fox in the snow", "--size", "256x256", "--seed", 1, "--device", "cpu"
     )
     assert np.array_equal(read_png(tmp_path / "fox.png"), ours)
-
-
-def test_tiles_meet_without_seams(flux):
-    arguments = [*flux.inputs[:2], "--seed", 3, "--steps", 1, "--size", "496x400"]
-    whole = flux.picture(*arguments)
-    tiled = flux.picture(*arguments, "--vae-tile", 320)
-    assert 37 <= psnr(tiled, whole) < np.inf
-    errors = np.abs(tiled.astype(int) - whole)
-    for lines in (errors.mean((0, 2)), errors.mean((1, 2))):
-        assert lines[8:-8].max() < 1.5 * np.median(lines)

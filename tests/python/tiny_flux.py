@@ -117,6 +117,9 @@ def bfl_transformer(module):
 def bfl_vae(module):
     rules = [
         ("^post_quant", "decoder.post_quant"),
+        ("^quant", "encoder.quant"),
+        ("down_blocks", "down"),
+        ("downsamplers.0", "downsample"),
         (r"mid_block.resnets.(\d)", lambda found: f"mid.block_{int(found[1]) + 1}"),
         ("mid_block.attentions.0", "mid.attn_1"),
         ("group_norm", "norm"),
@@ -191,6 +194,14 @@ def write_bundle(folder, arrays, group=32, int8_copies=()):
     manifest = {"linears": linears, "constants": {"qk_norms": qk_norms}, "unknown": 1}
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return meant
+
+
+def photograph(width, height, seed=0):
+    """Patches of colour with some grain."""
+    random = np.random.default_rng(seed)
+    patches = Image.fromarray(random.integers(0, 256, (6, 7, 3), np.uint8)).resize((width, height))
+    grainy = np.asarray(patches) + random.integers(-30, 30, (height, width, 3))
+    return Image.fromarray(grainy.clip(0, 255).astype(np.uint8))
 
 
 def read_png(path):

@@ -9,6 +9,7 @@
 #include "core/parallel.h"
 #include "io/flux/parts.h"
 #include "models/flux/shapes.h"
+#include "models/flux/vae_shapes.h"
 #include "models/logits.h"
 #include "packdot/chat.h"
 #include "packdot/image_pipeline.h"

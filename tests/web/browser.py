@@ -56,9 +56,9 @@ def start_chromium(*flags):
 class Panel:
     """The page, freshly opened at "chat" or "picture"."""
 
-    def __init__(self, driver, url, name, device="webgpu"):
+    def __init__(self, driver, url, name, device="webgpu", hub=""):
         self.driver, self.name = driver, name
-        driver.get(f"{url}?device={device}")
+        driver.get(f"{url}?device={device}" + (hub and f"&hub={hub}"))
         tab = driver.find_element(By.CSS_SELECTOR, f"[aria-controls={name}]")
         self.wait(tab.is_displayed)
         tab.click()

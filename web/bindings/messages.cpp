@@ -4,17 +4,55 @@
 
 #include <set>
 
+#include "support.h"
+
 extern "C" {
-void packdot_send(const char* json, const uint8_t* bytes, size_t size);
+void packdot_send(const char* json);
+void packdot_copy_array(int index, void* to);
 bool packdot_cancelled();
 }
 
 namespace packdot::web {
+namespace {
 
-void send(std::string_view type, const Message& value, std::span<const uint8_t> bytes) {
+Message heap_array(const char* type, std::span<const std::byte> bytes) {
+  return {{"heapArray", type},
+          {"address", reinterpret_cast<uintptr_t>(bytes.data())},
+          {"bytes", bytes.size()}};
+}
+
+/// connection.js has put its type, its length and an index in the array's place.
+template <class T>
+std::vector<T> elements_of(const Json& array, std::string_view type) {
+  check(array.is(Json::Kind::Object) && array["typedArray"].maybe<std::string>() == type,
+        "{} must be a {}", array.path(), type);
+  std::vector<T> values(array["length"].integer(0));
+  packdot_copy_array(array["index"].as<int>(), values.data());
+  return values;
+}
+
+}  // namespace
+
+Message typed_array(std::span<const float> values) {
+  return heap_array("Float32Array", std::as_bytes(values));
+}
+
+Message typed_array(std::span<const uint8_t> values) {
+  return heap_array("Uint8Array", std::as_bytes(values));
+}
+
+std::vector<float> floats_of(const Json& array) {
+  return elements_of<float>(array, "Float32Array");
+}
+
+std::vector<uint8_t> levels_of(const Json& array) {
+  return elements_of<uint8_t>(array, "Uint8ClampedArray");
+}
+
+void send(std::string_view type, const Message& value) {
   const std::string text = Message{{"type", type}, {"value", value}}.dump(
       -1, ' ', false, Message::error_handler_t::replace);
-  packdot_send(text.c_str(), bytes.data(), bytes.size());
+  packdot_send(text.c_str());
 }
 
 bool cancelled() { return packdot_cancelled(); }

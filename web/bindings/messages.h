@@ -6,16 +6,25 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
+#include "packdot/json.h"
 
 namespace packdot::web {
 
 using Message = nlohmann::json;
 
-/// `bytes` arrive as the field of that name. Text that is not UTF-8 gets U+FFFD.
-void send(std::string_view type, const Message& value, std::span<const uint8_t> bytes = {});
+/// Text that is not UTF-8 gets U+FFFD.
+void send(std::string_view type, const Message& value);
+
+/// In a message, these stand for a copy of the values, which is made as it is sent.
+Message typed_array(std::span<const float> values);
+Message typed_array(std::span<const uint8_t> values);
+/// The request's Float32Array, and its Uint8ClampedArray.
+std::vector<float> floats_of(const Json& array);
+std::vector<uint8_t> levels_of(const Json& array);
 
 /// Whether the page has asked to stop. That arrives only while the core waits for the GPU.
 bool cancelled();

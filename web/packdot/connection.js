@@ -2,8 +2,18 @@
 
 const HANDLERS = { progress: "onProgress", step: "onStep", text: "onText", warning: "onWarning" };
 
-/** A lone surrogate has no UTF-8, so it becomes U+FFFD. */
-const wellFormed = (key, value) => (typeof value === "string" ? value.toWellFormed() : value);
+/** The JSON of a request, and the typed arrays that it refers to. */
+function serialize(fields) {
+  const arrays = [];
+  const request = JSON.stringify(fields, (key, value) => {
+    // A lone surrogate has no UTF-8, so it becomes U+FFFD.
+    if (typeof value === "string") return value.toWellFormed();
+    if (!ArrayBuffer.isView(value)) return value;
+    const index = arrays.push(value.slice()) - 1;
+    return { typedArray: value.constructor.name, length: value.length, index };
+  });
+  return { request, arrays };
+}
 
 export class Connection {
   #worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
@@ -19,7 +29,7 @@ export class Connection {
   /** The core is not re-entrant, so a call waits for those before it. */
   call(method, options, files) {
     const { signal, ...fields } = options;
-    const request = JSON.stringify({ ...fields, method }, wellFormed);
+    const message = serialize({ ...fields, method });
     const cancel = () => this.#worker.postMessage({ cancel: true });
     const run = (resolve, reject) => {
       if (this.#closed) throw this.#closed;
@@ -31,7 +41,7 @@ export class Connection {
         else options[HANDLERS[type]]?.(value);
       };
       signal?.addEventListener("abort", cancel);
-      this.#worker.postMessage({ request, files, cancel: signal?.aborted ?? false });
+      this.#worker.postMessage({ ...message, files, cancel: signal?.aborted ?? false });
     };
     const result = this.#queue
       .then(() => new Promise(run))

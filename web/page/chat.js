@@ -1,5 +1,5 @@
 import { LanguageModel } from "../packdot/packdot.js";
-import { Panel, device, megabytes, numberIn } from "./panel.js";
+import { Panel, device, hub, megabytes, numberIn } from "./panel.js";
 
 const speed = (count, seconds) => (count > 0 ? `, ${(count / seconds).toFixed(1)} tokens/s` : "");
 
@@ -36,19 +36,22 @@ export function setUpChat(section) {
     return transcript.appendChild(bubble);
   }
 
-  const { files, folder } = panel.find(".load").elements;
-  files.addEventListener("change", () => (folder.value = ""));
-  folder.addEventListener("change", () => (files.value = ""));
+  const { files, folder, address } = panel.find(".load").elements;
+  for (const chosen of [files, folder, address]) {
+    chosen.addEventListener("change", () => {
+      for (const other of [files, folder, address]) if (other !== chosen) other.value = "";
+    });
+  }
   panel.find("[name=clear]").addEventListener("click", clear);
 
   panel.connect({
     load(fields, signal) {
       clear();
-      const picked = [...files.files, ...folder.files];
-      if (picked.length === 0) throw new Error("Pick a file or a folder first.");
+      const picked = address.value.trim() || [...files.files, ...folder.files];
+      if (picked.length === 0) throw new Error("Pick a file or a folder, or name a model, first.");
       const context = numberIn(fields.context);
       const callbacks = { onProgress: panel.progress, onWarning: panel.warn };
-      return LanguageModel.load(picked, { device, context, signal, ...callbacks });
+      return LanguageModel.load(picked, { device, hub, context, signal, ...callbacks });
     },
 
     describe: ({ info }) =>

@@ -1,5 +1,6 @@
 import { whyUnsupported } from "../packdot/packdot.js";
 import { setUpChat } from "./chat.js";
+import { setUpDownloads } from "./downloads.js";
 import { setUpPicture } from "./picture.js";
 
 const tabs = document.querySelectorAll("nav button");
@@ -19,5 +20,6 @@ if (reason) {
 } else {
   setUpChat(document.getElementById("chat"));
   setUpPicture(document.getElementById("picture"));
+  setUpDownloads(document.getElementById("downloads"));
   document.querySelector("main").hidden = false;
 }

@@ -3,6 +3,8 @@
 
 /** As in ?device=webgpu:baseline. */
 export const device = new URLSearchParams(location.search).get("device") ?? undefined;
+/** A mirror of the Hugging Face hub, as in ?hub=https://example.com. */
+export const hub = new URLSearchParams(location.search).get("hub") ?? undefined;
 
 export const megabytes = (bytes) => `${(bytes / 1e6).toFixed(1)} MB`;
 /** Undefined for an empty field, which leaves an option at its default. */
@@ -76,6 +78,7 @@ export class Panel {
         if (!stopper.signal.aborted) this.warn(error.message);
       }
       this.#setBusy(false);
+      dispatchEvent(new Event("packdot-idle"));
       this.find("textarea").focus({ preventScroll: true });
     });
   }

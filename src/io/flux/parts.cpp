@@ -4,10 +4,12 @@
 
 #include "core/json_fields.h"
 #include "io/convert.h"
+#include "io/flux/single_file.h"
 #include "io/hf_folder.h"
 #include "io/inputs.h"
 #include "io/json_file.h"
 #include "io/safetensors.h"
+#include "io/tokenizer_choice.h"
 #include "io/tokenizer_keys.h"
 #include "packdot/quantize.h"
 
@@ -35,11 +37,7 @@ bool is_safetensors(const fs::path& path) {
 }
 
 Checkpoint open_file(const fs::path& path) {
-  if (!is_safetensors(path)) return Checkpoint::open(path);
-  Checkpoint checkpoint;
-  for (const StoredTensor& tensor : read_safetensors(path))
-    checkpoint.tensors.push_back(tensor.lazy());
-  return checkpoint;
+  return is_safetensors(path) ? open_single_file(path) : Checkpoint::open(path);
 }
 
 /// `read_config` sees config.json, if there is one.
@@ -82,13 +80,15 @@ void read_vae_config(const Fields& fields, Metadata& metadata) {
 
 /// The transformer reads the padding, and was trained with its pipeline's token for that. Those who
 /// publish or convert the encoder alone choose tokens of their own.
-Checkpoint open_text_encoder(const fs::path& path) {
+Checkpoint open_text_encoder(const fs::path& path, const fs::path& tokenizer) {
   const fs::path beside = path / ".." / kTokenizerFolder;
-  if (holds(beside, "tokenizer.json") &&
+  if (tokenizer.empty() && holds(beside, "tokenizer.json") &&
       (is_pipeline(path / "..") || !holds(path, "tokenizer.json"))) {
     return open_hf_folder(path, beside);
   }
-  Checkpoint checkpoint = Checkpoint::open(path);
+  Checkpoint checkpoint = is_safetensors(path)
+                              ? with_tokenizer(open_single_text_encoder(path), path, tokenizer)
+                              : Checkpoint::open(path, tokenizer);
   checkpoint.metadata.erase(tokenizer_keys::kPadding);
   return checkpoint;
 }
@@ -154,7 +154,8 @@ Checkpoint open_any(const fs::path& path, const fs::path& tokenizer) {
 
 }  // namespace flux
 
-Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part) {
+Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part,
+                           const std::filesystem::path& tokenizer) {
   using namespace flux;
   fs::path own = path;
   if (is_pipeline(path)) {
@@ -164,7 +165,7 @@ Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part) {
   }
   Checkpoint checkpoint;
   if (part == ImagePart::TextEncoder) {
-    checkpoint = open_text_encoder(own);
+    checkpoint = open_text_encoder(own, tokenizer);
   } else if (part == ImagePart::Vae) {
     checkpoint = open_model(own, read_vae_config);
     checkpoint = about(own.string(), [&] { return with_vae_names(std::move(checkpoint)); });

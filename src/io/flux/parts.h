@@ -41,7 +41,16 @@ Checkpoint open_any(const std::filesystem::path& path, const std::filesystem::pa
 
 /// Refuses other models than FLUX.2. What has the right names already stays as it is.
 Checkpoint with_transformer_names(Checkpoint checkpoint);
-/// Keeps the decoder and the statistics of the latent. Attention gets 1×1 convolutions.
+
+struct DiffusersNames {
+  std::vector<std::string> stacked;  ///< the modules whose rows make the matrix, in order
+  bool swapped = false;              ///< the matrix has its halves in the other order
+};
+
+/// For the BFL name of a matrix. Neither has the ending `.weight`.
+DiffusersNames diffusers_names(std::string_view name);
+
+/// Keeps the two halves and the statistics of the latent. Attention gets 1×1 convolutions.
 Checkpoint with_vae_names(Checkpoint checkpoint);
 
 Checkpoint open_bundle(const std::filesystem::path& folder);

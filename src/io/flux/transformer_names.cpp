@@ -38,6 +38,19 @@ constexpr Renaming kSingle[] = {{"attn.to_qkv_mlp_proj", "linear1"},
                                 {"attn.norm_q", "norm.query_norm"},
                                 {"attn.norm_k", "norm.key_norm"}};
 
+/// diffusers has the scale before the shift.
+constexpr Renaming kSwapped = {"norm_out.linear", "final_layer.adaLN_modulation.1"};
+/// In a double block. The question mark stands for q, k and v.
+constexpr Renaming kStacked[] = {{"attn.to_?", "img_attn.qkv"},
+                                 {"attn.add_?_proj", "txt_attn.qkv"}};
+
+std::vector<std::string> stacked_names(const std::string& block, const Renaming& renaming) {
+  std::vector<std::string> names;
+  for (const char letter : {'q', 'k', 'v'})
+    std::ranges::replace(names.emplace_back(block + std::string(renaming.diffusers)), '?', letter);
+  return names;
+}
+
 /// Tensors on their way to BFL's names. What is left over is for the model to refuse.
 class Renamer {
  public:
@@ -61,13 +74,14 @@ class Renamer {
 
   void convert_from_diffusers() {
     move_all(kOuter, "", "");
-    swap_halves("norm_out.linear.weight", "final_layer.adaLN_modulation.1.weight");
+    swap_halves(fmt::format("{}.weight", kSwapped.diffusers),
+                fmt::format("{}.weight", kSwapped.bfl));
     for (int i = 0; has_any(fmt::format("transformer_blocks.{}.", i)); ++i) {
       const std::string from = fmt::format("transformer_blocks.{}.", i);
       const std::string to = fmt::format("double_blocks.{}.", i);
       move_all(kDouble, from, to);
-      stack(from + "attn.to_", "", to + "img_attn.qkv.weight");
-      stack(from + "attn.add_", "_proj", to + "txt_attn.qkv.weight");
+      for (const Renaming& each : kStacked)
+        stack(stacked_names(from, each), fmt::format("{}{}.weight", to, each.bfl));
     }
     for (int i = 0; has_any(fmt::format("single_transformer_blocks.{}.", i)); ++i) {
       move_all(kSingle, fmt::format("single_transformer_blocks.{}.", i),
@@ -121,10 +135,10 @@ class Renamer {
     add(std::move(tensor));
   }
 
-  void stack(const std::string& before, const std::string& after, const std::string& to) {
+  void stack(const std::vector<std::string>& names, const std::string& to) {
     std::vector<CheckpointTensor> parts;
-    for (const char letter : {'q', 'k', 'v'}) {
-      parts.push_back(take(fmt::format("{}{}{}.weight", before, letter, after)));
+    for (const std::string& name : names) {
+      parts.push_back(take(name + ".weight"));
       const CheckpointTensor& part = parts.back();
       check(part.shape.size() == 2 && part.shape == parts[0].shape && part.type == parts[0].type,
             "tensor {} must be a matrix of the same shape and type as {}", part.name,
@@ -140,6 +154,28 @@ class Renamer {
 };
 
 }  // namespace
+
+DiffusersNames diffusers_names(std::string_view name) {
+  if (name == kSwapped.bfl) return {{std::string(kSwapped.diffusers)}, true};
+  std::span<const Renaming> renamings = kOuter;
+  std::string block;
+  if (is_in_block(name)) {
+    const bool single = name.starts_with("single_");
+    const size_t number = name.find('.');
+    const size_t rest = name.find('.', number + 1) + 1;
+    block = fmt::format("{}transformer_blocks{}", single ? "single_" : "",
+                        name.substr(number, rest - number));
+    name.remove_prefix(rest);
+    renamings = single ? std::span<const Renaming>(kSingle) : kDouble;
+  }
+  for (const Renaming& each : kStacked) {
+    if (each.bfl == name) return {stacked_names(block, each)};
+  }
+  for (const Renaming& each : renamings) {
+    if (each.bfl == name) return {{block + std::string(each.diffusers)}};
+  }
+  return {};
+}
 
 Checkpoint with_transformer_names(Checkpoint checkpoint) {
   Renamer tensors(std::move(checkpoint.tensors));

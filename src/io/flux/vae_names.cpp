@@ -21,6 +21,8 @@ constexpr std::pair<std::string_view, std::string_view> kRenamings[] = {
     {".to_out.0.", ".proj_out."},
     {".resnets.", ".block."},
     {".upsamplers.0.", ".upsample."},
+    {".down_blocks.", ".down."},
+    {".downsamplers.0.", ".downsample."},
     {".conv_shortcut.", ".nin_shortcut."},
     {".conv_norm_out.", ".norm_out."}};
 
@@ -40,10 +42,12 @@ Checkpoint with_vae_names(Checkpoint checkpoint) {
   int last_level = 0;
   for (CheckpointTensor& tensor : tensors) {
     if (tensor.name.starts_with("post_quant_conv.")) tensor.name.insert(0, "decoder.");
+    if (tensor.name.starts_with("quant_conv.")) tensor.name.insert(0, "encoder.");
     last_level = std::max(last_level, level_of(tensor.name));
   }
   std::erase_if(tensors, [](const CheckpointTensor& tensor) {
-    return !tensor.name.starts_with("decoder.") && !tensor.name.starts_with("bn.running_");
+    return !tensor.name.starts_with("decoder.") && !tensor.name.starts_with("encoder.") &&
+           !tensor.name.starts_with("bn.running_");
   });
   check(checkpoint.find("decoder.conv_in.weight") != nullptr,
         "this is not a VAE: it has no tensor decoder.conv_in.weight");

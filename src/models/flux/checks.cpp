@@ -18,6 +18,28 @@ void check_grid(LatentGrid grid) {
         grid.cols);
 }
 
+void check_joint_tokens(int64_t tokens) {
+  check(tokens <= kMostImageTokens,
+        "the picture and its references have {} tokens together, and the limit is {}", tokens,
+        kMostImageTokens);
+}
+
+void check_references(const DenoiserConfig& config, LatentGrid grid,
+                      std::span<const Latent> references) {
+  int64_t tokens = grid.tokens();
+  for (const Latent& reference : references) {
+    check_grid(reference.grid);
+    check_values("a reference", reference.values, reference.grid.tokens() * config.latent_channels);
+    tokens += reference.grid.tokens();
+  }
+  check_joint_tokens(tokens);
+}
+
+void check_strength(float strength) {
+  check(strength > 0 && strength <= 1, "the strength must be above 0 and at most 1, not {}",
+        strength);
+}
+
 void check_values(std::string_view name, std::span<const float> values, int64_t count) {
   check(std::ssize(values) == count, "{} must have {} values, not {}", name, count, values.size());
   const int64_t others =

@@ -11,6 +11,10 @@ namespace packdot::flux {
 inline constexpr int kMostTextTokens = 8192;
 
 void check_grid(LatentGrid grid);
+void check_joint_tokens(int64_t tokens);
+void check_references(const DenoiserConfig& config, LatentGrid grid,
+                      std::span<const Latent> references);
+void check_strength(float strength);
 void check_text(const Text& text);
 /// They must be finite, and `count` in number.
 void check_values(std::string_view name, std::span<const float> values, int64_t count);

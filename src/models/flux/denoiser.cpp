@@ -1,6 +1,7 @@
 #include "packdot/denoiser.h"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "core/check.h"
@@ -42,18 +43,24 @@ struct Denoiser::State {
       warn("--ab2 does nothing in these steps");
   }
 
-  /// The activations of one size are kept until another is asked for.
-  Sampling& sampling_for(LatentGrid grid, const Text& text) {
-    check_grid(grid);
-    if (!sampling || !sampling->transformer().fits(grid, text.tokens)) {
+  /// With the references in place. The activations of one layout are kept until another is asked
+  /// for.
+  Sampling& sampling_for(LatentGrid grid, const Text& text, std::span<const Latent> references) {
+    JointLayout layout = {text.tokens, {grid}};
+    for (const Latent& reference : references) layout.grids.push_back(reference.grid);
+    if (!sampling || sampling->transformer().layout() != layout) {
       device.synchronize();
       sampling.reset();
-      sampling.emplace(device, config, weights, grid, text.tokens);
+      sampling.emplace(device, config, weights, std::move(layout));
+    }
+    for (size_t i = 0; i < references.size(); ++i) {
+      device.upload(sampling->transformer().latent(i + 1),
+                    std::as_bytes(std::span(references[i].values)));
     }
     return *sampling;
   }
 
-  void start_from_noise(LatentGrid grid, const DenoiseOptions& options) const {
+  void start_from_noise(LatentGrid grid, const Plan& plan, const DenoiseOptions& options) const {
     const int64_t tokens = grid.tokens();
     const int64_t channels = config.latent_channels;
     const std::vector<float> noise =
@@ -61,6 +68,8 @@ struct Denoiser::State {
     std::vector<float> latent(noise.size());
     for (int64_t i = 0; i < std::ssize(latent); ++i)
       latent[i] = noise[i % channels * tokens + i / channels];
+    for (size_t i = 0; i < options.start.size(); ++i)
+      latent[i] = std::lerp(options.start[i], latent[i], plan.steps.front().time);
     device.upload(sampling->transformer().latent(), std::as_bytes(std::span(latent)));
   }
 
@@ -113,8 +122,8 @@ Denoised Denoiser::denoise(const Text& text, LatentGrid grid, const DenoiseOptio
 
   Stopwatch stopwatch;
   if (options.extent != Extent::Text) {
-    state.sampling_for(grid, text).prepare(plan);
-    state.start_from_noise(grid, options);
+    state.sampling_for(grid, text, options.references).prepare(plan);
+    state.start_from_noise(grid, plan, options);
     report.setup = stopwatch.lap();
   }
   if (options.extent == Extent::Setup) return result;
@@ -137,12 +146,15 @@ Denoised Denoiser::denoise(const Text& text, LatentGrid grid, const DenoiseOptio
 }
 
 std::vector<float> Denoiser::predict(const Text& text, LatentGrid grid,
-                                     std::span<const float> latent, float time) {
+                                     std::span<const float> latent, float time,
+                                     std::span<const Latent> references) {
   State& state = *state_;
   check(time >= 0 && time <= 1, "the time must be 0 to 1, not {}", time);
   check_text(text);
-  Sampling& sampling = state.sampling_for(grid, text);
+  check_grid(grid);
   check_values("the latent", latent, grid.tokens() * state.config.latent_channels);
+  check_references(state.config, grid, references);
+  Sampling& sampling = state.sampling_for(grid, text, references);
   const Buffer projection = state.texts.get(text).rows;
   state.device.upload(sampling.transformer().latent(), std::as_bytes(latent));
   sampling.evaluate({state.config.double_blocks, state.config.single_blocks}, projection, time);
@@ -159,12 +171,12 @@ Stopped Denoiser::inspect(const Text& text, LatentGrid grid, const StopAfter& st
   plan.check_stop(stop.name);
   check(stop.text_values >= 0 && stop.image_values >= 0,
         "a snapshot cannot have fewer than 0 values");
-  const Transformer& transformer = state.sampling_for(grid, text).transformer();
+  const Transformer& transformer = state.sampling_for(grid, text, options.references).transformer();
   const std::vector<Stage> stages = transformer.stages({plan.double_blocks, plan.single_blocks});
   const auto last = std::ranges::find(stages, stop.name, &Stage::name);
 
   const Buffer projection = state.texts.get(text).rows;
-  state.start_from_noise(grid, options);
+  state.start_from_noise(grid, plan, options);
   transformer.set_inputs(projection, plan.steps.front().time);
   for (const Stage& stage : std::span(stages.begin(), last + 1)) {
     for (const Op& op : stage.ops) state.device.run(op);

@@ -88,6 +88,17 @@ std::string text_encoder_type(const std::string& asked, const LinearTypes& types
 
 }  // namespace flux
 
+std::string* LinearTypes::of_group(std::string_view name) {
+  const std::pair<std::string_view, std::string*> groups[] = {
+      {"double", &double_blocks},      {"single_qkv", &single_qkv},
+      {"single_mlp", &single_mlp},     {"single_output", &single_output},
+      {"conditioning", &conditioning}, {"ends", &ends}};
+  for (const auto& [group, field] : groups) {
+    if (group == name) return field;
+  }
+  return nullptr;
+}
+
 void check_linear_types(const LinearTypes& types) {
   flux::check_type(types.blocks);
   for (const std::string* name : flux::by_group(types)) flux::check_type(*name);

@@ -38,6 +38,13 @@ std::vector<float> times_of(const DenoiserConfig& config, LatentGrid grid,
   return times;
 }
 
+std::vector<float> last_share(std::vector<float> times, float strength) {
+  // As a float, 0.6 is a little more, yet 0.6 of 5 steps are 3.
+  const double steps = static_cast<double>(times.size() - 1) * strength * (1 - 0x1p-22);
+  times.erase(times.begin(), times.end() - 1 - static_cast<ptrdiff_t>(std::ceil(steps)));
+  return times;
+}
+
 }  // namespace
 
 Plan::Plan(const DenoiserConfig& config, LatentGrid grid, const DenoiseOptions& options)
@@ -47,6 +54,12 @@ Plan::Plan(const DenoiserConfig& config, LatentGrid grid, const DenoiseOptions& 
   check_grid(grid);
   if (!options.noise.empty())
     check_values("the noise", options.noise, grid.tokens() * config.latent_channels);
+  check_references(config, grid, options.references);
+  check_strength(options.strength);
+  check(options.strength == 1 || !options.start.empty(),
+        "a strength needs a picture to start from");
+  if (!options.start.empty())
+    check_values("the start", options.start, grid.tokens() * config.latent_channels);
   check(options.reuse_period >= 1, "the period of reuse must be at least 1, not {}",
         options.reuse_period);
   check(std::isfinite(options.reuse_beta) && std::isfinite(guidance),
@@ -55,7 +68,7 @@ Plan::Plan(const DenoiserConfig& config, LatentGrid grid, const DenoiseOptions& 
   check_late("the tail's delta", options.tail_delta, 1, single_blocks);
   if (options.tail_delta) tail_start = options.tail_delta->from_block;
 
-  const std::vector<float> times = times_of(config, grid, options);
+  const std::vector<float> times = last_share(times_of(config, grid, options), options.strength);
   const int count = static_cast<int>(times.size()) - 1;
   for (int i = 0; i < count; i = steps.back().done) {
     const auto applies = [&](const std::optional<LateBlocks>& late) {

@@ -1,4 +1,5 @@
 #include "models/flux/shapes.h"
+#include "models/flux/vae_shapes.h"
 #include "packdot/synthesize.h"
 
 namespace packdot {
@@ -18,6 +19,13 @@ Checkpoint synthesize_transformer(const DenoiserConfig& config, int threads) {
   return with_random_bf16(flux::transformer_tensors(config), threads);
 }
 
-Checkpoint synthesize_vae(int threads) { return with_random_bf16(flux::vae_tensors({}), threads); }
+Checkpoint synthesize_vae(int threads) {
+  std::vector<CheckpointTensor> tensors = flux::vae_tensors({});
+  for (const CheckpointTensor& tensor :
+       flux::vae_tensors({.blocks = 2, .half = flux::VaeHalf::Encoder})) {
+    if (tensor.name.starts_with("encoder.")) tensors.push_back(tensor);
+  }
+  return with_random_bf16(std::move(tensors), threads);
+}
 
 }  // namespace packdot

@@ -48,9 +48,9 @@ class Profiler {
 }  // namespace
 
 Sampling::Sampling(const Device& device, const DenoiserConfig& config,
-                   const TransformerWeights& weights, LatentGrid grid, int text_tokens)
+                   const TransformerWeights& weights, JointLayout layout)
     : device_(device),
-      transformer_(device, config, weights, grid, text_tokens),
+      transformer_(device, config, weights, std::move(layout)),
       programs_(device),
       previous_(like(device, transformer_.prediction())),
       unguided_(like(device, transformer_.prediction())) {}
@@ -87,7 +87,7 @@ void Sampling::evaluate(const Pass& pass, const Tensor& text, float time) {
 }
 
 void Sampling::update(const Plan& plan, const Step& step, const DenoiseOptions& options) const {
-  const Tensor& x = transformer_.latent();
+  const Tensor x = transformer_.latent();
   const Tensor& v = transformer_.prediction();
   if (plan.guidance != 1)
     device_.run(WeightedSum{v, v, plan.guidance, unguided_, 1 - plan.guidance});

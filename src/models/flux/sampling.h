@@ -12,7 +12,7 @@ namespace packdot::flux {
 class Sampling {
  public:
   Sampling(const Device& device, const DenoiserConfig& config, const TransformerWeights& weights,
-           LatentGrid grid, int text_tokens);
+           JointLayout layout);
 
   const Transformer& transformer() const { return transformer_; }
 

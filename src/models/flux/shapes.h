@@ -1,7 +1,7 @@
-// The names and shapes of the tensors of FLUX.2's transformer and VAE.
+// The names and shapes of the tensors of FLUX.2's transformer.
 #pragma once
 
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "packdot/denoiser.h"
@@ -15,23 +15,7 @@ DenoiserConfig transformer_config(const Checkpoint& checkpoint);
 /// With no types and no data.
 std::vector<CheckpointTensor> transformer_tensors(const DenoiserConfig& config);
 
-/// The defaults are those of FLUX.2.
-struct VaeConfig {
-  int latent_channels = 32;                        ///< a quarter of a token's
-  std::vector<int> widths = {512, 512, 256, 128};  ///< of each level, from the coarsest on
-  int blocks = 3;                                  ///< in a level
-  int groups = 32;
-  float latent_eps = 1e-4F;
-
-  int levels() const { return static_cast<int>(widths.size()); }
-  /// Pixels along one side of a latent pixel, of which a token has 2×2.
-  int zoom() const { return 1 << (levels() - 1); }
-  int token_pixels() const { return 2 * zoom(); }
-  /// Files count the levels from the finest.
-  std::string level_name(int level) const;
-};
-
-VaeConfig vae_config(const Checkpoint& checkpoint);
-std::vector<CheckpointTensor> vae_tensors(const VaeConfig& config);
+/// How many numbers from 0 on follow `before` in the names of tensors.
+int count_of(const Checkpoint& checkpoint, std::string_view before);
 
 }  // namespace packdot::flux

@@ -12,17 +12,24 @@ namespace packdot::flux {
 namespace {
 
 constexpr double kRopeBase = 2000;
+/// Between the pictures, on axis 0.
+constexpr int kPictureSpacing = 10;
 
-/// [axes, tokens]: an image token has its row and column on axes 1 and 2, and a text token its
-/// place on axis 3.
-std::vector<int32_t> positions_of(LatentGrid grid, int text_tokens) {
-  const int64_t tokens = text_tokens + grid.tokens();
+/// [axes, tokens]: an image token has its picture, row and column on axes 0 to 2, and a text token
+/// its place on axis 3.
+std::vector<int32_t> positions_of(const JointLayout& layout) {
+  const int64_t tokens = layout.text_tokens + layout.image_tokens();
   std::vector<int32_t> positions(kRopeAxes * tokens);
-  for (int i = 0; i < grid.tokens(); ++i) {
-    positions[tokens + text_tokens + i] = i / grid.cols;
-    positions[2 * tokens + text_tokens + i] = i % grid.cols;
+  for (int i = 0; i < layout.text_tokens; ++i) positions[3 * tokens + i] = i;
+  int64_t token = layout.text_tokens;
+  for (int picture = 0; picture < std::ssize(layout.grids); ++picture) {
+    const LatentGrid grid = layout.grids[picture];
+    for (int i = 0; i < grid.tokens(); ++i, ++token) {
+      positions[token] = picture * kPictureSpacing;
+      positions[tokens + token] = i / grid.cols;
+      positions[2 * tokens + token] = i % grid.cols;
+    }
   }
-  for (int i = 0; i < text_tokens; ++i) positions[3 * tokens + i] = i;
   return positions;
 }
 
@@ -58,32 +65,43 @@ Linear gated(Linear op, const Tensor& gate) {
 
 }  // namespace
 
+int64_t JointLayout::image_tokens() const {
+  int64_t tokens = 0;
+  for (const LatentGrid grid : grids) tokens += grid.tokens();
+  return tokens;
+}
+
 Transformer::Transformer(const Device& device, const DenoiserConfig& config,
-                         const TransformerWeights& weights, LatentGrid grid, int text_tokens)
+                         const TransformerWeights& weights, JointLayout layout)
     : device_(device),
       config_(config),
       weights_(weights),
-      grid_(grid),
-      text_tokens_(text_tokens),
-      tokens_(text_tokens + grid.tokens()),
+      layout_(std::move(layout)),
+      tokens_(layout_.text_tokens + layout_.image_tokens()),
       cache_(device, tokens_, config.width / config.head_size, config.head_size) {
   const auto floats = [&](int64_t rows, int64_t cols) {
     return device.allocate(DType::F32, rows, cols);
   };
   const int64_t width = config.width;
-  latent_ = floats(grid.tokens(), config.latent_channels);
-  prediction_ = floats(grid.tokens(), config.latent_channels);
+  latents_ = floats(layout_.image_tokens(), config.latent_channels);
+  prediction_ = floats(layout_.grids.front().tokens(), config.latent_channels);
   time_ = floats(1, config.time_channels);
   gated_ = to_device(device, std::vector(2 * width, 1.0F));
   condition_ = floats(1, width);
   double_steering_ = {floats(1, 6 * width), floats(1, 6 * width)};
   single_steering_ = floats(1, 3 * width);
   final_steering_ = floats(1, 2 * width);
-  positions_ = to_device(device, positions_of(grid, text_tokens), kRopeAxes);
+  positions_ = to_device(device, positions_of(layout_), kRopeAxes);
   frequencies_ = to_device(device, frequencies_of(config.head_size));
   stream_ = floats(tokens_, width);
   qkv_ = device.allocate(weights.qkv_type, tokens_, 3 * width);
   joined_ = floats(tokens_, width + config.mlp_width);
+}
+
+Tensor Transformer::latent(size_t index) const {
+  int64_t first = 0;
+  for (size_t i = 0; i < index; ++i) first += layout_.grids[i].tokens();
+  return latents_.tensor().slice_rows(first, layout_.grids[index].tokens());
 }
 
 void Transformer::set_inputs(const Tensor& text_projection, float time) const {
@@ -98,8 +116,8 @@ Transformer::Steering Transformer::steering(const Tensor& vectors, int64_t width
 }
 
 Tensor Transformer::rows_of(Stream stream, const Tensor& joint) const {
-  return stream == kText ? joint.slice_rows(0, text_tokens_)
-                         : joint.slice_rows(text_tokens_, grid_.tokens());
+  const int64_t text = layout_.text_tokens;
+  return stream == kText ? joint.slice_rows(0, text) : joint.slice_rows(text, tokens_ - text);
 }
 
 Tensor Transformer::joined(const Layer& reader) const {
@@ -135,7 +153,7 @@ Stage Transformer::input_stage() const {
            weights_.double_modulation[kImage](condition_, double_steering_[kImage]),
            weights_.single_modulation(condition_, single_steering_),
            weights_.final_modulation(condition_, final_steering_),
-           weights_.image_input(latent_, rows_of(kImage, stream_))}};
+           weights_.image_input(latents_, rows_of(kImage, stream_))}};
 }
 
 void Transformer::add_double_block(int index, std::vector<Stage>& stages) const {
@@ -149,7 +167,7 @@ void Transformer::add_double_block(int index, std::vector<Stage>& stages) const 
     const Tensor x = rows_of(s, stream_);
     const Steering first = steering(double_steering_[s], config_.width, 0);
     attention.emplace_back(block[s].qkv(x, rows_of(s, qkv_), first.modulation));
-    attention.emplace_back(rope(block[s], s == kText ? 0 : text_tokens_, x.rows));
+    attention.emplace_back(rope(block[s], s == kText ? 0 : layout_.text_tokens, x.rows));
   }
   attend(block[kImage], attended, attention);
   for (const Stream s : {kText, kImage}) {
@@ -196,8 +214,9 @@ std::vector<Stage> Transformer::stages(const Pass& pass) const {
                                                        : WeightedSum{stream_, stream_, 1, tail, 1});
   }
   const Modulation modulation = steering(final_steering_, config_.width, 0).modulation;
-  stages.push_back({.phase = "final_update",
-                    .ops = {weights_.output(rows_of(kImage, stream_), prediction_, modulation)}});
+  const Tensor picture = rows_of(kImage, stream_).slice_rows(0, prediction_.tensor().rows);
+  stages.push_back(
+      {.phase = "final_update", .ops = {weights_.output(picture, prediction_, modulation)}});
   return stages;
 }
 

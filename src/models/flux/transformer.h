@@ -8,6 +8,15 @@
 
 namespace packdot::flux {
 
+/// The joint sequence: the text, the picture, and then its references.
+struct JointLayout {
+  int text_tokens;
+  std::vector<LatentGrid> grids;
+
+  int64_t image_tokens() const;
+  bool operator==(const JointLayout&) const = default;
+};
+
 /// What one evaluation runs.
 struct Pass {
   int double_blocks = 0;
@@ -34,13 +43,12 @@ struct Stage {
 class Transformer {
  public:
   Transformer(const Device& device, const DenoiserConfig& config, const TransformerWeights& weights,
-              LatentGrid grid, int text_tokens);
+              JointLayout layout);
 
-  bool fits(LatentGrid grid, int text_tokens) const {
-    return grid == grid_ && text_tokens == text_tokens_;
-  }
-  /// F32 [tokens, latent_channels]: what a pass reads, and what it writes.
-  const Tensor& latent() const { return latent_; }
+  const JointLayout& layout() const { return layout_; }
+  /// F32 [tokens, latent_channels]: what a pass reads of one of the layout's grids, and what it
+  /// writes for the first.
+  Tensor latent(size_t index = 0) const;
   const Tensor& prediction() const { return prediction_; }
   /// F32 [text and image tokens, width].
   const Tensor& stream() const { return stream_; }
@@ -70,11 +78,10 @@ class Transformer {
   Device device_;
   DenoiserConfig config_;
   const TransformerWeights& weights_;
-  LatentGrid grid_;
-  int text_tokens_;
+  JointLayout layout_;
   int64_t tokens_;
 
-  Buffer latent_;
+  Buffer latents_;
   Buffer prediction_;
   Buffer time_;
   Buffer gated_;  ///< a vector and then ones, so that SwiGlu takes its SiLU

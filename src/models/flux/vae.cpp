@@ -1,27 +1,21 @@
-#include "models/flux/vae.h"
+// From pictures to the tokens of a latent, and back.
+#include "packdot/vae.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include "core/check.h"
+#include "io/picture_checks.h"
 #include "models/flux/checks.h"
-#include "models/flux/cuts.h"
+#include "models/flux/vae_network.h"
 #include "models/tensor_index.h"
-#include "runtime/transfer.h"
 
-namespace packdot::flux {
+namespace packdot {
+
+using namespace flux;
+
 namespace {
-
-constexpr int kSmallestTile = 256;
-constexpr int kLargestTile = 4096;
-
-/// The longest side of a window along `length`, if the other side is `across`.
-int longest_side(int length, int across, int side) {
-  const int64_t area = int64_t{side} * side;
-  if (int64_t{length} * across <= area) return length;
-  return across < side ? static_cast<int>(area / across) : side;
-}
 
 uint8_t to_byte(float value) {
   // Adding 2^23 rounds as lrint does, and vectorises.
@@ -29,103 +23,105 @@ uint8_t to_byte(float value) {
   return static_cast<uint8_t>(std::bit_cast<uint32_t>(level + 0x1p23F));
 }
 
-/// `pixels` are those of the window, `width` in a row.
-void paste(std::span<const float> pixels, int64_t width, Cuts::Piece down, Cuts::Piece across,
-           int64_t zoom, Picture& picture) {
-  for (int64_t row = down.first * zoom; row < down.end * zoom; ++row) {
-    const int64_t first = (row - down.start * zoom) * width + (across.first - across.start) * zoom;
-    std::ranges::transform(pixels.subspan(3 * first, 3 * zoom * (across.end - across.first)),
-                           &picture.rgb[3 * (row * picture.width + across.first * zoom)], to_byte);
-  }
+float from_byte(uint8_t level) { return static_cast<float>(level) / 255 * 2 - 1; }
+
+PixelGrid pixels_of(LatentGrid grid) { return {int64_t{2} * grid.rows, int64_t{2} * grid.cols}; }
+
+/// The latent pixel that a token's channel `c` stands for. There it is channel c / 4.
+int64_t pixel_of(LatentGrid grid, int64_t token, int64_t c) {
+  return (token / grid.cols * 2 + c / 2 % 2) * 2 * grid.cols + token % grid.cols * 2 + c % 2;
 }
 
 }  // namespace
 
-void Vae::check_tile(int tile) {
-  check(tile >= kSmallestTile && tile <= kLargestTile,
-        "the VAE's tile must be {} to {} pixels, not {}", kSmallestTile, kLargestTile, tile);
-}
+namespace flux {
 
-Vae::Vae(const Checkpoint& checkpoint, VaeConfig config, Device device, int tile)
-    : device_(std::move(device)),
-      config_(std::move(config)),
-      tile_(tile),
-      layers_(load_vae_layers(checkpoint, config_, device_)) {
-  TensorIndex index(checkpoint);
-  latent_means_ = index.floats("bn.running_mean", int64_t{4} * config_.latent_channels);
-  for (const float variance : index.floats("bn.running_var", std::ssize(latent_means_))) {
-    check(variance >= 0, "tensor bn.running_var holds a negative value");
-    latent_deviations_.push_back(std::sqrt(variance + config_.latent_eps));
+/// A network, and the statistics that normalise each channel of a token.
+struct LoadedHalf {
+  LoadedHalf(const Checkpoint& checkpoint, VaeHalf half, const Device& device, int tile)
+      : network(checkpoint, vae_config(checkpoint, half), device, tile),
+        channels(int64_t{4} * network.config().latent_channels) {
+    TensorIndex index(checkpoint);
+    means = index.floats("bn.running_mean", channels);
+    for (const float variance : index.floats("bn.running_var", channels)) {
+      check(variance >= 0, "tensor bn.running_var holds a negative value");
+      deviations.push_back(std::sqrt(variance + network.config().latent_eps));
+    }
   }
+
+  VaeNetwork network;
+  int64_t channels;
+  std::vector<float> means;
+  std::vector<float> deviations;
+};
+
+}  // namespace flux
+
+struct VaeDecoder::State : LoadedHalf {
+  using LoadedHalf::LoadedHalf;
+};
+
+VaeDecoder::VaeDecoder(const Checkpoint& checkpoint, const Device& device, int tile) {
+  check_vae_tile(tile);
+  state_ = std::make_unique<State>(checkpoint, VaeHalf::Decoder, device, tile);
 }
 
-std::vector<float> Vae::unpatchified(std::span<const float> latent, LatentGrid grid) const {
-  const int64_t channels = config_.latent_channels;
+VaeDecoder::VaeDecoder(VaeDecoder&&) noexcept = default;
+VaeDecoder& VaeDecoder::operator=(VaeDecoder&&) noexcept = default;
+VaeDecoder::~VaeDecoder() = default;
+
+Picture VaeDecoder::decode(std::span<const float> latent, LatentGrid grid) {
+  const State& vae = *state_;
+  check_grid(grid);
+  check_values("the latent", latent, grid.tokens() * vae.channels);
   std::vector<float> pixels(latent.size());
   for (int64_t token = 0; token < grid.tokens(); ++token) {
-    for (int64_t c = 0; c < 4 * channels; ++c) {
-      const int64_t row = token / grid.cols * 2 + c / 2 % 2;
-      const int64_t col = token % grid.cols * 2 + c % 2;
-      pixels[(row * 2 * grid.cols + col) * channels + c / 4] =
-          latent[token * 4 * channels + c] * latent_deviations_[c] + latent_means_[c];
+    for (int64_t c = 0; c < vae.channels; ++c) {
+      pixels[pixel_of(grid, token, c) * (vae.channels / 4) + c / 4] =
+          latent[token * vae.channels + c] * vae.deviations[c] + vae.means[c];
     }
   }
-  return pixels;
-}
-
-Buffer Vae::run_trunk(std::span<const float> latent, LatentGrid grid) const {
-  const VaePass trunk = vae_trunk(device_, config_, layers_, 2 * grid.rows, 2 * grid.cols);
-  const std::vector<float> input = unpatchified(latent, grid);
-  device_.upload(trunk.input, std::as_bytes(std::span(input)));
-  for (const Op& op : trunk.ops) device_.run(op);
-  // Only the output outlives the pass.
-  const auto holder =
-      std::ranges::find(trunk.memory, trunk.output.memory,
-                        [](const Buffer& buffer) { return buffer.tensor().memory; });
-  device_.synchronize();
-  return {std::make_shared<Buffer>(*holder), trunk.output};
-}
-
-Picture Vae::decode(std::span<const float> latent, LatentGrid grid) const {
-  check_grid(grid);
-  check_values("the latent", latent, grid.tokens() * 4 * config_.latent_channels);
-  const int zoom = config_.zoom();
-  const int height = 2 * grid.rows;
-  const int width = 2 * grid.cols;
-  const int reach = reach_of_levels(config_);
-  const int side = std::max(tile_ / zoom, 2 * reach + 1);
-  const Cuts down(height, longest_side(height, width, side), reach);
-  const Cuts across(width, longest_side(width, height, side), reach);
-
-  const Buffer whole = run_trunk(latent, grid);
-  const VaePass levels = vae_levels(device_, config_, layers_, down.window(), across.window());
-  const Buffer picks = device_.allocate(DType::I32, 1, levels.input.rows);
-  const auto run_levels = [&](const std::vector<int>& rows, const std::vector<int>& cols,
-                              bool measure) {
-    std::vector<int32_t> pixels;
-    for (const int row : rows) {
-      for (const int col : cols) pixels.push_back(row * width + col);
-    }
-    device_.upload(picks, std::as_bytes(std::span(pixels)));
-    device_.run(GatherRows{whole, picks, levels.input});
-    for (const Op& op : levels.ops) {
-      if (measure || !std::holds_alternative<GroupNormFactors>(op)) device_.run(op);
-    }
-  };
-
-  const bool tiled = down.count() * across.count() > 1;
-  if (tiled) run_levels(down.samples(), across.samples(), true);
-  Picture picture = {{width * zoom, height * zoom}};
-  picture.rgb.resize(int64_t{3} * picture.width * picture.height);
-  for (int i = 0; i < down.count(); ++i) {
-    for (int j = 0; j < across.count(); ++j) {
-      run_levels(down.places(down[i]), across.places(across[j]), !tiled);
-      const std::vector<float> pixels = to_host(device_, levels.output);
-      check_values("the decoded picture", pixels, std::ssize(pixels));
-      paste(pixels, int64_t{across.window()} * zoom, down[i], across[j], zoom, picture);
-    }
-  }
+  pixels = vae.network.run(pixels, pixels_of(grid));
+  check_values("the decoded picture", pixels, std::ssize(pixels));
+  const int side = vae.network.config().token_pixels();
+  Picture picture = {{grid.cols * side, grid.rows * side}, std::vector<uint8_t>(pixels.size())};
+  std::ranges::transform(pixels, picture.rgb.begin(), to_byte);
   return picture;
 }
 
-}  // namespace packdot::flux
+struct VaeEncoder::State : LoadedHalf {
+  using LoadedHalf::LoadedHalf;
+};
+
+VaeEncoder::VaeEncoder(const Checkpoint& checkpoint, const Device& device, int tile) {
+  check_vae_tile(tile);
+  state_ = std::make_unique<State>(checkpoint, VaeHalf::Encoder, device, tile);
+}
+
+VaeEncoder::VaeEncoder(VaeEncoder&&) noexcept = default;
+VaeEncoder& VaeEncoder::operator=(VaeEncoder&&) noexcept = default;
+VaeEncoder::~VaeEncoder() = default;
+
+Latent VaeEncoder::encode(const Picture& picture) {
+  const State& vae = *state_;
+  check_picture("encode", picture);
+  check_picture_size(picture);
+  const int side = vae.network.config().token_pixels();
+  const LatentGrid grid = {picture.height / side, picture.width / side};
+  check_grid(grid);
+  std::vector<float> pixels(picture.rgb.size());
+  std::ranges::transform(picture.rgb, pixels.begin(), from_byte);
+  // Each pixel has its means, and then variances, which the model does not use.
+  pixels = vae.network.run(pixels, pixels_of(grid));
+  Latent latent = {grid, std::vector<float>(grid.tokens() * vae.channels)};
+  for (int64_t token = 0; token < grid.tokens(); ++token) {
+    for (int64_t c = 0; c < vae.channels; ++c) {
+      const float mean = pixels[pixel_of(grid, token, c) * (vae.channels / 2) + c / 4];
+      latent.values[token * vae.channels + c] = (mean - vae.means[c]) / vae.deviations[c];
+    }
+  }
+  check_values("the encoded picture", latent.values, std::ssize(latent.values));
+  return latent;
+}
+
+}  // namespace packdot

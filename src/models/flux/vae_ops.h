@@ -1,26 +1,31 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "models/flux/vae_weights.h"
 
 namespace packdot::flux {
 
-/// The ops of one half of the VAE's decoder for a picture of one size, with their memory.
-struct VaePass {
-  Tensor input;  ///< both have a row for each pixel; the latent and the picture are F32
-  Tensor output;
-  std::vector<Op> ops;
-  std::vector<Buffer> memory;
+struct PixelGrid {
+  int64_t height;
+  int64_t width;
+
+  int64_t pixels() const { return height * width; }
 };
 
-/// The sizes are those of the input, in latent pixels.
-VaePass vae_trunk(const Device& device, const VaeConfig& config, const VaeLayers& layers,
-                  int height, int width);
-VaePass vae_levels(const Device& device, const VaeConfig& config, const VaeLayers& layers,
-                   int height, int width);
+/// The ops of some layers of the VAE for a picture of one size, with their memory.
+struct VaePass {
+  Tensor input;  ///< it has a row for each pixel, as the output does
+  Buffer output;
+  PixelGrid output_grid;
+  std::vector<Op> ops;
+  std::vector<Buffer> slots;    ///< which hold the activations
+  std::vector<Buffer> indices;  ///< of GatherRows
+};
 
-/// How far, in latent pixels, the input of the levels reaches into their output.
-int reach_of_levels(const VaeConfig& config);
+/// `slots` may be those of a pass over the same layers and at least as many rows.
+VaePass vae_pass(const Device& device, const VaeWeights& weights, std::span<const VaeLayer> layers,
+                 PixelGrid grid, DType input, std::vector<Buffer> slots = {});
 
 }  // namespace packdot::flux

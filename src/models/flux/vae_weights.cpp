@@ -25,29 +25,27 @@ PackedMatrix taps_first(const CheckpointTensor& tensor, Format format) {
 
 }  // namespace
 
-VaeLayers load_vae_layers(const Checkpoint& checkpoint, const VaeConfig& config,
-                          const Device& device) {
+// Not f16, whose range the activations of such networks are known to leave.
+VaeWeights::VaeWeights(const Checkpoint& checkpoint, const VaeConfig& config, const Device& device)
+    : groups(config.groups), activations(multiplies_halves(device) ? DType::BF16 : DType::F32) {
   TensorIndex index(checkpoint);
-  // Not f16, whose range the activations of such decoders are known to leave.
-  const Format format = multiplies_halves(device) ? Format::BF16 : Format::F32;
-  VaeLayers layers;
+  const Format format = activations == DType::BF16 ? Format::BF16 : Format::F32;
   for (const CheckpointTensor& wanted : vae_tensors(config)) {
     if (!wanted.name.ends_with(".weight")) continue;
     const std::string name = wanted.name.substr(0, wanted.name.rfind('.'));
     const int64_t outputs = wanted.shape[0];
-    VaeLayer& layer = layers[name];
-    layer.bias = to_device(device, index.floats(name + ".bias", outputs));
+    Part& part = parts[name];
+    part.bias = to_device(device, index.floats(name + ".bias", outputs));
     if (wanted.shape.size() == 1) {
-      layer.gains = to_device(device, index.floats(wanted.name, outputs));
-      layer.factors = device.allocate(DType::F32, 2, outputs);
+      part.gains = to_device(device, index.floats(wanted.name, outputs));
+      part.factors = device.allocate(DType::F32, 2, outputs);
     } else {
       const CheckpointTensor& tensor = index.take(wanted.name, wanted.shape);
-      layer.taps = about("tensor " + tensor.name, [&] {
+      part.taps = about("tensor " + tensor.name, [&] {
         return device.load({{taps_first(tensor, format)}}, {.finite = true});
       });
     }
   }
-  return layers;
 }
 
 }  // namespace packdot::flux

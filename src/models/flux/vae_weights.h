@@ -3,22 +3,25 @@
 #include <map>
 #include <string>
 
-#include "models/flux/shapes.h"
+#include "models/flux/vae_shapes.h"
+#include "packdot/device.h"
 
 namespace packdot::flux {
 
-/// A convolution or a norm.
-struct VaeLayer {
-  Matrix taps;
-  Buffer gains;
-  Buffer bias;
-  Buffer factors;  ///< of a norm: what it last measured
+struct VaeWeights {
+  /// A convolution or a norm.
+  struct Part {
+    Matrix taps;
+    Buffer gains;
+    Buffer bias;
+    Buffer factors;  ///< of a norm: what it last measured
+  };
+
+  VaeWeights(const Checkpoint& checkpoint, const VaeConfig& config, const Device& device);
+
+  std::map<std::string, Part> parts;  ///< by the names of their tensors
+  int groups;
+  DType activations;
 };
-
-/// By the names of their tensors.
-using VaeLayers = std::map<std::string, VaeLayer>;
-
-VaeLayers load_vae_layers(const Checkpoint& checkpoint, const VaeConfig& config,
-                          const Device& device);
 
 }  // namespace packdot::flux

@@ -4,9 +4,8 @@
 #include <csetjmp>
 #include <exception>
 
-#include "core/check.h"
 #include "io/output_file.h"
-#include "packdot/picture.h"
+#include "io/picture_checks.h"
 #include "text/unicode.h"
 
 namespace packdot {
@@ -25,7 +24,7 @@ std::string as_utf8(std::string_view text) {
 /// Keeps exceptions out of libpng, and its long jumps out of code that has destructors.
 class PngWriter {
  public:
-  explicit PngWriter(OutputFile& file)
+  explicit PngWriter(std::vector<std::byte>& file)
       : file_(file),
         png_(png_create_write_struct(PNG_LIBPNG_VER_STRING, this, on_error, [](auto, auto) {})),
         info_(png_create_info_struct(png_)) {}
@@ -59,14 +58,15 @@ class PngWriter {
   static void on_bytes(png_structp png, png_bytep bytes, size_t count) {
     PngWriter& self = *static_cast<PngWriter*>(png_get_io_ptr(png));
     try {
-      self.file_.write(std::as_bytes(std::span(bytes, count)));
+      const auto piece = std::as_bytes(std::span(bytes, count));
+      self.file_.insert(self.file_.end(), piece.begin(), piece.end());
     } catch (...) {
       self.failure_ = std::current_exception();
     }
     if (self.failure_) png_longjmp(png, 1);
   }
 
-  OutputFile& file_;
+  std::vector<std::byte>& file_;
   std::exception_ptr failure_;
   png_structp png_;
   png_infop info_;
@@ -74,12 +74,8 @@ class PngWriter {
 
 }  // namespace
 
-void write_png(const std::filesystem::path& path, const Picture& picture,
-               std::span<const PngText> texts) {
-  check(picture.width > 0 && picture.height > 0 &&
-            picture.rgb.size() == uint64_t{3} * picture.width * picture.height,
-        "write_png: {} bytes are not a picture of {}x{}", picture.rgb.size(), picture.width,
-        picture.height);
+std::vector<std::byte> encode_png(const Picture& picture, std::span<const PngText> texts) {
+  check_picture("write_png", picture);
   std::vector<PngText> cleaned(texts.begin(), texts.end());
   std::vector<png_text> chunks;
   for (auto& [keyword, text] : cleaned) {
@@ -93,8 +89,16 @@ void write_png(const std::filesystem::path& path, const Picture& picture,
                       .key = keyword.data(),
                       .text = text.data()});
   }
-  OutputFile file(path);
+  std::vector<std::byte> file;
   PngWriter(file).encode(picture, chunks);
+  return file;
+}
+
+void write_png(const std::filesystem::path& path, const Picture& picture,
+               std::span<const PngText> texts) {
+  const std::vector<std::byte> bytes = encode_png(picture, texts);
+  OutputFile file(path);
+  file.write(bytes);
   file.commit();
 }
 
