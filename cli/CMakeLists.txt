@@ -10,7 +10,7 @@ add_library(packdot_command STATIC
   bench_memory.cpp bench_model.cpp bench_sparse.cpp chat.cpp check.cpp check_cases.cpp command.cpp
   conversation.cpp devices.cpp eval.cpp image.cpp image_inputs.cpp image_options.cpp
   image_parts.cpp image_report.cpp
-  image_steps.cpp inspect.cpp line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp
+  image_steps.cpp inspect.cpp kv_policy.cpp line_editor.cpp logits.cpp options.cpp quantize.cpp random_index.cpp
   run.cpp serve.cpp synthesize.cpp terminal.cpp text_file.cpp tokenize.cpp)
 set_property(SOURCE check.cpp command.cpp
   PROPERTY COMPILE_DEFINITIONS PACKDOT_VERSION="${PROJECT_VERSION}")

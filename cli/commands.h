@@ -9,6 +9,7 @@ void run_command(Arguments& arguments);
 void chat_command(Arguments& arguments);
 void serve_command(Arguments& arguments);
 void quantize_command(Arguments& arguments);
+void kv_policy_command(Arguments& arguments);
 void inspect_command(Arguments& arguments);
 void tokenize_command(Arguments& arguments);
 void logits_command(Arguments& arguments);
@@ -24,6 +25,7 @@ inline constexpr Command kCommands[] = {
     {"chat", "Hold a conversation", chat_command},
     {"serve", "Answer clients of OpenAI's and Anthropic's APIs", serve_command},
     {"quantize", "Write a model as a GGUF file of another type", quantize_command},
+    {"kv-policy", "Find the formats that lose least for a size of the KV cache", kv_policy_command},
     {"inspect", "List a model's metadata and tensors", inspect_command},
     {"tokenize", "Print the token ids of a text or a chat", tokenize_command},
     {"logits", "Write the logits of some token ids to a .npy file", logits_command},

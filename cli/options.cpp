@@ -1,5 +1,6 @@
 #include "options.h"
 
+#include "packdot/kv_policy.h"
 #include "support.h"
 #include "terminal.h"
 
@@ -56,7 +57,8 @@ Device DeviceArguments::open(const std::string& other) const {
 
 CacheArguments::CacheArguments(Arguments& arguments) {
   arguments.add("--kv", &preset,
-                "The KV cache: f16, compact, affine8, affine4, affine3, affine2, lut4 or turbo3");
+                "The KV cache: f16, compact, affine8, affine4, affine3, affine2, lut4, turbo3, "
+                "or a policy's .json file");
   arguments.add("--kv-keys", &keys, "Another format for its keys, such as sketch or project:svd");
   arguments.add("--kv-values", &values, "Another format for its values");
   arguments.add("--kv-window", &window, "Recent tokens to read as f16 (default: the preset's)")
@@ -65,7 +67,9 @@ CacheArguments::CacheArguments(Arguments& arguments) {
 }
 
 KvOptions CacheArguments::options() const {
-  KvOptions options = kv_preset(preset);
+  KvOptions options = open_kv_options(preset);
+  if (!options.layers.empty() && !(keys.empty() && values.empty()))
+    throw UsageError("--kv-keys and --kv-values do not go with a policy, which has the formats");
   if (!keys.empty()) options.keys = parse_page_format(keys);
   if (!values.empty()) options.values = parse_page_format(values);
   check(holds_values(options.values), "--kv-values cannot be {}, which holds only keys", values);

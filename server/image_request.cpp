@@ -12,6 +12,7 @@ namespace packdot::server {
 namespace {
 
 constexpr int kMostPictures = 10;
+constexpr size_t kLongestNumber = 32;
 constexpr size_t kMostPromptBytes = 128 << 10;
 
 std::string text_of(const Json& field, std::string_view fallback) {
@@ -70,7 +71,8 @@ ImageForm read_image_form(std::string_view content_type, std::string_view body) 
   for (const auto& [name, data] : parse_form(content_type, body)) {
     if (name == "image" || name.starts_with("image[")) {
       form.files.push_back(data);
-    } else if (std::ranges::count(kNotText, name) > 0 && Json::parse(data)) {
+    } else if (std::ranges::count(kNotText, name) > 0 && data.size() <= kLongestNumber &&
+               Value::accept(data)) {
       fields[std::string(name)] = Value::parse(data);
     } else {
       fields[std::string(name)] = data;

@@ -1,6 +1,7 @@
 // How a language model keeps its KV cache. docs/kv-cache.md helps to choose.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,7 @@ struct LayerFormats {
   int layer = 0;
   PageFormat keys;
   PageFormat values;
+  std::optional<int> kv_head;  ///< for that head alone, in place of its layer's formats
 };
 
 /// Limits each token's attention to the pages whose keys are likeliest to matter.
@@ -36,6 +38,10 @@ struct KvOptions {
   /// For a model with an index of its own, such as MiniMax-M3: keeps that in FP4 instead of f16.
   bool fp4_index = false;
 };
+
+/// Those of a layer, or of one of its heads.
+PACKDOT_API LayerFormats formats_of(const KvOptions& options, int layer,
+                                    std::optional<int> kv_head = {});
 
 /// "compact", or the name of a page format for both keys and values, in any letter case.
 PACKDOT_API KvOptions kv_preset(std::string_view name);

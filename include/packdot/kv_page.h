@@ -60,6 +60,8 @@ class PACKDOT_API SharedBasis {
 
   /// Fits `keys`, [any, shape.head_size], as they would be cut into pages of this shape.
   static SharedBasis fit(const PageShape& shape, std::span<const float> keys);
+  /// Copies and checks what array() gave.
+  static SharedBasis from_array(const PageArray& array);
 
   explicit operator bool() const { return data_ != nullptr; }
   bool operator==(const SharedBasis&) const = default;  ///< identity, not contents

@@ -535,7 +535,7 @@ typedef struct packdot_cache packdot_cache;
 
 typedef struct packdot_kv_options {
   size_t size;
-  const char* preset; /* "f16", the default, "compact", or a page format */
+  const char* preset; /* "f16", the default, "compact", a page format, or a policy's .json file */
   const char* keys;   /* another format for the keys */
   const char* values;
   const int32_t* window; /* another number of recent tokens to read as f16 */

@@ -22,6 +22,7 @@ void bind_matrices(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_caches(nb::module_& module);
+void bind_pages(nb::module_& module);
 void bind_language(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);

@@ -4,8 +4,10 @@
 
 #include "downloads.h"
 #include "packdot/calibrate.h"
+#include "packdot/files.h"
 #include "packdot/hub.h"
 #include "packdot/interrupt.h"
+#include "packdot/kv_policy.h"
 #include "packdot/model_spec.h"
 #include "packdot/open_model.h"
 #include "packdot/quantize.h"
@@ -162,6 +164,17 @@ void bind_checkpoints(nb::module_& module) {
             write_calibrated(self, path, {type, size, quantize, text, tokens, device, poll, poll});
           },
           "path"_a, "type"_a, "size"_a, "quantize"_a, "text"_a.none(), "tokens"_a, "device"_a,
+          WithoutGil())
+      .def(
+          "write_kv_policy",
+          [](const Checkpoint& self, const fs::path& path, std::string_view text, float bits,
+             bool by_head, int window, int sink, int64_t tokens, const std::string& device,
+             int threads) {
+            check_outputs({path});
+            write_kv_policy(path, search_kv_policy(self, text,
+                                                   {bits, by_head, window, sink, tokens, device,
+                                                    threads, poll}));
+          },
           WithoutGil())
       .def(
           "save", [](const Checkpoint& self, const fs::path& path) { self.save(path, poll); },

@@ -65,6 +65,7 @@ NB_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_ops(module);
   bind_caches(module);
+  bind_pages(module);
   bind_requests(module);
   bind_language(module);
   bind_engine(module);

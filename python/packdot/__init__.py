@@ -13,7 +13,7 @@ from packdot._attention import (
     sparse_attention,
 )
 from packdot._cache import KvCache, KvOptions
-from packdot._calibrate import write_calibrated
+from packdot._calibrate import write_calibrated, write_kv_policy
 from packdot._checkpoint import Checkpoint, TensorInfo
 from packdot._core import Error, OutOfMemoryError, QueueFullError
 from packdot._core import version as __version__
@@ -28,7 +28,7 @@ from packdot._language import Generation, LanguageModel, Sequence, Stream
 from packdot._linear import embed, linear
 from packdot._matrix import MatrixType, PackedMatrix, formats, quantize, stack
 from packdot._onnx import from_matmul_nbits
-from packdot._pages import KvPage, PageAttention
+from packdot._pages import KvPage, KvTrace, PageAttention, SharedBasis
 from packdot._picture import read_picture, write_png
 from packdot._reply import Reply, Response, ScoredToken, ToolCall
 from packdot._tokenizer import Tokenizer
@@ -46,6 +46,9 @@ __all__ = [
     "KvCache",
     "KvOptions",
     "KvPage",
+    "KvTrace",
+    "SharedBasis",
+    "write_kv_policy",
     "LanguageModel",
     "MatrixType",
     "OutOfMemoryError",

@@ -1,7 +1,7 @@
 """The paged, compressed KV cache."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from packdot import _core
 from packdot._arrays import Array, ArrayT, output, run, shape_of, stream_of
@@ -14,7 +14,7 @@ class KvOptions:
     """How a KV cache is kept; docs/kv-cache.md helps to choose. A preset's name will do for it.
 
     Attributes:
-        preset: "f16", "compact", or a page format such as "affine4".
+        preset: "f16", "compact", a page format such as "affine4", or a policy's .json file.
         keys: Another page format for the keys, as `values` is for the values.
         window: Another number of recent tokens to read as f16.
         sink: Another number of first tokens that stay f16.
@@ -22,6 +22,8 @@ class KvOptions:
         shortlist: Attends only to this many pages, besides the first and the latest.
         sparse: Attends only to this many blocks that an FP4 index picks, the first and the last.
         fp4_index: Keeps the index of a model that has its own, such as MiniMax-M3, in FP4.
+        formats: For a layer, or a (layer, KV head): a format, or those of (keys, values). A
+            `KvCache` takes only layers.
     """
 
     preset: str = "f16"
@@ -33,6 +35,9 @@ class KvOptions:
     shortlist: int = 0
     sparse: int = 0
     fp4_index: bool = False
+    formats: Mapping[int | tuple[int, int], str | tuple[str, str]] = dataclasses.field(
+        default_factory=dict, hash=False
+    )
 
 
 def kv_options(kv: KvOptions | str) -> KvOptions:
@@ -42,7 +47,34 @@ def kv_options(kv: KvOptions | str) -> KvOptions:
 
 
 def core_options(kv: KvOptions | str) -> _core.KvOptions:
-    return _core.KvOptions(**dataclasses.asdict(kv_options(kv)))
+    options = kv_options(kv)
+    formats = []
+    for place, sides in options.formats.items():
+        layer, head = place if isinstance(place, tuple) else (place, None)
+        keys, values = (sides, sides) if isinstance(sides, str) else sides
+        formats.append((layer, head, keys, values))
+    fields = dict(vars(options), formats=formats)
+    return _core.KvOptions(**fields)
+
+
+def options_by_layer(kv: KvOptions | str, layers: int) -> list[KvOptions]:
+    """For a model that gives each layer a `KvCache` of its own."""
+    options = kv_options(kv)
+    keys, values, window, sink, entries = core_options(options).resolved()
+    shared = dataclasses.replace(
+        options, preset="f16", keys=keys, values=values, window=window, sink=sink, exact_layers=()
+    )
+    own: dict[int, tuple[str, str]] = {}
+    for layer, head, own_keys, own_values in entries:
+        if not 0 <= layer < layers:
+            raise ValueError(f"exact_layers and formats must be below {layers}, not {layer}")
+        if head is not None or layer in own:
+            raise ValueError(f"layer {layer} can have only one pair of formats in this cache")
+        own[layer] = own_keys, own_values
+    return [
+        dataclasses.replace(shared, formats={0: own[layer]} if layer in own else {})
+        for layer in range(layers)
+    ]
 
 
 class KvCache:

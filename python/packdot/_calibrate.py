@@ -1,5 +1,6 @@
-"""Small files that lose little."""
+"""Small files and caches that lose little."""
 
+import os
 from collections.abc import Mapping
 
 from packdot import _core
@@ -45,3 +46,35 @@ def write_calibrated(
         source, _core.ModelUse.LOGITS, type=None, pure=False, force=False, tokenizer=None
     )
     model.write_calibrated(path, type or "", most, options, text, tokens, on.name)
+
+
+def write_kv_policy(
+    source: Source,
+    path: Path,
+    *,
+    text: str,
+    bits: float = 4.5,
+    by_head: bool = False,
+    window: int = 128,
+    sink: int = 64,
+    tokens: int = 1024,
+    device: DeviceLike = "auto",
+) -> None:
+    """Finds the formats of the KV cache that lose least on `text`, and writes them as a policy.
+
+    Args:
+        source: As for `Checkpoint`, or one that is open.
+        path: The .json file to write, which `kv` then takes.
+        bits: The most for a cached value, on average. "compact" has 4.5.
+        by_head: Lets the KV heads of a layer differ, which loses less and is slower.
+        window, sink: As in `KvOptions`.
+        tokens: The most of the text that is used.
+        device: Where the model runs, half a layer at a time.
+    """
+    if not os.fspath(path).lower().endswith(".json"):
+        raise ValueError("path must end in .json, by which kv tells it from a preset")
+    on = own_device(device)
+    model = open_core(
+        source, _core.ModelUse.LOGITS, type=None, pure=False, force=False, tokenizer=None
+    )
+    model.write_kv_policy(path, text, bits, by_head, window, sink, tokens, on.name, on._threads)

@@ -11,6 +11,7 @@ import numpy.typing as npt
 _Path: TypeAlias = str | os.PathLike[str]
 _Floats: TypeAlias = npt.NDArray[np.float32]
 _Bytes: TypeAlias = npt.NDArray[np.uint8]
+_Formats: TypeAlias = tuple[int, int | None, str, str]
 _MatrixType: TypeAlias = tuple[str, int, int, int, str, str, float]
 Queue: TypeAlias = tuple[Device, int, Callable[[int], object] | None]
 
@@ -84,6 +85,19 @@ class Checkpoint:
     def read(self, index: int, /) -> Packed: ...
     def quantize(self, type: str, options: QuantizeOptions, /) -> Checkpoint: ...
     def save(self, path: _Path, /) -> None: ...
+    def write_kv_policy(
+        self,
+        path: _Path,
+        text: str,
+        bits: float,
+        by_head: bool,
+        window: int,
+        sink: int,
+        tokens: int,
+        device: str,
+        threads: int,
+        /,
+    ) -> None: ...
     def write_calibrated(
         self,
         path: _Path,
@@ -128,7 +142,9 @@ class KvOptions:
         shortlist: int,
         sparse: int,
         fp4_index: bool,
+        formats: list[_Formats],
     ) -> None: ...
+    def resolved(self) -> tuple[str, str, int, int, list[_Formats]]: ...
 
 class KvCache:
     def __init__(
@@ -153,13 +169,28 @@ class KvCache:
     def nbytes(self) -> int: ...
     def truncate(self, sequence: int, length: int, /) -> None: ...
 
+class SharedBasis:
+    @staticmethod
+    def fit(keys: object, format: str, tokens: int, size: int, /) -> SharedBasis: ...
+    @staticmethod
+    def from_array(basis: object, shape: tuple[int, ...], /) -> SharedBasis: ...
+    def array(self) -> tuple[list[int], bytes]: ...
+
 class KvPage:
     @staticmethod
-    def encode(array: object, format: str, tokens: int, size: int, keys: bool, /) -> KvPage: ...
+    def encode(
+        array: object, format: str, tokens: int, size: int, keys: bool, basis: SharedBasis | None
+    ) -> KvPage: ...
     @staticmethod
     def from_bytes(
-        data: builtins.bytes, format: str, tokens: int, size: int, keys: bool, /
+        data: builtins.bytes,
+        format: str,
+        tokens: int,
+        size: int,
+        keys: bool,
+        basis: SharedBasis | None,
     ) -> KvPage: ...
+    basis: SharedBasis | None
     format: str
     tokens: int
     head_size: int
@@ -167,7 +198,8 @@ class KvPage:
     def bytes(self) -> builtins.bytes: ...
 
 class PageAttention:
-    def __init__(self, device: Device, budget: int | None) -> None: ...
+    def __init__(self, device: Device, budget: int | None, timed: bool) -> None: ...
+    def take_trace(self) -> dict[str, Any]: ...
     def score(self, q: object, rows: int, keys: list[KvPage], /) -> _Floats: ...
     def mix(self, weights: object, rows: int, values: list[KvPage], /) -> _Floats: ...
     def attend(

@@ -24,7 +24,7 @@ SCALES = {"mxfp4": (4, "float8_e8m0fnu"), "nvfp4": (8, "float8_e4m3fn")}
 LAYOUTS = ("public", "preordered_mma")
 
 
-def _scales_of(fp4_format: str) -> tuple[int, str]:
+def scales_of(fp4_format: str) -> tuple[int, str]:
     if fp4_format.lower() not in SCALES:
         raise ValueError(f"fp4_format must be 'mxfp4' or 'nvfp4', not {fp4_format!r}")
     return SCALES[fp4_format.lower()]
@@ -32,7 +32,7 @@ def _scales_of(fp4_format: str) -> tuple[int, str]:
 
 def _scales_shape(vectors: tuple[int, ...], fp4_format: str, layout: str) -> tuple[int, ...]:
     """For queries, [tokens, heads], or a pool of keys, [pages, heads, 128]."""
-    count, _ = _scales_of(fp4_format)
+    count, _ = scales_of(fp4_format)
     if layout.lower() not in LAYOUTS:
         raise ValueError(f"scale_layout must be 'public' or 'preordered_mma', not {layout!r}")
     if layout.lower() == "public":
@@ -46,7 +46,7 @@ def _check_scales(
     name: str, scales: Array, vectors: tuple[int, ...], fp4_format: str, layout: str
 ) -> None:
     shape_of(name, scales, *_scales_shape(vectors, fp4_format, layout))
-    _, float8 = _scales_of(fp4_format)
+    _, float8 = scales_of(fp4_format)
     if dtype_name(scales) not in (float8, "uint8"):
         given = dtype_name(scales)
         raise TypeError(f"{name} must be {float8} or uint8 for {fp4_format}, not {given}")

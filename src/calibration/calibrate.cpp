@@ -28,25 +28,6 @@ constexpr int64_t kChunkTokens = 512;
 constexpr int64_t kSurveyTokens = 512;
 constexpr int64_t kSurveyChunkTokens = 128;
 
-struct Chunks {
-  std::vector<Token> tokens;
-  int64_t length;
-};
-
-/// At most `most` of the tokens, in chunks that are spread evenly over them.
-Chunks cut_up(const std::vector<Token>& text, std::optional<Token> start, int64_t length,
-              int64_t most) {
-  Chunks chunks = {.length = std::min<int64_t>({length, most, std::ssize(text)})};
-  const int64_t all = std::ssize(text) / chunks.length;
-  const int64_t count = std::min(all, most / chunks.length);
-  for (int64_t i = 0; i < count; ++i) {
-    const auto first = text.begin() + (2 * i + 1) * all / (2 * count) * chunks.length;
-    chunks.tokens.insert(chunks.tokens.end(), first, first + chunks.length);
-    if (start) chunks.tokens[i * chunks.length] = *start;
-  }
-  return chunks;
-}
-
 class Writer {
  public:
   Writer(const Checkpoint& source, const CalibrateOptions& options)
@@ -96,9 +77,7 @@ class Writer {
   }
 
   void take_chunks(int64_t length, int64_t most) {
-    Chunks cut = cut_up(text_, start_, chunk_length_for(subject_.spec, length), most);
-    subject_.chunk_length = cut.length;
-    subject_.tokens = std::move(cut.tokens);
+    subject_.take_chunks(text_, start_, chunk_length_for(subject_.spec, length), most);
   }
 
   static std::string rule(const std::string& name, Format format) {

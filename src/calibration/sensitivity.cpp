@@ -1,10 +1,10 @@
 #include "calibration/sensitivity.h"
 
+#include "calibration/predictions.h"
 #include "calibration/stage.h"
 #include "families/tensor_table.h"
 #include "formats/group_rounder.h"
 #include "io/recipe.h"
-#include "packdot/host.h"
 
 namespace packdot::calibration {
 namespace {
@@ -30,16 +30,6 @@ std::vector<std::vector<std::string>> units_of(const Stage& stage,
   return units;
 }
 
-/// Turns each row of logits into log-probabilities.
-void normalize_logits(Floats& logits, int threads) {
-  parallel_for(logits.rows(), 8, threads, [&](int64_t first, int64_t end) {
-    for (auto row : logits.middleRows(first, end - first).rowwise()) {
-      row.array() -= row.maxCoeff();
-      row.array() -= std::log(row.array().exp().sum());
-    }
-  });
-}
-
 class Survey {
  public:
   Survey(const Subject& subject, const std::set<std::string>& kept, Importance importance,
@@ -50,50 +40,36 @@ class Survey {
     const std::string embedding = weight_name(TensorRole::Embedding);
     const std::string head = subject_.spec.tied ? embedding : weight_name(TensorRole::Head);
     exact_ = subject_.embed(subject_.read(embedding));
-    // The rounding of activations makes any two streams drift apart. This one shows how far.
-    jostled_ = {exact_.residual * 1.001F};
+    jostled_ = jostled(exact_);
     Probe& first = add_probe({embedding}, 0);
     const PackedMatrix coarse_table = coarse(embedding, first.unit.formats[0]);
     first.stream = subject_.embed(coarse_table);
 
-    uint64_t total = 0;
-    for (const CheckpointTensor& tensor : subject_.checkpoint.tensors) total += tensor.nbytes;
     const std::vector<Part> parts = parts_of(subject_.spec);
     const int stages = static_cast<int>(parts.size());
     for (int index = 0; index < stages; ++index) {
-      // The streams grow in number, and the work with them.
-      if (progress)
-        progress(
-            "the model",
-            static_cast<uint64_t>(static_cast<double>(total) * std::pow(index / (stages + 4.0), 2)),
-            total);
+      subject_.report(progress, index, stages);
       advance(parts[index], index);
     }
 
     const PackedMatrix quick_head = subject_.products.quick(subject_.read(head));
-    const Floats expected = predict(exact_, quick_head);
-    const Floats likelihood = expected.array().exp();
-    const auto divergence = [&](const Stream& stream, const PackedMatrix& weights) {
-      return (likelihood.array() * (expected - predict(stream, weights)).array())
-          .rowwise()
-          .sum()
-          .cast<double>()
-          .mean();
-    };
+    // The first tokens of each chunk have no context to speak of.
+    const Predictions expected(subject_, subject_.chunk_length / 8, exact_, quick_head);
     if (!subject_.spec.tied) add_probe({head}, stages).stream = exact_;
-    const double noise = divergence(jostled_, quick_head);
+    const double drift = expected.divergence(jostled_, quick_head);
     std::vector<Unit> units;
     for (Probe& probe : probes_) {
       const bool is_head = probe.unit.names[0] == head;
-      const double measured =
-          divergence(probe.stream, !is_head             ? quick_head
-                                   : subject_.spec.tied ? coarse_table
-                                                        : coarse(head, probe.unit.formats[0]));
-      const double own = std::max(measured - noise * (stages - probe.start) / stages, measured / 4);
+      const double measured = expected.divergence(
+          probe.stream, !is_head             ? quick_head
+                        : subject_.spec.tied ? coarse_table
+                                             : coarse(head, probe.unit.formats[0]));
+      const double own =
+          beyond_drift(measured, drift, 1 - static_cast<double>(probe.start) / stages);
       for (double& loss : probe.unit.losses) loss *= own;
       units.push_back(std::move(probe.unit));
     }
-    if (progress) progress("the model", total, total);
+    subject_.report_end(progress);
     return units;
   }
 
@@ -191,17 +167,6 @@ class Survey {
       probe.stream = before;
       stage.run(probe.stream);
     }
-  }
-
-  /// But for the first tokens of each chunk, which have no context to speak of.
-  Floats predict(const Stream& stream, const PackedMatrix& head) const {
-    std::vector<int64_t> scored;
-    for (int64_t token = 0; token < stream.residual.rows(); ++token) {
-      if (token % subject_.chunk_length >= subject_.chunk_length / 8) scored.push_back(token);
-    }
-    Floats logits = subject_.logits(stream.residual(scored, Eigen::indexing::all), head);
-    normalize_logits(logits, subject_.products.threads());
-    return logits;
   }
 
   const Subject& subject_;

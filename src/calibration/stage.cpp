@@ -129,12 +129,18 @@ void Stage::run_tapped(const Stream& stream, size_t end, std::span<const Tap> ta
   }
 }
 
-void Stage::run(Stream& stream, std::span<const Tap> taps) {
+void Stage::run(Stream& stream, std::span<const Tap> taps, const Attend& attend) {
   const StageOps& own = loaded();
   const int64_t tokens = stream.residual.rows(), length = subject_.chunk_length;
   const Tensor& lent = own.pass.lent;
   Floats result(tokens, own.result.cols), cache(tokens, lent.cols);
-  run_tapped(stream, own.ops.size(), taps, [&](int64_t first) {
+  const auto append = std::ranges::find_if(
+      own.ops, [&](const Op& op) { return attend && std::holds_alternative<KvAppend>(op); });
+  run_tapped(stream, append - own.ops.begin(), taps, [&](int64_t first) {
+    if (append != own.ops.end()) {
+      attend(std::get<KvAppend>(append[0]), std::get<Attention>(append[1]));
+      for (const Op& op : std::span(append + 2, own.ops.end())) device_.run(op);
+    }
     download(device_, own.result ? own.result : own.residual,
              (own.result ? result : stream.residual).middleRows(first, length));
     if (lent) download(device_, lent, cache.middleRows(first, length));

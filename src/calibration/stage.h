@@ -36,8 +36,11 @@ class Stage {
   void replace(const Weights& some);
   float gain_of(const std::string& output) { return loaded().gain_of(output); }
 
-  /// The taps are in the order of their products.
-  void run(Stream& stream, std::span<const Tap> taps = {});
+  /// Takes the place of these two ops of a stage, for each chunk.
+  using Attend = std::function<void(const KvAppend&, const Attention&)>;
+
+  /// The taps are in the order of their products. `attend` goes without any.
+  void run(Stream& stream, std::span<const Tap> taps = {}, const Attend& attend = {});
   /// These two run only as far as they must.
   void peek(const Stream& stream, const Tap& tap);
   Choices choose(const Stream& stream, size_t product);

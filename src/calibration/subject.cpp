@@ -23,7 +23,33 @@ PackedMatrix rows_of_ngrams(const Subject& subject) {
   return quantize(values, count * spec.heads(), spec.row_width, Format::F32);
 }
 
+void report_share(const Checkpoint& model, const Progress& progress, double share) {
+  uint64_t total = 0;
+  for (const CheckpointTensor& tensor : model.tensors) total += tensor.nbytes;
+  if (progress)
+    progress("the model", static_cast<uint64_t>(static_cast<double>(total) * share), total);
+}
+
 }  // namespace
+
+void Subject::take_chunks(const std::vector<Token>& text, std::optional<Token> start,
+                          int64_t length, int64_t most) {
+  chunk_length = std::min<int64_t>({length, most, std::ssize(text)});
+  const int64_t all = std::ssize(text) / chunk_length;
+  const int64_t count = std::min(all, most / chunk_length);
+  tokens.clear();
+  for (int64_t i = 0; i < count; ++i) {
+    const auto first = text.begin() + (2 * i + 1) * all / (2 * count) * chunk_length;
+    tokens.insert(tokens.end(), first, first + chunk_length);
+    if (start) tokens[i * chunk_length] = *start;
+  }
+}
+
+void Subject::report(const Progress& progress, int stage, int stages) const {
+  report_share(checkpoint, progress, std::pow(stage / (stages + 4.0), 2));
+}
+
+void Subject::report_end(const Progress& progress) const { report_share(checkpoint, progress, 1); }
 
 PackedMatrix Subject::read(const std::string& name) const {
   if (name != weight_name(TensorRole::LayerEmbeddings)) return checkpoint.find(name)->read();

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,13 @@ struct Subject {
   Products products;
   int64_t chunk_length;
   std::vector<Token> tokens;  ///< sequences of that length, end to end
+
+  /// Takes at most `most` tokens of a text, in chunks that are spread evenly over it.
+  void take_chunks(const std::vector<Token>& text, std::optional<Token> start, int64_t length,
+                   int64_t most);
+  /// For a survey that has come to this stage, and whose streams grow in number as it goes.
+  void report(const Progress& progress, int stage, int stages) const;
+  void report_end(const Progress& progress) const;
 
   /// Of the table of layer inputs or of n-grams, which can outweigh all the rest, it gives only the
   /// rows that the tokens look up, in their order.

@@ -1,5 +1,6 @@
 #include "capi/handles.h"
 #include "packdot/kv_cache.h"
+#include "packdot/kv_policy.h"
 
 using namespace packdot;
 using namespace packdot::capi;
@@ -10,7 +11,7 @@ struct packdot_cache {
 
 KvOptions packdot::capi::kv_options_of(const packdot_kv_options* given) {
   const packdot_kv_options kv = read_optional(given, "options.kv");
-  KvOptions options = kv_preset(or_default(kv.preset, "f16"));
+  KvOptions options = open_kv_options(or_default(kv.preset, "f16"));
   if (kv.keys != nullptr) options.keys = parse_page_format(kv.keys);
   if (kv.values != nullptr) options.values = parse_page_format(kv.values);
   if (kv.window != nullptr) options.window = *kv.window;

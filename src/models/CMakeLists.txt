@@ -50,6 +50,7 @@ packdot_layer(models
     flux/vae_weights.cpp
     flux/weights.cpp
     generate.cpp
+    kv_policy.cpp
     language_model.cpp
     layer.cpp
     model_spec.cpp

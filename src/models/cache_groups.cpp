@@ -14,21 +14,52 @@ constexpr int64_t kMostSnapshots = 8;  ///< for each sequence
 /// Pools whose sequences each keep only their last pages are sized for sequences this long.
 constexpr int64_t kTypicalPages = 16;
 
+/// Refuses formats for what has no keys of its own.
+void check_places(const KvOptions& options, const ModelSpec& spec) {
+  for (const auto& [layer, keys, values, kv_head] : options.layers) {
+    const auto* own = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
+    if (own == nullptr)
+      fail("the KV cache has formats for layer {}, which is recurrent and has no keys", layer);
+    check(own->cache_of < 0, "the KV cache has formats for layer {}, which reads that of layer {}",
+          layer, own->cache_of);
+    if (!kv_head) continue;
+    check(*kv_head >= 0 && *kv_head < own->kv_heads,
+          "the KV cache has formats for KV head {} of layer {}, but its heads are 0 to {}",
+          *kv_head, layer, own->kv_heads - 1);
+    check(own->index.heads == 0,
+          "the KV heads of layer {} share an index, and cannot have formats of their own", layer);
+  }
+}
+
 }  // namespace
 
-CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& options) {
+CachePlan::Places CachePlan::add(int layer, const AttentionSpec& own, const ModelOptions& options) {
   if (own.cache_of >= 0) return places[own.cache_of];
+  Places runs;
+  for (int first = 0, end = 1; first < own.kv_heads; first = end++) {
+    const LayerFormats formats = formats_of(options.kv, layer, first);
+    for (; end < own.kv_heads; ++end) {
+      const LayerFormats next = formats_of(options.kv, layer, end);
+      if (next.keys != formats.keys || next.values != formats.values) break;
+    }
+    runs.push_back(add_heads(own, first, end - first, formats, options));
+  }
+  return runs;
+}
+
+CachePlan::Place CachePlan::add_heads(const AttentionSpec& own, int first, int heads,
+                                      LayerFormats formats, const ModelOptions& options) {
   const int window = own.window < options.context ? own.window : 0;
   const IndexSpec index = own.index.budget() < options.context ? own.index : IndexSpec();
   check(own.index.heads == 0 || (options.kv.sparse == 0 && options.kv.shortlist.pages == 0),
         "this model chooses its keys by an index of its own, and takes no --sparse or --shortlist");
   auto group = std::ranges::find_if(groups, [&](const Group& each) {
-    return each.shape.kv_heads == own.kv_heads && each.shape.head_size == own.head_size &&
+    return each.shape.kv_heads == heads && each.shape.head_size == own.head_size &&
            each.shape.sliding_window == window && each.shape.own_index == index;
   });
   if (group == groups.end()) {
     const PoolShape shape = {0,
-                             own.kv_heads,
+                             heads,
                              own.head_size,
                              ceil_div(options.context, kPageTokens),
                              options.sequences,
@@ -40,12 +71,15 @@ CachePlan::Place CachePlan::add(const AttentionSpec& own, const ModelOptions& op
     group = groups.insert(groups.end(), {shape, options.kv});
     group->options.layers.clear();
   }
-  return {static_cast<size_t>(group - groups.begin()), group->shape.layers++};
+  if (formats.keys != options.kv.keys || formats.values != options.kv.values)
+    group->options.layers.push_back({group->shape.layers, formats.keys, formats.values});
+  return {static_cast<size_t>(group - groups.begin()), group->shape.layers++, first};
 }
 
-CachePlan::Place CachePlan::add(const DeltaNetSpec& own, const ModelOptions& /*options*/) {
+CachePlan::Places CachePlan::add(int /*layer*/, const DeltaNetSpec& own,
+                                 const ModelOptions& /*options*/) {
   states.floats = delta_state_floats(own.heads, own.head_size);
-  return {0, states.layers++};
+  return {{0, states.layers++}};
 }
 
 void CachePlan::plan_slots(const ModelOptions& options) {
@@ -65,8 +99,11 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
   check_kv_values(options.kv, spec.layers);
   check(options.snapshot_memory >= 0, "the memory for snapshots must be at least 0, not {}",
         options.snapshot_memory);
-  for (const LayerSpec& layer : spec.layer_specs)
-    places.push_back(std::visit([&](const auto& own) { return add(own, options); }, layer.mixer));
+  check_places(options.kv, spec);
+  for (int layer = 0; layer < std::ssize(spec.layer_specs); ++layer) {
+    places.push_back(std::visit([&](const auto& own) { return add(layer, own, options); },
+                                spec.layer_specs[layer].mixer));
+  }
   if (const NgramSpec& ngrams = spec.ngrams; ngrams.layer >= 0)
     states.convolution_floats =
         int64_t{ngrams.taps - 1} * ngrams.longest * spec.streams.count * spec.width;
@@ -77,17 +114,6 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
     warn(
         "--fp4-index does nothing: the model has no index of its own, or no context long enough "
         "for it");
-  for (LayerFormats formats : options.kv.layers) {
-    const auto* own = std::get_if<AttentionSpec>(&spec.layer_specs[formats.layer].mixer);
-    check(own != nullptr,
-          "the KV cache has formats for layer {}, which is recurrent and has no keys",
-          formats.layer);
-    check(own->cache_of < 0, "the KV cache has formats for layer {}, which reads that of layer {}",
-          formats.layer, own->cache_of);
-    const Place place = places[formats.layer];
-    formats.layer = place.layer;
-    groups[place.group].options.layers.push_back(formats);
-  }
 
   // A window has already chosen its keys.
   const auto is_windowed = [](const Group& group) { return group.shape.sliding_window > 0; };
@@ -95,8 +121,17 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
       std::ranges::all_of(groups, is_windowed)) {
     warn("--sparse and --shortlist do nothing: every layer has a sliding window");
   }
+  const auto compresses = [](const Group& group) {
+    return has_compressed_layer(group.options, group.shape.layers);
+  };
+  const bool any_compresses = std::ranges::any_of(groups, compresses);
+  if (!any_compresses && !options.kv.layers.empty() && is_exact(options.kv.keys, options.kv.values))
+    warn("the KV cache is all f16, so its exact layers (--kv-exact-layers) do nothing");
   for (Group& group : groups) {
     if (is_windowed(group)) group.options.shortlist = {}, group.options.sparse = 0;
+    // The window and the sink are meant for the others, and would get a warning here.
+    if (any_compresses && !compresses(group) && group.options.shortlist.pages == 0)
+      group.options = {.sparse = group.options.sparse, .fp4_index = group.options.fp4_index};
     check_kv_options(group.options, group.shape, device);
   }
 }
@@ -113,16 +148,18 @@ CachePlan CachePlan::divided(const ModelSpec& spec, const LayerSplit& split) con
     } else if (own->cache_of >= 0) {
       result.places[layer] = result.places[own->cache_of];
     } else {
-      const auto [index, within] = places[layer];
-      const auto [found, added] = parts.try_emplace({index, member}, result.groups.size());
-      if (added) result.groups.push_back({groups[index].shape, groups[index].options, member});
-      Group& part = result.groups[found->second];
-      if (added) part.shape.layers = 0, part.options.layers.clear();
-      for (LayerFormats formats : groups[index].options.layers) {
-        if (std::exchange(formats.layer, part.shape.layers) == within)
-          part.options.layers.push_back(formats);
+      for (Place& place : result.places[layer]) {
+        const Group& whole = groups[place.group];
+        const auto [found, added] = parts.try_emplace({place.group, member}, result.groups.size());
+        if (added) result.groups.push_back({whole.shape, whole.options, member});
+        Group& part = result.groups[found->second];
+        if (added) part.shape.layers = 0, part.options.layers.clear();
+        for (LayerFormats formats : whole.options.layers) {
+          if (std::exchange(formats.layer, part.shape.layers) == place.layer)
+            part.options.layers.push_back(formats);
+        }
+        place = {found->second, part.shape.layers++, place.first_head};
       }
-      result.places[layer] = {found->second, part.shape.layers++};
     }
   }
   return result;

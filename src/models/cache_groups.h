@@ -23,10 +23,13 @@ struct CachePlan {
     KvOptions options;  ///< with the layers counted within the group
     size_t member = 0;  ///< of the device
   };
+  /// Of a layer, or of a run of its KV heads with equal formats, as many as the group has.
   struct Place {
     size_t group;  ///< 0 for a recurrent layer
     int layer;     ///< within the group, or among the recurrent ones
+    int first_head = 0;
   };
+  using Places = std::vector<Place>;
 
   /// Takes options whose defaults are filled in, and refuses those that the device cannot use.
   CachePlan(const ModelSpec& spec, const ModelOptions& options, const Device& device);
@@ -47,12 +50,14 @@ struct CachePlan {
   std::vector<Group> groups;
   StateShape states;
   std::vector<size_t> state_members;  ///< as StatePool takes them
-  std::vector<Place> places;          ///< of each layer
+  std::vector<Places> places;         ///< of each layer
   bool has_mtp;                       ///< the last of them is an MTP head's
 
  private:
-  Place add(const AttentionSpec& own, const ModelOptions& options);
-  Place add(const DeltaNetSpec& own, const ModelOptions& options);
+  Places add(int layer, const AttentionSpec& own, const ModelOptions& options);
+  Places add(int layer, const DeltaNetSpec& own, const ModelOptions& options);
+  Place add_heads(const AttentionSpec& own, int first, int heads, LayerFormats formats,
+                  const ModelOptions& options);
   /// Follows the layers, since a slot holds them all.
   void plan_slots(const ModelOptions& options);
   void set_pages(int64_t all, int64_t longest);
@@ -71,7 +76,7 @@ class CacheGroups {
   const std::vector<Group>& groups() const { return groups_; }
   /// Null without recurrent layers.
   const std::shared_ptr<StatePool>& states() const { return states_; }
-  CachePlan::Place place_of(int layer) const { return places_[layer]; }
+  const CachePlan::Places& places_of(int layer) const { return places_[layer]; }
   bool has_mtp() const { return has_mtp_; }
 
   /// Whether `tokens` more tokens fill a page that is then compressed, if a sequence ends at `end`.
@@ -90,7 +95,7 @@ class CacheGroups {
  private:
   std::vector<Group> groups_;
   std::shared_ptr<StatePool> states_;
-  std::vector<CachePlan::Place> places_;
+  std::vector<CachePlan::Places> places_;
   bool has_mtp_;
 };
 

@@ -104,26 +104,37 @@ void CachedPass::move_to(size_t member) {
 }
 
 bool CachedPass::needs_index(int layer) const {
-  return group_of(layer).pool->shape().own_index.heads > 0;
+  return cache_.groups()[cache_.places_of(layer).front().group].pool->shape().own_index.heads > 0;
 }
 
 void CachedPass::add_attention(ProgramBuilder& builder, const AttentionCall& call,
-                               const PageTables& tables, int64_t first, int64_t count,
-                               const std::optional<DecodeStep>& step) const {
-  Attention& attention =
-      group_of(call.layer)
-          .attention.add_attention(tables, cache_.place_of(call.layer).layer,
-                                   call.rope.q.slice_rows(first, count),
-                                   call.y.slice_rows(first, count), builder.ops(), call.index.q);
+                               CachePlan::Place place, const PageTables& tables, int64_t first,
+                               int64_t count, const std::optional<DecodeStep>& step) const {
+  Attention& attention = cache_.groups()[place.group].attention.add_attention(
+      tables, place.layer, call.rope.q.slice_rows(first, count), call.y.slice_rows(first, count),
+      builder.ops(), call.index.q);
   attention.scale = call.spec.scale;
   attention.sinks = call.sinks;
   attention.step = step;
 }
 
 void CachedPass::attend(ProgramBuilder& builder, AttentionCall call) {
-  const auto [group, layer] = cache_.place_of(call.layer);
-  const auto& [pool, paged] = cache_.groups()[group];
-  const PageTables& tables = indices_.tables[group];
+  for (const CachePlan::Place& place : cache_.places_of(call.layer)) {
+    const int heads = cache_.groups()[place.group].pool->shape().kv_heads;
+    AttentionCall own = call;
+    for (Tensor* each : {&own.rope.q, &own.rope.k, &own.v, &own.y, &own.sinks}) {
+      const int64_t step = each->cols / call.spec.kv_heads;
+      if (*each) *each = each->slice_cols(place.first_head * step, heads * step);
+    }
+    attend_at(builder, own, place);
+  }
+}
+
+void CachedPass::attend_at(ProgramBuilder& builder, AttentionCall call,
+                           CachePlan::Place place) const {
+  const int layer = place.layer;
+  const auto& [pool, paged] = cache_.groups()[place.group];
+  const PageTables& tables = indices_.tables[place.group];
   const auto step_of = [&, own = pool->exact(layer)](int64_t first, int64_t count) {
     QkNormRope rope = call.rope;
     rope.q = rope.q.slice_rows(first, count);
@@ -150,13 +161,14 @@ void CachedPass::attend(ProgramBuilder& builder, AttentionCall call) {
     call.rope.positions = picked ? indices_.pick_positions : tables.positions;
     builder.add(call.rope);
     if (picked)
-      return add_attention(builder, call, tables.section(0, indices_.pick_starts), 0, rows);
+      return add_attention(builder, call, place, tables.section(0, indices_.pick_starts), 0, rows);
   }
 
-  if (plan_.singles == 0) return add_attention(builder, call, tables, 0, rows, step);
-  add_attention(builder, call, tables.section(first_rows, indices_.prompt_starts), first_rows,
-                rows - first_rows);
-  add_attention(builder, call, tables.section(0, indices_.single_starts), 0, first_rows, step);
+  if (plan_.singles == 0) return add_attention(builder, call, place, tables, 0, rows, step);
+  add_attention(builder, call, place, tables.section(first_rows, indices_.prompt_starts),
+                first_rows, rows - first_rows);
+  add_attention(builder, call, place, tables.section(0, indices_.single_starts), 0, first_rows,
+                step);
 }
 
 void CachedPass::set_slots(auto& op, const Tensor& states) const {
@@ -168,7 +180,7 @@ void CachedPass::set_slots(auto& op, const Tensor& states) const {
 }
 
 void CachedPass::recur(ProgramBuilder& builder, int layer, DeltaNet op) {
-  set_slots(op, cache_.states()->states(cache_.place_of(layer).layer));
+  set_slots(op, cache_.states()->states(cache_.places_of(layer).front().layer));
   op.intermediates = indices_.intermediates;
   builder.add(op);
 }

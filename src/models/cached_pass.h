@@ -95,11 +95,10 @@ class CachedPass final : public ForwardPass {
   void move_to(size_t member) override;
 
  private:
-  const CacheGroups::Group& group_of(int layer) const {
-    return cache_.groups()[cache_.place_of(layer).group];
-  }
-  void add_attention(ProgramBuilder& builder, const AttentionCall& call, const PageTables& tables,
-                     int64_t first, int64_t count,
+  /// `call` has only the heads of the place.
+  void attend_at(ProgramBuilder& builder, AttentionCall call, CachePlan::Place place) const;
+  void add_attention(ProgramBuilder& builder, const AttentionCall& call, CachePlan::Place place,
+                     const PageTables& tables, int64_t first, int64_t count,
                      const std::optional<DecodeStep>& step = {}) const;
   void set_slots(auto& op, const Tensor& states) const;
 

@@ -21,6 +21,9 @@ std::shared_ptr<PagePool> make_pool(const Device& device, const KvCacheShape& sh
         shape.heads, shape.kv_heads);
   check_count("the head size", shape.head_size, kMaxHeadSize);
   check_capacity(shape.context, shape.sequences, shape.batch_tokens);
+  for (const LayerFormats& each : options.layers)
+    check(!each.kv_head,
+          "a KvCache takes formats by layer, and only a model takes them by KV head");
   const PoolShape pool = {shape.layers,    shape.kv_heads,
                           shape.head_size, ceil_div(shape.context, kPageTokens),
                           shape.sequences, shape.batch_tokens};

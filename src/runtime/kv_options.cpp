@@ -5,6 +5,16 @@
 
 namespace packdot {
 
+LayerFormats formats_of(const KvOptions& options, int layer, std::optional<int> kv_head) {
+  LayerFormats formats = {layer, options.keys, options.values};
+  for (const LayerFormats& each : options.layers) {
+    if (each.layer != layer) continue;
+    if (each.kv_head == kv_head) return each;
+    if (!each.kv_head) formats = each;
+  }
+  return formats;
+}
+
 KvOptions kv_preset(std::string_view name) {
   if (lower_case(name) == "compact") {
     return {.keys = parse_page_format("affine4:g64:per-channel"),

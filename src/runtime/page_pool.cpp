@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <set>
 
 #include "core/check.h"
 #include "core/math.h"
@@ -63,11 +64,12 @@ void check_kv_values(const KvOptions& options, int layers) {
                                     {"the number of sparse blocks", options.sparse}}) {
     check(value >= 0, "{} of the KV cache must be at least 0, not {}", name, value);
   }
+  std::set<std::pair<int, std::optional<int>>> places;
   for (const LayerFormats& each : options.layers) {
     check(each.layer >= 0 && each.layer < layers,
           "the KV cache has formats for layer {}, but the layers are 0 to {}", each.layer,
           layers - 1);
-    check(std::ranges::count(options.layers, each.layer, &LayerFormats::layer) == 1,
+    check(places.emplace(each.layer, each.kv_head).second,
           "the KV cache has formats for layer {} twice", each.layer);
   }
 }
@@ -124,7 +126,7 @@ PagePool::PagePool(const Device& device, const PoolShape& shape, const KvOptions
   };
   packed_memory_.resize(compresses() ? shape.layers : 0);
   for (int layer = 0; layer < std::ssize(packed_memory_); ++layer) {
-    const auto [_, keys, values] = formats_of(options, layer);
+    const auto [_, keys, values, kv_head] = formats_of(options, layer);
     packed_memory_[layer].pages = {.key_format = keys, .value_format = values};
   }
   const int64_t exact_rows = plan_.exact_pages * shape.kv_heads * kPageTokens;

@@ -18,11 +18,6 @@ int64_t kept_pages_of(const PoolShape& shape) {
 
 }  // namespace
 
-LayerFormats formats_of(const KvOptions& options, int layer) {
-  const auto found = std::ranges::find(options.layers, layer, &LayerFormats::layer);
-  return found != options.layers.end() ? *found : LayerFormats{layer, options.keys, options.values};
-}
-
 bool is_exact(const PageFormat& keys, const PageFormat& values) {
   return name_of(keys) == "f16" && name_of(values) == "f16";
 }
@@ -48,7 +43,7 @@ PoolPlan::PoolPlan(const PoolShape& shape, const KvOptions& options)
   if (bounds > 0 || has_compressed_layer(options, shape.layers)) {
     resting_pages = std::min<int64_t>(kept_pages, sink_pages + window_pages);
     for (int layer = 0; layer < shape.layers; ++layer) {
-      const auto [_, keys, values] = formats_of(options, layer);
+      const auto [_, keys, values, kv_head] = formats_of(options, layer);
       packed_page_bytes +=
           shape.kv_heads * (page_bytes({keys, kPageTokens, shape.head_size}) +
                             page_bytes({values, kPageTokens, shape.head_size}) + 2 * bounds);

@@ -38,7 +38,6 @@ struct PoolShape {
   int64_t most_pages() const { return INT32_MAX / (int64_t{kv_heads} * kPageTokens); }
 };
 
-LayerFormats formats_of(const KvOptions& options, int layer);
 bool is_exact(const PageFormat& keys, const PageFormat& values);
 bool has_compressed_layer(const KvOptions& options, int layers);
 

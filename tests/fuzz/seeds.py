@@ -4,6 +4,7 @@ import json
 import math
 import struct
 import sys
+import zlib
 from pathlib import Path
 
 TEMPLATES = [
@@ -245,7 +246,42 @@ ANSWERS = [
     b"\11<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|message|>{}",
 ]
 
+
+def picture_seeds():
+    def chunk(name, data):
+        checksum = zlib.crc32(name + data)
+        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", checksum)
+
+    def segment(marker, data):
+        return struct.pack(">BBH", 0xFF, marker, len(data) + 2) + data
+
+    turned = b"MM\0*" + struct.pack(">IHHHIHHI", 8, 1, 0x0112, 3, 1, 6, 0, 0)
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 64, 64, 8, 4, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress(bytes(64 * 129)))
+    yield b"\x89PNG\r\n\x1a\n" + head + chunk(b"eXIf", turned) + pixels + chunk(b"IEND", b"")
+    # Plain grey: each table has one code, of one bit, and each block two of those.
+    tables = [segment(0xC4, bytes([kind, 1]) + bytes(16)) for kind in (0x00, 0x10)]
+    yield b"".join(
+        [
+            b"\xff\xd8" + segment(0xE1, b"Exif\0\0" + turned),
+            segment(0xDB, b"\0" + b"\1" * 64),
+            segment(0xC0, struct.pack(">BHHBBBB", 8, 64, 64, 1, 1, 0x11, 0)),
+            *tables,
+            segment(0xDA, bytes([1, 1, 0, 0, 63, 0])) + bytes(16) + b"\xff\xd9",
+        ]
+    )
+
+
+def form_seeds():
+    for picture in picture_seeds():
+        fields = {b"prompt": b"a", b"size": b"32x16", b"strength": b"0.5", b"image[]": picture}
+        head = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
+        yield b"".join(head % field for field in fields.items()) + b"--b--\r\n"
+
+
 SEEDS = {
+    "picture": picture_seeds(),
+    "form": form_seeds(),
     "gguf": gguf_seeds(),
     "safetensors": safetensors_seeds(),
     "npy": npy_seeds(),

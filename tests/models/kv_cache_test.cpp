@@ -100,6 +100,37 @@ TEST_P(KvCache, MoreBitsAndExactLayersLoseLess) {
   EXPECT_EQ(loss(kv), 0);
 }
 
+/// With one head's values at zero, only the other's formats can show.
+TEST_P(KvCache, EachKvHeadHasItsOwnFormats) {
+  const PageFormat coarse = parse_page_format("affine2");
+  const Checkpoint whole = checkpoint_;
+  for (const int silent : {0, 1}) {
+    checkpoint_ = whole;
+    for (const char* name : {"blk.1.attn_v.weight", "blk.1.attn_v.bias"}) {
+      const CheckpointTensor tensor = *checkpoint_.find(name);
+      std::vector<float> values = dequantize(tensor.read());
+      std::ranges::fill(std::span(values).subspan(silent * values.size() / 2, values.size() / 2),
+                        0);
+      set_tensor(checkpoint_, name, tensor.shape, values);
+    }
+    const Logits exact = logits_with({});
+    const Logits lossy = logits_with({.layers = {{1, coarse, coarse}}});
+    EXPECT_GT(distance(lossy, exact), 2 * kFloatBound);
+    EXPECT_LE(distance(logits_with({.layers = {{1, coarse, coarse, silent}}}), exact), bound());
+    LanguageModel stepwise =
+        model_with({.layers = {{.layer = 1, .kv_head = silent}, {1, coarse, coarse}}}, 1);
+    const Logits steps = run_alone(stepwise, tokens_);
+    // Steps round otherwise, which tips a few codes.
+    EXPECT_LT(deviation(steps, lossy), deviation(lossy, exact) / 4);
+    EXPECT_LT(stepwise.kv_bytes_per_token(), model_with({}).kv_bytes_per_token());
+  }
+  EXPECT_TRUE(refuses(
+      [&] {
+        model_with({.layers = {{1, coarse, coarse, 2}}});
+      },
+      "heads are 0 to 1"));
+}
+
 TEST_P(KvCache, CompactSurvivesKeysWithABiasOfNorm600) {
   // As in Qwen2.5, the bias is in the channels that RoPE turns slowest.
   checkpoint_.metadata.set("qwen2.rope.freq_base", 1e6F);

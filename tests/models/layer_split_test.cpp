@@ -20,7 +20,8 @@ TEST_P(Joined, GivesTheVeryLogitsOfOneDevice) {
   const std::vector<Token> tokens = random_tokens(150);
   KvOptions kv = kv_preset("compact");
   kv.window = 0;
-  kv.layers = {{1, parse_page_format("affine8"), parse_page_format("f16")}};
+  kv.layers = {{1, parse_page_format("affine8"), parse_page_format("f16")},
+               {.layer = 0, .kv_head = 1}};
   for (const auto& [checkpoint, cache] :
        {std::pair(TinyModel{.tied = true}.checkpoint(), kv), {hybrid(32, true), KvOptions()}}) {
     const ModelOptions options = {.context = 256, .batch_tokens = 64, .kv = cache};

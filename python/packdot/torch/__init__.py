@@ -8,6 +8,10 @@ from packdot.torch._attention import attention, kv_append, kv_compress, sparse_a
 from packdot.torch._experts import route
 from packdot.torch._indexer import (
     fp4_indexer_block_scores,
+    fp4_indexer_mma_scale_shape,
+    fp4_indexer_mma_scale_storage_shape,
+    fp4_indexer_mma_scale_storage_stride,
+    fp4_indexer_mma_scale_stride,
     fp4_indexer_reorder_scales_for_mma_cute,
     index_append,
     index_quantize,
@@ -25,6 +29,10 @@ __all__ = [
     "attention",
     "embed",
     "fp4_indexer_block_scores",
+    "fp4_indexer_mma_scale_shape",
+    "fp4_indexer_mma_scale_storage_shape",
+    "fp4_indexer_mma_scale_storage_stride",
+    "fp4_indexer_mma_scale_stride",
     "fp4_indexer_reorder_scales_for_mma_cute",
     "index_append",
     "index_quantize",

@@ -1,15 +1,26 @@
-"""The indexer's operators. The two that are named fp4_indexer follow MiniMax Sparse Attention."""
+"""The indexer's operators. What is named fp4_indexer follows MiniMax Sparse Attention."""
+
+# The name `l` is that of its keyword.
+# ruff: noqa: E741
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 import packdot
 from packdot._arrays import any_shape, shape_of
+from packdot._indexer import scales_of
 from packdot.torch._register import operator
 
 # Between the storage of preordered scales and the view [32, 4, RM, 4, RG, L] of it.
 TO_VIEW = (3, 4, 1, 5, 2, 0)
 TO_STORAGE = (5, 2, 4, 0, 1, 3)
+
+Result = TypeVar("Result")
 
 
 @operator("index_quantize")
@@ -84,6 +95,29 @@ def fp4_indexer_reorder_scales_for_mma_cute(
     )
 
 
+def fp4_indexer_mma_scale_storage_shape(mn: int, l: int, *, fp4_format: str) -> tuple[int, ...]:
+    """Of the preordered scales of `l` matrices with `mn` rows each: [L, RM, RG, 32, 4, 4]."""
+    return l, -(-mn // 128), scales_of(fp4_format)[0] // 4, 32, 4, 4
+
+
+def fp4_indexer_mma_scale_storage_stride(mn: int, l: int, *, fp4_format: str) -> tuple[int, ...]:
+    """The storage is contiguous."""
+    shape = fp4_indexer_mma_scale_storage_shape(mn, l, fp4_format=fp4_format)
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def fp4_indexer_mma_scale_shape(mn: int, l: int, *, fp4_format: str) -> tuple[int, ...]:
+    """Of the view [32, 4, RM, 4, RG, L] of that storage."""
+    shape = fp4_indexer_mma_scale_storage_shape(mn, l, fp4_format=fp4_format)
+    return tuple(shape[axis] for axis in TO_VIEW)
+
+
+def fp4_indexer_mma_scale_stride(mn: int, l: int, *, fp4_format: str) -> tuple[int, ...]:
+    """Of that view."""
+    stride = fp4_indexer_mma_scale_storage_stride(mn, l, fp4_format=fp4_format)
+    return tuple(stride[axis] for axis in TO_VIEW)
+
+
 def _storage_of(name: str, scales: Tensor) -> Tensor:
     shape = any_shape(name, scales)
     return scales.permute(TO_STORAGE) if len(shape) == 6 and shape[3] == 4 else scales
@@ -126,6 +160,16 @@ def _block_scores(
     return scores, valid
 
 
+def _with_minimax_keywords(function: Callable[..., Result]) -> Callable[..., Result]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Result:
+        own = {name: keywords.pop(f"{name}_fp4") for name in "qk" if f"{name}_fp4" in keywords}
+        return function(*arguments, **own, **keywords)
+
+    return call
+
+
+@_with_minimax_keywords
 def fp4_indexer_block_scores(
     q: Tensor,
     k: Tensor,
@@ -146,6 +190,7 @@ def fp4_indexer_block_scores(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`packdot.block_scores` as an operator: float32 [heads, blocks of max_seqlen_k, tokens].
 
+    `q` and `k` may be named `q_fp4` and `k_fp4`.
     With `return_num_valid`, which is packdot's own, it also returns that argument of `top_blocks`.
     """
     batch = (cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset)

@@ -134,16 +134,24 @@ SharedBasis take_basis(const kv::PageLayout& layout, const SharedBasis& given,
   if (!layout.shares_basis() || (given && !reader.has("basis"))) return given;
   const Shape shape = {layout.groups, layout.format.rank, layout.format.group};
   const auto bytes = reader.take({"basis", shape, 0, 2 * shape[0] * shape[1] * shape[2]});
-  if (!given) {
-    return SharedBasis(
-        std::make_shared<SharedBasisData>(SharedBasisData{shape, {bytes.begin(), bytes.end()}}));
-  }
+  if (!given) return SharedBasis::from_array({shape, bytes});
   check(std::ranges::equal(bytes, given.array().bytes),
         "the page's basis array differs from the shared basis");
   return given;
 }
 
 }  // namespace
+
+SharedBasis SharedBasis::from_array(const PageArray& array) {
+  constexpr int64_t kLongest = 1 << 16;
+  const Shape& shape = array.shape;
+  check(shape.size() == 3 && std::ranges::min(shape) >= 1 && std::ranges::max(shape) <= kLongest &&
+            std::ssize(array.bytes) == 2 * shape[0] * shape[1] * shape[2],
+        "a shared basis must be f16 [groups, rank, group]");
+  check_finite({"basis", shape, 0, std::ssize(array.bytes)}, array.bytes);
+  return SharedBasis(std::make_shared<SharedBasisData>(
+      SharedBasisData{shape, {array.bytes.begin(), array.bytes.end()}}));
+}
 
 PageArrays KvPage::arrays() const {
   PageArrays arrays;

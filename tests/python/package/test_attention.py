@@ -248,3 +248,29 @@ def test_sparse_attention_reads_coded_pools_with_a_list_for_each_head(coding):
 def test_a_wrong_argument_is_named(change, kind, message):
     with pytest.raises(kind, match=message):
         Sparse().scores(**change)
+
+
+def test_pages_with_a_shared_basis_load_again_and_are_traced():
+    name, keys = "project:svd-shared:r4", normal(128, 4) @ normal(4, 32, seed=1)
+    fitted = pd.SharedBasis.fit(keys, name)
+    pages = [pd.KvPage.encode(part, name, "keys", fitted) for part in np.split(keys, 2)]
+    basis = pd.SharedBasis.from_array(pages[0].basis.array())
+    assert basis.array().shape == (1, 4, 32)
+    loaded = [pd.KvPage.from_bytes(bytes(page), name, "keys", (64, 32), basis) for page in pages]
+    np.testing.assert_array_equal(loaded[1].decode(), pages[1].decode())
+    with pytest.raises(pd.Error, match="needs a basis"):
+        pd.KvPage.from_bytes(bytes(pages[0]), name, "keys", (64, 32))
+    with pytest.raises(pd.Error, match="must be finite"):
+        pd.SharedBasis.from_array(np.full((1, 4, 32), np.inf, np.float16))
+
+    attention, q = pd.PageAttention("cpu", timed=True), normal(1, 32, seed=2)
+    expected = q @ keys.T
+    np.testing.assert_allclose(attention.score(q, loaded), expected, atol=0.01 * expected.std())
+    first = attention.take_trace()
+    attention.score(q, loaded)
+    second = attention.take_trace()
+    assert [(t.cache_hits, t.cache_misses) for t in (first, second)] == [(0, 2), (2, 0)]
+    once = basis.array().nbytes + 2 * len(bytes(pages[0]))
+    assert first.host_to_device_bytes - second.host_to_device_bytes == once
+    assert second.stages["score"].pages == 2
+    assert second.stages["score"].milliseconds > 0

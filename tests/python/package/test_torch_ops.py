@@ -321,12 +321,13 @@ def test_block_scores_take_the_tensors_of_minimax_sparse_attention(need, place, 
 
     def scores(scales, **layout):
         return pt.fp4_indexer_block_scores(
-            t["q"].view(torch.float4_e2m1fn_x2),
-            t["k"],
-            *scales,
-            t["cu_seqlens_q"],
-            t["cu_seqlens_k"],
-            t["cu_page_offsets"],
+            q_fp4=t["q"].view(torch.float4_e2m1fn_x2),
+            k_fp4=t["k"],
+            q_scale=scales[0],
+            k_scale=scales[1],
+            cu_seqlens_q=t["cu_seqlens_q"],
+            cu_seqlens_k=t["cu_seqlens_k"],
+            cu_page_offsets=t["cu_page_offsets"],
             max_seqlen_q=int(settings["max_seqlen_q"]),
             max_seqlen_k=int(settings["max_seqlen_k"]),
             kv_indices=t["kv_indices"],
@@ -343,6 +344,17 @@ def test_block_scores_take_the_tensors_of_minimax_sparse_attention(need, place, 
     other = FLOAT8["mxfp4" if format == "nvfp4" else "nvfp4"]
     with pytest.raises(TypeError, match="q_scale must be float8"):
         scores([each.view(other) for each in storage])
+
+
+@pytest.mark.parametrize(("format", "rg"), [("mxfp4", 1), ("nvfp4", 2)])
+def test_the_shapes_and_strides_of_preordered_scales(format, rg):
+    sizes = {"mn": 257, "l": 5, "fp4_format": format}
+    assert pt.fp4_indexer_mma_scale_storage_shape(**sizes) == (5, 3, rg, 32, 4, 4)
+    assert pt.fp4_indexer_mma_scale_storage_stride(**sizes) == (1536 * rg, 512 * rg, 512, 16, 4, 1)
+    public = [torch.zeros(*shape, 4 * rg, dtype=torch.uint8) for shape in [(257, 5), (1, 1, 128)]]
+    view, _ = pt.fp4_indexer_reorder_scales_for_mma_cute(*public, fp4_format=format)
+    assert pt.fp4_indexer_mma_scale_shape(**sizes) == view.shape
+    assert pt.fp4_indexer_mma_scale_stride(**sizes) == view.stride()
 
 
 @pytest.mark.parametrize("format", FLOAT8)

@@ -110,7 +110,15 @@ def padded_batch(place):
     return {"input_ids": (ids * mask).to(place), "attention_mask": mask.long().to(place)}
 
 
-@pytest.mark.parametrize("kv", ["affine4", "compact", pd.KvOptions("affine2", exact_layers=(1,))])
+@pytest.mark.parametrize(
+    "kv",
+    [
+        "affine4",
+        "compact",
+        pd.KvOptions("affine2", exact_layers=(1,)),
+        pd.KvOptions("affine8", formats={0: ("affine4", "affine2")}),
+    ],
+)
 def test_compressed_pages_give_the_logits_of_packdots_own_model(tiny, place, kv, tmp_path):
     tiny.save_pretrained(tmp_path)
     tokens = [7 * i * i % 101 for i in range(400)]

@@ -4,7 +4,6 @@ transformers gives the cache a layer's new keys and values, and hands what it re
 attention function. So the cache returns them unstored, and the attention function does both jobs.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from packdot import Error, KvCache, KvOptions
 from packdot._arrays import device_of
-from packdot._cache import core_options, kv_options
+from packdot._cache import options_by_layer
 
 IMPLEMENTATION = "packdot"
 USUAL_CONTEXT = 32768
@@ -215,13 +214,7 @@ class PackedCache(transformers.Cache):
         batch_tokens: int = 512,
     ) -> None:
         config = self._config = model.config.get_text_config(decoder=True)
-        options = kv_options(kv)
-        core_options(options)  # refuses unknown names now
-        layers = range(config.num_hidden_layers)
-        if not set(options.exact_layers) <= set(layers):
-            raise ValueError(
-                f"exact_layers must be below {len(layers)}, not {options.exact_layers}"
-            )
+        own = options_by_layer(kv, config.num_hidden_layers)
         if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
             raise ValueError(f"PackedCache does not support layers of {', '.join(sorted(others))}")
         model.set_attn_implementation(IMPLEMENTATION)
@@ -229,10 +222,6 @@ class PackedCache(transformers.Cache):
             raise ValueError(f"{type(model).__name__} cannot change its attention function")
         context = context or min(config.max_position_embeddings, USUAL_CONTEXT)
         padding = _Padding()
-        own = (
-            dataclasses.replace(options, exact_layers=(0,) if layer in options.exact_layers else ())
-            for layer in layers
-        )
         super().__init__(layers=[_Layer(each, context, batch_tokens, padding) for each in own])
         self.layers[-1].is_last = True
 
