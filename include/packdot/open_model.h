@@ -18,7 +18,7 @@ enum class ModelUse : uint8_t {
   Tensors,  ///< only reading or converting them; it may be an image model's transformer
   Logits,   ///< a LanguageModel
   Text,     ///< that, and a Tokenizer
-  Serving,  ///< either that, or an image model's transformer
+  Serving,  ///< either that, or an image model's transformer, whose `type` is left to its pipeline
 };
 
 struct OpenOptions {

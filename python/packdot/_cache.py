@@ -53,7 +53,8 @@ def core_options(kv: KvOptions | str) -> _core.KvOptions:
         layer, head = place if isinstance(place, tuple) else (place, None)
         keys, values = (sides, sides) if isinstance(sides, str) else sides
         formats.append((layer, head, keys, values))
-    fields = dict(vars(options), formats=formats)
+    fields = vars(options).copy()
+    fields["formats"] = formats
     return _core.KvOptions(**fields)
 
 

@@ -34,8 +34,12 @@ void check_header(const Checkpoint& header, const OpenOptions& options) {
   }
 }
 
+bool is_served_image(const Checkpoint& model, ModelUse use) {
+  return use == ModelUse::Serving && is_image_transformer(model);
+}
+
 void check_use(const Checkpoint& model, ModelUse use) {
-  if (use == ModelUse::Tensors || (use == ModelUse::Serving && is_image_transformer(model))) return;
+  if (use == ModelUse::Tensors || is_served_image(model, use)) return;
   model_spec(model);
   if (use != ModelUse::Logits) tokenizer_keys::check_has_tokenizer(model.metadata);
 }
@@ -44,7 +48,11 @@ void check_use(const Checkpoint& model, ModelUse use) {
 
 Checkpoint open_model(std::string_view name, const OpenOptions& options) {
   // A mistyped type or tokenizer is refused before a long download.
-  if (!options.type.empty()) main_format(options.type);
+  if (options.use == ModelUse::Serving) {
+    check_linear_types({options.type});
+  } else if (!options.type.empty()) {
+    main_format(options.type);
+  }
   const std::filesystem::path tokenizer =
       options.tokenizer.empty() ? "" : locate_metadata(options.tokenizer, options.progress);
 
@@ -58,7 +66,9 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                      model = flux::open_any(path, tokenizer);
                      check_use(model, options.use);
                    }});
-  return options.type.empty() ? model : quantize_model(model, options.type, options.quantize);
+  return options.type.empty() || is_served_image(model, options.use)
+             ? model
+             : quantize_model(model, options.type, options.quantize);
 }
 
 DraftOptions open_draft(std::string_view name, const OpenOptions& options) {

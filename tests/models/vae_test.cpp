@@ -102,7 +102,7 @@ TEST(Edit, SizesItsPicturesAsDiffusersDoes) {
     return std::pair(edit.size(), PictureSize(edit.pictures().front()));
   };
   using Sizes = std::pair<PictureSize, PictureSize>;
-  EXPECT_EQ(Edit().size(), PictureSize(1024, 1024));
+  EXPECT_EQ(Edit().size(), (PictureSize{1024, 1024}));
   EXPECT_EQ(size_of({100, 70}), Sizes({96, 64}, {96, 64}));
   EXPECT_EQ(size_of({1600, 900}), Sizes({1360, 768}, {1360, 768}));
   EXPECT_EQ(size_of({100, 70}, {.height = 32}), Sizes({96, 32}, {96, 64}));

@@ -69,6 +69,9 @@ class PngReader {
     if (count > rest.size()) png_error(png, "it ends too soon");
     std::ranges::copy(rest.first(count), reinterpret_cast<std::byte*>(bytes));
     rest = rest.subspan(count);
+    // libpng allocates whatever a chunk's header states, before it reads on.
+    if ((png_get_io_state(png) & PNG_IO_CHUNK_HDR) != 0 && png_get_uint_32(bytes) > rest.size())
+      png_error(png, "a chunk is longer than the rest of it");
   }
 
   std::span<const std::byte> rest_;

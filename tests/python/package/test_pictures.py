@@ -97,14 +97,15 @@ def test_a_colour_profile_is_applied(kind):
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        (file_of(PHOTO)[:-100], "ends too soon"),
+        (file_of(PHOTO)[:-8], "ends too soon"),
+        (file_of(PHOTO)[:33] + b"\x7f\0\0\0eXIf", "a chunk is longer than the rest"),
         (file_of(PHOTO, "JPEG")[:-100], "Premature end"),
         (file_of(PHOTO, "WEBP"), "WebP, not PNG or JPEG"),
         (b"\0\0\0\x18ftypheic", "HEIC"),
         (b"", "not PNG or JPEG"),
         (raw_png(8193, 8192, 8, 2, []), "8192x8192, not 8193x8192"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_read_whole_is_refused(file, message):
     with pytest.raises(pd.Error, match=message):

@@ -9,12 +9,14 @@ from serving import Server
 from tiny_flux import SIZE, photograph, read_png
 
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
+TYPE = ["--type", "w4a8"]  # which no language model has
 QUICK = {"prompt": "A fox", "size": SIZE, "num_inference_steps": 1}
 
 
 @pytest.fixture(scope="module")
 def painter(packdot, flux):
-    with Server(packdot, flux.folder, "--device", "cpu", "--queue", 1, "--name", "klein") as server:
+    options = ["--device", "cpu", "--queue", 1, "--name", "klein", *TYPE]
+    with Server(packdot, flux.folder, *options) as server:
         yield server
 
 
@@ -29,7 +31,9 @@ def test_generations(flux, painter, openai_for):
     response = client.images.generate(model="klein", prompt="夜", size=SIZE, n=2, extra_body=more)
     flags = ["-p", "夜", "--size", SIZE, "--steps", 2, "--guidance", 2, "--negative-prompt", "grey"]
     assert [each.seed for each in response.data] == [4, 5]
-    np.testing.assert_array_equal(pictures_in(response)[1], flux.picture(*flags, "--seed", 5))
+    np.testing.assert_array_equal(
+        pictures_in(response)[1], flux.picture(*flags, *TYPE, "--seed", 5)
+    )
 
 
 def test_edits_as_a_form_and_as_json(flux, painter, openai_for, tmp_path):
@@ -38,7 +42,7 @@ def test_edits_as_a_form_and_as_json(flux, painter, openai_for, tmp_path):
         photograph(100, 70, seed).save(path)
     prompt, more = '123\r\n--"é"', {"seed": 1, "strength": 0.5}
     flags = ["-p", prompt, "--image", paths[0], "--image", paths[1], "--strength", 0.5, "--seed", 1]
-    expected = flux.picture(*flags)
+    expected = flux.picture(*flags, *TYPE)
     response = openai_for(painter).images.edit(image=paths, prompt=prompt, extra_body=more)
     assert response.size == "96x64"
     np.testing.assert_array_equal(pictures_in(response)[0], expected)
