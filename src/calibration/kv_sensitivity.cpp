@@ -42,6 +42,24 @@ void attend_with(const Device& device, const KvOptions& options, const KvAppend&
   device.synchronize();
 }
 
+/// A head that idles on one text may matter on the next, where 2 bits would cost far more than
+/// they have saved. So a part of each head's loss is taken from the mean of all.
+void shrink_to_mean(std::vector<LayerLosses>& all) {
+  constexpr double kShrinkage = 0.25;
+  for (const Side side : {kKeySide, kValueSide}) {
+    Eigen::VectorXd sum = Eigen::VectorXd::Zero(std::ssize(kv_candidates(side)));
+    double heads = 0;
+    for (const LayerLosses& layer : all) {
+      sum += layer.sides[side].rowwise().sum();
+      heads += static_cast<double>(layer.sides[side].cols());
+    }
+    for (LayerLosses& layer : all) {
+      layer.sides[side] *= 1 - kShrinkage;
+      layer.sides[side].colwise() += kShrinkage / heads * sum;
+    }
+  }
+}
+
 class KvSurvey {
  public:
   KvSurvey(const Subject& subject, const KvSearchOptions& options)
@@ -75,6 +93,7 @@ class KvSurvey {
         side *= probe.error > 0 ? readers * loss / probe.error : 0;
       all.push_back(std::move(probe.losses));
     }
+    shrink_to_mean(all);
     subject_.report_end(options_.progress);
     return all;
   }
