@@ -30,7 +30,7 @@ inline constexpr Command kCommands[] = {
     {"tokenize", "Print the token ids of a text or a chat", tokenize_command},
     {"logits", "Write the logits of some token ids to a .npy file", logits_command},
     {"eval", "Measure perplexity on a text, or the distance from another model", eval_command},
-    {"image", "Make a picture from a prompt", image_command},
+    {"image", "Make or edit a picture", image_command},
     {"devices", "List the back ends, devices and SIMD targets", devices_command},
     {"check", "Test and time this machine's devices, for a report", check_command},
     {"bench", "Measure speed", bench_command},

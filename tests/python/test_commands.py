@@ -22,7 +22,7 @@ def commands(packdot, *words):
     if "Commands:" not in text:
         return {" ".join(words): text}
     found = {}
-    for name in re.findall(r"^  (\w+)", text, re.MULTILINE):
+    for name in re.findall(r"^  ([\w-]+)", text, re.MULTILINE):
         found |= commands(packdot, *words, name)
     return found
 
