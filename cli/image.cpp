@@ -25,10 +25,6 @@ std::string last_part(const std::string& path) {
   return (fs::path(path) / "").parent_path().filename().string();
 }
 
-bool is_guided(const DenoiserConfig& config, std::optional<float> guidance) {
-  return guidance.value_or(config.default_guidance()) != 1;
-}
-
 class ImageCommand {
  public:
   explicit ImageCommand(Arguments& arguments)
@@ -199,7 +195,7 @@ class ImageCommand {
     if (prompted()) return open(true);
     // Guidance needs the empty prompt's context too, and the transformer says what its default is.
     const ImageModel model = open(false);
-    return is_guided(model.denoiser_config(), guidance) ? open(true) : model;
+    return model.denoiser_config().is_guided(guidance) ? open(true) : model;
   }
 
   /// Files appear by their names alone, since pictures get passed on.

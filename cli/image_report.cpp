@@ -13,8 +13,6 @@ namespace {
 
 using Report = nlohmann::ordered_json;
 
-constexpr const char* kTextSources[] = {"memory", "disk", "file", "computed"};
-
 std::string readable_time(double milliseconds) {
   return milliseconds < 1000 ? fmt::format("{:.1f} ms", milliseconds)
                              : fmt::format("{:.2f} s", milliseconds / 1000);
@@ -46,7 +44,7 @@ void print_snapshot(std::string_view name, const Snapshot& part) {
 }  // namespace
 
 void print_report(const DenoiseReport& r, uint64_t seed, double decode_milliseconds, bool json) {
-  const char* const source = kTextSources[static_cast<size_t>(r.text_source)];
+  const char* const source = name_of(r.text_source);
   const double largest = std::max(std::abs(r.latent.min), std::abs(r.latent.max));
   if (json) {
     Report phases = Report::object();

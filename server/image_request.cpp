@@ -99,8 +99,7 @@ ImageRequest read_image_request(const Json& body, std::span<const std::string_vi
                   .guidance = body["guidance_scale"].maybe<float>()},
       .count = body["n"] ? static_cast<int>(body["n"].integer(1, kMostPictures)) : 1,
       .as_url = form == "url"};
-  check(request.negative_prompt.empty() ||
-            request.options.guidance.value_or(config.default_guidance()) != 1,
+  check(request.negative_prompt.empty() || config.is_guided(request.options.guidance),
         "negative_prompt needs a guidance_scale other than 1");
   check(edits == (!files.empty() || !body["images"].items().empty()), "{}",
         edits ? "an edit needs an image" : "images as input go to /v1/images/edits");

@@ -38,6 +38,10 @@ struct DenoiserConfig {
 
   int default_steps() const { return distilled ? 4 : 50; }
   float default_guidance() const { return distilled ? 1.0F : 4.0F; }
+  /// Whether a step then also evaluates DenoiseOptions::empty.
+  bool is_guided(std::optional<float> guidance) const {
+    return guidance.value_or(default_guidance()) != 1;
+  }
 };
 
 inline constexpr std::string_view kLinearGroups =
@@ -102,6 +106,11 @@ PACKDOT_API Text text_of_context(std::vector<float> context, int64_t tokens);
 
 /// Where a text's projection came from.
 enum class TextSource : uint8_t { Memory, Disk, File, Computed };
+
+constexpr const char* name_of(TextSource source) {
+  constexpr const char* kNames[] = {"memory", "disk", "file", "computed"};
+  return kNames[static_cast<size_t>(source)];
+}
 
 /// The late steps and late single blocks that an approximation applies to.
 struct LateBlocks {

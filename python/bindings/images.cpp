@@ -78,7 +78,6 @@ nb::object latent_array(std::vector<float> values, LatentGrid grid) {
 }
 
 nb::dict fields_of(const DenoiseReport& report) {
-  constexpr const char* kSources[] = {"memory", "disk", "file", "computed"};
   nb::dict milliseconds;
   for (const auto& [name, time] : {std::pair("load", report.load),
                                    {"setup", report.setup},
@@ -91,7 +90,7 @@ nb::dict fields_of(const DenoiseReport& report) {
   fields["milliseconds"] = milliseconds;
   fields["phases"] = nb::dict();
   for (const auto& [phase, time] : report.phases) fields["phases"][phase.c_str()] = time;
-  fields["text_source"] = kSources[static_cast<size_t>(report.text_source)];
+  fields["text_source"] = name_of(report.text_source);
   fields["reused_steps"] = report.reused_steps;
   fields["skipped_blocks"] = report.skipped_blocks;
   fields["replaced_blocks"] = report.replaced_blocks;

@@ -16,9 +16,7 @@
 #include "io/gguf_checkpoint.h"
 #include "io/gguf_types.h"
 #include "io/recipe.h"
-#include "io/tokenizer_keys.h"
 #include "packdot/host.h"
-#include "packdot/tokenizer.h"
 
 namespace packdot {
 namespace calibration {
@@ -37,15 +35,11 @@ class Writer {
             source,
             model_spec(source),
             {Device::open(options.device, {options.quantize.threads}), options.quantize.threads}} {
-    check(subject_.spec.rotation.size == 0, "a model with rotated weights cannot be calibrated");
-    tokenizer_keys::check_has_tokenizer(source.metadata);
-    const Tokenizer tokenizer(source.metadata);
-    start_ = tokenizer.start_token();
-    text_ = tokenizer.encode(options.text ? *options.text : kSampleText, {.start = true});
+    text_ = subject_.tokenize(options.text ? *options.text : kSampleText);
     constexpr int64_t kLeastTokens = 32;
-    check(std::ssize(text_) >= kLeastTokens && options.tokens >= kLeastTokens,
+    check(std::ssize(text_.tokens) >= kLeastTokens && options.tokens >= kLeastTokens,
           "calibration needs at least {} tokens, and does best with over 30,000; it has {}",
-          kLeastTokens, std::min<int64_t>(std::ssize(text_), options.tokens));
+          kLeastTokens, std::min<int64_t>(std::ssize(text_.tokens), options.tokens));
   }
 
   void write(const std::filesystem::path& path) {
@@ -77,7 +71,7 @@ class Writer {
   }
 
   void take_chunks(int64_t length, int64_t most) {
-    subject_.take_chunks(text_, start_, chunk_length_for(subject_.spec, length), most);
+    subject_.take_chunks(text_, chunk_length_for(subject_.spec, length), most);
   }
 
   static std::string rule(const std::string& name, Format format) {
@@ -148,8 +142,7 @@ class Writer {
   const Checkpoint& source_;
   const CalibrateOptions& options_;
   Subject subject_;
-  std::optional<Token> start_;
-  std::vector<Token> text_;
+  SubjectText text_;
 };
 
 }  // namespace

@@ -7,9 +7,7 @@
 #include "calibration/size_search.h"
 #include "core/check.h"
 #include "core/math.h"
-#include "io/tokenizer_keys.h"
 #include "models/cache_groups.h"
-#include "packdot/tokenizer.h"
 
 namespace packdot {
 namespace calibration {
@@ -33,8 +31,8 @@ struct HeadRun {
 std::vector<HeadRun> head_runs(const ModelSpec& spec, bool by_head) {
   std::vector<HeadRun> runs;
   for (int layer = 0; layer < spec.layers; ++layer) {
-    const auto* own = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
-    if (own == nullptr || own->cache_of >= 0) continue;
+    const AttentionSpec* const own = own_cache_of(spec, layer);
+    if (own == nullptr) continue;
     const int tokens = own->window > 0 ? std::min(own->window, kDefaultContext) : kDefaultContext;
     const int heads = by_head && own->index.heads == 0 ? 1 : own->kv_heads;
     for (int first = 0; first < own->kv_heads; first += heads)
@@ -89,19 +87,16 @@ std::vector<size_t> choose_candidates(const std::vector<HeadRun>& runs,
 Subject subject_of(const Checkpoint& model, std::string_view text, const KvSearchOptions& options) {
   Subject subject = {
       model, model_spec(model), {Device::open(options.device, {options.threads}), options.threads}};
-  check(subject.spec.rotation.size == 0, "a model with rotated weights cannot be calibrated");
-  tokenizer_keys::check_has_tokenizer(model.metadata);
-  const Tokenizer tokenizer(model.metadata);
-  const std::vector<Token> tokens = tokenizer.encode(text, {.start = true});
+  const SubjectText own = subject.tokenize(text);
   // With fewer, hardly any token would read a compressed page.
   const int64_t least =
       round_up(options.window, kPageTokens) + round_up(options.sink, kPageTokens) + 2 * kPageTokens;
   const int64_t length =
       std::min<int64_t>({chunk_length_for(subject.spec, std::max(kKvChunkTokens, 2 * least)),
-                         std::ssize(tokens), options.tokens});
+                         std::ssize(own.tokens), options.tokens});
   check(length >= least,
         "with this window and sink, the search needs {} tokens in a row; it has {}", least, length);
-  subject.take_chunks(tokens, tokenizer.start_token(), length, options.tokens);
+  subject.take_chunks(own, length, options.tokens);
   return subject;
 }
 
@@ -120,8 +115,7 @@ KvOptions search_kv_policy(const Checkpoint& model, std::string_view text,
       choose_candidates(runs, measure_kv_losses(subject, options), spare);
   for (size_t i = 0; i < runs.size(); ++i) {
     const HeadRun& run = runs[i];
-    const bool whole =
-        run.heads == std::get<AttentionSpec>(subject.spec.layer_specs[run.layer].mixer).kv_heads;
+    const bool whole = run.heads == own_cache_of(subject.spec, run.layer)->kv_heads;
     policy.layers.push_back({run.layer, kv_candidates(kKeySide)[chosen[2 * i]],
                              kv_candidates(kValueSide)[chosen[2 * i + 1]],
                              whole ? std::nullopt : std::optional(run.first)});

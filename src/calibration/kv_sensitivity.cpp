@@ -10,13 +10,6 @@
 namespace packdot::calibration {
 namespace {
 
-/// Null unless the part fills a KV cache.
-const AttentionSpec* own_cache_of(const ModelSpec& spec, Part part) {
-  if (part.kind != Part::Kind::Mixer) return nullptr;
-  const auto* attention = std::get_if<AttentionSpec>(&spec.layer_specs[part.layer].mixer);
-  return attention != nullptr && attention->cache_of < 0 ? attention : nullptr;
-}
-
 int64_t readers_of(const ModelSpec& spec, int layer) {
   return 1 + std::ranges::count_if(spec.layer_specs, [&](const LayerSpec& other) {
            const auto* attention = std::get_if<AttentionSpec>(&other.mixer);
@@ -156,7 +149,8 @@ class KvSurvey {
     Stage stage(subject_, part);
     stage.run(jostled_);
     for (Probe& probe : probes_) stage.run(probe.stream);
-    if (const AttentionSpec* const spec = own_cache_of(subject_.spec, part)) {
+    if (const AttentionSpec* const spec =
+            part.kind == Part::Kind::Mixer ? own_cache_of(subject_.spec, part.layer) : nullptr) {
       Probe& probe = probes_.emplace_back(Probe{{part.layer}, 0, index, exact_});
       for (const Side side : {kKeySide, kValueSide})
         probe.losses.sides[side].setZero(std::ssize(kv_candidates(side)), spec->kv_heads);
@@ -178,6 +172,11 @@ class KvSurvey {
 };
 
 }  // namespace
+
+const AttentionSpec* own_cache_of(const ModelSpec& spec, int layer) {
+  const auto* attention = std::get_if<AttentionSpec>(&spec.layer_specs[layer].mixer);
+  return attention != nullptr && attention->cache_of < 0 ? attention : nullptr;
+}
 
 std::vector<PageFormat> kv_candidates(Side side) {
   std::vector<PageFormat> formats;

@@ -10,6 +10,9 @@ namespace packdot::calibration {
 
 enum Side : uint8_t { kKeySide, kValueSide };
 
+/// Null unless the layer fills a KV cache.
+const AttentionSpec* own_cache_of(const ModelSpec& spec, int layer);
+
 /// Those that a search chooses among, from the narrowest. Every back end reads them quickly.
 std::vector<PageFormat> kv_candidates(Side side);
 

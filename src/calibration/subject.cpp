@@ -1,8 +1,10 @@
 #include "calibration/subject.h"
 
 #include "families/tensor_table.h"
+#include "io/tokenizer_keys.h"
 #include "models/ngram_table.h"
 #include "packdot/host.h"
+#include "packdot/tokenizer.h"
 
 namespace packdot::calibration {
 namespace {
@@ -32,16 +34,22 @@ void report_share(const Checkpoint& model, const Progress& progress, double shar
 
 }  // namespace
 
-void Subject::take_chunks(const std::vector<Token>& text, std::optional<Token> start,
-                          int64_t length, int64_t most) {
-  chunk_length = std::min<int64_t>({length, most, std::ssize(text)});
-  const int64_t all = std::ssize(text) / chunk_length;
+SubjectText Subject::tokenize(std::string_view text) const {
+  check(spec.rotation.size == 0, "a model with rotated weights cannot be calibrated");
+  tokenizer_keys::check_has_tokenizer(checkpoint.metadata);
+  const Tokenizer tokenizer(checkpoint.metadata);
+  return {tokenizer.encode(text, {.start = true}), tokenizer.start_token()};
+}
+
+void Subject::take_chunks(const SubjectText& text, int64_t length, int64_t most) {
+  chunk_length = std::min<int64_t>({length, most, std::ssize(text.tokens)});
+  const int64_t all = std::ssize(text.tokens) / chunk_length;
   const int64_t count = std::min(all, most / chunk_length);
   tokens.clear();
   for (int64_t i = 0; i < count; ++i) {
-    const auto first = text.begin() + (2 * i + 1) * all / (2 * count) * chunk_length;
+    const auto first = text.tokens.begin() + (2 * i + 1) * all / (2 * count) * chunk_length;
     tokens.insert(tokens.end(), first, first + chunk_length);
-    if (start) tokens[i * chunk_length] = *start;
+    if (text.start) tokens[i * chunk_length] = *text.start;
   }
 }
 

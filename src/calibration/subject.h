@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "calibration/products.h"
@@ -22,6 +23,11 @@ struct Stream {
   std::map<int, std::shared_ptr<const Floats>> caches;
 };
 
+struct SubjectText {
+  std::vector<Token> tokens;
+  std::optional<Token> start;  ///< takes the first place in each chunk
+};
+
 struct Subject {
   Checkpoint checkpoint;
   ModelSpec spec;
@@ -29,9 +35,10 @@ struct Subject {
   int64_t chunk_length;
   std::vector<Token> tokens;  ///< sequences of that length, end to end
 
+  /// Refuses a model that cannot be run on a text.
+  SubjectText tokenize(std::string_view text) const;
   /// Takes at most `most` tokens of a text, in chunks that are spread evenly over it.
-  void take_chunks(const std::vector<Token>& text, std::optional<Token> start, int64_t length,
-                   int64_t most);
+  void take_chunks(const SubjectText& text, int64_t length, int64_t most);
   /// For a survey that has come to this stage, and whose streams grow in number as it goes.
   void report(const Progress& progress, int stage, int stages) const;
   void report_end(const Progress& progress) const;

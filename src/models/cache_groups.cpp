@@ -71,7 +71,7 @@ CachePlan::Place CachePlan::add_heads(const AttentionSpec& own, int first, int h
     group = groups.insert(groups.end(), {shape, options.kv});
     group->options.layers.clear();
   }
-  if (formats.keys != options.kv.keys || formats.values != options.kv.values)
+  if (std::ranges::count(options.kv.layers, formats.layer, &LayerFormats::layer) > 0)
     group->options.layers.push_back({group->shape.layers, formats.keys, formats.values});
   return {static_cast<size_t>(group - groups.begin()), group->shape.layers++, first};
 }
@@ -125,8 +125,6 @@ CachePlan::CachePlan(const ModelSpec& spec, const ModelOptions& options, const D
     return has_compressed_layer(group.options, group.shape.layers);
   };
   const bool any_compresses = std::ranges::any_of(groups, compresses);
-  if (!any_compresses && !options.kv.layers.empty() && is_exact(options.kv.keys, options.kv.values))
-    warn("the KV cache is all f16, so its exact layers (--kv-exact-layers) do nothing");
   for (Group& group : groups) {
     if (is_windowed(group)) group.options.shortlist = {}, group.options.sparse = 0;
     // The window and the sink are meant for the others, and would get a warning here.

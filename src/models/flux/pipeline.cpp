@@ -154,7 +154,7 @@ void ImagePipeline::add_pictures(const Edit& edit, DenoiseOptions& options) {
 }
 
 void ImagePipeline::add_negative_prompt(std::string_view prompt, DenoiseOptions& options) {
-  if (options.guidance.value_or(state_->denoiser.config().default_guidance()) != 1) {
+  if (state_->denoiser.config().is_guided(options.guidance)) {
     options.empty = about("guidance", [&] { return text(prompt); });
   } else if (!prompt.empty() && state_->warn) {
     state_->warn("a negative prompt does nothing with a guidance of 1");
