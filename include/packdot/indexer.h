@@ -48,8 +48,10 @@ struct IndexFormat {
 struct IndexVectors {
   Tensor codes;  ///< U8 [M, H · 64]
   Tensor scales;
+  /// Just for the queries of BlockScores: the codes are E4M3, U8 [M, H · 128], and have no scales.
+  bool fp8 = false;
 
-  int64_t heads() const { return codes.cols / kIndexBytes; }
+  int64_t heads() const { return codes.cols / (fp8 ? kIndexSize : kIndexBytes); }
 };
 
 /// A pool of index keys, with one vector to a row: head h of token t in page p is row
@@ -57,8 +59,14 @@ struct IndexVectors {
 struct IndexPages {
   IndexVectors keys;
   int heads = 1;
+  /// In place of `keys`, as vLLM keeps them: U8 [pages · heads, 128 · (64 + G)], in rows that are
+  /// aligned to 16 bytes. A row has the codes of a block, and then its scales.
+  Tensor joined;
 
-  int64_t pages() const { return keys.codes.rows / (int64_t{heads} * kBlockTokens); }
+  bool is_joined() const { return joined.cols > 0; }
+  int64_t pages() const {
+    return (is_joined() ? joined.rows : keys.codes.rows / kBlockTokens) / heads;
+  }
 };
 
 struct ScalesShape {

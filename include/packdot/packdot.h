@@ -447,6 +447,10 @@ typedef struct packdot_index {
   const char* layout; /* "public", the default, or "preordered_mma" */
   int32_t pool_heads; /* just for a pool; 0 stands for 1 */
   float tensor_scale; /* 0 stands for 1 */
+  /* Just for a pool, in place of codes and scales: a row has both for a block, as in vLLM. */
+  packdot_tensor joined;
+  bool fp8; /* just for queries: the codes are E4M3, with no scales, format or layout */
+  uint8_t reserved[7];
 } packdot_index;
 
 /* With slots, stores keys in a pool. Without, writes a row of y for each of x. */

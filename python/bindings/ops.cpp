@@ -187,6 +187,13 @@ IndexVectors vectors_of(Call& call, Access access, std::string_view name, Array 
   return vectors;
 }
 
+/// Without scales, k has them too.
+IndexPages index_of(Call& call, Access access, Array k, Array k_scale, int heads,
+                    const IndexFormat& format) {
+  if (k_scale.is_none()) return {.heads = heads, .joined = (call.*access)("k", k, {{U8}, 2})};
+  return {vectors_of(call, access, "k", k, "k_scale", k_scale, 1, format), heads};
+}
+
 /// Fills in the batch of an op. Where that lies on the host, it is checked against `bounds`.
 void set_batch(Call& call, const Batch& batch, HostBatch bounds, auto& op) {
   bounds.names = {"cu_seqlens_q", "cu_seqlens_k", "cu_page_offsets", "kv_indices"};
@@ -293,12 +300,9 @@ void index_append(const Queue& queue, Array x, Array k, Array k_scale, int heads
                   const IndexNames& names, float tensor_scale) {
   Call call(queue);
   const IndexFormat format = format_of(names);
-  call.run(
-      IndexAppend{call.in("x", x, kHeads),
-                  call.in("slots", slots, kIndices),
-                  {vectors_of(call, &Arrays::out, "k", k, "k_scale", k_scale, 1, format), heads},
-                  format,
-                  tensor_scale});
+  call.run(IndexAppend{call.in("x", x, kHeads), call.in("slots", slots, kIndices),
+                       index_of(call, &Arrays::out, k, k_scale, heads, format), format,
+                       tensor_scale});
 }
 
 void reorder_scales(const Queue& queue, Array x, Array y, int64_t rows, int64_t heads,
@@ -316,13 +320,14 @@ void block_scores(const Queue& queue, Array q, Array k, Array q_scale, Array k_s
   Call call(queue);
   check(key_heads > 0, "k has no heads");
   const IndexFormat format = format_of(names);
-  BlockScores op = {
-      .q = vectors_of(call, &Arrays::in, "q", q, "q_scale", q_scale, 2, format),
-      .index = {vectors_of(call, &Arrays::in, "k", k, "k_scale", k_scale, 1, format), key_heads},
-      .format = format,
-      .y = call.out("out", y, {{F32}}),
-      .causal = causal,
-      .valid = call.out("valid", valid, kIndices)};
+  BlockScores op = {.q = q_scale.is_none()
+                             ? IndexVectors{.codes = call.in("q", q, {{U8}, 2, true}), .fp8 = true}
+                             : vectors_of(call, &Arrays::in, "q", q, "q_scale", q_scale, 2, format),
+                    .index = index_of(call, &Arrays::in, k, k_scale, key_heads, format),
+                    .format = format,
+                    .y = call.out("out", y, {{F32}}),
+                    .causal = causal,
+                    .valid = call.out("valid", valid, kIndices)};
   set_batch(call, batch,
             {.queries = op.q.codes.rows,
              .pool_pages = op.index.pages(),

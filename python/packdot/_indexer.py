@@ -19,6 +19,7 @@ from packdot._arrays import (
 from packdot._batch import BLOCK_TOKENS, ragged_batch
 from packdot._device import DeviceLike
 
+VECTOR_SIZE = 128
 VECTOR_BYTES = 64
 SCALES = {"mxfp4": (4, "float8_e8m0fnu"), "nvfp4": (8, "float8_e4m3fn")}
 LAYOUTS = ("public", "preordered_mma")
@@ -59,6 +60,33 @@ def _vectors(name: str, codes: Array, *axes: int | str) -> tuple[int, ...]:
     return shape[:-1]
 
 
+def _queries(q: Array, q_scale: Array | None, fp4_format: str, layout: str) -> tuple[int, ...]:
+    """Returns [tokens, heads]."""
+    if q_scale is not None:
+        queries = _vectors("q", q, "tokens", "heads")
+        _check_scales("q_scale", q_scale, queries, fp4_format, layout)
+        return queries
+    queries = shape_of("without q_scale, q", q, "tokens", "heads", VECTOR_SIZE)[:2]
+    if dtype_name(q) not in ("float8_e4m3fn", "uint8"):
+        raise TypeError(f"without q_scale, q must be float8_e4m3fn or uint8, not {dtype_name(q)}")
+    return queries
+
+
+def _key_heads(k: Array, k_scale: Array | None, fp4_format: str, layout: str) -> int:
+    if k_scale is not None:
+        pool = _vectors("k", k, "pages", "key_heads", BLOCK_TOKENS)
+        _check_scales("k_scale", k_scale, pool, fp4_format, layout)
+        return pool[1]
+    if layout.lower() != "public":
+        raise ValueError(f"without k_scale, scale_layout must be 'public', not {layout!r}")
+    heads = () if len(any_shape("k", k)) == 3 else ("key_heads",)
+    size = VECTOR_BYTES + scales_of(fp4_format)[0]
+    shape = shape_of("without k_scale, k", k, "pages", *heads, BLOCK_TOKENS, size)
+    if dtype_name(k) != "uint8":
+        raise TypeError(f"without k_scale, k must be uint8, not {dtype_name(k)}")
+    return shape[1] if heads else 1
+
+
 def index_quantize(
     x: ArrayT,
     *,
@@ -82,7 +110,7 @@ def index_quantize(
 def index_append(
     x: Array,
     k: Array,
-    k_scale: Array,
+    k_scale: Array | None,
     slots: Array,
     *,
     fp4_format: str = "nvfp4",
@@ -93,11 +121,10 @@ def index_append(
     """Stores x, [tokens, heads, at most 128], in the pool of index keys `k` and `k_scale`.
 
     Token i goes to slots[i] = page * 128 + place. Keys that are ranked together need the same
-    `tensor_scale`.
+    `tensor_scale`. The pool has either form that `block_scores` takes.
     """
-    pool = _vectors("k", k, "pages", "heads", BLOCK_TOKENS)
-    _check_scales("k_scale", k_scale, pool, fp4_format, scale_layout)
-    tokens, heads, _ = shape_of("x", x, "tokens", pool[1], "size")
+    heads = _key_heads(k, k_scale, fp4_format, scale_layout)
+    tokens = shape_of("x", x, "tokens", heads, "size")[0]
     shape_of("slots", slots, tokens)
     names = (fp4_format, scale_layout)
     run(_core.index_append, "x", x, device, x, k, k_scale, heads, slots, names, tensor_scale)
@@ -121,8 +148,8 @@ def reorder_scales(
 def block_scores(
     q: ArrayT,
     k: Array,
-    q_scale: Array,
-    k_scale: Array,
+    q_scale: Array | None,
+    k_scale: Array | None,
     cu_seqlens_q: Array,
     cu_seqlens_k: Array,
     cu_page_offsets: Array,
@@ -146,6 +173,9 @@ def block_scores(
     Args:
         q: [tokens, heads, 64], the queries of all sequences.
         k: [pages, key_heads, 128, 64], a pool of keys.
+        q_scale: If None, q is FP8 (E4M3), [tokens, heads, 128].
+        k_scale: If None, k is vLLM's [pages, 128, 72], or 68 for mxfp4: a page has all its codes,
+            and then its scales, which are public. An axis of key heads may follow the first.
         cu_seqlens_q: [sequences + 1], the running total of queries; `cu_seqlens_k` is that of keys.
         cu_page_offsets: [sequences + 1], where each sequence's entries start in `kv_indices`.
         kv_indices: The page of each block.
@@ -153,12 +183,10 @@ def block_scores(
             query lines up with its last key.
         num_valid: int32 [tokens], which gets the number of blocks up to each query's last key.
     """
-    tokens, heads = queries = _vectors("q", q, "tokens", "heads")
-    pool = _vectors("k", k, "pages", "key_heads", BLOCK_TOKENS)
-    if pool[1] == 0 or heads % pool[1] != 0:
-        raise ValueError(f"q has {heads} heads, which is no multiple of the {pool[1]} of k")
-    _check_scales("q_scale", q_scale, queries, fp4_format, scale_layout)
-    _check_scales("k_scale", k_scale, pool, fp4_format, scale_layout)
+    tokens, heads = _queries(q, q_scale, fp4_format, scale_layout)
+    key_heads = _key_heads(k, k_scale, fp4_format, scale_layout)
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"q has {heads} heads, which is no multiple of the {key_heads} of k")
     batch = ragged_batch(cu_seqlens_q, cu_seqlens_k, cu_page_offsets, kv_indices, qo_offset, causal)
     check_optional("num_valid", num_valid, tokens)
     bounds = (tokens if max_seqlen_q is None else max_seqlen_q, max_seqlen_k)
@@ -167,7 +195,7 @@ def block_scores(
     blocks = (max_seqlen_k + BLOCK_TOKENS - 1) // BLOCK_TOKENS
     y = output(out, q, (heads, blocks, tokens), "float32")
     rest = (batch, *bounds, (fp4_format, scale_layout), causal, y, num_valid)
-    run(_core.block_scores, "q", q, device, q, k, q_scale, k_scale, pool[1], *rest)
+    run(_core.block_scores, "q", q, device, q, k, q_scale, k_scale, key_heads, *rest)
     return y
 
 

@@ -41,7 +41,9 @@ IndexFormat format_of(const auto& named) {
 }
 
 IndexPages pool_of(const packdot_index& index) {
-  return {{t(index.codes), t(index.scales)}, or_default(index.pool_heads, 1)};
+  return {{t(index.codes), t(index.scales), index.fp8},
+          or_default(index.pool_heads, 1),
+          t(index.joined)};
 }
 
 RaggedPages ragged_of(const auto& op) {
@@ -187,8 +189,8 @@ Op op_of(const packdot_reorder_scales_op& op) {
 Op op_of(const packdot_block_scores_op& op) {
   const packdot_index q = read(op.q, "op.q");
   const packdot_index keys = read(op.keys, "op.keys");
-  const IndexFormat format = format_of(q);
-  check(format.elements == format_of(keys).elements && format.layout == format_of(keys).layout,
+  const IndexFormat format = format_of(keys);
+  check(q.fp8 || (format.elements == format_of(q).elements && format.layout == format_of(q).layout),
         "block_scores: q and keys must have the same format and layout");
   return BlockScores{.q = pool_of(q).keys,
                      .index = pool_of(keys),

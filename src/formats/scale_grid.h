@@ -14,6 +14,7 @@ class ScaleGrid {
  public:
   static constexpr int kQuad = 4;
 
+  ScaleGrid() = default;
   ScaleGrid(const Tensor& scales, const IndexFormat& format, int64_t rows)
       : data_(scales.row(0)),
         quads_(scales_per_vector(format.elements) / kQuad),
@@ -25,9 +26,11 @@ class ScaleGrid {
   /// Whether rows are padded to whole blocks.
   constexpr bool tiled() const { return tiled_; }
 
-  /// For a pool, whose blocks have their scales side by side in either layout.
-  constexpr std::byte* of_block(int64_t block) const {
-    return data_ + block * (kBlockTokens * kQuad * quads_);
+  /// The same grid, `bytes` further on.
+  constexpr ScaleGrid after(int64_t bytes) const {
+    ScaleGrid moved = *this;
+    moved.data_ += bytes;
+    return moved;
   }
 
   constexpr std::byte* quad(int64_t row, int64_t head, int index) const {
@@ -41,11 +44,11 @@ class ScaleGrid {
   }
 
  private:
-  std::byte* data_;
-  int quads_;
-  bool tiled_;
-  int64_t pitch_;
-  int64_t tiles_;  ///< for each head
+  std::byte* data_ = nullptr;
+  int quads_ = 0;
+  bool tiled_ = false;
+  int64_t pitch_ = 0;
+  int64_t tiles_ = 0;  ///< for each head
 };
 
 }  // namespace packdot

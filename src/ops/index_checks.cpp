@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "core/math.h"
 
@@ -36,6 +37,7 @@ Operand scales_operand(const Operands& operands, std::string_view name, const Te
 std::array<Operand, 2> vectors(const Operands& operands, std::array<std::string_view, 2> names,
                                const IndexVectors& all, const IndexFormat& format, int64_t rows) {
   check_format(operands, format);
+  operands.require(!all.fp8, "{} cannot be FP8, which is only for queries to be scored", names[0]);
   const Operand codes = {names[0], &all.codes, rows, kAny, DType::U8};
   operands.afresh().reads(codes);
   operands.whole_heads(codes.name, all.codes, kIndexBytes);
@@ -44,16 +46,45 @@ std::array<Operand, 2> vectors(const Operands& operands, std::array<std::string_
           scales_operand(operands, names[1], all.scales, format, all.codes.rows, all.heads())};
 }
 
-std::array<Operand, 2> pages(const Operands& operands, const IndexPages& index,
-                             const IndexFormat& format) {
+Operand joined_pages(const Operands& operands, const IndexPages& index, const IndexFormat& format) {
+  check_format(operands, format);
+  operands.require(!index.keys.codes && !index.keys.scales,
+                   "index.keys and index.joined exclude each other");
+  const int bytes = kBlockTokens * (kIndexBytes + scales_per_vector(format.elements));
+  const Operand joined = {"index.joined", &index.joined, kAny, bytes, DType::U8};
+  operands.afresh().reads(joined);
+  operands.aligned(joined.name, index.joined, 16);
+  operands.require(index.joined.rows % index.heads == 0,
+                   "index.joined has {} rows, which are no whole pages of {} heads",
+                   index.joined.rows, index.heads);
+  return joined;
+}
+
+std::vector<Operand> pages(const Operands& operands, const IndexPages& index,
+                           const IndexFormat& format) {
   const Tensor& codes = index.keys.codes;
   operands.require(index.heads > 0, "index.heads must be positive, not {}", index.heads);
+  if (index.is_joined()) return {joined_pages(operands, index, format)};
   operands.require(codes.cols == kIndexBytes, "an index key must have {} bytes, not {}",
                    kIndexBytes, codes.cols);
   operands.require(codes.rows % (int64_t{index.heads} * kBlockTokens) == 0,
                    "the index has {} rows, which are no whole pages of {} heads and {} tokens",
                    codes.rows, index.heads, kBlockTokens);
-  return vectors(operands, {"index.keys.codes", "index.keys.scales"}, index.keys, format, kAny);
+  const std::array both =
+      vectors(operands, {"index.keys.codes", "index.keys.scales"}, index.keys, format, kAny);
+  return {both.begin(), both.end()};
+}
+
+void check_queries(Operands& operands, const IndexVectors& q, const IndexFormat& format) {
+  if (!q.fp8) {
+    for (const Operand& each : vectors(operands, {"q.codes", "q.scales"}, q, format, kAny))
+      operands.reads(each);
+    return;
+  }
+  operands.require(!q.scales, "FP8 queries take no q.scales");
+  operands.reads({"q.codes", &q.codes, kAny, kAny, DType::U8});
+  operands.whole_heads("q.codes", q.codes, kIndexSize);
+  check_layout(operands, "q.codes", q.codes, 16);
 }
 
 /// For the values of `heads` vectors, which are to be quantised.
@@ -117,9 +148,7 @@ void check_operands(Operands& operands, const ReorderScales& op) {
 }
 
 void check_operands(Operands& operands, const BlockScores& op) {
-  for (const Operand& q : vectors(operands, {"q.codes", "q.scales"}, op.q, op.format, kAny)) {
-    operands.reads(q);
-  }
+  check_queries(operands, op.q, op.format);
   for (const Operand& each : pages(operands, op.index, op.format)) operands.reads(each);
   const int64_t heads = op.q.heads();
   const int64_t queries = op.q.codes.rows;

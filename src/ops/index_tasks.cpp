@@ -5,6 +5,7 @@
 
 #include "core/floats.h"
 #include "formats/fp4.h"
+#include "formats/index_blocks.h"
 #include "formats/scale_grid.h"
 
 namespace packdot {
@@ -72,10 +73,10 @@ void run_task(const IndexAppend& op, int64_t task) {
   const IndexPages& index = op.index;
   const int64_t slot = op.slots.row<int32_t>(0)[task];
   if (slot < 0 || slot >= index.pages() * kBlockTokens) return;
+  const IndexBlocks blocks(index, op.format);
   for (int64_t head = 0; head < index.heads; ++head) {
-    const int64_t page = slot / kBlockTokens * index.heads + head;
     store(sum_of_heads(op.k, task, op.k.cols / index.heads, head), op.format, op.tensor_scale,
-          index.keys, page * kBlockTokens + slot % kBlockTokens, 0);
+          blocks[slot / kBlockTokens * index.heads + head], slot % kBlockTokens, 0);
   }
 }
 

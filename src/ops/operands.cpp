@@ -50,6 +50,8 @@ bool same_view(const Tensor& a, const Tensor& b) {
   return a.type == b.type && Footprint(a) == Footprint(b);
 }
 
+bool overlap(const Tensor& a, const Tensor& b) { return overlap(Footprint(a), Footprint(b)); }
+
 void Operands::check_view(const Operand& operand) const {
   const Tensor& tensor = *operand.tensor;
   const std::string_view name = operand.name;

@@ -73,6 +73,8 @@ class Operands {
 
 /// Whether two tensors are the same elements.
 bool same_view(const Tensor& a, const Tensor& b);
+/// Whether they share a byte, where memory is addressed by pointers.
+bool overlap(const Tensor& a, const Tensor& b);
 
 inline bool is_contiguous(const Tensor& tensor) {
   return tensor.rows <= 1 || tensor.stride == tensor.cols;

@@ -336,6 +336,24 @@ TEST_P(COps, TheIndexersSteps) {
               packdot_block_scores,
               {0, &c_q, &c_pool, c(starts), c(ragged.key_starts), c(ragged.page_starts),
                c(ragged.pages), c(offsets), c(scores), c(valid), true});
+  const IndexPages joined = {.joined = zeros(U8, 2, 128 * 68)};
+  const auto c_joined = sized(packdot_index{.format = "mxfp4", .joined = c(joined.joined)});
+  expect_same({joined.joined}, IndexAppend{k, slots, joined, format}, packdot_index_quantize,
+              {0, c(k), &c_joined, c(slots)});
+  const IndexVectors fp8 = {.codes = zeros(U8, 2, 128), .fp8 = true};
+  const auto c_fp8 = sized(packdot_index{.codes = c(fp8.codes), .fp8 = true});
+  const Tensor of_fp8 = random(2, 2);
+  expect_same({of_fp8}, BlockScores{fp8, joined, format, starts, ragged, of_fp8},
+              packdot_block_scores,
+              {0,
+               &c_fp8,
+               &c_joined,
+               c(starts),
+               c(ragged.key_starts),
+               c(ragged.page_starts),
+               c(ragged.pages),
+               {},
+               c(of_fp8)});
   const Tensor blocks = zeros(I32, 2, 1);
   expect_same({blocks}, TopBlocks{scores, 1, valid, 0, 1, blocks}, packdot_top_blocks,
               {.scores = c(scores), .valid = c(valid), .y = c(blocks), .force_end = 1});

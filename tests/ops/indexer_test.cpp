@@ -25,6 +25,19 @@ IndexVectors new_vectors(Stage& stage, const IndexFormat& format, int64_t rows, 
           stage.out(Array::poison(U8, shape.rows, shape.cols))};
 }
 
+/// A pool's blocks as IndexPages::joined has them, with 16 bytes of padding after each.
+Array joined_blocks(const Array& codes, const Array& scales) {
+  const int64_t blocks = codes.rows / kBlockTokens, code_bytes = kBlockTokens * kIndexBytes;
+  const int64_t scale_bytes = std::ssize(scales.values) / blocks;
+  return Array::of(U8, blocks, code_bytes + scale_bytes + 16, [&](int64_t block, int64_t at) {
+    if (at < code_bytes) return codes.values[block * code_bytes + at];
+    return at < code_bytes + scale_bytes ? scales.values[block * scale_bytes + at - code_bytes]
+                                         : 255;
+  });
+}
+
+Tensor without_padding(const Tensor& blocks) { return blocks.slice_cols(0, blocks.cols - 16); }
+
 struct ScoresCase {
   std::vector<Span> sequences;
   int heads = 6;
@@ -34,6 +47,8 @@ struct ScoresCase {
   int padding = 0;
   int blocks = 0;  ///< 0: one more than the longest sequence needs
   bool bad_pages = false;
+  bool fp8 = false;
+  bool joined = false;
 };
 
 /// A case's operands. Its pages are those of a Batch, so they are shuffled, and NaN where unused.
@@ -61,20 +76,24 @@ class ScoredBatch {
     };
     fill(q_codes_, q_scales_, batch_.q, test.heads);
     fill(k_codes_, k_scales_, batch_.keys, 1);
+    if (!test.fp8) return;
+    q_codes_ = Array::of(U8, batch_.q.rows, test.heads * kIndexSize,
+                         [&](int64_t, int64_t) { return random() % 0x7F + random() % 2 * 0x80; });
   }
 
   BlockScores stage_on(Stage& stage, const Tolerance& tolerance = {}) const {
     const int64_t blocks = test_.blocks > 0 ? test_.blocks : batch_.table.cols - 1;
-    return {.q = vectors(stage, q_codes_, q_scales_),
-            .index = {vectors(stage, k_codes_, k_scales_), test_.key_heads},
-            .format = format_,
-            .query_starts = stage.in(batch_.starts),
-            .ragged = ragged_pages(stage, batch_.table, batch_.lengths),
-            .y = stage.out(Array::poison(F32, test_.heads * blocks, q_codes_.rows),
-                           Placing::Misaligned, tolerance),
-            .causal = test_.causal,
-            .query_offsets = stage.in(Array::indices(test_.offsets)),
-            .valid = stage.out(Array::poison(I32, 1, q_codes_.rows))};
+    return {
+        .q = {stage.in(q_codes_), test_.fp8 ? Tensor() : stage.in(laid_out(q_scales_)), test_.fp8},
+        .index = pool(stage),
+        .format = format_,
+        .query_starts = stage.in(batch_.starts),
+        .ragged = ragged_pages(stage, batch_.table, batch_.lengths),
+        .y = stage.out(Array::poison(F32, test_.heads * blocks, q_codes_.rows), Placing::Misaligned,
+                       tolerance),
+        .causal = test_.causal,
+        .query_offsets = stage.in(Array::indices(test_.offsets)),
+        .valid = stage.out(Array::poison(I32, 1, q_codes_.rows))};
   }
 
   /// Each score's largest Σ |q · k|, which is what it would be if nothing had a sign.
@@ -83,7 +102,7 @@ class ScoredBatch {
     const auto clear = [](Array& bytes, int mask) {
       for (double& byte : bytes.values) byte = static_cast<int>(byte) & mask;
     };
-    clear(positive.q_codes_, 0x77);
+    clear(positive.q_codes_, test_.fp8 ? 0x7F : 0x77);
     clear(positive.k_codes_, 0x77);
     clear(positive.q_scales_, format_.elements == Nvfp4 ? 0x7F : 0xFF);
     clear(positive.k_scales_, format_.elements == Nvfp4 ? 0x7F : 0xFF);
@@ -94,12 +113,21 @@ class ScoredBatch {
   }
 
  private:
-  IndexVectors vectors(Stage& stage, const Array& codes, const Array& scales) const {
-    if (format_.layout == Public) return {stage.in(codes), stage.in(scales)};
+  Array laid_out(const Array& scales) const {
+    if (format_.layout == Public) return scales;
     Stage host(reference_device());
-    const Tensor tiles = new_vectors(host, format_, codes.rows, codes.cols / kIndexBytes).scales;
+    const int64_t heads = scales.cols / scales_per_vector(format_.elements);
+    const Tensor tiles = new_vectors(host, format_, scales.rows, heads).scales;
     reference_device().run(ReorderScales{host.in(scales), tiles, format_});
-    return {stage.in(codes), stage.in(host.read(tiles))};
+    return host.read(tiles);
+  }
+
+  /// The reference always gets the codes and scales apart.
+  IndexPages pool(Stage& stage) const {
+    const Array scales = laid_out(k_scales_);
+    if (!test_.joined || &stage.device() == &reference_device())
+      return {{stage.in(k_codes_), stage.in(scales)}, test_.key_heads};
+    return {{}, test_.key_heads, without_padding(stage.in(joined_blocks(k_codes_, scales)))};
   }
 
   ScoresCase test_;
@@ -141,8 +169,17 @@ TEST_P(IndexerOp, ScoresAcrossTilesAndTasks) {
 }
 
 TEST_P(IndexerOp, ScoresOfFewAndManyQueries) {
-  for (const int queries : {1, 5, 12, 40}) {
+  for (const int queries : {1, 5, 12, 24, 60}) {
     expect_scores({.sequences = {{queries, 1170}, {queries, 530}}, .heads = 5, .key_heads = 1});
+  }
+}
+
+TEST_P(IndexerOp, ScoresOfFp8QueriesAndJoinedPages) {
+  expect_scores({.sequences = kMixed, .padding = 3, .fp8 = true});
+  expect_scores({.sequences = kMixed, .bad_pages = true, .joined = true});
+  for (const int queries : {1, 12, 60}) {
+    expect_scores(
+        {.sequences = {{queries, 650}}, .heads = 4, .key_heads = 1, .fp8 = true, .joined = true});
   }
 }
 
@@ -317,6 +354,16 @@ TEST_P(IndexerOp, AppendingEqualsQuantisingThePool) {
     };
     const IndexVectors index = quantized(zeros);
     const IndexVectors expected = quantized(pool);
+    const auto blocks_of = [&](const IndexVectors& all) {
+      return joined_blocks(stage.read(all.codes), stage.read(all.scales));
+    };
+    const Tensor joined = stage.out(blocks_of(index));
+    device().run(IndexAppend{stage.in(k),
+                             stage.in(Array::indices(slots)),
+                             {{}, 2, without_padding(joined)},
+                             format,
+                             scale});
+    EXPECT_EQ(stage.read(joined).values, blocks_of(expected).values);
     device().run(IndexAppend{stage.in(k, Placing::Misaligned),
                              stage.in(Array::indices(slots)),
                              {index, 2},
@@ -356,6 +403,16 @@ TEST(IndexerChecks, BlockScores) {
   EXPECT_REFUSED((op.q = new_vectors(stage, {}, 4, 3)), "3 query heads are not a multiple of 2");
   EXPECT_REFUSED(op.ragged.key_starts.cols = 2, "ragged.key_starts must be [1, 3], not [1, 2]");
   EXPECT_REFUSED(op.ragged.page_starts.cols = 2, "ragged.page_starts must be [1, 3]");
+  EXPECT_REFUSED(op.q.fp8 = true, "FP8 queries take no q.scales");
+  EXPECT_REFUSED(op.index.keys.fp8 = true, "index.keys.codes cannot be FP8");
+  const Tensor blocks = stage.in(Array::poison(U8, 3, 128 * 72 + 8));
+  const auto joined = [&](int64_t rows, int64_t cols) {
+    return IndexPages{{}, 2, blocks.slice_rows(0, rows).slice_cols(0, cols)};
+  };
+  EXPECT_REFUSED(op.index.joined = blocks, "index.keys and index.joined exclude each other");
+  EXPECT_REFUSED(op.index = joined(2, 128 * 68), "index.joined must be [2, 9216], not [2, 8704]");
+  EXPECT_REFUSED(op.index = joined(2, 128 * 72), "a stride of 9224 is not aligned to 16 bytes");
+  EXPECT_REFUSED(op.index = joined(1, 128 * 72), "1 rows, which are no whole pages of 2 heads");
   EXPECT_REFUSED(op.causal = false, "query_offsets needs causal");
   EXPECT_REFUSED(op.query_offsets.cols = 1, "query_offsets must be [1, 2], not [1, 1]");
   EXPECT_REFUSED(op.y.rows = 7, "y has 7 rows, which is not a multiple of 6 heads");

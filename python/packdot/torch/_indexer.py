@@ -43,7 +43,7 @@ def index_quantize(
 def _index_append(
     x: Tensor,
     k: Tensor,
-    k_scale: Tensor,
+    k_scale: Tensor | None,
     slots: Tensor,
     fp4_format: str,
     scale_layout: str,
@@ -63,7 +63,7 @@ def _index_append(
 def index_append(
     x: Tensor,
     k: Tensor,
-    k_scale: Tensor,
+    k_scale: Tensor | None,
     slots: Tensor,
     *,
     fp4_format: str = "nvfp4",
@@ -118,7 +118,9 @@ def fp4_indexer_mma_scale_stride(mn: int, l: int, *, fp4_format: str) -> tuple[i
     return tuple(stride[axis] for axis in TO_VIEW)
 
 
-def _storage_of(name: str, scales: Tensor) -> Tensor:
+def _storage_of(name: str, scales: Tensor | None) -> Tensor | None:
+    if scales is None:
+        return None
     shape = any_shape(name, scales)
     return scales.permute(TO_STORAGE) if len(shape) == 6 and shape[3] == 4 else scales
 
@@ -127,8 +129,8 @@ def _storage_of(name: str, scales: Tensor) -> Tensor:
 def _block_scores(
     q: Tensor,
     k: Tensor,
-    q_scale: Tensor,
-    k_scale: Tensor,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     cu_page_offsets: Tensor,
@@ -173,8 +175,8 @@ def _with_minimax_keywords(function: Callable[..., Result]) -> Callable[..., Res
 def fp4_indexer_block_scores(
     q: Tensor,
     k: Tensor,
-    q_scale: Tensor,
-    k_scale: Tensor,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     cu_page_offsets: Tensor,

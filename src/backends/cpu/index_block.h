@@ -1,5 +1,5 @@
 // The arithmetic of BlockScores. Twice an E2M1 value is an integer, so the products of a group sum
-// exactly in bytes, and only the groups are added as floats.
+// exactly in bytes, and only the groups are added as floats. FP8 queries are multiplied in f32.
 //
 // Keys lie one to a lane and queries are broadcast, so a single query fills the vectors too.
 #pragma once
@@ -11,6 +11,7 @@
 
 #include "backends/cpu/dot.h"
 #include "backends/cpu/fp4.h"
+#include "formats/index_blocks.h"
 #include "formats/scale_grid.h"
 #include "packdot/ops.h"
 
@@ -45,20 +46,35 @@ HWY_INLINE void load_records(const std::byte* records, Words (&fields)[kFields])
 
 /// One head of one query.
 struct IndexQuery {
+  /// Of every eight elements, the even ones come first: the order in which keys are unpacked.
+  static constexpr int place_of(int d) { return d / 8 * 8 + d % 2 * 4 + d % 8 / 2; }
+
+  int64_t visible;  ///< it sees the keys before this one
+  float* scores;    ///< its element of y for block 0
+};
+
+struct Fp8Query : IndexQuery {
+  float values[kIndexSize];
+
+  void unpack(const BlockScores& op, int64_t row, int64_t head) {
+    const std::byte* const codes = op.q.codes.row(row) + head * kIndexSize;
+    for (int d = 0; d < kIndexSize; ++d) values[place_of(d)] = e4m3_value(codes[d]);
+  }
+};
+
+struct Fp4Query : IndexQuery {
   static constexpr int kMostGroups = scales_per_vector(Fp4Format::Nvfp4);
 
-  /// Of every eight elements, the even ones come first: the order in which keys are unpacked.
   int8_t levels[kIndexSize];
   int32_t biases[kMostGroups];  ///< these take kKeyZero out again
   float scales[kMostGroups];
-  int64_t visible;  ///< it sees the keys before this one
-  float* scores;    ///< its element of y for block 0
 
-  void unpack(const BlockScores& op, const ScaleGrid& grid, int64_t row, int64_t head) {
+  void unpack(const BlockScores& op, int64_t row, int64_t head) {
+    const ScaleGrid grid(op.q.scales, op.format, op.q.codes.rows);
     const std::byte* const codes = op.q.codes.row(row) + head * kIndexBytes;
     for (int first = 0; first < kIndexSize; first += 8) {
       PACKDOT_UNROLL
-      for (int d = 0; d < 8; ++d) levels[first + d % 2 * 4 + d / 2] = fp4_level(codes, first + d);
+      for (int d = 0; d < 8; ++d) levels[first + place_of(d)] = fp4_level(codes, first + d);
     }
     const int size = group_size(op.format.elements);
     for (int group = 0; group * size < kIndexSize; ++group) {
@@ -76,25 +92,23 @@ class IndexBlock {
   static constexpr int kQueries = kRegisters == 32 ? 3 : 2;
 
   /// `page` counts the heads of the pool. `next` is the one to prefetch.
-  void unpack(const BlockScores& op, int64_t page, int64_t next) {
-    const IndexVectors& keys = op.index.keys;
-    const auto codes_of = [&](int64_t at) { return keys.codes.row(at * kBlockTokens); };
-    const auto scales_of = [&](int64_t at) { return keys.scales.row(0) + at * kScaleBytes; };
+  void unpack(const IndexBlocks& pool, ScaleLayout layout, int64_t page, int64_t next) {
     for (int key = 0; key < kBlockTokens; key += kLanes) {
-      prefetch(codes_of(next) + key * kIndexBytes, kLanes * kIndexBytes);
-      prefetch(scales_of(next) + key * kGroups, kLanes * kGroups);
-      unpack_codes(codes_of(page) + key * kIndexBytes, key);
+      prefetch(pool.codes.row(next) + key * kIndexBytes, kLanes * kIndexBytes);
+      prefetch(pool.scales.row(next) + key * kGroups, kLanes * kGroups);
+      unpack_codes(pool.codes.row(page) + key * kIndexBytes, key);
     }
-    if (op.format.layout == ScaleLayout::Public) {
-      unpack_public_scales(scales_of(page));
+    if (layout == ScaleLayout::Public) {
+      unpack_public_scales(pool.scales.row(page));
     } else {
-      unpack_preordered_scales(scales_of(page));
+      unpack_preordered_scales(pool.scales.row(page));
     }
   }
 
   /// Each query sees at least key `first`, which is the block's first, and no fewer keys than the
   /// query before. Its result goes `offset` floats past its `scores`.
-  void score(std::span<const IndexQuery> queries, int64_t first, int64_t offset) const {
+  template <class Query>
+  void score(std::span<const Query> queries, int64_t first, int64_t offset) const {
     score_from<kQueries>(queries, first, offset);
   }
 
@@ -102,7 +116,6 @@ class IndexBlock {
   using Bytes = Dot<false>;
   static constexpr int kGroups = scales_per_vector(kFormat);
   static constexpr int kGroupSize = group_size(kFormat);
-  static constexpr int kScaleBytes = kBlockTokens * kGroups;
   static constexpr int kQuads = kIndexSize / kQuad;
   static constexpr int kVectors = kRegisters / 8;
   static constexpr int kPanelKeys = kVectors * kLanes;
@@ -169,16 +182,16 @@ class IndexBlock {
   }
 
   /// Takes kCount queries at a time while that many are left.
-  template <int kCount>
-  void score_from(std::span<const IndexQuery> queries, int64_t first, int64_t offset) const {
+  template <int kCount, class Query>
+  void score_from(std::span<const Query> queries, int64_t first, int64_t offset) const {
     for (; queries.size() >= kCount; queries = queries.subspan(kCount)) {
       score_tile<kCount>(queries.data(), first, offset);
     }
     if constexpr (kCount > 1) score_from<kCount - 1>(queries, first, offset);
   }
 
-  template <int kCount>
-  HWY_INLINE void score_tile(const IndexQuery* queries, int64_t first, int64_t offset) const {
+  template <int kCount, class Query>
+  HWY_INLINE void score_tile(const Query* queries, int64_t first, int64_t offset) const {
     const auto seen_by = [&](int q) {
       return static_cast<int32_t>(std::min<int64_t>(queries[q].visible - first, kBlockTokens));
     };
@@ -209,7 +222,7 @@ class IndexBlock {
   }
 
   template <int kCount>
-  static HWY_INLINE void multiply(const IndexQuery* queries, const Panel& panel,
+  static HWY_INLINE void multiply(const Fp4Query* queries, const Panel& panel,
                                   Floats (&totals)[kCount][kVectors]) {
     PACKDOT_UNROLL
     for (int i = 0; i < kCount * kVectors; ++i) totals[i / kVectors][i % kVectors] = splat(0);
@@ -242,6 +255,36 @@ class IndexBlock {
           totals[q][v] = hn::MulAdd(hn::ConvertTo(kF32, Bytes::finish(sums[q][v])),
                                     key_scales * splat(queries[q].scales[group]), totals[q][v]);
         }
+      }
+    }
+  }
+
+  template <int kCount>
+  static HWY_INLINE void multiply(const Fp8Query* queries, const Panel& panel,
+                                  Floats (&totals)[kCount][kVectors]) {
+    PACKDOT_UNROLL
+    for (int i = 0; i < kCount * kVectors; ++i) totals[i / kVectors][i % kVectors] = splat(0);
+#pragma GCC unroll 1
+    for (int64_t group = 0; group < kGroups; ++group) {
+      Floats sums[kCount][kVectors];
+      PACKDOT_UNROLL
+      for (int i = 0; i < kCount * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
+      for (int64_t d = group * kGroupSize; d < (group + 1) * kGroupSize; ++d) {
+        PACKDOT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Words quads = hn::LoadU(kU32, panel.quads[d / kQuad] + v * kLanes);
+          const Words raised =
+              hn::ShiftRightSame(quads, static_cast<int>(d % kQuad * 8)) & hn::Set(kU32, 0xFF);
+          const Floats levels = hn::ConvertTo(kF32, hn::BitCast(kI32, raised)) - splat(kKeyZero);
+          PACKDOT_UNROLL
+          for (int q = 0; q < kCount; ++q)
+            sums[q][v] = hn::MulAdd(levels, splat(queries[q].values[d]), sums[q][v]);
+        }
+      }
+      PACKDOT_UNROLL
+      for (int i = 0; i < kCount * kVectors; ++i) {
+        const int q = i / kVectors, v = i % kVectors;
+        totals[q][v] = hn::MulAdd(sums[q][v], load(panel.scales[group] + v * kLanes), totals[q][v]);
       }
     }
   }

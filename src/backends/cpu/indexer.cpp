@@ -25,11 +25,12 @@ void run_tasks(const auto& op, Worker& worker) {
 
 /// A task is a key head, a tile of tokens and a few blocks. That cuts y into pieces whatever the
 /// indices hold, and makes many tasks of a long sequence.
-template <Fp4Format kFormat>
+template <Fp4Format kFormat, class Query>
 class ScoreTasks {
  public:
   ScoreTasks(const BlockScores& op, Workspace& workspace)
       : op_(op),
+        keys_(op.index, op.format),
         tokens_(op.y.cols),
         sharing_(op.q.heads() / op.index.heads),
         blocks_(op.y.rows / op.q.heads()),
@@ -38,7 +39,7 @@ class ScoreTasks {
         tiles_(ceil_div(tokens_, tile_tokens_)),
         runs_(std::max<int64_t>(ceil_div(blocks_, kTaskBlocks), 1)),
         block_(workspace.own<IndexBlock<kFormat>>(1)),
-        queries_(workspace.own<IndexQuery>(tile_tokens_ * sharing_)) {}
+        queries_(workspace.own<Query>(tile_tokens_ * sharing_)) {}
 
   void run(Worker& worker) {
     for (const int64_t task : worker.share(op_.index.heads * tiles_ * runs_)) {
@@ -61,12 +62,11 @@ class ScoreTasks {
 
  private:
   void unpack(const Sequence& sequence, int64_t key_head, int64_t first_token,
-              std::span<IndexQuery> queries) const {
-    const ScaleGrid grid(op_.q.scales, op_.format, tokens_);
+              std::span<Query> queries) const {
     for (int64_t q = 0; q < std::ssize(queries); ++q) {
       const int64_t token = first_token + q / sharing_;
       const int64_t head = key_head * sharing_ + q % sharing_;
-      queries[q].unpack(op_, grid, token, head);
+      queries[q].unpack(op_, token, head);
       queries[q].visible = sequence.visible(token);
       queries[q].scores = blocks_ == 0 ? nullptr : op_.y.row<float>(head * blocks_) + token;
     }
@@ -87,7 +87,7 @@ class ScoreTasks {
   }
 
   void score(const Sequence& sequence, int64_t key_head, int64_t first_block,
-             std::span<const IndexQuery> queries) const {
+             std::span<const Query> queries) const {
     for (int64_t block = first_block; block < std::min(first_block + kTaskBlocks, blocks_);
          ++block) {
       const int64_t page = page_of(sequence, key_head, block);
@@ -99,12 +99,13 @@ class ScoreTasks {
       }
       if (blind == queries.size()) continue;
       const int64_t next = page_of(sequence, key_head, block + 1);
-      block_->unpack(op_, page, next < 0 ? page : next);
+      block_->unpack(keys_, op_.format.layout, page, next < 0 ? page : next);
       block_->score(queries.subspan(blind), first, offset);
     }
   }
 
   const BlockScores& op_;
+  IndexBlocks keys_;
   int64_t tokens_;
   int64_t sharing_;  ///< query heads for each key head
   int64_t blocks_;
@@ -113,16 +114,19 @@ class ScoreTasks {
   int64_t tiles_;
   int64_t runs_;  ///< of kTaskBlocks blocks
   IndexBlock<kFormat>* block_;
-  IndexQuery* queries_;
+  Query* queries_;
   int64_t tile_ = -1;  ///< the key head and tile that `queries_` holds
 };
 
 void with_tasks(const BlockScores& op, Workspace& workspace, const auto& use) {
-  if (op.format.elements == Fp4Format::Mxfp4) {
-    use(ScoreTasks<Fp4Format::Mxfp4>(op, workspace));
-  } else {
-    use(ScoreTasks<Fp4Format::Nvfp4>(op, workspace));
-  }
+  const auto of_format = [&]<class Query>() {
+    if (op.format.elements == Fp4Format::Mxfp4) {
+      use(ScoreTasks<Fp4Format::Mxfp4, Query>(op, workspace));
+    } else {
+      use(ScoreTasks<Fp4Format::Nvfp4, Query>(op, workspace));
+    }
+  };
+  op.q.fp8 ? of_format.template operator()<Fp8Query>() : of_format.template operator()<Fp4Query>();
 }
 
 }  // namespace
@@ -136,8 +140,8 @@ void reserve(const BlockScores& op, Workspace& workspace) {
 }
 
 std::string details(const BlockScores& op) {
-  return fmt::format("{} in exact byte products, {} keys to a vector", name_of(op.format.elements),
-                     kLanes);
+  return fmt::format("{} in {} products, {} keys to a vector", name_of(op.format.elements),
+                     op.q.fp8 ? "f32" : "exact byte", kLanes);
 }
 
 void run(const BlockScores& op, Worker& worker, Workspace& workspace) {

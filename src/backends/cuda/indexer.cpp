@@ -2,12 +2,18 @@
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/operands.h"
 #include "core/check.h"
+#include "formats/index_blocks.h"
 
 namespace packdot::cuda {
 namespace {
 
 IndexRows index_rows_of(const IndexVectors& vectors, const IndexFormat& format) {
   return {rows_of(vectors.codes), {vectors.scales, format, vectors.codes.rows}};
+}
+
+IndexPool index_pool_of(const IndexPages& index, const IndexFormat& format) {
+  const IndexBlocks blocks(index, format);
+  return {index_rows_of(blocks[0], format), blocks.codes.stride, blocks.scales.stride};
 }
 
 int64_t padded(int64_t rows, const IndexFormat& format) {
@@ -42,7 +48,7 @@ void encode(Launcher& launcher, const IndexQuantize& op) {
             .summed = op.summed,
             .parts = op.parts,
             .tensor_scale = op.tensor_scale,
-            .y = index_rows_of(op.y, op.format)});
+            .y = {index_rows_of(op.y, op.format)}});
 }
 
 void encode(Launcher& launcher, const IndexAppend& op) {
@@ -53,7 +59,7 @@ void encode(Launcher& launcher, const IndexAppend& op) {
             .heads = op.index.heads,
             .head_size = static_cast<int>(op.k.cols / op.index.heads),
             .tensor_scale = op.tensor_scale,
-            .y = index_rows_of(op.index.keys, op.format),
+            .y = index_pool_of(op.index, op.format),
             .slots = op.slots.row<int32_t>(0),
             .pool_slots = op.index.pages() * kBlockTokens});
 }
@@ -90,7 +96,8 @@ void encode(Launcher& launcher, const BlockScores& op) {
   const auto down = static_cast<unsigned>(ceil_div(blocks, kWarp));
   const ScoreArgs args = {
       .q = index_rows_of(op.q, op.format),
-      .keys = index_rows_of(op.index.keys, op.format),
+      .fp8_queries = op.q.fp8,
+      .keys = index_pool_of(op.index, op.format),
       .key_heads = op.index.heads,
       .sharing = static_cast<int>(sharing),
       .pool_pages = static_cast<unsigned>(op.index.pages()),

@@ -4,6 +4,7 @@
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
 #include "formats/fp4.h"
+#include "formats/index_blocks.h"
 #include "formats/scale_grid.h"
 #include "ops/index_tasks.h"
 #include "ops/op.h"
@@ -19,9 +20,14 @@ void run_tasks(const auto& op) {
 
 std::vector<double> vector_of(const IndexVectors& all, const IndexFormat& format, int64_t row,
                               int64_t head) {
+  std::vector<double> values(kIndexSize);
+  if (all.fp8) {
+    const std::span codes(all.codes.row(row) + head * kIndexSize, kIndexSize);
+    std::ranges::transform(codes, values.begin(), e4m3_value);
+    return values;
+  }
   const ScaleGrid grid(all.scales, format, all.codes.rows);
   const int group = group_size(format.elements);
-  std::vector<double> values(kIndexSize);
   for (int first = 0; first < kIndexSize; first += group) {
     const double scale = half_scale(format.elements, grid.scale(row, head, first / group));
     for (int d = first; d < first + group; ++d) {
@@ -46,6 +52,7 @@ void score(const BlockScores& op, int64_t m, DecodedKeys& decoded) {
 
   std::vector<std::vector<double>> queries(heads);
   for (int64_t head = 0; head < heads; ++head) queries[head] = vector_of(op.q, op.format, m, head);
+  const IndexBlocks pool(op.index, op.format);
   std::vector<double> best(op.y.rows, -HUGE_VAL);
   for (int64_t position = 0; position < visible; ++position) {
     const int64_t block = position / kBlockTokens;
@@ -56,7 +63,7 @@ void score(const BlockScores& op, int64_t m, DecodedKeys& decoded) {
           (page * op.index.heads + key_head) * kBlockTokens + position % kBlockTokens;
       if (decoded.size() >= kMostDecodedKeys) decoded.clear();
       std::vector<double>& key = decoded[row];
-      if (key.empty()) key = vector_of(op.index.keys, op.format, row, 0);
+      if (key.empty()) key = vector_of(pool[row / kBlockTokens], op.format, row % kBlockTokens, 0);
       for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; ++head) {
         double& held = best[head * blocks + block];
         held = std::max(held, dot(queries[head], key));

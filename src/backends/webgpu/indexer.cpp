@@ -1,6 +1,7 @@
 #include "backends/webgpu/sequences.h"
 #include "core/math.h"
 #include "formats/fp4.h"
+#include "formats/index_blocks.h"
 
 namespace packdot::webgpu {
 namespace {
@@ -32,7 +33,7 @@ int64_t padded_rows(const IndexFormat& format, int64_t rows) {
 struct Quantizing {
   Tensor x;
   Tensor slots;
-  IndexVectors y;
+  IndexVectors y;  ///< with slots, a row for each block
   IndexFormat format;
   float tensor_scale;
   int64_t heads;
@@ -46,7 +47,7 @@ void quantize(Recorder& recorder, const Quantizing& job) {
     const bool pads = !job.slots && run.first + run.count == job.x.rows;
     const int64_t rows = pads ? padded_rows(job.format, job.x.rows) - run.first : run.count;
     Kernel kernel = kernel_for("index_quantize", job.format);
-    add_grid(kernel, "scales", job.format, job.y.heads());
+    add_grid(kernel, "scales", job.format, job.heads);
     kernel.reads("x", run.rows(job.x))
         .reads("slots", run.cols(job.slots))
         .writes("codes", words_of(job.slots ? job.y.codes : run.rows(job.y.codes)))
@@ -70,7 +71,9 @@ void encode(Recorder& recorder, const IndexQuantize& op) {
 }
 
 void encode(Recorder& recorder, const IndexAppend& op) {
-  quantize(recorder, {op.k, op.slots, op.index.keys, op.format, op.tensor_scale, op.index.heads});
+  const IndexBlocks pool(op.index, op.format);
+  quantize(recorder,
+           {op.k, op.slots, {pool.codes, pool.scales}, op.format, op.tensor_scale, op.index.heads});
 }
 
 void encode(Recorder& recorder, const ReorderScales& op) {
@@ -92,6 +95,7 @@ void encode(Recorder& recorder, const BlockScores& op) {
   const int64_t sharing = heads / op.index.heads;
   const int64_t blocks = op.y.rows / heads;
   const int64_t sequences = std::max<int64_t>(op.query_starts.cols - 1, 1);
+  const IndexBlocks pool(op.index, op.format);
   key_capacity(op.ragged.pages, kBlockTokens);
   // All heads at once if their scores fit a binding, and otherwise one at a time.
   const int64_t fit = recorder.rows_that_fit({op.y}) / std::max<int64_t>(blocks, 1);
@@ -105,12 +109,12 @@ void encode(Recorder& recorder, const BlockScores& op) {
       Kernel kernel = kernel_for("block_scores", op.format);
       const int64_t tiles = bind_sequences(kernel, op, run, queries / tile_heads, kBlockTokens);
       const bool has_keys = op.index.pages() > 0 && op.ragged.pages.cols > 0;
-      add_grid(kernel, "q_scales", op.format, heads);
+      if (!op.q.fp8) add_grid(kernel, "q_scales", op.format, heads);
       if (has_keys) add_grid(kernel, "key_scales", op.format, 1);
       kernel.reads("q", words_of(run.rows(op.q.codes)))
           .reads("q_scales", words_of(op.q.scales))
-          .reads("keys", has_keys ? words_of(op.index.keys.codes) : Tensor())
-          .reads("key_scales", has_keys ? words_of(op.index.keys.scales) : Tensor())
+          .reads("keys", has_keys ? words_of(pool.codes) : Tensor())
+          .reads("key_scales", has_keys ? words_of(pool.scales) : Tensor())
           .reads("table", op.ragged.pages)
           .writes("y", run.cols(op.y.slice_rows(first * blocks, span * blocks)))
           .writes("valid", first == 0 ? run.cols(op.valid) : Tensor())

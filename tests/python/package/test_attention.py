@@ -203,6 +203,36 @@ def test_the_three_steps_follow_their_formulas():
         )
 
 
+def test_fp8_queries_on_vllms_pages():
+    case = Sparse()
+    pages = len(case.k)
+    # vLLM may pad its pages to the size of other layers'.
+    pool = np.zeros((pages, 10240), np.uint8)[:, : 128 * 72].reshape(pages, 128, 72)
+    keys = case.index_keys.reshape(-1, 1, 128)
+    pd.index_append(keys, pool, None, np.arange(len(keys), dtype=np.int32))
+    parts = [case.k.reshape(pages, -1), case.k_scale.reshape(pages, -1)]
+    np.testing.assert_array_equal(pool.reshape(pages, -1), np.concatenate(parts, 1))
+
+    q = np.random.default_rng(0).integers(0x7F, size=(7, 2, 128), dtype=np.uint8)
+    q[..., ::3] |= 0x80
+    scores = case.scores(q=q, q_scale=None, k=pool, k_scale=None)
+    index_k = decode_fp4(case.k, e4m3(case.k_scale))
+    for rows, own, length in case.parts:
+        dots = e4m3(q[rows]) @ tokens_of(index_k, own, length)[:, 0].T
+        dots = np.where(causal(rows.stop - rows.start, length), dots, -np.inf)
+        best = np.stack([dots[..., at : at + 128].max(2) for at in range(0, length, 128)], -1)
+        np.testing.assert_allclose(scores[:, : len(own), rows], best.transpose(1, 2, 0), rtol=1e-5)
+
+    with pytest.raises(
+        ValueError, match=r"without q_scale, q must have the shape \[tokens, heads, 128"
+    ):
+        case.scores(q_scale=None)
+    with pytest.raises(ValueError, match=r"without k_scale, k must have the shape .* 128, 72\]"):
+        case.scores(k_scale=None)
+    with pytest.raises(ValueError, match="without k_scale, scale_layout must be 'public'"):
+        case.scores(q=q, q_scale=None, k=pool, k_scale=None, scale_layout="preordered_mma")
+
+
 @pytest.mark.parametrize("coding", ["e4m3", "nvfp4"])
 def test_sparse_attention_reads_coded_pools_with_a_list_for_each_head(coding):
     random = np.random.default_rng(0)

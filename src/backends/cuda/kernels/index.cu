@@ -40,21 +40,23 @@ __global__ void __launch_bounds__(kIndexThreads)
   const bool padding = row >= args.tokens;
   const int slot = args.slots != nullptr ? args.slots[row] : 0;
   const Quad values = padding ? Quad{} : sum_of_heads(args, row, head, 4 * lane);
+  IndexRows y = args.y.first;
   if (args.slots != nullptr) {
     if (slot < 0 || slot >= args.pool_slots) return;
-    row = (int64_t{slot} / kBlockTokens * args.heads + head) * kBlockTokens + slot % kBlockTokens;
+    y = args.y[int64_t{slot} / kBlockTokens * args.heads + head];
+    row = slot % kBlockTokens;
     head = 0;
   }
   float largest = 0.0F;
   for (const float v : values.v) largest = fmaxf(largest, fabsf(v));
   const GroupScale scale =
       group_scale(Format, reduce_lanes<kGroupLanes>(largest, Max()), args.tensor_scale);
-  if (lane % kGroupLanes == 0) args.y.scales.scale(row, head, lane / kGroupLanes) = scale.code;
+  if (lane % kGroupLanes == 0) y.scales.scale(row, head, lane / kGroupLanes) = scale.code;
   if (padding) return;
   uint32_t codes = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) codes |= e2m1_code(values.v[i], scale.step) << 4 * i;
-  reinterpret_cast<uint16_t*>(args.y.codes.row(row) + int64_t{head} * kIndexBytes)[lane] = codes;
+  reinterpret_cast<uint16_t*>(y.codes.row(row) + int64_t{head} * kIndexBytes)[lane] = codes;
 }
 
 __global__ void __launch_bounds__(kIndexThreads) reorder(const __grid_constant__ ReorderArgs args) {

@@ -14,6 +14,18 @@ struct IndexRows {
   ScaleGrid scales;
 };
 
+/// IndexBlocks, likewise.
+struct IndexPool {
+  IndexRows first;  ///< its first block
+  int64_t code_pitch = 0;
+  int64_t scale_pitch = 0;
+
+  constexpr IndexRows operator[](int64_t block) const {
+    return {{first.codes.data + block * code_pitch, first.codes.pitch},
+            first.scales.after(block * scale_pitch)};
+  }
+};
+
 /// A warp makes one vector.
 struct QuantizeArgs {
   Rows x;
@@ -24,8 +36,8 @@ struct QuantizeArgs {
   int summed = 1;
   int parts = 1;
   float tensor_scale;
-  IndexRows y;
-  const int32_t* slots;  ///< null unless y is a pool
+  IndexPool y;  ///< without slots, all rows are in `first`
+  const int32_t* slots;
   int64_t pool_slots;
 };
 

@@ -20,18 +20,19 @@ class IndexStream {
   static constexpr int kSlices = kBlockTokens / 16;
   static constexpr int kBytes = ScoreShape::kCodeBytes + 2 * ScoreShape::kScaleBytes;
 
-  PACKDOT_DEVICE IndexStream(const IndexRows& keys, std::byte* shared)
+  PACKDOT_DEVICE IndexStream(const IndexPool& keys, std::byte* shared)
       : keys_(keys), shared_(shared) {}
 
   /// Names the block to come, or none with -1. The one that was coming is now read.
   PACKDOT_DEVICE void begin_block(int block) {
     __syncwarp();  // the new scales replace those that other lanes have just read
     coming_ = block >= 0;
-    source_ = keys_.codes.data + int64_t{block} * ScoreShape::kCodeBytes + 16 * lane();
+    const IndexRows keys = keys_[block];
+    source_ = keys.codes.data + 16 * lane();
     if (coming_) {
       // Either layout arrives as the public one.
-      const auto* from = reinterpret_cast<const uint32_t*>(keys_.scales.of_block(block)) + lane();
-      if (keys_.scales.tiled()) {
+      const auto* from = reinterpret_cast<const uint32_t*>(keys.scales.quad(0, 0, 0)) + lane();
+      if (keys.scales.tiled()) {
         uint32_t* to = quads() + (lane() / 4 + lane() % 4 * 32) * kQuads;
 #pragma unroll
         for (int i = 0; i < kScales; ++i)
@@ -99,7 +100,7 @@ class IndexStream {
                                        parity_ * ScoreShape::kScaleBytes);
   }
 
-  const IndexRows& keys_;
+  const IndexPool& keys_;
   std::byte* shared_;
   const std::byte* source_ = nullptr;
   bool coming_ = false;

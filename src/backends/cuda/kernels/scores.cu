@@ -53,9 +53,8 @@ class QueriesInRegisters {
     for (int n = 0; n < kOctets; ++n) quarter_from(8 * n).decode(pairs_[n]);
   }
 
-  template <int Count, class Meanwhile>
-  PACKDOT_DEVICE void multiply(KeyOperand& keys, float (&products)[Count],
-                               Meanwhile meanwhile) const {
+  template <class Meanwhile, class Take>
+  PACKDOT_DEVICE void multiply(KeyOperand& keys, Meanwhile meanwhile, Take take) const {
     float sums[kOctets][4] = {};
     meanwhile();
 #pragma unroll
@@ -66,7 +65,7 @@ class QueriesInRegisters {
       }
     }
 #pragma unroll
-    for (int i = 0; i < Count; ++i) products[i] = sums[i / 4][i % 4];
+    for (int n = 0; n < kOctets; ++n) take_products(sums[n], 2 * n, take);
   }
 
  private:

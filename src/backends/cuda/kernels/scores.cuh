@@ -40,8 +40,16 @@ class UnseenBlocks {
   unsigned piece_;
 };
 
-/// `Queries` holds the small operand and runs the products, which come as mma.sync leaves them:
-/// product 4n + 2h + e of lane 4g + t is that of key 8h + g with query 8n + 2t + e.
+/// Calls `take(i, first, second)` with the products of this lane's two keys and its query i, from
+/// `start` on. Product 4n + 2h + e of lane 4g + t is that of key 8h + g with query 8n + 2t + e.
+template <int Count, class Take>
+PACKDOT_DEVICE void take_products(const float (&products)[Count], int start, Take take) {
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i)
+    take(start + i, products[i / 2 * 4 + i % 2], products[i / 2 * 4 + i % 2 + 2]);
+}
+
+/// `Queries` holds the small operand and runs the products.
 template <Fp4Format Format, class Queries>
 class ScoreBlock {
   using Quarter = IndexQuarter<Format>;
@@ -118,19 +126,22 @@ class ScoreBlock {
 
   PACKDOT_DEVICE void load_queries(const ScoreTile& tile, int stack) {
     __syncthreads();
-    if (threadIdx.x < kQueries) {
-      const auto [token, head, exists] = query_of(tile, stack, threadIdx.x);
-      columns_.offsets[threadIdx.x] = args_.y.pitch * args_.blocks * head + int64_t{4} * token;
-      columns_.seen[threadIdx.x] = exists ? args_.plan.seen[token] : 0;
+#pragma unroll 1
+    for (int column = threadIdx.x; column < kQueries; column += kWarps * kWarp) {
+      const auto [token, head, exists] = query_of(tile, stack, column);
+      columns_.offsets[column] = args_.y.pitch * args_.blocks * head + int64_t{4} * token;
+      columns_.seen[column] = exists ? args_.plan.seen[token] : 0;
     }
-    queries_.load([&](int first) -> Quarter {
+    queries_.load([&](int first) -> QueryQuarter<Format> {
       using Scales = typename Quarter::Scales;
       const auto [token, head, exists] = query_of(tile, stack, first + lane() / 4);
-      if (!exists) return {};
+      const bool fp8 = args_.fp8_queries;
+      if (!exists) return {.fp8 = fp8};
       const int quarter = lane() % 4;
-      return {reinterpret_cast<const uint4*>(args_.q.codes.row(token))[4 * head + quarter],
-              reinterpret_cast<const Scales&>(
-                  args_.q.scales.scale(token, head, quarter * sizeof(Scales)))};
+      const auto* codes = reinterpret_cast<const uint4*>(args_.q.codes.row(token));
+      if (fp8) return {{codes[8 * head + 2 * quarter]}, codes[8 * head + 2 * quarter + 1], true};
+      return {{codes[4 * head + quarter], reinterpret_cast<const Scales&>(args_.q.scales.scale(
+                                              token, head, quarter * sizeof(Scales)))}};
     });
     __syncthreads();
   }
@@ -169,17 +180,13 @@ class ScoreBlock {
     }
   }
 
-  /// Calls `take(i, first, second)` with the products of this lane's two keys and its query i. A
-  /// warp with no block multiplies whatever its buffer holds.
+  /// `take` is that of take_products. A warp with no block multiplies whatever its buffer holds.
   template <bool Moderate, class Take>
   PACKDOT_DEVICE void multiply(int slice, Take take) {
     KeyOperand keys;
-    float products[2 * kOwn];
     stream_.template read<Moderate>(slice, keys);
-    queries_.multiply(keys, products, [&] { stream_.request(slice); });
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      take(i, products[i / 2 * 4 + i % 2], products[i / 2 * 4 + i % 2 + 2]);
+    queries_.multiply(
+        keys, [&] { stream_.request(slice); }, take);
   }
 
   /// With no mask and moderate scales. A running wgmma leaves other instructions only some of the
@@ -190,7 +197,7 @@ class ScoreBlock {
 #pragma unroll kUnrolled
     for (int slice = 1; slice < Stream::kSlices; ++slice) {
       multiply<true>(slice, [&](int i, float first, float second) {
-        best[i] = fmaxf(best[i], fmaxf(first, second));
+        best[i] = fmaxf(fmaxf(best[i], first), second);
       });
     }
   }

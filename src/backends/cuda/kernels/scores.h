@@ -19,9 +19,10 @@ struct ScoreShape {
   static constexpr int kCodeBytes = kBlockTokens * kIndexBytes;
   static constexpr int kScaleBytes = kBlockTokens * scales_per_vector(Fp4Format::Nvfp4);
 
-  int queries;  ///< of a tile and a stack
-  bool hopper;  ///< they lie in shared memory for wgmma, and not in each warp's registers
-  int blocks;   ///< that a multiprocessor has registers for
+  int queries;         ///< of a tile and a stack
+  bool hopper;         ///< they lie in shared memory for wgmma, and not in each warp's registers
+  int blocks;          ///< that a multiprocessor has registers for
+  int part = queries;  ///< the queries in one wgmma
 
   constexpr int operand_bytes() const { return hopper ? queries * 2 * kIndexSize : 0; }
   /// A warp has a block of codes and two of scales. A query has its count of keys and its output.
@@ -30,17 +31,18 @@ struct ScoreShape {
   }
 };
 
-inline constexpr std::array<ScoreShape, 6> kScoreShapes = {{
+inline constexpr std::array<ScoreShape, 7> kScoreShapes = {{
     {.queries = 8, .hopper = false, .blocks = 4},
     {.queries = 32, .hopper = false, .blocks = 3},
     {.queries = 64, .hopper = false, .blocks = 2},
     {.queries = 32, .hopper = true, .blocks = 4},
     {.queries = 64, .hopper = true, .blocks = 4},
     {.queries = 128, .hopper = true, .blocks = 3},
+    {.queries = 256, .hopper = true, .blocks = 2, .part = 64},
 }};
 
 static_assert(std::ranges::all_of(kScoreShapes, [](const ScoreShape& shape) {
-  return shape.shared_bytes() <= kPortableSharedBytes;
+  return shape.hopper || shape.shared_bytes() <= kPortableSharedBytes;
 }));
 
 struct ScoreTile {
@@ -79,7 +81,8 @@ struct ScorePieces {
 
 struct ScoreArgs {
   IndexRows q;
-  IndexRows keys;
+  bool fp8_queries;
+  IndexPool keys;
   int key_heads;
   int sharing;  ///< query heads for each of those
   unsigned pool_pages;

@@ -71,10 +71,10 @@ fn run(group: u32) {
   if token >= args.rows { return; }
 #if slots
   let slot = slots_bits(0u, token);
-  if slot >= args.codes.rows / args.heads { return; }
-  let row = (slot / 128u * args.heads + head) * 128u + slot % 128u;
-  let word = 0u;
-  let place = scales_place(row, 0u, quad);
+  if slot / 128u >= args.codes.rows / args.heads { return; }
+  let row = slot / 128u * args.heads + head;
+  let word = slot % 128u * 16u;
+  let place = vec2u(row, scales_word_in_block(slot % 128u, quad));
 #else
   let row = token;
   let word = 16u * head;

@@ -38,20 +38,34 @@ class QueriesInPanels {
     fence_proxy_async();
   }
 
-  template <int Count, class Meanwhile>
-  PACKDOT_DEVICE void multiply(KeyOperand& keys, float (&products)[Count],
-                               Meanwhile meanwhile) const {
-    const SharedOperand queries(shared_);
-    pin(keys);
-    begin_products();
+  /// The maxima of one part of the queries are taken while the next is multiplied.
+  template <class Meanwhile, class Take>
+  PACKDOT_DEVICE void multiply(KeyOperand& keys, Meanwhile meanwhile, Take take) const {
+    constexpr int kPart = kShape.part, kParts = kShape.queries / kPart;
+    SharedOperand queries(shared_);
+    if constexpr (kParts > 1) queries.pin();
+    float products[2][kPart / 2];
+    const auto start = [&](int part) {
+      if (part >= kParts) return;
+      begin_products();
 #pragma unroll
-    for (int step = 0; step < kIndexSize / 16; ++step) {
-      wgmma<Product::Bf16>(products, keys[step], queries.at(Panels::step_along(step)), step > 0);
-    }
-    commit_products();
+      for (int step = 0; step < kIndexSize / 16; ++step) {
+        wgmma<Product::Bf16>(products[part % 2], keys[step],
+                             queries.at(part * kPart * kPanelBytes + Panels::step_along(step)),
+                             step > 0);
+      }
+      commit_products();
+    };
+    pin(keys);
+    start(0), start(1);
     meanwhile();
-    wait_for_products<0>();
-    pin(products);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      part + 1 < kParts ? wait_for_products<1>() : wait_for_products<0>();
+      pin(products[part % 2]);
+      take_products(products[part % 2], part * kPart / 4, take);
+      start(part + 2);
+    }
     pin(keys);
   }
 
@@ -64,7 +78,7 @@ class QueriesInPanels {
 }  // namespace
 
 Kernel<ScoreArgs> hopper_scores_kernel(Fp4Format format, size_t shape) {
-  return scores_kernel_among<QueriesInPanels, 3, 4, 5>(format, shape, "wgmma_scores");
+  return scores_kernel_among<QueriesInPanels, 3, 4, 5, 6>(format, shape, "wgmma_scores");
 }
 
 }  // namespace packdot::cuda
