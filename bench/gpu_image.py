@@ -41,14 +41,21 @@ def report_times(options: argparse.Namespace) -> None:
     start_table("Milliseconds", *(f"{side}×{side}" for side in SIDES))
     for name in options.types:
         row(f"a step, `{name}`", partial(time_packdot, options, ["--type", name]))
+    row("with a reference, `w8a8`", partial(time_packdot, options, ["--references", "1"]))
     model = klein.transformer()
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         row("a step, PyTorch", lambda side: time_torch(klein.step_of(model, side)))
         model.compile_repeated_blocks(dynamic=False)
         row("a step, PyTorch compiled", lambda side: time_torch(klein.step_of(model, side)))
+        row(
+            "with a reference, PyTorch compiled",
+            lambda side: time_torch(klein.step_of(model, side, 1)),
+        )
     vae = klein.vae()
-    row("the VAE", partial(time_packdot, options, ["--vae"]))
-    row("the VAE, PyTorch", lambda side: time_torch(klein.decoding_of(vae, side)))
+    row("the VAE's decoder", partial(time_packdot, options, ["--vae"]))
+    row("the VAE's decoder, PyTorch", lambda side: time_torch(klein.decoding_of(vae, side)))
+    row("its encoder", partial(time_packdot, options, ["--vae-encoder"]))
+    row("its encoder, PyTorch", lambda side: time_torch(klein.encoding_of(vae, side)))
 
 
 def report_attention(options: argparse.Namespace) -> None:

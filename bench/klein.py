@@ -64,19 +64,21 @@ def save_text_encoder(folder: Path) -> None:
     transformers.Qwen2Tokenizer(vocabulary, merges=[]).save_pretrained(folder)
 
 
-def positions(side: int) -> dict[str, torch.Tensor]:
+def positions(side: int, references: int = 0) -> dict[str, torch.Tensor]:
     rows = range(side // 16)
     return {
-        "img_ids": torch.tensor([(0, row, col, 0) for row in rows for col in rows]),
+        "img_ids": torch.tensor(
+            [(10 * i, row, col, 0) for i in range(1 + references) for row in rows for col in rows]
+        ),
         "txt_ids": torch.tensor([(0, 0, 0, place) for place in range(TEXT_TOKENS)]),
     }
 
 
-def step_of(model: Any, side: int) -> Callable[[], object]:
+def step_of(model: Any, side: int, references: int = 0) -> Callable[[], object]:
     # packdot projects the text once for all steps, so that is left out here too.
     model.context_embedder = torch.nn.Identity()
-    latent, text = torch.randn(1, (side // 16) ** 2, 128), torch.randn(1, TEXT_TOKENS, WIDTH)
-    time, ids = torch.ones(1), positions(side)
+    time, ids = torch.ones(1), positions(side, references)
+    latent, text = torch.randn(1, len(ids["img_ids"]), 128), torch.randn(1, TEXT_TOKENS, WIDTH)
     return lambda: model(latent, text, time, **ids)
 
 
@@ -84,3 +86,9 @@ def decoding_of(model: Any, side: int) -> Callable[[], object]:
     model.to(memory_format=torch.channels_last)
     latent = torch.randn(1, 32, side // 8, side // 8)
     return lambda: model.decode(latent)
+
+
+def encoding_of(model: Any, side: int) -> Callable[[], object]:
+    model.to(memory_format=torch.channels_last)
+    picture = torch.randn(1, 3, side, side)
+    return lambda: model.encode(picture)

@@ -299,6 +299,9 @@ struct KvAppend {
   Tensor v;      ///< [M, kv_heads · D]; k itself if the values are the keys
   Tensor slots;  ///< [1, M]
   KvPages cache;
+  /// Runs first, on this op's k, and a device may run both as one. Afterwards k may hold anything.
+  /// Not in a DecodeStep, nor where the values are the keys.
+  std::optional<QkNormRope> rope;
 };
 
 /// One layer's pool of compressed pages, beside a KvPages that gives their shape. Head h of page p

@@ -149,10 +149,17 @@ void CachedPass::attend_at(ProgramBuilder& builder, AttentionCall call,
   const int64_t rows = call.rope.q.rows;
   const int64_t first_rows = plan_.singles > 0 ? plan_.singles : rows;
   std::optional<DecodeStep> step;
+  const auto attend_first_rows = [&] {
+    add_attention(builder, call, place,
+                  plan_.singles > 0 ? tables.section(0, indices_.single_starts) : tables, 0,
+                  first_rows, step);
+  };
   if (call.rope.k) {
     if (plan_.step && call.y) step = step_of(0, first_rows);
     if (const int64_t fused = step ? first_rows : 0; fused < rows)
       std::ranges::copy(ops_of(step_of(fused, rows - fused)), std::back_inserter(builder.ops()));
+    // A token reads its own page from the exact pool, so a step may run before that is compressed.
+    if (step) attend_first_rows();
     paged.add_upkeep(tables, layer, call.rope.k, plan_.fills && pool->compresses(), builder.ops());
     if (call.index.q) paged.own_index().add_heads(tables, layer, call.index, builder.ops());
     if (!call.y) return;
@@ -164,11 +171,11 @@ void CachedPass::attend_at(ProgramBuilder& builder, AttentionCall call,
       return add_attention(builder, call, place, tables.section(0, indices_.pick_starts), 0, rows);
   }
 
-  if (plan_.singles == 0) return add_attention(builder, call, place, tables, 0, rows, step);
-  add_attention(builder, call, place, tables.section(first_rows, indices_.prompt_starts),
-                first_rows, rows - first_rows);
-  add_attention(builder, call, place, tables.section(0, indices_.single_starts), 0, first_rows,
-                step);
+  if (plan_.singles > 0) {
+    add_attention(builder, call, place, tables.section(first_rows, indices_.prompt_starts),
+                  first_rows, rows - first_rows);
+  }
+  if (!step) attend_first_rows();
 }
 
 void CachedPass::set_slots(auto& op, const Tensor& states) const {

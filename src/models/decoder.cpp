@@ -176,9 +176,9 @@ std::vector<std::string> Decoder::attention_kernels() {
   return kernels;
 }
 
-bool Decoder::is_step(const PassSize& size, bool fills) const {
-  // Compressing and choosing pages come between the append and the attention.
-  if (fills || cache_.selects()) return false;
+bool Decoder::is_step(const PassSize& size) const {
+  // Choosing pages comes between the append and the attention.
+  if (cache_.selects()) return false;
   return size.tokens == size.sequences && size.predictions > 0;
 }
 
@@ -225,12 +225,12 @@ PassPlan Decoder::plan_for(std::span<const Piece> pieces, const PassSize& size,
   if (singles > 0 && singles < size.sequences && size.tokens + gap <= capacity_.tokens &&
       !cache_.selects()) {
     plan.singles = singles + gap;
-    plan.step = is_step({singles, singles, size.predictions}, plan.fills);
+    plan.step = is_step({singles, singles, size.predictions});
     plan.rows = {padded(size.tokens + gap, capacity_.tokens),
                  plan.singles + padded(size.sequences - singles, capacity_.sequences)};
     plan.gather |= gap > 0;
   } else {
-    plan.step = is_step(size, plan.fills);
+    plan.step = is_step(size);
     plan.rows.sequences = padded(size.sequences, capacity_.sequences);
     plan.rows.tokens = plan.step ? plan.rows.sequences : padded(size.tokens, capacity_.tokens);
   }

@@ -71,7 +71,7 @@ class Decoder {
   void run(std::span<const Piece> pieces, std::vector<Token>& out);
 
  private:
-  bool is_step(const PassSize& size, bool fills = false) const;
+  bool is_step(const PassSize& size) const;
   int64_t table_width(int64_t longest) const;
   int64_t padded(int64_t count, int64_t most) const {
     return std::min(device_.batch_bucket(count), most);

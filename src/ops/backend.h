@@ -136,6 +136,8 @@ class Backend {
   virtual bool fuses_step(const Attention& /*op*/) const { return false; }
   /// Likewise for a `route`.
   virtual bool fuses_route(const Experts& /*op*/) const { return false; }
+  /// And for the `rope` of a KvAppend.
+  virtual bool fuses_rope() const { return false; }
 
   virtual size_t workspace_bytes(const Op& op) const = 0;
   virtual std::string describe(const Op& op) const = 0;

@@ -161,6 +161,7 @@ class OpChecker : Operands {
     reads({"k", &op.k, kAny, width});
     reads({"v", &op.v, op.k.rows, width});
     indices("slots", op.slots, op.k.rows);
+    if (op.rope) rope_before(op, *op.rope);
     writes(keys_of(op.cache));
     if (!same_view(op.cache.keys, op.cache.values)) return writes(values_of(op.cache));
     require(same_view(op.k, op.v), "v must be k, since the cache's values are its keys");
@@ -327,11 +328,34 @@ class OpChecker : Operands {
     return op.page_table.rows;
   }
 
+  static void read_constants(Operands& operands, const QkNormRope& rope) {
+    operands.reads({"rope.positions", &rope.positions, kAny, kAny, DType::I32});
+    operands.reads({"rope.frequencies", &rope.frequencies});
+    for (const Norm* norm : {&rope.q_norm, &rope.k_norm}) {
+      if (norm->weight) operands.reads({"a norm of rope", &norm->weight});
+    }
+  }
+
+  void rope_before(const KvAppend& op, const QkNormRope& rope) {
+    OpChecker("kv_append: rope", backend_)(rope);
+    require(same_view(rope.k, op.k), "rope.k must be k");
+    require(2 * rope.frequencies.cols == op.cache.head_size(),
+            "rope turns heads of {}, but the cache has heads of {}", 2 * rope.frequencies.cols,
+            op.cache.head_size());
+    // Run as one, the two ops write while they still read.
+    Operands apart = afresh();
+    apart.reads({"v", &op.v});
+    apart.writes({"k", &op.k});
+    read_constants(*this, rope);
+    writes({"rope.q", &rope.q});
+  }
+
   void decode_step(const Attention& op, const DecodeStep& step) {
     const auto& [rope, append, value_norm, most_tokens] = step;
     OpChecker("attention: step.rope", backend_)(rope);
     OpChecker("attention: step.append", backend_)(append);
     const KvPages& cache = append.cache;
+    require(!append.rope, "step.append takes no rope of its own");
     require(same_view(rope.q, op.q), "step.rope.q must be q");
     require(same_view(rope.k, append.k), "step.rope.k must be step.append.k");
     require(same_view(cache.keys, op.cache.keys) && same_view(cache.values, op.cache.values) &&
@@ -351,11 +375,9 @@ class OpChecker : Operands {
     const Operand values = {"step.append.v", &append.v};
     value_norm.weight ? apart.writes(values) : apart.reads(values);
     apart.indices("step.append.slots", append.slots, kAny);
-    apart.indices("step.rope.positions", rope.positions, kAny);
-    apart.reads({"step.rope.frequencies", &rope.frequencies});
-    for (const Norm* norm : {&rope.q_norm, &rope.k_norm}) {
-      if (norm->weight) apart.reads({"a norm of step.rope", &norm->weight});
-    }
+    require(rope.positions.rows == 1, "step.rope takes one axis of positions, not {}",
+            rope.positions.rows);
+    read_constants(apart, rope);
     apart.writes({"y", &op.y});
   }
 

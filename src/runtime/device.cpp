@@ -60,6 +60,10 @@ std::vector<Op> lowered(const Backend& backend, std::span<const Op> ops) {
                experts != nullptr && experts->route && !backend.fuses_route(*experts)) {
       result.emplace_back(*experts->route);
       experts->route.reset();
+    } else if (auto* append = std::get_if<KvAppend>(&rest);
+               append != nullptr && append->rope && !backend.fuses_rope()) {
+      result.emplace_back(*append->rope);
+      append->rope.reset();
     }
     result.push_back(std::move(rest));
   }

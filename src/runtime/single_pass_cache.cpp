@@ -23,17 +23,23 @@ void SinglePassCache::limit(const Device& device, int32_t keys) const {
   device.upload(length_, std::as_bytes(std::span(&keys, 1)));
 }
 
+KvPages SinglePassCache::pages() const { return {keys_, values_, kv_heads_, kPageTokens}; }
+
+KvAppend SinglePassCache::append(const Tensor& k, const Tensor& v, int64_t first) const {
+  return {k, v, counting_.tensor().slice_cols(first, k.rows), pages()};
+}
+
 void SinglePassCache::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
                              const Options& options, std::vector<Op>& ops) const {
-  KvPages cache = {keys_, values_, kv_heads_, kPageTokens};
+  KvPages cache = pages();
   const Tensor& counting = counting_;
-  if (k) ops.emplace_back(KvAppend{k, v, counting, cache});
+  if (k) ops.emplace_back(append(k, v));
   cache.value_tensor_scale = options.value_scale;
   // The offset of 0 keeps each query in its place when the keys end before the queries do.
   ops.emplace_back(Attention{.q = q,
                              .cache = cache,
                              .page_table = counting.slice_cols(0, cache.pages()),
-                             .query_starts = starts_,
+                             .query_starts = options.query_starts ? options.query_starts : starts_,
                              .lengths = length_,
                              .y = y,
                              .scale = options.scale,

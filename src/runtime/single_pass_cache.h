@@ -17,17 +17,22 @@ class SinglePassCache {
     float value_scale = 1;  ///< multiplies the values as they are read
     int window = 0;         ///< these two likewise
     Tensor sinks;
+    Tensor query_starts;  ///< if q has only some of the tokens, which must not be causal
   };
 
   SinglePassCache(const Device& device, int64_t tokens, int kv_heads, int head_size);
 
   /// Leaves only the first `keys` tokens visible.
   void limit(const Device& device, int32_t keys) const;
-  /// Appends the ops that make y. Without k and v, it reads those of the latest call.
+  /// Stores the tokens from `first` on.
+  KvAppend append(const Tensor& k, const Tensor& v, int64_t first = 0) const;
+  /// Adds the ops that make y. Without k and v, it reads what was last stored.
   void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
               const Options& options, std::vector<Op>& ops) const;
 
  private:
+  KvPages pages() const;
+
   int kv_heads_;
   Buffer keys_;
   Buffer values_;

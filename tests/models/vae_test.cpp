@@ -55,7 +55,8 @@ TEST_P(Pictures, AreTheSameInStrips) {
     const std::vector<float> input =
         sloping(kLatent.pixels() * (half == flux::VaeHalf::Decoder ? 2 : 3 * 16));
     const auto run = [&](int tile) {
-      return flux::VaeNetwork(weights, flux::vae_config(weights, half), device(), tile)
+      return flux::VaeNetwork(weights, flux::vae_config(weights, half), device(), tile,
+                              VaePrecision::Fastest)
           .run(input, kLatent);
     };
     const std::vector<float> whole = run(kDefaultVaeTile);

@@ -163,6 +163,99 @@ TEST_P(AttentionOp, KvAppend) {
   }
 }
 
+TEST_P(AttentionOp, KvAppendWithItsRope) {
+  struct Case {
+    int rows, kv_heads, size, axes;
+    DType type;
+    Placing placing;
+    RopePairing pairing;
+  };
+  using enum RopePairing;
+  constexpr Case kCases[] = {{70, 5, 128, 4, F16, Packed, Adjacent},
+                             {1, 2, 64, 1, F32, Strided, Halves},
+                             {9, 3, 20, 2, F32, Misaligned, Adjacent},
+                             {33, 1, 512, 1, BF16, Packed, Halves}};
+  Random random(2);
+  for (const Case& test : kCases) {
+    SCOPED_TRACE(fmt::format("head size {}", test.size));
+    const int width = test.kv_heads * test.size;
+    const int64_t slot_count = round_up(2 * test.rows, 16);
+    const Array q = Array::random(random, test.type, test.rows, 2 * width);
+    const Array k = Array::random(random, test.type, test.rows, width);
+    const Array v = Array::random(random, test.type, test.rows, width, -1e5, 1e5);
+    const Array slots = Array::of(I32, 1, test.rows, [&](int64_t, int64_t m) {
+      return m % 4 == 3 ? (m % 8 == 3 ? -1 : slot_count) : slot_count - 1 - 2 * m;
+    });
+    const Array positions = Array::random(random, I32, test.axes, test.rows, 0, 60);
+    const Array frequencies = Array::random(random, F32, 1, test.size / 2, 0, 1);
+    const Array norm = Array::random(random, F32, 1, test.size, 0.2, 0.4);
+    const Array pool = Array::random(random, F16, slot_count * test.kv_heads, test.size);
+    // Keys are within ±1. Run apart, the ops round them to the type of k on their way.
+    const double error = 0x1p-19 + (test.type == BF16 ? 0x1p-8 : test.type == F16 ? 0x1p-11 : 0);
+    expect_matches_reference(device(), [&](Stage& stage) -> Ops {
+      const auto within = [](double bound) { return [=](int64_t, int64_t) { return bound; }; };
+      const QkNormRope rope = {.q = stage.out(q, test.placing, within(0x1p-19)),
+                               .k = stage.out(k, test.placing, within(INFINITY)),
+                               .positions = stage.in(positions),
+                               .frequencies = stage.in(frequencies),
+                               .pairing = test.pairing,
+                               .k_norm = {stage.in(norm)}};
+      KvAppend append = {
+          rope.k,
+          stage.in(v, test.placing),
+          stage.in(slots),
+          {stage.out(pool, Packed, within(error)), stage.out(pool), test.kv_heads, 16}};
+      if (&stage.device() == &reference_device()) return {rope, append};
+      append.rope = rope;
+      return {append};
+    });
+  }
+}
+
+/// Hopper cuts the last tiles of one long sequence between blocks, but not those of two sequences.
+TEST_P(AttentionOp, TilesThatAreCutGiveTheSameBits) {
+  if (!device().info().name.starts_with("cuda")) GTEST_SKIP() << "only CUDA cuts them";
+  const AttentionCase cases[] = {
+      {.sequences = {{1536, 1536}},
+       .heads = 24,
+       .kv_heads = 24,
+       .size = 128,
+       .in = F16,
+       .out = BF16},
+      {.sequences = {{700, 901}},
+       .heads = 27,
+       .kv_heads = 9,
+       .padding = 50,
+       .in = F16,
+       .q_size = 40,
+       .bad_pages = true},
+      {.sequences = {{1100, 70}},
+       .heads = 20,
+       .kv_heads = 20,
+       .padding = 9,
+       .in = F16,
+       .sinks = true},
+      {.sequences = {{1408, 400}}, .heads = 24, .kv_heads = 12, .page_tokens = 256},
+      {.sequences = {{1100, 0}}, .heads = 20, .kv_heads = 5}};
+  for (AttentionCase test : cases) {
+    test.causal = false;
+    const auto [queries, length] = test.sequences.front();
+    Batch batch(test);
+    Stage stage(device());
+    const Attention alone = batch.stage_on(stage, {}, {});
+    batch.starts = Array::indices({0, queries, queries});
+    batch.lengths = Array::indices({length, 0});
+    batch.table = Array::of(I32, 2, batch.table.cols,
+                            [&](int64_t, int64_t i) { return batch.table.at(0, i); });
+    const Attention of_two = batch.stage_on(stage, {}, {});
+    device().record({alone, alone, of_two}).run();
+    EXPECT_TRUE(stage.read(alone.y).values == stage.read(of_two.y).values) << queries;
+    if (alone.lse) {
+      EXPECT_TRUE(stage.read(alone.lse).values == stage.read(of_two.lse).values) << queries;
+    }
+  }
+}
+
 /// One recording serves batches that differ in everything but their sizes.
 TEST_P(AttentionOp, ProgramsReadIndicesWhenTheyRun) {
   const std::vector<std::vector<Span>> steps = {

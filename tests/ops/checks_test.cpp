@@ -188,6 +188,17 @@ TEST_F(OpChecks, Attention) {
                  "attention: the head size must be 1 to 576, not 584");
 }
 
+TEST_F(OpChecks, KvAppendWithItsRope) {
+  KvAppend valid = {tensor(2, 16), tensor(2, 16), tensor(1, 2, I32), cache()};
+  valid.rope = {tensor(2, 32), valid.k, tensor(2, 2, I32), tensor(1, 4)};
+  EXPECT_VERDICT(op.rope->k = tensor(2, 16), "kv_append: rope.k must be k");
+  EXPECT_VERDICT(op.rope->frequencies.cols = 8,
+                 "kv_append: rope turns heads of 16, but the cache has heads of 8");
+  EXPECT_VERDICT(op.rope->magnitude = NAN, "kv_append: rope: magnitude must be finite, not nan");
+  EXPECT_VERDICT(op.v = op.k, "kv_append: k overlaps v");
+  EXPECT_VERDICT(op.v = op.rope->q.slice_cols(0, 16), "kv_append: rope.q overlaps v");
+}
+
 TEST_F(OpChecks, DecodeStep) {
   Attention valid = {tensor(2, 32),     cache(),           tensor(2, 2, I32),
                      tensor(1, 3, I32), tensor(1, 2, I32), tensor(2, 32)};
@@ -199,6 +210,8 @@ TEST_F(OpChecks, DecodeStep) {
   EXPECT_VERDICT(op.cache = cache(), "attention: step.append.cache must be cache");
   EXPECT_VERDICT(op.step->rope.frequencies.cols = 8,
                  "attention: step.rope turns heads of 16, but the cache has heads of 8");
+  EXPECT_VERDICT(op.step->append.rope = op.step->rope,
+                 "attention: step.append takes no rope of its own");
   EXPECT_VERDICT(op.step->most_tokens = 0, "attention: step.most_tokens must be at least 1, not 0");
   EXPECT_VERDICT(op.step->append.slots.cols = 1,
                  "attention: step.append: slots must be [1, 2], not [1, 1]");

@@ -197,6 +197,8 @@ TEST_P(DecodeStepOp, OnCompressedPagesAndLongCaches) {
   const std::vector<AttentionCase> cases = {
       {.heads = 8, .size = 128, .key_format = "affine4:g64:per-channel", .value_format = "turbo3"},
       {.heads = 3, .kv_heads = 1, .key_format = "turbo3", .exact_pages = 2},
+      {.heads = 4, .size = 128, .key_format = "project", .value_format = "f16", .sinks = true},
+      {.heads = 8, .kv_heads = 1, .table_pages = 300, .key_format = "affine4:g64"},
       {.heads = 6,
        .kv_heads = 1,
        .size = 256,
@@ -213,6 +215,31 @@ TEST_P(DecodeStepOp, OnCompressedPagesAndLongCaches) {
       const RopePairing pairing = turn % 3 == 0 ? RopePairing::Adjacent : RopePairing::Halves;
       Step(test, pairing, turn % 5 < 3).expect_on(device());
     }
+  }
+}
+
+/// CUDA has a kernel for the formats of `compact`, in which a warp may take several pages.
+TEST_P(DecodeStepOp, OnCompactPages) {
+  std::vector<Span> many;
+  for (int s = 0; s < 70; ++s) many.push_back({1, s * 137 % 700});
+  const std::vector<AttentionCase> cases = {
+      {.sequences = {{1, 5000}}, .heads = 8, .size = 128, .out = BF16, .exact_pages = 2},
+      {.sequences = {{1, 1}, {1, 0}, {1, 64}, {1, 129}, {1, 1030}},
+       .heads = 8,
+       .kv_heads = 1,
+       .bad_pages = true},
+      {.sequences = many, .heads = 2, .size = 128, .sinks = true},
+      {.sequences = many, .heads = 2, .table_pages = 64, .exact_pages = 1},
+      {.sequences = {{1, 900}, {1, 70}},
+       .heads = 3,
+       .kv_heads = 1,
+       .scale = -4,
+       .exact_pages = kLargestIndex}};
+  for (AttentionCase test : cases) {
+    test.lse = false;
+    test.key_format = "affine4:g64:per-channel";
+    test.value_format = "affine4:g64";
+    Step(test, RopePairing::Halves, test.size == 128).expect_on(device());
   }
 }
 

@@ -39,12 +39,14 @@ TEST_P(PackedAttentionOp, EveryDecoder) {
                                            "affine2:g64:symmetric",
                                            "affine3:g64:token-major",
                                            "affine4:g128",
+                                           "affine4:g64",
                                            "lut3:g64",
                                            "turbo3:g64"};
   std::vector<std::string> keys = values;
   keys.insert(keys.end(), {"affine2:per-channel", "affine3:g64:per-channel:symmetric",
                            "affine4:g64:per-channel", "affine8:per-channel:token-major", "sketch",
-                           "project", "project:dct", "project:svd"});
+                           "project", "project:dct", "project:svd", "affine4:per-channel",
+                           "sketch:g64:r13", "sketch:r3:s3", "project:dct:r20"});
   for (size_t i = 0; i < keys.size(); ++i) {
     for (const int size : {64, 128, 256}) {
       for (const Span span : {Span{1, 700}, {9, 260}}) {
@@ -79,7 +81,7 @@ TEST_P(PackedAttentionOp, TheWindowMovesWithinAPrompt) {
 
 /// Decoded in f16, the top code of such a group would round to infinity.
 TEST_P(PackedAttentionOp, ValuesMayReachTheEndsOfF16) {
-  for (const char* name : {"affine4", "affine2:symmetric", "int8", "lut2"}) {
+  for (const char* name : {"affine4", "affine4:per-channel", "affine2:symmetric", "int8", "lut2"}) {
     for (const int queries : {1, 40}) {
       const PageShape shape = {parse_page_format(name), 64, 64};
       Stage stage(device());

@@ -18,8 +18,7 @@ def test_from_prompt_and_seed_to_picture(flux, devices, types, decibels):
     for device in [name for name in devices if name != "reference"]:
         options = ["--type", types, "--device", device]
         ours = flux.picture("-p", PROMPT, "--seed", 7, "--size", SIZE, *options)
-        # CUDA rounds the operands of every product, so it is held to the bound of the 8-bit types.
-        assert psnr(ours, expected) >= (37 if device.startswith("cuda") else decibels), device
+        assert psnr(ours, expected) >= decibels, device
 
 
 def test_the_text_matters_and_its_padding_too(flux):

@@ -28,8 +28,7 @@ def test_references_on_every_device(flux, devices, saved):
     ]
     for device in [name for name in devices if name != "reference"]:
         ours = flux.picture(*flux.inputs, *images, *PLAIN, "--steps", 2, "--device", device)
-        # CUDA rounds the operands of every product, as for a picture without references.
-        assert psnr(ours, expected) >= (37 if device.startswith("cuda") else 55), device
+        assert psnr(ours, expected) >= 55, device
 
     def latent(pictures):
         last = {}

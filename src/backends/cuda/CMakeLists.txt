@@ -22,7 +22,7 @@ shard_units(gemm_units GemmKernels hopper/gemm_shard.cuh)
 shard_units(matvec_units MatvecKernels hopper/matvec_shard.cuh)
 packdot_layer(hopper_kernels
   SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/folded_gemm.cu kernels/hopper/integer_matvec.cu kernels/hopper/picks.cu
-          kernels/hopper/scores.cu kernels/hopper/step.cu ${gemm_units} ${matvec_units}
+          kernels/hopper/scores.cu kernels/hopper/step.cu kernels/hopper/token_step.cu ${gemm_units} ${matvec_units}
   USES packdot_ops CUDA::cudart_static)
 set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 # ccache takes the short spelling, -gencode, for a debug option that ties it to the build folder.

@@ -74,13 +74,6 @@ void launch_tiles(Launcher& launcher, const Attention& op) {
 
 }  // namespace
 
-void encode(Launcher& launcher, const KvAppend& op) {
-  const int64_t threads = op.k.rows * op.cache.kv_heads * ceil_div(op.cache.head_size(), 8);
-  launcher.launch(
-      append_kernel(), {ceil_div(threads, kAppendThreads), kAppendThreads},
-      {rows_of(op.k), rows_of(op.v), op.k.rows, op.slots.row<int32_t>(0), pool_of(op.cache)});
-}
-
 void encode(Launcher& launcher, const Attention& op) {
   const int64_t count = queries_of(op) + count_sequences(op);
   check(count <= kMostCount, "attention: {} queries exceed the limit of {} on cuda", count,

@@ -170,6 +170,7 @@ class CudaBackend final : public Backend {
     return is_fusable_step(op) || suits_step(gpu_, op);
   }
   bool fuses_route(const Experts& op) const override { return is_fusable_route(op); }
+  bool fuses_rope() const override { return true; }
 
   size_t workspace_bytes(const Op& op) const override { return dry_run(op).workspace_bytes(); }
   std::string describe(const Op& op) const override { return dry_run(op).description(); }

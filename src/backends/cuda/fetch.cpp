@@ -98,6 +98,10 @@ std::unique_ptr<const Weights> Fetcher::stream(const HostWeights& weights, std::
   return streamed;
 }
 
+bool is_fetched(const Matrix& matrix) {
+  return tiled_weights(matrix.data().segments.front()).fetch() != nullptr;
+}
+
 void fetch_weights(Launcher& launcher, const Op& op) {
   if (const auto* linear = std::get_if<Linear>(&op)) fetch_matrix(launcher, linear->weights);
   if (const auto* experts = std::get_if<Experts>(&op)) {

@@ -27,6 +27,9 @@ class Fetcher {
   std::map<std::tuple<SchemeId, int, int>, std::shared_ptr<const Map>> maps_;
 };
 
+/// Whether it lies on the host.
+bool is_fetched(const Matrix& matrix);
+
 /// Comes before the op's own kernels. It does nothing for weights that lie on the device.
 void fetch_weights(Launcher& launcher, const Op& op);
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "backends/cuda/fetch.h"
 #include "backends/cuda/fold.h"
 #include "backends/cuda/hopper/folded_gemm.h"
 #include "backends/cuda/hopper/gemm.h"
@@ -120,6 +121,15 @@ bool prepare_alike(const Gpu& gpu, const Linear& a, const Linear& b) {
          b.weights.uniform() && operand(a) == operand(b);
 }
 
+/// Whether two such halves may run side by side, so that the second fills the first's last wave.
+bool run_together(const Gpu& gpu, const Linear* a, const Linear* b) {
+  const auto suits = [&](const Linear* op) {
+    return op != nullptr && !op->residual && !op->bias && !op->gate && !is_fetched(op->weights) &&
+           method_of(gpu, *op, op->weights.data().segments.front()).path == Path::Gemm;
+  };
+  return suits(a) && suits(b) && prepare_alike(gpu, *a, *b) && !overlap(a->y, b->y);
+}
+
 Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
   const bool modulated = static_cast<bool>(op.modulation.scale);
   const NormArgs args = {.x = rows_of(op.x),
@@ -153,7 +163,11 @@ void encode(Launcher& launcher, const Linear& op) {
   const auto method_at = [&](size_t i) { return method_of(launcher.gpu(), op, segments[i]); };
   // No kernel may come between two that run together.
   const auto follows = [&](size_t i) {
-    if (i == 0 || i == segments.size()) return false;
+    if (i == 0) return run_together(launcher.gpu(), std::get_if<Linear>(launcher.previous()), &op);
+    if (i == segments.size()) {
+      const std::span<const Op> next = launcher.following();
+      return !next.empty() && run_together(launcher.gpu(), &op, std::get_if<Linear>(next.data()));
+    }
     const Method before = method_at(i - 1);
     const Method own = method_at(i);
     return before.path != Path::Matmul && own.path != Path::Matmul && before.operand == own.operand;

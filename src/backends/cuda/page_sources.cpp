@@ -21,7 +21,8 @@ PageCodes codes_of(const kv::PageLayout& layout, bool keys) {
   // A lane's strip must lie in one group, and a page must fit where its f16 would.
   if (layout.tokens != kCodedPageTokens ||
       !(is_tile_head_size(size) || is_column_head_size(size)) || format.group < 32 ||
-      !std::has_single_bit<unsigned>(format.group) || layout.bytes > 2 * kCodedPageTokens * size) {
+      !std::has_single_bit<unsigned>(format.group) ||
+      bytes_with_basis(layout) > 2 * kCodedPageTokens * size) {
     return Other;
   }
   switch (format.mode) {
@@ -32,8 +33,12 @@ PageCodes codes_of(const kv::PageLayout& layout, bool keys) {
     case PageMode::Lut:
       return format.segments == 1 ? std::array{Table2, Table3, Table4}[format.bits - 2] : Other;
     case PageMode::Turbo3: return format.group <= size ? Table3 : Other;
-    default: return Other;
+    case PageMode::Sketch:
+    case PageMode::Project:
+      return is_tile_head_size(size) && format.group <= size && !layout.shares_basis() ? LowRank
+                                                                                       : Other;
   }
+  return Other;
 }
 
 PageSide side_of(const Rows& pages, const PageShape& shape, bool keys) {
@@ -95,6 +100,11 @@ PageSource tile_source(const Attention& op) {
   // Turbo3's rotation is undone within a thread, which holds 32 channels.
   for (PageSide* side : {&packed.keys, &packed.values}) {
     if (side->reading.rotated > 32) side->reading = {};
+  }
+  if (const PageFormat& keys = packed.keys.layout.format;
+      packed.keys.reading.codes == PageCodes::LowRank &&
+      (keys.rank > kMostExpandedRank || keys.segments > 1)) {
+    packed.keys.reading = {};
   }
   return packed;
 }

@@ -100,6 +100,7 @@ class WebGpuBackend final : public Backend {
   RowReader read(const Weights& weights) override { return webgpu::read(*gpu_, weights); }
 
   bool fuses_step(const Attention& /*op*/) const override { return true; }
+  bool fuses_rope() const override { return true; }
 
   size_t workspace_bytes(const Op& /*op*/) const override { return 0; }
 

@@ -51,6 +51,7 @@ void encode(Recorder& recorder, const DecodeStep& op) {
 }
 
 void encode(Recorder& recorder, const KvAppend& op) {
+  if (op.rope) return turn(recorder, *op.rope, op);
   for (const Run& run : recorder.runs(op.k.rows, {op.k, op.v})) {
     Kernel kernel("kv_append", kRopeThreads);
     bind_cache(kernel, op, run);

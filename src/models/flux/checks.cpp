@@ -40,11 +40,17 @@ void check_strength(float strength) {
         strength);
 }
 
+int64_t count_not_finite(std::span<const float> values) {
+  return std::ranges::count_if(values, [](float value) { return !std::isfinite(value); });
+}
+
+void check_finite(std::string_view name, int64_t not_finite, int64_t count) {
+  check(not_finite == 0, "{} is not finite in {} of its {} values", name, not_finite, count);
+}
+
 void check_values(std::string_view name, std::span<const float> values, int64_t count) {
   check(std::ssize(values) == count, "{} must have {} values, not {}", name, count, values.size());
-  const int64_t others =
-      std::ranges::count_if(values, [](float value) { return !std::isfinite(value); });
-  check(others == 0, "{} is not finite in {} of its {} values", name, others, count);
+  check_finite(name, count_not_finite(values), count);
 }
 
 Statistics statistics_of(std::span<const float> values) {

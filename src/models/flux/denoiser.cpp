@@ -172,7 +172,8 @@ Stopped Denoiser::inspect(const Text& text, LatentGrid grid, const StopAfter& st
   check(stop.text_values >= 0 && stop.image_values >= 0,
         "a snapshot cannot have fewer than 0 values");
   const Transformer& transformer = state.sampling_for(grid, text, options.references).transformer();
-  const std::vector<Stage> stages = transformer.stages({plan.double_blocks, plan.single_blocks});
+  const std::vector<Stage> stages =
+      transformer.stages({plan.double_blocks, plan.single_blocks}, true);
   const auto last = std::ranges::find(stages, stop.name, &Stage::name);
 
   const Buffer projection = state.texts.get(text).rows;

@@ -86,6 +86,10 @@ std::string text_encoder_type(const std::string& asked, const LinearTypes& types
   return asked.empty() && is_low_bit(main_format(name)) ? "q4_k" : name;
 }
 
+VaePrecision vae_precision(const LinearTypes& types) {
+  return lower_case(types.blocks) == kUnquantized ? VaePrecision::Stored : VaePrecision::Fastest;
+}
+
 }  // namespace flux
 
 std::string* LinearTypes::of_group(std::string_view name) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "packdot/denoiser.h"
+#include "packdot/vae.h"
 
 namespace packdot::flux {
 
@@ -21,5 +22,8 @@ LinearType linear_type(const LinearTypes& types, LinearGroup group, const Checkp
 /// The type for `quantize` that ImageOptions::text_type stands for, or nothing to keep the stored.
 std::string text_encoder_type(const std::string& asked, const LinearTypes& types,
                               bool stored_as_floats);
+
+/// A pipeline that is to run as it is stored does so in its VAE too.
+VaePrecision vae_precision(const LinearTypes& types);
 
 }  // namespace packdot::flux

@@ -79,13 +79,15 @@ struct ImagePipeline::State {
         const ImageOptions& options)
       : device(device),
         encoder(parts.encoder),
-        vae(model.vae, device, options.vae_tile),
+        vae(model.vae, device, options.vae_tile, vae_precision(options.denoiser.types)),
         denoiser(model.transformer, device, options.denoiser),
         token_pixels(parts.vae.token_pixels()),
         text_tokens(options.text_tokens),
         warn(options.denoiser.warn),
         keeps_texts_on_disk(!options.denoiser.text_cache.empty()) {
-    if (parts.encodes_pictures) vae_encoder.emplace(model.vae, device, options.vae_tile);
+    if (parts.encodes_pictures)
+      vae_encoder.emplace(model.vae, device, options.vae_tile,
+                          vae_precision(options.denoiser.types));
     if (encoder != nullptr && !options.lazy_text_encoder) encoder->load();
   }
 

@@ -96,6 +96,7 @@ Transformer::Transformer(const Device& device, const DenoiserConfig& config,
   stream_ = floats(tokens_, width);
   qkv_ = device.allocate(weights.qkv_type, tokens_, 3 * width);
   joined_ = floats(tokens_, width + config.mlp_width);
+  picture_starts_ = to_device(device, std::vector{0, static_cast<int32_t>(prediction().rows)});
 }
 
 Tensor Transformer::latent(size_t index) const {
@@ -120,26 +121,36 @@ Tensor Transformer::rows_of(Stream stream, const Tensor& joint) const {
   return stream == kText ? joint.slice_rows(0, text) : joint.slice_rows(text, tokens_ - text);
 }
 
+Tensor Transformer::picture_rows(const Tensor& joint) const {
+  return joint.slice_rows(layout_.text_tokens, prediction().rows);
+}
+
 Tensor Transformer::joined(const Layer& reader) const {
   return {joined_.tensor().memory, reader.input, tokens_, joined_.tensor().cols};
 }
 
-QkNormRope Transformer::rope(const BlockWeights& block, int64_t first, int64_t count) const {
-  const Tensor qkv = qkv_.tensor().slice_rows(first, count);
-  return {.q = qkv.slice_cols(0, config_.width),
-          .k = qkv.slice_cols(config_.width, config_.width),
-          .positions = positions_.tensor().slice_cols(first, count),
-          .frequencies = frequencies_,
-          .pairing = RopePairing::Adjacent,
-          .q_norm = {block.q_norm},
-          .k_norm = {block.k_norm}};
+KvAppend Transformer::append(const BlockWeights& block, int64_t first, int64_t count) const {
+  const auto part = [&](int64_t i) {
+    return qkv_.tensor().slice_rows(first, count).slice_cols(i * config_.width, config_.width);
+  };
+  KvAppend op = cache_.append(part(1), part(2), first);
+  op.rope = QkNormRope{.q = part(0),
+                       .k = op.k,
+                       .positions = positions_.tensor().slice_cols(first, count),
+                       .frequencies = frequencies_,
+                       .pairing = RopePairing::Adjacent,
+                       .q_norm = {block.q_norm},
+                       .k_norm = {block.k_norm}};
+  return op;
 }
 
-void Transformer::attend(const BlockWeights& block, const Tensor& y, std::vector<Op>& ops) const {
-  const auto part = [&](int64_t i) {
-    return qkv_.tensor().slice_cols(i * config_.width, config_.width);
-  };
-  cache_.attend(part(0), part(1), part(2), y, {.value_scale = 1 / block.value_scale}, ops);
+void Transformer::attend(const BlockWeights& block, bool whole, const Tensor& y,
+                         std::vector<Op>& ops) const {
+  const Tensor q = qkv_.tensor().slice_cols(0, config_.width);
+  cache_.attend(whole ? q : picture_rows(q), {}, {}, y,
+                {.value_scale = 1 / block.value_scale,
+                 .query_starts = whole ? Tensor{} : picture_starts_.tensor()},
+                ops);
 }
 
 Stage Transformer::input_stage() const {
@@ -167,9 +178,9 @@ void Transformer::add_double_block(int index, std::vector<Stage>& stages) const 
     const Tensor x = rows_of(s, stream_);
     const Steering first = steering(double_steering_[s], config_.width, 0);
     attention.emplace_back(block[s].qkv(x, rows_of(s, qkv_), first.modulation));
-    attention.emplace_back(rope(block[s], s == kText ? 0 : layout_.text_tokens, x.rows));
+    attention.emplace_back(append(block[s], s == kText ? 0 : layout_.text_tokens, x.rows));
   }
-  attend(block[kImage], attended, attention);
+  attend(block[kImage], true, attended, attention);
   for (const Stream s : {kText, kImage}) {
     const Tensor x = rows_of(s, stream_);
     const Steering first = steering(double_steering_[s], config_.width, 0);
@@ -183,30 +194,31 @@ void Transformer::add_double_block(int index, std::vector<Stage>& stages) const 
   stages.push_back({"double_blocks", name, stream_, std::move(mlp)});
 }
 
-void Transformer::add_single_block(int index, std::vector<Stage>& stages) const {
+void Transformer::add_single_block(int index, bool whole, std::vector<Stage>& stages) const {
   const BlockWeights& block = weights_.single_blocks[index];
   const auto [modulation, gate] = steering(single_steering_, config_.width, 0);
-  const Tensor both = joined(block.output);
+  const Tensor x = whole ? stream() : picture_rows(stream_);
+  const Tensor both = joined(block.output).slice_rows(0, x.rows);
   const Tensor attended = both.slice_cols(0, config_.width);
   const Tensor hidden = both.slice_cols(config_.width, config_.mlp_width);
-  std::vector<Op> attention = {rope(block, 0, tokens_)};
-  attend(block, attended, attention);
+  std::vector<Op> attention = {append(block, 0, tokens_)};
+  attend(block, whole, attended, attention);
   const std::string name = fmt::format("single_block_{}", index);
   stages.push_back({.phase = "single_linear1",
                     .ops = {block.qkv(stream_, qkv_, modulation),
-                            with_swiglu(block.mlp(stream_, hidden, modulation))}});
+                            with_swiglu(block.mlp(x, hidden, modulation))}});
   stages.push_back({"single_attention", name + "_attn", attended, std::move(attention)});
-  stages.push_back({"single_mlp", name, stream_, {gated(block.output(both, stream_), gate)}});
+  stages.push_back({"single_mlp", name, stream_, {gated(block.output(both, x), gate)}});
 }
 
-std::vector<Stage> Transformer::stages(const Pass& pass) const {
+std::vector<Stage> Transformer::stages(const Pass& pass, bool inspected) const {
   Tensor tail = stream_;
   tail.memory = pass.tail;
   std::vector<Stage> stages = {input_stage()};
   for (int i = 0; i < pass.double_blocks; ++i) add_double_block(i, stages);
   stages.push_back({"double_blocks", "double_blocks", stream_});
   for (int i = 0; i < pass.single_blocks; ++i) {
-    add_single_block(i, stages);
+    add_single_block(i, inspected || i + 1 < pass.single_blocks, stages);
     if (i + 1 == pass.tail_start) stages.back().ops.emplace_back(WeightedSum{stream_, tail});
   }
   if (tail) {
@@ -214,9 +226,8 @@ std::vector<Stage> Transformer::stages(const Pass& pass) const {
                                                        : WeightedSum{stream_, stream_, 1, tail, 1});
   }
   const Modulation modulation = steering(final_steering_, config_.width, 0).modulation;
-  const Tensor picture = rows_of(kImage, stream_).slice_rows(0, prediction_.tensor().rows);
-  stages.push_back(
-      {.phase = "final_update", .ops = {weights_.output(picture, prediction_, modulation)}});
+  stages.push_back({.phase = "final_update",
+                    .ops = {weights_.output(picture_rows(stream_), prediction_, modulation)}});
   return stages;
 }
 

@@ -55,7 +55,8 @@ class Transformer {
 
   /// Must come before every pass.
   void set_inputs(const Tensor& text_projection, float time) const;
-  std::vector<Stage> stages(const Pass& pass) const;
+  /// Unless they are to be `inspected`, the last single block updates only the picture's rows.
+  std::vector<Stage> stages(const Pass& pass, bool inspected = false) const;
 
  private:
   /// A modulation, and the gate on the result of the layers that follow it.
@@ -66,14 +67,17 @@ class Transformer {
 
   static Steering steering(const Tensor& vectors, int64_t width, int index);
   Tensor rows_of(Stream stream, const Tensor& joint) const;
+  Tensor picture_rows(const Tensor& joint) const;
   /// The attention's output and, beside it, the MLP's hidden layer, as `reader` likes them.
   Tensor joined(const Layer& reader) const;
 
   Stage input_stage() const;
   void add_double_block(int index, std::vector<Stage>& stages) const;
-  void add_single_block(int index, std::vector<Stage>& stages) const;
-  QkNormRope rope(const BlockWeights& block, int64_t first, int64_t count) const;
-  void attend(const BlockWeights& block, const Tensor& y, std::vector<Op>& ops) const;
+  void add_single_block(int index, bool whole, std::vector<Stage>& stages) const;
+  /// With the norms and RoPE of queries and keys.
+  KvAppend append(const BlockWeights& block, int64_t first, int64_t count) const;
+  /// For all tokens, or else the picture's. `y` has just those.
+  void attend(const BlockWeights& block, bool whole, const Tensor& y, std::vector<Op>& ops) const;
 
   Device device_;
   DenoiserConfig config_;
@@ -94,6 +98,7 @@ class Transformer {
   Buffer stream_;
   Buffer qkv_;
   Buffer joined_;
+  Buffer picture_starts_;
   SinglePassCache cache_;
 };
 

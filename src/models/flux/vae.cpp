@@ -27,9 +27,15 @@ float from_byte(uint8_t level) { return static_cast<float>(level) / 255 * 2 - 1;
 
 PixelGrid pixels_of(LatentGrid grid) { return {int64_t{2} * grid.rows, int64_t{2} * grid.cols}; }
 
-/// The latent pixel that a token's channel `c` stands for. There it is channel c / 4.
-int64_t pixel_of(LatentGrid grid, int64_t token, int64_t c) {
-  return (token / grid.cols * 2 + c / 2 % 2) * 2 * grid.cols + token % grid.cols * 2 + c % 2;
+/// Calls `body(index in the latent, channel of its token, latent pixel)`. There, a token's channel
+/// c is channel c / 4.
+void for_each_value(LatentGrid grid, int64_t channels, const auto& body) {
+  const int64_t width = pixels_of(grid).width;
+  for (int64_t token = 0; token < grid.tokens(); ++token) {
+    const int64_t corner = token / grid.cols * 2 * width + token % grid.cols * 2;
+    for (int64_t c = 0; c < channels; ++c)
+      body(token * channels + c, c, corner + c / 2 % 2 * width + c % 2);
+  }
 }
 
 }  // namespace
@@ -38,8 +44,9 @@ namespace flux {
 
 /// A network, and the statistics that normalise each channel of a token.
 struct LoadedHalf {
-  LoadedHalf(const Checkpoint& checkpoint, VaeHalf half, const Device& device, int tile)
-      : network(checkpoint, vae_config(checkpoint, half), device, tile),
+  LoadedHalf(const Checkpoint& checkpoint, VaeHalf half, const Device& device, int tile,
+             VaePrecision precision)
+      : network(checkpoint, vae_config(checkpoint, half), device, tile, precision),
         channels(int64_t{4} * network.config().latent_channels) {
     TensorIndex index(checkpoint);
     means = index.floats("bn.running_mean", channels);
@@ -61,9 +68,10 @@ struct VaeDecoder::State : LoadedHalf {
   using LoadedHalf::LoadedHalf;
 };
 
-VaeDecoder::VaeDecoder(const Checkpoint& checkpoint, const Device& device, int tile) {
+VaeDecoder::VaeDecoder(const Checkpoint& checkpoint, const Device& device, int tile,
+                       VaePrecision precision) {
   check_vae_tile(tile);
-  state_ = std::make_unique<State>(checkpoint, VaeHalf::Decoder, device, tile);
+  state_ = std::make_unique<State>(checkpoint, VaeHalf::Decoder, device, tile, precision);
 }
 
 VaeDecoder::VaeDecoder(VaeDecoder&&) noexcept = default;
@@ -75,17 +83,19 @@ Picture VaeDecoder::decode(std::span<const float> latent, LatentGrid grid) {
   check_grid(grid);
   check_values("the latent", latent, grid.tokens() * vae.channels);
   std::vector<float> pixels(latent.size());
-  for (int64_t token = 0; token < grid.tokens(); ++token) {
-    for (int64_t c = 0; c < vae.channels; ++c) {
-      pixels[pixel_of(grid, token, c) * (vae.channels / 4) + c / 4] =
-          latent[token * vae.channels + c] * vae.deviations[c] + vae.means[c];
-    }
-  }
-  pixels = vae.network.run(pixels, pixels_of(grid));
-  check_values("the decoded picture", pixels, std::ssize(pixels));
+  for_each_value(grid, vae.channels, [&](int64_t i, int64_t c, int64_t pixel) {
+    pixels[pixel * (vae.channels / 4) + c / 4] = latent[i] * vae.deviations[c] + vae.means[c];
+  });
   const int side = vae.network.config().token_pixels();
-  Picture picture = {{grid.cols * side, grid.rows * side}, std::vector<uint8_t>(pixels.size())};
-  std::ranges::transform(pixels, picture.rgb.begin(), to_byte);
+  Picture picture = {{grid.cols * side, grid.rows * side}};
+  picture.rgb.resize(size_t{3} * picture.width * picture.height);
+  uint8_t* next = picture.rgb.data();
+  int64_t others = 0;
+  vae.network.run(pixels, pixels_of(grid), [&](std::span<const float> values) {
+    others += count_not_finite(values);
+    next = std::ranges::transform(values, next, [](float value) { return to_byte(value); }).out;
+  });
+  check_finite("the decoded picture", others, std::ssize(picture.rgb));
   return picture;
 }
 
@@ -93,9 +103,10 @@ struct VaeEncoder::State : LoadedHalf {
   using LoadedHalf::LoadedHalf;
 };
 
-VaeEncoder::VaeEncoder(const Checkpoint& checkpoint, const Device& device, int tile) {
+VaeEncoder::VaeEncoder(const Checkpoint& checkpoint, const Device& device, int tile,
+                       VaePrecision precision) {
   check_vae_tile(tile);
-  state_ = std::make_unique<State>(checkpoint, VaeHalf::Encoder, device, tile);
+  state_ = std::make_unique<State>(checkpoint, VaeHalf::Encoder, device, tile, precision);
 }
 
 VaeEncoder::VaeEncoder(VaeEncoder&&) noexcept = default;
@@ -114,12 +125,10 @@ Latent VaeEncoder::encode(const Picture& picture) {
   // Each pixel has its means, and then variances, which the model does not use.
   pixels = vae.network.run(pixels, pixels_of(grid));
   Latent latent = {grid, std::vector<float>(grid.tokens() * vae.channels)};
-  for (int64_t token = 0; token < grid.tokens(); ++token) {
-    for (int64_t c = 0; c < vae.channels; ++c) {
-      const float mean = pixels[pixel_of(grid, token, c) * (vae.channels / 2) + c / 4];
-      latent.values[token * vae.channels + c] = (mean - vae.means[c]) / vae.deviations[c];
-    }
-  }
+  for_each_value(grid, vae.channels, [&](int64_t i, int64_t c, int64_t pixel) {
+    const float mean = pixels[pixel * (vae.channels / 2) + c / 4];
+    latent.values[i] = (mean - vae.means[c]) / vae.deviations[c];
+  });
   check_values("the encoded picture", latent.values, std::ssize(latent.values));
   return latent;
 }

@@ -1,5 +1,7 @@
 #include "models/flux/vae_weights.h"
 
+#include <algorithm>
+
 #include "io/input_file.h"
 #include "models/flux/precision.h"
 #include "models/tensor_index.h"
@@ -23,11 +25,21 @@ PackedMatrix taps_first(const CheckpointTensor& tensor, Format format) {
   return quantize(values, tensor.shape[0], inputs * taps, format);
 }
 
+// Not f16, whose range the activations of such networks are known to leave.
+DType activations_of(const Checkpoint& checkpoint, const Device& device, VaePrecision precision) {
+  const auto is_bf16 = [](const CheckpointTensor& tensor) {
+    return tensor.shape.size() < 2 || tensor.type == format_info(Format::BF16).name;
+  };
+  const bool allowed =
+      precision == VaePrecision::Fastest || std::ranges::all_of(checkpoint.tensors, is_bf16);
+  return allowed && multiplies_halves(device) ? DType::BF16 : DType::F32;
+}
+
 }  // namespace
 
-// Not f16, whose range the activations of such networks are known to leave.
-VaeWeights::VaeWeights(const Checkpoint& checkpoint, const VaeConfig& config, const Device& device)
-    : groups(config.groups), activations(multiplies_halves(device) ? DType::BF16 : DType::F32) {
+VaeWeights::VaeWeights(const Checkpoint& checkpoint, const VaeConfig& config, const Device& device,
+                       VaePrecision precision)
+    : groups(config.groups), activations(activations_of(checkpoint, device, precision)) {
   TensorIndex index(checkpoint);
   const Format format = activations == DType::BF16 ? Format::BF16 : Format::F32;
   for (const CheckpointTensor& wanted : vae_tensors(config)) {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "models/flux/vae_shapes.h"
-#include "packdot/device.h"
+#include "packdot/vae.h"
 
 namespace packdot::flux {
 
@@ -17,7 +17,8 @@ struct VaeWeights {
     Buffer factors;  ///< of a norm: what it last measured
   };
 
-  VaeWeights(const Checkpoint& checkpoint, const VaeConfig& config, const Device& device);
+  VaeWeights(const Checkpoint& checkpoint, const VaeConfig& config, const Device& device,
+             VaePrecision precision);
 
   std::map<std::string, Part> parts;  ///< by the names of their tensors
   int groups;

@@ -33,6 +33,9 @@ class PackedTile : public QueryTile<Queries, Keys> {
   PACKDOT_DEVICE int all_seen_before(int seen) const {
     return repeated_ > 0 ? min(old_ - repeated_, seen) : seen;
   }
+  PACKDOT_DEVICE int none_hidden_from(int seen) const {
+    return all_.sequences.hidden(seen) + repeated_;
+  }
   PACKDOT_DEVICE int seen_from(int key, int seen) const {
     const int old = old_keys(seen);
     return key < old ? kPage : key < old + repeated_ ? 0 : seen + repeated_ - key;

@@ -1,6 +1,7 @@
 // Decodes a page to f16 in shared memory, once for the many queries of a block.
 #pragma once
 
+#include "backends/cuda/kernels/low_rank.cuh"
 #include "backends/cuda/kernels/page_codes.cuh"
 #include "backends/cuda/kernels/page_values.cuh"
 
@@ -37,6 +38,8 @@ class PageDecoder {
       with_coded_strip<4>(reading.codes, [&]<class Strip>() { decode<Strip>(reading, staged); });
     } else if (reading.codes == PageCodes::Halves) {
       copy_halves(staged + first_token_ * 2 * HeadSize);
+    } else if (kTokens == kCodedPageTokens && reading.codes == PageCodes::LowRank) {
+      LowRankPage(side.layout, staged).expand<Places, Warps>(to_);
     } else {
       const PageValues values({side.layout, page});
 #pragma unroll 1

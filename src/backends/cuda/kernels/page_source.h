@@ -9,9 +9,19 @@ namespace packdot::cuda {
 /// The tokens of a page that the decoders of page_codes.cuh take.
 inline constexpr int kCodedPageTokens = 64;
 
+/// The highest rank that is expanded for many queries: one step of the tensor cores.
+inline constexpr int kMostExpandedRank = 16;
+
+/// A token's attention keeps a fixed basis as f16, after the page.
+constexpr int bytes_with_basis(const kv::PageLayout& layout) {
+  return static_cast<int>(layout.bytes) +
+         (layout.fixed_basis() ? 2 * layout.format.rank * layout.format.group : 0);
+}
+
 /// Which decoder reads a page. Any page can be read as `Other`: slowly, a value at a time.
 enum class PageCodes : uint8_t {
   Other,
+  LowRank,  ///< sketch and project, by low_rank.cuh
   Halves,
   Affine2,
   Affine3,
@@ -40,6 +50,8 @@ struct PageReading {
   int table_stride = 0;  ///< from group to group
 
   constexpr bool is_coded() const { return codes > PageCodes::Halves; }
+  /// Whether a token's attention takes the page as it is stored, and not as runs of f16.
+  constexpr bool is_read_whole() const { return is_coded() || codes == PageCodes::LowRank; }
   /// What brings decoded values to their true size.
   constexpr float gain() const { return is_coded() ? 2.0F : 1.0F; }
 };

@@ -8,11 +8,12 @@ namespace packdot::cuda {
 
 /// A block's token and heads.
 struct TokenTile {
-  PACKDOT_DEVICE explicit TokenTile(const TokenArgs& all) {
+  /// The blocks of a cluster are neighbours. Otherwise those of a page's heads are.
+  PACKDOT_DEVICE explicit TokenTile(const TokenArgs& all, bool clustered = false) {
     const AttentionArgs& args = all.attention;
-    kv_head = blockIdx.x % args.pool.kv_heads;
+    kv_head = (clustered ? blockIdx.x / args.splits : blockIdx.x) % args.pool.kv_heads;
     const int rest = blockIdx.x / args.pool.kv_heads;
-    split = rest % args.splits;
+    split = (clustered ? blockIdx.x : rest) % args.splits;
     const int tile = rest / args.splits % args.tiles;
     // Later tokens see more keys, so they go first.
     token = args.sequences.tokens - 1 - rest / args.splits / args.tiles;

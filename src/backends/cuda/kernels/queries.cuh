@@ -45,6 +45,18 @@ struct QueryTile {
     take_share(window_start(), queries > 0 ? keys_seen_by(queries - 1) : 0);
   }
 
+  /// For a kernel that deals out the tiles itself, and has no splits. It has to choose the keys.
+  PACKDOT_DEVICE QueryTile(const AttentionArgs& args, int sequence, const Sequence& own,
+                           int kv_head, int first_query)
+      : args(args),
+        sequence(sequence),
+        kv_head(kv_head),
+        split(0),
+        own(own),
+        first_query(first_query),
+        queries(min((own.end_token - own.first_token) * args.heads_per_kv_head - first_query,
+                    Queries)) {}
+
   /// Where the earliest window starts, rounded down to a run of keys but not to an earlier page.
   PACKDOT_DEVICE int window_start() const {
     const int step = min(1 << args.pool.page_shift, kCodedPageTokens);
@@ -67,6 +79,8 @@ struct QueryTile {
 
   /// For a query that sees `seen` keys, and all later ones: no mask is needed before this key.
   PACKDOT_DEVICE int all_seen_before(int seen) const { return seen; }
+  /// For that query and all earlier ones: from this key on, none has left the window.
+  PACKDOT_DEVICE int none_hidden_from(int seen) const { return args.sequences.hidden(seen); }
   /// How many keys of the box that starts at `key` such a query sees. It may be out of range.
   PACKDOT_DEVICE int seen_from(int key, int seen) const { return seen - key; }
   /// Likewise, how many at the start of the box have left its window.
@@ -128,13 +142,26 @@ struct QueryTile {
   }
 };
 
+/// Word i of lane t, among four neighbours, trades places with word t of lane i. The tensor cores
+/// want two elements of every eight in a lane, and memory wants all eight.
+PACKDOT_DEVICE void transpose_in_quad(uint32_t& a, uint32_t& b, uint32_t& c, uint32_t& d) {
+  const auto trade = [](uint32_t& low, uint32_t& high, int apart) {
+    const bool odd = (threadIdx.x & apart) != 0;
+    const uint32_t got = __shfl_xor_sync(kAllLanes, odd ? low : high, apart);
+    low = odd ? got : low;
+    high = odd ? high : got;
+  };
+  trade(a, b, 1), trade(c, d, 1);
+  trade(a, c, 2), trade(b, d, 2);
+}
+
 /// A warp's 16 queries as an operand of the tensor cores, each scaled to the top of f16's range.
 /// Half 0 is row g of lane 4g + t, and half 1 is row g + 8.
 template <int HeadSize>
 struct WarpQueries {
-  /// With `InPairs`, the heads are whole and their rows aligned. A head that is wider than
+  /// With `InOctets`, the heads are whole and their rows aligned. A head that is wider than
   /// `HeadSize` is taken from `first_col` on.
-  template <bool InPairs = false, class Tile>
+  template <bool InOctets = false, class Tile>
   PACKDOT_DEVICE void load(const Tile& tile, int first, int first_col = 0) {
     const AttentionArgs& args = tile.args;
     const int lane = threadIdx.x % kWarp;
@@ -148,10 +175,13 @@ struct WarpQueries {
                                int64_t{tile.head_of(own(half))} * head_size * size_of(type);
 #pragma unroll
         for (int i = 0; i < HeadSize / 4; ++i) {
-          const int col = first_col + i / 2 * 8 + lane % 4 * 2 + i % 2;
-          q[half][i] = InPairs ? load_aligned<2>(row + (col - i % 2) * size_of(type), type).v[i % 2]
-                       : col < head_size ? load_element(row, type, col)
-                                         : 0.0F;
+          if constexpr (InOctets) {
+            const int col = first_col + i / 8 * 32 + lane % 4 * 8;
+            q[half][i] = load_aligned<8>(row + col * size_of(type), type).v[i % 8];
+          } else {
+            const int col = first_col + i / 2 * 8 + lane % 4 * 2 + i % 2;
+            q[half][i] = col < head_size ? load_element(row, type, col) : 0.0F;
+          }
         }
       }
     });
@@ -164,6 +194,11 @@ struct WarpQueries {
       for (int i = 0; i < HeadSize / 4; i += 2) {
         steps[i / 4][i % 4 + half] =
             pack_f16x2(q[half][i] * scale.factor, q[half][i + 1] * scale.factor);
+      }
+#pragma unroll
+      for (int step = 0; step < HeadSize / 16 && InOctets; step += 2) {
+        transpose_in_quad(steps[step][half], steps[step][half + 2], steps[step + 1][half],
+                          steps[step + 1][half + 2]);
       }
       to_log2[half] = scale.to_log2;
       seen[half] = tile.keys_seen_by(own(half));

@@ -18,6 +18,20 @@ struct LanePairs {
   }
 };
 
+enum class Heads : uint8_t { Queries, Keys, Values };
+
+/// Where a token's heads go, with a row for each. Absent if its slot is outside the pool.
+PACKDOT_DEVICE Rows destination(const RopeKernelArgs& all, Heads operand, const Rows& from,
+                                int64_t token) {
+  if (all.slots == nullptr || operand == Heads::Queries)
+    return {from.row(token), 2 * all.rope.pairs * size_of(from.type), from.type};
+  const PagePool& pool = all.pool;
+  const int slot = all.slots[token];
+  const KeyRows rows = pool.rows(slot >> pool.page_shift, 0, slot, 1);
+  const Rows& to = operand == Heads::Keys ? pool.keys : pool.values;
+  return {rows.count > 0 ? to.row(rows.first) : nullptr, to.pitch << pool.page_shift, to.type};
+}
+
 /// A warp works out its token's angles once, for all of its heads.
 template <bool Adjacent, int kLanePairs>
 __global__ void __launch_bounds__(kRopeWarps* kWarp)
@@ -25,24 +39,31 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
   using Own = LanePairs<Adjacent, kLanePairs>;
   constexpr int kBatch = kLanePairs > 4 ? 1 : 2, kRuns = Own::kRuns, kRun = Own::kRun;
   const RopeArgs& args = all.rope;
-  const int64_t warp = int64_t{blockIdx.x} * kRopeWarps + threadIdx.x / kWarp;
-  const int64_t token = warp / 2 / all.warps;
-  const RotatedHeads& heads = warp % 2 == 0 ? args.q : args.k;
+  const int64_t warp = int64_t{blockIdx.x} * kRopeWarps + warp_index();
+  const int64_t share = all.operands() == 2 ? warp / 2 : warp / 3;
+  const int64_t token = share / all.warps;
+  const auto operand = static_cast<Heads>(warp - share * all.operands());
+  const RotatedHeads& heads = operand == Heads::Queries ? args.q
+                              : operand == Heads::Keys  ? args.k
+                                                        : all.v;
+  const bool turned = operand != Heads::Values;
+  const bool cached = all.slots != nullptr && operand != Heads::Queries;
   start_next_kernel();
   prefetch_rope_constants(args, heads);
   wait_for_previous_kernel();
   if (token >= args.tokens || heads.heads == 0) return;
 
   const int lane = threadIdx.x % kWarp, size = 2 * args.pairs;
-  const int part = static_cast<int>(warp / 2 % all.warps);
+  const int part = static_cast<int>(share % all.warps);
+  const Rows to = destination(all, operand, heads.values, token);
   // A lane beyond the head reads its start, so that loads need no branch, and stores nothing.
   const bool inside = lane % all.head_lanes * kLanePairs < args.pairs;
   const int first_pair = inside ? lane % all.head_lanes * kLanePairs : 0;
   const auto col = [&](int run) { return first_pair * 2 / kRuns + args.pairs * run; };
   const int count = (args.pairs - first_pair) * 2 / kRuns;
-  float2 turns[kLanePairs];
+  float2 turns[kLanePairs] = {};
 #pragma unroll
-  for (int i = 0; i < kLanePairs; ++i) {
+  for (int i = 0; i < kLanePairs && turned; ++i) {
     const int j = min(first_pair + i, args.pairs - 1);
     const int position = args.positions[j / all.axis_pairs * all.axis_stride + token];
     turns[i] = RopePair::turn(static_cast<float>(position), args.frequencies[j]);
@@ -54,7 +75,7 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
                                           : Floats<kRun>::all(1.0F);
   }
 
-  const auto turn = [&](int head, Own& x) {
+  const auto turn = [&](Own& x) {
     float factor = args.magnitude;
     if (heads.norm_weight) {
       float squares = 0.0F;
@@ -71,12 +92,16 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const RopePair pair = {{x.at(i, 0), x.at(i, 1)}, {weights.at(i, 0), weights.at(i, 1)}};
-      const float2 turned = pair.turned(turns[i], factor);
-      x.at(i, 0) = turned.x, x.at(i, 1) = turned.y;
+      const float2 result = pair.turned(turns[i], factor);
+      x.at(i, 0) = result.x, x.at(i, 1) = result.y;
     }
+  };
+  const auto finish = [&](int head, Own& x) {
+    if (turned) turn(x);
 #pragma unroll
-    for (int run = 0; run < kRuns && inside && head < heads.heads; ++run) {
-      store_floats(heads.values, token, int64_t{head} * size + col(run), count, x.runs[run]);
+    for (int run = 0; run < kRuns && to && inside && head < heads.heads; ++run) {
+      if (cached) x.runs[run] = cacheable(x.runs[run]);
+      store_floats(to, head, col(run), count, x.runs[run]);
     }
   };
 
@@ -97,7 +122,7 @@ __global__ void __launch_bounds__(kRopeWarps* kWarp)
           prefetch_to_l2(heads.values.row(token) + at * size_of(heads.values.type));
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) turn(head(i), batch[i]);
+      for (int i = 0; i < kBatch; ++i) finish(head(i), batch[i]);
     }
   });
 }

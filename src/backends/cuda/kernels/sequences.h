@@ -17,7 +17,9 @@ struct Sequence {
   int first_seen = 0;  ///< the keys that its first token sees, before clamping
 
   constexpr int keys_seen_by(int token) const {
-    return std::min(std::max(first_seen + (token - first_token), 0), length);
+    // Not std::clamp, whose references can keep a whole tile in local memory.
+    const int seen = first_seen + (token - first_token);
+    return seen < 0 ? 0 : seen < length ? seen : length;
   }
 };
 

@@ -65,8 +65,8 @@ class WorkspaceExchange {
 
 }  // namespace
 
-Kernel<StepArgs> step_kernel(int head_size, bool several) {
-  return step_kernel_with<WorkspaceExchange>(head_size, several);
+Kernel<StepArgs> step_kernel(int head_size, StepKind kind) {
+  return step_kernel_with<WorkspaceExchange>(head_size, kind);
 }
 
 }  // namespace packdot::cuda

@@ -4,7 +4,7 @@
 //
 // Each warp walks runs of keys on its own. Their states merge in the block, then among the blocks
 // that split the keys, by way of an `Exchange`.
-// Where a sequence has `Several` new tokens, each is a step of its own, which works out the keys
+// Where a sequence has several new tokens, each is a step of its own, which works out the keys
 // and values of those before it again instead of waiting for them.
 //
 //   before the wait   | page table -> prefetch keys and values to L2 |
@@ -13,31 +13,34 @@
 //   merge             warps -> shared memory -> exchange -> one block -> y  <-------------'
 #pragma once
 
+#include "backends/cuda/kernels/compact_pages.cuh"
+#include "backends/cuda/kernels/exchange.cuh"
 #include "backends/cuda/kernels/key_runs.cuh"
 #include "backends/cuda/kernels/rope.cuh"
 #include "backends/cuda/kernels/softmax.cuh"
-#include "backends/cuda/kernels/step.h"
+#include "backends/cuda/kernels/step_walk.cuh"
 
 namespace packdot::cuda {
 
-/// An Exchange serves one query. Where several blocks have keys, each calls `announce` early on,
-/// then `expect`, `put` for each quad of its state, and `collect`. That is true in one of them,
-/// which then finds all the `states`.
-template <int HeadSize, bool Several, class Exchange>
+template <int HeadSize, StepKind Kind, class Exchange>
 class StepBlock {
+  static constexpr bool kSeveral = Kind == StepKind::Several, kCompact = Kind == StepKind::Compact;
   static constexpr int kWarps = StepPlan::kWarps;
   static constexpr int kWalkers = StepPlan{HeadSize}.walkers();
   static constexpr int kKeys = StepPlan{HeadSize}.keys();
   static constexpr int kQueries = StepPlan::kMostQueries;
-  static constexpr int kMostFresh = Several ? StepPlan::kMostTokens : 1;
+  static constexpr int kMostFresh = kSeveral ? StepPlan::kMostTokens : 1;
   static constexpr int kPitch = run_pitch(HeadSize);
   static constexpr int kStatePitch = StepPlan{HeadSize}.state_pitch();
   static constexpr int kLanePairs = HeadSize / 2 / kWarp;
+  using Walk = std::conditional_t<kCompact, CompactWalk, RunWalk<kKeys>>;
+  using Pages = CompactPages<HeadSize>;
+  using Operand = uint32_t[HeadSize / 32][4];
   static_assert(kQueries <= kWarps, "a warp merges one query");
 
   struct Shared {
     /// A warp's keys and values, and in the end its states.
-    alignas(16) std::byte runs[kWalkers][2][16 * kPitch];
+    alignas(16) std::byte runs[kWalkers][2][std::max(16 * kPitch, kCompact ? Pages::kBytes : 0)];
     /// In f16: the queries, then the key and the value of each new token, from the last one back.
     alignas(16) std::byte heads[kQueries + 2 * kMostFresh][kPitch];
     typename Exchange::Shared exchange;
@@ -62,36 +65,36 @@ class StepBlock {
 
     find_sequence();
     length_ = load_length();
-    const int first = first_key(length_);
-    const int unmoved_page = page_of(own_run());
+    Walk walk(args_, sequence_, rank_, warp_);
     const int slot = args_.slots[row_];
     const Head head = load_head(warp_);
-    const Head second = Several ? load_head(warp_ + kWarps) : Head{};
+    const Head second = kSeveral ? load_head(warp_ + kWarps) : Head{};
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i)
       frequencies_[i] = args_.rope.frequencies[lane() + i * kWarp];
-    const int rounds = max((length_ - window_start(length_) + kKeys - 1) / kKeys, 1);
+    const int rounds = max((length_ - window_start(args_, length_) + kKeys - 1) / kKeys, 1);
     if (rank_ >= rounds) return;
-    const int page = first_page(length_, unmoved_page);
-    request(kKeysPart, first, page);
-    request(kValuesPart, first, page);
+    walk.start(length_);
+    const Stop page = walk.next_page(), run = walk.next_run();
+    request(kKeysPart, page, run);
+    request(kValuesPart, page, run);
     const int blocks = min(rounds, args_.splits);
     if (blocks > 1) exchange.announce();
 
     // Every block needs the queries, and those with new keys need them too. One appends the last.
     const bool appends = (rounds - 1) % args_.splits == rank_;
-    const int first_fresh = max(length_ - fresh_ - window_start(length_), 0);
-    const bool has_fresh = appends || (Several && first_fresh / kKeys % args_.splits == rank_);
+    const int first_fresh = max(length_ - fresh_ - window_start(args_, length_), 0);
+    const bool has_fresh = appends || (kSeveral && first_fresh / kKeys % args_.splits == rank_);
     const int heads = has_fresh ? group_ + 2 * fresh_ : group_;
     const auto finish = [&](int index, const Head& own) {
       finish_head(index, own, appends && index >= group_ && age(index) == 0 ? slot : -1);
     };
     if (warp_ < heads) finish(warp_, head);
-    if (Several && warp_ + kWarps < heads) finish(warp_ + kWarps, second);
-    if (const int last = warp_ + (Several ? 2 : 1) * kWarps; last < heads)
+    if (kSeveral && warp_ + kWarps < heads) finish(warp_ + kWarps, second);
+    if (const int last = warp_ + (kSeveral ? 2 : 1) * kWarps; last < heads)
       finish(last, load_head(last));
     __syncthreads();
-    if (first < length_) attend(first, page);
+    if (kCompact || run.key < length_) attend(walk, page, run);
     __syncthreads();
     merge(exchange, blocks);
   }
@@ -105,7 +108,7 @@ class StepBlock {
   }
   /// A lane looks at a sequence. A padding row gets the first, and none of its keys.
   PACKDOT_DEVICE void find_sequence() {
-    if constexpr (Several) {
+    if constexpr (kSeveral) {
       const int own = min(lane(), args_.sequences - 1);
       const int first = __ldcg(args_.query_starts + own),
                 end = __ldcg(args_.query_starts + own + 1);
@@ -119,42 +122,39 @@ class StepBlock {
   PACKDOT_DEVICE int load_length() const {
     return max(min(max(__ldcg(args_.lengths + sequence_), 0), args_.most_keys) - later_, 0);
   }
-  /// In whole runs.
-  PACKDOT_DEVICE int window_start(int length) const { return max(length - args_.window, 0) & -16; }
-  PACKDOT_DEVICE int own_run() const {
-    return kWalkers == kWarps || warp_ < kWalkers ? rank_ * kKeys + 16 * warp_ : args_.most_keys;
-  }
-  PACKDOT_DEVICE int first_key(int length) const { return window_start(length) + own_run(); }
-  /// Keys are dealt out in turn, so until a window moves, a warp can look up its page before it
-  /// knows the length.
-  PACKDOT_DEVICE int first_page(int length, int unmoved_page) const {
-    return window_start(length) > 0 ? page_of(first_key(length)) : unmoved_page;
-  }
-  PACKDOT_DEVICE int page_of(int key) const {
-    const auto* pages = reinterpret_cast<const int32_t*>(args_.page_table.row(sequence_));
-    return key < args_.most_keys ? __ldcg(pages + (key >> args_.pool.page_shift)) : -1;
-  }
 
   /// The indices may still be changing, but a wrong guess costs only time.
   PACKDOT_DEVICE void prefetch() {
     find_sequence();
     prefetch_rope_constants(args_.rope, heads_of(warp_));
     if (args_.sinks && warp_ == 0) prefetch_to_l2(args_.sinks + kv_head_ * group_);
-    const int length = load_length(), key = first_key(length);
-    const KeyRows rows =
-        args_.pool.rows(first_page(length, page_of(own_run())), kv_head_, key, length - key);
-    if (lane() % 16 >= rows.count) return;
-#pragma unroll
-    for (int at = 0; at < 2 * HeadSize; at += 128) {
-      prefetch_to_l2(pool(lane() / 16).row(rows.first + lane() % 16) + at);
+    const int length = load_length();
+    Walk walk(args_, sequence_, rank_, warp_);
+    walk.start(length);
+    if (const Stop stop = walk.next_page(); kCompact && stop.key < length) {
+      for (int at = lane() % 16 * 128; at < Pages::kBytes; at += 16 * 128)
+        prefetch_to_l2(packed_page(lane() / 16, stop.page) + at);
     }
+#pragma unroll
+    for (int i = 0; i < (kCompact ? 2 : 1); ++i) {
+      const auto [key, page] = walk.next_run();
+      const KeyRows rows = args_.pool.rows(page, kv_head_, key, length - key);
+#pragma unroll
+      for (int at = 0; at < 2 * HeadSize && lane() % 16 < rows.count; at += 128)
+        prefetch_to_l2(pool(lane() / 16).row(rows.first + lane() % 16) + at);
+    }
+  }
+
+  PACKDOT_DEVICE const std::byte* packed_page(int part, int page) const {
+    const Rows& pages = part == kKeysPart ? args_.packed.keys : args_.packed.values;
+    return pages.row(int64_t{page} * args_.pool.kv_heads + kv_head_);
   }
 
   // `index` counts the rows of Shared::heads.
 
   /// How many tokens before this row's its own lies.
   PACKDOT_DEVICE int age(int index) const {
-    return Several ? min(max(index - group_, 0) / 2, fresh_ - 1) : 0;
+    return kSeveral ? min(max(index - group_, 0) / 2, fresh_ - 1) : 0;
   }
   PACKDOT_DEVICE int part_of(int index) const { return (index - group_) & 1; }
   PACKDOT_DEVICE const RotatedHeads& heads_of(int index) const {
@@ -225,6 +225,43 @@ class StepBlock {
     commit_copies();
   }
 
+  /// Compressed pages come before the runs.
+  PACKDOT_DEVICE void request(int part, Stop page, Stop run) const {
+    if (!kCompact || page.key >= length_) return request(part, run.key, run.page);
+    Pages::request(shared_.runs[warp_][part], packed_page(part, page.page), part == kValuesPart);
+  }
+
+  /// From the lanes that have a query's scores to those that have its sums.
+  static PACKDOT_DEVICE void spread(float own, float (&factors)[2]) {
+    factors[0] = __shfl_sync(kAllLanes, own, lane() % 4 * 8);
+    factors[1] = __shfl_sync(kAllLanes, own, lane() % 4 * 8 + 4);
+  }
+
+  PACKDOT_DEVICE void attend_pages(Walk& walk, Stop page, Stop run, const Operand& q, float to_log2,
+                                   OnlineSoftmax& softmax, Pages& pages) const {
+    const auto read = [&](int part, Stop next, auto body) {
+      wait_for_copies<1>();
+      __syncwarp();
+      body(shared_.runs[warp_][part]);
+      __syncwarp();
+      request(part, next, run);
+    };
+#pragma unroll 1
+    while (page.key < length_) {
+      const Stop next = walk.next_page();
+      float scores[16], shrink[2];
+      read(kKeysPart, next, [&](const std::byte* keys) { Pages::score(keys, q, scores); });
+      if (page.key + kCodedPageTokens > length_) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          scores[i] = page.key + Pages::token_of(i) < length_ ? scores[i] : -INFINITY;
+      }
+      spread(softmax.weigh<16>(to_log2, [&](int i) -> float& { return scores[i]; }), shrink);
+      read(kValuesPart, next, [&](const std::byte* values) { pages.mix(values, scores, shrink); });
+      page = next;
+    }
+  }
+
   /// Returns this lane's row for ldmatrix.
   PACKDOT_DEVICE const std::byte* receive(int part, int key) const {
     std::byte* run = shared_.runs[warp_][part];
@@ -242,8 +279,8 @@ class StepBlock {
 
   /// The queries are the rows of the scores and the columns of the sums, so the weights are in the
   /// right lanes for the second product, and none of its rows is wasted.
-  PACKDOT_DEVICE void attend(int key, int page) const {
-    uint32_t q[HeadSize / 32][4];
+  PACKDOT_DEVICE void attend(Walk& walk, Stop first_page, Stop run) const {
+    Operand q;
     const auto load_queries = [&](int i) {
       load_matrices(q[i], shared_.heads[min(lane() % 8, group_ - 1)] + 64 * i + lane() / 8 * 16);
     };
@@ -251,16 +288,18 @@ class StepBlock {
 #pragma unroll
     for (int i = 0; i < HeadSize / 32 && kKeepsQueries; ++i) load_queries(i);
     const float to_log2 = shared_.to_log2[min(lane() / 4, group_ - 1)];
-    const int stride = args_.splits * kKeys;
     OnlineSoftmax softmax;
+    Pages pages;
+    if constexpr (kCompact) attend_pages(walk, first_page, run, q, to_log2, softmax, pages);
+    const float largest_in_pages = softmax.largest;
     float sums[HeadSize / 16][4] = {};
 #pragma unroll 1
-    for (int next_page = page_of(key + stride); key < length_; key += stride) {
+    while (run.key < length_) {
+      const int key = run.key;
       const int visible =
-          args_.pool.rows(page, kv_head_, key, length_ - key).count - lane() % 4 * 2;
+          args_.pool.rows(run.page, kv_head_, key, length_ - key).count - lane() % 4 * 2;
       const int hidden = max(length_ - args_.window, 0) - key - lane() % 4 * 2;
-      page = next_page;
-      next_page = page_of(key + 2 * stride);
+      run = walk.next_run();
 
       float scores[2][4] = {};
       const std::byte* keys = receive(kKeysPart, key);
@@ -274,7 +313,7 @@ class StepBlock {
         mma_f16(scores[1], a, k[2], k[3]);
       }
       __syncwarp();
-      request(kKeysPart, key + stride, page);
+      request(kKeysPart, run.key, run.page);
 
       const auto score = [&](int i) -> float& { return scores[i / 2][i % 2]; };
 #pragma unroll
@@ -282,9 +321,8 @@ class StepBlock {
         const int row = i / 2 * 8 + i % 2;
         score(i) = row >= hidden && row < visible ? score(i) : -INFINITY;
       }
-      const float own = softmax.weigh<4>(to_log2, score);
-      const float shrink[2] = {__shfl_sync(kAllLanes, own, lane() % 4 * 8),
-                               __shfl_sync(kAllLanes, own, lane() % 4 * 8 + 4)};
+      float shrink[2];
+      spread(softmax.weigh<4>(to_log2, score), shrink);
       const std::byte* values = receive(kValuesPart, key);
 #pragma unroll
       for (int d = 0; d < HeadSize / 16; ++d) {
@@ -295,13 +333,21 @@ class StepBlock {
         mma_f16(sums[d], v, pack_f16x2(score(0), score(1)), pack_f16x2(score(2), score(3)));
       }
       __syncwarp();
-      request(kValuesPart, key + stride, page);
+      request(kValuesPart, run.key, run.page);
     }
 
     auto* states = reinterpret_cast<float*>(shared_.runs[warp_]);
 #pragma unroll
     for (int i = 0; i < HeadSize / 4; ++i) {
       states[(lane() % 4 * 2 + i % 2) * kStatePitch + i / 2 * 8 + lane() / 4] = sums[i / 4][i % 4];
+    }
+    if (kCompact && first_page.key < length_) {
+      float shrink[2];
+      spread(largest_in_pages == softmax.largest ? 1.0F
+                                                 : fast_exp2(largest_in_pages - softmax.largest),
+             shrink);
+      __syncwarp();
+      pages.add_to(states, kStatePitch, shrink);
     }
     const float2 ends = {softmax.largest, reduce_lanes<4>(softmax.total, Sum())};
     if (lane() % 4 == 0)
@@ -311,33 +357,17 @@ class StepBlock {
   /// A warp takes a query, in each of the `blocks` that had keys.
   PACKDOT_DEVICE void merge(const Exchange& exchange, int blocks) const {
     const int query = warp_;
-    if (query >= group_ || 4 * lane() >= HeadSize) return;
+    if (query >= group_) return;
     const float sink = args_.sinks ? args_.sinks[kv_head_ * group_ + query] : -INFINITY;
-    if (blocks > 1) exchange.expect(blocks);
-    for_each_quad([&](int col) {
-      const auto state = SoftmaxState::merge<kWalkers, HeadSize>(
+    const auto state = [&](int col) {
+      return SoftmaxState::merge<kWalkers, HeadSize>(
           reinterpret_cast<const float*>(shared_.runs) + query * kStatePitch,
           sizeof(shared_.runs[0]) / sizeof(float),
-          (length_ - window_start(length_) - rank_ * kKeys + 15) / 16, col);
-      if (blocks == 1) return store(query, col, state, sink);
-      const auto& v = state.sums.v;
-      exchange.put(blocks, col, {v[0], v[1], v[2], v[3]});
-      if (col == 0) exchange.put(blocks, HeadSize, {state.largest, state.total});
-    });
-    if (blocks == 1 || !exchange.collect(blocks)) return;
-    for_each_quad([&](int col) {
-      store(query, col,
-            SoftmaxState::merge<StepPlan::kMostSplits, HeadSize>(exchange.states(blocks),
-                                                                 kStatePitch, blocks, col),
-            sink);
-    });
-  }
-
-  /// Calls `body(column)` for this lane's quads of a head.
-  template <class Body>
-  static PACKDOT_DEVICE void for_each_quad(Body body) {
-#pragma unroll
-    for (int first = 0; first < HeadSize; first += 4 * kWarp) body(first + 4 * lane());
+          kCompact ? kWalkers : (length_ - window_start(args_, length_) - rank_ * kKeys + 15) / 16,
+          col);
+    };
+    merge_blocks<HeadSize>(exchange, blocks, state,
+                           [&](int col, const SoftmaxState& all) { store(query, col, all, sink); });
   }
 
   PACKDOT_DEVICE void store(int query, int col, SoftmaxState state, float sink) const {
@@ -360,22 +390,26 @@ class StepBlock {
   float frequencies_[kLanePairs];
 };
 
-template <int HeadSize, bool Several, template <int> class Exchange>
+template <int HeadSize, StepKind Kind, template <int> class Exchange>
 __global__ void __launch_bounds__(StepPlan::kWarps* kWarp, 2)
     step(const __grid_constant__ StepArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
-  StepBlock<HeadSize, Several, Exchange<HeadSize>>(args, shared).run();
+  StepBlock<HeadSize, Kind, Exchange<HeadSize>>(args, shared).run();
 }
 
 template <template <int> class Exchange>
-Kernel<StepArgs> step_kernel_with(int head_size, bool several) {
+Kernel<StepArgs> step_kernel_with(int head_size, StepKind kind) {
+  using enum StepKind;
   const auto with = [&]<int HeadSize>() {
-    return make_kernel<StepArgs>(
-        several ? step<HeadSize, true, Exchange> : step<HeadSize, false, Exchange>, "step");
+    if constexpr (HeadSize <= 128) {
+      if (kind == Compact) return step<HeadSize, Compact, Exchange>;
+    }
+    return kind == Several ? step<HeadSize, Several, Exchange> : step<HeadSize, Plain, Exchange>;
   };
-  return head_size == 64    ? with.template operator()<64>()
-         : head_size == 128 ? with.template operator()<128>()
-                            : with.template operator()<256>();
+  return make_kernel<StepArgs>(head_size == 64    ? with.template operator()<64>()
+                               : head_size == 128 ? with.template operator()<128>()
+                                                  : with.template operator()<256>(),
+                               "step");
 }
 
 }  // namespace packdot::cuda

@@ -23,6 +23,22 @@ struct StepPlan {
   constexpr int state_pitch() const { return head_size + 4; }
 };
 
+enum class StepKind : uint8_t {
+  Plain,
+  Several,  ///< a sequence may have several new tokens
+  Compact,  ///< on pages of compact_pages.cuh too, with heads of up to 128 and no window
+};
+
+struct CompactPool {
+  static constexpr int kMostRounds = kWarp;
+
+  Rows keys;
+  Rows values;
+  int pages;
+  Rows table;
+  int exact_pages;
+};
+
 /// `splits` blocks take one KV head of one row, and divide its keys.
 struct StepArgs {
   RopeArgs rope;   ///< all in F32, as is v
@@ -40,13 +56,14 @@ struct StepArgs {
   int splits;
   Rows y;
   const float* sinks;  ///< optional
+  CompactPool packed;
   // Without clusters, for each row and head:
   float* states;      ///< of each split
   uint64_t* tickets;  ///< with any contents
 };
 
-Kernel<StepArgs> step_kernel(int head_size, bool several);
+Kernel<StepArgs> step_kernel(int head_size, StepKind kind);
 /// The splits are a cluster.
-Kernel<StepArgs> hopper_step_kernel(int head_size, bool several);
+Kernel<StepArgs> hopper_step_kernel(int head_size, StepKind kind);
 
 }  // namespace packdot::cuda

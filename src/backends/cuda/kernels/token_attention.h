@@ -23,6 +23,10 @@ struct TokenPlan {
   static constexpr int most_warps(int head_size) { return head_size > 128 ? 6 : 8; }
   /// The queries and their scales, for each of the two pools.
   static constexpr int query_bytes(int head_size) { return 2 * kQueries * (2 * head_size + 4); }
+  /// For the states that the blocks of a cluster send each other, and their barrier.
+  static constexpr int inbox_bytes(int head_size) {
+    return 2 * kQueries * (head_size + 4) * 4 + 16;
+  }
   constexpr int warp_bytes() const { return key_bytes + value_bytes + kScoreBytes; }
 };
 
@@ -54,5 +58,8 @@ struct TokenArgs {
 };
 
 Kernel<TokenArgs> token_kernel(const TokenPlan& plan, DType operands);
+/// For Hopper, a step and whole pages, with a warp for each query. The splits are a cluster, which
+/// writes one result for a token.
+Kernel<TokenArgs> token_step_kernel(int head_size);
 
 }  // namespace packdot::cuda

@@ -21,7 +21,8 @@ struct TokenQueries {
     const int size = args.attention.pool.head_size;
     const int col = threadIdx.x % kWarp * kOwn;
     const int warp = warp_index(), warps = blockDim.x / kWarp;
-    for (int query = warp; query < TokenPlan::kQueries; query += warps) {
+    // The first warps have the most pages, so the last take the real queries.
+    for (int query = warps - 1 - warp; query < TokenPlan::kQueries; query += warps) {
       const int head = tile.first_head + query;
       const int count = query < tile.queries ? size - col : 0;
       if (step.slots != nullptr && query < tile.queries) {
@@ -36,8 +37,8 @@ struct TokenQueries {
       }
     }
     if (step.slots != nullptr && tile.split == args.attention.splits - 1) {
-      if (warp == warps - 1) append(args, tile, true);
-      if (warp == max(warps - 2, 0)) append(args, tile, false);
+      if (warp == 0) append(args, tile, true);
+      if (warp == min(1, warps - 1)) append(args, tile, false);
     }
   }
 
@@ -113,8 +114,9 @@ struct TokenQueries {
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         const int col = threadIdx.x % kWarp * kOwn + i;
-        const int at =
-            keys.per_channel ? place_across(query, col) : place_along<HeadSize>(query, col);
+        const int at = keys.per_channel || keys.codes == PageCodes::LowRank
+                           ? place_across(query, col)
+                           : place_along<HeadSize>(query, col);
         reinterpret_cast<uint16_t*>(operands[source])[at] =
             narrow(Type, q.v[i] * scale.factor, 0.0F);
       }

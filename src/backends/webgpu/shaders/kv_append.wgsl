@@ -2,10 +2,6 @@
 #include "main.wgsl"
 #include "slots.wgsl"
 
-fn cached_pair(first: f32, second: f32) -> vec2u {
-  return vec2u(cached_bits(first), cached_bits(second));
-}
-
 fn run(group: u32) {
   let size = args.keys.cols;
   let pairs = ceil_div(size, 2u);

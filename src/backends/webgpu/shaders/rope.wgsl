@@ -64,9 +64,9 @@ fn finish_pair(head: Head, pair: u32, loaded: vec2f, mean: f32) {
   let row = cache_row(token, head.number);
   if row == NONE { return; }
   // Read back, so that it is rounded to its type as it would be between two ops.
-  unroll i < 2 { keys_set(row, own[i], k_at(token, cols[i])); }
+  unroll i < 2 { keys_set_bits(row, own[i], cached_bits(k_at(token, cols[i]))); }
   let col = head.number * SIZE + 2u * pair;
-  values_set_two(row, 2u * pair, SIZE, vec2f(v_at(token, col), v_at(token, col + 1u)));
+  values_set_two_bits(row, 2u * pair, SIZE, cached_pair(v_at(token, col), v_at(token, col + 1u)));
 #endif
 }
 

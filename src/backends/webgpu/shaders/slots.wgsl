@@ -5,3 +5,7 @@ fn cache_row(token: u32, head: u32) -> u32 {
             slot % args.page_tokens;
   return select(NONE, row, slot < args.keys.rows / args.kv_heads);
 }
+
+fn cached_pair(first: f32, second: f32) -> vec2u {
+  return vec2u(cached_bits(first), cached_bits(second));
+}
