@@ -43,6 +43,7 @@ int64_t cluster_for(const Gpu& gpu, const Attention& op, const TokenPlan& plan, 
   // With more, a cluster is too small to spread the cache over the device.
   constexpr int64_t kMostRounds = 4;
   if (!gpu.hopper() || !op.step || !plan.whole_pages || warps < heads_per_kv_head(op)) return 0;
+  if (packed_source(op).keys.reading.codes == PageCodes::LowRank) return 0;
   const int64_t pages = ceil_div(keys_read(op), kCodedPageTokens);
   const int64_t at_once = int64_t{kBlocksAtOnce} * gpu.multiprocessors();
   const int64_t blocks =
@@ -126,18 +127,19 @@ void launch_token_attention(Launcher& launcher, const Attention& op) {
 
   AttentionArgs attention = attention_args(launcher, op, tiles, cluster > 0 ? 1 : splits);
   attention.splits = static_cast<int>(splits);
-  launcher.launch(
-      cluster > 0 ? token_step_kernel(plan.head_size) : token_kernel(plan, operand_type(op.cache)),
-      {all_tiles * splits, warps * kWarp, other_bytes + warps * plan.warp_bytes(),
-       std::max(static_cast<int>(cluster), 1)},
-      {.attention = attention,
-       .plan = plan,
-       .tile_queries = tile_queries,
-       .sources = {packed, exact},
-       .exact_pages = op.exact_pages,
-       .lists = lists,
-       .list_per_tile = list_per_tile,
-       .step = prologue_of(op)});
+  launcher.launch(cluster > 0
+                      ? token_step_kernel(plan.head_size)
+                      : token_kernel(plan, packed.keys.reading.codes, operand_type(op.cache)),
+                  {all_tiles * splits, warps * kWarp, other_bytes + warps * plan.warp_bytes(),
+                   std::max(static_cast<int>(cluster), 1)},
+                  {.attention = attention,
+                   .plan = plan,
+                   .tile_queries = tile_queries,
+                   .sources = {packed, exact},
+                   .exact_pages = op.exact_pages,
+                   .lists = lists,
+                   .list_per_tile = list_per_tile,
+                   .step = prologue_of(op)});
   launcher.detail("head size {}, {} warps, {} splits{}{}", plan.head_size, warps, splits,
                   describe_packed(packed), attention.pool.aligned ? "" : kUnalignedCache);
   if (cluster == 0) merge_splits(launcher, op, attention);

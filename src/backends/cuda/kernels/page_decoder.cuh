@@ -30,13 +30,22 @@ class PageDecoder {
   /// `staged` is a copy of the page in shared memory, unless its codes are Other.
   PACKDOT_DEVICE void fill(const PageSide& side, const std::byte* page,
                            const std::byte* staged) const {
-    const PageReading& reading = side.reading;
+    side.reading.is_coded() ? fill_coded(side.reading, staged) : fill_uncoded(side, page, staged);
+  }
+
+  PACKDOT_DEVICE void fill_coded(const PageReading& reading, const std::byte* staged) const {
     if (reading.per_channel) {
       with_affine_strip<4>(reading.codes,
                            [&]<class Strip>() { transpose<Strip>(reading, staged); });
-    } else if (reading.is_coded()) {
+    } else {
       with_coded_strip<4>(reading.codes, [&]<class Strip>() { decode<Strip>(reading, staged); });
-    } else if (reading.codes == PageCodes::Halves) {
+    }
+  }
+
+  PACKDOT_DEVICE void fill_uncoded(const PageSide& side, const std::byte* page,
+                                   const std::byte* staged) const {
+    const PageReading& reading = side.reading;
+    if (reading.codes == PageCodes::Halves) {
       copy_halves(staged + first_token_ * 2 * HeadSize);
     } else if (kTokens == kCodedPageTokens && reading.codes == PageCodes::LowRank) {
       LowRankPage(side.layout, staged).expand<Places, Warps>(to_);

@@ -3,12 +3,12 @@
 namespace packdot::cuda {
 namespace {
 
-template <int HeadSize, bool WholePages, DType Type = DType::F16>
+template <int HeadSize, bool WholePages, DType Type = DType::F16, bool LowRank = false>
 __global__ void __launch_bounds__(TokenPlan::most_warps(HeadSize) * kWarp, 2)
     token_attention(const __grid_constant__ TokenArgs args) {
   extern __shared__ __align__(16) std::byte shared[];
   start_next_kernel();
-  TokenBlock<HeadSize, WholePages, Type> block(args, shared, TokenTile(args));
+  TokenBlock<HeadSize, WholePages, Type, LowRank> block(args, shared, TokenTile(args));
   wait_for_previous_kernel();
   block.attend();
   block.write_split();
@@ -16,8 +16,9 @@ __global__ void __launch_bounds__(TokenPlan::most_warps(HeadSize) * kWarp, 2)
 
 }  // namespace
 
-Kernel<TokenArgs> token_kernel(const TokenPlan& plan, DType operands) {
+Kernel<TokenArgs> token_kernel(const TokenPlan& plan, PageCodes keys, DType operands) {
   const auto of_size = [&]<int HeadSize>() {
+    if (keys == PageCodes::LowRank) return token_attention<HeadSize, true, DType::F16, true>;
     if (plan.whole_pages) return token_attention<HeadSize, true>;
     return operands == DType::BF16 ? token_attention<HeadSize, false, DType::BF16>
                                    : token_attention<HeadSize, false>;

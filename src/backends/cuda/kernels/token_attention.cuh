@@ -10,8 +10,9 @@
 
 namespace packdot::cuda {
 
-/// `Type` is that of the tensor cores' operands: F16, unless the cache is BF16.
-template <int HeadSize, bool WholePages, DType Type>
+/// `Type` is that of the tensor cores' operands: F16, unless the cache is BF16. Keys of `LowRank`
+/// have a kernel of their own, since their code would slow the others' loop.
+template <int HeadSize, bool WholePages, DType Type, bool LowRank = false>
 class TokenBlock {
   static constexpr int kPacked = TokenArgs::kPacked, kExact = TokenArgs::kExact;
   static constexpr int kRun = TokenPlan::kRunKeys, kPage = kCodedPageTokens;
@@ -42,7 +43,8 @@ class TokenBlock {
       PageWalk<kRun> runs(args_, tile_, kExact);
       const Visit first = start(pages, kPacked);
       if (Prefetched) queries_.load(args_, tile_, scores_);
-      if (const kv::PageLayout& keys = args_.sources[kPacked].keys.layout; keys.fixed_basis())
+      if (const kv::PageLayout& keys = args_.sources[kPacked].keys.layout;
+          LowRank && keys.fixed_basis())
         LowRankPage::store_fixed_basis(keys, keys_);
       __syncthreads();
       follow(pages, kPacked, first);
@@ -174,9 +176,9 @@ class TokenBlock {
   template <int Tokens>
   PACKDOT_DEVICE void score(const PageSide& side, const StepTerms* queries) const {
     const PageReading& reading = side.reading;
-    if constexpr (Tokens == kPage) {
-      if (reading.codes == PageCodes::LowRank)
-        return LowRankPage(side.layout, keys_).score(queries, scores_, kScorePitch);
+    if constexpr (Tokens == kPage && LowRank) {
+      return LowRankPage(side.layout, keys_).score(queries, scores_, kScorePitch);
+    } else if constexpr (Tokens == kPage) {
       if (reading.per_channel) {
         ColumnSums<kPage> sums;
         with_affine_strip<1>(reading.codes, [&]<class Strip>() {

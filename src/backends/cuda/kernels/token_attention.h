@@ -57,9 +57,9 @@ struct TokenArgs {
   StepPrologue step;
 };
 
-Kernel<TokenArgs> token_kernel(const TokenPlan& plan, DType operands);
-/// For Hopper, a step and whole pages, with a warp for each query. The splits are a cluster, which
-/// writes one result for a token.
+Kernel<TokenArgs> token_kernel(const TokenPlan& plan, PageCodes keys, DType operands);
+/// For Hopper, a step and whole pages that are not of low rank, with a warp for each query. The
+/// splits are a cluster, which writes one result for a token.
 Kernel<TokenArgs> token_step_kernel(int head_size);
 
 }  // namespace packdot::cuda

@@ -130,24 +130,30 @@ class FlashProducer {
     if (nibble_group(side()) == 32) return decode_nibbles<32>();
     const PageReading& reading = side().reading;
     const bool copies = reading.codes != PageCodes::Other && reading.bytes <= Ring::kStagedBytes;
-    fill_boxes<1>(copies, [&](std::byte* to, int place, const std::byte* staged) {
-      const std::byte* page = side().pages.row(place);
-      PageDecoder<HeadSize, Panels, kBoxWarps>(to).fill(side(), page,
-                                                        HeadSize > 128 && !copies ? page : staged);
-    });
+    using Decoder = PageDecoder<HeadSize, Panels, kBoxWarps>;
+    const auto readable = [&](int place, const std::byte* staged) -> const std::byte* {
+      return HeadSize > 128 && !copies ? side().pages.row(place) : staged;
+    };
+    if (reading.is_coded()) {
+      fill_boxes(copies, reading.bytes, [&](std::byte* to, int place, const std::byte* staged) {
+        Decoder(to).fill_coded(reading, readable(place, staged));
+      });
+    } else {
+      fill_boxes(copies, reading.bytes, [&](std::byte* to, int place, const std::byte* staged) {
+        Decoder(to).fill_uncoded(side(), side().pages.row(place), readable(place, staged));
+      });
+    }
   }
 
   template <int Group>
   PACKDOT_DEVICE void decode_nibbles() const {
     using Decoder = NibbleDecoder<HeadSize, Panels, kBoxWarps, Group>;
-    // Where two pages fit, one arrives while the other is decoded.
-    constexpr int kSlots = 2 * Decoder::kBytes <= Ring::kStagedBytes ? 2 : 1;
     if (side().reading.per_channel) {
-      fill_boxes<kSlots>(true, [](std::byte* to, int, const std::byte* staged) {
+      fill_boxes(true, Decoder::kBytes, [](std::byte* to, int, const std::byte* staged) {
         Decoder::from_channels(staged, to);
       });
     } else {
-      fill_boxes<kSlots>(true, [](std::byte* to, int, const std::byte* staged) {
+      fill_boxes(true, Decoder::kBytes, [](std::byte* to, int, const std::byte* staged) {
         Decoder::from_tokens(staged, to);
       });
     }
@@ -155,8 +161,10 @@ class FlashProducer {
 
   /// `decode(to, place, staged)` takes a compressed page, which has been `copied` or not. The lanes
   /// look up the boxes of 32 stages at once.
-  template <int Slots, class Decode>
-  PACKDOT_DEVICE void fill_boxes(bool copied, Decode decode) const {
+  template <class Decode>
+  PACKDOT_DEVICE void fill_boxes(bool copied, int page_bytes, Decode decode) const {
+    // Where two pages fit, one arrives while the other is decoded.
+    const int slots = 2 * page_bytes <= Ring::kStagedBytes ? 2 : 1;
     const int part = of_keys() ? 0 : 1, index = part * kBoxes + box();
     const int stages = (tile_.end_key - tile_.first_key + kKeys - 1) / kKeys;
     const bool leads = threadIdx.x % (kBoxWarps * kWarp) == 0;
@@ -178,10 +186,10 @@ class FlashProducer {
       if (from.y >= 0 || !copied) return;
       Barrier& arrived = header.staged[index][requested.stage];
       if (leads) {
-        arrived.arrive_expecting(side().reading.bytes);
-        copy_bytes(staged(requested), side().pages.row(from.x), side().reading.bytes, arrived);
+        arrived.arrive_expecting(page_bytes);
+        copy_bytes(staged(requested), side().pages.row(from.x), page_bytes, arrived);
       }
-      requested.advance(Slots);
+      requested.advance(slots);
     };
 
     int2 next = look_up(0);
@@ -190,7 +198,7 @@ class FlashProducer {
     for (int stage = 1; stage <= stages; ++stage, at.advance(kStages)) {
       const auto [place, gap] = next;
       next = look_up(stage);
-      if (Slots > 1) request(next);
+      if (slots > 1) request(next);
       StageBarriers& barriers = (of_keys() ? header.keys : header.values)[at.stage];
       std::byte* to = ring_.keys(at.stage) + part * kKeysBytes;
       barriers.drained.wait(at.parity ^ 1);
@@ -198,7 +206,7 @@ class FlashProducer {
       if (gap < 0) {
         if (copied) header.staged[index][received.stage].wait(received.parity);
         decode(to + box() * kBoxKeys * kPanelBytes, place, staged(received));
-        received.advance(Slots);
+        received.advance(slots);
         fence_proxy_async();
         kBoxWarps == 1 ? __syncwarp()
         : of_keys()    ? sync_named<2 * kWarp, 5>()
@@ -210,7 +218,7 @@ class FlashProducer {
         barriers.filled.arrive_expecting(kKeysBytes / kBoxes);
         copy_exact(to, box(), of_keys() ? args_.keys : args_.values, place, gap, barriers.filled);
       }
-      if (Slots == 1) request(next);
+      if (slots == 1) request(next);
     }
   }
 
