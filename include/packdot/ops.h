@@ -73,6 +73,36 @@ struct Linear {
   Activation activation = Activation::Silu;
 };
 
+/// y = x · weights, which carries a gradient back through a Linear. The weights are those that the
+/// Linear has, and stay packed. Activations are never rounded to int8.
+struct TransposedLinear {
+  Tensor x;        ///< [M, N]
+  Matrix weights;  ///< [N, K], uniform
+  Tensor y;        ///< [M, K]
+};
+
+/// Ends a Linear under E LoRA adapters of rank R, of which each row takes its own. With
+/// e = adapters[m], t = product[m] + norm(x[m]) · a[e]ᵀ · b[e]ᵀ, and the rest is as in Linear. A
+/// row whose adapter is out of range, such as -1, keeps its product.
+struct AddLora {
+  static constexpr int kRankStep = 16;  ///< R is a multiple of it
+  static constexpr int kMostParts = 8;
+
+  Tensor x;         ///< [M, K], with K a multiple of 8
+  Tensor product;   ///< [M, N]: the Linear's, with its bias
+  Tensor adapters;  ///< [1, M]
+  Tensor a;         ///< [E · P · R, K], contiguous and aligned to 16 bytes
+  Tensor b;         ///< [E · N, R], likewise, and of the same type
+  Tensor y;         ///< [M, N], or [M, N/2] with `swiglu`
+  /// How many of the N columns each of P stacked matrices has, such as q, k and v. A part meets
+  /// only its own R rows of a[e]. If empty, P is 1.
+  std::vector<int64_t> parts;
+  Norm norm;
+  bool swiglu = false;
+  Activation activation = Activation::Silu;
+  Tensor residual;  ///< shaped like y, optional; may be y itself
+};
+
 enum class Scoring : uint8_t {
   Softmax,  ///< s = softmax(l), over all experts
   Sigmoid,  ///< s = 1 / (1 + exp(-l))
@@ -617,11 +647,11 @@ struct WideAttention {
   Tensor y;  ///< shaped like q
 };
 
-using Op = std::variant<Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend,
-                        Attention, KvCompress, PageRelevance, TopBlocks, ScorePages, MixPages,
-                        IndexQuantize, IndexAppend, ReorderScales, BlockScores, WeightedSum,
-                        GroupNormFactors, Convolution, WideAttention, Route, Experts, SigmoidGate,
-                        DeltaNet, Sample, GatherCols, HeadLinear, NormAdd, SoftCap, IndexScores,
-                        BlockMask, CausalConvolution, MixStreams, AddToStreams, MatchStreams>;
+using Op = std::variant<
+    Linear, RmsNorm, SwiGlu, Embed, GatherRows, Argmax, QkNormRope, KvAppend, Attention, KvCompress,
+    PageRelevance, TopBlocks, ScorePages, MixPages, IndexQuantize, IndexAppend, ReorderScales,
+    BlockScores, WeightedSum, GroupNormFactors, Convolution, WideAttention, Route, Experts,
+    SigmoidGate, DeltaNet, Sample, GatherCols, HeadLinear, NormAdd, SoftCap, IndexScores, BlockMask,
+    CausalConvolution, MixStreams, AddToStreams, MatchStreams, TransposedLinear, AddLora>;
 
 }  // namespace packdot

@@ -11,6 +11,7 @@
 #include "ops/expert_checks.h"
 #include "ops/image_checks.h"
 #include "ops/index_checks.h"
+#include "ops/lora.h"
 #include "ops/operands.h"
 #include "ops/residual_checks.h"
 #include "ops/sample.h"
@@ -18,26 +19,45 @@
 namespace packdot {
 namespace {
 
-constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {
-    "linear",         "rms_norm",
-    "swiglu",         "embed",
-    "gather_rows",    "argmax",
-    "qk_norm_rope",   "kv_append",
-    "attention",      "kv_compress",
-    "page_relevance", "top_blocks",
-    "score_pages",    "mix_pages",
-    "index_quantize", "index_append",
-    "reorder_scales", "block_scores",
-    "weighted_sum",   "group_norm_factors",
-    "convolution",    "wide_attention",
-    "route",          "experts",
-    "sigmoid_gate",   "delta_net",
-    "sample",         "gather_cols",
-    "head_linear",    "norm_add",
-    "soft_cap",       "index_scores",
-    "block_mask",     "causal_convolution",
-    "mix_streams",    "add_to_streams",
-    "match_streams"};
+constexpr std::array<std::string_view, std::variant_size_v<Op>> kNames = {"linear",
+                                                                          "rms_norm",
+                                                                          "swiglu",
+                                                                          "embed",
+                                                                          "gather_rows",
+                                                                          "argmax",
+                                                                          "qk_norm_rope",
+                                                                          "kv_append",
+                                                                          "attention",
+                                                                          "kv_compress",
+                                                                          "page_relevance",
+                                                                          "top_blocks",
+                                                                          "score_pages",
+                                                                          "mix_pages",
+                                                                          "index_quantize",
+                                                                          "index_append",
+                                                                          "reorder_scales",
+                                                                          "block_scores",
+                                                                          "weighted_sum",
+                                                                          "group_norm_factors",
+                                                                          "convolution",
+                                                                          "wide_attention",
+                                                                          "route",
+                                                                          "experts",
+                                                                          "sigmoid_gate",
+                                                                          "delta_net",
+                                                                          "sample",
+                                                                          "gather_cols",
+                                                                          "head_linear",
+                                                                          "norm_add",
+                                                                          "soft_cap",
+                                                                          "index_scores",
+                                                                          "block_mask",
+                                                                          "causal_convolution",
+                                                                          "mix_streams",
+                                                                          "add_to_streams",
+                                                                          "match_streams",
+                                                                          "transposed_linear",
+                                                                          "lora"};
 
 constexpr int kMostBlockPages = 1 << 16;
 
@@ -267,6 +287,13 @@ class OpChecker : Operands {
     resident("gate_up", op.gate_up);
     resident("down", op.down);
     check_operands(*this, op);
+  }
+
+  void operator()(const TransposedLinear& op) {
+    matrix("weights", op.weights);
+    require(op.weights.uniform(), "weights must have one layout");
+    reads({"x", &op.x, kAny, op.weights.rows()});
+    writes({"y", &op.y, op.x.rows, op.weights.cols()});
   }
 
   void operator()(const HeadLinear& op) {

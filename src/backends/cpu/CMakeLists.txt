@@ -12,7 +12,7 @@ function(packdot_cpu_target name)
     attention.cpp elementwise.cpp embed.cpp linear.cpp linear_dense.cpp linear_integer.cpp rope.cpp
     convolution.cpp group_norm.cpp indexer.cpp page_reader.cpp pages.cpp shortlist.cpp target.cpp
     causal_convolution.cpp delta_net.cpp experts.cpp float_index.cpp head_linear.cpp residual.cpp
-    route.cpp wide_attention.cpp)
+    lora.cpp route.cpp transposed_linear.cpp wide_attention.cpp)
   target_compile_definitions(packdot_cpu_${name} PRIVATE PACKDOT_TARGET=${name} ${ARGN})
   target_link_libraries(packdot_cpu_${name} PRIVATE packdot_ops hwy::hwy)
   # In one unit, the kernels would compete for the compiler's budget of inlining.

@@ -32,6 +32,8 @@ void run(const MatchStreams& op, Worker& worker);
 void run(const CausalConvolution& op, Worker& worker);
 
 void run(const Linear& op, Worker& worker, Workspace& workspace);
+void run(const TransposedLinear& op, Worker& worker, Workspace& workspace);
+void run(const AddLora& op, Worker& worker, Workspace& workspace);
 void run(const Embed& op, Worker& worker, Workspace& workspace);
 void run(const Attention& op, Worker& worker, Workspace& workspace);
 void run(const KvCompress& op, Worker& worker, Workspace& workspace);
@@ -50,6 +52,8 @@ void run(const HeadLinear& op, Worker& worker, Workspace& workspace);
 void run(const NormAdd& op, Worker& worker, Workspace& workspace);
 
 void reserve(const Linear& op, Workspace& workspace);
+void reserve(const TransposedLinear& op, Workspace& workspace);
+void reserve(const AddLora& op, Workspace& workspace);
 void reserve(const Embed& op, Workspace& workspace);
 void reserve(const Attention& op, Workspace& workspace);
 void reserve(const KvCompress& op, Workspace& workspace);

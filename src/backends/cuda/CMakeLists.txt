@@ -31,11 +31,11 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
+  SOURCES lora.cpp attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
           causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp
-          fetch.cpp matvec.cpp patch_map.cpp step.cpp kernels/fetch.cu kernels/step.cu
+          fetch.cpp matvec.cpp patch_map.cpp step.cpp transposed_linear.cpp kernels/fetch.cu kernels/step.cu
           hopper/by_block.cpp hopper/flash.cpp hopper/folded_gemm.cpp hopper/gemm.cpp hopper/matvec.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu
           kernels/causal_convolution.cu kernels/column_attention.cu kernels/float_index.cu kernels/residual.cu

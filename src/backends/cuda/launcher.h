@@ -90,6 +90,8 @@ class Launcher {
 };
 
 void encode(Launcher& launcher, const Linear& op);
+void encode(Launcher& launcher, const TransposedLinear& op);
+void encode(Launcher& launcher, const AddLora& op);
 void encode(Launcher& launcher, const Embed& op);
 void encode(Launcher& launcher, const RmsNorm& op);
 void encode(Launcher& launcher, const SwiGlu& op);

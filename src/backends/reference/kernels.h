@@ -17,6 +17,8 @@ std::unique_ptr<const Weights> load(const RowSource& source);
 RowReader read(const Weights& weights);
 
 void run(const Linear& op, int threads);
+void run(const TransposedLinear& op, int threads);
+void run(const AddLora& op, int threads);
 void run(const RmsNorm& op, int threads);
 void run(const SwiGlu& op, int threads);
 void run(const Embed& op, int threads);

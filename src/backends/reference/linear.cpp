@@ -162,6 +162,18 @@ void run(const Linear& op, int threads) {
   });
 }
 
+void run(const TransposedLinear& op, int threads) {
+  Rows sums(op.x.rows, std::vector<double>(op.y.cols));
+  parallel_for(op.x.rows, 16, threads, [&](int64_t first, int64_t end) {
+    for (int64_t n = 0; n < op.x.cols; ++n) {
+      const std::vector<float> weights = weight_row(op.weights, n);
+      for (int64_t m = first; m < end; ++m)
+        add_scaled(sums[m].data(), get(op.x, m, n), weights.data(), weights.size());
+    }
+    for (int64_t m = first; m < end; ++m) set_row(op.y, m, sums[m]);
+  });
+}
+
 void run(const Embed& op, int /*threads*/) {
   for (int64_t m = 0; m < op.y.rows; ++m) {
     const int64_t id = index_at(op.ids, m);
