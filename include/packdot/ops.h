@@ -88,16 +88,16 @@ struct AddLora {
   static constexpr int kRankStep = 16;  ///< R is a multiple of it
   static constexpr int kMostParts = 8;
 
-  Tensor x;         ///< [M, K], with K a multiple of 8
+  Tensor x;         ///< [M, K], with K a multiple of 8, and rows aligned to 16 bytes
   Tensor product;   ///< [M, N]: the Linear's, with its bias
-  Tensor adapters;  ///< [1, M]
-  Tensor a;         ///< [E · P · R, K], contiguous and aligned to 16 bytes
+  Tensor adapters;  ///< [1, M]; it is read early, like weights, so no op may write it
+  Tensor a;         ///< [E · P · R, K], contiguous and aligned; BF16 on CUDA
   Tensor b;         ///< [E · N, R], likewise, and of the same type
   Tensor y;         ///< [M, N], or [M, N/2] with `swiglu`
   /// How many of the N columns each of P stacked matrices has, such as q, k and v. A part meets
   /// only its own R rows of a[e]. If empty, P is 1.
   std::vector<int64_t> parts;
-  Norm norm;
+  Norm norm;  ///< with an aligned F32 weight
   bool swiglu = false;
   Activation activation = Activation::Silu;
   Tensor residual;  ///< shaped like y, optional; may be y itself

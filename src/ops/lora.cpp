@@ -9,7 +9,12 @@ void check_operands(Operands& operands, const AddLora& op) {
   operands.reads({"x", &op.x});
   operands.require(op.x.cols > 0 && op.x.cols % 8 == 0,
                    "x has {} columns, which is not a multiple of 8", op.x.cols);
+  operands.aligned("x", op.x, 16);
   operands.norm("norm.weight", op.norm, op.x.cols);
+  if (op.norm.weight) {
+    operands.require(op.norm.weight.type == DType::F32, "norm.weight must be f32");
+    operands.aligned("norm.weight", op.norm.weight, 16);
+  }
   operands.reads({"product", &op.product, op.x.rows});
   const int64_t n = op.product.cols;
   operands.require(n > 0 && (!op.swiglu || n % 2 == 0),

@@ -132,9 +132,10 @@ void Operands::contiguous(std::string_view name, const Tensor& tensor) const {
 
 void Operands::aligned(std::string_view name, const Tensor& tensor, int bytes) const {
   const uint64_t start = Footprint(tensor).start;
-  require(start % bytes == 0 && (tensor.rows <= 1 || tensor.stride % bytes == 0),
-          "{} at {:#x} with a stride of {} is not aligned to {} bytes", name, start, tensor.stride,
-          bytes);
+  require(
+      start % bytes == 0 && (tensor.rows <= 1 || tensor.stride * size_of(tensor.type) % bytes == 0),
+      "{} at {:#x} with a stride of {} is not aligned to {} bytes", name, start, tensor.stride,
+      bytes);
 }
 
 }  // namespace packdot

@@ -328,6 +328,19 @@ TEST_F(OpChecks, HeadLinear) {
   EXPECT_VERDICT(op.y = tensor(6, 15), "head_linear: y must be [6, 5], not [6, 15]");
 }
 
+TEST_F(OpChecks, AddLora) {
+  const AddLora valid = {tensor(2, 8),  tensor(2, 6),   tensor(1, 2, I32),
+                         tensor(96, 8), tensor(18, 16), tensor(2, 6),
+                         {4, 2}};
+  EXPECT_VERDICT(op.parts[1] = 3,
+                 "add_lora: parts must be positive, and add up to the product's 6 columns");
+  EXPECT_VERDICT(op.parts.clear(), "add_lora: a must be [48, 8], not [96, 8]");
+  EXPECT_VERDICT(op.b = tensor(18, 8), "add_lora: the rank must be a multiple of 16, not 8");
+  EXPECT_VERDICT(op.x = tensor(2, 12), "add_lora: x has 12 columns, which is not a multiple of 8");
+  EXPECT_VERDICT(op.swiglu = true, "add_lora: y must be [2, 3], not [2, 6]");
+  EXPECT_VERDICT(op.y = op.product, "add_lora: y overlaps product");
+}
+
 TEST_F(OpChecks, ResidualOps) {
   {
     const NormAdd valid = {tensor(2, 8), {tensor(1, 8)}, tensor(2, 8), tensor(2, 8)};

@@ -178,6 +178,16 @@ TEST_F(Reference, Streams) {
   expect(four, {2, -3, -1e-3, 0});
 }
 
+TEST_F(Reference, EachRowAndPartHasItsOwnAdapter) {
+  // Of the second adapter, each part's first rank reads one input, and each output takes that.
+  std::vector<double> a(2 * 2 * 16 * 8), b(2 * 2 * 16), x(2 * 8, 1);
+  a[32 * 8] = 2, a[48 * 8 + 1] = 3, b[2 * 16] = 10, b[3 * 16] = 100, x[1] = 5;
+  const AddLora op = {
+      in(2, x), in(2, {1, 2, 3, 4}), in(1, {1, -1}, I32), in(64, a), in(4, b), out(2, 2), {1, 1}};
+  run(op);
+  expect(op.y, {21, 1502, 3, 4});
+}
+
 TEST_F(Reference, HeadsAndExpertsHaveTheirOwnWeightsAndBiases) {
   const auto stacked = [](int64_t rows, const std::vector<float>& values) {
     const PackedMatrix all = quantize(values, rows, std::ssize(values) / rows, Format::F32);

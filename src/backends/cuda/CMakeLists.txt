@@ -22,7 +22,7 @@ shard_units(gemm_units GemmKernels hopper/gemm_shard.cuh)
 shard_units(matvec_units MatvecKernels hopper/matvec_shard.cuh)
 packdot_layer(hopper_kernels
   SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/folded_gemm.cu kernels/hopper/integer_matvec.cu kernels/hopper/picks.cu
-          kernels/hopper/scores.cu kernels/hopper/step.cu kernels/hopper/token_step.cu ${gemm_units} ${matvec_units}
+          kernels/hopper/lora.cu kernels/hopper/scores.cu kernels/hopper/step.cu kernels/hopper/token_step.cu ${gemm_units} ${matvec_units}
   USES packdot_ops CUDA::cudart_static)
 set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 # ccache takes the short spelling, -gencode, for a debug option that ties it to the build folder.
@@ -31,10 +31,10 @@ target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${s
 
 shard_units(portable_units SchemeKernels shard.cuh)
 packdot_layer(cuda
-  SOURCES lora.cpp attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
+  SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
-          causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp
+          causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp lora.cpp kernels/lora.cu
           fetch.cpp matvec.cpp patch_map.cpp step.cpp transposed_linear.cpp kernels/fetch.cu kernels/step.cu
           hopper/by_block.cpp hopper/flash.cpp hopper/folded_gemm.cpp hopper/gemm.cpp hopper/matvec.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu

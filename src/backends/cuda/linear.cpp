@@ -8,6 +8,7 @@
 #include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/kernels/shards.h"
 #include "backends/cuda/launcher.h"
+#include "backends/cuda/linear.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/matvec.h"
 #include "backends/cuda/norm.h"
@@ -147,15 +148,25 @@ Prepared prepare(Launcher& launcher, const Linear& op, Operand operand) {
   return prepare_tokens(launcher, args, previous && prepare_alike(launcher.gpu(), *previous, op));
 }
 
-/// Those of a Linear that follows at once, or after attention, which reads little at first.
+/// Those of a Linear that follows at once, or after an adapter or attention, which read little.
 const MatrixSegment* next_weights(const Launcher& launcher) {
   std::span<const Op> ops = launcher.following();
+  if (!ops.empty() && std::holds_alternative<AddLora>(ops.front())) ops = ops.subspan(1);
   if (!ops.empty() && std::holds_alternative<Attention>(ops.front())) ops = ops.subspan(1);
   const Linear* next = ops.empty() ? nullptr : std::get_if<Linear>(&ops.front());
   return next != nullptr ? &next->weights.data().segments.front() : nullptr;
 }
 
 }  // namespace
+
+bool leads_lora(const Gpu& gpu, const Linear* linear, const AddLora* lora) {
+  if (linear == nullptr || lora == nullptr || !same_view(linear->y, lora->product)) return false;
+  // A short product would be over before the later launch has paid.
+  constexpr int64_t kLeastWeights = 20 << 20;
+  return linear->weights.rows() * linear->weights.cols() >= kLeastWeights &&
+         !overlap(linear->y, lora->x) && !overlap(linear->y, lora->norm.weight) &&
+         method_of(gpu, *linear, linear->weights.data().segments.back()).path != Path::Matmul;
+}
 
 void encode(Launcher& launcher, const Linear& op) {
   check_tokens("linear", op.x.rows);
@@ -166,7 +177,9 @@ void encode(Launcher& launcher, const Linear& op) {
     if (i == 0) return run_together(launcher.gpu(), std::get_if<Linear>(launcher.previous()), &op);
     if (i == segments.size()) {
       const std::span<const Op> next = launcher.following();
-      return !next.empty() && run_together(launcher.gpu(), &op, std::get_if<Linear>(next.data()));
+      return !next.empty() &&
+             (run_together(launcher.gpu(), &op, std::get_if<Linear>(next.data())) ||
+              leads_lora(launcher.gpu(), &op, std::get_if<AddLora>(next.data())));
     }
     const Method before = method_at(i - 1);
     const Method own = method_at(i);

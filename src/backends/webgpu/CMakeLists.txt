@@ -8,7 +8,7 @@ add_custom_command(OUTPUT shader_files.cc
 packdot_layer(webgpu
   SOURCES attention.cpp backend.cpp compress.cpp delta_net.cpp elementwise.cpp experts.cpp recorder.cpp gpu.cpp indexer.cpp
           kernel.cpp linear.cpp pages.cpp picture.cpp plan.cpp preprocessor.cpp repack.cpp rope.cpp
-          shortlist.cpp shader_files.cc
+          lora.cpp shortlist.cpp shader_files.cc
   USES packdot_ops)
 
 if(EMSCRIPTEN)

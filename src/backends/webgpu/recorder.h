@@ -83,6 +83,7 @@ class Recorder {
 };
 
 void encode(Recorder& recorder, const Linear& op);
+void encode(Recorder& recorder, const AddLora& op);
 void encode(Recorder& recorder, const RmsNorm& op);
 void encode(Recorder& recorder, const SwiGlu& op);
 void encode(Recorder& recorder, const Embed& op);
