@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -37,6 +38,23 @@ struct CheckpointTensor {
   std::function<std::vector<PackedMatrix>()> read_parts;
 };
 
+/// Adds scale · b · a to the rows of a matrix from `first_row` on.
+struct LowRankUpdate {
+  CheckpointTensor a;  ///< [rank, the matrix's columns]
+  CheckpointTensor b;  ///< [rows, rank]
+  float scale = 1;
+  int64_t first_row = 0;
+
+  int64_t rank() const { return a.shape.front(); }
+};
+
+/// A language model's LoRA adapter, in the form of one checkpoint's tensors. See adapter.h.
+struct Adapter {
+  std::string name;                                   ///< by which a sequence or a request picks it
+  std::multimap<std::string, LowRankUpdate> updates;  ///< by the names of the tensors
+  std::shared_ptr<const void> inputs;                 ///< as a Checkpoint's
+};
+
 /// A model's metadata and tensors, under their GGUF names and in GGUF's row order whatever they
 /// were read from.
 struct PACKDOT_API Checkpoint {
@@ -44,8 +62,12 @@ struct PACKDOT_API Checkpoint {
   std::vector<CheckpointTensor> tensors;
   /// While it lives, packdot overwrites none of the files that the checkpoint came from.
   std::shared_ptr<const void> inputs;
+  /// These all belong to the model, but `tensors` are without them. A model runs them beside its
+  /// packed weights; quantising and saving merge them.
+  std::vector<Adapter> adapters;
 
-  /// Opens a GGUF file (any part of a split one) or a Hugging Face folder.
+  /// Opens a GGUF file (any part of a split one) or a Hugging Face folder, with any PEFT adapter
+  /// that lies in that.
   ///
   /// `tokenizer` replaces the model's own: a tokenizer.json, a folder that has one, or a GGUF file.
   /// A GGUF file without any takes the tokenizer.json beside it.

@@ -30,6 +30,9 @@ struct EngineOptions {
   bool prefix_cache = true;
   std::optional<int> queue;  ///< most requests that wait for room; by default any number
   DraftOptions draft;
+  /// Each request may pick one of these by its name, besides the checkpoint's own. They share
+  /// passes, but no prefixes.
+  std::vector<Adapter> adapters;
 };
 
 enum class Pooling : uint8_t { None, Last, Mean };
@@ -46,6 +49,7 @@ struct Request : Question {
   /// Called on the engine's thread when a Reply that was empty has something to take. It must be
   /// quick, and must not use the Reply.
   std::function<void()> notify;
+  std::string adapter;  ///< empty, or the name of one of EngineOptions::adapters
 };
 
 /// An answer, or the next part of one. `prefill_seconds` includes the wait in the queue.
@@ -118,7 +122,7 @@ class PACKDOT_API Engine {
   /// The one that it was given, or its Device::for_models.
   DeviceInfo device() const;
   const ModelConfig& config() const;
-  /// With the defaults filled in.
+  /// With the defaults filled in. Of the adapters, only the names are left.
   const EngineOptions& options() const;
   const Prompts& prompts() const;
   /// How the model's makers pool its embeddings; Last if they do not say. Refuses other kinds.

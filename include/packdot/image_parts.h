@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "packdot/adapter.h"
 #include "packdot/checkpoint.h"
 #include "packdot/export.h"
 #include "packdot/format.h"
@@ -30,12 +31,6 @@ constexpr const char* folder_of(ImagePart part) {
 /// `tokenizer` is for the text encoder, as in Checkpoint::open.
 PACKDOT_API Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part,
                                        const std::filesystem::path& tokenizer = {});
-
-struct Lora {
-  /// A safetensors file, or a folder that diffusers or PEFT has saved.
-  std::filesystem::path path;
-  float scale = 1;
-};
 
 /// Checks the files now, and adds their updates to the transformer's matrices as those are read. A
 /// quantised matrix that gets one becomes bf16.

@@ -27,6 +27,8 @@ struct ModelOptions {
   /// sequences share it, and it is taken as it is needed, for up to 8 snapshots a sequence.
   int snapshot_memory = 1024;
   DraftOptions draft;  ///< for `generate`; DraftSource::None spares an MTP head's memory
+  /// Each sequence may pick one of these by its name, besides the checkpoint's own.
+  std::vector<Adapter> adapters;
 };
 
 /// The cached tokens of one conversation. Its pages return to the model when it is destroyed.
@@ -93,7 +95,8 @@ class PACKDOT_API LanguageModel {
   /// How many distinct experts a layer chose in the latest pass, on average; 0 without experts.
   double mean_chosen_experts() const;
 
-  Sequence new_sequence();
+  /// `adapter` names one of ModelOptions::adapters, which it and its forks keep.
+  Sequence new_sequence(std::string_view adapter = {});
   /// A new sequence with the tokens of `prefix`, whose full pages and snapshots the two then share.
   Sequence fork(const Sequence& prefix);
 

@@ -27,11 +27,18 @@ struct OpenOptions {
   QuantizeOptions quantize;
   std::string tokenizer;  ///< as for Checkpoint::open, or a hub name
   Progress progress;      ///< of downloads
+  /// A language model's, as for open_adapter. With ModelUse::Tensors they are merged, before any
+  /// quantising. Otherwise they become Checkpoint::adapters.
+  std::vector<Lora> loras;
 };
 
 /// Opens a path or a hub name, as in hub.h, and refuses a model that is not fit for its use. A GGUF
 /// file on the hub is refused from its header, before the rest is downloaded.
 PACKDOT_API Checkpoint open_model(std::string_view name, const OpenOptions& options = {});
+
+/// read_adapter for a path or a hub name. The latter is then also the adapter's name.
+PACKDOT_API Adapter open_adapter(const Lora& lora, const Checkpoint& base,
+                                 const Progress& progress = {});
 
 /// Takes a name for find_draft_source, or else opens a draft model as open_model does.
 PACKDOT_API DraftOptions open_draft(std::string_view name, const OpenOptions& options = {});

@@ -108,16 +108,26 @@ typedef struct packdot_checkpoint packdot_checkpoint;
 PACKDOT_API packdot_status packdot_checkpoint_open(const char* path, const char* type,
                                                    packdot_checkpoint** checkpoint);
 
+typedef struct packdot_lora {
+  const char* path; /* a PEFT folder or a GGUF adapter */
+  const char* name; /* by which sequences and requests pick it; null: that of its file or folder */
+  float scale;      /* 0 stands for 1 */
+  uint8_t reserved[4];
+} packdot_lora;
+
 typedef struct packdot_checkpoint_options {
   size_t size;
   const char* type;
   const char* tokenizer; /* in place of its own: a tokenizer.json, its folder, or a GGUF file */
   bool pure;             /* gives every matrix the one type, the embedding and the head too */
   bool force;            /* also makes the conversions that ruin a model */
-  uint8_t reserved[6];
+  bool merge_loras;      /* before quantising; otherwise a model runs them beside its weights */
+  uint8_t reserved[5];
   const char* const* tensor_types; /* each is PATTERN=FORMAT */
   size_t tensor_type_count;
-  const char* imatrix; /* the path of an importance matrix from llama-imatrix */
+  const char* imatrix;       /* the path of an importance matrix from llama-imatrix */
+  const packdot_lora* loras; /* all of them apply, also to what is read or saved */
+  size_t lora_count;
 } packdot_checkpoint_options;
 
 /* Either `type` or `bytes` is needed. docs/quantizing.md explains the fields. */
@@ -654,6 +664,8 @@ typedef struct packdot_model_options {
   /* MiB for snapshots of recurrent state; 0 stands for 1024, and -1 for none */
   int32_t snapshot_memory;
   const packdot_draft_options* draft;
+  const packdot_lora* adapters; /* each sequence may pick one */
+  size_t adapter_count;
 } packdot_model_options;
 
 typedef struct packdot_model_info {
@@ -682,6 +694,9 @@ PACKDOT_API void packdot_model_free(packdot_model* model);
 PACKDOT_API packdot_status packdot_sequence_new(packdot_model* model,
                                                 const packdot_sequence* prefix,
                                                 packdot_sequence** sequence);
+/* An empty one with one of the model's adapters, which its forks keep. */
+PACKDOT_API packdot_status packdot_sequence_new_adapted(packdot_model* model, const char* adapter,
+                                                        packdot_sequence** sequence);
 PACKDOT_API packdot_status packdot_sequence_tokens(const packdot_sequence* sequence,
                                                    int32_t* tokens, size_t capacity, size_t* count);
 PACKDOT_API packdot_status packdot_sequence_truncate(packdot_sequence* sequence, int64_t length);
@@ -771,6 +786,8 @@ typedef struct packdot_engine_options {
   bool no_prefix_cache;
   uint8_t reserved[7];
   const packdot_draft_options* draft;
+  const packdot_lora* adapters; /* each request may pick one */
+  size_t adapter_count;
 } packdot_engine_options;
 
 typedef struct packdot_engine_info {
@@ -811,6 +828,7 @@ typedef struct packdot_request {
   bool logprobs;        /* of the answer's tokens */
   bool ignore_end;      /* goes on past end tokens */
   uint8_t reserved[6];
+  const char* adapter; /* null, or the name of one of the engine's */
 } packdot_request;
 
 typedef struct packdot_token_logprob {

@@ -22,6 +22,10 @@ namespace packdot {
 PACKDOT_API Checkpoint quantize(const Checkpoint& source, std::string_view type,
                                 const QuantizeOptions& options = {});
 
+/// The same, but any adapters stay apart and unrounded, where `quantize` merges them first.
+PACKDOT_API Checkpoint quantize_base(Checkpoint source, std::string_view type,
+                                     const QuantizeOptions& options = {});
+
 /// The format that `type` gives most matrices. Refuses a name that is no type.
 PACKDOT_API Format main_format(std::string_view type);
 

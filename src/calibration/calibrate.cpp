@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <regex>
+#include "packdot/adapter.h"
 
 #include "calibration/layer_rounder.h"
 #include "calibration/sample_text.h"
@@ -159,7 +160,7 @@ void write_calibrated(const Checkpoint& source, const std::filesystem::path& pat
   check(options.size > 0 || can_weigh_errors(main_format(options.type)),
         "calibration takes the K and IQ4 types, and q4_0 to q8_0, not {}", options.type);
   check_outputs({path});
-  calibration::Writer(source, options).write(path);
+  calibration::Writer(merge_adapters(source, options.quantize.threads), options).write(path);
 }
 
 uint64_t parse_size(std::string_view text) {

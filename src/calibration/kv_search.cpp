@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "core/math.h"
 #include "models/cache_groups.h"
+#include "packdot/adapter.h"
 
 namespace packdot {
 namespace calibration {
@@ -108,7 +109,8 @@ KvOptions search_kv_policy(const Checkpoint& model, std::string_view text,
   using namespace calibration;
   KvOptions policy = {.window = options.window, .sink = options.sink};
   check_kv_values(policy, 0);
-  const Subject subject = subject_of(model, text, options);
+  const Checkpoint merged = merge_adapters(model, options.threads);
+  const Subject subject = subject_of(merged, text, options);
   const std::vector<HeadRun> runs = head_runs(subject.spec, options.by_head);
   const uint64_t spare = spare_bytes(runs, options.bits);
   const std::vector<size_t> chosen =

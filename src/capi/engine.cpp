@@ -59,6 +59,7 @@ Request request_of(const packdot_request& given, const Prompts& prompts) {
   require(given.pooling >= 0 && given.pooling <= PACKDOT_POOL_MEAN, "there is no pooling {}",
           given.pooling);
   request.pooling = static_cast<Pooling>(given.pooling);
+  request.adapter = or_default(given.adapter, "");
   if (given.notify != nullptr)
     request.notify = [notify = given.notify, user = given.user] { notify(user); };
   return request;
@@ -74,7 +75,9 @@ packdot_status packdot_engine_new(packdot_device* device, const packdot_checkpoi
                          kv_options_of(given.kv), given.cache_bytes, !given.no_prefix_cache};
     own.draft = draft_options_of(given.draft);
     if (given.queue != 0) own.queue = given.queue == -1 ? 0 : given.queue;
-    return Engine(deref(checkpoint, "checkpoint").value, deref(device, "device").value, own);
+    const Checkpoint& source = deref(checkpoint, "checkpoint").value;
+    own.adapters = adapters_of(given.adapters, given.adapter_count, source);
+    return Engine(source, deref(device, "device").value, own);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "capi/handles.h"
 #include "formats/catalog.h"
+#include "packdot/adapter.h"
 #include "packdot/calibrate.h"
 #include "packdot/quantize.h"
 
@@ -105,6 +106,17 @@ packdot_status packdot_packed_cols(const packdot_packed* packed, int64_t first, 
 
 void packdot_packed_free(packdot_packed* packed) { delete packed; }
 
+std::vector<Adapter> capi::adapters_of(const packdot_lora* loras, size_t count,
+                                       const Checkpoint& base) {
+  std::vector<Adapter> adapters;
+  for (const packdot_lora& lora : span_of(loras, count, "the adapters")) {
+    adapters.push_back(read_adapter(
+        {text_of(lora.path, "an adapter's path"), or_default(lora.scale, 1.0F)}, base));
+    if (lora.name != nullptr) adapters.back().name = lora.name;
+  }
+  return adapters;
+}
+
 packdot_status packdot_checkpoint_open(const char* path, const char* type,
                                        packdot_checkpoint** checkpoint) {
   const packdot_checkpoint_options options = {sizeof options, type};
@@ -116,11 +128,13 @@ packdot_status packdot_checkpoint_open_with(const char* path,
                                             packdot_checkpoint** checkpoint) {
   return created(checkpoint, [&] {
     const packdot_checkpoint_options given = read_optional(options, "options");
-    const Checkpoint source =
-        Checkpoint::open(text_of(path, "path"), or_default(given.tokenizer, ""));
+    Checkpoint source = Checkpoint::open(text_of(path, "path"), or_default(given.tokenizer, ""));
+    std::ranges::move(adapters_of(given.loras, given.lora_count, source),
+                      std::back_inserter(source.adapters));
+    if (given.merge_loras) source = merge_adapters(source);
     return given.type == nullptr
                ? source
-               : quantize(source, given.type, quantize_options(given, 0, given.force));
+               : quantize_base(source, given.type, quantize_options(given, 0, given.force));
   });
 }
 
@@ -132,7 +146,8 @@ const char* packdot_checkpoint_name(const packdot_checkpoint* checkpoint, size_t
 packdot_status packdot_checkpoint_read(const packdot_checkpoint* checkpoint, const char* name,
                                        packdot_packed** packed) {
   return created(packed, [&] {
-    const auto* tensor = deref(checkpoint, "checkpoint").value.find(text_of(name, "name"));
+    const Checkpoint merged = merge_adapters(deref(checkpoint, "checkpoint").value);
+    const CheckpointTensor* tensor = merged.find(text_of(name, "name"));
     if (tensor == nullptr) fail("the model has no tensor {}", name);
     return tensor->read();
   });

@@ -27,6 +27,7 @@ struct packdot_matrix {
 
 namespace packdot::capi {
 
+std::vector<Adapter> adapters_of(const packdot_lora* loras, size_t count, const Checkpoint& base);
 AnswerChoices choices_of(const packdot_generate_options& given);
 DraftOptions draft_options_of(const packdot_draft_options* given);
 KvOptions kv_options_of(const packdot_kv_options* given);

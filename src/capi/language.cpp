@@ -123,13 +123,15 @@ packdot_status packdot_model_load(packdot_device* device, const packdot_checkpoi
                                   const packdot_model_options* options, packdot_model** model) {
   return created(model, [&] {
     const packdot_model_options given = read_optional(options, "options");
-    return LanguageModel(deref(checkpoint, "checkpoint").value, deref(device, "device").value,
-                         {given.context, or_default(given.sequences, ModelOptions().sequences),
-                          given.batch_tokens, kv_options_of(given.kv),
-                          given.snapshot_memory == -1
-                              ? 0
-                              : or_default(given.snapshot_memory, ModelOptions().snapshot_memory),
-                          draft_options_of(given.draft)});
+    const Checkpoint& source = deref(checkpoint, "checkpoint").value;
+    return LanguageModel(
+        source, deref(device, "device").value,
+        {given.context, or_default(given.sequences, ModelOptions().sequences), given.batch_tokens,
+         kv_options_of(given.kv),
+         given.snapshot_memory == -1
+             ? 0
+             : or_default(given.snapshot_memory, ModelOptions().snapshot_memory),
+         draft_options_of(given.draft), adapters_of(given.adapters, given.adapter_count, source)});
   });
 }
 
@@ -151,6 +153,13 @@ packdot_status packdot_sequence_new(packdot_model* model, const packdot_sequence
   return created(sequence, [&] {
     LanguageModel& own = deref(model, "model").value;
     return prefix != nullptr ? own.fork(prefix->value) : own.new_sequence();
+  });
+}
+
+packdot_status packdot_sequence_new_adapted(packdot_model* model, const char* adapter,
+                                            packdot_sequence** sequence) {
+  return created(sequence, [&] {
+    return deref(model, "model").value.new_sequence(text_of(adapter, "adapter"));
   });
 }
 

@@ -25,6 +25,7 @@ class Batcher {
   Batcher(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options,
           bool runs_ahead);
 
+  const AdapterChoices& adapters() const { return decoder_.adapters(); }
   const ModelSpec& spec() const { return decoder_.spec(); }
   /// With the defaults filled in.
   const EngineOptions& options() const { return options_; }

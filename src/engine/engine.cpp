@@ -72,7 +72,7 @@ class Engine::State {
   const Prompts prompts;
   const int64_t pooling;
   const bool has_head;
-  Batcher batcher;  ///< other threads read only its spec and options
+  Batcher batcher;  ///< other threads read only its spec, adapters and options
 
  private:
   std::unique_lock<std::mutex> locked() const {
@@ -153,8 +153,10 @@ std::vector<Reply> Engine::submit(std::vector<Request> requests) {
   std::vector<Reply> replies;
   for (Request& request : requests) {
     check(state_->has_head || request.pooling != Pooling::None, embedding_keys::kNoHeadRefusal);
+    const int adapter = state_->batcher.adapters().choice_named(request.adapter);
     jobs.push_back(
         std::make_shared<Job>(std::move(request), prompts().tokenizer(), options().context));
+    jobs.back()->adapter = adapter;
     replies.emplace_back(jobs.back()->channel());
   }
   state_->add(jobs);

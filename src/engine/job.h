@@ -22,6 +22,7 @@ struct Task {
 
   std::vector<Token> tokens;  ///< the prompt, and the answer so far
   int64_t prompt_tokens = 0;
+  int adapter = 0;  ///< as in AdapterChoices
   /// The predictions from here to `end` are still to be launched.
   int64_t next_prediction = 0;
   int64_t end = 0;

@@ -66,9 +66,25 @@ Checkpoint open_model(std::string_view name, const OpenOptions& options) {
                      model = flux::open_any(path, tokenizer);
                      check_use(model, options.use);
                    }});
-  return options.type.empty() || is_served_image(model, options.use)
-             ? model
-             : quantize_model(model, options.type, options.quantize);
+  if (is_served_image(model, options.use)) return model;
+  check(options.loras.empty() || !is_image_transformer(model),
+        "an image model takes its LoRA files as it makes pictures");
+  for (const Lora& lora : options.loras)
+    model.adapters.push_back(open_adapter(lora, model, options.progress));
+  if (options.use != ModelUse::Tensors)
+    return options.type.empty() ? model : quantize_base(model, options.type, options.quantize);
+  return options.type.empty() ? merge_adapters(model, options.quantize.threads)
+                              : quantize_model(model, options.type, options.quantize);
+}
+
+Adapter open_adapter(const Lora& lora, const Checkpoint& base, const Progress& progress) {
+  Adapter adapter;
+  const auto read = [&](const std::filesystem::path& path) {
+    adapter = read_adapter({path, lora.scale}, base);
+  };
+  if (hub::locate_adapter(lora.path.string(), {.progress = progress, .open = read}) != lora.path)
+    adapter.name = lora.path;
+  return adapter;
 }
 
 DraftOptions open_draft(std::string_view name, const OpenOptions& options) {

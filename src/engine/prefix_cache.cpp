@@ -6,8 +6,9 @@ int64_t common_length(std::span<const Token> a, std::span<const Token> b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
-PrefixCache::Match PrefixCache::find(std::span<const Token> tokens) {
-  Match match = {std::make_unique<SequenceCache>(groups_)};
+PrefixCache::Match PrefixCache::find(std::span<const Token> tokens, int adapter) {
+  Entries& entries = by_adapter_[adapter];
+  Match match = {std::make_unique<SequenceCache>(groups_, adapter)};
   Entry* best = nullptr;
   const auto search = [&](auto entry, auto end) {
     for (; entry != end; ++entry) {
@@ -20,9 +21,9 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> tokens) {
       best = &entry->second;
     }
   };
-  const auto next = entries_.lower_bound(tokens);
-  search(next, entries_.end());
-  search(std::make_reverse_iterator(next), entries_.rend());
+  const auto next = entries.lower_bound(tokens);
+  search(next, entries.end());
+  search(std::make_reverse_iterator(next), entries.rend());
   if (best != nullptr) best->last_use = ++clock_;
   return match;
 }
@@ -33,27 +34,37 @@ void PrefixCache::add(std::span<const Token> tokens, const SequenceCache& cache)
   if (fork->tokens() == 0) return;
   fork->retire();
   tokens = tokens.first(fork->tokens());
-  const auto next = entries_.lower_bound(tokens);
+  Entries& entries = by_adapter_[cache.adapter()];
+  const auto next = entries.lower_bound(tokens);
   if (groups_.forks_anywhere()) {
     // Then an entry serves for all of its prefixes, and no other needs to.
-    if (next != entries_.end() && common_length(tokens, next->first) == std::ssize(tokens)) {
+    if (next != entries.end() && common_length(tokens, next->first) == std::ssize(tokens)) {
       next->second.last_use = ++clock_;
       return;
     }
-    if (next != entries_.begin()) {
+    if (next != entries.begin()) {
       const auto before = std::prev(next);
-      if (common_length(tokens, before->first) == std::ssize(before->first)) entries_.erase(before);
+      if (common_length(tokens, before->first) == std::ssize(before->first)) entries.erase(before);
     }
   }
-  entries_.insert_or_assign(next, {tokens.begin(), tokens.end()}, Entry{std::move(fork), ++clock_});
-  if (entries_.size() > most_entries_) evict();
+  entries.insert_or_assign(next, {tokens.begin(), tokens.end()}, Entry{std::move(fork), ++clock_});
+  size_t count = 0;
+  for (const auto& [adapter, own] : by_adapter_) count += own.size();
+  if (count > most_entries_) evict();
 }
 
 bool PrefixCache::evict() {
-  if (entries_.empty()) return false;
-  entries_.erase(std::ranges::min_element(entries_, {},
-                                          [](const auto& each) { return each.second.last_use; }));
-  return true;
+  Entries* holder = nullptr;
+  Entries::iterator oldest;
+  for (auto& [adapter, entries] : by_adapter_) {
+    for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
+      if (holder != nullptr && entry->second.last_use >= oldest->second.last_use) continue;
+      holder = &entries;
+      oldest = entry;
+    }
+  }
+  if (holder != nullptr) holder->erase(oldest);
+  return holder != nullptr;
 }
 
 }  // namespace packdot

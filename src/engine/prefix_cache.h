@@ -12,7 +12,8 @@
 namespace packdot {
 
 /// Forks of sequences that have run, which share their pages with later prompts that begin alike.
-/// Tokens are compared, never hashed, so no prompt can get another's pages.
+/// Tokens are compared, never hashed, so no prompt can get another's pages. Each adapter has
+/// entries of its own.
 class PrefixCache {
  public:
   struct Match {
@@ -27,7 +28,7 @@ class PrefixCache {
 
   bool keeps_any() const { return most_entries_ > 0; }
   /// The longest fork that begins `tokens`.
-  Match find(std::span<const Token> tokens);
+  Match find(std::span<const Token> tokens, int adapter = 0);
   /// Keeps what a fork can of `cache`, which holds at least `tokens`.
   void add(std::span<const Token> tokens, const SequenceCache& cache);
   /// Gives up the entry that was used longest ago. False if there is none.
@@ -44,11 +45,12 @@ class PrefixCache {
     std::unique_ptr<SequenceCache> cache;
     uint64_t last_use;
   };
+  /// In this order, what an entry has in common with a prompt falls with its distance from it.
+  using Entries = std::map<std::vector<Token>, Entry, InOrder>;
 
   const CacheGroups& groups_;
   size_t most_entries_;
-  /// In this order, what an entry has in common with a prompt falls with its distance from it.
-  std::map<std::vector<Token>, Entry, InOrder> entries_;
+  std::map<int, Entries> by_adapter_;
   uint64_t clock_ = 0;
 };
 

@@ -72,7 +72,8 @@ void Scheduler::admit_waiting() {
          room_.sequences > 0 && room_.predictions > 0) {
     const auto place = waiting_.begin() + static_cast<ptrdiff_t>(deferred);
     const std::shared_ptr<Job> job = *place;
-    auto [cache, common] = prefixes_.find(std::span(job->tokens).first(job->next_prediction));
+    auto [cache, common] =
+        prefixes_.find(std::span(job->tokens).first(job->next_prediction), job->adapter);
     job->cache = std::move(cache);
     const int64_t reused = job->cache->tokens();
     if (job->deferrals < kMostDeferrals && would_repeat(*job)) {
@@ -104,7 +105,8 @@ bool Scheduler::would_repeat(const Job& job) const {
   const auto head = std::span(job.tokens).first(next);
   return std::ranges::any_of(pass_, [&](const Work& work) {
     const bool in_prompt = work.first < work.job->prompt_tokens;
-    return in_prompt && common_length(head, work.job->tokens) == next;
+    return in_prompt && work.job->adapter == job.adapter &&
+           common_length(head, work.job->tokens) == next;
   });
 }
 

@@ -70,6 +70,8 @@ Decoders sized_decoders(const Checkpoint& checkpoint, const Device& device,
                         options.sequences, options.batch_tokens, options.kv};
   model.draft = options.draft;
   options.draft.model.reset();
+  model.adapters = options.adapters;
+  for (Adapter& adapter : options.adapters) adapter = {adapter.name};
   if (model.sequences == 0) model.sequences = is_accelerator(device) ? 256 : 16;
   model = completed_options(model, spec, device);
   if (options.batch_tokens == 0 && is_accelerator(device))

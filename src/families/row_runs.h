@@ -45,9 +45,9 @@ inline RowRuns heads_in(HeadOrder order, const DeltaNetSpec& spec, int64_t size,
 }
 
 /// The rows of `values` have `width` elements.
-inline std::vector<float> reordered(const std::vector<float>& values, const RowRuns& runs,
-                                    int64_t width = 1) {
-  std::vector<float> result;
+template <class T>
+std::vector<T> reordered(const std::vector<T>& values, const RowRuns& runs, int64_t width = 1) {
+  std::vector<T> result;
   for (const auto& [first, count] : runs) {
     const auto start = values.begin() + first * width;
     result.insert(result.end(), start, start + count * width);

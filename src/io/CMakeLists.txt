@@ -1,5 +1,8 @@
 packdot_layer(io
   SOURCES
+    adapter/merge.cpp
+    adapter/read.cpp
+    adapter/targets.cpp
     checkpoint.cpp
     flux/bundle.cpp
     flux/lora.cpp
@@ -22,6 +25,7 @@ packdot_layer(io
     inputs.cpp
     json.cpp
     json_file.cpp
+    lora_file.cpp
     metadata.cpp
     mixes.cpp
     npy.cpp

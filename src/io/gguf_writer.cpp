@@ -10,6 +10,7 @@
 #include "io/output_file.h"
 #include "io/tensor_scales.h"
 #include "io/tokenizer_keys.h"
+#include "packdot/adapter.h"
 #include "packdot/checkpoint.h"
 
 namespace packdot {
@@ -126,6 +127,7 @@ uint64_t gguf_bytes(const Checkpoint& checkpoint) {
 }
 
 void Checkpoint::save(const std::filesystem::path& path, const Progress& progress) const {
+  if (!adapters.empty()) return merge_adapters(*this).save(path, progress);
   const int64_t alignment = gguf::alignment(metadata);
   const std::vector<Placement> placements = lay_out(*this, alignment);
   const int64_t total =

@@ -154,6 +154,20 @@ CheckpointTensor transposed_stack(CheckpointTensor tensor) {
   return tensor;
 }
 
+std::string pair_module_of(const TensorSpec& entry) {
+  using enum TensorRole;
+  const std::string parent = entry.hf_name.substr(0, entry.hf_name.rfind('.'));
+  switch (entry.role) {
+    case IndexQuery:
+    case IndexKey: return parent + ".index_qk_proj";
+    case Gate:
+    case Up:
+    case SharedGate:
+    case SharedUp: return parent + ".gate_up_proj";
+    default: return "";
+  }
+}
+
 CheckpointTensor in_gguf_form(CheckpointTensor tensor, const TensorSpec& entry,
                               const ModelSpec& spec, bool centred_norms) {
   using enum TensorRole;

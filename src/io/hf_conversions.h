@@ -18,6 +18,9 @@ CheckpointTensor with_rows_of_each(CheckpointTensor tensor, int64_t count, const
 /// Transposes each matrix of a stack. Packed ones become F32.
 CheckpointTensor transposed_stack(CheckpointTensor tensor);
 
+/// The module that may hold this matrix together with its neighbour in the table, or else nothing.
+std::string pair_module_of(const TensorSpec& entry);
+
 /// `tensor` is the weight or the bias of `entry`. With `centred_norms`, most norms multiply by one
 /// plus their weights.
 CheckpointTensor in_gguf_form(CheckpointTensor tensor, const TensorSpec& entry,

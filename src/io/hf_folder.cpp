@@ -2,12 +2,14 @@
 #include "io/embedding_keys.h"
 
 #include "core/check.h"
+#include "io/adapter/files.h"
 #include "io/hf_extras.h"
 #include "io/hf_tensors.h"
 #include "io/hf_tokenizer.h"
 #include "io/inputs.h"
 #include "io/json_file.h"
 #include "io/tokenizer_keys.h"
+#include "packdot/adapter.h"
 
 namespace packdot {
 namespace {
@@ -75,13 +77,8 @@ HfConfig read_hf_config(const fs::path& folder) {
 }
 
 void refuse_weight_changes(const std::function<bool(const char*)>& has_file) {
-  for (const char* file :
-       {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
-    check(!has_file(file),
-          "a PEFT adapter ({}) is not supported: merge it into the weights, or move "
-          "it away to run the model without it",
-          file);
-  }
+  check(has_file("config.json") || !peft::has_adapter(has_file),
+        "it is an adapter alone: give its base as the model, and this as --lora");
   for (const char* file : {"hadamard.json", "hadamard_packing.json"}) {
     check(!has_file(file),
           "Hadamard-rotated weights ({}) are not supported in a folder: use the model's GGUF file",
@@ -90,9 +87,8 @@ void refuse_weight_changes(const std::function<bool(const char*)>& has_file) {
 }
 
 Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_folder) {
-  about(folder.string(), [&] {
-    refuse_weight_changes([&](const char* file) { return is_present(folder / file); });
-  });
+  const auto has_file = [&](const char* file) { return is_present(folder / file); };
+  about(folder.string(), [&] { refuse_weight_changes(has_file); });
   HfConfig config = read_hf_config(folder);
   const StoredTensors stored = read_safetensors_folder(folder, SafetensorsNames());
   if (!config.tied && is_bare_decoder(stored)) {
@@ -104,9 +100,11 @@ Checkpoint open_hf_folder(const fs::path& folder, const fs::path& tokenizer_fold
   if (!config.rope_freqs.empty()) {
     tensors.push_back(vector_tensor("rope_freqs.weight", config.rope_freqs));
   }
-  return {metadata_of(folder, tokenizer_folder, config), std::move(tensors),
-          hold_inputs({}, {hold_folder(folder), hold_folder(tokenizer_folder),
-                           hold_folder(tokenizer_folder / kTemplateFolder)})};
+  Checkpoint model = {metadata_of(folder, tokenizer_folder, config), std::move(tensors),
+                      hold_inputs({}, {hold_folder(folder), hold_folder(tokenizer_folder),
+                                       hold_folder(tokenizer_folder / kTemplateFolder)})};
+  if (peft::has_adapter(has_file)) model.adapters.push_back(read_adapter({folder}, model));
+  return model;
 }
 
 Metadata read_hf_metadata(const fs::path& folder) {

@@ -10,7 +10,7 @@ namespace packdot {
 
 HfConfig read_hf_config(const std::filesystem::path& folder);
 
-/// Refuses a folder with a file that changes what its weights mean, such as an adapter.
+/// Refuses an adapter without its base, and a file that changes what the weights mean.
 void refuse_weight_changes(const std::function<bool(const char* name)>& has_file);
 
 /// A Hugging Face model with safetensors weights, as its GGUF file would have it.

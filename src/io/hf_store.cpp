@@ -20,15 +20,11 @@ bool same_bytes(const StoredTensor& a, const StoredTensor& b) {
   return same;
 }
 
-/// Under the names of a model that takes only text. MLX nests that one level deeper.
 template <class Tensors>
 Tensors with_text_names(const Tensors& stored, bool bare, const HfConfig& config) {
   Tensors tensors;
   for (const auto& [name, tensor] : stored) {
-    std::string plain = bare ? "model." + name : name;
-    if (name.starts_with("model.language_model."))
-      plain = "model" + name.substr(name.find('.', name.find('.') + 1));
-    if (name.starts_with("language_model.")) plain = name.substr(name.find('.') + 1);
+    std::string plain = text_name(name, bare);
     for (const auto& [from, to] : config.renames) {
       if (const size_t at = plain.find(from); at != std::string::npos)
         plain.replace(at, from.size(), to);
@@ -39,6 +35,13 @@ Tensors with_text_names(const Tensors& stored, bool bare, const HfConfig& config
 }
 
 }  // namespace
+
+std::string text_name(const std::string& name, bool bare) {
+  if (name.starts_with("model.language_model."))
+    return "model" + name.substr(name.find('.', name.find('.') + 1));
+  if (name.starts_with("language_model.")) return name.substr(name.find('.') + 1);
+  return bare ? "model." + name : name;
+}
 
 HfStore::HfStore(const HfConfig& config, const quantized::Settings& quantization,
                  StoredTensors stored)

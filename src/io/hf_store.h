@@ -5,6 +5,10 @@
 
 namespace packdot {
 
+/// A tensor's name in a model that takes only text, and has a head. MLX nests that one level
+/// deeper.
+std::string text_name(const std::string& name, bool bare);
+
 /// A folder's tensors, under the names that they have in transformers' model of the text alone.
 /// Each is taken once, so that none is passed over.
 class HfStore {

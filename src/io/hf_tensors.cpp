@@ -113,27 +113,14 @@ class Importer {
         store_.has(name_of(GroupedDeltaInputs, entry.layer)))
       return take_grouped_inputs(entry,
                                  std::get<DeltaNetSpec>(spec_.layer_specs[entry.layer].mixer));
-    if (const std::string pair = pair_name(entry); !store_.has(name) && store_.has(pair))
+    if (const std::string pair = pair_module_of(entry) + ".weight";
+        !store_.has(name) && store_.has(pair))
       return take_from_pair(entry, pair);
     std::vector<int64_t> shape = entry.shape;
     const bool convolves = info_of(role).is_convolution();
     if (convolves || role == SharedRouter)
       shape.insert(shape.end() - (convolves && store_.converted_by_mlx() ? 0 : 1), 1);
     return store_.take(name, shape);
-  }
-
-  /// Of the tensor that may hold this one together with its neighbour in the table.
-  static std::string pair_name(const TensorSpec& entry) {
-    const std::string parent = entry.hf_name.substr(0, entry.hf_name.rfind('.'));
-    switch (entry.role) {
-      case IndexQuery:
-      case IndexKey: return parent + ".index_qk_proj.weight";
-      case Gate:
-      case Up:
-      case SharedGate:
-      case SharedUp: return parent + ".gate_up_proj.weight";
-      default: return "";
-    }
   }
 
   CheckpointTensor take_from_pair(const TensorSpec& entry, const std::string& name) {

@@ -17,6 +17,7 @@
 #include "io/inputs.h"
 #include "io/recipe.h"
 #include "io/tensor_scales.h"
+#include "packdot/adapter.h"
 
 namespace packdot {
 namespace {
@@ -193,7 +194,14 @@ Checkpoint quantize(const Checkpoint& source, std::string_view type,
   }
   if (!options.imatrix.empty() && !can_weigh_errors(recipe.format()))
     warn("an importance matrix does nothing for {}", type);
-  return convert_tensors(source, type, options);
+  return convert_tensors(merge_adapters(source, options.threads), type, options);
+}
+
+Checkpoint quantize_base(Checkpoint source, std::string_view type, const QuantizeOptions& options) {
+  std::vector<Adapter> adapters = std::exchange(source.adapters, {});
+  Checkpoint result = quantize(source, type, options);
+  result.adapters = std::move(adapters);
+  return result;
 }
 
 }  // namespace packdot

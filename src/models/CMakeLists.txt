@@ -1,5 +1,6 @@
 packdot_layer(models
   SOURCES
+    adapter_set.cpp
     answer.cpp
     answer_options.cpp
     batch_sampler.cpp
@@ -53,6 +54,7 @@ packdot_layer(models
     kv_policy.cpp
     language_model.cpp
     layer.cpp
+    lora_factors.cpp
     model_spec.cpp
     network.cpp
     ngram_table.cpp

@@ -264,12 +264,13 @@ size_t CacheGroups::bytes_in_use() const {
   return bytes;
 }
 
-SequenceCache::SequenceCache(const CacheGroups& cache) {
+SequenceCache::SequenceCache(const CacheGroups& cache, int adapter) : adapter_(adapter) {
   for (const CacheGroups::Group& group : cache.groups()) lists_.emplace_back(group.pool);
   if (cache.states()) states_.emplace(cache.states());
 }
 
-SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens) {
+SequenceCache::SequenceCache(const SequenceCache& other, int64_t tokens)
+    : adapter_(other.adapter_) {
   for (const PageList& list : other.lists_) lists_.emplace_back(list, tokens);
   if (other.states_) states_.emplace(*other.states_, tokens);
   truncate(tokens);

@@ -102,13 +102,15 @@ class CacheGroups {
 /// One sequence's part of every group. All hold the same tokens.
 class SequenceCache {
  public:
-  explicit SequenceCache(const CacheGroups& cache);
+  /// `adapter` is as in AdapterChoices. It stays, since the pages hold what that has computed.
+  explicit SequenceCache(const CacheGroups& cache, int adapter = 0);
   /// Shares what every group can of the first `tokens` of `other`.
   SequenceCache(const SequenceCache& other, int64_t tokens);
 
   bool belongs_to(const CacheGroups& cache) const {
     return lists_.front().pool() == cache.groups().front().pool.get();
   }
+  int adapter() const { return adapter_; }
   int64_t tokens() const { return lists_.front().tokens(); }
   const PageList& pages(size_t group) const { return lists_[group]; }
 
@@ -140,6 +142,7 @@ class SequenceCache {
   std::unique_ptr<SequenceCache> in_draft_model;
 
  private:
+  int adapter_;
   std::deque<PageList> lists_;
   std::optional<StateList> states_;
   std::vector<Token> history_;

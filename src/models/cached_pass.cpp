@@ -12,6 +12,10 @@ PassIndices::PassIndices(const CacheGroups& cache, const PassPlan& plan, void* m
   const PassSize& rows = plan.rows;
   pick_positions = arena.take(rows.predictions);
   pick_starts = arena.take(rows.sequences + 1);
+  if (plan.adapted) {
+    adapters = arena.take(rows.tokens);
+    pick_adapters = arena.take(rows.predictions);
+  }
   if (cache.states()) states = arena.take(rows.sequences, kStateIndices);
   if (cache.states() && plan.drafts > 0) {
     intermediates = arena.take(rows.sequences, plan.drafts);
@@ -67,6 +71,17 @@ std::span<const int32_t> PassIndices::fill(const CacheGroups& cache,
   return {first, end};
 }
 
+void PassIndices::fill_adapters(const AdapterChoices& choices,
+                                std::span<const Piece> pieces) const {
+  int32_t *row = adapters.row<int32_t>(0), *picked = pick_adapters.row<int32_t>(0);
+  std::fill(row, picked + pick_adapters.cols, -1);
+  for (const Piece& piece : pieces) {
+    const int32_t index = piece.pages != nullptr ? choices.index_of(piece.pages->adapter()) : -1;
+    row = std::fill_n(row, piece.tokens.size(), index);
+    picked = std::fill_n(picked, piece.predictions, index);
+  }
+}
+
 void PassIndices::fill_states(std::span<const Piece> pieces) const {
   for (int64_t s = 0; s < states.cols; ++s) {
     const SequenceCache* const own = s < std::ssize(pieces) ? pieces[s].pages : nullptr;
@@ -90,7 +105,7 @@ CachedPass::CachedPass(const CacheGroups& cache, const PassPlan& plan,
       plan_(plan),
       memory_(indices),
       indices_(cache, plan, indices.front().tensor().memory) {
-  ids = indices_.ids;
+  take_indices();
   wants_results = plan.rows.predictions > 0;
   if (plan.gather && wants_results) picks = indices_.picks;
   attends_to_picks = !cache.selects();
@@ -99,8 +114,14 @@ CachedPass::CachedPass(const CacheGroups& cache, const PassPlan& plan,
 void CachedPass::move_to(size_t member) {
   if (std::exchange(member_, member) == member) return;
   indices_ = PassIndices(cache_, plan_, memory_[member].tensor().memory);
-  ids = indices_.ids;
+  take_indices();
   if (picks) picks = indices_.picks;
+}
+
+void CachedPass::take_indices() {
+  ids = indices_.ids;
+  adapters = indices_.adapters;
+  result_adapters = indices_.pick_adapters;
 }
 
 bool CachedPass::needs_index(int layer) const {

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "models/adapter_set.h"
 #include "models/cache_groups.h"
 #include "models/forward_pass.h"
 
@@ -50,10 +51,11 @@ struct PassPlan {
   /// In a pass that mixes answers and prompts: the first rows, which are sequences of one token
   /// or padding, and have an attention of their own.
   int64_t singles = 0;
-  bool step = false;   ///< the attention of single tokens takes a DecodeStep
-  bool fills = false;  ///< a page fills, and is compressed
-  int64_t pages = 0;   ///< the width of the page tables, or 0 for all of it
-  int64_t drafts = 0;  ///< no sequence has more
+  bool step = false;     ///< the attention of single tokens takes a DecodeStep
+  bool fills = false;    ///< a page fills, and is compressed
+  int64_t pages = 0;     ///< the width of the page tables, or 0 for all of it
+  int64_t drafts = 0;    ///< no sequence has more
+  bool adapted = false;  ///< some sequence has an adapter
 
   bool operator==(const PassPlan&) const = default;
 };
@@ -64,11 +66,14 @@ struct PassIndices {
 
   /// Fills them in, where they lie in host memory. Returns the part that has to be uploaded.
   std::span<const int32_t> fill(const CacheGroups& cache, std::span<const Piece> pieces) const;
+  /// For a plan that is `adapted`.
+  void fill_adapters(const AdapterChoices& choices, std::span<const Piece> pieces) const;
 
   IndexArena arena;
   Tensor ids;
   Tensor picks;
   Tensor pick_positions, pick_starts;
+  Tensor adapters, pick_adapters;
   Tensor states;         ///< a row for each field of StateList::Slots
   Tensor intermediates;  ///< as in DeltaNet
   /// With which a CausalConvolution takes each of those as a snapshot.
@@ -95,6 +100,7 @@ class CachedPass final : public ForwardPass {
   void move_to(size_t member) override;
 
  private:
+  void take_indices();
   /// `call` has only the heads of the place.
   void attend_at(ProgramBuilder& builder, AttentionCall call, CachePlan::Place place) const;
   void add_attention(ProgramBuilder& builder, const AttentionCall& call, CachePlan::Place place,

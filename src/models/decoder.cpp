@@ -105,19 +105,28 @@ uint64_t pass_bytes(const ModelSpec& spec, const ModelOptions& options) {
 Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
                  const ModelOptions& options, uint64_t later_bytes,
                  const std::function<CachePlan(const LayerSplit&)>& plan)
+    : Decoder(checkpoint, std::move(spec), device, options, later_bytes, plan,
+              AdapterSet(checkpoint, options.adapters)) {}
+
+Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
+                 const ModelOptions& options, uint64_t later_bytes,
+                 const std::function<CachePlan(const LayerSplit&)>& plan,
+                 const AdapterSet& adapters)
     : device_(device),
       spec_(std::move(spec)),
+      adapters_(checkpoint, options.adapters),
       capacity_(capacity_for(options, spec_.vocabulary)),
       split_(checkpoint, spec_, device),
-      placements_(placements_for(checkpoint, spec_, device, split_, later_bytes,
+      placements_(placements_for(checkpoint, spec_, device, split_, later_bytes + adapters.nbytes(),
                                  pass_bytes(spec_, options))),
-      network_(
-          Network::load(checkpoint, spec_, device, with_padding(capacity_), &split_, placements_)),
+      network_(Network::load(checkpoint, spec_, device, with_padding(capacity_), &split_,
+                             placements_, &adapters)),
       cache_(device, plan(split_).divided(spec_, split_), capacity_.tokens),
       builder_(device, capacity_.tokens),
       host_indices_(PassIndices(cache_, {.rows = with_padding(capacity_),
                                          .singles = 1,
-                                         .drafts = DraftOptions::kMostTokens})
+                                         .drafts = DraftOptions::kMostTokens,
+                                         .adapted = true})
                         .arena.size()),
       programs_(device, kMostPrograms) {
   for (size_t member = 0; member < placements_.size(); ++member) {
@@ -140,12 +149,14 @@ Decoder::Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& dev
   }
   // The largest prefill and decode passes nearly always settle the workspace's size.
   const PassOutputs greedy = {.logits = true, .likeliest = true};
-  programs_.reserve(
-      legs_for({.rows = capacity_, .gather = true, .outputs = greedy, .fills = true}));
+  const bool adapted = adapters.size() > 0;
+  programs_.reserve(legs_for(
+      {.rows = capacity_, .gather = true, .outputs = greedy, .fills = true, .adapted = adapted}));
   const PassSize decode = {sequences, sequences, sequences};
-  programs_.reserve(legs_for({.rows = decode, .outputs = greedy, .step = is_step(decode)}));
+  programs_.reserve(
+      legs_for({.rows = decode, .outputs = greedy, .step = is_step(decode), .adapted = adapted}));
   // So that an op which the device lacks is refused now.
-  programs_.relay().check_ops(legs_for({.rows = {1, 1, 1}}));
+  programs_.relay().check_ops(legs_for({.rows = {1, 1, 1}, .outputs = greedy, .adapted = adapted}));
   for (const std::string& kernel : attention_kernels()) {
     if (kernel.find("slowly") != std::string::npos) emit_warning(kernel);
   }
@@ -205,7 +216,8 @@ PassPlan Decoder::plan_to_verify(const PassSize& size, int64_t drafts, int64_t l
 }
 
 void Decoder::prepare_to_verify(int64_t drafts) {
-  const PassPlan plan = plan_to_verify({1 + drafts, 1, 1 + drafts}, drafts, 1, false);
+  PassPlan plan = plan_to_verify({1 + drafts, 1, 1 + drafts}, drafts, 1, false);
+  plan.adapted = adapters_.index_of(0) >= 0;
   programs_.get(plan, [&] { return legs_for(plan); });
 }
 
@@ -247,7 +259,10 @@ void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const T
     size.tokens += std::ssize(piece.tokens);
     size.predictions += piece.predictions;
   }
-  const PassPlan plan = plan_for(pieces, size, outputs);
+  PassPlan plan = plan_for(pieces, size, outputs);
+  plan.adapted = !outputs.of_mtp && std::ranges::any_of(pieces, [&](const Piece& piece) {
+    return adapters_.index_of(piece.pages->adapter()) >= 0;
+  });
   const Program& program = programs_.get(plan, [&] { return legs_for(plan); });
 
   static constexpr Token kPadding = -1;  // which embeds as zeros
@@ -256,6 +271,7 @@ void Decoder::launch(std::span<const Piece> pieces, PassOutputs outputs, const T
   padded_pieces_.insert(padded_pieces_.begin() + singles, plan.singles - singles, {{&kPadding, 1}});
   const PassIndices indices(cache_, plan, host_indices_.data());
   if (MtpHead* mtp = network_.mtp()) mtp->fill(indices, padded_pieces_, outputs.of_mtp);
+  if (plan.adapted) indices.fill_adapters(adapters_, padded_pieces_);
   const auto used = indices.fill(cache_, padded_pieces_);
   for (size_t member = 0; member < indices_.size(); ++member) {
     placements_[member].device().upload(indices_[member].tensor().slice_cols(0, std::ssize(used)),

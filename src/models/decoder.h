@@ -43,6 +43,7 @@ class Decoder {
   const ModelSpec& spec() const { return spec_; }
   size_t weight_bytes() const { return network_.nbytes(); }
   size_t mtp_step_bytes() const { return network_.mtp_step_bytes(); }
+  const AdapterChoices& adapters() const { return adapters_; }
   const CacheGroups& cache() const { return cache_; }
   /// What the pieces of one pass may add up to.
   const PassSize& capacity() const { return capacity_; }
@@ -71,6 +72,10 @@ class Decoder {
   void run(std::span<const Piece> pieces, std::vector<Token>& out);
 
  private:
+  Decoder(const Checkpoint& checkpoint, ModelSpec spec, const Device& device,
+          const ModelOptions& options, uint64_t later_bytes,
+          const std::function<CachePlan(const LayerSplit&)>& plan, const AdapterSet& adapters);
+
   bool is_step(const PassSize& size) const;
   int64_t table_width(int64_t longest) const;
   int64_t padded(int64_t count, int64_t most) const {
@@ -85,6 +90,7 @@ class Decoder {
 
   Device device_;
   ModelSpec spec_;
+  AdapterChoices adapters_;
   PassSize capacity_;
   LayerSplit split_;
   std::vector<Placement> placements_;  ///< for each member of the device

@@ -49,7 +49,7 @@ class ForwardPass {
   }
   /// Whether the layer's own index can leave anything out.
   virtual bool needs_index(int /*layer*/) const { return false; }
-  /// As ProgramBuilder::move_to, for `ids`, `picks` and the ops that it adds.
+  /// As ProgramBuilder::move_to, for its indices and the ops that it adds.
   virtual void move_to(size_t /*member*/) {}
   virtual void after_layer(ProgramBuilder& /*builder*/, int /*layer*/, const Tensor& /*x*/) {}
 
@@ -58,6 +58,8 @@ class ForwardPass {
   /// Once the last layer has filled its cache, the rest matters only to the rows whose results are
   /// wanted. These are all, or those in `picks` if it is present, or none.
   Tensor picks;
+  Tensor adapters;         ///< as ProgramBuilder's, for all rows
+  Tensor result_adapters;  ///< and for those whose results are wanted
   bool wants_results = true;
   /// Whether `attend` takes just the picked rows from a layer that reads another's cache.
   bool attends_to_picks = false;

@@ -48,7 +48,7 @@ int64_t predictions_of(const ModelInput& input) {
 }  // namespace
 
 struct Sequence::State {
-  explicit State(const CacheGroups& cache) : pages(cache) {}
+  State(const CacheGroups& cache, int adapter) : pages(cache, adapter) {}
   State(const SequenceCache& prefix, std::vector<Token> tokens)
       : pages(prefix, prefix.tokens()), tokens(std::move(tokens)) {}
 
@@ -88,6 +88,7 @@ struct LanguageModel::State {
         speculator(decoder, plans.draft ? plans.draft->load() : nullptr, options.draft),
         batch_sampler(device, decoder.capacity().predictions) {
     options.draft.model.reset();
+    options.adapters.clear();
   }
 
   void check_inputs(std::span<const ModelInput> inputs) {
@@ -298,9 +299,11 @@ std::vector<std::string> LanguageModel::attention_kernels() const {
 
 double LanguageModel::mean_chosen_experts() const { return state_->decoder.mean_chosen_experts(); }
 
-Sequence LanguageModel::new_sequence() {
+Sequence LanguageModel::new_sequence(std::string_view adapter) {
   state_->check_room_for_sequence();
-  return Sequence(std::make_unique<Sequence::State>(state_->decoder.cache()));
+  const Decoder& decoder = state_->decoder;
+  return Sequence(
+      std::make_unique<Sequence::State>(decoder.cache(), decoder.adapters().choice_named(adapter)));
 }
 
 Sequence LanguageModel::fork(const Sequence& prefix) {

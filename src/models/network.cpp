@@ -27,7 +27,7 @@ std::optional<uint64_t> room_with_host(std::span<const Placement> placements) {
 
 Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
                       const PassSize& most, const LayerSplit* split,
-                      std::span<Placement> placements) {
+                      std::span<Placement> placements, const AdapterSet* adapters) {
   struct Loader : WeightLoader {
     Network load() { return {*this, most, split}; }
 
@@ -45,7 +45,7 @@ Network Network::load(const Checkpoint& checkpoint, const ModelSpec& spec, const
   } else if (placements.size() <= 1) {
     budget.check_room(device);
   }
-  return budget.spend(Loader{{checkpoint, spec, device, placements}, most, split});
+  return budget.spend(Loader{{checkpoint, spec, device, placements, adapters}, most, split});
 }
 
 Network::Network(WeightLoader& loader, const PassSize& most, const LayerSplit* split)
@@ -81,7 +81,9 @@ void Network::load_head(WeightLoader& loader) {
     return loader.upload(values);
   };
   head_ = embedding_;
-  if (!spec.tied) {
+  if (spec.tied) {
+    loader.adapt_tied_head(head_);
+  } else {
     StoredProjection own = loader.read_plain(-1, {TensorRole::Head});
     own.bias.clear();
     head_ = loader.upload(std::move(own));
@@ -104,6 +106,7 @@ Tensor Network::embed(ProgramBuilder& builder, const Tensor& ids) const {
 
 Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
   Tensor x = embed(builder, pass.ids);
+  builder.adapters = pass.adapters;
   Tensor inputs = layer_inputs_ ? layer_inputs_->add(builder, pass.ids, x) : Tensor();
   const int count = static_cast<int>(layers_.size());
   const int last_whole = pass.attends_to_picks || !pass.wants_results ? last_caching_ : count - 1;
@@ -111,6 +114,7 @@ Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
     const auto& [member, mixer, feed_forward] = layers_[i];
     builder.move_to(member, {&x, &inputs});
     pass.move_to(member);
+    builder.adapters = i > last_whole && pass.picks ? pass.result_adapters : pass.adapters;
     const Tensor picks = i == last_whole ? pass.picks : Tensor();
     const Tensor kept = picks ? builder.temporary(picks.cols, x.cols) : x;
     inputs = picked(builder, inputs, picks);
@@ -119,7 +123,10 @@ Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
       const auto [heads, gates] =
           mixer.mix(builder, pass, x, i != last_whole || pass.wants_results);
       if (!heads) return {};
-      if (picks) builder.add(GatherRows{x, picks, kept});
+      if (picks) {
+        builder.add(GatherRows{x, picks, kept});
+        builder.adapters = pass.result_adapters;
+      }
       mixer.add_output(builder, {picked(builder, heads, picks), picked(builder, gates, picks)},
                        kept);
     }
@@ -129,6 +136,7 @@ Tensor Network::add_layers(ProgramBuilder& builder, ForwardPass& pass) const {
   }
   builder.move_to(0, {&x});
   pass.move_to(0);
+  builder.adapters = pass.picks ? pass.result_adapters : pass.adapters;
   return ending_.read(builder, x).x;
 }
 
@@ -137,6 +145,7 @@ Tensor Network::add_layers_and_mtp(ProgramBuilder& builder, CachedPass& pass) co
   pass.wants_results = true;
   const Tensor x = add_layers(builder, pass);
   mtp_->follow(builder, pass, [&](const Tensor& y) { add_final_norm(builder, x, y); });
+  builder.adapters = pass.result_adapters;
   return picked(builder, x, picks);
 }
 

@@ -16,7 +16,7 @@ class Network {
   /// its `placements`, all goes to the device itself.
   static Network load(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
                       const PassSize& most, const LayerSplit* split = nullptr,
-                      std::span<Placement> placements = {});
+                      std::span<Placement> placements = {}, const AdapterSet* adapters = nullptr);
 
   size_t nbytes() const { return nbytes_; }
   /// What a step of the MTP head reads, with the output head.

@@ -15,6 +15,25 @@ namespace packdot {
 
 void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending,
                      Activation activation) const {
+  if (!lora || !builder.adapters) return add_base(builder, x, y, ending, activation);
+  const ProgramBuilder::Scope scope(builder);
+  const Tensor product = builder.temporary(x.rows, rows(), y.type);
+  add_base(builder, x, product, Ending::Plain, {});
+  builder.add(AddLora{.x = x,
+                      .product = product,
+                      .adapters = builder.adapters.slice_cols(0, x.rows),
+                      .a = lora.a,
+                      .b = lora.b,
+                      .y = y,
+                      .parts = lora.parts,
+                      .norm = {columns.tensor() ? plain_norm : norm, eps},
+                      .swiglu = ending == Ending::SwiGlu,
+                      .activation = activation,
+                      .residual = ending == Ending::Added ? y : Tensor()});
+}
+
+void Projection::add_base(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending,
+                          Activation activation) const {
   const ProgramBuilder::Scope scope(builder);
   const Tensor own = rest.empty() ? y : y.slice_cols(0, weights.rows());
   const Tensor input = columns.tensor() ? builder.temporary(x.rows, x.cols, x.type) : x;
@@ -34,10 +53,12 @@ void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, 
     later.add(builder, x, y.slice_cols(own.cols, y.cols - own.cols), ending);
 }
 
-int64_t StoredProjection::rows() const {
-  int64_t rows = 0;
-  for (const PackedMatrix& part : parts) rows += part.rows;
-  return rows;
+int64_t StoredProjection::rows() const { return first_row_of(parts.size()); }
+
+int64_t StoredProjection::first_row_of(size_t part) const {
+  int64_t first = 0;
+  for (size_t i = 0; i < part; ++i) first += parts[i].rows;
+  return first;
 }
 
 void StoredProjection::append(const StoredProjection& more) {
@@ -45,6 +66,8 @@ void StoredProjection::append(const StoredProjection& more) {
         "a Hadamard rotation of only some of {} and {} is not supported", fmt::join(names, ", "),
         fmt::join(more.names, ", "));
   rotated = more.rotated;
+  for (const auto& [tensor, row, gain] : more.origins)
+    origins.push_back({static_cast<int32_t>(names.size()) + tensor, row, gain});
   names.insert(names.end(), more.names.begin(), more.names.end());
   if (!more.bias.empty()) {
     bias.resize(rows());
@@ -78,6 +101,7 @@ void StoredProjection::reorder(const RowRuns& runs) {
   parts = std::move(slices);
   columns = std::move(orders);
   if (!bias.empty()) bias = reordered(bias, all);
+  if (!origins.empty()) origins = reordered(origins, all);
 }
 
 StoredProjection StoredProjection::split(int64_t count) {
@@ -103,9 +127,8 @@ std::vector<float> StoredProjection::norm_of(size_t part) const {
 }
 
 std::span<float> StoredProjection::bias_of(size_t part) {
-  int64_t first = 0;
-  for (size_t i = 0; i < part; ++i) first += parts[i].rows;
-  return bias.empty() ? std::span<float>() : std::span(bias).subspan(first, parts[part].rows);
+  if (bias.empty()) return {};
+  return std::span(bias).subspan(first_row_of(part), parts[part].rows);
 }
 
 /// Reading all rows would slow every load. An outlier among the others is an error in a run.
@@ -117,8 +140,27 @@ std::vector<float> StoredProjection::sampled_sizes(size_t part) {
 }
 
 void StoredProjection::scale(size_t part, float factor) {
-  parts[part].multiplier *= factor;
+  scale_weights(part, factor);
   for (float& value : bias_of(part)) value *= factor;
+}
+
+void StoredProjection::scale_weights(size_t part, float factor) {
+  parts[part].multiplier *= factor;
+  if (origins.empty()) return;
+  for (RowOrigin& row : std::span(origins).subspan(first_row_of(part), parts[part].rows))
+    row.gain *= factor;
+}
+
+WeightLoader::WeightLoader(const Checkpoint& checkpoint, const ModelSpec& spec,
+                           const Device& device, std::span<Placement> placements,
+                           const AdapterSet* adapters)
+    : index_(checkpoint),
+      spec_(spec),
+      device_(device),
+      placements_(placements),
+      adapters_(adapters) {
+  check(adapters != nullptr || checkpoint.adapters.empty(),
+        "this use of a model needs its adapters merged: call merge_adapters");
 }
 
 std::vector<float> WeightLoader::floats(TensorRole role, int layer) const {
@@ -140,7 +182,15 @@ StoredProjection WeightLoader::read_one(int layer, TensorRole role, bool sorted)
                              : nullptr},
           .bias = bias(role, layer),
           .names = {name},
-          .rotated = spec_.rotation.tensors.contains(name)};
+          .rotated = spec_.rotation.tensors.contains(name),
+          .origins = origins_of(info_of(role).of_experts() ? 0 : own.matrix.rows)};
+}
+
+std::vector<RowOrigin> WeightLoader::origins_of(int64_t rows) const {
+  std::vector<RowOrigin> origins;
+  if (adapters_ == nullptr || adapters_->size() == 0) return origins;
+  for (int32_t row = 0; row < rows; ++row) origins.push_back({0, row});
+  return origins;
 }
 
 StoredProjection WeightLoader::read(int layer, std::initializer_list<TensorRole> parts,
@@ -174,8 +224,29 @@ Buffer WeightLoader::upload_once(const std::vector<float>& values) {
   return buffer->second;
 }
 
+LoraFactors WeightLoader::upload_lora(std::span<const std::string> names,
+                                      std::span<const RowOrigin> origins, int64_t cols) {
+  if (origins.empty()) return {};
+  LoraFactors lora = LoraFactors::load(*adapters_, names, origins, cols, device());
+  nbytes_ += lora.nbytes();
+  return lora;
+}
+
+void WeightLoader::adapt_tied_head(Projection& head) {
+  head.lora =
+      upload_lora({{weight_name(TensorRole::Head)}}, origins_of(head.rows()), head.weights.cols());
+}
+
 Projection WeightLoader::upload(StoredProjection&& given, int experts) {
-  StoredProjection stored = std::move(given);
+  LoraFactors lora = upload_lora(given.names, given.origins, given.parts.front().cols);
+  Buffer plain_norm = lora && given.columns.front() ? upload(given.norm) : Buffer();
+  Projection projection = upload_base(std::move(given), experts);
+  projection.lora = std::move(lora);
+  projection.plain_norm = std::move(plain_norm);
+  return projection;
+}
+
+Projection WeightLoader::upload_base(StoredProjection stored, int experts) {
   const auto order = stored.columns.front();
   const auto other = std::ranges::find_if(
       stored.columns, [&](const auto& each) { return !same_order(each, order); });
@@ -189,7 +260,7 @@ Projection WeightLoader::upload(StoredProjection&& given, int experts) {
   names_[&weights.data()] = stored.names;
   Projection projection = {upload(stored.norm_of(0)), spec_.norm_eps, weights, upload(stored.bias)};
   if (order) projection.columns = upload_columns(*order, 1);
-  if (!later.parts.empty()) projection.rest.push_back(upload(std::move(later)));
+  if (!later.parts.empty()) projection.rest.push_back(upload_base(std::move(later), 0));
   if (!stored.rotated) return projection;
   projection.rotation = spec_.rotation.size;
   if (!spec_.rotation.signs.empty())

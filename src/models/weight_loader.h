@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "families/row_runs.h"
+#include "models/lora_factors.h"
 #include "models/placement.h"
 #include "models/tensor_index.h"
 #include "packdot/device.h"
@@ -33,10 +34,13 @@ struct Projection {
   Buffer columns;  ///< present if the weights' columns are sorted, and the norm's with them
   std::vector<Projection> rest;  ///< none, or the later rows, whose columns are in another order
   Activations activations = Activations::Int8Allowed;
+  LoraFactors lora;   ///< for all rows, and for the plain order of columns
+  Buffer plain_norm;  ///< present if those need it, and the columns are sorted
 
   enum class Ending : uint8_t { Plain, SwiGlu, Added };
 
-  /// Adds a Linear, and any gathering of its input. SwiGLU needs `uniform` weights.
+  /// Adds a Linear, any gathering of its input, and the builder's adapters. SwiGLU needs `uniform`
+  /// weights.
   void add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending = Ending::Plain,
            Activation activation = {}) const;
   void add(ProgramBuilder& builder, const Tensor& x, const Destination& to) const {
@@ -46,6 +50,10 @@ struct Projection {
   bool uniform() const { return weights.uniform() && rest.empty(); }
   /// An input that is rotated is rounded only after that.
   DType input_type() const { return rotation > 0 ? DType::F32 : weights.preferred_input(); }
+
+ private:
+  void add_base(ProgramBuilder& builder, const Tensor& x, const Tensor& y, Ending ending,
+                Activation activation) const;
 };
 
 /// As in SortedMatrix; null for the plain order.
@@ -63,6 +71,7 @@ struct StoredProjection {
   std::vector<float> bias;           ///< of all the parts; empty if none has one
   std::vector<std::string> names;
   bool rotated = false;
+  std::vector<RowOrigin> origins;  ///< of each row, among the `names`; empty without adapters
 
   int64_t rows() const;
   /// Stacks another of the same input below.
@@ -74,11 +83,14 @@ struct StoredProjection {
   StoredProjection split(int64_t count);
   /// In the order of that part's columns.
   std::vector<float> norm_of(size_t part) const;
+  int64_t first_row_of(size_t part) const;
   std::span<float> bias_of(size_t part);
   /// How large some of a part's outputs are, for cache_scale.
   std::vector<float> sampled_sizes(size_t part);
   /// Multiplies one part's outputs.
   void scale(size_t part, float factor);
+  /// The same, but not its bias.
+  void scale_weights(size_t part, float factor);
   void scale_all(float factor) {
     for (size_t part = 0; part < parts.size(); ++part) scale(part, factor);
   }
@@ -88,9 +100,9 @@ struct StoredProjection {
 class WeightLoader {
  public:
   /// `placements` has one for each of Device::members, or none if all goes to the device.
+  /// Without `adapters`, the checkpoint may have none.
   WeightLoader(const Checkpoint& checkpoint, const ModelSpec& spec, const Device& device,
-               std::span<Placement> placements = {})
-      : index_(checkpoint), spec_(spec), device_(device), placements_(placements) {}
+               std::span<Placement> placements = {}, const AdapterSet* adapters = nullptr);
 
   const ModelSpec& spec() const { return spec_; }
   /// The member that it loads to.
@@ -123,6 +135,8 @@ class WeightLoader {
   }
   /// The parts are released as soon as they are repacked, and mapped pages with them.
   Projection upload(StoredProjection&& given, int experts = 0);
+  /// Gives a copy of the embedding's matrix the adapters of the output head.
+  void adapt_tied_head(Projection& head);
   Buffer upload_columns(const std::vector<int32_t>& columns, int64_t rows);
   /// The StoredProjection::names of a matrix that it has uploaded.
   const std::vector<std::string>& names_of(const Matrix& matrix) const {
@@ -131,11 +145,16 @@ class WeightLoader {
 
  private:
   StoredProjection read_one(int layer, TensorRole role, bool sorted) const;
+  std::vector<RowOrigin> origins_of(int64_t rows) const;
+  Projection upload_base(StoredProjection stored, int experts);
+  LoraFactors upload_lora(std::span<const std::string> names, std::span<const RowOrigin> origins,
+                          int64_t cols);
 
   TensorIndex index_;
   const ModelSpec& spec_;
   const Device& device_;
   std::span<Placement> placements_;
+  const AdapterSet* adapters_;
   size_t member_ = 0;
   size_t nbytes_ = 0;
   std::map<std::pair<size_t, std::vector<float>>, Buffer> shared_;

@@ -51,11 +51,15 @@ class ProgramBuilder {
   std::vector<Leg> build_legs(const auto& add_ops) {
     const Scope all(*this);
     legs_.assign(1, {});
+    adapters = {};
     add_ops();
     return std::exchange(legs_, std::vector<Leg>(1));
   }
   /// The same for a program that stays on the first member.
   std::vector<Op> build(const auto& add_ops) { return std::move(build_legs(add_ops).front().ops); }
+
+  /// Each row's, as in AddLora, for the products that are added next. Absent if no row has one.
+  Tensor adapters;
 
  private:
   struct Lent {

@@ -90,6 +90,48 @@ TEST_F(CLanguage, ACheckpointIsCalibratedWithTypesForSingleTensors) {
                     PACKDOT_ERROR, "does not fit"));
 }
 
+TEST_F(CLanguage, AdaptersRunApartOrMerged) {
+  const auto factor = [](const char* name, int64_t rows, int64_t cols) {
+    const PackedMatrix matrix = random_matrix(Format::F32, rows, cols, rows);
+    return CheckpointTensor{name, {rows, cols}, "f32", matrix.nbytes(), [=] { return matrix; }};
+  };
+  const std::vector<int64_t>& shape = source.find("blk.0.ffn_down.weight")->shape;
+  Checkpoint file = {.tensors = {factor("blk.0.ffn_down.weight.lora_a", 2, shape[1]),
+                                 factor("blk.0.ffn_down.weight.lora_b", shape[0], 2)}};
+  file.metadata.set("general.architecture",
+                    source.metadata.text("general.architecture").value_or(""));
+  file.metadata.set("general.type", std::string("adapter"));
+  file.metadata.set("adapter.type", std::string("lora"));
+  const std::string adapter = folder_ / "tuned.gguf";
+  file.save(adapter);
+
+  const packdot_lora lora = {.path = adapter.c_str(), .scale = 50};
+  const auto device = made(packdot_device_free, packdot_device_open, "reference", nullptr);
+  const auto logits_of = [&](const packdot_checkpoint_options& opening, const char* name) {
+    const auto whole = sized(opening);
+    const auto own =
+        made(packdot_checkpoint_free, packdot_checkpoint_open_with, path.c_str(), &whole);
+    const auto options = sized(packdot_model_options{.adapters = &lora, .adapter_count = 1});
+    const auto loaded =
+        made(packdot_model_free, packdot_model_load, device.get(), own.get(), &options);
+    const auto sequence =
+        made(packdot_sequence_free, packdot_sequence_new_adapted, loaded.get(), name);
+    const packdot_input input = {sequence.get(), prompt.data(), prompt.size()};
+    std::vector<float> logits(TinyModel::kVocabulary);
+    EXPECT_TRUE(succeeds(packdot_logits(loaded.get(), &input, 1, logits.data(), logits.size())));
+    return logits;
+  };
+  const std::vector<float> chosen = logits_of({}, "tuned");
+  const auto distance = [&](const std::vector<float>& other) {
+    float most = 0;
+    for (size_t i = 0; i < other.size(); ++i) most = std::max(most, std::abs(other[i] - chosen[i]));
+    return most;
+  };
+  EXPECT_GT(distance(logits_of({}, "")), 0.1);
+  EXPECT_EQ(distance(logits_of({.loras = &lora, .lora_count = 1}, "")), 0);
+  EXPECT_LT(distance(logits_of({.merge_loras = true, .loras = &lora, .lora_count = 1}, "")), 0.005);
+}
+
 TEST_F(CLanguage, AnEngineAnswersScoresAndEmbeds) {
   const auto device = made(packdot_device_free, packdot_device_open, "cpu", nullptr);
   const auto options = sized(packdot_engine_options{.context = 100, .sequences = 4});

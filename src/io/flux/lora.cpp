@@ -1,14 +1,12 @@
 // LoRA files for the transformer, in the namings that its trainers write.
 #include <algorithm>
-#include <cmath>
 #include <map>
-#include <optional>
 
 #include "core/json_fields.h"
 #include "io/flux/parts.h"
 #include "io/json_file.h"
+#include "io/lora_file.h"
 #include "io/quantized/module.h"
-#include "packdot/host.h"
 
 namespace packdot {
 namespace {
@@ -19,54 +17,10 @@ constexpr std::string_view kLoraPrefixes[] = {"base_model.model.", "model.diffus
                                               "diffusion_model.",  "transformer.",
                                               "lora_unet_",        "lora_transformer_"};
 
-/// A module's update is scale · up · down.
-struct LoraModule {
-  std::optional<StoredTensor> down;  ///< [rank, inputs]
-  std::optional<StoredTensor> up;    ///< [outputs, rank]
-  std::optional<StoredTensor> alpha;
-};
-
-struct LoraEnding {
-  std::string_view text;
-  std::optional<StoredTensor> LoraModule::*field;
-};
-
-constexpr LoraEnding kLoraEndings[] = {{".lora_A.weight", &LoraModule::down},
-                                       {".lora_B.weight", &LoraModule::up},
-                                       {".lora_A.default.weight", &LoraModule::down},
-                                       {".lora_B.default.weight", &LoraModule::up},
-                                       {".lora_down.weight", &LoraModule::down},
-                                       {".lora_up.weight", &LoraModule::up},
-                                       {".lora.down.weight", &LoraModule::down},
-                                       {".lora.up.weight", &LoraModule::up},
-                                       {".alpha", &LoraModule::alpha}};
-
 /// Kohya's trainer writes underscores for dots, so names are compared in that form.
 std::string flat_name(std::string name) {
   std::ranges::replace(name, '.', '_');
   return name;
-}
-
-/// By their names, without a prefix.
-std::map<std::string, LoraModule> lora_modules(const std::vector<StoredTensor>& tensors) {
-  std::map<std::string, LoraModule> modules;
-  for (const StoredTensor& tensor : tensors) {
-    std::string_view name = tensor.name;
-    const LoraEnding* ending = std::ranges::find_if(
-        kLoraEndings, [&](const LoraEnding& each) { return name.ends_with(each.text); });
-    check(ending != std::end(kLoraEndings),
-          "tensor {} is no part of a plain LoRA; DoRA, LoKr and LoHa are not supported", name);
-    check(is_float_type(tensor.type), "tensor {} must be F32, F16 or BF16", name);
-    name.remove_suffix(ending->text.size());
-    for (const std::string_view prefix : kLoraPrefixes) {
-      if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
-    }
-    std::optional<StoredTensor>& field = modules[std::string(name)].*ending->field;
-    check(!field, "tensor {} is there under two names", tensor.name);
-    field = tensor;
-  }
-  check(!modules.empty(), "it has no tensors");
-  return modules;
 }
 
 /// PEFT's settings: diffusers puts them in the file's header, and PEFT itself in a file beside it.
@@ -84,24 +38,6 @@ nlohmann::json peft_settings(const fs::path& file) {
   return file.filename() == "adapter_model.safetensors" && is_present(beside)
              ? read_json_file(beside)
              : nlohmann::json::object();
-}
-
-/// alpha / rank. A file that states no alpha has the update as it is meant.
-double scale_of(const std::string& name, const LoraModule& module, int64_t whole_rank,
-                const Fields& settings) {
-  const auto rank = static_cast<double>(whole_rank);
-  if (module.alpha) {
-    check(element_count(module.alpha->shape) == 1, "its alpha must be one number");
-    return quantized::floats_in(*module.alpha)[0] / rank;
-  }
-  double alpha = settings.number("lora_alpha", rank);
-  const Fields exceptions = settings.object_or_empty("alpha_pattern");
-  for (const std::string& pattern : exceptions.unread()) {
-    check(pattern.find_first_of("*+?[(|\\^$") == std::string::npos,
-          "a regular expression in alpha_pattern is not supported");
-    if (("." + name).ends_with("." + pattern)) alpha = exceptions.number(pattern.c_str());
-  }
-  return alpha / (settings.flag("use_rslora", false) ? std::sqrt(rank) : rank);
 }
 
 /// The rows of a matrix that a name stands for.
@@ -136,37 +72,15 @@ struct LoraUpdate {
   float scale;
 
   void add_to(std::vector<float>& weights, int threads) const {
-    const std::vector<float> a = quantized::floats_in(down);
-    const std::vector<float> b = quantized::floats_in(up);
-    const int64_t rank = down.shape[0];
-    const int64_t cols = target.cols;
-    parallel_for(target.rows, 16, threads, [&](int64_t first, int64_t end) {
-      for (int64_t row = first; row < end; ++row) {
-        const int64_t place = target.swapped ? (row + target.rows / 2) % target.rows : row;
-        float* const to = &weights[(target.first + place) * cols];
-        for (int64_t r = 0; r < rank; ++r) {
-          const float factor = scale * b[row * rank + r];
-          const float* const from = &a[r * cols];
-          for (int64_t col = 0; col < cols; ++col) to[col] += factor * from[col];
-        }
-      }
-    });
+    std::vector<float> b = quantized::floats_in(up);
+    if (target.swapped) std::ranges::rotate(b, b.begin() + target.rows / 2 * down.shape[0]);
+    add_low_rank(std::span(weights).subspan(target.first * target.cols, target.rows * target.cols),
+                 quantized::floats_in(down), b, down.shape[0], scale, threads);
   }
 };
 
 /// By the names of the transformer's tensors.
 using LoraUpdates = std::map<std::string, std::vector<LoraUpdate>>;
-
-LoraUpdate lora_update(const LoraModule& module, const LoraTarget& target) {
-  if (!module.down || !module.up) fail("one of its two matrices is missing");
-  const quantized::Shape& down = module.down->shape;
-  const quantized::Shape& up = module.up->shape;
-  check(down.size() == 2 && down[0] > 0 && down[1] == target.cols &&
-            up == quantized::Shape{target.rows, down[0]},
-        "its matrices do not fit the model's [{}, {}], so it was made for another model",
-        target.rows, target.cols);
-  return {target, *module.down, *module.up};
-}
 
 void read_lora(const Lora& lora, const Checkpoint& transformer, LoraUpdates& updates) {
   fs::path file = lora.path;
@@ -178,16 +92,14 @@ void read_lora(const Lora& lora, const Checkpoint& transformer, LoraUpdates& upd
   about(file.string(), [&] {
     const nlohmann::json settings = peft_settings(file);
     const std::map<std::string, LoraTarget> targets = lora_targets(transformer);
-    for (const auto& entry : lora_modules(tensors)) {
+    for (const auto& entry : lora_modules(tensors, kLoraPrefixes)) {
       const auto target = targets.find(flat_name(entry.first));
       check(target != targets.end(), "{} is no layer of this FLUX.2 transformer", entry.first);
       about(entry.first, [&] {
-        LoraUpdate update = lora_update(entry.second, target->second);
-        update.scale =
-            static_cast<float>(lora.scale * scale_of(entry.first, entry.second,
-                                                     update.down.shape[0], Fields(settings)));
-        check(std::isfinite(update.scale), "its scale is not finite");
-        updates[target->second.tensor].push_back(std::move(update));
+        const LoraTarget& own = target->second;
+        const auto [down, up] = entry.second.fitting(own.rows, own.cols);
+        const float scale = entry.second.scale(entry.first, Fields(settings), lora.scale);
+        updates[own.tensor].push_back({own, down, up, scale});
       });
     }
   });

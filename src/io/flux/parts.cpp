@@ -165,7 +165,7 @@ Checkpoint open_image_part(const std::filesystem::path& path, ImagePart part,
   }
   Checkpoint checkpoint;
   if (part == ImagePart::TextEncoder) {
-    checkpoint = open_text_encoder(own, tokenizer);
+    checkpoint = merge_adapters(open_text_encoder(own, tokenizer));
   } else if (part == ImagePart::Vae) {
     checkpoint = open_model(own, read_vae_config);
     checkpoint = about(own.string(), [&] { return with_vae_names(std::move(checkpoint)); });

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/check.h"
+#include "io/adapter/files.h"
 #include "io/embedding_keys.h"
 #include "io/flux/parts.h"
 #include "io/gguf_checkpoint.h"
@@ -51,6 +52,14 @@ void Fetcher::fetch_weights(const std::string& folder, const SafetensorsNames& n
   }
 }
 
+void Fetcher::fetch_adapter(const std::string& folder) {
+  if (!peft::has_adapter([&](const char* file) { return repository_.has(folder + file); })) return;
+  for (const char* file : {peft::kConfig, peft::kWeights}) {
+    check(repository_.has(folder + file), "its adapter has no {}", file);
+    repository_.fetch(folder + file);
+  }
+}
+
 void Fetcher::fetch_settings() {
   read_hf_config(repository_.fetch("config.json").parent_path());
   fetch_tokenizer("");
@@ -65,6 +74,7 @@ void Fetcher::fetch_pipeline(std::span<const ImagePart> parts) {
     repository_.fetch(folder + "config.json");
     if (part == ImagePart::TextEncoder) {
       refuse_weight_changes([&](const char* file) { return repository_.has(folder + file); });
+      fetch_adapter(folder);
       fetch_tokenizer(fmt::format("{}/", flux::kTokenizerFolder));
     }
     fetch_weights(folder, part == ImagePart::TextEncoder ? SafetensorsNames()
@@ -97,8 +107,8 @@ fs::path Fetcher::fetch_gguf() {
 fs::path Fetcher::model() {
   if (is_pipeline()) return image_parts(std::array{ImagePart::Transformer});
   const bool folder = has_weights(SafetensorsNames());
-  if (folder || (type_.empty() && !repository_.has("config.json") &&
-                 repository_.has("adapter_model.safetensors"))) {
+  if (folder ||
+      (type_.empty() && !repository_.has("config.json") && repository_.has(peft::kWeights))) {
     refuse_weight_changes([&](const char* file) { return repository_.has(file); });
   }
   if (!folder) return fetch_gguf();
@@ -110,7 +120,14 @@ fs::path Fetcher::model() {
   } catch (const Error& error) {
     warn("the model's licence is unknown: {}", error.what());
   }
+  fetch_adapter("");
   fetch_weights("", SafetensorsNames());
+  return repository_.snapshot();
+}
+
+fs::path Fetcher::adapter() {
+  if (!type_.empty() || !repository_.has(peft::kConfig)) return fetch_gguf();
+  fetch_adapter("");
   return repository_.snapshot();
 }
 

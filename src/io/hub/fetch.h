@@ -23,6 +23,7 @@ class Fetcher {
   /// Each gives the path to open.
   std::filesystem::path model();
   std::filesystem::path metadata();
+  std::filesystem::path adapter();
   /// All from the one revision. What is no pipeline is taken for the first part.
   std::filesystem::path image_parts(std::span<const ImagePart> parts);
 
@@ -30,8 +31,9 @@ class Fetcher {
   bool is_pipeline() const;
   bool has_weights(const SafetensorsNames& names) const;
   void fetch_if_listed(const std::string& file);
-  /// In these two, `folder` is empty or ends in a slash.
+  /// In these three, `folder` is empty or ends in a slash.
   void fetch_tokenizer(const std::string& folder);
+  void fetch_adapter(const std::string& folder);
   void fetch_weights(const std::string& folder, const SafetensorsNames& names);
   void fetch_settings();
   void fetch_pipeline(std::span<const ImagePart> parts);

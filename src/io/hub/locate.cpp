@@ -140,6 +140,10 @@ fs::path locate(std::string_view name, const Request& request) {
   return find(name, request, &Fetcher::model, [](const fs::path& path) { flux::open_any(path); });
 }
 
+fs::path locate_adapter(std::string_view name, const Request& request) {
+  return find(name, request, &Fetcher::adapter, request.open);
+}
+
 }  // namespace hub
 
 std::filesystem::path locate_model(std::string_view name, const Progress& progress) {

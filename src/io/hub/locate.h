@@ -20,5 +20,7 @@ struct Request {
 
 /// locate_model, with those checks.
 std::filesystem::path locate(std::string_view name, const Request& request);
+/// The same for a language model's adapter. The request must `open` it.
+std::filesystem::path locate_adapter(std::string_view name, const Request& request);
 
 }  // namespace packdot::hub

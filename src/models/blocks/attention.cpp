@@ -59,7 +59,7 @@ AttentionBlock::AttentionBlock(WeightLoader& loader, int layer, const AttentionS
   } else if (spec.cache_of < 0) {
     value_norm_ = loader.upload_once(std::vector(spec.head_size, 1.0F));
   }
-  output.parts[0].multiplier /= values;
+  output.scale_weights(0, 1 / values);
   output_gain_ = loader.spec().residual_scale / values;
   output.scale(0, loader.spec().residual_scale);
 
