@@ -17,7 +17,8 @@ void bench_model_command(Arguments& arguments) {
   int verified = 0;
   int repetitions = 3;
   ModelOptions options;
-  ModelArguments model_arguments(arguments, ModelUse::Logits);
+  ModelArguments model_arguments(arguments, ModelUse::Logits,
+                                 "A LoRA adapter; the sequences take several in turn");
   arguments.add("-p,--prompt", &prompt, "Tokens to prefill; 0 skips that").range(0, kMostTokens);
   arguments.add("-n,--steps", &steps, "Tokens to decode; 0 skips that").range(0, kMostTokens);
   arguments.add("-d,--depth", &depth, "Tokens in the cache beforehand").range(0, kMostTokens);
@@ -40,12 +41,19 @@ void bench_model_command(Arguments& arguments) {
   options.context = depth + std::max(prompt, steps + verified);
   options.draft = {verified > 0 ? DraftSource::Ngram : DraftSource::None};
   const Device device = model_arguments.device.open();
-  LanguageModel model = model_arguments.load(model_arguments.open(), device, options);
+  LanguageModel model = [&] {
+    const Checkpoint checkpoint = model_arguments.open_with({});
+    for (const Lora& lora : model_arguments.lora.loras()) {
+      options.adapters.push_back(open_adapter(lora, checkpoint));
+      options.adapters.back().name = std::to_string(options.adapters.size());
+    }
+    return model_arguments.load(checkpoint, device, options);
+  }();
   const int most = std::min(model.batch_tokens(), 1 + (model.config().recurrent_layers > 0
                                                            ? DraftOptions::kMostRecurrentTokens
                                                            : DraftOptions::kMostTokens));
   check(verified <= most, "a pass of this model verifies at most {} tokens", most);
-  Workload workload(model, model.device(), options.sequences, depth);
+  Workload workload(model, model.device(), options.sequences, depth, options.adapters);
   const auto tokens_per_second = [&](int tokens, int count) {
     workload.seconds(tokens, std::min(count, kWarmUpSteps));
     const double seconds = median_of(repetitions, [&] { return workload.seconds(tokens, count); });

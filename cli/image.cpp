@@ -32,6 +32,7 @@ class ImageCommand {
         input_(arguments, "prompt"),
         inputs_(arguments),
         parts_(arguments),
+        lora_(arguments, "A LoRA file to merge into its transformer"),
         shared_(arguments),
         steps_(arguments) {
     arguments.add("MODEL", &model_,
@@ -188,7 +189,7 @@ class ImageCommand {
 
   ImageModel open_model(std::optional<float> guidance) const {
     const auto open = [&](bool with_encoder) {
-      OpenImageOptions options = parts_.options(tokenizer_, shared_.device.threads);
+      OpenImageOptions options = parts_.options(lora_, tokenizer_, shared_.device.threads);
       options.with_text_encoder = with_encoder;
       return open_image_model(model_, options);
     };
@@ -211,7 +212,7 @@ class ImageCommand {
     name("context", inputs_.context);
     name("noise", inputs_.noise);
     name("text_projection", inputs_.projection);
-    for (const std::string& path : parts_.loras) settings["lora"].push_back(last_part(path));
+    for (const std::string& path : lora_.paths) settings["lora"].push_back(last_part(path));
     // The names of a user's own pictures may say as much as a prompt.
     if (!inputs_.pictures.empty()) settings["images"] = inputs_.pictures.size();
     if (inputs_.noise.empty()) settings["seed"] = denoise.seed;
@@ -238,6 +239,7 @@ class ImageCommand {
   TextArguments input_;
   InputArguments inputs_;
   PartArguments parts_;
+  LoraArguments lora_;
   DenoiserArguments shared_;
   StepArguments steps_;
   ImageOptions options_;

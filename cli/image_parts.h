@@ -1,9 +1,8 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "arguments.h"
+#include "options.h"
 #include "packdot/open_model.h"
 
 namespace packdot::cli {
@@ -14,12 +13,11 @@ struct PartArguments {
   PartArguments(const PartArguments&) = delete;
   PartArguments& operator=(const PartArguments&) = delete;
 
-  OpenImageOptions options(const std::string& tokenizer, int threads) const;
+  OpenImageOptions options(const LoraArguments& lora, const std::string& tokenizer,
+                           int threads) const;
 
   std::string vae;
   std::string text_encoder;
-  std::vector<std::string> loras;
-  std::vector<float> lora_scales;
 };
 
 }  // namespace packdot::cli

@@ -91,8 +91,27 @@ DraftOptions DraftArguments::open() const {
   return options;
 }
 
-ModelArguments::ModelArguments(Arguments& arguments, ModelUse use)
-    : arguments(arguments), use(use), device(arguments), cache(arguments) {
+LoraArguments::LoraArguments(Arguments& arguments, std::string_view help) {
+  arguments.add_repeatable("--lora", &paths, help);
+  arguments.add("--lora-scale", &scales, "A factor for each of those, as in 1,0.5");
+}
+
+std::vector<Lora> LoraArguments::loras() const {
+  if (!scales.empty() && scales.size() != paths.size()) {
+    throw UsageError(fmt::format("--lora-scale needs a factor for each --lora, so {}, not {}",
+                                 paths.size(), scales.size()));
+  }
+  std::vector<Lora> all(paths.size());
+  for (size_t i = 0; i < paths.size(); ++i) all[i] = {paths[i], scales.empty() ? 1 : scales[i]};
+  return all;
+}
+
+ModelArguments::ModelArguments(Arguments& arguments, ModelUse use, std::string_view lora_help)
+    : arguments(arguments),
+      use(use),
+      device(arguments),
+      cache(arguments),
+      lora(arguments, lora_help) {
   arguments.add("--kv-exact-layers", &exact_layers, "Layers that stay f16, separated by commas")
       .range(0);
   arguments.add("--shortlist", &use_shortlist, "Attend only to the pages likeliest to matter");
@@ -122,7 +141,7 @@ ModelArguments::ModelArguments(Arguments& arguments, ModelUse use)
   if (use >= ModelUse::Text) add_tokenizer(arguments, tokenizer);
 }
 
-Checkpoint ModelArguments::open() {
+Checkpoint ModelArguments::open_with(std::vector<Lora> loras) {
   // A mistyped format is refused before a long download.
   cache.options();
   if (sparse > 0 && (use_shortlist || shortlist.pages > 0)) {
@@ -134,7 +153,8 @@ Checkpoint ModelArguments::open() {
   }
   if (type.empty()) arguments.warn_of({&quantize.pure, &quantize.force}, "without --type");
   quantize.threads = device.threads;
-  return open_model(name, {use, type, quantize, tokenizer, show_progress("downloading")});
+  return open_model(
+      name, {use, type, quantize, tokenizer, show_progress("downloading"), std::move(loras)});
 }
 
 KvOptions ModelArguments::kv_options() const {

@@ -66,12 +66,27 @@ struct DraftArguments {
   int tokens = 0;
 };
 
-/// MODEL, --type, the options of the KV cache, --device and -t.
-struct ModelArguments {
-  ModelArguments(Arguments& arguments, ModelUse use);
+/// --lora and --lora-scale.
+struct LoraArguments {
+  LoraArguments(Arguments& arguments, std::string_view help);
+  LoraArguments(const LoraArguments&) = delete;
+  LoraArguments& operator=(const LoraArguments&) = delete;
 
-  /// With --type applied.
-  Checkpoint open();
+  std::vector<Lora> loras() const;
+
+  std::vector<std::string> paths;
+  std::vector<float> scales;
+};
+
+/// MODEL, --type, --lora, the options of the KV cache, --device and -t.
+struct ModelArguments {
+  ModelArguments(
+      Arguments& arguments, ModelUse use,
+      std::string_view lora_help = "A LoRA adapter: a PEFT folder, a GGUF file or a hub name");
+
+  /// With --type and --lora applied.
+  Checkpoint open() { return open_with(lora.loras()); }
+  Checkpoint open_with(std::vector<Lora> loras);
   KvOptions kv_options() const;
   /// With the options of the KV cache applied.
   LanguageModel load(const Checkpoint& checkpoint, const Device& on, ModelOptions options) const;
@@ -84,6 +99,7 @@ struct ModelArguments {
   std::string tokenizer;
   DeviceArguments device;
   CacheArguments cache;
+  LoraArguments lora;
   std::vector<int> exact_layers;
   bool use_shortlist = false;
   Shortlist shortlist;

@@ -47,6 +47,7 @@ void quantize_command(Arguments& arguments) {
       "--tensor-type", &options.quantize.tensor_types,
       "PATTERN=FORMAT, for the matrices whose names a regular expression matches");
   add_quantize_flags(arguments, options.quantize);
+  LoraArguments lora(arguments, "A LoRA adapter to merge into the weights first");
   add_tokenizer(arguments, opening.tokenizer);
   arguments.add("--device", &options.device,
                 "Where --calibrate and --size run the model; `packdot devices` lists them");
@@ -66,6 +67,7 @@ void quantize_command(Arguments& arguments) {
   const InputHold held = hold_inputs({text_file, imatrix});
   check_outputs({output});
   options.writing = show_progress(options.text ? "calibrating and writing" : "writing");
+  opening.loras = lora.loras();
   const bool runs = options.text || options.size > 0;
   if (runs) {
     opening.use = ModelUse::Text;

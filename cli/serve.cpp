@@ -10,6 +10,7 @@
 #include "packdot/host.h"
 #include "packdot/utf8.h"
 #include "support.h"
+#include "terminal.h"
 
 namespace packdot::cli {
 namespace {
@@ -26,6 +27,16 @@ std::string public_name(const std::string& model) {
   return (path.has_filename() ? path : path.parent_path()).filename();
 }
 
+/// For NAME=PATH, or a path that may itself hold that sign.
+Adapter named_adapter(Lora lora, const Checkpoint& base) {
+  const std::string given = lora.path;
+  const size_t sign = std::filesystem::exists(lora.path) ? std::string::npos : given.find('=');
+  if (sign != std::string::npos) lora.path = given.substr(sign + 1);
+  Adapter adapter = open_adapter(lora, base, show_progress("downloading"));
+  if (sign != std::string::npos) adapter.name = given.substr(0, sign);
+  return adapter;
+}
+
 void serve_images(const ModelArguments& model, const PartArguments& parts, const Device& device,
                   const server::ApiOptions& api, int queue, server::HttpServer& http) {
   QuantizeOptions quantize = model.quantize;
@@ -33,8 +44,8 @@ void serve_images(const ModelArguments& model, const PartArguments& parts, const
   const ImageOptions options = {.denoiser = {.types = {model.type}, .quantize = quantize}};
   check_linear_types(options.denoiser.types);
   ImagePipeline pipeline(
-      open_image_model(model.name, parts.options(model.tokenizer, quantize.threads)), device,
-      options);
+      open_image_model(model.name, parts.options(model.lora, model.tokenizer, quantize.threads)),
+      device, options);
   http.run(*server::make_api(pipeline, api, queue), [&] {
     fmt::print(stderr, "Serving pictures from {} at {} on {}\n", printable(api.model), http.url(),
                pipeline.device().info().name);
@@ -53,7 +64,9 @@ void serve_command(Arguments& arguments) {
   std::optional<int> queue;
   EngineOptions options;
   server::ApiOptions api;
-  ModelArguments model(arguments, ModelUse::Serving);
+  ModelArguments model(arguments, ModelUse::Serving,
+                       "[NAME=]PATH: a LoRA adapter that requests can name as their model, or "
+                       "a LoRA file to merge into an image model");
   PartArguments parts(arguments);
   TemplateArguments chat(arguments);
   DraftArguments draft(arguments);
@@ -113,7 +126,7 @@ void serve_command(Arguments& arguments) {
   api.thinking = chat.options().enable_thinking;
   const Device device = model.device.open();
   std::optional<Checkpoint> opened;
-  if (parts.vae.empty() && parts.text_encoder.empty()) opened = model.open();
+  if (parts.vae.empty() && parts.text_encoder.empty()) opened = model.open_with({});
   if (!opened || is_image_transformer(*opened)) {
     opened.reset();
     arguments.warn_of({&options.context, &options.sequences, &options.batch_tokens, &cache_memory,
@@ -122,8 +135,12 @@ void serve_command(Arguments& arguments) {
                       "for an image model");
     return serve_images(model, parts, device, api, queue.value_or(kImageQueue), http);
   }
-  if (!parts.loras.empty() || !parts.lora_scales.empty())
-    throw UsageError("--lora is for image models only");
+  for (const Lora& lora : model.lora.loras()) {
+    options.adapters.push_back(named_adapter(lora, *opened));
+    api.adapters.push_back(options.adapters.back().name);
+    check(api.adapters.back() != api.model,
+          "the model and an adapter both have the name {}: give --lora NAME=PATH", api.model);
+  }
   Engine engine = [&] {
     Checkpoint checkpoint = *std::exchange(opened, std::nullopt);
     if (!chat.file.empty()) checkpoint.metadata.set("tokenizer.chat_template", chat.source());
@@ -143,6 +160,8 @@ void serve_command(Arguments& arguments) {
                "Serving {} at {} on {}, with a context of {} tokens and up to {} of cache\n",
                printable(api.model), http.url(), engine.device().name, own.context,
                readable_size(own.cache_bytes));
+    for (const std::string& name : api.adapters)
+      fmt::print(stderr, "Requests for the model {} get that adapter\n", printable(name));
   });
 }
 

@@ -13,9 +13,12 @@ namespace packdot::cli {
 /// Several sequences that advance together from a cache of random tokens.
 class Workload {
  public:
-  Workload(LanguageModel& model, const Device& device, int sequences, int depth)
+  Workload(LanguageModel& model, const Device& device, int sequences, int depth,
+           std::span<const Adapter> adapters = {})
       : model_(model), device_(device), depth_(depth) {
-    for (int i = 0; i < sequences; ++i) sequences_.push_back(model.new_sequence());
+    for (int i = 0; i < sequences; ++i)
+      sequences_.push_back(
+          model.new_sequence(adapters.empty() ? "" : adapters[i % adapters.size()].name));
     if (depth > 0) advance(random_tokens(depth));
   }
 

@@ -9,7 +9,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(packdot_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN packdot
-  bindings/arrays.cpp bindings/caches.cpp bindings/checkpoints.cpp bindings/devices.cpp
+  bindings/adapters.cpp bindings/arrays.cpp bindings/caches.cpp bindings/checkpoints.cpp bindings/devices.cpp
   bindings/engine.cpp bindings/images.cpp bindings/language.cpp bindings/matrices.cpp
   bindings/module.cpp bindings/ops.cpp bindings/pages.cpp bindings/pictures.cpp bindings/requests.cpp
   bindings/threads.cpp)

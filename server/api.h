@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "access.h"
 #include "http.h"
@@ -14,6 +15,8 @@ namespace packdot::server {
 struct ApiOptions {
   std::string model;        ///< the name in responses
   bool only_model = false;  ///< refuses requests that name another
+  /// The engine's, which requests name in place of the model. With any, each must name one of all.
+  std::vector<std::string> adapters;
   Access access;
   std::optional<bool> thinking;  ///< for requests that do not say
   bool ignore_model_sampling = false;

@@ -1,6 +1,7 @@
 #include "routes.h"
 
 #include <fmt/chrono.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -124,20 +125,19 @@ Output Routes::page(const HttpHead& head) const {
   if (one_model) {
     std::string name = path.substr(kModels.size() + 1);
     for (size_t at = 0; (at = name.find("%2F")) != std::string::npos;) name.replace(at, 3, 1, '/');
-    check_model(name);
-    return {.body = to_text(model())};
+    return {.body = to_text(model(model_named(name)))};
   }
-  const std::string& name = options_.model;
+  Value models = Value::array({model(options_.model)});
+  for (const std::string& adapter : options_.adapters) models.push_back(model(adapter));
   return {.body = to_text({{"object", "list"},
-                           {"data", Value::array({model()})},
+                           {"data", models},
                            {"has_more", false},
-                           {"first_id", name},
-                           {"last_id", name}})};
+                           {"first_id", options_.model},
+                           {"last_id", models.back()["id"]}})};
 }
 
 /// With the fields of both APIs.
-Value Routes::model() const {
-  const std::string& name = options_.model;
+Value Routes::model(const std::string& name) const {
   Value model = {{"id", name},
                  {"object", "model"},
                  {"created", started_},
@@ -145,20 +145,28 @@ Value Routes::model() const {
                  {"type", "model"},
                  {"display_name", name},
                  {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))}};
+  if (name != options_.model) model["parent"] = options_.model;
   model.update(model_details());
   return model;
 }
 
-void Routes::check_model(const std::optional<std::string>& name) const {
-  if (!options_.only_model || !name || name == options_.model) return;
-  throw Refusal(404, fmt::format("there is no model {:.100}, only {}", *name, options_.model),
+std::string Routes::model_named(const std::optional<std::string>& name) const {
+  if (name && std::ranges::count(options_.adapters, *name) > 0) return *name;
+  // A mistyped adapter must not get the base in silence.
+  const bool lenient = options_.adapters.empty() && (!name || !options_.only_model);
+  if (lenient || name == options_.model) return options_.model;
+  const std::string all =
+      fmt::format("{}{}{}", options_.model, options_.adapters.empty() ? "" : ", ",
+                  fmt::join(options_.adapters, ", "));
+  if (!name) throw Refusal(400, fmt::format("model is missing, and must be one of {}", all));
+  throw Refusal(404, fmt::format("there is no model {:.100}, only {}", *name, all),
                 "model_not_found");
 }
 
 Json Routes::parse_request(std::string_view body) const {
   Json request(body, "the request");
   check(request.is(Json::Kind::Object), "the request must be a JSON object");
-  check_model(request["model"].maybe<std::string>());
+  model_named(request["model"].maybe<std::string>());
   return request;
 }
 

@@ -29,6 +29,8 @@ class Routes : public Handler {
   virtual Value model_details() const { return Value::object(); }
 
   Metrics& metrics() const { return metrics_; }
+  /// The name of the model or of the adapter that answers. Refuses one that is not served.
+  std::string model_named(const std::optional<std::string>& name) const;
   /// Refuses what is no object, or names another model.
   Json parse_request(std::string_view body) const;
   /// Every response's first part goes through here.
@@ -36,8 +38,7 @@ class Routes : public Handler {
 
  private:
   Output page(const HttpHead& head) const;
-  Value model() const;
-  void check_model(const std::optional<std::string>& name) const;
+  Value model(const std::string& name) const;
 
   ApiOptions options_;
   std::vector<std::string_view> endpoints_;

@@ -112,13 +112,18 @@ std::unique_ptr<Responder> TextApi::start(const HttpHead& head, std::string_view
   const auto& read = std::ranges::find(kEndpoints, head.path, &Endpoint::path)->read;
   if (const auto* answer = std::get_if<1>(&read))
     return ready(stamped(head, {.body = to_text((*answer)(request, service_))}));
-  Call call = std::get<0>(read)(request, service_);
+  Service own = service_;
+  own.options.model = model_named(request["model"].maybe<std::string>());
+  Call call = std::get<0>(read)(request, own);
   const EngineOptions& engine = service_.engine.options();
   // A 429 would have the client try again for ever.
   check(!engine.queue || std::ssize(call.requests) <= int64_t{engine.sequences} + *engine.queue,
         "the request has {} prompts and choices, which is more than the queue holds",
         call.requests.size());
-  for (Request& each : call.requests) each.notify = wake;
+  for (Request& each : call.requests) {
+    each.notify = wake;
+    if (own.options.model != service_.options.model) each.adapter = own.options.model;
+  }
   return std::make_unique<Running>(*this, head, std::move(call));
 }
 

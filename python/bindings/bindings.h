@@ -19,6 +19,7 @@ using namespace nb::literals;
 /// Each is defined in the file of its name.
 void bind_devices(nb::module_& module);
 void bind_matrices(nb::module_& module);
+void bind_adapters(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_caches(nb::module_& module);

@@ -143,14 +143,15 @@ void bind_engine(nb::module_& module) {
           [](SharedEngine* self, const Checkpoint& checkpoint, const SharedDevice& like,
              int context, int sequences, int batch_tokens, const KvOptions& kv,
              uint64_t cache_bytes, bool prefix_cache, std::optional<int> queue,
-             const DraftOptions& draft) {
-            new (self) SharedEngine{
-                std::make_shared<Engine>(checkpoint, Device::open(like.asked_for, like.options),
-                                         EngineOptions{context, sequences, batch_tokens, kv,
-                                                       cache_bytes, prefix_cache, queue, draft})};
+             const DraftOptions& draft, const std::vector<Adapter>& adapters) {
+            new (self) SharedEngine{std::make_shared<Engine>(
+                checkpoint, Device::open(like.asked_for, like.options),
+                EngineOptions{context, sequences, batch_tokens, kv, cache_bytes, prefix_cache,
+                              queue, draft, adapters})};
           },
           "checkpoint"_a, "like"_a, "context"_a, "sequences"_a, "batch_tokens"_a, "kv"_a,
-          "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), "draft"_a, WithoutGil())
+          "cache_bytes"_a, "prefix_cache"_a, "queue"_a.none(), "draft"_a, "adapters"_a,
+          WithoutGil())
       .def_prop_ro("context",
                    [](const SharedEngine& self) { return self.open()->options().context; })
       .def_prop_ro("width", [](const SharedEngine& self) { return self.open()->config().width; })

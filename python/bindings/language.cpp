@@ -147,12 +147,12 @@ void bind_language(nb::module_& module) {
       .def("__init__",
            [](SharedModel* self, const Checkpoint& checkpoint,
               const std::shared_ptr<SharedDevice>& device, int context, int sequences,
-              int batch_tokens, const KvOptions& kv, int snapshot_memory,
-              const DraftOptions& draft) {
+              int batch_tokens, const KvOptions& kv, int snapshot_memory, const DraftOptions& draft,
+              const std::vector<Adapter>& adapters) {
              new (self) SharedModel{device, unattended(device->turns, [&] {
                                       return LanguageModel(checkpoint, device->device,
                                                            {context, sequences, batch_tokens, kv,
-                                                            snapshot_memory, draft});
+                                                            snapshot_memory, draft, adapters});
                                     })};
            })
       .def_prop_ro("device_name",
@@ -176,13 +176,14 @@ void bind_language(nb::module_& module) {
   nb::class_<SharedSequence>(module, "Sequence")
       .def(
           "__init__",
-          [](SharedSequence* self, const Model& owner, const SharedSequence* prefix) {
+          [](SharedSequence* self, const Model& owner, const SharedSequence* prefix,
+             const std::string& adapter) {
             LanguageModel& model = owner->model;
             new (self) SharedSequence(owner, owner->use([&] {
-              return prefix != nullptr ? model.fork(prefix->sequence) : model.new_sequence();
+              return prefix != nullptr ? model.fork(prefix->sequence) : model.new_sequence(adapter);
             }));
           },
-          "model"_a, "prefix"_a.none())
+          "model"_a, "prefix"_a.none(), "adapter"_a)
       .def("tokens",
            [](SharedSequence& self) {
              return self.owner->use([&] {

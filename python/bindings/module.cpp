@@ -63,6 +63,7 @@ NB_MODULE(_core, module) {
   bind_devices(module);
   bind_matrices(module);
   bind_checkpoints(module);
+  bind_adapters(module);
   bind_ops(module);
   bind_caches(module);
   bind_pages(module);

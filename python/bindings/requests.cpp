@@ -62,6 +62,7 @@ void bind_requests(nb::module_& module) {
              self.generation.allowed = std::move(allowed);
              self.generation.ignore_end = ignore_end;
            })
+      .def_rw("adapter", &Request::adapter)
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("score_from", &Request::score_from)
       .def_rw("pooling", &Request::pooling);

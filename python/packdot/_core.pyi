@@ -221,6 +221,14 @@ class DraftOptions:
     @staticmethod
     def of(model: Checkpoint, tokens: int, /) -> DraftOptions: ...
 
+class Adapter:
+    @staticmethod
+    def open(name: str | os.PathLike[str], scale: float, base: Checkpoint, /) -> Adapter: ...
+    name: str
+
+def with_adapters(model: Checkpoint, adapters: list[Adapter], /) -> Checkpoint: ...
+def merge_adapters(model: Checkpoint, /) -> Checkpoint: ...
+
 class LanguageModel:
     def __init__(
         self,
@@ -232,6 +240,7 @@ class LanguageModel:
         kv: KvOptions,
         snapshot_memory: int,
         draft: DraftOptions,
+        adapters: list[Adapter],
         /,
     ) -> None: ...
     @property
@@ -248,7 +257,7 @@ class LanguageModel:
     def step(self, batch: list[tuple[Sequence, list[int]]], /) -> _Floats: ...
 
 class Sequence:
-    def __init__(self, model: LanguageModel, prefix: Sequence | None) -> None: ...
+    def __init__(self, model: LanguageModel, prefix: Sequence | None, adapter: str) -> None: ...
     def tokens(self) -> list[int]: ...
     def cached_tokens(self) -> int: ...
     def truncate(self, length: int, /) -> None: ...
@@ -276,6 +285,7 @@ class Request:
     def restrict(
         self, biases: dict[int, float], allowed: list[int], ignore_end: bool, /
     ) -> None: ...
+    adapter: str
     logprobs: int | None
     score_from: int | None
     pooling: Pooling
@@ -319,6 +329,7 @@ class Engine:
         prefix_cache: bool,
         queue: int | None,
         draft: DraftOptions,
+        adapters: list[Adapter],
     ) -> None: ...
     context: int
     width: int

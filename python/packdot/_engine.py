@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from packdot import _core
+from packdot._adapters import Adapters, Loras, open_adapters, with_loras
 from packdot._cache import KvOptions, core_options
 from packdot._checkpoint import Path, Source, open_core, open_draft
 from packdot._device import DeviceLike, own_device
@@ -35,6 +36,7 @@ _NO_ANSWER = AnswerOptions(max_tokens=0, ignore_model_sampling=True)
 
 
 class RequestOptions(AnswerOptions, total=False):
+    adapter: str | None
     logprobs: int | None
     tools: Iterable[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -88,7 +90,8 @@ class Engine:
     """Runs a model on a thread of its own. All threads and tasks that use it share its batches.
 
     Args:
-        source, type, pure, force, tokenizer, kv, draft, draft_tokens: As for LanguageModel.
+        source, type, pure, force, tokenizer, loras, kv, draft, draft_tokens: As for LanguageModel.
+        adapters: LoRA adapters by name, of which each request may pick one as its `adapter`.
         device: The engine opens one like it for itself.
         context: The most tokens in a request. The default is as trained, if the cache holds that.
         sequences: The most requests in one pass: by default 256 on CUDA, and otherwise 16.
@@ -106,6 +109,8 @@ class Engine:
         pure: bool = False,
         force: bool = False,
         tokenizer: Path | None = None,
+        loras: Loras = (),
+        adapters: Adapters | None = None,
         device: DeviceLike = "auto",
         kv: KvOptions | str = "f16",
         context: int | None = None,
@@ -124,6 +129,7 @@ class Engine:
         checkpoint = open_core(
             source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
+        checkpoint = with_loras(checkpoint, loras)
         sizes = (context or 0, sequences or 0, batch_tokens or 0)
         cache_bytes = int((cache_memory or 0) * 2**20)
         self._core = _core.Engine(
@@ -135,6 +141,7 @@ class Engine:
             prefix_cache,
             queue,
             open_draft(draft, draft_tokens),
+            open_adapters(checkpoint, adapters),
         )
         self.tokenizer = Tokenizer._around(self._core.tokenizer())
         self.context: int = self._core.context
@@ -158,6 +165,7 @@ class Engine:
         """Starts an answer. The options are those of `LanguageModel.stream`, and these.
 
         Args:
+            adapter: The name of one of the engine's `adapters`.
             logprobs: Asks for log-probabilities, with this many alternatives for each token.
             tools, tool_choice, parallel_tool_calls, reasoning_effort: As in OpenAI's API.
             chat_template_kwargs: More variables for the template.
@@ -175,7 +183,10 @@ class Engine:
         )
 
     def score(
-        self, pairs: Iterable[tuple[str | Iterable[int], str | Iterable[int]]]
+        self,
+        pairs: Iterable[tuple[str | Iterable[int], str | Iterable[int]]],
+        *,
+        adapter: str | None = None,
     ) -> list[Score]:
         """The likelihood of each continuation after its context.
 
@@ -189,6 +200,7 @@ class Engine:
             tokens = before + self._tokens(continuation, control=True)
             request = token_request(self.tokenizer, tokens, _NO_ANSWER)
             request.score_from, request.logprobs = len(before), 1
+            request.adapter = adapter or ""
             requests.append(request)
         return [Score(response.prompt_logprobs) for response in self._finish(requests)]
 
@@ -197,6 +209,7 @@ class Engine:
         texts: Iterable[str | Iterable[int]],
         *,
         pooling: Literal["last", "mean"] | None = None,
+        adapter: str | None = None,
     ) -> npt.NDArray[np.float32]:
         """[texts, width], with rows of length 1. By default it pools as the model's file says."""
         if pooling is not None and pooling not in _POOLINGS:
@@ -207,6 +220,7 @@ class Engine:
                 self.tokenizer, self._tokens(text, start=True, end=True), _NO_ANSWER
             )
             request.pooling = self._core.pooling if pooling is None else _POOLINGS[pooling]
+            request.adapter = adapter or ""
             requests.append(request)
         rows = [response.embedding for response in self._finish(requests)]
         return np.array(rows, np.float32).reshape(-1, self._core.width)
@@ -234,6 +248,7 @@ class Engine:
         else:
             request = token_request(self.tokenizer, tokens, options)
         request.logprobs = options.get("logprobs")
+        request.adapter = options.get("adapter") or ""
         return request
 
     def _submit(self, requests: list[_core.Request]) -> list[Reply]:

@@ -1,6 +1,5 @@
 """Pictures with FLUX.2 klein."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Literal, Unpack
@@ -8,6 +7,7 @@ from typing import Literal, Unpack
 import numpy as np
 
 from packdot import _core
+from packdot._adapters import Loras, scaled
 from packdot._arrays import Array
 from packdot._checkpoint import Path
 from packdot._denoising import Denoised, DenoiseOptions, Denoising, Floats, checked_latent, text_of
@@ -45,7 +45,7 @@ class ImagePipeline:
         vae: Path | None = None,
         text_encoder: Path | Literal[False] | None = None,
         tokenizer: Path | None = None,
-        loras: Path | Iterable[Path] | Mapping[Path, float] = (),
+        loras: Loras = (),
         type: str | None = None,
         linears: Mapping[str, str] | None = None,
         device: DeviceLike = "auto",
@@ -64,13 +64,15 @@ class ImagePipeline:
                 "text_type, text_layers and text_tokens do nothing without a text encoder",
                 stacklevel=2,
             )
-        if isinstance(loras, str | os.PathLike):
-            loras = [loras]
-        scaled = list(loras.items()) if isinstance(loras, Mapping) else [(f, 1.0) for f in loras]
         self.device = own_device(device)
         self._core = _core.ImagePipeline(
             _core.ImageModel.open(
-                model, vae, text_encoder or None, text_encoder is not False, tokenizer, scaled
+                model,
+                vae,
+                text_encoder or None,
+                text_encoder is not False,
+                tokenizer,
+                scaled(loras),
             ),
             self.device._core,
             type or "",

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from packdot import _core
+from packdot._adapters import Adapters, Loras, open_adapters, with_loras
 from packdot._cache import KvOptions, core_options
 from packdot._checkpoint import Path, Source, open_core, open_draft
 from packdot._device import DeviceLike, device_in_use, own_device
@@ -95,6 +96,9 @@ class LanguageModel:
         source: A GGUF file, a Hugging Face folder, OWNER/NAME[:TYPE] on the hub, or a Checkpoint.
         type: Quantises the weights as they load: a format, or "q4_k_m".
         pure, force, tokenizer: As for Checkpoint.
+        loras: LoRA adapters for every sequence, or a mapping from each to its factor. Each is a
+            PEFT folder, a GGUF file or a hub name, and runs beside the packed weights.
+        adapters: More of them by name, of which each `new_sequence` may pick one.
         kv: How the KV cache is kept: "f16", "compact", a page format, or KvOptions.
         context: The most tokens in a sequence. The default is as trained, up to 8192.
         sequences: The most alive at once. A call that names none uses the model's own, which then
@@ -113,6 +117,8 @@ class LanguageModel:
         pure: bool = False,
         force: bool = False,
         tokenizer: Path | None = None,
+        loras: Loras = (),
+        adapters: Adapters | None = None,
         device: DeviceLike = "auto",
         kv: KvOptions | str = "f16",
         context: int | None = None,
@@ -127,10 +133,17 @@ class LanguageModel:
         checkpoint = open_core(
             source, _core.ModelUse.LOGITS, type=type, pure=pure, force=force, tokenizer=tokenizer
         )
+        checkpoint = with_loras(checkpoint, loras)
         sizes = (context or 0, sequences, batch_tokens or 0)
         drafts = open_draft(draft, draft_tokens)
         self._core = _core.LanguageModel(
-            checkpoint, self.device._core, *sizes, options, snapshot_memory, drafts
+            checkpoint,
+            self.device._core,
+            *sizes,
+            options,
+            snapshot_memory,
+            drafts,
+            open_adapters(checkpoint, adapters),
         )
         self.device = device_in_use(self.device, self._core.device_name)
         self._settings = checkpoint.without_tensors()
@@ -161,9 +174,14 @@ class LanguageModel:
     def _own_sequence(self) -> Sequence:
         return self.new_sequence()
 
-    def new_sequence(self, prefix: Sequence | None = None) -> Sequence:
-        """An empty sequence, or one that shares the pages of `prefix`."""
-        return Sequence(_core.Sequence(self._core, None if prefix is None else prefix._core))
+    def new_sequence(
+        self, prefix: Sequence | None = None, *, adapter: str | None = None
+    ) -> Sequence:
+        """An empty sequence, with any of the `adapters`, or one that shares `prefix`'s pages."""
+        if prefix is not None and adapter is not None:
+            raise ValueError("a sequence has the adapter of its prefix")
+        shared = None if prefix is None else prefix._core
+        return Sequence(_core.Sequence(self._core, shared, adapter or ""))
 
     def logits(self, tokens: Iterable[int]) -> npt.NDArray[np.float32]:
         """[tokens, vocabulary]: the prediction after each token of a new text."""

@@ -62,15 +62,6 @@ def test_a_setting_of_a_folder_is_refused(packdot, folder, setting):
     assert next(iter(setting)) in packdot.refusal("run", folder, "-p", "a")
 
 
-def test_an_adapter_beside_the_weights_is_refused(packdot, folder, tmp_path):
-    edit_json(folder / "adapter_config.json", peft_type="LORA")
-    for command in [
-        ["run", folder, "-p", "a"],
-        ["quantize", folder, tmp_path / "m.gguf", "--type", "f16"],
-    ]:
-        assert "adapter" in packdot.refusal(*command)
-
-
 @pytest.mark.parametrize("factor", [0.8, 1.5])
 def test_yarns_attention_factor(packdot, need, folder, tmp_path, factor):
     torch, transformers = need("torch"), need("transformers")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from serving import ANSWER, FUNCTION, write_scripted_folder
 from test_tokenizers import train
+from tiny_adapter import write_adapter
 
 PROMPT = "Why is the sky blue? Précisément, 夜."
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
@@ -50,6 +51,16 @@ def test_a_quantised_file(chat, write_model, answer_of, packdot, tmp_path):
     chat.load(files=tmp_path / "q4.gguf")
     chat.run(prompt=PROMPT, temperature=0, maxTokens=16)
     assert chat.text(".assistant") == answer_of(tmp_path / "q4.gguf", PROMPT, 16)
+
+
+def test_an_adapter(chat, write_model, weights, answer_of, tmp_path):
+    folder = write_model()
+    merged = write_adapter(tmp_path / "adapter", weights)
+    chat.load(folder=folder, adapter="\n".join(map(str, (tmp_path / "adapter").iterdir())))
+    chat.run(prompt=PROMPT, temperature=0, maxTokens=6)
+    assert chat.text(".assistant") != answer_of(folder, PROMPT, 6)
+    weights.update(merged)
+    assert chat.text(".assistant") == answer_of(write_model(), PROMPT, 6)
 
 
 def test_markup_stays_text(quick_chat, write_model, weights, need, packdot, tmp_path):

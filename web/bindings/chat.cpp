@@ -128,6 +128,8 @@ std::unique_ptr<Model> load_chat(const Json& request) {
   check(static_cast<bool>(paths["model"]), "the model is missing: the list of its files is empty");
   Checkpoint checkpoint =
       Checkpoint::open(paths["model"].text(), paths["tokenizer"].maybe<std::string>().value_or(""));
+  for (const Lora& lora : loras_of(request))
+    checkpoint.adapters.push_back(read_adapter(lora, checkpoint));
   const Meter meter(checkpoint, "Loading the model");
   return std::make_unique<Chat>(
       checkpoint, Device::open(request["device"].maybe<std::string>().value_or("webgpu")), options);

@@ -97,11 +97,8 @@ std::unique_ptr<Model> load_images(const Json& request) {
     return open_image_part(paths[paths[key] ? key : "pipeline"].text(), part,
                            paths["tokenizer"].maybe<std::string>().value_or(""));
   };
-  std::vector<Lora> loras;
-  for (const Json& scale : request["loraScales"].items())
-    loras.push_back({paths[fmt::format("lora{}", loras.size())].text(), scale.as<float>()});
   ImageModel model = {
-      merge_loras(open("transformer", "transformer", ImagePart::Transformer), loras),
+      merge_loras(open("transformer", "transformer", ImagePart::Transformer), loras_of(request)),
       open("vae", "VAE", ImagePart::Vae),
       open("textEncoder", "text encoder", ImagePart::TextEncoder)};
   return std::make_unique<Images>(

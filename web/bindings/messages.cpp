@@ -55,6 +55,14 @@ void send(std::string_view type, const Message& value) {
   packdot_send(text.c_str());
 }
 
+std::vector<Lora> loras_of(const Json& request) {
+  std::vector<Lora> loras;
+  for (const Json& scale : request["loraScales"].items())
+    loras.push_back(
+        {request["paths"]["lora" + std::to_string(loras.size())].text(), scale.as<float>()});
+  return loras;
+}
+
 bool cancelled() { return packdot_cancelled(); }
 
 struct Meter::State {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "packdot/adapter.h"
 #include "packdot/checkpoint.h"
 #include "packdot/device.h"
 #include "packdot/json.h"
@@ -25,6 +26,9 @@ Message typed_array(std::span<const uint8_t> values);
 /// The request's Float32Array, and its Uint8ClampedArray.
 std::vector<float> floats_of(const Json& array);
 std::vector<uint8_t> levels_of(const Json& array);
+
+/// Those of a request to load a model.
+std::vector<Lora> loras_of(const Json& request);
 
 /// Whether the page has asked to stop. That arrives only while the core waits for the GPU.
 bool cancelled();

@@ -9,8 +9,9 @@ const SETTINGS = new Set([
   "special_tokens_map.json",
   "chat_template.jinja",
   "chat_template.json",
-  // These change what the weights mean, so the core must see them to refuse the model.
+  // These change what the weights mean, so the core must see them to apply or refuse them.
   "adapter_config.json",
+  "adapter_model.safetensors",
   "hadamard.json",
   "hadamard_packing.json",
 ]);
@@ -71,7 +72,8 @@ export function chooseFiles(names, type) {
     );
     return { chosen, folder: true };
   }
-  if (!type && names.includes("config.json") && names.some((name) => WEIGHTS.test(name))) {
+  const hasModel = names.includes("config.json") && names.some((name) => WEIGHTS.test(name));
+  if (!type && (hasModel || names.includes("adapter_config.json"))) {
     return { chosen: names.filter(isOfModel), folder: true };
   }
   return { chosen: chooseGguf(names, type), folder: false };

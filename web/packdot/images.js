@@ -28,9 +28,7 @@ function imageOf({ width, height, rgb }) {
 
 export class ImagePipeline extends Model {
   static load({ loras = [], ...parts }, options = {}) {
-    const sources = Object.fromEntries(loras.map(({ file }, i) => [`lora${i}`, file]));
-    const loraScales = loras.map(({ scale = 1 }) => scale);
-    return this._load("loadImages", { ...parts, ...sources }, { ...options, loraScales });
+    return this._load("loadImages", parts, { ...options, loras });
   }
 
   async generate(prompt, options = {}) {

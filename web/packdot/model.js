@@ -29,7 +29,9 @@ export class Model {
     this.info = info;
   }
 
-  static async _load(method, sources, options) {
+  static async _load(method, parts, { loras = [], ...given }) {
+    const sources = { ...parts, ...Object.fromEntries(loras.map(({ file }, i) => [`lora${i}`, file])) };
+    const options = { ...given, loraScales: loras.map(({ scale = 1 }) => scale) };
     const reason = options.device === "reference" ? null : await whyUnsupported();
     if (reason) throw new Error(reason);
     const files = {};

@@ -7,6 +7,12 @@ export function whyUnsupported(): Promise<string | null>;
  */
 export type Files = File | Iterable<File> | string | URL;
 
+/** For a language model, a PEFT folder or a GGUF adapter. The scale is 1 by default. */
+export interface Lora {
+  file: Files;
+  scale?: number;
+}
+
 /** Bytes downloaded or read so far. A stage that needs only some of them ends before its total. */
 export interface Progress {
   stage: string;
@@ -145,7 +151,7 @@ export class LanguageModel {
    */
   static load(
     files: Files,
-    options?: LoadOptions & DraftOptions & { context?: number; tokenizer?: Files },
+    options?: LoadOptions & DraftOptions & { context?: number; tokenizer?: Files; loras?: Lora[] },
   ): Promise<LanguageModel>;
 
   readonly info: LanguageModelInfo;
@@ -166,8 +172,8 @@ export interface ImageFiles {
   vae?: Files;
   /** For a text encoder that has none, such as ComfyUI's single file. */
   tokenizer?: Files;
-  /** They are merged into the transformer. The scale is 1 by default. */
-  loras?: { file: Files; scale?: number }[];
+  /** They are merged into the transformer. */
+  loras?: Lora[];
 }
 
 export type LinearGroup =

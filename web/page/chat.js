@@ -51,7 +51,8 @@ export function setUpChat(section) {
       if (picked.length === 0) throw new Error("Pick a file or a folder, or name a model, first.");
       const context = numberIn(fields.context);
       const callbacks = { onProgress: panel.progress, onWarning: panel.warn };
-      return LanguageModel.load(picked, { device, hub, context, signal, ...callbacks });
+      const loras = fields.adapter.files.length > 0 ? [{ file: fields.adapter.files }] : [];
+      return LanguageModel.load(picked, { device, hub, context, loras, signal, ...callbacks });
     },
 
     describe: ({ info }) =>
