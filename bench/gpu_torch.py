@@ -141,28 +141,39 @@ def report_captured(options: argparse.Namespace) -> None:
         print_row([case.name, f"{command:,.1f}", f"{captured:,.1f}", f"{captured / command:.2f}"])
 
 
+def host_time(call: Callable[[Any], object], x: Any) -> float:
+    """The median of several rounds, in microseconds."""
+    calls, times = 2000, []
+    for _ in range(1 + 2 * ROUNDS):
+        start = time.perf_counter()
+        for _ in range(calls):
+            call(x)
+        torch.cuda.synchronize()
+        times.append(1e6 * (time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
 def report_eager() -> None:
     """What the host spends on a call whose kernel takes no time to speak of."""
-    calls = 5000
     dense = torch.nn.Linear(256, 256, bias=False, dtype=torch.bfloat16, device="cuda")
-    packed = ops.PackedLinear.from_linear(dense, "q4_k")
+    packed = ops.PackedLinear.from_linear(dense.requires_grad_(False), "q4_k")
     plain = partial(packdot.linear, w=packed.packed.matrix())
-    x = torch.randn(1, 256, dtype=torch.bfloat16, device="cuda")
-    start_table("Not captured", "Microseconds")
+    start_table("Not captured, microseconds", "M = 1", "M = 64", "M = 64, recording a gradient")
+    one, many = (torch.randn(m, 256, dtype=torch.bfloat16, device="cuda") for m in (1, 64))
     for name, call in {"nn.Linear": dense, "PackedLinear": packed, "packdot.linear": plain}.items():
         with torch.no_grad():
-            call(x)
-            start = time.perf_counter()
-            for _ in range(calls):
-                call(x)
-            torch.cuda.synchronize()
-        print_row([f"`{name}`", f"{1e6 * (time.perf_counter() - start) / calls:.0f}"])
+            times = [host_time(call, one), host_time(call, many)]
+        recording = "" if call is plain else f"{host_time(call, many.clone().requires_grad_()):.0f}"
+        print_row([f"`{name}`", *(f"{each:.0f}" for each in times), recording])
 
 
 def report(options: argparse.Namespace) -> None:
-    report_captured(options)
+    if not options.eager:
+        report_captured(options)
     report_eager()
 
 
 if __name__ == "__main__":
-    run(report, parse_options(argparse.ArgumentParser(description=__doc__), "cuda"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--eager", action="store_true", help="time only the calls outside a graph")
+    run(report, parse_options(parser, "cuda"))

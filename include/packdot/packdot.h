@@ -241,6 +241,14 @@ typedef struct packdot_linear_op {
   int32_t reserved2;
 } packdot_linear_op;
 
+/* y = x · weights, which carries a gradient back through packdot_linear. */
+typedef struct packdot_transposed_linear_op {
+  size_t size;
+  packdot_tensor x; /* [M, N] */
+  const packdot_matrix* weights;
+  packdot_tensor y; /* [M, K] */
+} packdot_transposed_linear_op;
+
 /* Chooses each token's experts, from the best down, by the logits norm(x) · weightsᵀ + bias. */
 typedef struct packdot_route_op {
   size_t size;
@@ -497,6 +505,9 @@ typedef struct packdot_top_blocks_op {
 
 PACKDOT_API packdot_status packdot_linear(packdot_device* device, const packdot_linear_op* op,
                                           const packdot_launch* launch);
+PACKDOT_API packdot_status packdot_transposed_linear(packdot_device* device,
+                                                     const packdot_transposed_linear_op* op,
+                                                     const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_route(packdot_device* device, const packdot_route_op* op,
                                          const packdot_launch* launch);
 PACKDOT_API packdot_status packdot_experts(packdot_device* device, const packdot_experts_op* op,

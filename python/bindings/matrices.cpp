@@ -99,11 +99,13 @@ Resident load_experts(const std::shared_ptr<SharedDevice>& device,
   return {device, unattended(device->turns, work), Arrays()};
 }
 
+/// Unless it `holds` the memory, the caller keeps that alive during every use of the result.
 Resident adopt(const std::shared_ptr<SharedDevice>& device, const MatrixType& type,
-               nb::handle memory) {
+               nb::handle memory, bool holds) {
   Arrays arrays(device->place);
   const Tensor bytes = arrays.in("weights", memory, {kBytes});
-  return {device, device->device.adopt(matrix_like(type), bytes), std::move(arrays)};
+  return {device, device->device.adopt(matrix_like(type), bytes),
+          holds ? std::move(arrays) : Arrays()};
 }
 
 PackedMatrix unload(const Resident& self) {

@@ -45,6 +45,11 @@ void linear(const Queue& queue, Array x, const Resident& w, Array y, Array bias,
                   .activation = parse_activation(activation)});
 }
 
+void transposed_linear(const Queue& queue, Array x, const Resident& w, Array y) {
+  Call call(queue);
+  call.run(TransposedLinear{call.in("x", x), w.matrix, call.out("out", y)});
+}
+
 Scoring parse_scoring(std::string_view name) {
   if (name == "softmax") return Scoring::Softmax;
   if (name == "sigmoid") return Scoring::Sigmoid;
@@ -355,6 +360,7 @@ void def_op(nb::module_& module, const char* name, void (*op)(Args...)) {
 
 void bind_ops(nb::module_& module) {
   def_op(module, "linear", linear);
+  def_op(module, "transposed_linear", transposed_linear);
   def_op(module, "route", route);
   def_op(module, "experts", experts);
   def_op(module, "delta_net", delta_net);

@@ -25,7 +25,7 @@ from packdot._experts import PackedExperts, experts, route
 from packdot._image import ImagePipeline
 from packdot._indexer import block_scores, index_append, index_quantize, reorder_scales, top_blocks
 from packdot._language import Generation, LanguageModel, Sequence, Stream
-from packdot._linear import embed, linear
+from packdot._linear import embed, linear, transposed_linear
 from packdot._matrix import MatrixType, PackedMatrix, formats, quantize, stack
 from packdot._onnx import from_matmul_nbits
 from packdot._pages import KvPage, KvTrace, PageAttention, SharedBasis
@@ -90,6 +90,7 @@ __all__ = [
     "sparse_attention",
     "stack",
     "top_blocks",
+    "transposed_linear",
     "write_calibrated",
     "write_png",
 ]

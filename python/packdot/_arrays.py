@@ -112,7 +112,9 @@ def stream_of(device: Device) -> int:
     torch = sys.modules.get("torch")
     if not device.place.startswith("cuda") or torch is None:
         return 0
-    return torch.cuda.current_stream(device.place).cuda_stream or CUDA_STREAM_LEGACY
+    # torch.cuda.current_stream takes longer than a launch.
+    index = int(device.place.removeprefix("cuda:"))
+    return torch._C._cuda_getCurrentRawStream(index) or CUDA_STREAM_LEGACY
 
 
 _shapes_only = contextvars.ContextVar("shapes_only", default=False)

@@ -77,6 +77,18 @@ def linear(
     return y
 
 
+def transposed_linear(x: ArrayT, w: PackedMatrix, *, out: ArrayT | None = None) -> ArrayT:
+    """x @ w, which carries a gradient back through `linear`. The weights stay packed.
+
+    `x` is [..., outputs], and is never rounded to int8. The result is [..., inputs].
+    """
+    device, weights = _loaded("w", w)
+    rows, cols = w.shape
+    y = output(out, x, (*leading_shape("x", x, rows), cols))
+    run(_core.transposed_linear, "x", x, device, x, weights, y)
+    return y
+
+
 def embed(
     ids: ArrayT, table: PackedMatrix, *, dtype: Any = "float32", out: ArrayT | None = None
 ) -> ArrayT:

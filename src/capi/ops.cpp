@@ -62,6 +62,10 @@ Op op_of(const packdot_linear_op& op) {
                 .activation = activation_of(op.activation)};
 }
 
+Op op_of(const packdot_transposed_linear_op& op) {
+  return TransposedLinear{t(op.x), deref(op.weights, "op.weights").value, t(op.y)};
+}
+
 Route route_of(const packdot_route_op& op) {
   return {.x = t(op.x),
           .weights = t(op.weights),
@@ -227,6 +231,7 @@ packdot_status run(packdot_device* handle, const auto* given, const packdot_laun
   }
 
 PACKDOT_OP(linear)
+PACKDOT_OP(transposed_linear)
 PACKDOT_OP(route)
 PACKDOT_OP(experts)
 PACKDOT_OP(delta_net)

@@ -6,7 +6,7 @@ packdot_test(ops
           packed_attention_test.cpp pages_test.cpp shortlist_test.cpp reference_test.cpp
           rope_test.cpp sample_test.cpp sparse_attention_test.cpp window_test.cpp
           activation_test.cpp causal_convolution_test.cpp float_index_test.cpp head_linear_test.cpp
-          mask_test.cpp residual_test.cpp sinks_test.cpp wide_heads_test.cpp
+          mask_test.cpp residual_test.cpp sinks_test.cpp transposed_linear_test.cpp wide_heads_test.cpp
   USES packdot_runtime
   LABELS ops)
 

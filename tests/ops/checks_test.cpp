@@ -319,6 +319,15 @@ TEST_F(OpChecks, WideAttention) {
   EXPECT_VERDICT(op.q = tensor(2, 513), "wide_attention: the head size must be 1 to 512, not 513");
 }
 
+TEST_F(OpChecks, TransposedLinear) {
+  const TransposedLinear valid = {tensor(2, 5), matrix(5, 32), tensor(2, 32)};
+  EXPECT_VERDICT(op.weights = {}, "transposed_linear: weights is missing");
+  EXPECT_VERDICT(op.weights = stacked(5, 3), "transposed_linear: weights was loaded as experts");
+  EXPECT_VERDICT(op.x = tensor(2, 32), "transposed_linear: x must be [2, 5], not [2, 32]");
+  EXPECT_VERDICT(op.y = tensor(2, 5), "transposed_linear: y must be [2, 32], not [2, 5]");
+  EXPECT_VERDICT(op.x = op.y.slice_cols(0, 5), "transposed_linear: y overlaps x");
+}
+
 TEST_F(OpChecks, HeadLinear) {
   const HeadLinear valid = {tensor(6, 32), stacked(5, 3), tensor(6, 5)};
   EXPECT_VERDICT(op.weights = {}, "head_linear: weights is missing");

@@ -313,6 +313,36 @@ Array linear_bounds(const LinearCase& test, Precision precision) {
   return output_bounds(test, Extras(test, n), n, precision);
 }
 
+Array transposed_bounds(const Array& x, const PackedMatrix& weights, Precision precision) {
+  const Scheme& scheme = scheme_of(layout_of(weights).scheme);
+  const bool f16 = weights.format == Format::F32 || weights.format == Format::F16;
+  const double summation = rounding_noise(DType::F32) * (8 + std::sqrt(weights.rows));
+  const double half = precision.half_operands ? rounding_noise(f16 ? DType::F16 : DType::BF16) : 0;
+  Array bounds = Array::of(DType::F32, x.rows, weights.cols, [](int64_t, int64_t) { return 0; });
+  std::vector<float> row(weights.cols);
+  std::vector<double> factors(weights.cols);
+  for (int64_t n = 0; n < weights.rows; ++n) {
+    dequantize_row(weights, n, row);
+    for (int64_t first = 0; first < weights.cols; first += kRun) {
+      const auto run = std::span(row).subspan(first, std::min(kRun, weights.cols - first));
+      double peak = std::ssize(run) < kRun ? square(offset_of_short_run(weights, n)) : 0;
+      for (const float weight : run) peak = std::max(peak, square(weight));
+      for (int64_t k = first; k < first + std::ssize(run); ++k) {
+        // As in `sensitivity`. Without group scales, only x and the weight itself are rounded.
+        const double size =
+            scheme.scale == ScaleKind::None ? 2 * square(row[k]) : 3 * square(row[k]) + 2 * peak;
+        factors[k] = (square(summation) + square(half)) * size;
+      }
+    }
+    for (int64_t m = 0; m < x.rows; ++m) {
+      const double energy = square(x.at(m, n));
+      for (int64_t k = 0; k < weights.cols; ++k) bounds.at(m, k) += energy * factors[k];
+    }
+  }
+  for (double& variance : bounds.values) variance = kSigmas * std::sqrt(variance);
+  return bounds;
+}
+
 void expect_linear(const Device& device, const LinearCase& test) {
   SCOPED_TRACE(fmt::format("{}, activation {}", summary(test), static_cast<int>(test.activation)));
   const int64_t n = rows_of(test.parts);

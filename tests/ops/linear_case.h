@@ -68,6 +68,9 @@ double activation_bound(Activation activation, Bounded gate, Bounded up);
 /// The error allowed in each element of y.
 Array linear_bounds(const LinearCase& test, Precision precision);
 
+/// The same for x · weights, a TransposedLinear.
+Array transposed_bounds(const Array& x, const PackedMatrix& weights, Precision precision);
+
 void expect_linear(const Device& device, const LinearCase& test);
 
 }  // namespace packdot

@@ -66,6 +66,17 @@ TEST_F(Reference, W8a8RoundsActivationsAwayFromZero) {
   expect(y, {2 * (127 + 10 - 300), 0});
 }
 
+TEST_F(Reference, TransposedLinearAddsUpRowsAndRoundsNothing) {
+  const Tensor y = out(2, 3);
+  run(TransposedLinear{in(2, {1, 2, -1, 0.5}), matrix(2, {1, 10, 100, 2, 0, -1}), y});
+  expect(y, {5, 10, 98, 0, -10, -100.5});
+
+  // Linear would round the 0.5 to zero. The second row has the scale 2.
+  const Tensor scaled = out(1, 2);
+  run(TransposedLinear{in(1, {254, 0.5}), matrix(2, {1, 127, 254, -4}, Format::W8A8), scaled});
+  expect(scaled, {254 + 127, 254 * 127 - 2});
+}
+
 TEST_F(Reference, ElementwiseOps) {
   const Tensor normed = out(1, 4);
   run(RmsNorm{in(1, {1, 7, -2, 2}), normed, {in(1, {5, 10}), 0}});

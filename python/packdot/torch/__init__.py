@@ -17,7 +17,7 @@ from packdot.torch._indexer import (
     index_quantize,
     top_blocks,
 )
-from packdot.torch._linear import embed, linear
+from packdot.torch._linear import embed, linear, transposed_linear
 from packdot.torch._modules import PackedEmbedding, PackedLinear
 from packdot.torch._swap import load_state_dict, quantize_module
 from packdot.torch._weights import PackedWeights
@@ -44,4 +44,5 @@ __all__ = [
     "route",
     "sparse_attention",
     "top_blocks",
+    "transposed_linear",
 ]

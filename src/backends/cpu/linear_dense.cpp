@@ -3,7 +3,7 @@
 
 #include "backends/cpu/linear.h"
 #include "backends/cpu/multiply.h"
-#include "backends/cpu/span.h"
+#include "backends/cpu/widen.h"
 
 PACKDOT_SIMD_BEGIN
 
@@ -43,24 +43,6 @@ void multiply(const TileJob& job) {
   }
 }
 
-/// Stores a span of one panel as a vector for each column.
-template <SchemeId kId>
-HWY_INLINE void widen(const PackedSpan<kId>& span, int panel, float* to) {
-  constexpr bool kIsFloat = scheme_of(kId).code == CodeKind::E4M3;
-  const Floats scale = span.scale(panel) * splat(kIsFloat ? 2 : 1);
-  const Floats offset = span.stored_offset(panel, 0);
-  for (int quad = 0; quad < Integer<kId>::kSpan / kQuad; ++quad) {
-    const Ints four = hn::BitCast(kI32, span.quad_of(panel, 0, quad));
-    PACKDOT_UNROLL
-    for (int i = 0; i < kQuad; ++i, to += kLanes) {
-      const Ints code = hn::ShiftRightSame(four, 8 * i);
-      const Floats level =
-          kIsFloat ? half_e4m3(code) : hn::ConvertTo(kF32, code & hn::Set(kI32, 0xFF));
-      store(hn::MulSub(level, scale, offset), to);
-    }
-  }
-}
-
 template <SchemeId kId, int kTokens>
 void multiply_widened(const TileJob& job) {
   constexpr int kSpan = Integer<kId>::kSpan;
@@ -70,7 +52,7 @@ void multiply_widened(const TileJob& job) {
       const PackedSpan<kId> span(job.weights, job.tile, (first + col) / kSpan);
       span.prefetch(0);
       for (int panel = 0; panel < kPanels; ++panel)
-        widen(span, panel, &panels[panel][col * kLanes]);
+        widen<kSpan>(span, panel, 0, &panels[panel][col * kLanes], kLanes);
     }
     multiply_columns<DType::F32, kTokens, false>(job, first, panels, kCachedCols * kLanes);
   }

@@ -132,15 +132,18 @@ class PackedSpan {
   }
 
   HWY_INLINE Ints factor(int panel, int group) const {
+    return Traits::Dots::factor(sub_scale(panel, group));
+  }
+
+  HWY_INLINE Ints sub_scale(int panel, int group) const {
     if constexpr (kScheme.scale == ScaleKind::Odd4) {
       const Ints twice = hn::ShiftLeft<1>(bytes(kFields.scales + group / 2, panel));
       const Ints own = hn::ShiftRightSame(twice, group % 2 * 4) & hn::Set(kI32, 30);
-      return Traits::Dots::factor(own | hn::Set(kI32, 1));
+      return own | hn::Set(kI32, 1);
     }
     const std::byte* from = field(kFields.scales + group, panel);
-    return Traits::Dots::factor(kScheme.scale == ScaleKind::Sub8
-                                    ? load_ints<int8_t>(from)
-                                    : load_ints<uint8_t>(from) & hn::Set(kI32, 15));
+    return kScheme.scale == ScaleKind::Sub8 ? load_ints<int8_t>(from)
+                                            : load_ints<uint8_t>(from) & hn::Set(kI32, 15);
   }
 
   HWY_INLINE Floats scale(int panel) const {

@@ -20,9 +20,11 @@ endfunction()
 # These use instructions that only sm_90 has, whatever architectures the rest is built for.
 shard_units(gemm_units GemmKernels hopper/gemm_shard.cuh)
 shard_units(matvec_units MatvecKernels hopper/matvec_shard.cuh)
+shard_units(transposed_gemm_units TransposedGemmKernels hopper/transposed_shard.cuh)
 packdot_layer(hopper_kernels
   SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/folded_gemm.cu kernels/hopper/integer_matvec.cu kernels/hopper/picks.cu
           kernels/hopper/scores.cu kernels/hopper/step.cu kernels/hopper/token_step.cu ${gemm_units} ${matvec_units}
+          ${transposed_gemm_units}
   USES packdot_ops CUDA::cudart_static)
 set_target_properties(packdot_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 # ccache takes the short spelling, -gencode, for a debug option that ties it to the build folder.
@@ -30,11 +32,12 @@ target_compile_options(packdot_hopper_kernels PRIVATE --generate-code=arch=compu
 target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${shards})
 
 shard_units(portable_units SchemeKernels shard.cuh)
+shard_units(transposed_units TransposedKernels transposed_shard.cuh)
 packdot_layer(cuda
-  SOURCES lora.cpp attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
+  SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
           select.cpp splits.cpp staging.cpp tile_rows.cpp token_attention.cpp wide_attention.cpp
-          causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp
+          causal_convolution.cpp column_attention.cpp float_index.cpp head_linear.cpp residual.cpp lora.cpp
           fetch.cpp matvec.cpp patch_map.cpp step.cpp transposed_linear.cpp kernels/fetch.cu kernels/step.cu
           hopper/by_block.cpp hopper/flash.cpp hopper/folded_gemm.cpp hopper/gemm.cpp hopper/matvec.cpp hopper/tensor_map.cpp
           kernels/attention.cu kernels/compress.cu kernels/elementwise.cu kernels/experts.cu kernels/route.cu kernels/index.cu
@@ -42,6 +45,7 @@ packdot_layer(cuda
           kernels/delta_chunks.cu kernels/delta_scan.cu kernels/delta_step.cu
           kernels/norm.cu kernels/pages.cu kernels/picture.cu kernels/rope.cu kernels/sample.cu kernels/scores.cu
           kernels/select.cu kernels/token_attention.cu kernels/wide_attention.cu ${portable_units}
+          kernels/transposed_passes.cu ${transposed_units}
   USES packdot_hopper_kernels)
 set_source_files_properties(kernels/compress.cu kernels/sample.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 

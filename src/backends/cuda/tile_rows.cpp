@@ -224,6 +224,8 @@ void normalize(UnpackedRow& row, int cols) {
   for (int k = 0; k < cols; ++k) {
     largest = std::max(largest, std::abs(load_float(values, DType::F32, k)));
   }
+  // TransposedLinear scales tokens by these, and the 1 of an empty row could dwarf all the others.
+  if (largest == 0) row.row_scale *= 0;
   if (!std::isnormal(largest)) return;
   const float scale = std::ldexp(1.0F, std::max(std::ilogb(largest) - 14, -126));
   for (int k = 0; k < cols; ++k) {

@@ -75,6 +75,16 @@ def test_other_activations_join_the_halves(activation):
     np.testing.assert_allclose(y, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_the_transposed_product_takes_the_same_weights():
+    w, x = pd.quantize(normal(24, 256), "q3_k"), normal(2, 3, 24)
+    np.testing.assert_allclose(pd.transposed_linear(x, w), x @ w.dequantize(), atol=1e-5)
+    out = np.empty((3, 256), np.float16)
+    assert pd.transposed_linear(x[0], w, out=out) is out
+    np.testing.assert_allclose(out, x[0] @ w.dequantize(), rtol=1e-3, atol=1e-5)
+    with pytest.raises(ValueError, match=r"x must have the shape \[..., 24\], not \[3, 256\]"):
+        pd.transposed_linear(out, w)
+
+
 def test_arrays_are_used_where_they_lie():
     w = pd.quantize(normal(8, 64), "f32")
     wide, out = normal(4, 100), np.zeros((4, 20), np.float16)
