@@ -21,7 +21,7 @@ import packdot.torch as ops
 from packdot.torch.transformers import load_model
 
 RANK, TOKENS = 16, 2048
-WARM_UPS, STEPS = 2, 5
+WARM_UPS, STEPS = 2, 7
 # Outputs and inputs of Qwen3-8B's products.
 PRODUCTS = [(1024, 4096), (4096, 4096), (12288, 4096), (4096, 12288)]
 TYPES = ["q4_k", "q6_k"]
@@ -30,8 +30,6 @@ TYPES = ["q4_k", "q6_k"]
 class Measured(NamedTuple):
     milliseconds: float
     peak_bytes: int
-    gradients: Any
-    """Of the first step."""
 
 
 class Adapted(torch.nn.Module):  # type: ignore[misc]
@@ -80,7 +78,7 @@ def train(model: Any, checkpoints: bool) -> Measured:
         if isinstance(module, Adapted):
             module.restart()
     if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     else:
         model.gradient_checkpointing_disable()
     adapters = [each for each in model.parameters() if each.requires_grad]
@@ -88,17 +86,15 @@ def train(model: Any, checkpoints: bool) -> Measured:
     ids = torch.randint(model.config.vocab_size, (1, TOKENS), device="cuda")
     torch.cuda.reset_peak_memory_stats()
     times = []
-    for step in range(WARM_UPS + STEPS):
+    for _ in range(WARM_UPS + STEPS):
         start = time.perf_counter()
         model(ids, labels=ids, use_cache=False).loss.backward()
-        if step == 0:
-            gradients = torch.cat([each.grad.flatten() for each in adapters]).cpu().double()
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     peak = torch.cuda.max_memory_allocated()
-    return Measured(statistics.median(times[WARM_UPS:]), peak, gradients)
+    return Measured(statistics.median(times[WARM_UPS:]), peak)
 
 
 def report_steps(path: Path) -> None:
@@ -108,12 +104,11 @@ def report_steps(path: Path) -> None:
     packed = [train(model, each) for each in settings.values()]
     unpack(model)
     dense = [train(model, each) for each in settings.values()]
-    start_table("A step", "Packed, ms", "bf16, ms", "Packed, GB", "bf16, GB", "Gradients differ by")
+    start_table("A step", "Packed, ms", "bf16, ms", "Packed, GB", "bf16, GB")
     for name, own, peer in zip(settings, packed, dense, strict=True):
         times = [f"{each.milliseconds:.0f}" for each in (own, peer)]
         peaks = [f"{each.peak_bytes / 1e9:.1f}" for each in (own, peer)]
-        error = (own.gradients - peer.gradients).norm() / peer.gradients.norm()
-        print_row([name, *times, *peaks, f"{error:.1%}"])
+        print_row([name, *times, *peaks])
 
 
 def report_products() -> None:

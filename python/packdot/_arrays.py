@@ -107,14 +107,17 @@ def device_of(name: str, array: Array, device: DeviceLike | None = None) -> Devi
     return shared_device(place, torch.get_num_threads() if place.type == "cpu" else 0)
 
 
+def current_stream(torch: Any, gpu: int) -> int:
+    # torch.cuda.current_stream takes longer than a launch.
+    return torch._C._cuda_getCurrentRawStream(gpu) or CUDA_STREAM_LEGACY
+
+
 def stream_of(device: Device) -> int:
     """PyTorch's current stream, or 0 on a CPU."""
     torch = sys.modules.get("torch")
     if not device.place.startswith("cuda") or torch is None:
         return 0
-    # torch.cuda.current_stream takes longer than a launch.
-    index = int(device.place.removeprefix("cuda:"))
-    return torch._C._cuda_getCurrentRawStream(index) or CUDA_STREAM_LEGACY
+    return current_stream(torch, int(device.place.removeprefix("cuda:")))
 
 
 _shapes_only = contextvars.ContextVar("shapes_only", default=False)

@@ -45,7 +45,3 @@ def is_unobserved(*operands: Tensor | None) -> bool:
         elif each is not None:
             return False
     return keys & _UNUSUAL == 0
-
-
-def needs_gradient(*operands: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)

@@ -54,21 +54,3 @@ def matrix_in(memory: torch.Tensor, layout: str, *, holds: bool = True) -> Packe
             "move them with Module.to, or through a state_dict"
         )
     return PackedMatrix._of_resident(kind, device, _core.adopt(device._core, kind, memory, holds))
-
-
-_MOST_BORROWED = 4096
-_borrowed: dict[tuple[object, ...], PackedMatrix] = {}
-
-
-def borrowed_matrix(memory: torch.Tensor, layout: str) -> PackedMatrix:
-    """The same for the length of one call, and mostly from a cache.
-
-    Such a matrix only says what lies at an address. So it keeps no weights alive, and is right
-    for whichever have that address later.
-    """
-    key = memory.data_ptr(), memory.nbytes, memory.get_device(), torch.get_num_threads(), layout
-    if (matrix := _borrowed.get(key)) is None:
-        if len(_borrowed) >= _MOST_BORROWED:
-            _borrowed.clear()
-        matrix = _borrowed[key] = matrix_in(memory, layout, holds=False)
-    return matrix

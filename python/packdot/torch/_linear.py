@@ -8,8 +8,9 @@ from torch import Tensor
 import packdot
 from packdot._arrays import leading_shape
 from packdot._linear import Activation, Activations, product_shape
-from packdot.torch._eager import is_unobserved, needs_gradient
-from packdot.torch._layout import borrowed_matrix, parse
+from packdot.torch._borrowed import borrow
+from packdot.torch._eager import is_unobserved
+from packdot.torch._layout import parse
 from packdot.torch._weights import PackedWeights
 
 
@@ -17,7 +18,8 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _run_linear(
+@torch.library.custom_op("packdot::linear", mutates_args=())
+def _linear(
     x: Tensor,
     weights: Tensor,
     layout: str,
@@ -32,7 +34,7 @@ def _run_linear(
 ) -> Tensor:
     return packdot.linear(
         x.contiguous(),
-        borrowed_matrix(weights, layout),
+        borrow(weights, layout).matrix,
         _dense(bias),
         norm=_dense(norm),
         eps=eps,
@@ -42,9 +44,6 @@ def _run_linear(
         activations=cast(Activations, activations),
         activation=cast(Activation, activation),
     )
-
-
-_linear = torch.library.custom_op("packdot::linear", _run_linear, mutates_args=())
 
 
 @_linear.register_fake
@@ -65,13 +64,9 @@ def _trace_linear(
     return x.new_empty(product_shape(x, (kind.rows, kind.cols), bias, norm, swiglu, residual, gate))
 
 
-def _run_transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
-    return packdot.transposed_linear(x.contiguous(), borrowed_matrix(weights, layout))
-
-
-_transposed = torch.library.custom_op(
-    "packdot::transposed_linear", _run_transposed, mutates_args=()
-)
+@torch.library.custom_op("packdot::transposed_linear", mutates_args=())
+def _transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
+    return borrow(weights, layout).transposed_linear(x)
 
 
 @_transposed.register_fake
@@ -81,8 +76,8 @@ def _trace_transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
 
 
 def _transposed_product(x: Tensor, weights: Tensor, layout: str) -> Tensor:
-    if is_unobserved(x, weights) and not needs_gradient(x):
-        return _run_transposed(x, weights, layout)
+    if is_unobserved(x, weights) and not (x.requires_grad and torch.is_grad_enabled()):
+        return borrow(weights, layout).transposed_linear(x)
     return torch.ops.packdot.transposed_linear.default(x, weights, layout)
 
 
@@ -90,7 +85,7 @@ def _transposed_product(x: Tensor, weights: Tensor, layout: str) -> Tensor:
 def _embed(ids: Tensor, weights: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
     if ids.dtype == torch.int64:
         ids = ids.clamp(-1, 2**31 - 1).int()  # what is outside the table stays outside
-    return packdot.embed(ids.contiguous(), borrowed_matrix(weights, layout), dtype=dtype)
+    return packdot.embed(ids.contiguous(), borrow(weights, layout).matrix, dtype=dtype)
 
 
 @_embed.register_fake
@@ -103,11 +98,32 @@ def dequantize(weights: Tensor, layout: str, rows: int, dtype: torch.dtype) -> T
     return torch.ops.packdot.embed(ids, weights, layout, dtype)
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weights, ctx.layout, bias, norm, residual, gate, _, swiglu, _, _ = inputs
-    ctx.fused = swiglu or any(each is not None for each in (norm, residual, gate))
+def _keep(ctx: Any, weights: Tensor, layout: str, bias: Tensor | None = None) -> None:
+    # Not by save_for_backward, whose hooks would offload or recompute weights that stay anyway.
+    ctx.weights, ctx.version, ctx.layout = weights, weights._version, layout
     ctx.bias_type = bias.dtype if bias is not None and bias.requires_grad else None
-    ctx.save_for_backward(weights)
+
+
+def _kept(ctx: Any) -> tuple[Tensor, str]:
+    if ctx.weights._version != ctx.version:
+        raise RuntimeError("packed weights were overwritten between a product and its gradient")
+    return ctx.weights, ctx.layout
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Of a plain product's x, weights, layout and bias."""
+    to_x = to_bias = None
+    if ctx.needs_input_grad[0]:
+        to_x = _transposed_product(grad, *_kept(ctx))
+    if ctx.bias_type is not None:
+        to_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=ctx.bias_type)
+    return to_x, None, None, to_bias
+
+
+def _set_up_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weights, layout, bias, norm, residual, gate, _, swiglu, _, _ = inputs
+    ctx.fused = swiglu or any(each is not None for each in (norm, residual, gate))
+    _keep(ctx, weights, layout, bias)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,37 +131,38 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         raise RuntimeError(
             "packdot's linear has a gradient only without norm, swiglu, residual and gate"
         )
-    to_x = to_bias = None
-    if ctx.needs_input_grad[0]:
-        to_x = _transposed_product(grad, ctx.saved_tensors[0], ctx.layout)
-    if ctx.bias_type is not None:
-        to_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=ctx.bias_type)
-    return to_x, None, None, to_bias, *[None] * 7
+    return *_gradients(ctx, grad), *[None] * 7
 
 
-def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weights, ctx.layout = inputs
-    ctx.save_for_backward(weights)
+def _set_up_transposed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _keep(ctx, *inputs[1:])
 
 
 def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return torch.ops.packdot.linear.default(grad, ctx.saved_tensors[0], ctx.layout), None, None
+    return torch.ops.packdot.linear.default(grad, *_kept(ctx)), None, None
 
 
-_linear.register_autograd(_linear_backward, setup_context=_keep_for_backward)
-_transposed.register_autograd(_transposed_backward, setup_context=_keep_weights)
+_linear.register_autograd(_linear_backward, setup_context=_set_up_linear)
+_transposed.register_autograd(_transposed_backward, setup_context=_set_up_transposed)
 
 
-class _EagerLinear(torch.autograd.Function):
-    """The operator with its gradient, but without the dispatcher."""
+class _PlainLinear(torch.autograd.Function):
+    """A product with at most a bias, which records its gradient without the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _run_linear(*inputs)
-        _keep_for_backward(ctx, inputs, output)
-        return output
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, layout: str, bias: Tensor | None, activations: str
+    ) -> Tensor:
+        _keep(ctx, weights, layout, bias)
+        return borrow(weights, layout).linear(x, bias, activations)
 
-    backward = staticmethod(_linear_backward)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad), None
+
+
+# What Function.apply comes to when no transform is active.
+_record_plain_linear = super(torch.autograd.Function, _PlainLinear).apply
 
 
 def linear(
@@ -165,13 +182,14 @@ def linear(
 
     Without norm, swiglu, residual and gate, gradients reach `x` and `bias`.
     """
-    fused = (bias, norm, residual, gate, eps, swiglu, activations, activation)
     memory = w.memory
-    if not is_unobserved(x, memory, bias, norm, residual, gate):
+    plain = norm is None and residual is None and gate is None and not swiglu
+    if not (plain and activation == "silu" and is_unobserved(x, memory, bias)):
+        fused = (bias, norm, residual, gate, eps, swiglu, activations, activation)
         return torch.ops.packdot.linear.default(x, memory, w.layout, *fused)
-    if needs_gradient(x, bias, norm, residual, gate):
-        return _EagerLinear.apply(x, memory, w.layout, *fused)
-    return _run_linear(x, memory, w.layout, *fused)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _record_plain_linear(x, memory, w.layout, bias, activations)
+    return borrow(memory, w.layout).linear(x, bias, activations)
 
 
 def transposed_linear(x: Tensor, w: PackedWeights) -> Tensor:

@@ -96,6 +96,30 @@ def test_the_gradient_has_a_gradient(place):
     assert_product(host(grad.grad), host(again), layer.packed.matrix().dequantize())
 
 
+def test_weights_are_not_saved_but_must_not_change(place):
+    layer, x = layer_of(place), randn(3, 256, place=place).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda each: each):
+        y = layer(x)
+    assert saved == []
+    layer.packed.memory.zero_()
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.sum().backward()
+
+
+def test_a_plain_call_names_a_wrong_argument(place):
+    w, x = layer_of(place).packed, randn(3, 256, place=place)
+    for wrong in (x[:, 1:], x[0, 0]):
+        with pytest.raises(ValueError, match=r"x must have the shape \[..., 256\]"):
+            pt.linear(wrong, w)
+    with pytest.raises(ValueError, match=r"bias must have the shape \[48\]"):
+        pt.linear(x, w, x[0])
+    with pytest.raises(TypeError, match="x must be .* not torch.float64"):
+        pt.linear(x.double(), w)
+    with pytest.raises(ValueError, match="activation needs swiglu"):
+        pt.linear(x, w, activation="clamped")
+
+
 def test_the_transposed_operator_passes_opcheck_and_names_a_wrong_shape(place):
     w, x = layer_of(place).packed, randn(2, 3, 48, place=place).requires_grad_()
     torch.library.opcheck(torch.ops.packdot.transposed_linear.default, (x, w.memory, w.layout))
