@@ -55,46 +55,86 @@ nb::list tensors_of(const Checkpoint& checkpoint) {
   return all;
 }
 
-/// For building the same decoder elsewhere. It checks every tensor's name and shape.
-nb::dict decoder_of(const Checkpoint& checkpoint) {
+/// Its keywords become attributes.
+template <class... Fields>
+nb::object record(Fields&&... fields) {
+  return nb::module_::import_("types").attr("SimpleNamespace")(std::forward<Fields>(fields)...);
+}
+
+nb::object record_of(const AttentionSpec& own) {
+  const IndexSpec& index = own.index;
+  const LatentSpec latent = own.latent.value_or(LatentSpec());
+  return record(
+      "kind"_a = "attention", "heads"_a = own.heads, "kv_heads"_a = own.kv_heads,
+      "head_size"_a = own.head_size, "window"_a = own.window, "scale"_a = own.scale,
+      "rope"_a = own.rope, "q_rows"_a = own.q_rows(), "values_from_keys"_a = own.values_from_keys,
+      "cache_of"_a = own.cache_of,
+      "index"_a = record("heads"_a = index.heads, "head_size"_a = index.head_size,
+                         "chosen"_a = index.chosen, "block_tokens"_a = index.block_tokens(),
+                         "local"_a = index.local),
+      "latent"_a = record("query_rank"_a = latent.query_rank, "rank"_a = latent.rank,
+                          "plain_size"_a = latent.plain_size, "value_size"_a = latent.value_size));
+}
+
+nb::object record_of(const DeltaNetSpec& own) {
+  return record("kind"_a = "delta_net", "heads"_a = own.heads, "key_heads"_a = own.key_heads,
+                "head_size"_a = own.head_size, "tiled"_a = own.order == HeadOrder::Tiled,
+                "sigmoid_gate"_a = own.sigmoid_gate);
+}
+
+nb::object record_of(const MlpSpec& own) { return record("kind"_a = "mlp", "width"_a = own.width); }
+
+nb::object record_of(const ExpertsSpec& own) {
+  return record("kind"_a = "experts", "count"_a = own.count, "chosen"_a = own.chosen,
+                "width"_a = own.width, "normalize"_a = own.normalize,
+                "shared_width"_a = own.shared_width, "scale"_a = own.scale,
+                "mlp_width"_a = own.mlp_width);
+}
+
+nb::object record_of(const LayerSpec& layer) {
+  const auto either = [](const auto& half) { return record_of(half); };
+  return record("mixer"_a = std::visit(either, layer.mixer),
+                "feed_forward"_a = std::visit(either, layer.feed_forward));
+}
+
+nb::object record_of(const RopeSpec& rope) {
+  const RopeSettings& own = rope.settings;
+  const RopeTable table = rope_table(own);
+  return record("base"_a = own.base, "yarn"_a = own.scaling == RopeScaling::Yarn,
+                "factor"_a = own.factor, "original_context"_a = own.original_context,
+                "truncate"_a = own.truncate, "adjacent"_a = rope.pairing == RopePairing::Adjacent,
+                "frequencies"_a = table.frequencies, "magnitude"_a = table.magnitude);
+}
+
+nb::object record_of(const NgramSpec& own) {
+  return record("layer"_a = own.layer, "longest"_a = own.longest, "heads_each"_a = own.heads_each,
+                "width"_a = own.width(), "taps"_a = own.taps, "end_token"_a = own.end_token,
+                "rows"_a = own.rows, "multipliers"_a = own.multipliers, "offsets"_a = own.offsets,
+                "sizes"_a = own.sizes);
+}
+
+nb::object record_of(const TensorSpec& tensor) {
+  return record("name"_a = tensor.name, "hf_name"_a = tensor.hf_name, "layer"_a = tensor.layer,
+                "shape"_a = tensor.shape, "interleaved_head"_a = tensor.interleaved_head);
+}
+
+/// For building the same model elsewhere. It checks every tensor's name and shape.
+nb::object describe_model(const Checkpoint& checkpoint) {
   const ModelSpec s = model_spec(checkpoint);
-  const auto is_fused = [](const LayerSpec& layer) {
-    return std::get<AttentionSpec>(layer.mixer).fused;
+  const auto records = [](const auto& all) {
+    nb::list list;
+    for (const auto& each : all) list.append(record_of(each));
+    return list;
   };
-  check(s.experts == 0 && s.recurrent_layers == 0 && s.rotation.size == 0 && !s.post_norms &&
-            s.activation == Activation::Silu &&
-            !std::get<AttentionSpec>(s.layer_specs.front().mixer).latent &&
-            !std::get<AttentionSpec>(s.layer_specs.front().mixer).gated &&
-            (s.sliding_window == 0 || s.sliding_window >= s.trained_context) &&
-            std::ranges::none_of(s.layer_specs, is_fused),
-        "load_model takes no experts and no sliding window, DeltaNet, sandwich norms, rotated "
-        "weights or fused q, "
-        "k and v: use packdot.LanguageModel");
-  const auto& attention = std::get<AttentionSpec>(s.layer_specs.front().mixer);
-  const RopeSettings& settings = s.ropes[attention.rope].settings;
-  const RopeTable rope = rope_table(settings);
-  nb::dict all;
-  all["architecture"] = s.architecture;
-  all["layers"] = s.layers;
-  all["width"] = s.width;
-  all["ffn_width"] = s.ffn_width;
-  all["heads"] = s.heads;
-  all["kv_heads"] = s.kv_heads;
-  all["head_size"] = s.head_size;
-  all["vocabulary"] = s.vocabulary;
-  all["context"] = s.trained_context;
-  all["norm_eps"] = s.norm_eps;
-  all["attention_scale"] = attention.scale;
-  all["rope_base"] = settings.base;
-  all["rope_frequencies"] = rope.frequencies;
-  all["rope_magnitude"] = rope.magnitude;
-  nb::list tensors;
-  for (const TensorSpec& tensor : tensor_table(s)) {
-    tensors.append(
-        nb::make_tuple(tensor.name, tensor.hf_name, tensor.shape, tensor.interleaved_head));
-  }
-  all["tensors"] = tensors;
-  return all;
+  return record("architecture"_a = s.architecture, "width"_a = s.width,
+                "vocabulary"_a = s.vocabulary, "context"_a = s.trained_context,
+                "norm_eps"_a = s.norm_eps, "layers"_a = records(s.layer_specs),
+                "ropes"_a = records(s.ropes), "tensors"_a = records(tensor_table(s)),
+                "embedding_scale"_a = s.embedding_scale, "residual_scale"_a = s.residual_scale,
+                "logit_scale"_a = s.logit_scale, "logit_cap"_a = s.logit_cap, "tied"_a = s.tied,
+                "unplaced_window"_a = s.unplaced_window, "rotated"_a = s.rotation.size > 0,
+                "layer_input_width"_a = s.layer_input_width, "streams"_a = s.streams.count,
+                "stream_rank"_a = s.streams.rank, "ngrams"_a = record_of(s.ngrams));
 }
 
 }  // namespace
@@ -150,7 +190,7 @@ void bind_checkpoints(nb::module_& module) {
            })
       .def("metadata", metadata_of)
       .def("tensors", tensors_of)
-      .def("decoder", decoder_of)
+      .def("spec", describe_model)
       .def(
           "read",
           [](const Checkpoint& self, size_t index) { return self.tensors.at(index).read(); },

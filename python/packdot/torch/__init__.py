@@ -18,6 +18,7 @@ from packdot.torch._indexer import (
     top_blocks,
 )
 from packdot.torch._linear import embed, linear
+from packdot.torch._mixture import PackedMixture
 from packdot.torch._modules import PackedEmbedding, PackedLinear
 from packdot.torch._swap import load_state_dict, quantize_module
 from packdot.torch._weights import PackedWeights
@@ -25,6 +26,7 @@ from packdot.torch._weights import PackedWeights
 __all__ = [
     "PackedEmbedding",
     "PackedLinear",
+    "PackedMixture",
     "PackedWeights",
     "attention",
     "embed",

@@ -1,6 +1,7 @@
 """Stand-ins for nn.Linear and nn.Embedding."""
 
-from typing import Self
+import warnings
+from typing import Any, Self, cast
 
 import torch
 
@@ -8,22 +9,41 @@ from packdot._arrays import check_optional
 from packdot._linear import Activations
 from packdot._matrix import PackedMatrix, quantize
 from packdot.torch._dense import dense_view
-from packdot.torch._linear import embed, linear
+from packdot.torch._joined import JoinedWeights, Weights, device_of, product
+from packdot.torch._linear import embed
+from packdot.torch._stored import Marked
 from packdot.torch._weights import PackedWeights
 
 
-class _Packed(torch.nn.Module):
-    def __init__(self, weights: PackedMatrix | PackedWeights) -> None:
-        super().__init__()
-        self.packed = weights if isinstance(weights, PackedWeights) else PackedWeights(weights)
+def quantized(weight: torch.Tensor, format: str, group: int) -> PackedWeights:
+    if weight.is_meta:
+        raise ValueError("source is on the meta device, and has no weights to quantise")
+    matrix = quantize(weight.detach().cpu().contiguous(), format, group=group)
+    return PackedWeights(matrix, device=weight.device, dtype=weight.dtype)
+
+
+class _Packed(Marked):
+    """Its subclasses also derive from the float layers, since PEFT knows a layer by its class."""
+
+    packed: Any
+
+    def __init__(self, weights: PackedMatrix | Weights) -> None:
+        torch.nn.Module.__init__(self)  # a float layer's own would make its weights
+        owned = isinstance(weights, PackedWeights | JoinedWeights)
+        self.packed = weights if owned else PackedWeights(cast(PackedMatrix, weights))
 
     @property
     def weight(self) -> torch.Tensor:
         """Reads like the dense weights. Most uses of its values dequantise them, with a warning."""
         return dense_view(self.packed)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:  # as PEFT calls it for modules_to_save
+            warnings.warn("packed weights stay frozen: to train a layer, skip it", stacklevel=2)
+        return super().requires_grad_(requires_grad)
 
-class PackedLinear(_Packed):
+
+class PackedLinear(_Packed, torch.nn.Linear):
     """An nn.Linear whose weights stay packed, and frozen. The result has the type of the input.
 
     Args:
@@ -34,7 +54,7 @@ class PackedLinear(_Packed):
 
     def __init__(
         self,
-        weights: PackedMatrix | PackedWeights,
+        weights: PackedMatrix | Weights,
         bias: torch.Tensor | None = None,
         *,
         activations: Activations = "fastest",
@@ -43,7 +63,7 @@ class PackedLinear(_Packed):
         self.out_features, self.in_features = self.packed.shape
         self.activations = activations
         check_optional("bias", bias, self.out_features)
-        place = self.packed.memory.device
+        place = device_of(self.packed)
         if bias is not None and not (isinstance(bias, torch.nn.Parameter) and bias.device == place):
             bias = torch.nn.Parameter(bias.detach().to(place), bias.requires_grad)
         self.register_parameter("bias", bias)
@@ -51,25 +71,32 @@ class PackedLinear(_Packed):
     @classmethod
     def from_linear(cls, source: torch.nn.Linear, format: str, *, group: int = 32) -> Self:
         """Quantises an nn.Linear, and takes over its bias."""
-        weight = source.weight
-        if weight.is_meta:
-            raise ValueError("source is on the meta device, and has no weights to quantise")
-        matrix = quantize(weight.detach().cpu(), format, group=group)
-        return cls(PackedWeights(matrix, device=weight.device, dtype=weight.dtype), source.bias)
+        return cls(quantized(source.weight, format, group), source.bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.packed, self.bias, activations=self.activations)
+        return product(input, self.packed, self.bias, self.activations)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}"
 
 
-class PackedEmbedding(_Packed):
-    """An nn.Embedding whose table, [num_embeddings, embedding_dim], stays packed."""
+class PackedEmbedding(_Packed, torch.nn.Embedding):
+    """An nn.Embedding whose table, [num_embeddings, embedding_dim], stays packed.
 
-    def __init__(self, weights: PackedMatrix | PackedWeights) -> None:
+    Args:
+        embed_scale: Multiplies the result, as in Gemma.
+    """
+
+    embed_scale: float | None = None
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
+
+    def __init__(
+        self, weights: PackedMatrix | PackedWeights, *, embed_scale: float | None = None
+    ) -> None:
         super().__init__(weights)
         self.num_embeddings, self.embedding_dim = self.packed.shape
+        self.embed_scale = embed_scale
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return embed(input, self.packed)
+        rows = embed(input, self.packed)
+        return rows if self.embed_scale is None else rows * self.embed_scale

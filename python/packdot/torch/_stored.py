@@ -19,7 +19,34 @@ def stored_form(matrix: PackedMatrix) -> dict[str, torch.Tensor]:
     return {"header": torch.tensor(list(header), dtype=torch.uint8), **arrays}
 
 
-def _read_header(header: torch.Tensor) -> MatrixType:
+def is_marker(tensor: torch.Tensor) -> bool:
+    return tensor.shape == (1,)
+
+
+class Marked(torch.nn.Module):
+    """Stores one byte under the name of each float tensor that packed weights stand in for.
+
+    Loaders that forgive a missing key, as transformers does, would leave a float layer random.
+    None forgives a wrong shape.
+    """
+
+    replaced: tuple[str, ...] = ("weight",)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for name in self.replaced:
+            destination[prefix + name] = torch.zeros(1, dtype=torch.uint8, device="cpu")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        for key in (prefix + name for name in self.replaced):
+            if key in state_dict and is_marker(state_dict[key]):
+                del state_dict[key]  # from PyTorch's own copy
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+def read_header(header: torch.Tensor) -> MatrixType:
     try:
         if header.dim() != 1 or len(header) > MOST_HEADER_BYTES:
             raise ValueError(f"its shape is {list(header.shape)}")
@@ -41,4 +68,4 @@ def read_stored(state: Mapping[str, torch.Tensor], prefix: str) -> PackedMatrix:
     for key, tensor in tensors.items():
         if tensor.dtype != torch.uint8:
             raise ValueError(f"{key} must be uint8, not {tensor.dtype}: was it cast?")
-    return PackedMatrix.from_arrays(_read_header(tensors.pop("header")), tensors)
+    return PackedMatrix.from_arrays(read_header(tensors.pop("header")), tensors)

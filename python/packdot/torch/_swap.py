@@ -1,21 +1,30 @@
 """Puts packed modules in the places of float ones."""
 
-import collections
-import fnmatch
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from packdot import _core
-from packdot._matrix import MatrixType
-from packdot.torch._modules import PackedEmbedding, PackedLinear
+from packdot.torch._choice import (
+    check_trained_for,
+    choose_formats,
+    is_embedding,
+    is_linear,
+    joined,
+    matrices_in,
+    modules_of,
+)
+from packdot.torch._joined import Weights, blank_weights, is_stored
+from packdot.torch._mixture import STACKS, PackedMixture, is_mixture
+from packdot.torch._modules import PackedEmbedding, PackedLinear, quantized
+from packdot.torch._stored import is_marker
 from packdot.torch._weights import PackedWeights
 
 
-def swap(root: nn.Module, names: Iterable[str], make: Callable[[Any], nn.Module]) -> nn.Module:
+def swap(root: nn.Module, names: Iterable[str], make: Callable[[str, Any], nn.Module]) -> nn.Module:
     """Replaces the submodules of these names, each as soon as it is made. Returns the new root."""
     places: dict[int, list[str]] = {}  # a module may have several
     for name in names:
@@ -23,7 +32,7 @@ def swap(root: nn.Module, names: Iterable[str], make: Callable[[Any], nn.Module]
     for name, *others in places.values():
         old = root.get_submodule(name)
         try:
-            new = make(old).train(old.training)
+            new = make(name, old).train(old.training)
         except (_core.Error, TypeError, ValueError) as error:
             raise type(error)(f"{name or 'the module'}: {error}") from None
         if not name:
@@ -33,23 +42,25 @@ def swap(root: nn.Module, names: Iterable[str], make: Callable[[Any], nn.Module]
     return root
 
 
-def _names_of(root: nn.Module, *types: type) -> list[str]:
-    """A subclass may compute something else, so it does not count."""
-    return [
-        name for name, each in root.named_modules(remove_duplicate=False) if type(each) in types
-    ]
+def stand_in(layer: nn.Module, weights: Mapping[str, Sequence[Weights]]) -> nn.Module:
+    """The packed layer for a float one, from the matrices of each of its weights."""
+    if is_mixture(layer):
+        return PackedMixture(layer, *(weights[name] for name in STACKS))
+    (matrix,) = weights["weight"]
+    if is_linear(layer):
+        return PackedLinear(matrix, layer.bias)
+    scale = getattr(layer, "scalar_embed_scale", None)
+    return PackedEmbedding(cast(PackedWeights, matrix), embed_scale=scale)
 
 
-def _check_trained_for(root: nn.Module, formats: Mapping[str, str]) -> None:
-    """Before any layer is swapped, so that a refusal leaves the module as it was."""
-    for name, format in formats.items():
-        weight = root.get_submodule(name).weight
-        if not _core.is_low_bit(format) or weight.is_meta:
-            continue
-        try:
-            _core.check_trained_for(weight.detach().cpu().contiguous(), format)
-        except _core.Error as error:
-            raise _core.Error(f"{name or 'the module'}: {error}") from None
+def _tell_transformers(root: nn.Module, **settings: Any) -> None:
+    if (models := sys.modules.get("transformers.modeling_utils")) is None:
+        return
+    for each in root.modules():
+        if isinstance(each, models.PreTrainedModel):
+            from packdot.torch.transformers._quantizer import adopt
+
+            adopt(each, **settings)
 
 
 def quantize_module(
@@ -60,42 +71,74 @@ def quantize_module(
     group: int = 32,
     force: bool = False,
 ) -> nn.Module:
-    """Swaps each nn.Linear for a PackedLinear, in place and one at a time. Returns the module.
+    """Packs each nn.Linear and transformers' experts, in place and in turn. Returns the module.
 
     A layer whose inputs are not whole blocks of `format` gets a similar format with smaller blocks,
-    or f16, with a warning. Subclasses of nn.Linear are left alone, and hooks on a swapped layer are
-    dropped.
+    or f16, with a warning. The matrices of adapters such as LoRA, the routers of experts and
+    subclasses of nn.Linear are left alone. Hooks on a swapped layer are dropped.
 
     Args:
         skip: Names of layers to leave as they are. They may have wildcards, as in "*.norm_out.*".
         group: For q4_zp and q4_zp_t, the inputs that share a scale.
         force: Allows a 1-bit or ternary format that the weights were not trained for.
     """
-    _core.fitted_format(format, 1)  # refuses an unknown one, even where there is no layer
-    names = _names_of(module, nn.Linear)
-    skipped: set[str] = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not (found := fnmatch.filter(names, pattern)):
-            raise ValueError(f"skip has {pattern!r}, which matches no nn.Linear")
-        skipped.update(found)
+    formats = choose_formats(module, format, skip)
 
-    formats = {
-        name: _core.fitted_format(format, module.get_submodule(name).in_features)
-        for name in names
-        if name not in skipped
-    }
-    if not force:
-        _check_trained_for(module, formats)
-    for other, count in collections.Counter(formats.values()).items():
-        if other != format.lower():
-            message = f"layers whose inputs are not whole blocks fall back: {count} to {other}"
-            warnings.warn(message, stacklevel=2)
+    def floats(name: str, own: str) -> torch.Tensor:
+        layer = module.get_submodule(name)
+        return matrices_in(layer, getattr(layer, own))
 
-    def pack(layer: nn.Linear) -> nn.Module:
-        fitted = _core.fitted_format(format, layer.in_features)
-        return PackedLinear.from_linear(layer, fitted, group=group)
+    for name in () if force else formats:  # first, so that a refusal leaves the module as it was
+        for own, fitted in formats[name].items():
+            check_trained_for(name, floats(name, own), fitted)
 
-    return swap(module, formats, pack)
+    def pack(name: str, layer: nn.Module) -> nn.Module:
+        weights = {
+            own: [quantized(matrix, fitted, group) for matrix in floats(name, own)]
+            for own, fitted in formats[name].items()
+        }
+        return stand_in(layer, weights)
+
+    module = swap(module, formats, pack)
+    _tell_transformers(module, format=format, group=group)
+    return module
+
+
+def swap_stored(root: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module:
+    """Swaps the layers that are packed in `state` for packed ones whose weights are absent."""
+    names = []
+    # Tied layers have one weight, and so get the same packed ones. A folder stores those once.
+    prefixes: dict[int, str] = {}
+    for name, layer in modules_of(root).items():
+        if is_mixture(layer) and is_stored(state, joined(name, "downs.0.")):
+            names.append(name)
+        elif is_linear(layer) or is_embedding(layer):
+            prefix, weight = joined(name, "packed."), joined(name, "weight")
+            if is_stored(state, prefix):
+                prefixes.setdefault(id(layer.weight), prefix)
+            if is_stored(state, prefix) or (weight in state and is_marker(state[weight])):
+                names.append(name)
+    blanks: dict[str, Weights] = {}
+
+    def blank(prefix: str, like: torch.Tensor) -> Weights:
+        if prefix not in blanks:
+            blanks[prefix] = blank_weights(state, prefix, like)
+        return blanks[prefix]
+
+    def make(name: str, layer: nn.Module) -> nn.Module:
+        if not is_mixture(layer):
+            prefix = prefixes.get(id(layer.weight), joined(name, "packed."))
+            return stand_in(layer, {"weight": [blank(prefix, layer.weight)]})
+        weights = {
+            own: [
+                blank(joined(name, f"{stored}.{expert}."), matrix)
+                for expert, matrix in enumerate(matrices_in(layer, getattr(layer, own)))
+            ]
+            for own, stored in STACKS.items()
+        }
+        return stand_in(layer, weights)
+
+    return swap(root, names, make)
 
 
 def load_state_dict(module: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module:
@@ -104,29 +147,8 @@ def load_state_dict(module: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.
     It swaps the layers that are packed in `state`, without quantising anything. What is on the meta
     device gets the device of `state`, so the float weights need never exist.
     """
-    names = [
-        name
-        for name in _names_of(module, nn.Linear, nn.Embedding)
-        if f"{name}.packed.header".removeprefix(".") in state
-    ]
-    # Tied layers have one weight, and so get one PackedWeights.
-    blanks = {
-        weight: PackedWeights(
-            MatrixType("f32", *weight.shape), device=weight.device, dtype=weight.dtype
-        )
-        for weight in (module.get_submodule(name).weight for name in names)
-    }
-
-    def pack(layer: nn.Linear | nn.Embedding) -> nn.Module:
-        packed = blanks[layer.weight]
-        return (
-            PackedLinear(packed, layer.bias)
-            if type(layer) is nn.Linear
-            else PackedEmbedding(packed)
-        )
-
     assign = any(parameter.is_meta for parameter in module.parameters())
-    module = swap(module, names, pack)
-    blanks.clear()
+    module = swap_stored(module, state)
     module.load_state_dict(state, assign=assign)
+    _tell_transformers(module)
     return module

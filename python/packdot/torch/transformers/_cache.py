@@ -4,6 +4,7 @@ transformers gives the cache a layer's new keys and values, and hands what it re
 attention function. So the cache returns them unstored, and the attention function does both jobs.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,16 +12,20 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from packdot import Error, KvCache, KvOptions
 from packdot._arrays import device_of
 from packdot._cache import options_by_layer
+from packdot.torch._joined import dequantized
+from packdot.torch._modules import PackedLinear
 
 IMPLEMENTATION = "packdot"
 USUAL_CONTEXT = 32768
+BOUNDED = {"sliding_attention", "linear_attention"}
+"""Layers whose memory does not grow with the context. They keep transformers' own cache."""
 
 
 class _NewTokens(NamedTuple):
@@ -167,6 +172,29 @@ class _Layer(CacheLayerMixin):
         self.columns += tokens_to_remove
 
 
+def _expand_kv(module: Any, latent: Any, turned: Any) -> Any:
+    """In the place of the method that makes each head's keys and values from the latents."""
+    if isinstance(latent, _NewTokens):
+        return latent, turned
+    return type(module).expand_kv(module, latent, turned)
+
+
+def _attend_to_latents(
+    module: Any, q: Tensor, latent: _NewTokens, turned: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """What would expand the latents multiplies the queries and the results instead."""
+    up = module.kv_b_proj
+    if type(up) not in (torch.nn.Linear, PackedLinear) or up.bias is not None:
+        raise ValueError("PackedCache does not support an adapter or a bias on kv_b_proj")
+    weight = dequantized(up.packed) if isinstance(up, PackedLinear) else up.weight
+    plain, rank = q.shape[-1] - turned.shape[-1], latent.states.shape[-1]
+    to_keys, to_values = weight.unflatten(0, (q.shape[1], -1)).tensor_split([plain], 1)
+    q = torch.cat([q[..., :plain] @ to_keys, q[..., plain:]], -1)
+    both = torch.cat([latent.states, turned], -1)
+    y = latent.layer.attend(q, both, both, mask, scale)
+    return torch.einsum("bthr,hvr->bthv", y[..., :rank], to_values)
+
+
 @torch.compiler.disable
 def _attention(
     module: torch.nn.Module,
@@ -176,27 +204,49 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    for name in ("softcap", "s_aux"):  # SDPA would ignore these
+        if options.get(name) is not None:
+            raise ValueError(f"PackedCache does not support attention with {name}")
     if not isinstance(key, _NewTokens):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    for name in ("dropout", "softcap", "s_aux", "sliding_window"):
-        if options.get(name) is not None and (name != "dropout" or options[name]):
+    for name in ("dropout", "sliding_window"):
+        if options.get(name):
             raise ValueError(f"PackedCache does not support attention with {name}")
     if query.requires_grad:
         raise RuntimeError("PackedCache has no gradient: call the model under torch.no_grad()")
-    return key.layer.attend(
-        query, key.states, value.states, attention_mask, options.get("scaling")
-    ), None
+    scale = options.get("scaling")
+    if hasattr(module, "expand_kv"):
+        scale = scale or query.shape[-1] ** -0.5
+        return _attend_to_latents(module, query, key, value.states, attention_mask, scale), None
+    return key.layer.attend(query, key.states, value.states, attention_mask, scale), None
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
 transformers.AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
+def _layer_types(model: Any, config: Any) -> list[str]:
+    """Refuses a model whose attention the pages cannot serve."""
+    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    types = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+    if others := set(types) - BOUNDED - {"full_attention"}:
+        raise ValueError(f"PackedCache does not support layers of {', '.join(sorted(others))}")
+    if any(getattr(each, "sinks", None) is not None for each in model.modules()):
+        raise ValueError("PackedCache does not support attention sinks")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise ValueError("PackedCache does not support attn_logit_softcapping")
+    latent = getattr(config, "kv_lora_rank", None)
+    if latent and not any(hasattr(each, "expand_kv") for each in model.modules()):
+        raise ValueError(f"PackedCache does not support the latent attention of {config.model_type}")
+    return types
+
+
 class PackedCache(transformers.Cache):
     """Keeps a model's keys and values on compressed pages, which attention reads as they are.
 
-    Pass it to `generate` as `cache`. It serves padded batches, beam search and assisted decoding,
-    for models with plain causal attention in every layer.
+    Pass it to `generate` as `cache`. It serves padded batches, beam search and assisted decoding.
+    Layers with a sliding window or DeltaNet keep transformers' own floats, which do not grow, as do
+    those whose keys later layers read.
 
     Args:
         model: Gets the attention function "packdot", which is SDPA for every other cache.
@@ -215,15 +265,26 @@ class PackedCache(transformers.Cache):
     ) -> None:
         config = self._config = model.config.get_text_config(decoder=True)
         own = options_by_layer(kv, config.num_hidden_layers)
-        if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-            raise ValueError(f"PackedCache does not support layers of {', '.join(sorted(others))}")
+        types = _layer_types(model, config)
         model.set_attn_implementation(IMPLEMENTATION)
         if config._attn_implementation != IMPLEMENTATION:
             raise ValueError(f"{type(model).__name__} cannot change its attention function")
+        for each in model.modules():
+            if hasattr(each, "expand_kv"):
+                each.expand_kv = functools.partial(_expand_kv, each)
         context = context or min(config.max_position_embeddings, USUAL_CONTEXT)
         padding = _Padding()
-        super().__init__(layers=[_Layer(each, context, batch_tokens, padding) for each in own])
-        self.layers[-1].is_last = True
+        layers = DynamicCache(config=config).layers
+        sharing = getattr(config, "kv_sharing_modes", None) or ()
+        paged = [
+            number
+            for number, kind in enumerate(types)
+            if kind not in BOUNDED and not ("reuse" in sharing and sharing[number])
+        ]
+        for number in paged:
+            layers[number] = _Layer(own[number], context, batch_tokens, padding)
+            layers[number].is_last = number == paged[-1]
+        super().__init__(layers=layers)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         if (name := self._config._attn_implementation) != IMPLEMENTATION:
@@ -233,4 +294,5 @@ class PackedCache(transformers.Cache):
     @property
     def nbytes(self) -> int:
         """What the pages hold now."""
-        return sum(layer.pages.nbytes for layer in self.layers if layer.pages is not None)
+        pages = (layer.pages for layer in self.layers if isinstance(layer, _Layer))
+        return sum(each.nbytes for each in pages if each is not None)
