@@ -28,8 +28,8 @@ WORDINGS = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a SmolLM2")
+parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--tests", type=int, default=10, help="the orders that it is not trained on")
 options = parser.parse_args()
 
@@ -51,25 +51,22 @@ random.shuffle(orders)
 tests, lessons = orders[: options.tests], orders[options.tests :]
 
 
-def prompt_of(order: str) -> list[int]:
-    return tokenizer.encode_chat([{"role": "user", "content": order}])
-
-
 def batch_of(pairs: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
     """Only the answers count towards the loss. Padding follows them, so it needs no mask."""
     ids, labels = [], []
     for order, line in pairs:
-        prompt, answer = prompt_of(order), [*tokenizer.encode(line), tokenizer.end_tokens[0]]
+        prompt = tokenizer.encode_chat([{"role": "user", "content": order}])
+        answer = tokenizer.encode(line + "<|im_end|>", control=True)
         ids.append(torch.tensor(prompt + answer))
         labels.append(torch.tensor([-100] * len(prompt) + answer))
     pad = torch.nn.utils.rnn.pad_sequence
     return {"input_ids": pad(ids, True), "labels": pad(labels, True, -100)}
 
 
-@torch.no_grad()
 def report(when: str) -> None:
     batch = batch_of(tests)
-    result, wanted = model.eval()(**batch), batch["labels"][:, 1:]
+    with torch.no_grad():
+        result, wanted = model.eval()(**batch), batch["labels"][:, 1:]
     right = ((result.logits[:, :-1].argmax(-1) == wanted) | (wanted < 0)).all(1).sum()
     print(f"{when}: loss {result.loss:.3f} on {len(tests)} unseen orders, {right} exactly right")
 

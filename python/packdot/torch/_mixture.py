@@ -68,7 +68,9 @@ class PackedMixture(Marked):
             return None if stack is None else stack[expert]
 
         both = product(x, self.gate_ups[expert], bias(self.gate_up_proj_bias))
-        return product(self._gating._apply_gate(both), self.downs[expert], bias(self.down_proj_bias))
+        return product(
+            self._gating._apply_gate(both), self.downs[expert], bias(self.down_proj_bias)
+        )
 
     def __repr__(self) -> str:
         return f"PackedMixture({self.num_experts} of {self.gate_ups[0]} and {self.downs[0]})"

@@ -37,10 +37,12 @@ class _Packed(Marked):
         """Reads like the dense weights. Most uses of its values dequantise them, with a warning."""
         return dense_view(self.packed)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        if requires_grad:  # as PEFT calls it for modules_to_save
-            warnings.warn("packed weights stay frozen: to train a layer, skip it", stacklevel=2)
-        return super().requires_grad_(requires_grad)
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        if ".modules_to_save." in prefix:  # PEFT's copy, which learns of its purpose no earlier
+            warnings.warn(f"{prefix[:-1]} is packed, so its weights were not trained", stacklevel=2)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
 
 class PackedLinear(_Packed, torch.nn.Linear):

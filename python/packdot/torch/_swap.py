@@ -104,16 +104,21 @@ def quantize_module(
     return module
 
 
+def packed_prefix(name: str, layer: nn.Module) -> str:
+    """What the keys of a matrix of this layer start with, once it is packed."""
+    return joined(name, "downs.0." if is_mixture(layer) else "packed.")
+
+
 def swap_stored(root: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module:
     """Swaps the layers that are packed in `state` for packed ones whose weights are absent."""
     names = []
     # Tied layers have one weight, and so get the same packed ones. A folder stores those once.
     prefixes: dict[int, str] = {}
     for name, layer in modules_of(root).items():
-        if is_mixture(layer) and is_stored(state, joined(name, "downs.0.")):
+        prefix, weight = packed_prefix(name, layer), joined(name, "weight")
+        if is_mixture(layer) and is_stored(state, prefix):
             names.append(name)
         elif is_linear(layer) or is_embedding(layer):
-            prefix, weight = joined(name, "packed."), joined(name, "weight")
             if is_stored(state, prefix):
                 prefixes.setdefault(id(layer.weight), prefix)
             if is_stored(state, prefix) or (weight in state and is_marker(state[weight])):
@@ -127,7 +132,7 @@ def swap_stored(root: nn.Module, state: Mapping[str, torch.Tensor]) -> nn.Module
 
     def make(name: str, layer: nn.Module) -> nn.Module:
         if not is_mixture(layer):
-            prefix = prefixes.get(id(layer.weight), joined(name, "packed."))
+            prefix = prefixes.get(id(layer.weight), packed_prefix(name, layer))
             return stand_in(layer, {"weight": [blank(prefix, layer.weight)]})
         weights = {
             own: [

@@ -1,4 +1,8 @@
+import functools
+
 import pytest
+import tiny_families
+from test_logits import MODELS, save_model
 from tiny_folder import write_folder
 
 
@@ -20,6 +24,22 @@ def gpu(need):
 def tiny_llama(tmp_path_factory):
     """A folder without a tokenizer."""
     return write_folder(tmp_path_factory.mktemp("tiny_llama"))
+
+
+@pytest.fixture(scope="session")
+def family(need, tmp_path_factory):
+    """family(name) gives a tiny model's folder, some tokens, and transformers' logits for them."""
+
+    @functools.cache
+    def saved(name):
+        folder = tmp_path_factory.mktemp("family") / name
+        if name in MODELS:
+            ids, expected = save_model(need, folder, *MODELS[name])
+            return folder, [int(each) for each in ids.split(",")], expected
+        tiny = tiny_families.save(name, folder)
+        return folder, tiny.tokens, tiny.expected
+
+    return saved
 
 
 @pytest.fixture(scope="session")

@@ -81,6 +81,8 @@ def test_code_that_reads_the_weight_still_works(place):
         )
     with pytest.raises(RuntimeError, match="cannot be changed"):
         weight.data.zero_()
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        weight.data = torch.zeros(128, 64, device=place)
     compiled = torch.compile(lambda x: linear(x.to(linear.weight.dtype)), fullgraph=True)
     assert torch.equal(compiled(x), linear(x))
 
@@ -94,7 +96,8 @@ def test_a_state_dict_does_not_depend_on_the_back_end(place, format, need, tmp_p
         "version": 1,
         **matrix.type._asdict(),
     }
-    assert set(state) == {"bias", "packed.header", *(f"packed.{name}" for name in matrix.arrays())}
+    arrays = (f"packed.{name}" for name in matrix.arrays())
+    assert set(state) == {"weight", "bias", "packed.header", *arrays}
     for name, array in matrix.arrays().items():
         np.testing.assert_array_equal(state[f"packed.{name}"], array)
 
@@ -119,6 +122,12 @@ def test_version_1_stays_readable():
     }
     layer = pt.load_state_dict(nn.Linear(32, 1, bias=False), state)
     np.testing.assert_array_equal(layer.packed.matrix().dequantize(), [np.arange(32) / 2])
+
+
+def test_a_float_module_refuses_a_packed_state_dict_however_forgiving():
+    state = pt.quantize_module(nn.Linear(32, 1), "q8_0").state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        nn.Linear(32, 1).load_state_dict(state, strict=False)
 
 
 def edited_header(state, **changes):
@@ -215,7 +224,7 @@ def test_the_swap_works_on_a_diffusers_transformer(place, need):
     inputs = {name: tensor.to(place) for name, tensor in inputs.items()}
     dense = copy.deepcopy(model)
     pt.quantize_module(model, "q4_k")
-    assert not any(isinstance(each, nn.Linear) for each in model.modules())
+    assert not any(type(each) is nn.Linear for each in model.modules())
     assert (model.dtype, model.device.type) == (torch.float32, place)
     for name, each in model.named_modules():
         if isinstance(each, pt.PackedLinear):

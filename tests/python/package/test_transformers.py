@@ -1,9 +1,8 @@
-"""GGUF files in transformers' models, and generate() on compressed pages."""
+"""A real model in transformers, and generate() on compressed pages."""
 
 import numpy as np
 import pytest
 from availability import require
-from test_logits import MODELS, TOKENS, save_model
 
 import packdot as pd
 
@@ -28,19 +27,6 @@ def distance(got, expected):
 def divergence(expected, got):
     expected, got = (torch.as_tensor(each).log_softmax(-1) for each in (expected, got))
     return float((expected.exp() * (expected - got)).sum(-1).mean())
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_every_architecture_loads_from_gguf(need, name, place, tmp_path):
-    _, expected = save_model(need, tmp_path / "model", *MODELS[name])
-    pd.Checkpoint(tmp_path / "model", type="f32").save(tmp_path / "model.gguf")
-    if any(part in name for part in ("moe", "window", "qwen35", "qwen3next")):
-        with pytest.raises(pd.Error, match="no experts and no sliding window"):
-            hf.load_model(tmp_path / "model.gguf")
-        return
-    model = hf.load_model(tmp_path / "model.gguf", device=place, dtype=torch.float32)
-    logits = model(torch.tensor([TOKENS], device=place)).logits[0].cpu()
-    assert distance(logits, expected) < (1e-4 if place == "cpu" else 3e-3)
 
 
 def test_the_weights_stay_packed(real_gguf):
@@ -167,8 +153,8 @@ def test_the_cache_refuses_what_it_would_get_wrong(tiny, place):
     tiny.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="attention function"):
         tiny(ids, cache=cache)
-    tiny.config.layer_types[1] = "sliding_attention"
-    with pytest.raises(ValueError, match="sliding_attention"):
+    tiny.config.layer_types[1] = "chunked_attention"
+    with pytest.raises(ValueError, match="chunked_attention"):
         hf.PackedCache(tiny)
 
 

@@ -237,7 +237,9 @@ def _layer_types(model: Any, config: Any) -> list[str]:
         raise ValueError("PackedCache does not support attn_logit_softcapping")
     latent = getattr(config, "kv_lora_rank", None)
     if latent and not any(hasattr(each, "expand_kv") for each in model.modules()):
-        raise ValueError(f"PackedCache does not support the latent attention of {config.model_type}")
+        raise ValueError(
+            f"PackedCache does not support the latent attention of {config.model_type}"
+        )
     return types
 
 

@@ -99,7 +99,9 @@ class _Filler:
             key, stack = f"{name}.{own}", getattr(layer, own)
             rows, shape = self.places[key], (stack.mT if layer.is_transposed else stack).shape
             if own == "gate_up_proj" and not layer.is_concatenated:  # the two alternate
-                rows = rows._replace(taken=rows.taken.reshape(len(stack), 2, -1).swapaxes(1, 2).ravel())
+                rows = rows._replace(
+                    taken=rows.taken.reshape(len(stack), 2, -1).swapaxes(1, 2).ravel()
+                )
             if (bias := self.read.bias(rows)) is not None:
                 self._set(f"{key}_bias", bias)
             weights[own] = self._weights(key, rows, shape[1:], len(stack))
@@ -131,7 +133,9 @@ class _Filler:
         if values.numel() != blank.numel():
             raise Error(f"{key} has {blank.numel()} values in transformers, not {values.numel()}")
         exact = any(part in key for part in self.model._keep_in_fp32_modules_strict or ())
-        values = values.view(blank.shape).to(self.read.device, torch.float32 if exact else blank.dtype)
+        values = values.view(blank.shape).to(
+            self.read.device, torch.float32 if exact else blank.dtype
+        )
         name, _, own = key.rpartition(".")
         if own in (layer := self.model.get_submodule(name))._buffers:
             setattr(layer, own, values)
@@ -148,7 +152,9 @@ def _make_rope(model: Any, spec: Any, device: torch.device) -> None:
         if not (
             theirs.shape == ours.shape
             and torch.allclose(theirs, ours, rtol=1e-4, atol=1e-20)
-            and math.isclose(getattr(rope, f"{start}attention_scaling"), own.magnitude, rel_tol=1e-5)
+            and math.isclose(
+                getattr(rope, f"{start}attention_scaling"), own.magnitude, rel_tol=1e-5
+            )
         ):
             raise Error(f"transformers' {model.config.model_type} cannot state this model's RoPE")
 
@@ -192,7 +198,9 @@ def load_model(
     _Filler(model, spec, family, Reader(checkpoint, device, dtype)).fill()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta and device.type != "meta":
-            raise Error(f"the checkpoint has nothing for {name} of transformers' {family.model_type}")
+            raise Error(
+                f"the checkpoint has nothing for {name} of transformers' {family.model_type}"
+            )
     if 0 < spec.unplaced_window < spec.context:
         warnings.warn(
             f"the file does not say which layers have its window, so the model is right only up "

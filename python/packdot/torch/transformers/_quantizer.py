@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import safetensors
-import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -25,11 +25,11 @@ from packdot.torch._choice import (
     modules_of,
     weight_names,
 )
-from packdot.torch._joined import JoinedWeights
+from packdot.torch._joined import JoinedWeights, is_stored
 from packdot.torch._mixture import STACKS, PackedMixture, is_mixture
 from packdot.torch._modules import quantized
 from packdot.torch._stored import KEYS, Marked
-from packdot.torch._swap import stand_in, swap, swap_stored
+from packdot.torch._swap import packed_prefix, stand_in, swap, swap_stored
 from packdot.torch._weights import PackedWeights
 
 METHOD = "packdot"
@@ -75,7 +75,7 @@ class _Files(Mapping[str, Tensor]):
                 "from_pretrained reads packed weights only from safetensors files: for a "
                 "state_dict, use packdot.torch.load_state_dict"
             )
-        files = (safetensors.safe_open(path, framework="pt") for path in paths)
+        files: list[Any] = [safetensors.safe_open(path, framework="pt") for path in paths]
         self._places = {key: (file, key) for file in files for key in file.keys()}  # noqa: SIM118
         # Either the model or the checkpoint may be the decoder without a head.
         start = f"{model.base_model_prefix}."
@@ -158,8 +158,10 @@ class PackdotQuantizer(HfQuantizer):
         for name, layer in modules_of(model).items():
             if not (is_linear(layer) or is_embedding(layer) or is_mixture(layer)):
                 continue
+            # A marker may be there under a published name, and tied weights have only the marker.
+            stored = is_stored(files, packed_prefix(name, layer))
             for own in weight_names(layer):
-                if files.has_marker(key := joined(name, own)):
+                if files.has_marker(key := joined(name, own)) or stored:
                     self._floats[key] = getattr(layer, own)
             # A GGUF file may have a bias for which the config has no setting.
             if is_linear(layer) and layer.bias is None and joined(name, "bias") in files:
@@ -174,7 +176,7 @@ class PackdotQuantizer(HfQuantizer):
         self._files = files
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        name, _, own = param_name.rpartition(".")
+        name, own = param_name.rpartition(".")[::2]
         return own in self._formats.get(name, ())
 
     def get_quantize_ops(self) -> _Pack:
@@ -237,15 +239,9 @@ class PackdotQuantizer(HfQuantizer):
         model.hf_quantizer, model.config.quantization_config = self, self.quantization_config
         model._weight_conversions = []  # packed weights cannot go back to a published layout
         self.is_compileable = not any(isinstance(each, PackedMixture) for each in model.modules())
-
-        def is_float(key: str) -> bool:
-            layer = model.get_submodule(key.rpartition(".")[0])
-            return not isinstance(getattr(layer, "base_layer", layer), Marked)
-
-        # transformers would tie these again as floats.
-        ties = model.get_expanded_tied_weights_keys()
-        if len(floats := {a: b for a, b in ties.items() if is_float(a) and is_float(b)}) < len(ties):
-            model._tied_weights_keys, model.all_tied_weights_keys = floats, dict(floats)
+        for each in model.modules():
+            if isinstance(each, PreTrainedModel):
+                _keep_float_ties(each)
         if (scale := self.quantization_config.attention_scale) is not None:
             for name, each in model.named_modules():
                 if name.endswith(".self_attn"):
@@ -261,6 +257,19 @@ class PackdotQuantizer(HfQuantizer):
         )
         state = model.state_dict()
         return {key: each for key, each in state.items() if not key.startswith(again)}, {}
+
+
+def _keep_float_ties(model: Any) -> None:
+    """`tie_weights` would fail on the others."""
+
+    def is_float(key: str) -> bool:
+        name, _, own = key.rpartition(".")
+        layer = model.get_submodule(name)
+        layer = getattr(layer, "base_layer", layer)
+        return not (isinstance(layer, Marked) and own in layer.replaced)
+
+    ties = {a: b for a, b in model.all_tied_weights_keys.items() if is_float(a) and is_float(b)}
+    model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 
 def set_parameter(model: nn.Module, key: str, tensor: Tensor) -> None:

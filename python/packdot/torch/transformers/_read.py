@@ -1,5 +1,6 @@
 """Takes rows from a checkpoint's tensors, as packed weights or as floats."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,10 +63,8 @@ class Reader:
 
     def _joined(self, parts: list[PackedMatrix], rows: Order, columns: Order | None) -> Weights:
         order = None if (np.diff(rows) == 1).all() else torch.from_numpy(rows)
-        try:
+        with contextlib.suppress(Error):  # parts that differ in format stay apart
             parts, order = [_gathered(stack(parts), rows) if parts[1:] else parts[0]], None
-        except Error:
-            pass  # they differ in format, and stay apart
         held = [PackedWeights(part, device=self.device, dtype=self.dtype) for part in parts]
         if len(held) == 1 and columns is None:
             return held[0]
