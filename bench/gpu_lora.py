@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times a step of LoRA training on packed weights, and on the same weights in bf16.
 
-It prints Markdown tables, and needs the Python package and transformers.
+It prints Markdown tables, and needs the Python package, transformers and PEFT.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import peft
 import torch
 from common import bench, output_of, parse_options, print_row, run, start_table
 from gpu import time_in_torch
@@ -32,30 +33,6 @@ class Measured(NamedTuple):
     peak_bytes: int
 
 
-class Adapted(torch.nn.Module):  # type: ignore[misc]
-    """A product with an adapter in bf16. One in f32 would hide more of the base's time."""
-
-    def __init__(self, base: Any) -> None:
-        super().__init__()
-        linear = partial(torch.nn.Linear, bias=False, device="cuda", dtype=torch.bfloat16)
-        self.base = base
-        self.a, self.b = linear(base.in_features, RANK), linear(RANK, base.out_features)
-
-    def restart(self) -> None:
-        self.a.reset_parameters()
-        torch.nn.init.zeros_(self.b.weight)
-
-    def forward(self, x: Any) -> Any:
-        return self.base(x) + self.b(self.a(x))
-
-
-def adapt(model: Any) -> None:
-    model.requires_grad_(False).train()
-    for name, module in list(model.model.layers.named_modules()):
-        if isinstance(module, ops.PackedLinear):
-            model.model.layers.set_submodule(name, Adapted(module))
-
-
 def unpack(model: Any) -> None:
     """Swaps every packed module for PyTorch's own."""
     for name, module in list(model.named_modules()):
@@ -74,9 +51,6 @@ def unpack(model: Any) -> None:
 
 def train(model: Any, checkpoints: bool) -> Measured:
     torch.manual_seed(0)
-    for module in model.modules():
-        if isinstance(module, Adapted):
-            module.restart()
     if checkpoints:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     else:
@@ -88,7 +62,7 @@ def train(model: Any, checkpoints: bool) -> Measured:
     times = []
     for _ in range(WARM_UPS + STEPS):
         start = time.perf_counter()
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()
@@ -98,8 +72,11 @@ def train(model: Any, checkpoints: bool) -> Measured:
 
 
 def report_steps(path: Path) -> None:
-    model = load_model(path, device="cuda")
-    adapt(model)
+    config = peft.LoraConfig(r=RANK, target_modules="all-linear")
+    # Adapters in f32, PEFT's default, would hide more of the base's time.
+    model = peft.get_peft_model(
+        load_model(path, device="cuda"), config, autocast_adapter_dtype=False
+    ).train()
     settings = {"With checkpoints": True, "Without": False}
     packed = [train(model, each) for each in settings.values()]
     unpack(model)

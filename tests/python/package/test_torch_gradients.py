@@ -88,6 +88,15 @@ def test_a_reentrant_checkpoint_and_a_broadcast_gradient(place):
     assert_product(host(x.grad), np.ones((3, 48)), layer.packed.matrix().dequantize().T)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_gradients_may_come_in_a_batch(place):
+    layer, x = layer_of(place), randn(256, place=place).requires_grad_()
+    (jacobian,) = torch.autograd.grad(
+        layer(x), x, torch.eye(48, device=place), is_grads_batched=True
+    )
+    assert_product(host(jacobian), np.eye(48), layer.packed.matrix().dequantize().T)
+
+
 def test_the_gradient_has_a_gradient(place):
     layer, x = layer_of(place), randn(3, 256, place=place).requires_grad_()
     grad, again = randn(3, 48, place=place).requires_grad_(), randn(3, 256, place=place, seed=1)
