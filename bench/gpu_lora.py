@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times a step of LoRA training on packed weights, and on the same weights in bf16.
 
-It prints Markdown tables, and needs the Python package, transformers and PEFT.
+Both forms stay on the GPU, and the idle one is left out of the peak of memory. It prints Markdown
+tables, and needs the Python package, transformers and PEFT.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import peft
 import torch
@@ -22,53 +23,58 @@ import packdot.torch as ops
 from packdot.torch.transformers import load_model
 
 RANK, TOKENS = 16, 2048
-WARM_UPS, STEPS = 2, 7
+WARM_UPS, STEPS = 1, 7
 # Outputs and inputs of Qwen3-8B's products.
 PRODUCTS = [(1024, 4096), (4096, 4096), (12288, 4096), (4096, 12288)]
 TYPES = ["q4_k", "q6_k"]
 
 
-class Measured(NamedTuple):
-    milliseconds: float
-    peak_bytes: int
+class Base:
+    """One form of a model's frozen weights, which it can take on."""
+
+    def __init__(self, modules: dict[str, Any]) -> None:
+        self.modules = modules
+        tensors = [t for each in modules.values() for t in (*each.parameters(), *each.buffers())]
+        self.nbytes = sum({each.data_ptr(): each.nbytes for each in tensors}.values())
+
+    def put_in(self, model: Any) -> None:
+        for name, module in self.modules.items():
+            model.set_submodule(name, module)
 
 
-def unpack(model: Any) -> None:
-    """Swaps every packed module for PyTorch's own."""
-    for name, module in list(model.named_modules()):
-        if not isinstance(module, ops.PackedLinear | ops.PackedEmbedding):
-            continue
-        rows, cols = module.packed.shape
-        weight = ops.embed(torch.arange(rows, device="cuda"), module.packed)
-        if isinstance(module, ops.PackedLinear):
-            dense = torch.nn.Linear(cols, rows, bias=False, device="meta")
-            dense.bias = module.bias
-        else:
-            dense = torch.nn.Embedding(rows, cols, device="meta")
-        dense.weight = torch.nn.Parameter(weight, requires_grad=False)
-        model.set_submodule(name, dense)
-
-
-def train(model: Any, checkpoints: bool) -> Measured:
-    torch.manual_seed(0)
-    if checkpoints:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+def unpacked(module: Any) -> Any:
+    rows, cols = module.packed.shape
+    if isinstance(module, ops.PackedLinear):
+        dense = torch.nn.Linear(cols, rows, bias=False, device="meta")
+        dense.bias = module.bias
     else:
-        model.gradient_checkpointing_disable()
+        dense = torch.nn.Embedding(rows, cols, device="meta")
+    weight = ops.embed(torch.arange(rows, device="cuda"), module.packed)
+    dense.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return dense
+
+
+def train(model: Any, bases: list[Base]) -> list[str]:
+    """The median milliseconds of a step on each base, and then its peak in GB."""
     adapters = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
     ids = torch.randint(model.config.vocab_size, (1, TOKENS), device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    times = []
-    for _ in range(WARM_UPS + STEPS):
+    times: dict[Base, list[float]] = {base: [] for base in bases}
+    peaks = {}
+    # The host's speed drifts, and a step may be bound by it. So the bases take turns.
+    for base in bases * (WARM_UPS + STEPS):
+        base.put_in(model)
+        torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - start))
-    peak = torch.cuda.max_memory_allocated()
-    return Measured(statistics.median(times[WARM_UPS:]), peak)
+        times[base].append(1e3 * (time.perf_counter() - start))
+        idle = sum(each.nbytes for each in bases if each is not base)
+        peaks[base] = (torch.cuda.max_memory_allocated() - idle) / 1e9
+    medians = [f"{statistics.median(each[WARM_UPS:]):.0f}" for each in times.values()]
+    return medians + [f"{each:.1f}" for each in peaks.values()]
 
 
 def report_steps(path: Path) -> None:
@@ -77,15 +83,13 @@ def report_steps(path: Path) -> None:
     model = peft.get_peft_model(
         load_model(path, device="cuda"), config, autocast_adapter_dtype=False
     ).train()
-    settings = {"With checkpoints": True, "Without": False}
-    packed = [train(model, each) for each in settings.values()]
-    unpack(model)
-    dense = [train(model, each) for each in settings.values()]
+    kinds = ops.PackedLinear | ops.PackedEmbedding
+    packed = {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+    bases = [Base(packed), Base({name: unpacked(each) for name, each in packed.items()})]
     start_table("A step", "Packed, ms", "bf16, ms", "Packed, GB", "bf16, GB")
-    for name, own, peer in zip(settings, packed, dense, strict=True):
-        times = [f"{each.milliseconds:.0f}" for each in (own, peer)]
-        peaks = [f"{each.peak_bytes / 1e9:.1f}" for each in (own, peer)]
-        print_row([name, *times, *peaks])
+    print_row(["Without checkpoints", *train(model, bases)])
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    print_row(["With checkpoints", *train(model, bases)])
 
 
 def report_products() -> None:

@@ -172,8 +172,12 @@ class CudaBackend final : public Backend {
   bool fuses_route(const Experts& op) const override { return is_fusable_route(op); }
   bool fuses_rope() const override { return true; }
 
-  size_t workspace_bytes(const Op& op) const override { return dry_run(op).workspace_bytes(); }
-  std::string describe(const Op& op) const override { return dry_run(op).description(); }
+  size_t workspace_bytes(const Op& op) const override {
+    return dry_run(op, Launcher::DryRun::Measures).workspace_bytes();
+  }
+  std::string describe(const Op& op) const override {
+    return dry_run(op, Launcher::DryRun::Describes).description();
+  }
 
   void run(std::span<const Op> ops, const Launch& launch) override {
     const DeviceScope scope(gpu_.index());
@@ -197,8 +201,8 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  Launcher dry_run(const Op& op) const {
-    Launcher launcher(gpu_);
+  Launcher dry_run(const Op& op, Launcher::DryRun purpose) const {
+    Launcher launcher(gpu_, purpose);
     encode_any(launcher, op);
     return launcher;
   }

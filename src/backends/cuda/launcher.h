@@ -18,7 +18,11 @@ namespace packdot::cuda {
 /// size and description from the same code that runs it.
 class Launcher {
  public:
-  explicit Launcher(const Gpu& gpu) : gpu_(gpu), dry_(true) {}
+  /// A caller outside a graph measures before every launch, so that run spares the description.
+  enum class DryRun : uint8_t { Measures, Describes };
+
+  Launcher(const Gpu& gpu, DryRun purpose)
+      : gpu_(gpu), dry_(true), describes_(purpose == DryRun::Describes) {}
   Launcher(const Gpu& gpu, cudaStream_t stream, std::byte* workspace, const Op* previous,
            std::span<const Op> following)
       : gpu_(gpu),
@@ -29,6 +33,8 @@ class Launcher {
 
   const Gpu& gpu() const { return gpu_; }
   bool dry() const { return dry_; }
+  /// If so, a step that takes no workspace need not choose its kernel.
+  bool only_measures() const { return dry_ && !describes_; }
   /// The op that last had the workspace, if that is known.
   const Op* previous() const { return previous_; }
   /// The ops that come after this one, as far as they are known.
@@ -64,6 +70,7 @@ class Launcher {
   void launch(const Kernel<Args>& kernel, Grid grid, const Args& args) {
     grid.overlaps = std::exchange(overlaps_, true);
     if (!dry_) return gpu_.launch(kernel.function, grid, &args, stream_);
+    if (!describes_) return;
     if (!description_.empty()) description_ += " + ";
     description_ += kernel.name;
   }
@@ -74,12 +81,14 @@ class Launcher {
   /// Adds to the description of the last launch.
   template <class... Args>
   void detail(fmt::format_string<Args...> format, Args&&... args) {
-    if (dry_) description_ += fmt::format("({})", fmt::format(format, std::forward<Args>(args)...));
+    if (describes_)
+      description_ += fmt::format("({})", fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:
   const Gpu& gpu_;
   bool dry_ = false;
+  bool describes_ = false;
   cudaStream_t stream_ = nullptr;
   std::byte* workspace_ = nullptr;
   const Op* previous_ = nullptr;

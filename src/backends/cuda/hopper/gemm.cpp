@@ -203,6 +203,7 @@ bool suits_gemm(const Gpu& gpu, SchemeId id, const TiledMatrix& weights) {
 }
 
 void launch_gemm(Launcher& launcher, SchemeId id, const MatmulArgs& product, Turn turn) {
+  if (launcher.only_measures()) return;
   launch_chosen(launcher, id, product, choose_gemm(launcher.gpu(), id, product), turn, {});
 }
 
