@@ -142,7 +142,7 @@ def test_a_file_may_fuse_what_transformers_has_apart(packdot, family, name, fusi
 
 
 def test_what_no_config_states_survives_a_folder(packdot, family, tmp_path):
-    folder, tokens, _ = family("llama")
+    folder, tokens, _ = family("llama3_tied")
     random = np.random.default_rng(0)
     tensors = {
         "rope_freqs.weight": random.uniform(1, 9, 8).astype(np.float32),

@@ -171,6 +171,7 @@ class PackdotQuantizer(HfQuantizer):
         for target, source in list(model.all_tied_weights_keys.items()):
             if (target in self._floats) != (source in self._floats):
                 del model.all_tied_weights_keys[target]
+        model._adjust_bias = lambda *_: None  # it would cut a tied head's bias to the marker's size
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, PACKED_KEYS}
         self._files = files
@@ -212,6 +213,7 @@ class PackdotQuantizer(HfQuantizer):
         return model
 
     def _load_stored(self, model: Any, files: _Files) -> None:
+        del model._adjust_bias
         # A marker tells the device and what is tied. Without memory, it gets the floats' shape.
         markers = {key: model.get_parameter(key) for key in self._floats}
         shaped = {
