@@ -94,13 +94,15 @@ def test_the_readmes_snippets(run, clean, with_torch, tmp_path):
         run((with_torch if "torch" in program else clean) / "python", "-c", program, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["python.md", "engine.md", "pytorch.md"])
+@pytest.mark.parametrize(
+    "page", ["python.md", "engine.md", "pytorch.md", "transformers.md", "fine-tuning.md"]
+)
 def test_the_manuals_snippets(run, clean, with_torch, gguf, page, tmp_path):
     """A page's snippets are one program. Those that need what CI lacks are marked `py`."""
     (tmp_path / "model.gguf").symlink_to(gguf)
     program = "\n".join(snippets(f"docs/{page}", "python"))
     assert program
-    run((with_torch if "torch" in page else clean) / "python", "-c", program, cwd=tmp_path)
+    run((with_torch if "torch" in program else clean) / "python", "-c", program, cwd=tmp_path)
 
 
 def test_pip_installs_from_git(run, git_url, gguf, tmp_path):
