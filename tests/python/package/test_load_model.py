@@ -1,6 +1,7 @@
 """Every family from GGUF into transformers, into a folder and back, and on compressed pages."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import packdot as pd
 
 hf = require("packdot.torch.transformers")
 
+FLOATS = r"router|gate\.weight|indexer|conv1d|kv_b_proj|_bias"
 WITHOUT_PAGES = {
     "gpt-oss": "sinks",
     **dict.fromkeys(("minimax", "qwen4", "qwen4-experts", "flash-next"), "indexed_attention"),
@@ -27,12 +29,8 @@ def test_every_family_loads_from_gguf_and_survives_a_folder(family, name, place,
     model = hf.load_model(tmp_path / "model.gguf", device=place, dtype=torch.float32)
     got = logits(model, tokens)
     assert_same(got, expected, place)
-    floats = {key.split(".")[-2] for key, each in model.named_parameters() if each.dim() > 1}
-    assert floats <= {
-        *("gate", "router", "proj", "shared_expert_gate", "experts"),  # routers, and biases
-        *("q_proj", "k_proj", "index_qk_proj", "conv1d", "kv_b_proj"),
-    }
-    assert all(each.dim() < 3 or each.shape[1] == 1 for each in model.parameters())
+    for key, each in model.named_parameters():
+        assert each.dim() == 1 or re.search(FLOATS, key), key
 
     model.save_pretrained(tmp_path / "saved")
     again, found = from_pretrained(tmp_path / "saved", place, output_loading_info=True)
@@ -74,6 +72,15 @@ def test_windows_and_states_follow_padding_and_beams(family, name, place):
     got = model.generate(ids, **options, cache=hf.PackedCache(model, "f16"))
     assert torch.equal(got.sequences, expected.sequences)
     torch.testing.assert_close(got.logits, expected.logits, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_windows_and_states_take_tokens_back(family, name, place):
+    folder, tokens, _ = family(name)
+    model, ids = from_pretrained(folder, place), torch.tensor([tokens[:20] * 4], device=place)
+    options = {"max_new_tokens": 12, "prompt_lookup_num_tokens": 6}
+    got = model.generate(ids, **options, cache=hf.PackedCache(model, "f16"))
+    assert torch.equal(got, model.generate(ids, max_new_tokens=12))
 
 
 @pytest.mark.parametrize(

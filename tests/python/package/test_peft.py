@@ -125,6 +125,13 @@ def test_merging_into_packed_weights_is_refused(family, settings, safe):
     assert error(logits(model, tokens), logits(floats, tokens), 0.5) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*dequantises")
+def test_an_initialisation_that_changes_the_base_is_refused(family):
+    config = peft.LoraConfig(init_lora_weights="pissa")
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        peft.get_peft_model(hf.load_model(family("llama")[0]), config)
+
+
 def test_what_cannot_train_on_packed_weights_says_so(family, tmp_path):
     model = adapted(hf.load_model(family("llama")[0]), modules_to_save=["lm_head"])
     with pytest.warns(UserWarning, match="lm_head.* not trained"):
