@@ -1,16 +1,25 @@
 set(shards 13)
 
-# shard_units(OUT FAMILY HEADER): the translation units that instantiate a family of kernels.
+# shard_units(OUT FAMILY HEADER [COUNT]): the translation units that instantiate a family of kernels.
+# There is one for each shard, or just COUNT for kernels that compile faster than their headers.
 function(shard_units out family header)
-  math(EXPR last "${shards} - 1")
-  foreach(shard RANGE ${last})
-    set(unit ${CMAKE_CURRENT_BINARY_DIR}/${family}_${shard}.cu)
+  set(count ${shards})
+  if(ARGC GREATER 3)
+    set(count ${ARGV3})
+  endif()
+  math(EXPR last_unit "${count} - 1")
+  math(EXPR last_shard "${shards} - 1")
+  foreach(first RANGE ${last_unit})
+    set(instances "")
+    foreach(shard RANGE ${first} ${last_shard} ${count})
+      string(APPEND instances "template ${family} kernels_in_shard<${family}, ${shard}>(SchemeId);\n")
+    endforeach()
+    set(unit ${CMAKE_CURRENT_BINARY_DIR}/${family}_${first}.cu)
     file(CONFIGURE OUTPUT ${unit} CONTENT [[
 #include "backends/cuda/kernels/@header@"
 
 namespace packdot::cuda {
-template @family@ kernels_in_shard<@family@, @shard@>(SchemeId);
-}
+@instances@}
 ]])
     list(APPEND units ${unit})
   endforeach()
@@ -20,7 +29,7 @@ endfunction()
 # These use instructions that only sm_90 has, whatever architectures the rest is built for.
 shard_units(gemm_units GemmKernels hopper/gemm_shard.cuh)
 shard_units(matvec_units MatvecKernels hopper/matvec_shard.cuh)
-shard_units(transposed_gemm_units TransposedGemmKernels hopper/transposed_shard.cuh)
+shard_units(transposed_gemm_units TransposedGemmKernels hopper/transposed_shard.cuh 2)
 packdot_layer(hopper_kernels
   SOURCES kernels/hopper/by_block.cu kernels/hopper/flash.cu kernels/hopper/folded_gemm.cu kernels/hopper/integer_matvec.cu kernels/hopper/picks.cu
           kernels/hopper/scores.cu kernels/hopper/step.cu kernels/hopper/token_step.cu ${gemm_units} ${matvec_units}
@@ -32,7 +41,7 @@ target_compile_options(packdot_hopper_kernels PRIVATE --generate-code=arch=compu
 target_compile_definitions(packdot_hopper_kernels PUBLIC PACKDOT_CUDA_SHARDS=${shards})
 
 shard_units(portable_units SchemeKernels shard.cuh)
-shard_units(transposed_units TransposedKernels transposed_shard.cuh)
+shard_units(transposed_units TransposedKernels transposed_shard.cuh 2)
 packdot_layer(cuda
   SOURCES attention.cpp backend.cpp delta_net.cpp elementwise.cpp expert_matvec.cpp experts.cpp fold.cpp gpu.cpp indexer.cpp linear.cpp matmul.cpp
           norm.cpp page_sources.cpp pages.cpp picture.cpp repack.cpp reservations.cpp rope.cpp route.cpp
