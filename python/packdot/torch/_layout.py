@@ -42,8 +42,8 @@ def repack(matrix: PackedMatrix, place: torch.device) -> tuple[torch.Tensor, str
     return memory, describe(loaded.type, device)
 
 
-def matrix_in(memory: torch.Tensor, layout: str) -> PackedMatrix:
-    """The inverse, which shares the memory."""
+def matrix_in(memory: torch.Tensor, layout: str, *, holds: bool = True) -> PackedMatrix:
+    """The inverse, which shares the memory, and keeps it alive if it `holds` it."""
     kind, kernels = parse(layout)
     if kernels is None:
         raise ValueError("weights are absent, as on the meta device: load a state_dict first")
@@ -53,4 +53,4 @@ def matrix_in(memory: torch.Tensor, layout: str) -> PackedMatrix:
             f"weights are laid out for {kernels}, not {_kernels_of(device)}: "
             "move them with Module.to, or through a state_dict"
         )
-    return PackedMatrix._of_resident(kind, device, _core.adopt(device._core, kind, memory))
+    return PackedMatrix._of_resident(kind, device, _core.adopt(device._core, kind, memory, holds))

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 import packdot
+from packdot._arrays import leading_shape
 from packdot._linear import Activation, Activations, product_shape
-from packdot.torch._layout import matrix_in, parse
+from packdot.torch._borrowed import borrow
+from packdot.torch._eager import is_unobserved
+from packdot.torch._layout import parse
 from packdot.torch._weights import PackedWeights
 
 
@@ -31,7 +34,7 @@ def _linear(
 ) -> Tensor:
     return packdot.linear(
         x.contiguous(),
-        matrix_in(weights, layout),
+        borrow(weights, layout).matrix,
         _dense(bias),
         norm=_dense(norm),
         eps=eps,
@@ -61,11 +64,28 @@ def _trace_linear(
     return x.new_empty(product_shape(x, (kind.rows, kind.cols), bias, norm, swiglu, residual, gate))
 
 
+@torch.library.custom_op("packdot::transposed_linear", mutates_args=())
+def _transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
+    return borrow(weights, layout).transposed_linear(x)
+
+
+@_transposed.register_fake
+def _trace_transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
+    kind, _ = parse(layout)
+    return x.new_empty((*leading_shape("x", x, kind.rows), kind.cols))
+
+
+def _transposed_product(x: Tensor, weights: Tensor, layout: str) -> Tensor:
+    if is_unobserved(x, weights) and not (x.requires_grad and torch.is_grad_enabled()):
+        return borrow(weights, layout).transposed_linear(x)
+    return torch.ops.packdot.transposed_linear.default(x, weights, layout)
+
+
 @torch.library.custom_op("packdot::embed", mutates_args=())
 def _embed(ids: Tensor, weights: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
     if ids.dtype == torch.int64:
         ids = ids.clamp(-1, 2**31 - 1).int()  # what is outside the table stays outside
-    return packdot.embed(ids.contiguous(), matrix_in(weights, layout), dtype=dtype)
+    return packdot.embed(ids.contiguous(), borrow(weights, layout).matrix, dtype=dtype)
 
 
 @_embed.register_fake
@@ -78,11 +98,32 @@ def dequantize(weights: Tensor, layout: str, rows: int, dtype: torch.dtype) -> T
     return torch.ops.packdot.embed(ids, weights, layout, dtype)
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, weights, ctx.layout, bias, norm, residual, gate, _, swiglu, _, _ = inputs
-    ctx.fused = swiglu or any(each is not None for each in (norm, residual, gate))
+def _keep(ctx: Any, weights: Tensor, layout: str, bias: Tensor | None = None) -> None:
+    # Not by save_for_backward, whose hooks would offload or recompute weights that stay anyway.
+    ctx.weights, ctx.version, ctx.layout = weights, weights._version, layout
     ctx.bias_type = bias.dtype if bias is not None and bias.requires_grad else None
-    ctx.save_for_backward(weights)
+
+
+def _kept(ctx: Any) -> tuple[Tensor, str]:
+    if ctx.weights._version != ctx.version:
+        raise RuntimeError("packed weights were overwritten between a product and its gradient")
+    return ctx.weights, ctx.layout
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Of a plain product's x, weights, layout and bias."""
+    to_x = to_bias = None
+    if ctx.needs_input_grad[0]:
+        to_x = _transposed_product(grad, *_kept(ctx))
+    if ctx.bias_type is not None:
+        to_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=ctx.bias_type)
+    return to_x, None, None, to_bias
+
+
+def _set_up_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weights, layout, bias, norm, residual, gate, _, swiglu, _, _ = inputs
+    ctx.fused = swiglu or any(each is not None for each in (norm, residual, gate))
+    _keep(ctx, weights, layout, bias)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,16 +131,38 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         raise RuntimeError(
             "packdot's linear has a gradient only without norm, swiglu, residual and gate"
         )
-    rows = grad.shape[-1]
-    to_x = to_bias = None
-    if ctx.needs_input_grad[0]:
-        to_x = grad @ dequantize(ctx.saved_tensors[0], ctx.layout, rows, grad.dtype)
-    if ctx.bias_type is not None:
-        to_bias = grad.reshape(-1, rows).sum(0, dtype=ctx.bias_type)
-    return to_x, None, None, to_bias, *[None] * 7
+    return *_gradients(ctx, grad), *[None] * 7
 
 
-_linear.register_autograd(_linear_backward, setup_context=_keep_for_backward)
+def _set_up_transposed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _keep(ctx, *inputs[1:])
+
+
+def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.packdot.linear.default(grad, *_kept(ctx)), None, None
+
+
+_linear.register_autograd(_linear_backward, setup_context=_set_up_linear)
+_transposed.register_autograd(_transposed_backward, setup_context=_set_up_transposed)
+
+
+class _PlainLinear(torch.autograd.Function):
+    """A product with at most a bias, which records its gradient without the dispatcher."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, layout: str, bias: Tensor | None, activations: str
+    ) -> Tensor:
+        _keep(ctx, weights, layout, bias)
+        return borrow(weights, layout).linear(x, bias, activations)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad), None
+
+
+# What Function.apply comes to when no transform is active.
+_record_plain_linear = super(torch.autograd.Function, _PlainLinear).apply
 
 
 def linear(
@@ -119,8 +182,19 @@ def linear(
 
     Without norm, swiglu, residual and gate, gradients reach `x` and `bias`.
     """
-    fused = (bias, norm, residual, gate, eps, swiglu, activations, activation)
-    return torch.ops.packdot.linear.default(x, w.memory, w.layout, *fused)
+    memory = w.memory
+    plain = norm is None and residual is None and gate is None and not swiglu
+    if not (plain and activation == "silu" and is_unobserved(x, memory, bias)):
+        fused = (bias, norm, residual, gate, eps, swiglu, activations, activation)
+        return torch.ops.packdot.linear.default(x, memory, w.layout, *fused)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _record_plain_linear(x, memory, w.layout, bias, activations)
+    return borrow(memory, w.layout).linear(x, bias, activations)
+
+
+def transposed_linear(x: Tensor, w: PackedWeights) -> Tensor:
+    """`packdot.transposed_linear` as an operator, which takes any strides and has a gradient."""
+    return _transposed_product(x, w.memory, w.layout)
 
 
 def embed(ids: Tensor, table: PackedWeights) -> Tensor:
