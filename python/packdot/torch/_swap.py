@@ -58,8 +58,10 @@ def _tell_transformers(root: nn.Module, **settings: Any) -> None:
         return
     for each in root.modules():
         if isinstance(each, models.PreTrainedModel):
-            from packdot.torch.transformers._quantizer import adopt
-
+            try:
+                from packdot.torch.transformers._quantizer import adopt
+            except ImportError:  # too old a transformers, whose models still run packed
+                return
             adopt(each, **settings)
 
 

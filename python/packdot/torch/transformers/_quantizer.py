@@ -270,7 +270,8 @@ def _keep_float_ties(model: Any) -> None:
         layer = getattr(layer, "base_layer", layer)
         return not (isinstance(layer, Marked) and own in layer.replaced)
 
-    ties = {a: b for a, b in model.all_tied_weights_keys.items() if is_float(a) and is_float(b)}
+    every = getattr(model, "all_tied_weights_keys", {})  # a model's own code may never set it
+    ties = {a: b for a, b in every.items() if is_float(a) and is_float(b)}
     model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 
