@@ -13,6 +13,7 @@
 #   make test-shaders  translates the last `make test`'s shaders to Metal and HLSL (Debian only)
 #   make test-toolkit  compiles the CUDA back end with the oldest toolkit that it allows
 #   make test-web      drives that page in headless Chromium (Debian only; installs the oracles)
+#   make test-vllm     installs vLLM and packdot in .venv-vllm (10 GB), and tests the plugin there
 #   make test-sanitize runs the CPU's tests, and the fuzzers briefly, under ASan and UBSan
 #   make test-threads  runs the tests of threading under TSan
 #   make fuzz          runs each fuzzer for ten minutes, or for SECONDS
@@ -34,6 +35,7 @@ else
   software_gpu = $(filter 1,$(WEBGPU))
 endif
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 DEPS ?= .deps
 PORT ?= 8000
 SECONDS ?= 600
@@ -68,7 +70,8 @@ for_sanitizers = -DPACKDOT_CPU_TARGET=$(CPU_TARGET) -DPACKDOT_WERROR=$(PACKDOT_W
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: build configure webgpu demo serve wheel site web test test-install test-arm test-macos \
-  test-shaders test-toolkit test-web sanitized test-sanitize test-threads fuzz lint clean
+  test-shaders test-toolkit test-web test-vllm sanitized test-sanitize test-threads fuzz lint \
+  clean
 .NOTPARALLEL:
 
 build: configure
@@ -158,6 +161,12 @@ test-web: site
 	$(with_emscripten) node "$(DEPS)"/emscripten/lib/emscripten-*/node_modules/typescript/bin/tsc -p web
 	"$(VENV)/bin/pytest" tests/web
 
+# vLLM needs a PyTorch of its own, and finds the plugin only in an installed package.
+test-vllm: build
+	@scripts/install-python "$(VLLM_VENV)" vllm
+	"$(VLLM_VENV)/bin/python" -m pip install --quiet --no-deps --force-reinstall .
+	"$(VLLM_VENV)/bin/pytest" -o pythonpath=tests/python tests/vllm_plugin
+
 sanitized:
 	@scripts/install-packages build sanitize
 	cmake --preset sanitize $(for_sanitizers)
@@ -194,4 +203,4 @@ lint: configure
 	$(with_tidy) "$(VENV)/bin/python" scripts/tidy.py build
 
 clean:
-	rm -rf build build-arm build-macos build-sanitize build-threads build-toolkit build-web build-wheel dist .venv
+	rm -rf build build-arm build-macos build-sanitize build-threads build-toolkit build-web build-wheel dist .venv .venv-vllm

@@ -39,17 +39,17 @@ class Attend(torch.nn.Module):
         q, k, v = (each.unflatten(1, (-1, self.spec.head_size)).transpose(0, 1) for each in qkv)
         visible = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).tril().triu(1 - self.window)
         mixed = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, visible, scale=self.spec.attention_scale, enable_gqa=True
+            q, k, v, visible.to(q.device), scale=self.spec.attention_scale, enable_gqa=True
         )
         return mixed.transpose(0, 1).flatten(1)
 
 
-def stage_of(cutter, layers, collectives=None):
+def stage_of(cutter, layers, collectives=None, place=PLACE):
     attention = [Attend(cutter.spec, layer) for layer in layers]
-    return decoding.Decoder(cutter, PLACE, layers, attention, collectives, cutter.spec.context)
+    return decoding.Decoder(cutter, place, layers, attention, collectives, cutter.spec.context)
 
 
-def logits_of(path, tokens, ranks=1, stages=1):
+def logits_of(path, tokens, ranks=1, stages=1, place=PLACE):
     """Checks that all ranks get the same."""
     checkpoint, spec = specs.open_model(str(path))
     barrier, parts = threading.Barrier(ranks, timeout=60), [None] * ranks
@@ -64,11 +64,12 @@ def logits_of(path, tokens, ranks=1, stages=1):
 
         both = decoding.Collectives(lambda x: sum(gather(x)), lambda x: torch.cat(gather(x), 1))
         cutter, each = shards.Cutter(checkpoint, spec, rank, ranks), spec.layers // stages
-        runs = [stage_of(cutter, range(n * each, (n + 1) * each), both) for n in range(stages)]
-        x = runs[0].embed(torch.tensor(tokens))
+        layers = [range(n * each, (n + 1) * each) for n in range(stages)]
+        runs = [stage_of(cutter, own, both, place) for own in layers]
+        x = runs[0].embed(torch.tensor(tokens, device=place.device))
         for stage in runs:
             x = stage(x, torch.arange(len(tokens)))
-        return runs[-1].logits(x).numpy()
+        return runs[-1].logits(x).cpu().numpy()
 
     with ThreadPoolExecutor(ranks) as pool:
         first, *others = pool.map(run, range(ranks))
