@@ -71,9 +71,9 @@ def report_speed(options: argparse.Namespace) -> None:
 def prompts_for(engine: Any, model: str) -> list[list[int]]:
     try:
         tokenizer = packdot.Tokenizer(model)
-    except packdot.Error:
+        return [tokenizer.encode_chat([{"role": "user", "content": each}]) for each in QUESTIONS]
+    except packdot.Error:  # random weights come without a chat template
         return random_prompts(engine, [5, 40, 101])
-    return [tokenizer.encode_chat([{"role": "user", "content": each}]) for each in QUESTIONS]
 
 
 def log_softmax(logits: Any) -> Any:

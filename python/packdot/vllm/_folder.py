@@ -82,7 +82,7 @@ def write_folder(path: Path, root: Path, *, tokenizer: bool) -> Path:
             raise Error(f"{error}: pass --tokenizer, or --skip-tokenizer-init") from None
         files["tokenizer_config.json"] = json.dumps(_tokenizer_config(checkpoint.metadata))
 
-    # vLLM keeps compiled graphs by the folder's name, and those have the matrices' types in them.
+    # vLLM keeps compiled graphs by the folder's name, so another file must get another name.
     status = path.stat()
     identity = (__version__, str(path), status.st_size, status.st_mtime_ns, checkpoint.tensors)
     folder = root / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
