@@ -32,6 +32,8 @@ struct KvLayerPass {
   Tensor v;            ///< shaped like k
   Tensor y;            ///< shaped like q
   float scale = 0.0F;  ///< multiplies q · k; 0 stands for 1/√head_size
+  Tensor sinks;        ///< optional, as in Attention
+  Tensor mask;         ///< likewise, for as many keys as the context has
 };
 
 /// A pass is one `advance`, and then one `attend` for each layer, all on one stream. Memory grows

@@ -59,14 +59,16 @@ SharedCache new_cache(const std::shared_ptr<SharedDevice>& device, int layers, i
 }
 
 void attend(SharedCache& self, const Queue& queue, int layer, nb::handle q, nb::handle k,
-            nb::handle v, nb::handle y, float scale) {
+            nb::handle v, nb::handle y, float scale, nb::handle sinks, nb::handle mask) {
   Call call(queue);
   const KvLayerPass pass = {layer,
                             call.in("q", q, kHeads),
                             call.in("k", k, kHeads),
                             call.in("v", v, kHeads),
                             call.out("out", y, kHeads),
-                            scale};
+                            scale,
+                            call.in("sinks", sinks, {{DType::F32}}),
+                            call.in("mask", mask, {{DType::I32}})};
   call.launch([&] { return self.cache.workspace_bytes(pass); },
               [&](const Launch& launch) { self.cache.attend(pass, launch); });
 }
@@ -97,7 +99,8 @@ void bind_caches(nb::module_& module) {
       .def(nb::new_(&new_cache))
       .def("advance", for_sequences<&KvCache::advance>)
       .def("reorder", for_sequences<&KvCache::reorder>)
-      .def("attend", attend)
+      .def("attend", attend, "queue"_a, "layer"_a, "q"_a, "k"_a, "v"_a, "y"_a, "scale"_a,
+           "sinks"_a.none(), "mask"_a.none())
       .def("lengths", lengths_of)
       .def("nbytes",
            [](SharedCache& self) { return self.use([&] { return self.cache.bytes_in_use(); }); })

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from packdot import _core
-from packdot._arrays import Array, ArrayT, output, run, shape_of, stream_of
+from packdot._arrays import Array, ArrayT, check_optional, output, run, shape_of, stream_of
 from packdot._attention import checked_scale
 from packdot._device import DeviceLike, shared_device
 
@@ -134,6 +134,8 @@ class KvCache:
         v: Array,
         *,
         scale: float | None = None,
+        sinks: Array | None = None,
+        mask: Array | None = None,
         out: ArrayT | None = None,
     ) -> ArrayT:
         """Stores k and v, and returns causal attention, shaped like q.
@@ -141,13 +143,20 @@ class KvCache:
         Each is [tokens of the pass, its heads, head_size], with one sequence after another, and
         positions already applied. A CUDA graph can capture this call, though not `advance`. It then
         serves every later pass with as many tokens and as many busy sequences.
+
+        Args:
+            sinks: As for `packdot.attention`.
+            mask: int32 [tokens, 2 · ⌈context / 64⌉]. A token sees key t of its sequence only if bit
+                t % 32 of word t // 32 is set.
         """
         heads, kv_heads, size = self._heads
         shape = shape_of("q", q, self._tokens, heads, size)
         shape_of("k", k, shape[0], kv_heads, size)
         shape_of("v", v, shape[0], kv_heads, size)
         y = output(out, q, shape)
-        run(self._core.attend, "q", q, self._device, layer, q, k, v, y, checked_scale(scale))
+        check_optional("sinks", sinks, heads)
+        softmax = (checked_scale(scale), sinks, mask)
+        run(self._core.attend, "q", q, self._device, layer, q, k, v, y, *softmax)
         return y
 
     def truncate(self, sequence: int, length: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from packdot import _core
+from packdot._adapters import Loras, with_loras
 from packdot._matrix import PackedMatrix
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -75,6 +76,7 @@ class Checkpoint(Mapping[str, PackedMatrix]):
         tokenizer: A tokenizer.json, or a model that has one, in place of the source's.
         tensor_types: Formats for the matrices whose names match, by regular expression.
         imatrix: An importance matrix from llama.cpp, which makes rounding lose less.
+        loras: LoRA adapters as for LanguageModel, to merge before any quantising.
     """
 
     def __init__(
@@ -88,7 +90,11 @@ class Checkpoint(Mapping[str, PackedMatrix]):
         tokenizer: Path | None = None,
         tensor_types: Mapping[str, str] | None = None,
         imatrix: Path | None = None,
+        loras: Loras = (),
     ) -> None:
+        if loras:
+            source = Checkpoint(source, tokenizer=tokenizer)
+            source._core, tokenizer = _core.merge_adapters(with_loras(source._core, loras)), None
         self._core: _core.Checkpoint = open_core(
             source,
             _core.ModelUse.TENSORS,

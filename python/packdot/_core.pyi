@@ -164,7 +164,17 @@ class KvCache:
     def advance(self, counts: list[int], stream: int, /) -> None: ...
     def reorder(self, sources: list[int], stream: int, /) -> None: ...
     def attend(
-        self, queue: Queue, layer: int, q: object, k: object, v: object, y: object, scale: float, /
+        self,
+        queue: Queue,
+        layer: int,
+        q: object,
+        k: object,
+        v: object,
+        y: object,
+        scale: float,
+        sinks: object,
+        mask: object,
+        /,
     ) -> None: ...
     def lengths(self) -> list[int]: ...
     def nbytes(self) -> int: ...

@@ -84,7 +84,12 @@ struct KvCache::State {
     std::vector<Op> ops = {KvAppend{layer.k, layer.v, tables.slots, pool->exact(layer.layer)}};
     // Whether or not a page fills, so that a captured pass serves the later ones.
     attention.add_upkeep(tables, layer.layer, layer.k, pool->compresses(), ops);
-    attention.add_attention(tables, layer.layer, layer.q, layer.y, ops).scale = layer.scale;
+    Attention& last = attention.add_attention(tables, layer.layer, layer.q, layer.y, ops);
+    last.scale = layer.scale;
+    last.sinks = layer.sinks;
+    last.mask = layer.mask;
+    // Before the append has changed anything.
+    if (layer.sinks || layer.mask) device.workspace_bytes(last);
     return ops;
   }
 

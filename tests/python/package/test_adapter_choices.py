@@ -83,6 +83,14 @@ def test_drafts_are_verified_with_the_adapter(folders):
     assert answer.tokens == expected.tokens and answer.accepted_tokens > 12
 
 
+def test_a_checkpoint_merges_them(folders):
+    base, adapters, merged = folders
+    own = packdot.Checkpoint(base, loras=adapters["two"], type="f16")
+    expected = packdot.Checkpoint(merged["two"], type="f16")
+    for name in ("output.weight", "blk.1.attn_k.weight"):
+        np.testing.assert_allclose(own[name].dequantize(), expected[name].dequantize(), atol=0.004)
+
+
 def test_mistakes(folders):
     base, adapters, _ = folders
     model = packdot.LanguageModel(base, adapters=adapters, sequences=2, device="cpu")

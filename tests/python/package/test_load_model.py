@@ -16,10 +16,6 @@ import packdot as pd
 hf = require("packdot.torch.transformers")
 
 FLOATS = r"router|gate\.weight|indexer|conv1d|kv_b_proj|_bias"
-WITHOUT_PAGES = {
-    "gpt-oss": "sinks",
-    **dict.fromkeys(("minimax", "qwen4", "qwen4-experts", "flash-next"), "indexed_attention"),
-}
 
 
 @pytest.mark.parametrize("name", [*MODELS, *FAMILIES])
@@ -42,15 +38,9 @@ def test_every_family_loads_from_gguf_and_survives_a_folder(family, name, place,
 
 
 @pytest.mark.parametrize("name", ["mistral_window", "qwen2_some_windows", "qwen35moe", *FAMILIES])
-def test_the_cache_serves_a_family_or_says_why_not(family, name, place):
+def test_the_cache_serves_every_family(family, name, place):
     folder, tokens, _ = family(name)
     model = from_pretrained(folder, place)
-    if name in WITHOUT_PAGES:
-        before = model.config._attn_implementation
-        with pytest.raises(ValueError, match=WITHOUT_PAGES[name]):
-            hf.PackedCache(model)
-        assert model.config._attn_implementation == before
-        return
     expected, cache = logits(model, tokens), hf.PackedCache(model, "f16", batch_tokens=64)
     parts = tokens[:100], tokens[100:-1], tokens[-1:]
     got = np.concatenate([logits(model, part, cache=cache) for part in parts])
@@ -60,7 +50,7 @@ def test_the_cache_serves_a_family_or_says_why_not(family, name, place):
     assert_same(logits(model, tokens), expected, place)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen35", "glm"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen35", "glm", "gpt-oss", "minimax", "qwen4"])
 def test_windows_and_states_follow_padding_and_beams(family, name, place):
     folder, tokens, _ = family(name)
     model = from_pretrained(folder, place)
@@ -74,7 +64,7 @@ def test_windows_and_states_follow_padding_and_beams(family, name, place):
     torch.testing.assert_close(got.logits, expected.logits, rtol=0, atol=0.01)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen35", "minimax", "qwen4"])
 def test_windows_and_states_take_tokens_back(family, name, place):
     folder, tokens, _ = family(name)
     model, ids = from_pretrained(folder, place), torch.tensor([tokens[:20] * 4], device=place)

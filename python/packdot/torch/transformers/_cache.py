@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin, DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -21,6 +21,7 @@ from packdot._arrays import device_of
 from packdot._cache import options_by_layer
 from packdot.torch._joined import dequantized
 from packdot.torch._modules import PackedLinear
+from packdot.torch.transformers._masks import as_bits, chosen_keys, pass_on_padding, with_sinks
 
 IMPLEMENTATION = "packdot"
 USUAL_CONTEXT = 32768
@@ -31,6 +32,12 @@ BOUNDED = {"sliding_attention", "linear_attention"}
 class _NewTokens(NamedTuple):
     layer: "_Layer"
     states: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """With the cached tokens, which a model with an index asks for."""
+        batch, heads, tokens, size = self.states.shape
+        return batch, heads, self.layer.columns + tokens, size
 
 
 class _Padding:
@@ -74,10 +81,11 @@ def _passes(counts: list[int], most: int) -> Iterator[tuple[slice, list[int]]]:
         yield slice(first, first + most), [max(overlap, 0) for overlap in overlaps]
 
 
-class _Layer(CacheLayerMixin):
+class _Layer(DynamicLayer):
     """Each has a KvCache of its own, and so can take a long prompt in several passes.
 
     With one for all layers, the whole prompt would have to stay f16 until the last had seen it.
+    Where an index picks keys for each KV head, each of those has one.
     """
 
     is_sliding = False
@@ -85,13 +93,15 @@ class _Layer(CacheLayerMixin):
     supports_early_init = False
     is_last = False
 
-    def __init__(self, kv: KvOptions, context: int, batch_tokens: int, padding: _Padding) -> None:
+    def __init__(
+        self, *, kv: KvOptions, context: int, batch_tokens: int, padding: _Padding
+    ) -> None:
         super().__init__()
         self.kv, self.context, self.batch_tokens, self.padding = kv, context, batch_tokens, padding
-        self.reset()
+        _Layer.reset(self)
 
     def reset(self) -> None:
-        self.pages: KvCache | None = None
+        self.pages: list[KvCache] = []
         self.columns = 0  # as transformers counts, with the padding
         self.padded_columns = 0  # up to the last that has padding
 
@@ -104,26 +114,39 @@ class _Layer(CacheLayerMixin):
         return _NewTokens(self, key_states), _NewTokens(self, value_states)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float | None,
+        sinks: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        """Takes [batch, heads, tokens, size], and returns [batch, tokens, heads, size]."""
+        """Takes [batch, heads, tokens, size], and returns [batch, tokens, heads, size].
+
+        `chosen` takes the place of the mask. It counts padding, which is then cached too.
+        """
         batch, heads, tokens, size = q.shape
-        if self.pages is None:
-            self.pages = KvCache(
-                layers=1,
-                heads=heads,
-                kv_heads=k.shape[1],
-                head_size=size,
-                context=self.context,
-                sequences=batch,
-                batch_tokens=self.batch_tokens,
-                kv=self.kv,
-                device=device_of("query", q),
+        groups = 1 if chosen is None else chosen.shape[1]
+        while len(self.pages) < groups:
+            self.pages.append(
+                KvCache(
+                    layers=1,
+                    heads=heads // groups,
+                    kv_heads=k.shape[1] // groups,
+                    head_size=size,
+                    context=self.context,
+                    sequences=batch,
+                    batch_tokens=self.batch_tokens,
+                    kv=self.kv,
+                    device=device_of("query", q),
+                )
             )
-        lengths = self.pages.lengths
+        lengths = self.pages[0].lengths
         if batch != len(lengths):
             raise ValueError(f"the cache holds {len(lengths)} sequences, not {batch}")
-        self.padding.read(mask, tokens, lengths)
+        self.padding.read(mask if chosen is None else None, tokens, lengths)
         rows, counts = self.padding.rows, self.padding.counts
         if (longest := max(map(sum, zip(lengths, counts, strict=True)))) > self.context:
             raise ValueError(
@@ -133,9 +156,15 @@ class _Layer(CacheLayerMixin):
         flat = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
         q, k, v = (each.contiguous() if rows is None else each[rows] for each in flat)
         y = torch.empty_like(q)
-        for run, counts_in_run in _passes(counts, self.batch_tokens):
-            self.pages.advance(counts_in_run)
-            self.pages.attend(0, q[run], k[run], v[run], scale=scale, out=y[run])
+        sinks = None if sinks is None else sinks.detach().float()
+        for group, pages in enumerate(self.pages):
+            own_q, own_k, own_v, own_y = (each.chunk(groups, 1)[group] for each in (q, k, v, y))
+            seen = None if chosen is None else chosen[:, group].flatten(0, 1)
+            for run, counts_in_run in _passes(counts, self.batch_tokens):
+                pages.advance(counts_in_run)
+                bits = None if seen is None else as_bits(seen[run], self.context)
+                own = own_q[run], own_k[run], own_v[run]
+                pages.attend(0, *own, scale=scale, sinks=sinks, mask=bits, out=own_y[run])
         # NaN in any layer reaches the last, so a pass waits for a GPU only once.
         if self.is_last and not y.isfinite().all():
             raise Error(
@@ -157,8 +186,8 @@ class _Layer(CacheLayerMixin):
         return -1
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.pages is not None:
-            self.pages.reorder(beam_idx.tolist())
+        for pages in self.pages:
+            pages.reorder(beam_idx.tolist())
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes the negative of a count."""
@@ -166,10 +195,16 @@ class _Layer(CacheLayerMixin):
             raise ValueError(
                 f"PackedCache cannot crop by {tokens_to_remove}: only its last unpadded tokens go"
             )
-        if self.pages is not None:
-            for sequence, length in enumerate(self.pages.lengths):
-                self.pages.truncate(sequence, length + tokens_to_remove)
+        for pages in self.pages:
+            for sequence, length in enumerate(pages.lengths):
+                pages.truncate(sequence, length + tokens_to_remove)
         self.columns += tokens_to_remove
+
+
+@functools.cache
+def _with_index(usual: type) -> type[_Layer]:
+    """transformers' own layer still keeps the index's keys, and passes all else on."""
+    return type("_IndexedLayer", (usual, _Layer), {})
 
 
 def _expand_kv(module: Any, latent: Any, turned: Any) -> Any:
@@ -204,11 +239,18 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name in ("softcap", "s_aux"):  # SDPA would ignore these
-        if options.get(name) is not None:
-            raise ValueError(f"PackedCache does not support attention with {name}")
+    if options.get("softcap") is not None:  # SDPA would ignore it
+        raise ValueError("PackedCache does not support attention with softcap")
+    sinks, chosen = options.get("s_aux"), chosen_keys(module, key.shape[2], options)
     if not isinstance(key, _NewTokens):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        if chosen is not None:
+            attention_mask = chosen.repeat_interleave(query.shape[1] // chosen.shape[1], 1)
+        if sinks is not None:
+            key, value, attention_mask = with_sinks(query, key, value, attention_mask, sinks)
+        plain = {name: options.get(name) for name in ("scaling", "is_causal")}
+        plain["dropout"] = options.get("dropout", 0.0)
+        own = options if sinks is None and chosen is None else plain
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **own)
     for name in ("dropout", "sliding_window"):
         if options.get(name):
             raise ValueError(f"PackedCache does not support attention with {name}")
@@ -218,7 +260,9 @@ def _attention(
     if hasattr(module, "expand_kv"):
         scale = scale or query.shape[-1] ** -0.5
         return _attend_to_latents(module, query, key, value.states, attention_mask, scale), None
-    return key.layer.attend(query, key.states, value.states, attention_mask, scale), None
+    return key.layer.attend(
+        query, key.states, value.states, attention_mask, scale, sinks, chosen
+    ), None
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -229,13 +273,12 @@ def _layer_types(model: Any, config: Any) -> list[str]:
     """Refuses a model whose attention the pages cannot serve."""
     usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     types = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
-    if others := set(types) - BOUNDED - {"full_attention"}:
+    latent = getattr(config, "kv_lora_rank", None)
+    known = {"full_attention", *(() if latent else ("indexed_attention",))}
+    if others := set(types) - BOUNDED - known:
         raise ValueError(f"PackedCache does not support layers of {', '.join(sorted(others))}")
-    if any(getattr(each, "sinks", None) is not None for each in model.modules()):
-        raise ValueError("PackedCache does not support attention sinks")
     if getattr(config, "attn_logit_softcapping", None):
         raise ValueError("PackedCache does not support attn_logit_softcapping")
-    latent = getattr(config, "kv_lora_rank", None)
     if latent and not any(hasattr(each, "expand_kv") for each in model.modules()):
         raise ValueError(
             f"PackedCache does not support the latent attention of {config.model_type}"
@@ -274,6 +317,8 @@ class PackedCache(transformers.Cache):
         for each in model.modules():
             if hasattr(each, "expand_kv"):
                 each.expand_kv = functools.partial(_expand_kv, each)
+            if hasattr(getattr(each, "indexer", None), "block_size"):
+                pass_on_padding(each)
         context = context or min(config.max_position_embeddings, USUAL_CONTEXT)
         padding = _Padding()
         layers = DynamicCache(config=config).layers
@@ -284,7 +329,11 @@ class PackedCache(transformers.Cache):
             if kind not in BOUNDED and not ("reuse" in sharing and sharing[number])
         ]
         for number in paged:
-            layers[number] = _Layer(own[number], context, batch_tokens, padding)
+            indexed = types[number] == "indexed_attention"
+            kind = _with_index(type(layers[number])) if indexed else _Layer
+            layers[number] = kind(
+                kv=own[number], context=context, batch_tokens=batch_tokens, padding=padding
+            )
             layers[number].is_last = number == paged[-1]
         super().__init__(layers=layers)
 
@@ -297,4 +346,4 @@ class PackedCache(transformers.Cache):
     def nbytes(self) -> int:
         """What the pages hold now."""
         pages = (layer.pages for layer in self.layers if isinstance(layer, _Layer))
-        return sum(each.nbytes for each in pages if each is not None)
+        return sum(each.nbytes for each in itertools.chain.from_iterable(pages))
