@@ -129,7 +129,7 @@ class Product(_Held):
                 swiglu=self.swiglu and not apart,
                 residual=residual,
                 activations=self.activations,
-                out=products[:, own],
+                out=products if len(self.parts) == 1 else products[:, own],
             )
         if apart:
             gate, up = products.chunk(2, 1)
