@@ -13,6 +13,9 @@ import pytest
 from availability import require, unavailable
 from tiny_flux import TinyFlux, build_pipeline
 
+# On a GPU, transformers would otherwise download kernels for its own models.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

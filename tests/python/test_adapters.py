@@ -47,7 +47,9 @@ def trained(need, model, folder, skip=NOT_APART, **settings):
 
 def saved_base(need, name, folder):
     if name in tiny_families.FAMILIES:
-        saved = tiny_families.save(name, folder)
+        # Its router has a choice so close that bf16 tips it, so there every expert is chosen.
+        settings = {"num_experts_per_tok": 6} if name == "gpt-oss" else {}
+        saved = tiny_families.save(name, folder, **settings)
         return saved.model, saved.tokens[:70]
     ids, _ = save_model(need, folder, MODELS[name][0], "float32", False, MODELS[name][3])
     model = need("transformers").AutoModelForCausalLM.from_pretrained(folder)
@@ -179,6 +181,14 @@ def test_a_packed_base_is_not_quantised_again(packdot, folder, weights, logits, 
         actual = logits(*model, "--lora", tmp_path / "a", device="reference")
         assert np.abs(actual - expected).max() < 0.02
     assert np.abs(logits(packed) - expected).max() > 1
+
+
+def test_layers_on_several_devices(folder, weights, logits, devices, tmp_path):
+    write_adapter(tmp_path / "a", weights)
+    options = ["--lora", tmp_path / "a"]
+    for device in ["cpu", *(each for each in devices if each == "cuda:0")]:
+        expected = logits(folder, *options, device=device)
+        assert np.array_equal(logits(folder, *options, device=f"{device}+{device}"), expected)
 
 
 def test_several_add_up_with_their_factors(folder, weights, logits, tmp_path):

@@ -30,8 +30,11 @@ def error(got, expected, share=0.9):
 
 
 def assert_same(got, expected, place):
-    """For weights in f32. CUDA rounds the activations."""
-    assert error(got, expected, 1) < 1e-4 if place == "cpu" else error(got, expected) < 3e-3
+    """For weights in f32. CUDA rounds both operands of a product to f16.
+
+    Doing just that in PyTorch gives errors of up to 0.002, and of 0.004 with DeltaNet layers.
+    """
+    assert error(got, expected, 1) < 1e-4 if place == "cpu" else error(got, expected) < 6e-3
 
 
 def with_weights_of(packed, floats):

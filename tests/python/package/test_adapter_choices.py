@@ -67,7 +67,9 @@ def test_requests_share_passes_but_no_prefixes(folders, place):
         for name, result in zip(NAMES, results, strict=True):
             with packdot.Engine(merged[name], device="cpu") as alone:
                 scores = [engine.score(pair, adapter=name)[0], alone.score(pair)[0]]
-                assert abs(scores[0].logprob - scores[1].logprob) < 3 * bound_on(place)
+                own, expected = ([each.logprob for each in score.tokens] for score in scores)
+                # Rounding the adapter's operands to bf16 in PyTorch moves one of these by 0.74.
+                assert own == pytest.approx(expected, abs=0.05 if place == "cpu" else 1.1)
                 assert engine.embed([PROMPT], adapter=name)[0] @ alone.embed([PROMPT])[0] > 0.999
                 assert place != "cpu" or result.text == alone.generate([PROMPT], **options)[0].text
 

@@ -201,10 +201,9 @@ class _Layer(DynamicLayer):
         self.columns += tokens_to_remove
 
 
-@functools.cache
-def _with_index(usual: type) -> type[_Layer]:
+def _with_index(usual: Any) -> type[_Layer]:
     """transformers' own layer still keeps the index's keys, and passes all else on."""
-    return type("_IndexedLayer", (usual, _Layer), {})
+    return type("_IndexedLayer", (type(usual), _Layer), {})
 
 
 def _expand_kv(module: Any, latent: Any, turned: Any) -> Any:
@@ -330,7 +329,7 @@ class PackedCache(transformers.Cache):
         ]
         for number in paged:
             indexed = types[number] == "indexed_attention"
-            kind = _with_index(type(layers[number])) if indexed else _Layer
+            kind = _with_index(layers[number]) if indexed else _Layer
             layers[number] = kind(
                 kv=own[number], context=context, batch_tokens=batch_tokens, padding=padding
             )

@@ -19,7 +19,6 @@ class LoraCluster {
     // Another warp than the one that finds the run.
     if (threadIdx.x != kWarp) return;
     delivered_.init(1);
-    delivered_.arrive_expecting(size() * args_.quads() * sizeof(float4));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
@@ -28,6 +27,7 @@ class LoraCluster {
 
   /// The two halves of meet_cluster, after which every block's barrier is ready.
   PACKDOT_DEVICE void announce() const {
+    if (threadIdx.x == kWarp) delivered_.arrive_expecting(size() * args_.quads() * sizeof(float4));
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
   PACKDOT_DEVICE void meet() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
