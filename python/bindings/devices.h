@@ -37,10 +37,14 @@ class Call : public Arrays {
   template <class Measure, class Run>
   void launch(Measure measure, Run run) {
     Launch launch = {stream_};
-    if (!allocate_.is_none()) {
-      const size_t bytes = unattended(shared_.turns, measure);
-      if (bytes > 0) launch.workspace = out("the workspace", allocate_(bytes), {{DType::U8}});
-    }
+    const bool allocates = !allocate_.is_none();
+    const size_t bytes = unattended(shared_.turns, [&] {
+      const size_t needed = allocates ? measure() : 0;
+      if (needed == 0) run(launch);
+      return needed;
+    });
+    if (bytes == 0) return;
+    launch.workspace = out("the workspace", allocate_(bytes), {{DType::U8}});
     unattended(shared_.turns, [&] { run(launch); });
   }
 

@@ -1,5 +1,6 @@
 // The ops on callers' arrays. Python has checked their shapes, and made the outputs.
 #include <algorithm>
+#include <bit>
 
 #include "devices.h"
 #include "support.h"
@@ -48,6 +49,33 @@ void linear(const Queue& queue, Array x, const Resident& w, Array y, Array bias,
 void transposed_linear(const Queue& queue, Array x, const Resident& w, Array y) {
   Call call(queue);
   call.run(TransposedLinear{call.in("x", x), w.matrix, call.out("out", y)});
+}
+
+/// The x and y of a product, which Python has checked: the name of their type, their rows, and
+/// their addresses. It spares eager PyTorch the cost of DLPack.
+using Addresses = std::tuple<std::string_view, int64_t, uintptr_t, uintptr_t>;
+
+std::pair<Tensor, Tensor> tensors_at(const Addresses& addresses, int64_t inputs, int64_t outputs) {
+  const auto& [name, rows, x, y] = addresses;
+  const DType type = name == name_of(F32) ? F32 : name == name_of(F16) ? F16 : BF16;
+  return {{std::bit_cast<void*>(x), type, rows, inputs},
+          {std::bit_cast<void*>(y), type, rows, outputs}};
+}
+
+void linear_at(const Queue& queue, const Addresses& addresses, const Resident& w, Array bias,
+               std::string_view activations) {
+  Call call(queue);
+  const auto [x, y] = tensors_at(addresses, w.matrix.cols(), w.matrix.rows());
+  call.run(Linear{.x = x,
+                  .weights = w.matrix,
+                  .y = y,
+                  .bias = call.in("bias", bias),
+                  .activations = parse_activations(activations)});
+}
+
+void transposed_linear_at(const Queue& queue, const Addresses& addresses, const Resident& w) {
+  const auto [x, y] = tensors_at(addresses, w.matrix.rows(), w.matrix.cols());
+  Call(queue).run(TransposedLinear{x, w.matrix, y});
 }
 
 Scoring parse_scoring(std::string_view name) {
@@ -361,6 +389,8 @@ void def_op(nb::module_& module, const char* name, void (*op)(Args...)) {
 void bind_ops(nb::module_& module) {
   def_op(module, "linear", linear);
   def_op(module, "transposed_linear", transposed_linear);
+  def_op(module, "linear_at", linear_at);
+  def_op(module, "transposed_linear_at", transposed_linear_at);
   def_op(module, "route", route);
   def_op(module, "experts", experts);
   def_op(module, "delta_net", delta_net);

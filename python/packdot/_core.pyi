@@ -115,6 +115,8 @@ def check_recipe(type: str, /) -> None: ...
 # Each takes a Queue, and then the arguments in bindings/ops.cpp.
 linear: Callable[..., None]
 transposed_linear: Callable[..., None]
+linear_at: Callable[..., None]
+transposed_linear_at: Callable[..., None]
 route: Callable[..., None]
 experts: Callable[..., None]
 delta_net: Callable[..., None]

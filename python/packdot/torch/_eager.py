@@ -10,7 +10,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 def is_unobserved(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> bool:
     """Whether the dispatcher would do no more than record a gradient and run the kernel."""
     return not (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or type(x) not in _ORDINARY
         or type(weights) is not Tensor
         or (bias is not None and (type(bias) not in _ORDINARY or bias.is_neg()))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import packdot
-from packdot._arrays import leading_shape
+from packdot._arrays import leading_shape, shape_of
 from packdot._linear import Activation, Activations, product_shape
 from packdot.torch._borrowed import borrow
 from packdot.torch._eager import is_unobserved
@@ -66,7 +66,7 @@ def _trace_linear(
 
 @torch.library.custom_op("packdot::transposed_linear", mutates_args=())
 def _transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
-    return borrow(weights, layout).transposed_linear(x)
+    return borrow(weights, layout).transposed.run(x)
 
 
 @_transposed.register_fake
@@ -77,7 +77,7 @@ def _trace_transposed(x: Tensor, weights: Tensor, layout: str) -> Tensor:
 
 def _transposed_product(x: Tensor, weights: Tensor, layout: str) -> Tensor:
     if is_unobserved(x, weights) and not (x.requires_grad and torch.is_grad_enabled()):
-        return borrow(weights, layout).transposed_linear(x)
+        return borrow(weights, layout).transposed.run(x)
     return torch.ops.packdot.transposed_linear.default(x, weights, layout)
 
 
@@ -100,24 +100,24 @@ def dequantize(weights: Tensor, layout: str, rows: int, dtype: torch.dtype) -> T
 
 def _keep(ctx: Any, weights: Tensor, layout: str, bias: Tensor | None = None) -> None:
     # Not by save_for_backward, whose hooks would offload or recompute weights that stay anyway.
-    ctx.weights, ctx.version, ctx.layout = weights, weights._version, layout
-    ctx.bias_type = bias.dtype if bias is not None and bias.requires_grad else None
+    bias_type = bias.dtype if bias is not None and bias.requires_grad else None
+    ctx.kept = weights, weights._version, layout, bias_type
 
 
-def _kept(ctx: Any) -> tuple[Tensor, str]:
-    if ctx.weights._version != ctx.version:
-        raise RuntimeError("packed weights were overwritten between a product and its gradient")
-    return ctx.weights, ctx.layout
+_OVERWRITTEN = "packed weights were overwritten between a product and its gradient"
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Of a plain product's x, weights, layout and bias."""
+def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """For x, weights, layout, bias and one more input."""
+    weights, version, layout, bias_type = ctx.kept
+    if weights._version != version:
+        raise RuntimeError(_OVERWRITTEN)
     to_x = to_bias = None
     if ctx.needs_input_grad[0]:
-        to_x = _transposed_product(grad, *_kept(ctx))
-    if ctx.bias_type is not None:
-        to_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=ctx.bias_type)
-    return to_x, None, None, to_bias
+        to_x = _transposed_product(grad, weights, layout)
+    if bias_type is not None:
+        to_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=bias_type)
+    return to_x, None, None, to_bias, None
 
 
 def _set_up_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -131,7 +131,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         raise RuntimeError(
             "packdot's linear has a gradient only without norm, swiglu, residual and gate"
         )
-    return *_gradients(ctx, grad), *[None] * 7
+    return *_plain_backward(ctx, grad), *[None] * 6
 
 
 def _set_up_transposed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -139,7 +139,10 @@ def _set_up_transposed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return torch.ops.packdot.linear.default(grad, *_kept(ctx)), None, None
+    weights, version, layout, _ = ctx.kept
+    if weights._version != version:
+        raise RuntimeError(_OVERWRITTEN)
+    return torch.ops.packdot.linear.default(grad, weights, layout), None, None
 
 
 _linear.register_autograd(_linear_backward, setup_context=_set_up_linear)
@@ -154,11 +157,9 @@ class _PlainLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weights: Tensor, layout: str, bias: Tensor | None, activations: str
     ) -> Tensor:
         _keep(ctx, weights, layout, bias)
-        return borrow(weights, layout).linear(x, bias, activations)
+        return borrow(weights, layout).linear.run(x, bias, activations)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad), None
+    backward = staticmethod(_plain_backward)
 
 
 # What Function.apply comes to when no transform is active.
@@ -182,14 +183,17 @@ def linear(
 
     Without norm, swiglu, residual and gate, gradients reach `x` and `bias`.
     """
-    memory = w.memory
+    memory = w._buffers["memory"]  # as an attribute, it is found only after a failed search
     plain = norm is None and residual is None and gate is None and not swiglu
     if not (plain and activation == "silu" and is_unobserved(x, memory, bias)):
         fused = (bias, norm, residual, gate, eps, swiglu, activations, activation)
         return torch.ops.packdot.linear.default(x, memory, w.layout, *fused)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if bias is not None:
+        shape_of("bias", bias, w.shape[0])
+        bias = bias.contiguous()
+    if (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
         return _record_plain_linear(x, memory, w.layout, bias, activations)
-    return borrow(memory, w.layout).linear(x, bias, activations)
+    return borrow(memory, w.layout).linear.run(x, bias, activations)
 
 
 def transposed_linear(x: Tensor, w: PackedWeights) -> Tensor:

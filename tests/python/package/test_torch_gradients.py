@@ -11,6 +11,7 @@ import packdot as pd
 
 torch = require("torch")
 pt = require("packdot.torch")
+borrow = require("packdot.torch._borrowed").borrow
 checkpoint = require("torch.utils.checkpoint").checkpoint
 TorchDispatchMode = require("torch.utils._python_dispatch").TorchDispatchMode
 
@@ -125,6 +126,10 @@ def test_a_plain_call_names_a_wrong_argument(place):
         pt.linear(x, w, x[0])
     with pytest.raises(TypeError, match="x must be .* not torch.float64"):
         pt.linear(x.double(), w)
+    with pytest.raises(ValueError, match=f"x must be on {place}.*, not on meta"):
+        borrow(w.memory, w.layout).transposed.run(torch.empty(48, device="meta"))
+    with pytest.raises(pd.Error, match="x is missing"):
+        pt.linear(torch._efficientzerotensor(3, 256, device=place), w)
     with pytest.raises(ValueError, match="activation needs swiglu"):
         pt.linear(x, w, activation="clamped")
 
