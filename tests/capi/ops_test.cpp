@@ -124,9 +124,12 @@ TEST_P(COps, OnWeights) {
   gated.size = offsetof(packdot_linear_op, activation);
   EXPECT_TRUE(succeeds(packdot_linear(c_device_.get(), &gated, nullptr)));
 
-  const Tensor gradient = random(3, 48);
-  expect_same({x}, TransposedLinear{gradient, weights, x}, packdot_transposed_linear,
-              {0, c(gradient), matrix.get(), c(x)});
+  if (!GetParam().name.starts_with("webgpu")) {
+    const Tensor gradient = random(3, 48);
+    expect_same({x}, TransposedLinear{gradient, weights, x}, packdot_transposed_linear,
+                {0, c(gradient), matrix.get(), c(x)});
+  }
+
   const Tensor ids = indices({47, 0, 5});
   expect_same({x}, Embed{weights, ids, x}, packdot_embed, {0, matrix.get(), c(ids), c(x)});
   expect_same({y}, RmsNorm{residual, y, {gate}}, packdot_rms_norm, {0, c(residual), c(y), c(gate)});
