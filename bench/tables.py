@@ -61,19 +61,39 @@ class Table:
         return "".join(lines)
 
 
-def headline(tables: dict[str, Table]) -> Table:
+def headline_h100(tables: dict[str, Table]) -> Table:
+    def experts(row: str) -> list[Cell]:
+        _, ours, vllm = tables["h100_experts"].rows[row]
+        return [ours, "", vllm]
+
+    def low_bit(row: str) -> list[Cell]:
+        return [*tables["h100_models"].rows[row][2:4], ""]
+
+    dense = tables["h100_workloads"].rows
+    served, vllm, *_ = tables["h100_serving"].rows["Qwen3-8B"]
+    rows = {
+        "8B, decode": dense["Decode of 1 sequence"],
+        "8B, decode of 16 sequences": dense["Decode of 16 sequences"],
+        "8B, decode of 64 sequences": dense["Decode of 64 sequences"],
+        "8B, prefill of 4,096 tokens": dense["Prefill of 4,096 tokens, 2,048 a pass"],
+        "8B, output under a mixed load": [served, "", vllm],
+        "30B-A3B, decode": experts("Decode, 1 sequence"),
+        "30B-A3B, decode of 64 sequences": experts("Decode, 64 sequences"),
+        "30B-A3B, prefill of 4,096 tokens": experts("Prefill of 4,096"),
+        "8B in ternary Q2_0, decode": low_bit("Q2_0 (ternary)"),
+        "8B in 1-bit Q1_0, decode": low_bit("Q1_0"),
+    }
+    return Table(["On an H100", "packdot", "llama.cpp", "vLLM"], rows)
+
+
+def headline_others(tables: dict[str, Table]) -> Table:
     def pairs(table: str, row: str) -> list[Cell]:
         """Each of llama.cpp's figures, after packdot's."""
         cells = tables[table].rows[row]
         places = [i for i, name in enumerate(tables[table].headings[1:]) if name == "llama.cpp"]
         return [cell for i in places for cell in cells[i - 1 : i + 1]]
 
-    batch = pairs("h100_workloads", "Decode of 64 sequences")
     rows = {
-        "H100, 8B Q4_K_M": pairs("h100_models", "Q4_K_M"),
-        "H100, 8B Q4_K_M, 64 sequences": ["", "", *batch],
-        "H100, 8B ternary Q2_0": pairs("h100_models", "Q2_0 (ternary)"),
-        "H100, 8B Q1_0": pairs("h100_models", "Q1_0"),
         "H100, WebGPU against Vulkan, 8B Q4_K_M": pairs("webgpu_models", "Q4_K_M"),
         "16 AVX-512 threads, 1.7B Q4_K_M": pairs("xeon_models", "Q4_K_M"),
     }
@@ -90,11 +110,16 @@ def load_tables() -> dict[str, Table]:
     tables = {name: Table(**fields) for name, fields in stored.items()}
 
     depths = tables["h100_depths"].rows
-    prefill, _, decode, *_ = tables["h100_models"].rows["Q4_K_M"]
+    prefill, _, decode, peer, *_ = tables["h100_models"].rows["Q4_K_M"]
     depths["0"][0], depths["0"][2] = decode, prefill
     sparse = tables["h100_sparse_model"]
     sparse.rows = {"Dense": depths["130,000"], **sparse.rows}
-    return {**tables, "headline": headline(tables)}
+    tables["h100_workloads"].rows["Decode of 1 sequence"][:2] = decode, peer
+    batches = ["1 sequence", "16 sequences", "64 sequences"]
+    for model, name, words in [("8B", "workloads", "Decode of"), ("30B-A3B", "experts", "Decode,")]:
+        own = [tables[f"h100_{name}"].rows[f"{words} {batch}"][-1] for batch in batches]
+        tables["h100_plugin"].rows[f"Qwen3-{model}, vLLM's own W4A16"] = own
+    return {**tables, "h100": headline_h100(tables), "others": headline_others(tables)}
 
 
 def rewritten(text: str, tables: dict[str, Table]) -> str:

@@ -65,6 +65,7 @@ Network::Network(WeightLoader& loader, const PassSize& most, const LayerSplit* s
   loader.move_to(0);
   ending_ = Connection(loader, -1, StreamReader::Head);
   load_head(loader);
+  head_.most_tokens = most.predictions;
   if (spec.has_mtp()) {
     const size_t without = loader.nbytes();
     mtp_ = std::make_unique<MtpHead>(loader, embedding_, head_, most);

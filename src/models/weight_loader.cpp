@@ -17,7 +17,7 @@ void Projection::add(ProgramBuilder& builder, const Tensor& x, const Tensor& y, 
                      Activation activation) const {
   if (!lora || !builder.adapters) return add_base(builder, x, y, ending, activation);
   const ProgramBuilder::Scope scope(builder);
-  const Tensor product = builder.temporary(x.rows, rows(), y.type);
+  const Tensor product = builder.temporary(x.rows, rows(), y.type, most_tokens);
   add_base(builder, x, product, Ending::Plain, {});
   builder.add(AddLora{.x = x,
                       .product = product,

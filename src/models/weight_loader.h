@@ -34,8 +34,9 @@ struct Projection {
   Buffer columns;  ///< present if the weights' columns are sorted, and the norm's with them
   std::vector<Projection> rest;  ///< none, or the later rows, whose columns are in another order
   Activations activations = Activations::Int8Allowed;
-  LoraFactors lora;   ///< for all rows, and for the plain order of columns
-  Buffer plain_norm;  ///< present if those need it, and the columns are sorted
+  LoraFactors lora;         ///< for all rows, and for the plain order of columns
+  Buffer plain_norm;        ///< present if those need it, and the columns are sorted
+  int64_t most_tokens = 0;  ///< if it takes fewer than a pass has, as the output head does
 
   enum class Ending : uint8_t { Plain, SwiGlu, Added };
 

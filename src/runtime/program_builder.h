@@ -37,8 +37,9 @@ class ProgramBuilder {
     size_t taken_;
   };
 
-  /// Contiguous and uninitialised. Only the first program of its kind allocates.
-  Tensor temporary(int64_t rows, int64_t cols, DType type = DType::F32);
+  /// Contiguous and uninitialised. Only the first program of its kind allocates, for `most_rows` if
+  /// that is not 0, and otherwise for the builder's.
+  Tensor temporary(int64_t rows, int64_t cols, DType type = DType::F32, int64_t most_rows = 0);
 
   void add(Op op) { ops().push_back(std::move(op)); }
   std::vector<Op>& ops() { return legs_.back().ops; }

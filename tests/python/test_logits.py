@@ -108,7 +108,8 @@ def clearly_routed(torch, model, tokens):
     def measure(router, inputs):
         best = (inputs[0] @ router.weight.T).sort(descending=True).values.view(tokens.numel(), -1)
         chosen = model.config.num_experts_per_tok
-        margins.append(best[:, chosen - 1] - best[:, chosen])
+        if chosen < best.shape[1]:
+            margins.append(best[:, chosen - 1] - best[:, chosen])
 
     for name, module in model.named_modules():
         if name.endswith((".gate", ".router")):

@@ -31,12 +31,13 @@ def family(need, tmp_path_factory):
     """family(name) gives a tiny model's folder, some tokens, and transformers' logits for them."""
 
     @functools.cache
-    def saved(name):
+    def saved(name, **settings):
         folder = tmp_path_factory.mktemp("family") / name
         if name in MODELS:
-            ids, expected = save_model(need, folder, *MODELS[name])
+            *kind, usual = MODELS[name]
+            ids, expected = save_model(need, folder, *kind, usual | settings)
             return folder, [int(each) for each in ids.split(",")], expected
-        tiny = tiny_families.save(name, folder)
+        tiny = tiny_families.save(name, folder, **settings)
         return folder, tiny.tokens, tiny.expected
 
     return saved

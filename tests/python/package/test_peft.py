@@ -45,7 +45,9 @@ def loss_of(model, tokens):
     ],
 )
 def test_an_adapter_suits_the_published_model_and_back(family, name, targets, place, tmp_path):
-    folder, tokens, plain = family(name)
+    # With this adapter a router has a choice so close that f16 tips it, so all experts are chosen.
+    settings = {"num_experts_per_tok": 6} if name == "qwen3next" else {}
+    folder, tokens, plain = family(name, **settings)
 
     def packed():
         return hf.load_model(folder, device=place, dtype=torch.float32)

@@ -278,7 +278,7 @@ class LoraBlock {
   Team team_;
 };
 
-/// The registers leave room for a block of `matvec` beside it.
+/// Its registers leave room for a block of `matvec` beside it.
 template <class Team, LoraForm Form>
 __global__ void __launch_bounds__(LoraArgs::kThreads, 2)
     add_lora(const __grid_constant__ LoraArgs args) {

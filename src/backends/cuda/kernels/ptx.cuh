@@ -111,6 +111,13 @@ PACKDOT_DEVICE void load_matrices_transposed(uint32_t (&out)[4], const void* row
                : "memory");
 }
 
+/// Of an 8 × 8 matrix of 16-bit values, of which lane 4g + t has row g, columns 2t and the next.
+PACKDOT_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  uint32_t out;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+  return out;
+}
+
 /// c[16 × 8] += a[16 × 16] · b[16 × 8]. Lane 4g + t holds columns 2t and 2t + 1 of rows g and g
 /// + 8.
 PACKDOT_DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

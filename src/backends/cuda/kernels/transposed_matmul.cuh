@@ -8,13 +8,6 @@
 
 namespace packdot::cuda {
 
-/// Of an 8 × 8 matrix of 16-bit values, of which lane 4g + t has row g, columns 2t and the next.
-PACKDOT_DEVICE uint32_t transpose_matrix(uint32_t pair) {
-  uint32_t out;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
-  return out;
-}
-
 template <SchemeId Id>
 class TransposedMatmulBlock {
   static constexpr TransposedMatmulPlan plan() { return TransposedMatmulPlan(scheme_of(Id)); }

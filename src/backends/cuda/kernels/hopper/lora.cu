@@ -19,18 +19,18 @@ class LoraCluster {
     // Another warp than the one that finds the run.
     if (threadIdx.x != kWarp) return;
     delivered_.init(1);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_new_barriers();
   }
 
   PACKDOT_DEVICE int size() const { return args_.splits; }
   PACKDOT_DEVICE int member() const { return blockIdx.x & (size() - 1); }
 
-  /// The two halves of meet_cluster, after which every block's barrier is ready.
+  /// After these two, every block's barrier is ready.
   PACKDOT_DEVICE void announce() const {
     if (threadIdx.x == kWarp) delivered_.arrive_expecting(size() * args_.quads() * sizeof(float4));
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    arrive_in_cluster();
   }
-  PACKDOT_DEVICE void meet() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  PACKDOT_DEVICE void meet() const { wait_for_cluster(); }
 
   PACKDOT_DEVICE void put(int index, const float4& quad) const {
 #pragma unroll 2

@@ -69,9 +69,13 @@ class Barrier {
   uint64_t state_;
 };
 
+PACKDOT_DEVICE void fence_new_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 /// Shows new barriers to the block's threads and to TMA.
 PACKDOT_DEVICE void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  fence_new_barriers();
   __syncthreads();
 }
 
@@ -262,6 +266,12 @@ PACKDOT_DEVICE void sync_warpgroup(int warp) {
 PACKDOT_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
+
+/// Its two halves, for a block that has work to do in between.
+PACKDOT_DEVICE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+PACKDOT_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Writes to the same place in block `rank` of the cluster, and counts the bytes on its barrier.
 PACKDOT_DEVICE void send(int rank, float4* shared, const float4& value, Barrier& done) {

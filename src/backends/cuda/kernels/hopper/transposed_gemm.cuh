@@ -20,22 +20,6 @@
 
 namespace packdot::cuda {
 
-/// With `a` in shared memory, where its rows run along M, not K (MN-major).
-template <bool F16>
-PACKDOT_DEVICE void wgmma_transposed_a(float (&sums)[128], uint64_t a, uint64_t b) {
-#define PACKDOT_WGMMA_TRANSPOSED_A(types)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32" types " {" PACKDOT_NAMES_128 \
-               "}, %128, %129, 1, 1, 1, 1, 0;"                                            \
-               : PACKDOT_SUMS_128("+f", 0)                                                \
-               : "l"(a), "l"(b))
-  if constexpr (F16) {
-    PACKDOT_WGMMA_TRANSPOSED_A(".f16.f16");
-  } else {
-    PACKDOT_WGMMA_TRANSPOSED_A(".bf16.bf16");
-  }
-#undef PACKDOT_WGMMA_TRANSPOSED_A
-}
-
 template <SchemeId Id>
 class TransposedGemmBlock {
   using Plan = TransposedGemmPlan;
