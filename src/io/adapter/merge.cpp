@@ -12,7 +12,8 @@ namespace {
 
 CheckpointTensor with_low_rank(const CheckpointTensor& tensor, std::vector<LowRankUpdate> updates,
                                int threads) {
-  return {tensor.name, tensor.shape, "f32", element_count(tensor.shape) * sizeof(float),
+  const uint64_t nbytes = element_count(tensor.shape) * sizeof(float);
+  return {tensor.name, tensor.shape, "f32", nbytes,
           [tensor, updates = std::move(updates), threads] {
             std::vector<float> weights = dequantize(tensor.read());
             for (const LowRankUpdate& update : updates) {
