@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from packdot.torch._joined import Weights
 from packdot.torch._linear import embed, linear
 from packdot.torch._modules import PackedEmbedding, PackedLinear
 from packdot.torch._weights import PackedWeights
@@ -35,11 +36,13 @@ def shard_bounds(length: int, step: int, ranks: int) -> list[int]:
 
 class _Sharded(nn.Module):
     def __init__(
-        self, whole: PackedWeights, by: Axis, step: int | None, group: dist.ProcessGroup | None
+        self, whole: Weights, by: Axis, step: int | None, group: dist.ProcessGroup | None
     ) -> None:
         super().__init__()
         if by not in ("rows", "columns"):
             raise ValueError(f"by must be 'rows' or 'columns', not {by!r}")
+        if not isinstance(whole, PackedWeights):
+            raise ValueError("a layer that joins or reorders several matrices cannot be sharded")
         matrix = whole.matrix()
         length, usual = (
             (matrix.shape[0], 1) if by == "rows" else (matrix.shape[1], matrix.column_step)
@@ -116,6 +119,7 @@ class ShardedEmbedding(_Sharded):
 
     def __init__(self, whole: PackedEmbedding, *, group: dist.ProcessGroup | None = None) -> None:
         super().__init__(whole.packed, "rows", None, group)
+        self.embed_scale = whole.embed_scale
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cpu and ((input < 0) | (input >= self.bounds[-1])).any():
@@ -123,7 +127,7 @@ class ShardedEmbedding(_Sharded):
         own = (input >= self.start) & (input < self.stop)
         y = embed((input - self.start) * own, self.packed) * own.unsqueeze(-1)
         dist.all_reduce(y, group=self.group)
-        return y
+        return y if self.embed_scale is None else y * self.embed_scale
 
 
 def _layer_plan(layer: nn.Module) -> dict[str, tuple[Axis, int]]:

@@ -14,6 +14,7 @@ import packdot as pd
 torch = require("torch")
 pt = require("packdot.torch")
 sharding = require("packdot.torch.distributed")
+joining = require("packdot.torch._joined")
 dist = torch.distributed
 
 FORMATS = ["q4_k", "q1_0", "q4_zp", "f32"]
@@ -38,9 +39,16 @@ def mlp_results(format):
     }
 
 
-def model_results(path):
+def embedding_results():
+    torch.manual_seed(0)
+    table = pt.PackedEmbedding(pd.quantize(torch.randn(9, 64), "q8_0"), embed_scale=8.0)
+    ids = torch.arange(9)
+    return {"whole": table(ids), "sharded": sharding.ShardedEmbedding(table)(ids)}
+
+
+def model_results(path, **options):
     hf = require("packdot.torch.transformers")
-    model = hf.load_model(path)
+    model = hf.load_model(path, **options)
     ids = torch.tensor([pd.Tokenizer(path).encode("The capital of France is")])
 
     def outputs():
@@ -82,14 +90,33 @@ def test_an_mlp_gives_the_same_outputs_from_the_very_same_weights(ranks, format)
     torch.testing.assert_close(first["sharded"], first["whole"], rtol=1e-5, atol=1e-5)
 
 
-def test_a_whole_model_gives_the_same_answer_from_half_the_memory(ranks):
-    logits, tokens, nbytes = ranks[0]["model"]["whole"]
+def test_a_whole_model_gives_the_same_logits_from_half_the_memory(ranks):
+    logits, _, nbytes = ranks[0]["model"]["whole"]
     first, second = (each["model"]["sharded"] for each in ranks)
-    assert torch.equal(first[0], second[0]) and torch.equal(first[1], tokens)
+    assert torch.equal(first[0], second[0]) and torch.equal(first[1], second[1])
     divergence = (logits.softmax(-1) * (logits.log_softmax(-1) - first[0].log_softmax(-1))).sum(-1)
     assert divergence.max() < 0.01
     np.testing.assert_allclose([first[2], second[2]], nbytes / 2, rtol=0.1)
     np.testing.assert_allclose(first[2] + second[2], nbytes, rtol=0.001)
+
+
+def test_a_whole_model_gives_the_same_answer(ranks):
+    """In f32, since activations in int8 magnify the order of a sum until it tips close choices."""
+    logits, tokens, _ = ranks[0]["f32 model"]["whole"]
+    for each in ranks:
+        torch.testing.assert_close(each["f32 model"]["sharded"][0], logits, rtol=0, atol=1e-3)
+        assert torch.equal(each["f32 model"]["sharded"][1], tokens)
+
+
+def test_an_embedding_keeps_its_scale(ranks):
+    for each in ranks:
+        assert torch.equal(each["embedding"]["sharded"], each["embedding"]["whole"])
+
+
+def test_joined_weights_are_refused():
+    parts = [pt.PackedWeights(pd.quantize(torch.randn(4, 64), each)) for each in ("q8_0", "q4_0")]
+    with pytest.raises(ValueError, match="cannot be sharded"):
+        sharding.ShardedLinear(pt.PackedLinear(joining.JoinedWeights(parts)), "rows")
 
 
 def test_bounds_lie_between_blocks():
@@ -103,5 +130,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     with torch.no_grad():
         results = {format: mlp_results(format) for format in FORMATS}
-        torch.save(results | {"model": model_results(sys.argv[3])}, folder / f"{rank}.pt")
+        results |= {"embedding": embedding_results(), "model": model_results(sys.argv[3])}
+        results["f32 model"] = model_results(sys.argv[3], type="f32", force=True)
+        torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
