@@ -92,8 +92,9 @@ TEST_F(CLanguage, ACheckpointIsCalibratedWithTypesForSingleTensors) {
 
 TEST_F(CLanguage, AdaptersRunApartOrMerged) {
   const auto factor = [](const char* name, int64_t rows, int64_t cols) {
-    const PackedMatrix matrix = random_matrix(Format::F32, rows, cols, rows);
-    return CheckpointTensor{name, {rows, cols}, "f32", matrix.nbytes(), [=] { return matrix; }};
+    PackedMatrix matrix = random_matrix(Format::F32, rows, cols, rows);
+    return CheckpointTensor{
+        name, {rows, cols}, "f32", matrix.nbytes(), [matrix] { return matrix; }};
   };
   const std::vector<int64_t>& shape = source.find("blk.0.ffn_down.weight")->shape;
   Checkpoint file = {.tensors = {factor("blk.0.ffn_down.weight.lora_a", 2, shape[1]),

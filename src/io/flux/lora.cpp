@@ -73,7 +73,9 @@ struct LoraUpdate {
 
   void add_to(std::vector<float>& weights, int threads) const {
     std::vector<float> b = quantized::floats_in(up);
-    if (target.swapped) std::ranges::rotate(b, b.begin() + target.rows / 2 * down.shape[0]);
+    if (target.swapped) {
+      std::rotate(b.begin(), b.begin() + target.rows / 2 * down.shape[0], b.end());
+    }
     add_low_rank(std::span(weights).subspan(target.first * target.cols, target.rows * target.cols),
                  quantized::floats_in(down), b, down.shape[0], scale, threads);
   }
